@@ -1,0 +1,81 @@
+# Every key, with its default. Later entries in this list override earlier ones, and the command line overrides all.
+defaults:
+  - _self_
+  - optimizer: adamw
+  - scheduler: cosine
+  - sampler: random
+  - strategy: auto
+  - logger: tensorboard
+  - callbacks: none
+  - task: image_classification
+  - optional local: default # conf/local/default.yaml: this machine's settings, not tracked
+  - experiment: null
+  - debug: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+run_dir: null # null: a new folder under runs/. One that holds a checkpoint is resumed
+ckpt_path: null # a checkpoint or a run directory to continue, score or predict with
+init_from: null # a checkpoint or a run directory whose weights alone start a new run
+split: val # what `eval` scores: val or test
+input: null # what `predict` reads
+output: null # what `predict` writes
+
+model:
+  name: null
+  pretrained: false
+
+data:
+  root: null # null: the task's embedded data
+  global_batch_size: 32 # samples per optimizer step over all ranks
+  micro_batch_size: null # the most a micro-batch holds on average; derives the accumulation
+  eval_batch_size: null # null: the mean micro-batch of training
+  drop_last: false # leave out each epoch's short last batch
+  val_fraction: 0.1 # held out when there is no validation split
+  split_seed: 0 # chooses the held-out samples, so that runs with different seeds share them
+  num_workers: auto # loader processes per rank
+  persistent_workers: true
+  image_size: 224 # null: the size the weights were trained at
+  augment: none # none, basic or strong
+  max_length: 256 # tokens; longer texts are truncated
+  text_column: text
+  label_column: label
+
+# Lightning's names. Its other Trainer arguments work too, without a `+`.
+trainer:
+  accelerator: auto # auto: CUDA where there is a GPU, else the CPU
+  devices: auto # ranks per node. auto: every GPU, or one CPU rank, or what torchrun or srun started
+  num_nodes: auto
+  precision: 32-true # bf16-mixed, 16-mixed, 64-true
+  accumulate_grad_batches: 1 # micro-batches per rank and step
+  max_epochs: 3
+  max_steps: -1 # when set, it decides the run's length
+  gradient_clip_val: null
+  gradient_clip_algorithm: norm
+  log_every_n_steps: 10
+  check_val_every_n_epoch: 1
+  val_check_interval: 1.0 # a share of an epoch, or a number of steps
+  limit_train_batches: 1.0
+  limit_val_batches: 1.0
+  deterministic: false
+  enable_checkpointing: true
+  enable_progress_bar: true
+
+checkpoint: # also saved after every validation
+  every_n_steps: null
+  every_n_minutes: 30
+  monitor: val/loss # chooses best.ckpt
+  mode: auto # min or max. auto: min for a loss, an error or a perplexity, else max
+
+watchdog:
+  timeout: 600 # seconds without progress on any rank; null turns it off
+  collective_timeout: 1800 # seconds a rank waits for the others in one collective
+  replica_check_every_n_steps: 500 # also before every save; null leaves only those
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  job:
+    chdir: false

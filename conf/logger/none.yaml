@@ -1,0 +1,1 @@
+name: none # metrics.jsonl is written all the same

@@ -1,0 +1,1 @@
+pool: 50 # global batches sorted by length together

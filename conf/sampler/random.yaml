@@ -1,0 +1,1 @@
+pool: 0 # no sorting

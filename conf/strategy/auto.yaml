@@ -1,0 +1,1 @@
+name: auto # ddp on several ranks, no wrapper on one

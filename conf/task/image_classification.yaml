@@ -1,0 +1,26 @@
+# @package _global_
+defaults:
+  - override /optimizer: sgd
+
+task:
+  _target_: samestep.tasks.image_classification.ImageClassification
+  label_smoothing: 0.0
+  auroc: true # keeps every validation score: samples x classes x 8 bytes
+
+# ${if:${data.root},A,B} is A on your own data, and B on the embedded digits.
+model:
+  name: resnet152 # a torchvision classifier, or timm/<name>
+  pretrained: ${if:${data.root},true,false}
+  options: {} # passed to the model's constructor
+
+data:
+  global_batch_size: 64
+  image_size: ${if:${data.root},224,32}
+  augment: ${if:${data.root},basic,none}
+
+trainer:
+  max_epochs: ${if:${data.root},10,5}
+  benchmark: ${if:${trainer.deterministic},false,true} # cuDNN picks its kernels once per shape
+
+checkpoint:
+  monitor: val/accuracy

@@ -1,0 +1,95 @@
+"""The run's numbers: metrics.jsonl, details.json and the chosen logger. Rank 0 alone writes."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, Trainer
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+
+from samestep import atomic
+from samestep.callbacks.pulse import Pulse
+from samestep.data.module import Step
+from samestep.engine.task import numbers
+
+
+class Journal(Callback):
+    def __init__(self, run_dir: Path, pulse: Pulse) -> None:
+        self.run_dir, self.path, self.pulse = run_dir, run_dir / "metrics.jsonl", pulse
+        self.samples, self.earlier_seconds = 0, 0.0
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.samples / self.state_dict()["seconds"] if self.samples else 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"samples": self.samples, "seconds": self.earlier_seconds + self.pulse.seconds("training")}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.samples, self.earlier_seconds = state_dict["samples"], state_dict["seconds"]
+
+    def on_fit_start(self, trainer: Any, task: Any) -> None:
+        """Forget what was written after the checkpoint that this run starts from."""
+        if not trainer.is_global_zero:
+            return
+        step, owed = trainer.global_step, trainer.datamodule.validation_owed
+        kept = [
+            line
+            for line in read_lines(self.path)
+            if line["step"] < step or (line["step"] == step and ("train/loss" in line or not owed))
+        ]
+        atomic.write_text(self.path, "".join(json.dumps(line) + "\n" for line in kept))
+        for logger in trainer.loggers:
+            if isinstance(logger, CSVLogger):  # It starts its file anew.
+                for line in kept:
+                    logger.log_metrics(line, line["step"])
+
+    def on_train_batch_end(self, trainer: Any, task: Any, outputs: Any, step: Step, *_: Any) -> None:
+        self.samples += step.size
+        if outputs and "train/grad_norm" in outputs:
+            self._write(trainer, outputs)
+
+    def on_validation_end(self, trainer: Any, task: Any) -> None:
+        if not trainer.sanity_checking:
+            self._write_details(trainer, task)
+            if trainer.state.fn == "fit":
+                self._write(trainer, numbers(task.scores))
+
+    def on_test_end(self, trainer: Trainer, task: Any) -> None:
+        self._write_details(trainer, task)
+        for logger in trainer.loggers:
+            logger.log_metrics(numbers(task.scores), trainer.global_step)
+
+    def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
+        """What the checkpoint has behind it must reach the disk first."""
+        if trainer.is_global_zero:
+            atomic.sync(self.path)
+            for logger in trainer.loggers:
+                logger.save()
+                if isinstance(logger, TensorBoardLogger):
+                    logger.experiment.flush()
+
+    def _write(self, trainer: Trainer, values: dict[str, float]) -> None:
+        if not trainer.is_global_zero:
+            return
+        # An overflowed 16-mixed step has an infinite norm, which JSON cannot hold.
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        with self.path.open("a") as file:
+            file.write(json.dumps({"step": trainer.global_step, "epoch": trainer.current_epoch, **finite}) + "\n")
+        for logger in trainer.loggers:
+            logger.log_metrics({"epoch": trainer.current_epoch, **values}, trainer.global_step)
+
+    def _write_details(self, trainer: Trainer, task: Any) -> None:
+        """Per-class scores and matrices, which would bury the numbers in result.json."""
+        lists = {name: value for name, value in task.scores.items() if isinstance(value, list)}
+        if lists and trainer.is_global_zero:
+            path = self.run_dir / "details.json"
+            earlier = json.loads(path.read_text()) if path.exists() else {}
+            atomic.write_text(path, json.dumps(earlier | {"labels": task.card.get("labels")} | lists))
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The whole lines of a metrics.jsonl. A kill can leave half of one at its end."""
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1] if line.startswith("{") and line.endswith("}")]

@@ -1,0 +1,78 @@
+"""One progress bar for the whole run, and a line for each validation. A log file gets lines in place of the bar."""
+
+import logging
+import sys
+import time
+from typing import Any
+
+from lightning import Callback, Trainer
+from rich import progress
+
+from samestep.engine.task import numbers
+
+log = logging.getLogger(__name__)
+LINE_EVERY = 30  # seconds
+
+
+class Progress(Callback):
+    def __init__(self, bar: bool) -> None:
+        columns = ("{task.description}", progress.BarColumn(), progress.MofNCompleteColumn())
+        self.bar = progress.Progress(
+            *columns,
+            progress.TimeRemainingColumn(),
+            "{task.fields[note]}",
+            refresh_per_second=2,
+            transient=True,
+            redirect_stderr=False,
+            disable=not (bar and sys.stdout.isatty()),
+        )
+        self.line = self.bar.add_task("", note="")
+        self.printed = time.monotonic()
+
+    def on_train_start(self, trainer: Trainer, task: Any) -> None:
+        self.bar.reset(self.line, total=task.total_steps, completed=trainer.global_step)
+        self._show()
+
+    def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
+        if not outputs:
+            return
+        epoch, note = (
+            f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}",
+            f"loss {outputs['train/loss']:.4f}",
+        )
+        self.bar.update(self.line, completed=trainer.global_step, description=epoch, note=note)
+        if self.bar.disable and time.monotonic() - self.printed > LINE_EVERY:
+            self._print(trainer, task, note)
+
+    def on_validation_end(self, trainer: Trainer, task: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            scores = numbers(task.scores)
+            shown = [name for name in dict.fromkeys(["val/loss", task.config.checkpoint.monitor]) if name in scores]
+            self._print(trainer, task, "  ".join(f"{name} {scores[name]:.4f}" for name in shown))
+
+    def _evaluated(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any, **__: Any
+    ) -> None:
+        if trainer.state.fn == "fit":
+            self.bar.update(self.line, note=f"validating, batch {batch_idx + 1}")
+            return
+        counts = {"test": trainer.num_test_batches, "predict": trainer.num_predict_batches}
+        total = counts.get(trainer.state.fn or "", trainer.num_val_batches)[0]
+        self.bar.update(self.line, description="evaluating", completed=batch_idx + 1, total=total, note="")
+        self._show()
+
+    def _show(self) -> None:
+        if not self.bar.disable:
+            self.bar.start()
+
+    def _hide(self, *_: Any, **__: Any) -> None:
+        if not self.bar.disable:
+            self.bar.stop()
+
+    def _print(self, trainer: Trainer, task: Any, note: str) -> None:
+        epoch = f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}"
+        log.info(f"{epoch}  step {trainer.global_step}/{task.total_steps}  {note}")
+        self.printed = time.monotonic()
+
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _evaluated
+    teardown = on_exception = _hide

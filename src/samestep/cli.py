@@ -1,0 +1,63 @@
+"""The `samestep` command. Help is answered without importing torch."""
+
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from samestep import __version__
+from samestep.errors import UserError, did_you_mean
+from samestep.processes import StopRequest
+
+COMMANDS = {
+    "train": """Train, validate, and test the best checkpoint if there is a test split.
+
+  samestep train                                      ResNet152 on the embedded digits
+  samestep train data.root=photos trainer.devices=4   your class folders, on four ranks
+  samestep train task=text_classification data.root=reviews
+  samestep train --cfg job                            print every key
+
+A run_dir that holds a checkpoint is resumed. init_from=PATH starts a new run from weights alone.""",
+    "eval": """Score a checkpoint on the validation split, into RUN_DIR/result.json.
+
+  samestep eval ckpt_path=PATH [data.root=DIR] [split=test] [run_dir=DIR] [trainer.devices=N]
+
+ckpt_path is a checkpoint file, or a run directory, which stands for its best checkpoint.""",
+    "predict": """Write id, prediction and confidence for each input, in input order.
+
+  samestep predict ckpt_path=PATH input=IMAGES_OR_TABLE output=FILE.csv [trainer.devices=N]""",
+    "verify": """Check on your own config that a run repeats, resumes and agrees across layouts.
+
+  samestep verify [the settings you would give to train] [trainer.max_steps=5]
+
+It runs in 64-true unless you set trainer.precision, and names the first step at which losses differ.""",
+}
+
+
+def usage() -> str:
+    lines = [f"  {name:<9}{text.splitlines()[0]}" for name, text in COMMANDS.items()]
+    return "\n".join(["usage: samestep COMMAND [key=value ...]\n", *lines, "\n`samestep COMMAND --help` says more."])
+
+
+def run(arguments: list[str]) -> int:
+    command, *rest = arguments or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(__version__ if command == "--version" else usage())
+        return 0
+    if command not in COMMANDS:
+        raise UserError(f"there is no command {command}.{did_you_mean(command, COMMANDS)}\n{usage()}")
+    if "-h" in rest or "--help" in rest:
+        print(COMMANDS[command])
+        return 0
+    stop = StopRequest()
+    sys.path.append(str(Path.cwd()))  # for a task of your own beside your configs
+    from samestep.run import commands
+
+    return getattr(commands, command)(rest, stop)
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    try:
+        sys.exit(run(sys.argv[1:] if arguments is None else arguments))
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""The plan, the cut, the sampler, the data module and the readers."""

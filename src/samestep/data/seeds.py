@@ -1,0 +1,27 @@
+"""Every random draw is a function of the seed and a position in the run, so no random state is saved."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive(*position: int | str) -> int:
+    """A 63-bit seed for a position such as (seed, "sample", epoch, index)."""
+    digest = hashlib.blake2b("/".join(map(str, position)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
+
+
+def generator(*position: int | str) -> np.random.Generator:
+    return np.random.default_rng(derive(*position))
+
+
+def reseed(*position: int | str, cuda: bool = False) -> None:
+    """Seed the global generators of Python, NumPy and torch."""
+    seed = derive(*position)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend, which is slow
+    if cuda:
+        torch.cuda.manual_seed(seed)

@@ -1,0 +1,67 @@
+"""From an opened image to uint8 pixels. Scaling to floats is left to the device."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageOps
+
+Box = tuple[float, float, float, float]
+SMALL = 128  # pixels; below this, images are framed tightly and ImageNet's crops would cut too much
+
+
+class Preprocessing(NamedTuple):
+    size: int
+    crop: float  # the share of the shorter side that evaluation keeps
+    interpolation: str
+    mean: list[float]
+    std: list[float]
+
+
+def prepare(image: Image.Image, how: Preprocessing, augment: str) -> np.ndarray:
+    """Height x width x 3 bytes. The crop is chosen first, so that a JPEG is decoded no larger than needed."""
+    turn = image.getexif().get(ExifTags.Base.Orientation, 1)
+    width, height = image.size[::-1] if turn in (5, 6, 7, 8) else image.size
+    if augment == "none":
+        side = min(width, height) * how.crop
+        box = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
+    else:
+        box = _random_box(width, height, least_area=0.7 if how.size < SMALL else 0.08)
+    # Evaluation keeps twice the pixels it needs, and so stays close to a full decode.
+    shrink = min(box[2] - box[0], box[3] - box[1]) / (how.size * (2 if augment == "none" else 1))
+    if shrink >= 2:
+        image.draft(None, (math.ceil(image.width / shrink), math.ceil(image.height / shrink)))
+    image = _as_shown(ImageOps.exif_transpose(image) if turn != 1 else image)
+    x, y = image.width / width, image.height / height
+    box = (box[0] * x, box[1] * y, min(box[2] * x, image.width), min(box[3] * y, image.height))
+    image = image.resize((how.size, how.size), Image.Resampling[how.interpolation.upper()], box)
+    if augment != "none" and torch.rand(()) < 0.5:
+        image = ImageOps.mirror(image)
+    if augment == "strong":
+        from torchvision.transforms import InterpolationMode, TrivialAugmentWide
+
+        image = TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR)(image)
+    return np.asarray(image)
+
+
+def _random_box(width: int, height: int, least_area: float) -> Box:
+    """A box of random area and of an aspect between 3:4 and 4:3, as in ImageNet training."""
+    for area, aspect, left, top in torch.rand(10, 4, dtype=torch.float64).tolist():
+        area = (least_area + area * (1 - least_area)) * width * height
+        aspect = (4 / 3) ** (2 * aspect - 1)
+        across, down = math.sqrt(area * aspect), math.sqrt(area / aspect)
+        if across <= width and down <= height:
+            left, top = left * (width - across), top * (height - down)
+            return left, top, left + across, top + down
+    side = min(width, height)
+    return (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    """RGB as a viewer shows it: 16 bits are scaled, not clipped, and transparency lies over white."""
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

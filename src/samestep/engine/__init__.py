@@ -1,0 +1,1 @@
+"""The base task: weighted step, exact metrics, optimizers and the checkpoint format."""

@@ -1,0 +1,42 @@
+"""The few collectives we add to DDP's. Each is a no-op on one rank."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def ranks() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's `value`, in rank order, on every rank."""
+    if ranks() == 1:
+        return [value]
+    values = [None] * ranks()
+    with torch.inference_mode(False):
+        dist.all_gather_object(values, value)
+    return values
+
+
+class Sum:
+    """An all-reduce that runs behind other work."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        self.values = values
+        self.written = torch.cuda.current_stream().record_event() if values.is_cuda else None
+        self.work = dist.all_reduce(values, async_op=True) if ranks() > 1 else None
+
+    def tensor(self) -> torch.Tensor:
+        if self.work:
+            self.work.wait()
+        return self.values
+
+    def numbers(self, count: int | None = None) -> list[float]:
+        """The first sums, on the host. A side stream reads them, so that a GPU's queue is not drained."""
+        if self.written is None:
+            return self.tensor()[:count].tolist()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            self.written.wait()
+            return self.tensor()[:count].tolist()

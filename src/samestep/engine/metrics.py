@@ -1,0 +1,43 @@
+"""Exact evaluation: every sample counts once, and a rank that saw none adds nothing."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+from samestep.engine.collectives import Sum, gather
+
+
+class Evaluation:
+    """One pass over a split."""
+
+    def __init__(self, metrics: Mapping[str, Metric], device: torch.device) -> None:
+        self.metrics = {name: metric.to(device) for name, metric in metrics.items()}
+        self.sums = torch.zeros(3, dtype=torch.float64, device=device)
+        self.updated = False
+
+    def add(self, outcome: Any, samples: int) -> None:
+        for total, value in zip(self.sums, (outcome.loss, outcome.weight, samples), strict=True):
+            total += value
+        for metric in self.metrics.values():
+            metric.update(outcome.predictions, outcome.targets)
+        self.updated = True
+
+    def compute(self) -> dict[str, Any]:
+        """Numbers and lists by name, the same on every rank. A metric may give several, as a dict."""
+        loss, weight, samples = Sum(self.sums).numbers()
+        scores: dict[str, Any] = {"loss": loss / weight if weight else float("nan"), "samples": int(samples)}
+        for name, metric in self.metrics.items():
+            metric.dist_sync_fn = self._gather
+            with warnings.catch_warnings(action="ignore"):  # about ranks and classes without samples
+                value = metric.compute()
+            values = value if isinstance(value, dict) else {name: value}
+            scores.update({key: tensor.tolist() for key, tensor in values.items()})
+        return scores
+
+    def _gather(self, state: torch.Tensor, group: object = None) -> list[torch.Tensor]:
+        """Leaves out ranks without samples, whose empty states have the wrong shape or type."""
+        states = gather(state.cpu() if self.updated else None)
+        return [other.to(state.device) for other in states if other is not None]

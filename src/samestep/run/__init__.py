@@ -1,0 +1,1 @@
+"""Config checks, starting ranks, and building and running a Trainer."""

@@ -1,0 +1,94 @@
+"""Refusing a bad config before anything starts. Nothing here imports torch."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from samestep.errors import UserError
+from samestep.run.overrides import ADVICE, PATHS
+from samestep.settings import Settings
+
+Rule = tuple[str, Callable[[Any], bool]]
+
+
+def whole(least: int) -> Rule:
+    return f"a whole number from {least} up", lambda value: type(value) is int and value >= least
+
+
+def one_of(*choices: Any) -> Rule:
+    return " or ".join(map(str, choices)).replace("None", "null"), lambda value: value in choices
+
+
+def either(*rules: Rule) -> Rule:
+    return " or ".join(text for text, _ in rules), lambda value: any(holds(value) for _, holds in rules)
+
+
+NULL = one_of(None)
+SWITCH: Rule = "true or false", lambda value: isinstance(value, bool)
+POSITIVE: Rule = "a positive number", lambda value: type(value) in (int, float) and value > 0
+SHARE: Rule = "a share up to 1.0", lambda value: type(value) is float and 0 < value <= 1
+GPUS: Rule = "a list of GPU indices", lambda v: type(v) is list and v != [] and all(type(i) is int for i in v)
+RULES: dict[str, Rule] = {
+    "seed": whole(0),
+    "split": one_of("val", "test"),
+    "model.pretrained": SWITCH,
+    "data.global_batch_size": whole(1),
+    "data.micro_batch_size": either(whole(1), NULL),
+    "data.eval_batch_size": either(whole(1), NULL),
+    "data.drop_last": SWITCH,
+    "data.val_fraction": SHARE,
+    "data.num_workers": either(whole(0), one_of("auto")),
+    "data.image_size": either(whole(1), NULL),
+    "data.augment": one_of("none", "basic", "strong"),
+    "data.max_length": either(whole(3), NULL),
+    "sampler.pool": whole(0),
+    "optimizer.lr": either(POSITIVE, one_of(0)),
+    "scheduler.name": one_of("cosine", "linear", "constant"),
+    "scheduler.warmup": either(POSITIVE, one_of(0)),
+    "trainer.accelerator": one_of("auto", "cpu", "gpu", "cuda"),
+    "trainer.devices": either(whole(1), GPUS, one_of("auto", -1)),
+    "trainer.num_nodes": either(whole(1), one_of("auto")),
+    "trainer.precision": one_of("32-true", "bf16-mixed", "16-mixed", "64-true"),
+    "trainer.accumulate_grad_batches": whole(1),
+    "trainer.max_epochs": either(whole(1), one_of(-1, None)),
+    "trainer.max_steps": either(whole(1), one_of(-1)),
+    "trainer.gradient_clip_val": either(POSITIVE, one_of(0, None)),
+    "trainer.gradient_clip_algorithm": one_of("norm", "value"),
+    "trainer.log_every_n_steps": whole(1),
+    "trainer.check_val_every_n_epoch": either(whole(1), NULL),
+    "trainer.val_check_interval": either(whole(1), SHARE),
+    "trainer.limit_train_batches": either(whole(1), SHARE),
+    "trainer.limit_val_batches": either(whole(1), SHARE, one_of(0)),
+    "checkpoint.every_n_steps": either(whole(0), NULL),
+    "checkpoint.every_n_minutes": either(POSITIVE, one_of(0, None)),
+    "checkpoint.mode": one_of("auto", "min", "max"),
+    "watchdog.timeout": either(POSITIVE, one_of(0, None)),
+    "watchdog.collective_timeout": POSITIVE,
+    "watchdog.replica_check_every_n_steps": either(whole(0), NULL),
+}
+SPELLINGS: dict[str, dict[Any, Any]] = {  # Lightning's other ways to say the same
+    "trainer.precision": {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"},
+    "trainer.max_steps": {"None": -1},
+}
+
+
+def check(config: Settings, must_exist: tuple[str, ...] = ("data.root",)) -> Settings:
+    """Returns the config with absolute paths."""
+    values = config.flat()
+    changes = {key: other[str(values[key])] for key, other in SPELLINGS.items() if str(values[key]) in other}
+    values |= changes
+    for key in ADVICE.keys() & values.keys():
+        raise UserError(ADVICE[key])
+    for key, (expected, holds) in RULES.items():
+        if not holds(values[key]):
+            raise UserError(f"{key}={values[key]} is not allowed. It must be {expected}.")
+    if config.data.micro_batch_size and config.trainer.accumulate_grad_batches != 1:
+        raise UserError("data.micro_batch_size derives trainer.accumulate_grad_batches. Set only one of them.")
+    if values["trainer.max_steps"] == -1 and config.trainer.max_epochs in (-1, None):
+        raise UserError("the schedule needs the run's length. Set trainer.max_epochs or trainer.max_steps.")
+    for key in PATHS:
+        if values.get(key) is not None:
+            changes[key] = str(Path(str(values[key])).expanduser().absolute())
+            if key in must_exist and not Path(changes[key]).exists():
+                raise UserError(f"{key}={values[key]} does not exist (looked for {changes[key]}).")
+    return config.replace(changes)

@@ -1,0 +1,129 @@
+"""The run directory: its lock, config.yaml and result.json."""
+
+import contextlib
+import fcntl
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from samestep import __version__, atomic
+from samestep.callbacks.board import Board
+from samestep.errors import UserError
+from samestep.run.changes import FIXED, LENGTH, changes
+from samestep.settings import Settings
+
+FORMAT = 1
+LIBRARIES = (
+    "torch",
+    "lightning",
+    "torchmetrics",
+    "torchvision",
+    "transformers",
+    "hydra-core",
+    "numpy",
+    "pillow",
+)
+LOCK_PATIENCE = 3  # seconds; the workers of a run that was just killed hold its lock a moment longer
+
+
+def fresh_run_dir(command: str) -> str:
+    return str(Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{command}_{os.urandom(2).hex()}").absolute())
+
+
+class RunDirectory:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.checkpoints = self.path / "checkpoints"
+        self.board = Board(self.path)
+
+    def claim(self) -> int:
+        """Take the directory for this job. The lock lasts while any process holds the returned descriptor."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            deadline = time.monotonic() + LOCK_PATIENCE
+            while not _try_lock(lock):
+                if time.monotonic() > deadline:
+                    os.close(lock)
+                    holder = self.board.read(0)
+                    raise UserError(
+                        f"another run is live in {self.path} (pid {holder.pid or 'not yet known'} on {holder.host}). "
+                        "Stop it first, or choose another run_dir."
+                    )
+                time.sleep(0.1)
+            self.board.clear()
+            for partial in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):
+                partial.unlink()
+        except OSError as error:
+            raise UserError(f"cannot write in run_dir={self.path}: {error.strerror}. Choose another.") from error
+        return lock
+
+    def begin(self, config: Settings, layout: str) -> None:
+        """Called once the run is known to be acceptable: until then, an earlier run's files stay as they are."""
+        about = {
+            "format": FORMAT,
+            "layout": layout,
+            "samestep": __version__,
+            "commit": _commit(),
+            "python": sys.version.split()[0],
+            "libraries": {name: metadata.version(name) for name in LIBRARIES},
+        }
+        text = yaml.safe_dump(config.plain() | {"about": about}, sort_keys=False, allow_unicode=True)
+        atomic.write_text(self.path / "config.yaml", text)
+        (self.path / "result.json").unlink(missing_ok=True)
+
+    def result(self) -> dict[str, Any]:
+        try:
+            return json.loads((self.path / "result.json").read_text(encoding="utf-8"))
+        except (OSError, ValueError):
+            return {}
+
+    def write_result(self, status: str, step: int, ranks: int, values: dict[str, Any]) -> None:
+        result = {"format": FORMAT, "status": status, "step": step, "world_size": ranks}
+        result |= {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+        atomic.write_text(self.path / "result.json", json.dumps(result, indent=2) + "\n")
+
+    def write_failure(self, verdict: str, ranks: int) -> None:
+        if not self.result():  # A refused rerun leaves the earlier result.
+            step = max(self.board.read(rank).step for rank in range(ranks))
+            with contextlib.suppress(UserError):  # The disk may be what failed.
+                self.write_result("failed", step, ranks, {"error": verdict.rpartition("\nerror: ")[2]})
+
+    def has_finished(self, config: Settings) -> bool:
+        """Whether this very run, at this length, is complete."""
+        result, path = self.result(), self.path / "config.yaml"
+        if result.get("status") != "finished" or "train/samples_per_second" not in result or not path.exists():
+            return False
+        earlier = Settings(yaml.safe_load(path.read_text(encoding="utf-8")))
+        return earlier.data.root == config.data.root and not changes(earlier, config, FIXED + LENGTH)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        print(
+            "warning: this file system has no locks, so a second run here would go unnoticed.",
+            file=sys.stderr,
+        )
+    return True
+
+
+def _commit() -> str | None:
+    """The checkout's commit, if this code is tracked in one."""
+    here = Path(__file__)
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        for command in (["ls-files", "--error-unmatch", here.name], ["describe", "--always", "--dirty"]):
+            done = subprocess.run(["git", *command], cwd=here.parent, capture_output=True, check=True, timeout=10)
+        return done.stdout.decode().strip()
+    return None

@@ -1,0 +1,59 @@
+"""Joining the process group. It comes before Lightning, so that ranks first agree on one run directory."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins import environments
+
+from samestep.errors import UserError
+from samestep.run.place import Place
+from samestep.settings import Settings
+
+RENDEZVOUS = "SAMESTEP_RENDEZVOUS"
+LEAST_PATIENCE = 120  # seconds; ranks can be this far apart after importing from a cold shared disk
+
+
+def environment(place: Place) -> environments.ClusterEnvironment:
+    if place.launcher == "slurm":
+        return environments.SLURMEnvironment(auto_requeue=False)
+    if place.launcher == "torchrun" and environments.TorchElasticEnvironment.detect():
+        return environments.TorchElasticEnvironment()
+    return environments.LightningEnvironment()
+
+
+def join(config: Settings, place: Place, device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # NCCL's flight recorder
+    if place.size == 1 and config.strategy.name == "auto":
+        return
+    if place.launcher == "slurm":
+        cluster = environment(place)
+        os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+    patience = timedelta(seconds=max(config.watchdog.timeout or config.watchdog.collective_timeout, LEAST_PATIENCE))
+    store: dist.Store = dist.HashStore()
+    try:
+        if place.size > 1:
+            url = os.environ.get(RENDEZVOUS, "env://")
+            store = next(dist.rendezvous(url, place.rank, place.size, timeout=patience))[0]
+        if place.nodes == 1:  # torchrun may hand a restarted job the old store, with the dead ranks' addresses.
+            store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        store.set(f"joined/{place.rank}", "")
+        store.wait([f"joined/{rank}" for rank in range(place.size)], patience)
+    except RuntimeError as error:
+        missing = [str(rank) for rank in range(place.size) if not store.check([f"joined/{rank}"])]
+        who = f"rank {', '.join(missing)}" if str(place.rank) not in missing else "some ranks"
+        raise UserError(
+            f"{who} did not join within {patience.seconds} s ({str(error).splitlines()[0][:200]}). "
+            "Check that every node started the job and can reach the first one."
+        ) from error
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=store,
+        rank=place.rank,
+        world_size=place.size,
+        timeout=timedelta(seconds=config.watchdog.collective_timeout),
+        device_id=device if device.type == "cuda" else None,
+    )

@@ -1,0 +1,32 @@
+"""The settings and the task of a checkpoint, for the commands that use a trained model."""
+
+from pathlib import Path
+
+from samestep.engine import checkpoint
+from samestep.errors import UserError, did_you_mean
+from samestep.run import overrides
+from samestep.run.compose import compose
+from samestep.settings import Settings
+
+KEPT = ("seed", "task.", "model.", "data.", "sampler.", "checkpoint.", "trainer.precision")
+OF_THE_MACHINE = ("data.num_workers", "data.micro_batch_size")
+OF_THE_MODEL = ("model.", "data.image_size")
+
+
+def restored_config(arguments: list[str]) -> Settings:
+    """Today's defaults, then what the checkpoint says of model and data, then the command line."""
+    dotted = [argument for argument in arguments if "." in overrides.key_of(argument) and "=" in argument]
+    asked = compose([f"++{argument.lstrip('+')}" if argument in dotted else argument for argument in arguments])
+    if not asked.ckpt_path:
+        raise UserError("ckpt_path is missing. Give a checkpoint file or a run directory.")
+    path = checkpoint.locate(Path(asked.ckpt_path).expanduser(), checkpoint.BEST)
+    saved = Settings(checkpoint.load(path)["samestep"]["config"]).flat()
+    kept = {key: value for key, value in saved.items() if key.startswith(KEPT) and key not in OF_THE_MACHINE}
+    known = kept | compose([argument for argument in arguments if argument not in dotted]).flat()
+    for key in map(overrides.key_of, dotted):
+        if key not in known and not key.startswith((*overrides.OPEN, "hydra.")):
+            raise UserError(f"there is no key {key}.{did_you_mean(key, known)}")
+        if key.startswith(OF_THE_MODEL) and asked.flat().get(key) != saved.get(key):
+            raise UserError(f"{key} is {saved.get(key)} in {path}, and cannot change. Leave it out.")
+        kept.pop(key, None)
+    return asked.replace(kept | {"ckpt_path": str(path)})

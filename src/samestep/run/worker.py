@@ -1,0 +1,20 @@
+"""The program of a rank that `launch.supervise` started."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from samestep.processes import StopRequest, follow_parent
+from samestep.run.place import SUPERVISOR, find_place
+from samestep.settings import Settings
+
+if __name__ == "__main__":
+    stop = StopRequest()
+    follow_parent(int(os.environ[SUPERVISOR]))
+    job = json.loads(Path(sys.argv[1]).read_text())
+    sys.path[:] = job["path"]  # A task of the user's own is found where the command found it.
+
+    from samestep.run.rank import run_rank
+
+    sys.exit(run_rank(job["command"], Settings(job["config"]), find_place(), stop))

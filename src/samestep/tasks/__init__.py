@@ -1,0 +1,1 @@
+"""One small LightningModule for each kind of problem."""

@@ -1,0 +1,70 @@
+"""What the classification tasks share: the loss, the metrics and the predictions."""
+
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torchmetrics import Metric
+from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, MulticlassConfusionMatrix
+from torchmetrics.utilities.data import dim_zero_cat
+
+from samestep.data.labels import label_indices, label_names
+from samestep.engine.task import Outcome, Task
+
+
+class Classification(Task):
+    """A batch is (inputs, classes), and `forward` turns inputs into logits."""
+
+    def classes_of(self, labels: list[str], source: object) -> np.ndarray:
+        """Each label's index. The first split to be read, which is the training split, fixes the names."""
+        if "labels" not in self.card:
+            self.card["labels"] = label_names(labels, source)
+        return label_indices(labels, self.card["labels"], source)
+
+    def measure(self, batch: Any) -> Outcome:
+        inputs, classes = batch
+        logits = self(inputs)
+        smoothing = self.config.task.label_smoothing if self.training else 0.0
+        loss = F.cross_entropy(logits, classes, reduction="sum", label_smoothing=smoothing)
+        return Outcome(loss, len(classes), logits.detach().double().softmax(1), classes)
+
+    def metrics(self) -> dict[str, Metric]:
+        count = len(self.card["labels"])
+        metrics: dict[str, Metric] = {"classes": ClassScores(count, validate_args=False)}
+        if count >= 5:
+            metrics["top5"] = MulticlassAccuracy(count, top_k=5, average="micro", validate_args=False)
+        if self.config.task.auroc:
+            metrics["auroc"] = PresentAUROC(count, average=None, validate_args=False)
+        return metrics
+
+    def predict(self, batch: Any) -> dict[str, list[Any]]:
+        confidence, best = self(batch[0]).double().softmax(1).max(1)
+        names = [self.card["labels"][index] for index in best.tolist()]
+        return {"prediction": names, "confidence": confidence.tolist()}
+
+
+class ClassScores(MulticlassConfusionMatrix):
+    """All that follows from the confusion matrix (rows are true classes), as scikit-learn defines it."""
+
+    def compute(self) -> Any:
+        matrix = super().compute()
+        right, support, predicted = matrix.diagonal().double(), matrix.sum(1), matrix.sum(0)
+        f1 = 2 * right / (support + predicted).clamp(min=1)
+        return {
+            "accuracy": right.sum() / support.sum(),
+            "f1_macro": f1[support + predicted > 0].mean(),
+            "f1_weighted": (f1 * support).sum() / support.sum(),
+            "class_precision": right / predicted.clamp(min=1),
+            "class_recall": right / support.clamp(min=1),
+            "class_f1": f1,
+            "class_support": support,
+            "confusion_matrix": matrix,
+        }
+
+
+class PresentAUROC(MulticlassAUROC):
+    """One class against the rest, averaged over the classes in the split. torchmetrics scores an absent one 0."""
+
+    def compute(self) -> Any:
+        present = dim_zero_cat(self.target).unique()
+        return super().compute()[present].mean() if len(present) > 1 else {}

@@ -1,0 +1,83 @@
+"""Hugging Face models and tokenizers. The card keeps their files, so a checkpoint needs no hub or folder."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from samestep.errors import UserError, did_you_mean
+from samestep.settings import Settings
+
+
+class TextModel:
+    def __init__(self, model: Settings, card: dict[str, Any]) -> None:
+        self.name = model.name
+        transformers.logging.disable_progress_bar()
+        transformers.logging.disable_default_handler()  # Its notes go to the rank's log.
+        transformers.logging.enable_propagation()
+        with tempfile.TemporaryDirectory() as folder:
+            if "files" not in card:
+                with self._fetching():
+                    for part in self._load(self.name):
+                        part.save_pretrained(folder)
+                card["files"] = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+            for name, content in card["files"].items():
+                (Path(folder) / Path(name).name).write_bytes(content)
+            self.config, self.tokenizer = self._load(folder)
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
+            raise UserError(f"model.name={self.name} has no tokenizer files. Save its tokenizer there too.")
+        if self.tokenizer.pad_token is None:
+            self.tokenizer.pad_token = self.tokenizer.eos_token
+        if getattr(self.config, "pad_token_id", None) is None:
+            self.config.pad_token_id = self.tokenizer.pad_token_id
+        for field in model.options:
+            if not hasattr(self.config, field):
+                raise UserError(f"{self.name} has no option {field}.{did_you_mean(field, self.config.to_dict())}")
+        self.config.update(model.options.plain())
+
+    def limit(self, max_length: int | None) -> int | None:
+        """`max_length`, or less where the model has fewer positions."""
+        limits = (
+            max_length,
+            self.tokenizer.model_max_length,
+            getattr(self.config, "max_position_embeddings", 0),
+        )
+        return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)
+
+    def build(self, auto_class: str, pretrained: bool, fields: dict[str, Any]) -> nn.Module:
+        """In float32 and in training mode: `from_pretrained` alone keeps the saved dtype and turns dropout off."""
+        self.config.update(fields)
+        builder = getattr(transformers, auto_class)
+        if not pretrained:
+            return builder.from_config(self.config, dtype=torch.float32).train()
+        with self._fetching():
+            model, report = builder.from_pretrained(
+                self.name,
+                config=self.config,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,  # a head for other labels is replaced
+                output_loading_info=True,
+            )
+        for key, *_ in report["mismatched_keys"]:
+            if key.startswith(f"{model.base_model_prefix}."):
+                raise UserError(f"the weights of {self.name} do not fit at {key}. Check model.options.")
+        return model.train()
+
+    @staticmethod
+    def _load(source: str) -> tuple[Any, Any]:
+        return transformers.AutoConfig.from_pretrained(source), transformers.AutoTokenizer.from_pretrained(source)
+
+    @contextlib.contextmanager
+    def _fetching(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"cannot load model.name={self.name}: {str(error).splitlines()[0]} "
+                "Give a Hugging Face id that this machine can reach, or a folder."
+            ) from error
