@@ -1,0 +1,98 @@
+"""Kill random ranks at random moments, rerun the same command, and compare with a run that was left alone.
+
+python benchmarks/fault_drill.py --kills 30
+"""
+
+import argparse
+import contextlib
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from samestep.callbacks.board import Board
+
+SHARED = ["data.num_workers=1", "trainer.log_every_n_steps=1", "checkpoint.every_n_steps=3"]
+TASKS = {  # Both have dropout. An epoch has 13 steps.
+    "image": ["model.name=mobilenet_v3_small", "data.augment=strong", "data.global_batch_size=128"],
+    "text": [
+        *("task=text_classification", "model.name=google/bert_uncased_L-2_H-128_A-2", "data.max_length=32"),
+        *("data.global_batch_size=72", "optimizer.lr=1e-3"),
+    ],
+}
+
+
+def start(settings: list[str], run_dir: Path) -> subprocess.Popen:
+    command = [sys.executable, "-m", "samestep", "train", *SHARED, *settings, f"run_dir={run_dir}"]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+
+
+def finish(settings: list[str], run_dir: Path) -> tuple[dict, list]:
+    """The final weights, and every line of metrics.jsonl."""
+    job = start(settings, run_dir)
+    errors = job.communicate()[1]
+    assert job.returncode == 0, errors
+    lines = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+    return torch.load(run_dir / "checkpoints" / "last.ckpt", weights_only=True)["state_dict"], lines
+
+
+def kill_once(settings: list[str], run_dir: Path, rank: int, step: int, in_save: bool, delay: float) -> str:
+    """Kill `rank` once `step` is logged: `delay` seconds later, or in the next save. Returns what it was doing."""
+    board, metrics = Board(run_dir), run_dir / "metrics.jsonl"
+    earlier, job = board.read(rank).pid, start(settings, run_dir)
+
+    def wait_for(condition) -> None:
+        while not condition():
+            assert job.poll() is None, f"the run ended before its kill: {job.communicate()[1]}"
+            time.sleep(0.002)
+
+    def saving() -> bool:
+        return any((run_dir / "checkpoints").glob(".*.partial"))
+
+    wait_for(lambda: board.read(rank).pid not in (0, earlier) and board.read(rank).phase != "starting")
+    wait_for(lambda: metrics.read_text().count("train/loss") >= step)
+    wait_for(saving) if in_save else time.sleep(delay)
+    family = psutil.Process(job.pid).children(recursive=True)
+    psutil.Process(board.read(rank).pid).kill()
+    moment = f"after step {metrics.read_text().count('train/loss')}{', in a save' * saving()}"
+    errors = job.communicate(timeout=60)[1]
+    assert job.returncode == 1 and f"error: rank {rank} " in errors.splitlines()[-1], errors
+    for process in psutil.wait_procs(family, timeout=5)[1]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert process.status() == psutil.STATUS_ZOMBIE, f"{process} was left behind"
+    return moment
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kills", type=int, default=30, help="over all jobs")
+    parser.add_argument("--jobs", nargs="+", default=["image:2", "image:3", "text:2", "text:3"], help="task:ranks")
+    parser.add_argument("--steps", type=int, default=52)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    rng = random.Random(args.seed)
+
+    for number, job in enumerate(args.jobs):
+        task, ranks = job.split(":")
+        settings = [*TASKS[task], f"trainer.devices={ranks}", f"trainer.max_steps={args.steps}"]
+        kills = len(range(number, args.kills, len(args.jobs)))
+        with tempfile.TemporaryDirectory() as scratch:
+            expected_weights, expected_lines = finish(settings, Path(scratch, "alone"))
+            for turn, step in enumerate(sorted(rng.sample(range(1, args.steps * 2 // 3), kills))):
+                rank = rng.randrange(int(ranks))
+                moment = kill_once(settings, Path(scratch, "drill"), rank, step, turn % 3 == 0, rng.uniform(0, 0.2))
+                print(f"{job}: killed rank {rank} {moment}", flush=True)
+            weights, lines = finish(settings, Path(scratch, "drill"))
+        assert lines == expected_lines, "metrics.jsonl differs"
+        assert all(torch.equal(weights[name], expected_weights[name]) for name in expected_weights), "weights differ"
+        print(f"{job}: bit-identical after {kills} kills, in weights and in all {len(lines)} logged lines", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+import csv
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("seeded")
+
+WORDS = [f"w{number}" for number in range(40)]
+
+
+def write_table(path, rows, header=("text", "label")):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path
+
+
+def random_rows(count, seed, labels="abcdef"):
+    """Texts of 1 to 40 words, in which a label's own word is common."""
+    rng = np.random.default_rng(seed)
+    rows = []
+    for index in range(count):
+        words = rng.choice(WORDS, rng.integers(1, 40))
+        words[rng.random(len(words)) < 0.3] = WORDS[index % len(labels)]
+        rows.append((" ".join(words), labels[index % len(labels)]))
+    return rows
+
+
+def write_images(folder, count, seed, labels=("cat", "dog", "owl")):
+    rng = np.random.default_rng(seed)
+    for index in range(count):
+        pixels = rng.integers(0, 160, (*rng.integers(24, 48, 2), 3), dtype=np.uint8)
+        pixels[..., index % len(labels) % 3] += 90
+        path = folder / labels[index % len(labels)] / f"{index:02}.{'png' if index % 2 else 'jpg'}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(path)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    """A folder with a very small BERT and its tokenizer."""
+    import transformers
+
+    folder = tmp_path_factory.mktemp("bert")
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(vocabulary)}).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.BertConfig(vocab_size=len(vocabulary), max_position_embeddings=64, **sizes)
+    transformers.BertModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tables(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tables")
+    write_table(root / "train.csv", random_rows(29, 0))
+    write_table(root / "val.csv", random_rows(11, 1))
+    return root
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("folders")
+    write_images(root / "train", 29, 0)
+    write_images(root / "val", 11, 1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def text(bert, tables):
+    """A text job with dropout. Its epoch has global batches of 12, 12 and 5."""
+    model = ["task=text_classification", f"model.name={bert}", "optimizer.lr=3e-3"]
+    return [*model, f"data.root={tables}", "data.global_batch_size=12", "trainer.max_epochs=2"]
+
+
+@pytest.fixture(scope="session")
+def image(folders):
+    """The same for images, with BatchNorm and augmentation too."""
+    model = ["model.name=timm/test_resnet", "model.pretrained=false", "model.options.drop_rate=0.3"]
+    data = [f"data.root={folders}", "data.global_batch_size=12", "data.image_size=48", "data.augment=strong"]
+    return [*model, *data, "optimizer.lr=3e-3", "trainer.max_epochs=2"]

@@ -1,0 +1,184 @@
+"""Callbacks and tasks that tests put into a run, to watch it or to break it."""
+
+import json
+import multiprocessing
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from lightning import Callback
+
+from samestep.tasks.text_classification import TextClassification
+
+
+def probe(name, **options):
+    """The override that adds one of the callbacks below."""
+    fields = "".join(f",{key}:{value}" for key, value in options.items())
+    return f"+callbacks.{name}={{_target_:probes.{name}{fields}}}"
+
+
+def recorded(run):
+    """What `Record` saw on all ranks, in step order."""
+    lines = [json.loads(line) for path in run.path.glob("record*") for line in path.read_text().splitlines()]
+    return sorted(lines, key=lambda line: (line["step"], line["number"]))
+
+
+def _append(trainer, name, value):
+    with Path(trainer.default_root_dir, f"{name}{trainer.global_rank}").open("a") as file:
+        file.write(json.dumps(value) + "\n")
+
+
+class Record(Callback):
+    """Keeps the first weights and every real micro-batch."""
+
+    def on_train_start(self, trainer, task):
+        if trainer.is_global_zero:
+            torch.save(task.state_dict(), Path(trainer.default_root_dir, "first.pt"))
+
+    def on_train_batch_start(self, trainer, task, step, *_):
+        for micro in step.micro_batches:
+            inputs = micro.batch[0]
+            sums = inputs.flatten(1).sum(1).tolist() if torch.is_tensor(inputs) else None
+            place = {"step": trainer.global_step, "epoch": trainer.current_epoch, "number": micro.number}
+            if micro.real:
+                _append(trainer, "record", place | {"samples": micro.samples.tolist(), "sums": sums})
+
+
+class Collectives(Callback):
+    """Keeps the names of the collectives from the start of step 2 to the start of step 3."""
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 1:
+            self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True)
+            self.profile.start()
+        elif trainer.global_step == 2:
+            self.profile.stop()
+            events = [event for event in self.profile.events() if event.name.startswith("gloo:")]
+            _append(trainer, "collectives", [(event.name, int(np.prod(event.input_shapes[0]))) for event in events])
+
+
+class Fault(Callback):
+    """Does `action` on `rank` (-1: on all) once `step` steps are done. With `once`, not again after a restart."""
+
+    def __init__(self, action, step, rank=0, at="start", once=False, seconds=3600):
+        self.action, self.step, self.rank, self.at, self.once, self.seconds = action, step, rank, at, once, seconds
+        self.fired = False
+
+    def fire(self, at, trainer):
+        mark = Path(trainer.default_root_dir, f"fired{trainer.global_rank}")
+        if (at, trainer.global_step) != (self.at, self.step) or self.rank not in (-1, trainer.global_rank):
+            return
+        if self.fired or (self.once and mark.exists()):
+            return
+        self.fired = True
+        mark.touch()
+        if self.action == "raise":
+            raise ValueError("planted")
+        if self.action == "sleep":
+            time.sleep(self.seconds)
+        elif self.action == "worker":
+            multiprocessing.active_children()[0].kill()
+            time.sleep(1)
+        elif self.action == "drift":
+            next(trainer.lightning_module.parameters()).data[0] += 1e-6
+        elif self.action == "full":
+            import resource
+
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
+        elif self.action == "kill_in_save":
+            os.fsync = lambda _: any(mark.parent.glob("checkpoints/.*.partial")) and signal.raise_signal(signal.SIGKILL)
+        else:
+            signal.raise_signal(signal.Signals[self.action])
+
+    def on_train_batch_start(self, trainer, *_):
+        self.fire("start", trainer)
+
+    def on_before_backward(self, trainer, *_):
+        self.fire("backward", trainer)
+
+    def on_validation_start(self, trainer, *_):
+        self.fire("validation", trainer)
+
+    def on_save_checkpoint(self, trainer, *_):
+        self.fire("save", trainer)
+
+
+class Slow(Callback):
+    """Rank 0 takes `seconds` over start-up, validation and a save, but keeps moving."""
+
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def write_slowly(self, trainer):
+        with Path(trainer.default_root_dir, "ballast").open("wb", buffering=0) as file:
+            for _ in range(10 * self.seconds * trainer.is_global_zero):
+                file.write(bytes(100_000))
+                time.sleep(0.1)
+
+    def on_fit_start(self, trainer, *_):
+        self.write_slowly(trainer)
+
+    def on_save_checkpoint(self, trainer, *_):
+        self.write_slowly(trainer)
+
+    def on_validation_batch_start(self, trainer, *_):
+        time.sleep(self.seconds / trainer.num_val_batches[0] * trainer.is_global_zero)
+
+
+class Oracle(TextClassification):
+    """Says class 0 for a text that starts with w0, and class 1 for any other."""
+
+    def forward(self, inputs):
+        first = (inputs["input_ids"][:, 1] == self.source.tokenizer.convert_tokens_to_ids("w0")).float()
+        return 0 * super().forward(inputs) + torch.stack([first, 1 - first], 1)
+
+
+class PerToken(TextClassification):
+    """Weighs each row by its tokens, as a language model does."""
+
+    def measure(self, batch):
+        inputs, classes = batch
+        tokens = inputs["attention_mask"].sum(1)
+        losses = torch.nn.functional.cross_entropy(self(inputs), classes, reduction="none")
+        return super().measure(batch)._replace(loss=(losses * tokens).sum(), weight=tokens.sum())
+
+
+class Worsening(TextClassification):
+    """Its validation loss is lowest after the second epoch of three steps."""
+
+    def measure(self, batch):
+        outcome = super().measure(batch)
+        penalty = 0 if self.training else 10 * abs(self.global_step - 6) * outcome.weight
+        return outcome._replace(loss=outcome.loss + penalty)
+
+
+class Unseeded(TextClassification):
+    def forward(self, inputs):
+        return super().forward(inputs) * np.random.default_rng().uniform(0.9, 1.1)
+
+
+class Averaging(TextClassification):
+    def measure(self, batch):
+        outcome = super().measure(batch)
+        return outcome._replace(loss=outcome.loss / outcome.weight, weight=1)
+
+
+class Counting(TextClassification):
+    def read(self, split):
+        samples = super().read(split)
+        if samples:
+            load = samples.load
+            samples.load = lambda index, augment: print("loaded for training" * augment) or load(index, augment)
+        return samples
+
+
+class Forgetful(TextClassification):
+    calls = 0
+
+    def forward(self, inputs):
+        self.calls += 1
+        return super().forward(inputs) * self.calls

@@ -1,0 +1,56 @@
+"""Pretrained weights, and the preprocessing that belongs to them."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from launching import train
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+from samestep.data.transforms import prepare
+from samestep.errors import UserError
+from samestep.settings import Settings
+from samestep.tasks import image_models
+
+
+def model(name, pretrained=False):
+    return Settings({"name": name, "pretrained": pretrained, "options": {}})
+
+
+@pytest.mark.parametrize("name", ["resnet152", "efficientnet_b3", "timm/resnet18.a1_in1k"])
+def test_preprocessing_matches_the_weights(name, tmp_path):
+    Image.fromarray(load_sample_image("flower.jpg")).resize((1920, 1281)).save(tmp_path / "photo.jpg", quality=95)
+    if name.startswith("timm/"):
+        theirs = timm.data.create_transform(**timm.data.resolve_data_config(vars(timm.get_pretrained_cfg(name[5:]))))
+    else:
+        theirs = torchvision.models.get_model_weights(name).DEFAULT.transforms()
+    how = image_models.preprocessing(model(name), None)
+    ours = (prepare(Image.open(tmp_path / "photo.jpg"), how, "none") / 255 - how.mean) / how.std
+    assert np.abs(ours - theirs(Image.open(tmp_path / "photo.jpg")).permute(1, 2, 0).numpy()).mean() < 0.06
+
+
+@pytest.mark.parametrize("name", ["resnet18", "squeezenet1_1", "googlenet", "mobilenet_v3_small"])
+def test_pretrained_weights_are_kept_and_the_head_is_new(name, tmp_path, monkeypatch):
+    """The weights come from torchvision's own cache folder, so nothing is downloaded."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    source = torchvision.models.get_model(name, **{"init_weights": False} if name == "googlenet" else {}).state_dict()
+    (tmp_path / "hub" / "checkpoints").mkdir(parents=True)
+    url = torchvision.models.get_model_weights(name).DEFAULT.url
+    torch.save(source, tmp_path / "hub" / "checkpoints" / url.rpartition("/")[2])
+    built = image_models.build(model(name, True), 3, 64, pretrained=True)
+    assert built.train()(torch.zeros(2, 3, 64, 64)).shape == (2, 3)
+    built = image_models.build(model(name, True), 3, 64, pretrained=True).state_dict()
+    assert [key for key in built if not torch.equal(built[key], source[key])] == list(built)[-2:]
+
+
+def test_an_unknown_model_gets_a_suggestion():
+    with pytest.raises(UserError, match="Did you mean resnet152"):
+        image_models.preprocessing(model("resnet_152"), 224)
+
+
+def test_a_hub_model_learns_the_embedded_texts(tmp_path):
+    job = ["task=text_classification", "model.name=google/bert_uncased_L-2_H-128_A-2", "optimizer.lr=1e-3"]
+    result = train(tmp_path, *job, "data.max_length=48", layout=(2, 1)).ok().result
+    assert result["val/accuracy"] > 0.8

@@ -1,0 +1,36 @@
+"""`samestep verify` passes a sound task, and says what is wrong with the others."""
+
+import pytest
+from launching import start_forked
+
+from samestep.run import commands, verify
+
+
+@pytest.fixture
+def run_verify(text, monkeypatch, capsys):
+    """Its runs are real, but forked, since it makes six of them."""
+    monkeypatch.setattr(verify, "start", start_forked)
+
+    def run(*settings):
+        code = commands.verify([*text, *settings], None)
+        return code, capsys.readouterr().out.splitlines()[1:]
+
+    return run
+
+
+def test_a_sound_task_passes(run_verify):
+    code, lines = run_verify("trainer.devices=2")
+    assert code == 0 and [line.split()[0] for line in lines] == ["ok"] * 4
+
+
+@pytest.mark.parametrize(
+    ("task", "finding"),
+    [
+        ("Unseeded", "the same run twice: train/loss first differs at step 1"),
+        ("Averaging", "cut in 2 and in 5, without dropout: train/loss first differs at step 1"),
+        ("Forgetful", "across a resume: train/loss first differs at step 4"),
+    ],
+)
+def test_a_faulty_task_is_caught(run_verify, task, finding):
+    code, lines = run_verify(f"task._target_=probes.{task}")
+    assert code == 1 and finding in next(line for line in lines if line.startswith("FAILED"))
