@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup train test drill lint format
+.PHONY: setup train test test-cluster drill lint format
 
 setup: $(READY)
 
@@ -17,6 +17,9 @@ train: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+test-cluster: $(READY)  # needs root, and the Debian packages that .ci/run installs
+	$(BIN)/pytest -m cluster $(ARGS)
 
 drill: $(READY)
 	$(BIN)/python benchmarks/fault_drill.py $(ARGS)

@@ -7,6 +7,8 @@ defaults:
   - strategy: auto
   - logger: tensorboard
   - callbacks: none
+  - sweep: none
+  - cluster: local
   - task: image_classification
   - optional local: default # conf/local/default.yaml: this machine's settings, not tracked
   - experiment: null
@@ -42,6 +44,11 @@ data:
   text_column: text
   label_column: label
 
+strategy:
+  activation_checkpointing: false # recompute each block in the backward pass: less memory, same result
+  bucket_cap_mb: 25 # DDP all-reduces the gradient in buckets of this size
+  compression: null # fp16 or bf16 halves DDP's traffic. Its rounding depends on the layout
+
 # Lightning's names. Its other Trainer arguments work too, without a `+`.
 trainer:
   accelerator: auto # auto: CUDA where there is a GPU, else the CPU
@@ -59,6 +66,7 @@ trainer:
   limit_train_batches: 1.0
   limit_val_batches: 1.0
   deterministic: false
+  sync_batchnorm: false # GPUs only. Statistics then span the ranks, and so depend on the layout
   enable_checkpointing: true
   enable_progress_bar: true
 
@@ -77,5 +85,8 @@ hydra:
   output_subdir: null
   run:
     dir: .
+  sweep:
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S}_sweep
+    subdir: . # the sweep names its jobs' folders itself
   job:
     chdir: false

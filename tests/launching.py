@@ -19,6 +19,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from samestep import cli
 from samestep.callbacks.board import Board
@@ -32,7 +33,13 @@ PATIENCE = 240
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
     [
-        *("samestep.run.train", "samestep.run.commands", "samestep.tasks.image_classification", "timm"),
+        *(
+            "samestep.run.train",
+            "samestep.run.commands",
+            "torch.distributed.fsdp",
+            "samestep.tasks.image_classification",
+            "timm",
+        ),
         *("samestep.tasks.text_classification", "transformers.models.bert.modeling_bert", "sklearn.datasets"),
         *("transformers.models.auto.modeling_auto", "transformers.models.auto.tokenization_auto", "torch._dynamo"),
     ]
@@ -65,7 +72,10 @@ class Run:
         return [(line["step"], line[key]) for line in self.lines if key in line]
 
     def checkpoint(self, name="last"):
-        return torch.load(self.path / "checkpoints" / f"{name}.ckpt", weights_only=True)
+        path = self.path / "checkpoints" / f"{name}.ckpt"
+        if path.is_dir():
+            dcp_to_torch_save(path, path := self.path / "gathered.pt")
+        return torch.load(path, weights_only=True)
 
     @property
     def weights(self):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from lightning import Callback
 
+from samestep.engine.sharding import local
 from samestep.tasks.text_classification import TextClassification
 
 
@@ -58,6 +59,39 @@ class Collectives(Callback):
             self.profile.stop()
             events = [event for event in self.profile.events() if event.name.startswith("gloo:")]
             _append(trainer, "collectives", [(event.name, int(np.prod(event.input_shapes[0]))) for event in events])
+
+
+class Memory(Callback):
+    """Keeps how many numbers this rank holds in its second step."""
+
+    def on_train_batch_start(self, trainer, *_):
+        self.saved = 0
+        self.hooks = torch.autograd.graph.saved_tensors_hooks(self.keep, lambda tensor: tensor)
+        self.hooks.__enter__()
+
+    def keep(self, tensor):
+        self.saved += tensor.numel()
+        return tensor.detach()
+
+    def on_before_optimizer_step(self, trainer, task, optimizer):
+        self.hooks.__exit__()
+        if trainer.global_step == 1:
+            states = [value for state in optimizer.state.values() for value in state.values() if value.ndim]
+            held = {
+                "parameters": task.parameters(),
+                "gradients": [w.grad for w in task.parameters()],
+                "optimizer": states,
+            }
+            sizes = {kind: sum(local(tensor).numel() for tensor in tensors) for kind, tensors in held.items()}
+            _append(trainer, "memory", sizes | {"activations": self.saved})
+
+
+class Dawdle(Callback):
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def on_train_batch_end(self, *_):
+        time.sleep(self.seconds)
 
 
 class Fault(Callback):
@@ -182,3 +216,10 @@ class Forgetful(TextClassification):
     def forward(self, inputs):
         self.calls += 1
         return super().forward(inputs) * self.calls
+
+
+class Telling(TextClassification):
+    def build_model(self, pretrained):
+        model = super().build_model(pretrained)
+        print("built on", {weight.device.type for weight in model.parameters()}, flush=True)
+        return model

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,9 +21,31 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def replace(source: Path, target: Path) -> None:
+    """A folder cannot be renamed over another, so the old one steps aside first. `tidy` mends a kill in between."""
+    aside = target.with_name(f".{target.name}.old")
+    if target.exists() and (source.is_dir() or target.is_dir()):
+        target.replace(aside)
+    source.replace(target)
+    remove(aside)
+
+
+def tidy(folder: Path) -> None:
+    """Clear away what a kill left. No other process may be writing there."""
+    for aside in folder.glob(".*.old"):
+        target = aside.with_name(aside.stem[1:])
+        remove(aside) if target.exists() else aside.replace(target)
+    for partial in folder.glob(".*.partial"):
+        remove(partial)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write, which then takes the place of `path`.
+    """Yield a path at which to write a file or a folder, which then takes the place of `path`.
 
     It lies beside the target, because a rename is atomic only within one file system.
     """
@@ -30,13 +53,14 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield staged
-        sync(staged)
-        staged.replace(path)
+        for part in (*staged.glob("*"), staged):
+            sync(part)
+        replace(staged, path)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}.") from error
     finally:
         with contextlib.suppress(OSError):
-            staged.unlink()
+            remove(staged)
 
 
 def write_text(path: Path, text: str) -> None:

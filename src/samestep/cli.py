@@ -14,6 +14,8 @@ COMMANDS = {
   samestep train                                      ResNet152 on the embedded digits
   samestep train data.root=photos trainer.devices=4   your class folders, on four ranks
   samestep train task=text_classification data.root=reviews
+  samestep train -m optimizer.lr=1e-3,3e-4            a sweep; or sweep=optuna
+  samestep train cluster=slurm trainer.num_nodes=4 trainer.devices=4
   samestep train --cfg job                            print every key
 
 A run_dir that holds a checkpoint is resumed. init_from=PATH starts a new run from weights alone.""",
@@ -30,6 +32,11 @@ ckpt_path is a checkpoint file, or a run directory, which stands for its best ch
   samestep verify [the settings you would give to train] [trainer.max_steps=5]
 
 It runs in 64-true unless you set trainer.precision, and names the first step at which losses differ.""",
+    "doctor": """Check the machines, network, data and run directory before a long job.
+
+  samestep doctor [the settings you would give to train]
+
+Start it as you would start the job: by itself, under torchrun or under srun.""",
 }
 
 

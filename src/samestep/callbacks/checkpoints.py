@@ -16,12 +16,10 @@ from samestep.engine.task import numbers
 from samestep.errors import UserError, did_you_mean
 from samestep.settings import Settings
 
-LOWER_IS_BETTER = ("loss", "error", "perplexity", "mse", "mae")
-
 
 class Checkpoints(Callback):
-    def __init__(self, config: Settings, folder: Path, pulse: Pulse, fingerprints: dict[str, str]) -> None:
-        self.config, self.folder, self.pulse, self.fingerprints = config, folder, pulse, fingerprints
+    def __init__(self, config: Settings, folder: Path, pulse: Pulse, fingerprint: str) -> None:
+        self.config, self.folder, self.pulse, self.fingerprint = config, folder, pulse, fingerprint
         self.state: dict[str, Any] = {
             "best": None,  # the monitored score
             "validated": 0,  # the step of the latest validation
@@ -42,8 +40,11 @@ class Checkpoints(Callback):
             "format": FORMAT,
             "config": self.config.plain(),
             "card": task.card,
-            "data": self.fingerprints,
+            "data": self.fingerprint,
         }
+
+    def on_load_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint.pop("loops", None)  # The runner places the loop from the step count.
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
         every = self.config.checkpoint.every_n_steps
@@ -85,17 +86,16 @@ class Checkpoints(Callback):
             if trainer.is_global_zero:
                 if best:
                     with atomic.replacing(self.folder / BEST) as staged:
-                        shutil.copyfile(newest, staged)
+                        shutil.copytree(newest, staged) if newest.is_dir() else shutil.copyfile(newest, staged)
                 if last.exists():
-                    last.replace(self.folder / PREVIOUS)
+                    atomic.replace(last, self.folder / PREVIOUS)
                 newest.replace(last)
                 atomic.sync(self.folder)
             trainer.strategy.barrier()
         self.saved, self.saved_at = moment, time.monotonic()
 
     def _improves(self, score: float) -> bool:
-        monitor, mode, best = self.config.checkpoint.monitor, self.config.checkpoint.mode, self.state["best"]
+        best = self.state["best"]
         if best is None or math.isnan(best):
             return True
-        lower = any(word in monitor for word in LOWER_IS_BETTER) if mode == "auto" else mode == "min"
-        return score < best if lower else score > best
+        return score < best if self.config.checkpoint.mode == "min" else score > best

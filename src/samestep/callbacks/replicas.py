@@ -8,6 +8,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 
 from samestep.engine.collectives import gather, ranks
+from samestep.engine.sharding import is_sharded, total_norm
 from samestep.errors import UserError
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -24,8 +25,8 @@ class Replicas(Callback):
 
 def check_replicas(task: LightningModule) -> None:
     step = task.trainer.global_step
-    if ranks() > 1:
-        tensors = {name: t for name, t in task.state_dict().items() if isinstance(t, torch.Tensor)}
+    tensors = {name: tensor for name, tensor in task.state_dict().items() if not is_sharded(tensor)}
+    if ranks() > 1 and tensors:
         mine = tuple(torch.stack([_checksum(tensor) for tensor in tensors.values()]).tolist())
         hosts, sums = zip(*gather((socket.gethostname(), mine)), strict=True)
         usual = Counter(sums).most_common(1)[0][0]  # rank 0's, where there is no majority
@@ -36,7 +37,7 @@ def check_replicas(task: LightningModule) -> None:
                     f"rank {rank} on {hosts[rank]} holds other weights than rank {sums.index(usual)} at step {step}, "
                     f"first in {name}. Look for code that changes weights on one rank, then for a faulty device."
                 )
-    if not torch.nn.utils.get_total_norm([weight.detach() for weight in task.parameters()]).isfinite():
+    if not total_norm(list(task.parameters())).isfinite():
         raise UserError(f"the weights are non-finite at step {step}. Lower optimizer.lr, or try debug=anomaly.")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from samestep.engine.sharding import is_sharded
 from samestep.errors import UserError
 from samestep.settings import Settings
 
@@ -21,9 +22,10 @@ def build_optimizer(model: nn.Module, config: Settings) -> torch.optim.Optimizer
     """Weight decay spares norms and biases, which are the parameters of one dimension."""
     options = config.plain()
     kind = getattr(torch.optim, options.pop("name"))
-    if "fused" in inspect.signature(kind).parameters:
-        options.setdefault("fused", True)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    fusable = kind in (torch.optim.Adam, torch.optim.AdamW) or not any(map(is_sharded, trained))
+    if fusable and "fused" in inspect.signature(kind).parameters:
+        options.setdefault("fused", True)
     groups: list[dict[str, Any]] = [
         {"params": [parameter for parameter in trained if parameter.ndim > 1]},
         {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},

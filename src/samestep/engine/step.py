@@ -9,6 +9,7 @@ import torch
 from samestep.data.module import Step
 from samestep.data.seeds import reseed
 from samestep.engine.collectives import Sum
+from samestep.engine.sharding import local, total_norm
 from samestep.errors import UserError
 
 if TYPE_CHECKING:
@@ -70,7 +71,8 @@ def finish_gradients(task: "Task", factor: float, measure: bool) -> torch.Tensor
     gradients = [parameter.grad for parameter in task.parameters() if parameter.grad is not None]
     scaler = getattr(task.trainer.precision_plugin, "scaler", None)
     scale = scaler.scale(torch.ones((), device=task.device)) if scaler else 1.0
-    norm = torch.nn.utils.get_total_norm(gradients) * factor / scale if measure or (limit and by_norm) else None
+    norm = total_norm(gradients) * factor / scale if measure or (limit and by_norm) else None
+    gradients = [local(gradient) for gradient in gradients]
     if norm is not None and limit and by_norm:
         torch._foreach_mul_(gradients, factor * (limit / (norm + 1e-6)).clamp(max=1))
     elif factor != 1:
@@ -82,6 +84,6 @@ def finish_gradients(task: "Task", factor: float, measure: bool) -> torch.Tensor
 
 
 def _synchronised(task: "Task", last: bool) -> contextlib.AbstractContextManager:
-    """Only a step's last backward pass all-reduces the gradient."""
+    """Under DDP, only a step's last backward pass all-reduces. FSDP reduces each, to keep gradients sliced."""
     block = getattr(task.trainer.strategy, "block_backward_sync", None)
     return block() if block and not last else contextlib.nullcontext()

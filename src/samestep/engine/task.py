@@ -69,6 +69,9 @@ class Task(LightningModule):
 
     # What Lightning calls.
 
+    def configure_model(self) -> None:
+        """Lightning's FSDP strategy insists on this hook. The runner has built and sharded the model by now."""
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return build_optimizer(self, self.config.optimizer)
 

@@ -45,6 +45,10 @@ RULES: dict[str, Rule] = {
     "optimizer.lr": either(POSITIVE, one_of(0)),
     "scheduler.name": one_of("cosine", "linear", "constant"),
     "scheduler.warmup": either(POSITIVE, one_of(0)),
+    "strategy.name": one_of("auto", "ddp", "fsdp"),
+    "strategy.activation_checkpointing": SWITCH,
+    "strategy.bucket_cap_mb": POSITIVE,
+    "strategy.compression": one_of(None, "fp16", "bf16"),
     "trainer.accelerator": one_of("auto", "cpu", "gpu", "cuda"),
     "trainer.devices": either(whole(1), GPUS, one_of("auto", -1)),
     "trainer.num_nodes": either(whole(1), one_of("auto")),
@@ -62,10 +66,13 @@ RULES: dict[str, Rule] = {
     "checkpoint.every_n_steps": either(whole(0), NULL),
     "checkpoint.every_n_minutes": either(POSITIVE, one_of(0, None)),
     "checkpoint.mode": one_of("auto", "min", "max"),
+    "sweep.trials": whole(1),
+    "sweep.parallel": whole(1),
     "watchdog.timeout": either(POSITIVE, one_of(0, None)),
     "watchdog.collective_timeout": POSITIVE,
     "watchdog.replica_check_every_n_steps": either(whole(0), NULL),
 }
+LOWER_IS_BETTER = ("loss", "error", "perplexity", "mse", "mae")
 SPELLINGS: dict[str, dict[Any, Any]] = {  # Lightning's other ways to say the same
     "trainer.precision": {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"},
     "trainer.max_steps": {"None": -1},
@@ -80,12 +87,19 @@ def check(config: Settings, must_exist: tuple[str, ...] = ("data.root",)) -> Set
     for key in ADVICE.keys() & values.keys():
         raise UserError(ADVICE[key])
     for key, (expected, holds) in RULES.items():
-        if not holds(values[key]):
+        if key in values and not holds(values[key]):
             raise UserError(f"{key}={values[key]} is not allowed. It must be {expected}.")
+    if (config.cluster and "wait" not in config.cluster) or (config.sweep and "trials" not in config.sweep):
+        raise UserError("cluster.* keys need cluster=slurm, and sweep.* keys need sweep=optuna.")
     if config.data.micro_batch_size and config.trainer.accumulate_grad_batches != 1:
         raise UserError("data.micro_batch_size derives trainer.accumulate_grad_batches. Set only one of them.")
     if values["trainer.max_steps"] == -1 and config.trainer.max_epochs in (-1, None):
         raise UserError("the schedule needs the run's length. Set trainer.max_epochs or trainer.max_steps.")
+    if config.strategy.name == "fsdp" and (values["trainer.precision"] == "16-mixed" or config.strategy.compression):
+        raise UserError("strategy=fsdp takes neither 16-mixed nor strategy.compression. Use bf16-mixed without it.")
+    if config.checkpoint.mode == "auto":
+        lower = any(word in config.checkpoint.monitor for word in LOWER_IS_BETTER)
+        changes["checkpoint.mode"] = "min" if lower else "max"
     for key in PATHS:
         if values.get(key) is not None:
             changes[key] = str(Path(str(values[key])).expanduser().absolute())

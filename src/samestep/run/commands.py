@@ -5,15 +5,27 @@ from pathlib import Path
 from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.run.checks import check
-from samestep.run.compose import compose
+from samestep.run.compose import Composed, compose, expand
 from samestep.run.directory import RunDirectory
 from samestep.run.launch import start
-from samestep.run.overrides import key_of
+from samestep.run.overrides import is_multirun, key_of
+from samestep.run.place import find_place
+from samestep.run.sweep import run_sweep
 from samestep.settings import Settings
 
 
 def train(arguments: list[str], stop: StopRequest) -> int:
-    return start("train", check(compose(arguments), ("data.root", "ckpt_path", "init_from")), stop)
+    def checked(arguments: list[str]) -> list[Composed]:
+        inputs = ("data.root", "ckpt_path", "init_from")
+        return [job._replace(config=check(job.config, inputs)) for job in expand(arguments)]
+
+    jobs = checked(arguments)
+    config = jobs[0].config
+    if not (is_multirun(arguments) or len(jobs) > 1 or config.sweep or config.cluster):
+        return start("train", config, stop)
+    if launcher := find_place().launcher:
+        raise UserError(f"a sweep or cluster= starts its own ranks. Run it as one plain process, without {launcher}.")
+    return run_sweep(jobs, lambda more: checked([*arguments, *more, f"hydra.sweep.dir={jobs[0].sweep_dir}"])[0], stop)
 
 
 def eval(arguments: list[str], stop: StopRequest) -> int:
@@ -35,6 +47,13 @@ def verify(arguments: list[str], stop: StopRequest) -> int:
     defaults = {"trainer.precision": "64-true", "trainer.max_steps": 5}
     unset = [f"{key}={value}" for key, value in defaults.items() if key not in map(key_of, arguments)]
     return verify.verify(check(compose([*unset, *arguments]), ("data.root", "init_from")), stop)
+
+
+def doctor(arguments: list[str], stop: StopRequest) -> int:
+    config = check(compose(arguments), must_exist=())  # Missing data is a finding, rank by rank.
+    if config.run_dir:  # The job that it is meant for may be running there.
+        config = config.replace({"run_dir": str(Path(config.run_dir, "doctor"))})
+    return start("doctor", config, stop)
 
 
 def _trained(arguments: list[str], source: str) -> Settings:

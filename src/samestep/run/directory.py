@@ -60,8 +60,8 @@ class RunDirectory:
                     )
                 time.sleep(0.1)
             self.board.clear()
-            for partial in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):
-                partial.unlink()
+            atomic.tidy(self.path)
+            atomic.tidy(self.checkpoints)
         except OSError as error:
             raise UserError(f"cannot write in run_dir={self.path}: {error.strerror}. Choose another.") from error
         return lock
@@ -74,7 +74,7 @@ class RunDirectory:
             "samestep": __version__,
             "commit": _commit(),
             "python": sys.version.split()[0],
-            "libraries": {name: metadata.version(name) for name in LIBRARIES},
+            "libraries": versions(),
         }
         text = yaml.safe_dump(config.plain() | {"about": about}, sort_keys=False, allow_unicode=True)
         atomic.write_text(self.path / "config.yaml", text)
@@ -104,6 +104,10 @@ class RunDirectory:
             return False
         earlier = Settings(yaml.safe_load(path.read_text(encoding="utf-8")))
         return earlier.data.root == config.data.root and not changes(earlier, config, FIXED + LENGTH)
+
+
+def versions() -> dict[str, str]:
+    return {name: metadata.version(name) for name in LIBRARIES}
 
 
 def _try_lock(descriptor: int) -> bool:

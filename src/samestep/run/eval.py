@@ -4,29 +4,29 @@ import logging
 
 from samestep.callbacks.journal import Journal
 from samestep.callbacks.signals import Signals
-from samestep.data.cut import Layout
-from samestep.data.module import Data
 from samestep.data.samples import Samples, hold_out
 from samestep.engine.task import Task, numbers
 from samestep.errors import UserError
 from samestep.outputs.console import results_table
-from samestep.run import build, hardware
+from samestep.run.datasets import build_data, fingerprint, limited
+from samestep.run.models import restore_task
 from samestep.run.rank import Job
+from samestep.run.trainer import build_trainer, describe_ranks
 
 log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> None:
     config, split = job.config, job.config.split
-    task, saved = build.restore_task(config)
-    samples = build.limited(task.read(split) or _unsplit(task, saved["samestep"]), config, split)
-    data = Data(config, {split: samples}, Layout(job.place.size, 1), hardware.workers(config, job.place, job.device))
-    trainer = build.build_trainer(job, [Journal(job.directory.path, job.watchdog.pulse), Signals(job.stop, None)])
+    task, saved = restore_task(job)
+    samples = limited(task.read(split) or _unsplit(task, saved["samestep"]), config, split)
+    data = build_data(job, task, {split: samples})
+    trainer = build_trainer(job, [Journal(job.directory.path, job.watchdog.pulse), Signals(job.stop, None)])
     log.info(f"data     {config.data.root or 'embedded'}: {len(samples):,} {split}")
     log.info(f"model    {config.ckpt_path}, step {saved['global_step']}")
-    log.info(f"devices  {build.describe_ranks(job)}")
+    log.info(f"devices  {describe_ranks(job)}")
     if job.place.rank == 0:
-        job.directory.begin(config, build.describe_ranks(job))
+        job.directory.begin(config, describe_ranks(job))
     (trainer.test if split == "test" else trainer.validate)(task, data, verbose=False)
     if job.place.rank == 0:
         job.directory.write_result("finished", saved["global_step"], job.place.size, numbers(task.scores))
@@ -37,7 +37,7 @@ def _unsplit(task: Task, saved: dict) -> Samples:
     """With no such split: the part that training held out, or all of a data set that training never saw."""
     data, split = task.config.data, task.config.split
     whole = task.read("train")
-    trained_on = whole is not None and build.fingerprint(task, whole) == saved["data"]["train"]
+    trained_on = whole is not None and fingerprint(task, whole) == saved["data"]
     if whole and trained_on and split == "val":
         return hold_out(whole, data.val_fraction, data.split_seed)[1]
     if whole and not trained_on and data.root != saved["config"]["data"]["root"]:

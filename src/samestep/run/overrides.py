@@ -18,8 +18,10 @@ PATHS = (
     "hydra.sweep.dir",
 )
 NAMES = ("model.name", "data.text_column", "data.label_column")
-OPEN = ("trainer.", "model.options.")  # take any key of Lightning's Trainer, or of the model
+OPEN = ("trainer.", "model.options.", "cluster.", "sweep.space.")  # take keys that conf/ does not list
 ADVICE = {
+    "hydra/launcher": "Hydra's launchers would run a job as one process. For SLURM, use cluster=slurm.",
+    "hydra/sweeper": "Hydra's sweepers are not supported. For a search, use sweep=optuna.",
     "data.batch_size": "data.batch_size would change meaning with the number of ranks, so there is none. Set "
     "data.global_batch_size, the samples per optimizer step over all ranks. To fit memory, set "
     "data.micro_batch_size or trainer.accumulate_grad_batches.",
@@ -38,17 +40,21 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def is_multirun(arguments: list[str]) -> bool:
+    return "-m" in arguments or "--multirun" in arguments
+
+
 def prepare(arguments: list[str]) -> list[str]:
     """Quote what Hydra's grammar would reject or misread, and spare the user a `+` for open keys."""
-    sweeping = "-m" in arguments or "--multirun" in arguments
     prepared = []
     for argument in arguments:
         name, equals, value = argument.partition("=")
         if equals and not name.startswith("-"):
+            name = name.replace("hydra.launcher.", "cluster.").replace("hydra.run.dir", "run_dir")
             if advice := ADVICE.get(key_of(name)):
                 raise UserError(advice)
             if key_of(name) in PATHS + NAMES or not _parses(argument):
-                choices = value.split(",") if sweeping and key_of(name) != "hydra.sweep.dir" else [value]
+                choices = value.split(",") if is_multirun(arguments) and key_of(name) != "hydra.sweep.dir" else [value]
                 value = value if value[:1] in ("'", '"') and _parses(argument) else ",".join(map(_quote, choices))
             argument = f"{'++' + name.lstrip('+') if name.lstrip('+').startswith(OPEN) else name}={value}"
         prepared.append(argument)

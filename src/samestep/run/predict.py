@@ -5,31 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from samestep.callbacks.signals import Signals
-from samestep.data.cut import Layout
-from samestep.data.module import Data
 from samestep.engine.collectives import gather
 from samestep.outputs.predictions import write_predictions
-from samestep.run import build, hardware
+from samestep.run.datasets import build_data
+from samestep.run.models import restore_task
 from samestep.run.rank import Job
+from samestep.run.trainer import build_trainer, describe_ranks
 
 log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> None:
     config = job.config
-    task, saved = build.restore_task(config)
+    task, saved = restore_task(job)
     inputs = task.read_inputs(Path(config.input))
-    data = Data(
-        config,
-        {"predict": inputs},
-        Layout(job.place.size, 1),
-        hardware.workers(config, job.place, job.device),
-    )
+    data = build_data(job, task, {"predict": inputs})
     log.info(f"model    {config.ckpt_path}, step {saved['global_step']}")
-    log.info(f"devices  {build.describe_ranks(job)}")
+    log.info(f"devices  {describe_ranks(job)}")
     if job.place.rank == 0:
-        job.directory.begin(config, build.describe_ranks(job))
-    mine: Any = build.build_trainer(job, [Signals(job.stop, None)]).predict(task, data)
+        job.directory.begin(config, describe_ranks(job))
+    mine: Any = build_trainer(job, [Signals(job.stop, None)]).predict(task, data)
     batches = [batch for theirs in gather(mine) for batch in theirs if batch]
     if job.place.rank == 0:
         write_predictions(Path(config.output), batches, inputs)

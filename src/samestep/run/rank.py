@@ -25,6 +25,7 @@ from samestep.processes import INTERRUPTED, StopRequest, follow_parent, hold_sto
 from samestep.run import group, hardware
 from samestep.run.directory import RunDirectory, fresh_run_dir
 from samestep.run.place import Place
+from samestep.run.requeue import requeue
 from samestep.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,8 @@ def run_rank(command: str, config: Settings, place: Place, stop: StopRequest) ->
             group.join(config, place, device)
         else:
             stop.on_insisting = partial(leave, "error: stopped by a second Ctrl-C, without saving.", True)
+        if (real := len(gather(None))) != place.size:
+            raise UserError(f"the process group has {real} ranks, not the {place.size} that were asked for.")
         watchdog.start()
         torch.set_num_threads(min(gather(hardware.threads(place))))
         code = _run(command, Job(config, place, device, directory, watchdog, stop))
@@ -80,6 +83,8 @@ def _run(command: str, job: Job) -> int:
             job.directory.write_result("interrupted", step, job.place.size, {})
         again = f" To continue, run the same command with run_dir={job.directory.path}" if command == "train" else ""
         log.info(f"interrupted at step {step}.{again}")
+        if command == "train" and job.place.launcher == "slurm" and job.place.rank == 0:
+            requeue()
         return INTERRUPTED
     return 0
 

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from samestep import atomic
 from samestep.engine import checkpoint
 from samestep.engine.checkpoint import BEST, LAST, PREVIOUS
 from samestep.engine.collectives import gather
@@ -22,16 +23,15 @@ class Start(NamedTuple):
     validated: int = 0  # the step of the latest validation
     stopped: bool = False  # a callback ended the run early, and its settings still stand
     config: Settings | None = None
-    fingerprints: dict[str, str] | None = None
+    fingerprint: str = ""
 
     def check_settings(self, config: Settings) -> None:
         if self.config and (found := changes(self.config, config)):
             self._refuse("; ".join(found))
 
-    def check_data(self, fingerprints: dict[str, str]) -> None:
-        for split, old in (self.fingerprints or {}).items():
-            if split == "train" and old != fingerprints[split]:
-                self._refuse(f"the training data changed (it was {old}, and is now {fingerprints[split]})")
+    def check_data(self, fingerprint: str) -> None:
+        if self.path and self.fingerprint != fingerprint:
+            self._refuse(f"the training data changed (it was {self.fingerprint}, and is now {fingerprint})")
 
     def _refuse(self, reason: str) -> None:
         raise UserError(
@@ -70,7 +70,7 @@ def _newest_whole(folder: Path) -> Path | None:
         raise UserError(f"{' and '.join(map(str, damaged))}: damaged, with no other checkpoint. Choose a new run_dir.")
     newest = max(steps, key=steps.__getitem__, default=None)
     for path in damaged:  # Set aside, or the next save would put it in the place of the good one.
-        path.replace(path.with_suffix(".damaged"))
+        atomic.replace(path, path.with_suffix(".damaged"))
         log.warning(f"warning: {path} is damaged, and is set aside as {path.stem}.damaged. Using {newest}.")
     return newest
 
@@ -80,9 +80,9 @@ def load_weights(task: Task, source: str) -> None:
     path = checkpoint.locate(Path(source), BEST)
     saved: dict[str, Any] = checkpoint.load(path)["state_dict"]
     own = task.state_dict()
-    fitting = {name: saved[name] for name in own if name in saved and saved[name].shape == own[name].shape}
+    fitting = {name: own[name] for name in own if name in saved and saved[name].shape == own[name].shape}
     if len(own) - len(fitting) > max(2, len(own) // 10):
         raise UserError(f"only {len(fitting)} of {len(own)} tensors fit init_from={path}. Use its task and model.name.")
-    task.load_state_dict(fitting, strict=False)
+    checkpoint.read_into(path, {"state_dict": fitting})
     fresh = f", but for {', '.join(name for name in own if name not in fitting)}" if len(fitting) < len(own) else ""
     log.info(f"weights  from {path}{fresh}")

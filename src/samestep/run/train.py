@@ -9,41 +9,38 @@ from samestep.callbacks.checkpoints import Checkpoints
 from samestep.callbacks.journal import Journal
 from samestep.callbacks.replicas import Replicas
 from samestep.callbacks.signals import Signals
-from samestep.data.cut import Layout
-from samestep.data.module import Data
-from samestep.data.samples import Samples, hold_out
+from samestep.data.samples import Samples
 from samestep.engine import checkpoint
 from samestep.engine.collectives import gather
-from samestep.engine.norms import has_batch_norm
 from samestep.engine.task import Task, numbers
 from samestep.errors import UserError
 from samestep.outputs.console import results_table
-from samestep.run import build, hardware, resume
+from samestep.run import datasets, models, resume
 from samestep.run.internals import ValidateByStep, place_loop
 from samestep.run.loggers import build_logger
 from samestep.run.rank import Job
+from samestep.run.trainer import build_trainer, describe_ranks, trainer_options
 
 log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> None:
+    job = datasets.with_eval_batch_size(job)
     config, ranks = job.config, job.place.size
-    each = build.accumulation(config, ranks)
-    micro = config.data.global_batch_size / (ranks * each)
-    config = config.replace({"data.eval_batch_size": config.data.eval_batch_size or max(1, round(micro))})
-    job = job._replace(config=config)
-    build.trainer_options(config)
+    trainer_options(config)
     start = resume.find_start(job)
     start.check_settings(config)
 
-    task = build.build_task(config)
-    splits, fingerprints = _read(task)
-    start.check_data(fingerprints)
-    build.attach_model(task, pretrained=config.model.pretrained and not (start.path or config.init_from))
+    task = models.build_task(config)
+    splits, fingerprint = datasets.read_splits(task)
+    for rank, theirs in enumerate(gather(fingerprint)):
+        if theirs != fingerprint:
+            raise UserError(f"rank {rank} reads other data at {config.data.root}: {theirs}, not {fingerprint}.")
+    start.check_data(fingerprint)
+    models.attach_model(task, job, pretrained=config.model.pretrained and not (start.path or config.init_from))
     if config.init_from and not start.path:
         resume.load_weights(task, config.init_from)
-    layout = Layout(ranks, each, smallest=2 if has_batch_norm(task.model) else 1)
-    data = Data(config, splits, layout, hardware.workers(config, job.place, job.device))
+    data = datasets.build_data(job, task, splits)
     data.timeline = timeline = replace(
         data.timeline, total=start.step if start.stopped else max(data.timeline.total, start.step)
     )
@@ -53,7 +50,7 @@ def run(job: Job) -> None:
 
     pulse = job.watchdog.pulse
     journal = Journal(job.directory.path, pulse)
-    checkpoints = Checkpoints(config, job.directory.checkpoints, pulse, fingerprints)
+    checkpoints = Checkpoints(config, job.directory.checkpoints, pulse, fingerprint)
     callbacks = [
         ValidateByStep(),
         journal,
@@ -63,12 +60,11 @@ def run(job: Job) -> None:
         Signals(job.stop, checkpoints),
     ]
     logger = build_logger(config, job.place.rank, start.step)
-    trainer = build.build_trainer(
-        job, callbacks, logger, max_epochs=timeline.epochs, limit_val_batches=float(validates)
-    )
+    trainer = build_trainer(job, callbacks, logger, max_epochs=timeline.epochs, limit_val_batches=float(validates))
     epoch = timeline.epoch_of(start.step + (not data.validation_owed))
     place_loop(trainer, epoch, start.step)
 
+    each, micro = data.layout.accumulation, datasets.micro_batch_size(job)
     batch = f"global batch {config.data.global_batch_size} = {ranks} rank{'s' * (ranks > 1)} x {each} x {micro:.4g}"
     _introduce(job, task, splits, batch, start)
     if job.place.rank == 0:
@@ -80,7 +76,7 @@ def run(job: Job) -> None:
     result = checkpoints.state["scores"] | {"train/samples_per_second": journal.samples_per_second}
     if "test" in splits:
         if (best := job.directory.checkpoints / checkpoint.BEST).exists():
-            task.load_state_dict(checkpoint.load(best)["state_dict"])
+            checkpoint.read_weights(best, task)
         trainer.test(task, data, verbose=False)
         result |= numbers(task.scores)
     if job.place.rank == 0:
@@ -89,31 +85,13 @@ def run(job: Job) -> None:
     log.info(f"finished step {trainer.global_step} at {journal.samples_per_second:.1f} samples/s: {config.run_dir}")
 
 
-def _read(task: Task) -> tuple[dict[str, Samples], dict[str, str]]:
-    """The splits, and a fingerprint of the training split before any hold-out."""
-    data = task.config.data
-    if not (train := task.read("train")):
-        raise UserError(f"data.root={data.root} has no training split. It needs train/<class>/ folders, or train.csv.")
-    fingerprints = {"train": build.fingerprint(task, train)}
-    if len(set(found := gather(fingerprints["train"]))) > 1:
-        other = next(rank for rank, value in enumerate(found) if value != found[0])
-        raise UserError(f"rank {other} reads other data than rank 0 at {data.root}: {found[other]}, not {found[0]}.")
-    if not (val := task.read("val")):
-        train, val = hold_out(train, data.val_fraction, data.split_seed)
-    splits = {"train": train, "val": build.limited(val, task.config, "val")}
-    if task.config.trainer.get("limit_test_batches", 1.0) and (test := task.read("test")):
-        splits["test"] = build.limited(test, task.config, "test")
-    return splits, fingerprints
-
-
 def _introduce(job: Job, task: Task, splits: dict[str, Samples], batch: str, start: resume.Start) -> None:
     config = job.config
-    counts = ", ".join(f"{len(samples):,} {split}" for split, samples in splits.items())
     classes = f", {len(task.card['labels'])} classes" if "labels" in task.card else ""
     parameters = sum(parameter.numel() for parameter in task.parameters()) / 1e6
     origin = "pretrained" if config.model.pretrained else "from scratch"
-    log.info(f"data     {config.data.root or 'embedded'}: {counts}{classes}")
+    log.info(f"data     {config.data.root or 'embedded'}: {datasets.describe_splits(splits)}{classes}")
     log.info(f"model    {config.model.name or type(task).__name__}, {origin}, {parameters:.1f}M parameters")
-    log.info(f"devices  {build.describe_ranks(job)}")
+    log.info(f"devices  {describe_ranks(job)}")
     log.info(f"steps    {task.total_steps:,} of {batch}, {config.optimizer.name} at {config.optimizer.lr:g}")
     log.info(f"run      {config.run_dir}" + (f", resumed at step {start.step} from {start.path}" if start.path else ""))

@@ -13,7 +13,7 @@ from samestep.callbacks.journal import read_lines
 from samestep.engine.checkpoint import PREVIOUS
 from samestep.errors import UserError
 from samestep.processes import StopRequest
-from samestep.run import build, hardware
+from samestep.run import datasets, hardware
 from samestep.run.launch import start
 from samestep.run.place import asked_devices, find_place
 from samestep.settings import Settings
@@ -70,7 +70,7 @@ def _short(config: Settings) -> Settings:
 def _agree(config: Settings, folder: Path, run: Callable[[str, dict[str, Any]], Lines]) -> bool:
     gpus, size = hardware.gpus(config), config.data.global_batch_size
     ranks = asked_devices(config) or gpus or 1
-    each = max(build.accumulation(config, ranks), math.ceil(2 / ranks))
+    each = max(datasets.accumulation(config, ranks), math.ceil(2 / ranks))
     k, tolerance = ranks * each, TOLERANCE[config.trainer.precision]
     own = {"trainer.accumulate_grad_batches": each}
     print(f"{config.trainer.max_steps} steps in {config.trainer.precision}, on {ranks} x {each} (ranks x accumulation)")

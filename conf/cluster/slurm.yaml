@@ -1,0 +1,16 @@
+# Nodes, tasks and GPUs follow from trainer.num_nodes and trainer.devices.
+wait: true # follow the jobs to their end, and rank them
+
+# The rest goes to hydra-submitit-launcher.
+name: samestep
+partition: null
+account: null
+qos: null
+constraint: null
+timeout_min: 240 # at this limit the job saves and is requeued
+signal_delay_s: 120 # the warning before the limit: two steps and a save must fit in it
+cpus_per_task: null # null: 8 with GPUs, else 1
+mem_gb: null # per node
+array_parallelism: 16 # jobs of a sweep that run at once
+setup: [] # shell lines to run first, such as "module load cuda"
+additional_parameters: {} # any other sbatch option

@@ -1,0 +1,31 @@
+"""A sweep's ranking, on the console and in summary.csv."""
+
+import csv
+from pathlib import Path
+from typing import Any
+
+from samestep.atomic import replacing
+from samestep.outputs.console import table
+from samestep.settings import Settings
+
+
+def write_summary(path: Path, jobs: list[dict[str, Any]], checkpoint: Settings) -> None:
+    metric, sign = checkpoint.monitor, 1 if checkpoint.mode == "min" else -1
+    scored = [job for job in jobs if job["scores"].get(metric) is not None]
+    scored.sort(key=lambda job: (sign * job["scores"][metric], job["scores"].get("val/loss") or 0))
+    jobs = [*scored, *(job for job in jobs if job not in scored)]
+    rows = [
+        {"rank": place + 1 if place < len(scored) else None, **job, **job["swept"], **job["scores"]}
+        for place, job in enumerate(jobs)
+    ]
+    swept, scores = (list(dict.fromkeys(key for job in jobs for key in job[part])) for part in ("swept", "scores"))
+    shown = list(dict.fromkeys(["rank", "job", "status", *swept, metric, "val/loss"]))
+    with replacing(path) as staged, staged.open("w", encoding="utf-8", newline="") as file:
+        columns = dict.fromkeys([*shown, *scores, "run_dir", "error", "rerun"])
+        writer = csv.DictWriter(file, columns, extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(rows)
+    print(f"\n{table([shown, *([row.get(column) for column in shown] for row in rows)])}\n\nwritten to {path}")
+    for job in jobs:
+        if job["status"] == "failed":
+            print(f"\njob {job['job']} failed: {job['error']}\nrerun it with: {job['rerun']}")

@@ -1,0 +1,133 @@
+"""`samestep doctor`, on one rank: the machines, the network, the data and the run directory, before a long job."""
+
+import logging
+import shutil
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+
+from samestep import atomic
+from samestep.data.module import Order, Steps
+from samestep.engine.collectives import gather
+from samestep.engine.task import Task
+from samestep.errors import UserError
+from samestep.run import datasets, models
+from samestep.run.findings import GIB, Finding, inspect_machine
+from samestep.run.rank import Job
+from samestep.run.trainer import describe_ranks, trainer_options
+
+log = logging.getLogger(__name__)
+LARGEST_PROBE = 2**28  # bytes; an all-reduce's bandwidth is flat beyond this
+AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+def run(job: Job) -> None:
+    """Every rank makes the same collectives whatever it finds, so that one bad rank cannot hang the rest."""
+    job = datasets.with_eval_batch_size(job)
+    findings = [*inspect_machine(job.device, job.place.nodes), _writable(job)]
+    if len(set(gather(findings[0].text))) > 1:
+        findings[0] = findings[0]._replace(status="FAILED", fix="Ranks differ. Install the same versions on all.")
+    task = models.build_task(job.config)
+    try:
+        trainer_options(job.config)
+        splits, fingerprint = datasets.read_splits(task)
+        next(iter(splits.values())).load(0, augment=False)
+        data = Finding("ok", "data", f"{fingerprint}, split into {datasets.describe_splits(splits)}")
+    except UserError as error:
+        data = Finding("FAILED", "data", *str(error).partition(". ")[::2])
+    everyone = gather(data)
+    if all(other.status == "ok" for other in everyone) and len(set(everyone)) > 1:
+        data = data._replace(status="FAILED", fix="Ranks read different data. Copy it again, or share one folder.")
+    findings.append(data)
+    if all(other.status == "ok" for other in everyone):
+        models.attach_model(task, job, pretrained=job.config.model.pretrained)
+        findings += _step(job, task, splits)
+    _show(job, gather((socket.gethostname(), findings)))
+
+
+def _writable(job: Job) -> Finding:
+    """That every rank sees the directory was checked when the job started."""
+    folder = job.directory.board.folder
+    try:
+        atomic.write_text(folder / f"probe{job.place.rank}", "")
+        finding = Finding("ok", "run directory", f"{job.directory.path.parent} is writable and shared")
+    except UserError as error:
+        finding = Finding("FAILED", "run directory", str(error), "Mount it read-write on every node.")
+    return finding
+
+
+def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:
+    config, ranks, device = job.config, job.place.size, job.device
+    data = datasets.build_data(job, task, splits)
+    batch = next(data.plan.batches(0))
+    step = Steps(splits["train"], config.seed)[Order(data.layout.share(batch, data.plan.lengths)[job.place.rank], 0, 0)]
+    batches = [task.transfer_batch_to_device(micro.batch, device, 0) for micro in step.micro_batches]
+    task.to(device)
+
+    def compute() -> None:
+        for batch in batches:
+            with torch.autocast(
+                device.type, AUTOCAST.get(config.trainer.precision), config.trainer.precision in AUTOCAST
+            ):
+                loss = task.measure(batch).loss
+            loss.backward()
+
+    weights = sum(weight.numel() * weight.element_size() for weight in task.parameters())
+    gradients = sum(weight.numel() * weight.element_size() for weight in task.parameters() if weight.requires_grad)
+    needed = 5 * (weights + gradients * (2 if "Adam" in config.optimizer.name else 1))
+    free = shutil.disk_usage(job.directory.path).free
+    text = f"{free / GIB:.0f} GiB free; checkpoints take up to {needed / GIB:.1f} GiB"
+    yield Finding("ok", "disk", text) if free > needed else Finding("FAILED", "disk", text, "Choose another run_dir.")
+
+    seconds = _seconds(compute, device)
+    yield Finding(
+        "ok", "compute", f"forward and backward passes take {seconds * 1000:.0f} ms a step on the slowest rank"
+    )
+    if ranks == 1:
+        yield Finding("absent", "network", "one rank, so nothing to reach")
+        return
+    probe = torch.zeros(min(gradients, LARGEST_PROBE) // 4, device=device)
+    rate = probe.nbytes / _seconds(lambda: dist.all_reduce(probe), device)
+    yield Finding("ok", "network", f"all {ranks} ranks reach each other; an all-reduce moves {rate / 1e9:.2f} GB/s")
+    if config.strategy.name != "fsdp":  # FSDP's traffic is in the passes timed above.
+        cost = gradients / rate
+        text = (
+            f"averaging {gradients / 1e6:.0f} MB of gradients takes {cost * 1000:.0f} ms, so scaling efficiency is "
+            f"{seconds / (seconds + cost):.0%} or better, as part of it overlaps with the backward pass"
+        )
+        fix = "Raise data.global_batch_size, set strategy.compression=bf16, or use fewer nodes." * (cost > seconds / 4)
+        yield Finding("warning" if fix else "ok", "scaling", text, fix)
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The slowest rank's best of three, the first being a warm-up as a rule."""
+    times = []
+    for _ in range(3):
+        gather(None)
+        began = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - began)
+    return max(gather(min(times)))
+
+
+def _show(job: Job, everyone: list[tuple[str, list[Finding]]]) -> None:
+    """A finding that all ranks share is shown once."""
+    ranks: dict[Finding, list[str]] = defaultdict(list)
+    for rank, (host, findings) in enumerate(everyone):
+        for finding in findings:
+            ranks[finding].append(f"rank {rank} on {host}")
+    topics = list(dict.fromkeys(finding.topic for finding in ranks))
+    log.info(describe_ranks(job))
+    for finding in sorted(ranks, key=lambda finding: topics.index(finding.topic)):
+        where = f" ({', '.join(ranks[finding])})" * (len(ranks[finding]) < len(everyone))
+        fix = f"\n{'':<23}fix: {finding.fix}" * bool(finding.fix)
+        log.info(f"{finding.status:<8}{finding.topic:<15}{finding.text}{where}{fix}")
+    gather(None)
+    if failed := {finding.topic for finding in ranks if finding.status == "FAILED"}:
+        raise UserError(f"a job would fail on: {', '.join(sorted(failed))}. The fixes are above.")

@@ -1,0 +1,60 @@
+"""Building a job's task and its model."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import hydra
+import torch
+
+from samestep.data.seeds import reseed
+from samestep.engine import checkpoint, sharding
+from samestep.engine.blocks import recompute_activations
+from samestep.engine.task import Task
+from samestep.errors import UserError
+from samestep.run.rank import Job
+from samestep.settings import Settings
+
+
+def build_task(config: Settings, card: dict[str, Any] | None = None) -> Task:
+    try:
+        kind = hydra.utils.get_class(config.task._target_)
+    except (ImportError, ValueError) as error:
+        raise UserError(f"cannot import the task {config.task._target_}: {error.__cause__ or error}") from error
+    reseed(config.seed, "data")
+    return kind(config, card)
+
+
+def attach_model(task: Task, job: Job, pretrained: bool) -> None:
+    config = task.config
+    sharded = config.strategy.name == "fsdp"
+    hollow = sharded and job.place.rank > 0  # Its slices come from rank 0.
+    reseed(config.seed, "weights")
+    with sharding.without_weights() if hollow else contextlib.nullcontext():
+        task.model = task.build_model(pretrained and not hollow)
+    for weight in task.parameters() if pretrained else ():
+        # Loaded weights can lie at any address in a mapped file. Some CPU kernels round by alignment,
+        # so they would differ from a resumed run's.
+        weight.data = weight.data.clone()
+    if config.trainer.precision == "64-true":
+        task.double()  # Lightning converts only after a checkpoint is loaded, and so would round it.
+    if config.trainer.sync_batchnorm:
+        if job.device.type != "cuda":
+            raise UserError("trainer.sync_batchnorm needs GPUs. Leave it false on a CPU.")
+        task.model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(task.model)
+    if config.strategy.activation_checkpointing and not recompute_activations(task.model):
+        raise UserError("strategy.activation_checkpointing found no blocks in an nn.Sequential or nn.ModuleList.")
+    if sharded:
+        sharding.shard(task.model, job.device)
+        if loose := [name for name, weight in task.named_parameters() if not sharding.is_sharded(weight)]:
+            raise UserError(f"strategy=fsdp shards what build_model returns, and {loose[0]} is outside it.")
+
+
+def restore_task(job: Job) -> tuple[Task, dict[str, Any]]:
+    """The trained task of `ckpt_path`, and that checkpoint."""
+    path = Path(job.config.ckpt_path)
+    saved = checkpoint.load(path)
+    task = build_task(job.config, saved["samestep"]["card"])
+    attach_model(task, job, pretrained=False)
+    checkpoint.read_weights(path, task)
+    return task, saved

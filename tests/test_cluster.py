@@ -1,0 +1,138 @@
+"""A real SLURM cluster, and real ssh between two hosts. Run with `make test-cluster`, as root."""
+
+import csv
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import clusters
+import pytest
+from clusters import run, wait_for
+from launching import ROOT, Command, Run, assert_same_run, command, train
+from probes import probe
+
+from samestep.callbacks.board import Board
+
+pytestmark = pytest.mark.cluster
+PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+TWO_NODES = ["cluster=slurm", "trainer.num_nodes=2", "trainer.devices=1"]
+
+
+@pytest.fixture(scope="module")
+def job(text):
+    """Four epochs of 15 steps."""
+    return [*text, "data.global_batch_size=2", "trainer.max_epochs=4", "trainer.log_every_n_steps=1", "logger=none"]
+
+
+@pytest.fixture(scope="module")
+def reference(job, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("reference"), *job, layout=(2, 1)).ok()
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with tempfile.TemporaryDirectory() as folder, clusters.slurm(Path(folder)) as prefix:
+        yield prefix
+
+
+def sbatch(slurm, path, *settings):
+    shape = ["--nodes=2", "--ntasks-per-node=1", "--cpus-per-task=1", "--gres=none", f"--output={path}.out"]
+    program = (*slurm, "sbatch", "--parsable", *shape, "scripts/train.sbatch")
+    with Command(*settings, path=path, program=program, cwd=ROOT, env=PATH) as submission:
+        assert submission.process.wait() == 0, submission.text()
+        return submission.text().strip()
+
+
+def final_state(slurm, number):
+    wait_for(lambda: not run(*slurm, "squeue", "-h", "-j", number))
+    return run(*slurm, "scontrol", "show", "job", number).split()
+
+
+def pause(step):
+    """Holds rank 0 in mid-epoch until the test has stepped in."""
+    return probe("Fault", action="sleep", step=step, seconds=4, once=True)
+
+
+def until_paused(path):
+    wait_for((path / "fired0").exists)
+
+
+def test_an_sbatch_job_is_signalled_then_preempted_and_ends_as_if_left_alone(slurm, job, reference, tmp_path):
+    path = tmp_path / "run"
+    number = sbatch(slurm, path, *job, pause(5), probe("Dawdle", seconds=0.2))
+    until_paused(path)
+    run(*slurm, "scancel", "--signal=USR1", number)
+    wait_for(lambda: Board(path).read(0).step > 16)
+    run(*slurm, "sbatch", "-purgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+    assert {"JobState=COMPLETED", "Restarts=2"} <= set(final_state(slurm, number))
+    console = Path(f"{path}.out").read_text()
+    assert "over 2 nodes" in console and "resumed at step 7" in console
+    assert console.count("interrupted at step") == 2, console
+    assert_same_run(Run(0, "", path), reference)
+
+
+def test_a_submitted_job_is_signalled_and_ends_as_if_left_alone(slurm, job, reference, tmp_path):
+    with Command(*job, *TWO_NODES, pause(5), path=tmp_path, program=(*slurm, sys.executable, ROOT / "train.py")) as c:
+        c.until((tmp_path / "fired0").exists)
+        number = run(*slurm, "squeue", "-h", "-o%i")
+        run(*slurm, "scancel", "--signal=USR2", number)
+        finished = c.finish().ok()
+    assert {"JobState=COMPLETED", "Restarts=1", "NumNodes=2", "NumTasks=2"} <= set(final_state(slurm, number))
+    assert "resumed at step 7" in (tmp_path / "logs" / "rank0.log").read_text()
+    assert_same_run(finished, reference)
+
+
+def test_a_sweep_over_layouts_finishes(slurm, job, reference, tmp_path):
+    settings = ["cluster=slurm", "trainer.devices=1,2", "hydra.launcher.timeout_min=9", f"hydra.sweep.dir={tmp_path}"]
+    command("-m", *job, *settings, program=(*slurm, sys.executable, ROOT / "train.py")).ok()
+    assert [row["status"] for row in csv.DictReader((tmp_path / "summary.csv").open())] == ["finished"] * 2
+    assert [Run(0, "", tmp_path / name).result["world_size"] for name in "01"] == [1, 2]
+    assert_same_run(Run(0, "", tmp_path / "1"), reference)
+
+
+def test_a_rank_that_raises_fails_its_job_and_no_other(slurm, job, tmp_path):
+    fault = [probe("Fault", action="raise", step=3, rank=1), "callbacks.Fault.step=3,999"]
+    sweep = command("-m", *job, *TWO_NODES, *fault, path=tmp_path, program=(*slurm, sys.executable, ROOT / "train.py"))
+    assert sweep.code == 1 and "job 0 callbacks.Fault.step=3 FAILED: rank 1 on" in sweep.output
+    assert [Run(0, "", tmp_path / name).result["status"] for name in "01"] == ["failed", "finished"]
+    number = sweep.output.partition("is SLURM job ")[2].partition(".")[0]
+    assert "JobState=FAILED" in final_state(slurm, number)
+
+
+def test_an_sbatch_job_fails_with_its_rank_or_its_task_count_and_stays_cancelled(slurm, job, tmp_path):
+    raising = sbatch(slurm, tmp_path / "raising", *job, probe("Fault", action="raise", step=3, rank=1))
+    wrong = sbatch(slurm, tmp_path / "wrong", *job, "trainer.devices=4")
+    assert all("JobState=FAILED" in final_state(slurm, number) for number in (raising, wrong))
+    assert "error: rank 1 on" in (tmp_path / "raising.out").read_text()
+    assert "SLURM started 2 ranks" in (tmp_path / "wrong.out").read_text()
+    cancelled = sbatch(slurm, tmp_path / "cancelled", *job, pause(5))
+    until_paused(tmp_path / "cancelled")
+    run(*slurm, "scancel", cancelled)
+    assert {"JobState=CANCELLED", "Restarts=0"} <= set(final_state(slurm, cancelled))
+
+
+def test_two_hosts_over_ssh_and_a_cut_link(job, reference, tmp_path):
+    path = tmp_path / "run"
+    with clusters.ssh_hosts(tmp_path) as (hosts, addresses, ssh):
+
+        def start(ssh, *options):
+            script = (*hosts[0].inside, sys.executable, ROOT / "scripts" / "run_on_hosts.py")
+            program = (*script, "--hosts", ",".join(addresses), "--devices=1", f"--ssh={ssh}", *options)
+            settings = [*job, pause(20), "watchdog.timeout=8"]
+            return Command(*settings, path=path, program=program, cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "wire"})
+
+        with start(ssh.replace("/user", "/host")) as refused:
+            assert f"no passwordless login to {addresses[0]}" in refused.finish().last_line and not path.exists()
+        with start(ssh, "--max-restarts=0") as first:
+            first.until((path / "fired0").exists)
+            hosts[1].ip("link", "set", "wire", "down")
+            first.until(Board(path).verdict)
+            hosts[1].ip("link", "set", "wire", "up")
+            cut = first.finish()
+        assert cut.code == 1 and cut.result["status"] == "failed"
+        assert "Check the network" in cut.output, cut.output
+        with start(ssh) as second:
+            finished = second.finish().ok()
+    assert "over 2 nodes" in finished.output and "resumed at step 15" in finished.output
+    assert_same_run(finished, reference)
