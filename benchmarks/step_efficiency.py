@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from transformers import AutoTokenizer
 
 from samestep.data.sampler import BucketedDistributedSampler
-from samestep.data.tables import read_table
+from samestep.data.tables import Table
 from samestep.outputs.console import table
 
 
@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10)
     args = parser.parse_args()
 
-    (texts,) = read_table(args.table, [args.column])
+    texts = [text for (text,) in Table(args.table).rows(args.column)]
     ids = AutoTokenizer.from_pretrained(args.tokenizer)(texts, truncation=True, max_length=args.max_length)
     lengths = np.array([len(row) for row in ids["input_ids"]])
     rows: list[list] = [["ranks x samples", "DistributedSampler", "bucketed", "bucketed, worst seed"]]

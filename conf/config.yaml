@@ -21,15 +21,15 @@ run_dir: null # null: a new folder under runs/. One that holds a checkpoint is r
 ckpt_path: null # a checkpoint or a run directory to continue, score or predict with
 init_from: null # a checkpoint or a run directory whose weights alone start a new run
 split: val # what `eval` scores: val or test
-input: null # what `predict` reads
-output: null # what `predict` writes
+input: null # what `predict` or `shard` reads
+output: null # what they write
 
 model:
   name: null
   pretrained: false
 
 data:
-  root: null # null: the task's embedded data
+  root: null # a path or an fsspec URL. null: the task's embedded data
   global_batch_size: 32 # samples per optimizer step over all ranks
   micro_batch_size: null # the most a micro-batch holds on average; derives the accumulation
   eval_batch_size: null # null: the mean micro-batch of training
@@ -42,7 +42,21 @@ data:
   augment: none # none, basic or strong
   max_length: 256 # tokens; longer texts are truncated
   text_column: text
+  text_pair_column: null # the second sentence of a pair
+  image_column: null # in a table of images. null: image, path, file or the like
   label_column: label
+  encoding: null # of a table. null: detected
+  separator: null # one character, or tab. null: detected
+  quoted: null # whether quotation marks enclose cells. null: yes in a CSV, detected in a TSV
+  skip_bad_images: false # count and skip an unreadable image, instead of stopping
+  cache_dir: null # on the node's own disk: keeps images and shards from slow storage, and tokens
+  cache_limit: null # for its images and shards, such as 500GB. null: until the disk is nearly full
+  shard_streams: auto # a multiple of the node count, so that each node reads only its own shards
+  shard_window: auto # shards that each stream shuffles together
+
+shard: # for `samestep shard`
+  size: null # such as 1GB. null: a 256th of the split, at most 1GB
+  workers: auto
 
 strategy:
   activation_checkpointing: false # recompute each block in the backward pass: less memory, same result

@@ -46,7 +46,8 @@ def check_logins(ssh: list[str], hosts: list[str]) -> None:
     for host in hosts:
         done = subprocess.run([*ssh, host, test], stdin=subprocess.DEVNULL, capture_output=True, text=True)
         if done.returncode == 255:
-            sys.exit(f"error: no passwordless login to {host}: {done.stderr.strip()} Try: ssh-copy-id {host}")
+            reason = done.stderr.strip().rpartition("\n")[2]
+            sys.exit(f"error: no passwordless login to {host}: {reason} Try: ssh-copy-id {host}")
         if done.returncode:
             sys.exit(f"error: {host} lacks {Path.cwd()} or {sys.executable}. Both must be at the same path there.")
 

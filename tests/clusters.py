@@ -1,7 +1,9 @@
-"""A two-node SLURM cluster and two ssh hosts, each in network namespaces that reach nothing else. They need root."""
+"""A SLURM cluster, an S3 server and two ssh hosts, in network namespaces that reach nothing else. They need root."""
 
 import contextlib
+import json
 import os
+import shutil
 import socket
 import subprocess
 import time
@@ -35,11 +37,11 @@ class Host:
     def ip(self, *arguments):
         run("ip", "-n", self.name, *arguments)
 
-    def serve(self, log, *command):
+    def serve(self, log, *command, end="terminate"):
         with log.open("a") as file:
             daemon = subprocess.Popen([*self.inside, *map(str, command)], stdout=file, stderr=file)
         self.stack.callback(daemon.wait, 30)
-        self.stack.callback(daemon.terminate)
+        self.stack.callback(getattr(daemon, end))
 
 
 @contextlib.contextmanager
@@ -87,6 +89,22 @@ def slurm(folder: Path):
         finally:
             run(*prefix, "scancel", "--user=root", check=False)
             wait_for(lambda: not run(*prefix, "squeue", "-h"), 60)
+
+
+@contextlib.contextmanager
+def s3(folder: Path):
+    """Yields the prefix under which a command reaches a SeaweedFS server as its S3."""
+    weed = shutil.which("weed", path=f"{Path(__file__).parents[1] / '.venv/weed/bin'}:{os.environ['PATH']}")
+    assert weed, "install SeaweedFS as .ci/run does"
+    user = {"name": "test", "credentials": [{"accessKey": "test", "secretKey": "test"}], "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+    options = [f"-dir={folder}", "-ip=127.0.0.1", "-master.volumeSizeLimitMB=64", "-volume.minFreeSpace=0"]
+    with contextlib.ExitStack() as stack:
+        host, log = Host("s3", stack), folder / "weed.log"
+        host.serve(log, weed, "server", *options, "-s3", f"-s3.config={folder}/s3.json", end="kill")
+        wait_for(lambda: ":8333" in run(*host.inside, "ss", "-ltn"), 90, log.read_text)
+        keys = ["AWS_ACCESS_KEY_ID=test", "AWS_SECRET_ACCESS_KEY=test", "AWS_EC2_METADATA_DISABLED=true"]
+        yield (*host.inside, "env", "AWS_ENDPOINT_URL=http://127.0.0.1:8333", "NO_PROXY=*", "no_proxy=*", *keys)
 
 
 @contextlib.contextmanager

@@ -124,6 +124,7 @@ def _fork(main, path, ranks, env):
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "output")
         shared = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
+        shared |= {name: os.environ[name] for name in ("HF_HOME", "XDG_CACHE_HOME") if name in os.environ}
         processes = []
         for rank in range(ranks):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from lightning import Callback
 
+from samestep.data import tokens
 from samestep.engine.sharding import local
 from samestep.tasks.text_classification import TextClassification
 
@@ -223,3 +224,18 @@ class Telling(TextClassification):
         model = super().build_model(pretrained)
         print("built on", {weight.device.type for weight in model.parameters()}, flush=True)
         return model
+
+
+class Laborious(TextClassification):
+    """Its table takes seven seconds to read."""
+
+    def _tokenise(self, source, labelled):
+        def rows():
+            print("slowly", flush=True)
+            for _ in range(70):
+                Path(os.devnull).write_bytes(bytes(100_000))
+                time.sleep(0.1)
+            yield from source.rows()
+
+        tokens.REPORT_EVERY = 1
+        return super()._tokenise(source._replace(rows=rows), labelled)

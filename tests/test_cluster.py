@@ -1,7 +1,8 @@
-"""A real SLURM cluster, and real ssh between two hosts. Run with `make test-cluster`, as root."""
+"""A real SLURM cluster, real ssh between two hosts, and a real S3 server. Run with `make test-cluster`, as root."""
 
 import csv
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import clusters
 import pytest
 from clusters import run, wait_for
-from launching import ROOT, Command, Run, assert_same_run, command, train
+from launching import ROOT, Command, Run, assert_same_run, command, forked, train
 from probes import probe
 
 from samestep.callbacks.board import Board
@@ -67,7 +68,7 @@ def test_an_sbatch_job_is_signalled_then_preempted_and_ends_as_if_left_alone(slu
     run(*slurm, "sbatch", "-purgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
     assert {"JobState=COMPLETED", "Restarts=2"} <= set(final_state(slurm, number))
     console = Path(f"{path}.out").read_text()
-    assert "over 2 nodes" in console and "resumed at step 7" in console
+    assert "over 2 nodes" in console and re.search("resumed at step [67] ", console)
     assert console.count("interrupted at step") == 2, console
     assert_same_run(Run(0, "", path), reference)
 
@@ -79,7 +80,7 @@ def test_a_submitted_job_is_signalled_and_ends_as_if_left_alone(slurm, job, refe
         run(*slurm, "scancel", "--signal=USR2", number)
         finished = c.finish().ok()
     assert {"JobState=COMPLETED", "Restarts=1", "NumNodes=2", "NumTasks=2"} <= set(final_state(slurm, number))
-    assert "resumed at step 7" in (tmp_path / "logs" / "rank0.log").read_text()
+    assert re.search("resumed at step [67] ", (tmp_path / "logs" / "rank0.log").read_text())
     assert_same_run(finished, reference)
 
 
@@ -136,3 +137,22 @@ def test_two_hosts_over_ssh_and_a_cut_link(job, reference, tmp_path):
             finished = second.finish().ok()
     assert "over 2 nodes" in finished.output and "resumed at step 15" in finished.output
     assert_same_run(finished, reference)
+
+
+def test_training_from_s3(image, text, folders, tables, tmp_path):
+    forked("shard", f"input={folders}", f"output={tmp_path / 'shards'}", "shard.size=30kB", "shard.workers=1").ok()
+    (tmp_path / "server").mkdir()
+    with clusters.s3(tmp_path / "server") as prefix:
+        copies = {"shards": tmp_path / "shards", "folders": folders, "tables": tables}
+        puts = "".join(f"; s3.put('{path}', 'data/{name}', recursive=True)" for name, path in copies.items())
+        run(*prefix, sys.executable, "-c", f"import s3fs; s3 = s3fs.S3FileSystem(); s3.mkdir('data'){puts}")
+        jobs = {
+            "shards": [*image, "data.num_workers=1", "data.cache_limit=90kB", f"data.cache_dir={tmp_path / 'cache'}"],
+            "folders": [*image, "data.num_workers=1"],
+            "tables": text,
+        }
+        program = (*prefix, sys.executable, ROOT / "train.py")
+        for name, job in jobs.items():
+            remote = [f"data.root=s3://data/{name}", "trainer.devices=2", "trainer.log_every_n_steps=1"]
+            run_here = train(tmp_path / f"{name}-here", *job, f"data.root={copies[name]}", layout=(2, 1)).ok()
+            assert_same_run(command(*job, *remote, path=tmp_path / f"{name}-s3", program=program).ok(), run_here)

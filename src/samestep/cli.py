@@ -27,6 +27,12 @@ ckpt_path is a checkpoint file, or a run directory, which stands for its best ch
     "predict": """Write id, prediction and confidence for each input, in input order.
 
   samestep predict ckpt_path=PATH input=IMAGES_OR_TABLE output=FILE.csv [trainer.devices=N]""",
+    "shard": """Pack images into WebDataset tar shards with an index, or index shards that exist.
+
+  samestep shard input=FOLDERS output=DIR [shard.size=1GB] [shard.workers=N]
+  samestep shard input=SHARDS [output=DIR]     the tar files stay as they are; only the index is written
+
+Then train with data.root=DIR. After an interruption, the same command continues.""",
     "verify": """Check on your own config that a run repeats, resumes and agrees across layouts.
 
   samestep verify [the settings you would give to train] [trainer.max_steps=5]

@@ -17,17 +17,20 @@ from samestep.engine.task import numbers
 class Journal(Callback):
     def __init__(self, run_dir: Path, pulse: Pulse) -> None:
         self.run_dir, self.path, self.pulse = run_dir, run_dir / "metrics.jsonl", pulse
-        self.samples, self.earlier_seconds = 0, 0.0
+        self.samples, self.skipped, self.earlier_seconds = 0, 0, 0.0
 
     @property
     def samples_per_second(self) -> float:
         return self.samples / self.state_dict()["seconds"] if self.samples else 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"samples": self.samples, "seconds": self.earlier_seconds + self.pulse.seconds("training")}
+        seconds = self.earlier_seconds + self.pulse.seconds("training")
+        return {"samples": self.samples, "skipped": self.skipped, "seconds": seconds}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.samples, self.earlier_seconds = state_dict["samples"], state_dict["seconds"]
+        self.samples, self.skipped, self.earlier_seconds = (
+            state_dict[key] for key in ("samples", "skipped", "seconds")
+        )
 
     def on_fit_start(self, trainer: Any, task: Any) -> None:
         """Forget what was written after the checkpoint that this run starts from."""
@@ -47,8 +50,9 @@ class Journal(Callback):
 
     def on_train_batch_end(self, trainer: Any, task: Any, outputs: Any, step: Step, *_: Any) -> None:
         self.samples += step.size
+        self.skipped += outputs["skipped"] if outputs else 0
         if outputs and "train/grad_norm" in outputs:
-            self._write(trainer, outputs)
+            self._write(trainer, {name: value for name, value in outputs.items() if name.startswith("train/")})
 
     def on_validation_end(self, trainer: Any, task: Any) -> None:
         if not trainer.sanity_checking:

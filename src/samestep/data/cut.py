@@ -27,7 +27,7 @@ def cut(batch: np.ndarray, lengths: np.ndarray | None, count: int, smallest: int
     """
     count = max(1, min(count, len(batch) // smallest))
     if lengths is None or count == 1:
-        return np.array_split(batch, count)
+        return np.split(batch, np.arange(1, count) * len(batch) // count)
     batch = batch[np.argsort(-lengths[batch].astype(np.int64), kind="stable")]
     longest = np.maximum(lengths[batch], 1).tolist()
 
@@ -51,7 +51,10 @@ def deal(parts: list[np.ndarray], lengths: np.ndarray | None, ranks: int, each: 
     totals = [0] * ranks
     costs = [cost(part, lengths) for part in parts]
     for number in sorted(range(len(parts)), key=lambda number: -costs[number]):
-        rank = min((rank for rank in range(ranks) if len(hands[rank]) < each), key=totals.__getitem__)
+        if lengths is None:  # Neighbours stay together, so that a node reads only its own streams of shards.
+            rank = number * ranks // len(parts)
+        else:
+            rank = min((rank for rank in range(ranks) if len(hands[rank]) < each), key=totals.__getitem__)
         hands[rank].append(Part(number, parts[number]))
         totals[rank] += costs[number]
     return [hand + [Part(FILLER, parts[-1])] * (each - len(hand)) for hand in hands]

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from samestep.data.digests import digest
 from samestep.data.images import Images
-from samestep.data.samples import digest
 from samestep.data.transforms import Preprocessing
+from samestep.settings import Settings
 
 DIGITS = [str(digit) for digit in range(10)]
 PACKAGES = ("asyncio", "email", "logging", "unittest")
@@ -18,11 +19,12 @@ PACKAGES = ("asyncio", "email", "logging", "unittest")
 class Digits(Images):
     """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels (E. Alpaydin and C. Kaynak, CC BY 4.0)."""
 
-    def __init__(self, preprocessing: Preprocessing, augment: str) -> None:
+    def __init__(self, preprocessing: Preprocessing, data: Settings) -> None:
         from sklearn.datasets import load_digits
 
         digits = load_digits()
-        super().__init__(digits.target, preprocessing, augment)
+        super().__init__(preprocessing, data)
+        self.classes = digits.target
         self.pixels = (digits.images * 255 / 16).astype(np.uint8)
 
     def __len__(self) -> int:
@@ -35,7 +37,7 @@ class Digits(Images):
         return digest(self.pixels, self.classes)
 
 
-def docstrings() -> tuple[list[str], list[str]]:
+def docstrings() -> list[list[str]]:
     """Docstrings of four packages of Python's standard library, each labelled with its package."""
     found = {}
     for package in PACKAGES:
@@ -44,4 +46,4 @@ def docstrings() -> tuple[list[str], list[str]]:
                 if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
                     found[" ".join((ast.get_docstring(node) or "").split())] = package
     del found[""]
-    return list(found), list(found.values())
+    return [[text, package] for text, package in found.items()]

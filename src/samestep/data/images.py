@@ -1,47 +1,64 @@
-"""Image data sets, and reading them from folders."""
+"""Image data sets, and the one that reads loose files."""
 
-import os
-from pathlib import Path
+import io
+import logging
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
-from samestep.data.samples import Samples, digest, spread
-from samestep.data.splits import visible
+from samestep.data import storage
+from samestep.data.ahead import in_background
+from samestep.data.cache import Cache
+from samestep.data.digests import digest
+from samestep.data.listing import Listing
+from samestep.data.samples import Samples, spread
 from samestep.data.transforms import Preprocessing, prepare
-from samestep.errors import UserError
+from samestep.settings import Settings
 
-SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".avif",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-)
+log = logging.getLogger(__name__)
+PIXEL_LIMIT = 500_000_000  # Pillow's own limit refuses a 200-megapixel phone photo.
+Image.MAX_IMAGE_PIXELS = PIXEL_LIMIT // 2  # It refuses at twice this, from the file's header.
 
 
 class Images(Samples):
     """Batches are uint8, a quarter of the bytes of floats on the way to the device."""
 
-    def __init__(self, classes: np.ndarray | None, preprocessing: Preprocessing, augment: str) -> None:
-        self.classes, self.preprocessing, self.augment = classes, preprocessing, augment
+    def __init__(self, preprocessing: Preprocessing, data: Settings) -> None:
+        """`data` is the config's section of that name."""
+        self.preprocessing, self.augment, self.skip = preprocessing, data.augment, data.skip_bad_images
+        self.cache = Cache(data.cache_dir, data.cache_limit) if data.cache_dir else None
 
-    def open(self, index: int) -> Image.Image:
+    def content(self, index: int) -> bytes:
+        """The image file's bytes."""
         raise NotImplementedError
 
-    def load(self, index: int, augment: bool) -> tuple[np.ndarray, int]:
-        with self.open(index) as image:
-            pixels = prepare(image, self.preprocessing, self.augment if augment else "none")
-        return pixels, -1 if self.classes is None else int(self.classes[index])
+    def place(self, index: int) -> str:
+        """Where a person finds the image."""
+        return self.name(index)
+
+    def class_of(self, index: int) -> int:
+        return -1 if self.classes is None else int(self.classes[index])
+
+    def open(self, index: int) -> Image.Image:
+        return Image.open(io.BytesIO(self.content(index)))
+
+    def load(self, index: int, augment: bool) -> tuple[np.ndarray, int] | None:
+        try:
+            with self.open(index) as image:
+                return prepare(image, self.preprocessing, self.augment if augment else "none"), self.class_of(index)
+        except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError, storage.Unreadable) as error:
+            reason = "it is empty, or no image" if isinstance(error, UnidentifiedImageError) else str(error).rstrip(".")
+            problem = f"cannot read the image {self.place(index)}: {reason}."
+            if not self.skip:
+                raise storage.Unreadable(f"{problem} Replace it, or set data.skip_bad_images=true.") from error
+            log.warning(f"warning: {problem} It is skipped.")
+            return None
+
+    def stand_in(self) -> tuple[np.ndarray, int]:
+        return np.zeros((self.preprocessing.size, self.preprocessing.size, 3), np.uint8), 0
 
     def collate(self, samples: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
         pixels, classes = zip(*samples, strict=True)
@@ -51,56 +68,53 @@ class Images(Samples):
 class ImageFiles(Images):
     def __init__(
         self,
-        folder: Path,
-        names: list[str],
+        files: Listing,
         classes: np.ndarray | None,
         preprocessing: Preprocessing,
-        augment: str,
+        data: Settings,
+        by_row: bool = False,
     ) -> None:
-        super().__init__(classes, preprocessing, augment)
-        self.folder = folder
-        self.names = np.array([os.fsencode(name) for name in names])  # a list would be copied by each worker
+        """`classes` has the class of each of the listing's labels. `by_row` names samples by number, not by path."""
+        super().__init__(preprocessing, data)
+        self.files, self.classes = files, None if classes is None else classes[files.codes]
+        self.by_row = by_row
 
     def __len__(self) -> int:
-        return len(self.names)
+        return len(self.files.names)
 
     def name(self, index: int) -> str:
-        return os.fsdecode(self.names[index])
+        return str(index) if self.by_row else self.files.name(index)
 
-    def open(self, index: int) -> Image.Image:
-        return Image.open(self.folder / self.name(index))
+    def place(self, index: int) -> str:
+        return self.files.place(index)
 
-    def load(self, index: int, augment: bool) -> tuple[np.ndarray, int]:
-        try:
-            return super().load(index, augment)
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            path = self.folder / self.name(index)
-            raise UserError(f"cannot read the image {path}: {error}. Replace or remove it.") from error
+    def content(self, index: int) -> bytes:
+        return self.cache.file(*self._version(index)) if self.cache else storage.read(self.place(index))
+
+    def lookahead(self, step_size: int) -> int:
+        return 8 if self.cache else 0
+
+    def prefetch(self, indices: np.ndarray) -> None:
+        assert self.cache
+        for version in map(self._version, indices.tolist()):
+            if not self.cache.touch(self.cache.entry(*version)):
+                in_background(partial(self.cache.file, *version))
+
+    def _version(self, index: int) -> tuple[str, int, int]:
+        return self.place(index), int(self.files.sizes[index]), int(self.files.stamps[index])
 
     def fingerprint(self) -> str:
         """Every name and class, and the bytes of 256 files."""
-        contents = (np.fromfile(self.folder / self.name(index), np.uint8) for index in spread(len(self), 256))
-        return digest(self.names, self.classes, *map(digest, contents))
+        return digest(self.files.names, self.classes, *(self.proof(index) for index in spread(len(self), 256).tolist()))
 
+    def marks(self) -> np.ndarray:
+        return self.files.sizes
 
-def list_images(folder: Path) -> list[str]:
-    """Paths of the images at any depth, relative to `folder`, in an order that every machine agrees on."""
+    def proof(self, index: int) -> str:
+        try:
+            return digest(np.frombuffer(self.content(index), np.uint8))
+        except storage.Unreadable:
+            return self.place(index)
 
-    def refuse(error: OSError) -> None:
-        raise UserError(f"cannot list {error.filename}: {error.strerror}.") from error
-
-    names = []
-    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = filter(visible, folders)
-        inside = Path(parent).relative_to(folder)
-        names += [str(inside / file) for file in files if visible(file) and file.lower().endswith(SUFFIXES)]
-    if not names:
-        raise UserError(f"{folder} holds no images. These are read: {', '.join(SUFFIXES)}.")
-    return sorted(names)
-
-
-def folder_labels(folder: Path, names: list[str]) -> list[str]:
-    """Each image's label: the first folder on its path."""
-    if loose := [name for name in names if "/" not in name]:
-        raise UserError(f"{folder / loose[0]} is in no class folder. Images belong in {folder}/<class>/.")
-    return [name.partition("/")[0] for name in names]
+    def notes(self) -> list[str]:
+        return self.files.notes.tolist()

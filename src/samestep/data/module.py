@@ -1,7 +1,9 @@
 """From the plan to loaded steps. One Lightning batch is this rank's share of one step."""
 
+import math
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -16,6 +18,7 @@ from samestep.data.cut import FILLER, Layout, Part
 from samestep.data.plan import Plan
 from samestep.data.samples import Samples
 from samestep.data.seeds import reseed
+from samestep.data.streams import StreamPlan
 from samestep.data.timeline import Timeline
 from samestep.errors import UserError
 from samestep.processes import follow_parent
@@ -43,6 +46,7 @@ class MicroBatch(NamedTuple):
 class Step(NamedTuple):
     micro_batches: list[MicroBatch]
     size: int  # samples over all ranks
+    skipped: int = 0  # of this rank's samples
 
 
 class Steps(Dataset):
@@ -50,11 +54,14 @@ class Steps(Dataset):
         self.samples, self.seed = samples, seed
 
     def __getitem__(self, order: Order) -> Step:
-        micro_batches = []
+        micro_batches, skipped = [], 0
         for part in order.parts:
-            batch = self.samples.collate([self._load(index, order.epoch) for index in part.samples.tolist()])
-            micro_batches.append(MicroBatch(part.number, torch.tensor(part.samples), batch))
-        return Step(micro_batches, order.size)
+            loaded = {index: self._load(index, order.epoch) for index in part.samples.tolist()}
+            kept = {index: sample for index, sample in loaded.items() if sample is not None}
+            skipped += (len(loaded) - len(kept)) * (part.number != FILLER)
+            batch = self.samples.collate([*kept.values()] or [self.samples.stand_in()])
+            micro_batches.append(MicroBatch(part.number if kept else FILLER, torch.tensor([*kept] or [0]), batch))
+        return Step(micro_batches, order.size, skipped)
 
     def _load(self, index: int, epoch: int | None) -> Any:
         if epoch is not None:
@@ -84,13 +91,15 @@ class Data(LightningDataModule):
         self.validation_owed = False  # the run resumed between a step and its validation
         if train := splits.get("train"):
             size, pool = config.data.global_batch_size, config.sampler.pool
-            self.plan = Plan(len(train), size, config.seed, train.lengths, pool, config.data.drop_last)
+            kind = partial(StreamPlan, shelf=train.shelf) if train.shelf else Plan
+            self.plan = kind(len(train), size, config.seed, train.lengths, pool, config.data.drop_last)
             if not len(self.plan):
                 raise UserError(f"data.drop_last leaves nothing of {len(train)} samples in batches of {size}.")
             self.timeline = Timeline.of(config.trainer, len(self.plan))
 
     def train_dataloader(self) -> DataLoader:
-        return self._loader("train", Orders(self._training_orders, self.timeline.steps_per_epoch))
+        length = self.timeline.steps_per_epoch
+        return self._loader("train", self._training_orders, length, self.config.data.global_batch_size)
 
     def val_dataloader(self) -> DataLoader:
         return self._evaluation_loader("val")
@@ -117,20 +126,20 @@ class Data(LightningDataModule):
         order = np.arange(len(samples))
         if samples.lengths is not None:
             order = np.argsort(samples.lengths, kind="stable")[::-1].copy()
-        rounds = range(0, len(order), size * ranks)
+        rounds, rank = math.ceil(len(order) / (size * ranks)), self.trainer.global_rank
 
         def orders() -> Iterator[Order]:
-            for first in rounds:
-                mine = order[first + self.trainer.global_rank * size :][:size]
-                part = Part(0, mine) if len(mine) else Part(FILLER, order[-1:])
-                yield Order([part], min(size * ranks, len(order) - first))
+            for turn in range(rounds):  # Ranks take turns, unless each should keep to its own shards.
+                mine = order[(rank * rounds + turn if samples.shelf else turn * ranks + rank) * size :][:size]
+                yield Order([Part(0, mine) if len(mine) else Part(FILLER, order[-1:])], len(mine))
 
-        return self._loader(split, Orders(orders, len(rounds)))
+        return self._loader(split, orders, rounds, size * ranks)
 
-    def _loader(self, split: str, orders: Orders) -> DataLoader:
+    def _loader(self, split: str, orders: Callable[[], Iterator[Order]], length: int, step_size: int) -> DataLoader:
+        samples = self.splits[split]
         return DataLoader(
-            Steps(self.splits[split], self.config.seed),
-            sampler=orders,
+            Steps(samples, self.config.seed),
+            sampler=Orders(lambda: _announced(orders(), samples, step_size), length),
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=self.workers,
@@ -140,6 +149,18 @@ class Data(LightningDataModule):
             pin_memory=self.trainer.strategy.root_device.type == "cuda",
             generator=torch.Generator(),  # or starting a pass would draw from the global one
         )
+
+
+def _announced(orders: Iterator[Order], samples: Samples, step_size: int) -> Iterator[Order]:
+    """The same orders, each of which `samples` has been told of some steps before."""
+    steps, waiting = samples.lookahead(step_size), deque[Order]()
+    for order in orders:
+        if steps and order.parts:
+            samples.prefetch(np.concatenate([part.samples for part in order.parts]))
+        waiting.append(order)
+        if len(waiting) > steps:
+            yield waiting.popleft()
+    yield from waiting
 
 
 def _unchanged(step: Any) -> Any:

@@ -1,13 +1,13 @@
 """What the engine asks of a data set."""
 
-import hashlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch.utils.data import default_collate
 
+from samestep.data.digests import digest
 from samestep.data.seeds import generator
+from samestep.data.streams import Shelf
 from samestep.errors import UserError
 
 
@@ -16,12 +16,13 @@ class Samples:
 
     lengths: np.ndarray | None = None  # for bucketing and the cut, where samples differ in cost
     classes: np.ndarray | None = None  # each sample's class, for a stratified hold-out
+    shelf: Shelf | None = None  # for samples in shards, which are best read a few shards at a time
 
     def __len__(self) -> int:
         raise NotImplementedError
 
     def load(self, index: int, augment: bool) -> Any:
-        """One sample. The global generators are seeded for it when `augment` is set."""
+        """One sample. The global generators are seeded for it when `augment` is set. None skips it."""
         raise NotImplementedError
 
     def collate(self, samples: list[Any]) -> Any:
@@ -37,12 +38,45 @@ class Samples:
         chosen = spread(len(self), 64)
         return digest(len(self), *(repr(self.load(int(index), augment=False)) for index in chosen))
 
+    def stand_in(self) -> Any:
+        """Any sample, for the filler that replaces a micro-batch whose samples were all skipped."""
+        raise NotImplementedError
+
+    # For the overview that is printed before training.
+
+    def class_counts(self, classes: int) -> np.ndarray | None:
+        return None if self.classes is None else np.bincount(self.classes, minlength=classes)
+
+    def marks(self) -> np.ndarray | None:
+        """A number for each sample, which equal samples share."""
+        return None
+
+    def proof(self, index: int) -> str | None:
+        """A digest of the sample, where different ones can share a mark."""
+        return None
+
+    def notes(self) -> list[str]:
+        return []
+
+    # For slow storage.
+
+    def lookahead(self, step_size: int) -> int:
+        """How many steps before its use a sample should be passed to `prefetch`."""
+        return 0
+
+    def prefetch(self, indices: np.ndarray) -> None:
+        """Start fetching one step's samples, and return at once."""
+
 
 class Subset(Samples):
+    """`indices` ascend."""
+
     def __init__(self, whole: Samples, indices: np.ndarray) -> None:
         self.whole, self.indices = whole, indices
         self.lengths = None if whole.lengths is None else whole.lengths[indices]
         self.classes = None if whole.classes is None else whole.classes[indices]
+        if shelf := whole.shelf:
+            self.shelf = shelf._replace(counts=np.diff(np.searchsorted(indices, np.cumsum(shelf.counts)), prepend=0))
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -58,6 +92,24 @@ class Subset(Samples):
 
     def fingerprint(self) -> str:
         return digest(self.whole.fingerprint(), self.indices)
+
+    def stand_in(self) -> Any:
+        return self.whole.stand_in()
+
+    def marks(self) -> np.ndarray | None:
+        return None if (marks := self.whole.marks()) is None else marks[self.indices]
+
+    def proof(self, index: int) -> str | None:
+        return self.whole.proof(int(self.indices[index]))
+
+    def notes(self) -> list[str]:
+        return self.whole.notes()
+
+    def lookahead(self, step_size: int) -> int:
+        return self.whole.lookahead(step_size)
+
+    def prefetch(self, indices: np.ndarray) -> None:
+        self.whole.prefetch(self.indices[indices])
 
 
 def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Samples]:
@@ -76,10 +128,3 @@ def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Sam
 def spread(size: int, count: int) -> np.ndarray:
     """Up to `count` indices, evenly spaced over `size`."""
     return np.linspace(0, size - 1, min(size, count)).round().astype(np.int64)
-
-
-def digest(*parts: np.ndarray | bytes | str | int | Sequence[str] | None) -> str:
-    hasher = hashlib.blake2b(digest_size=12)
-    for part in parts:
-        hasher.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else repr(part).encode())
-    return hasher.hexdigest()

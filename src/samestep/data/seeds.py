@@ -4,7 +4,6 @@ import hashlib
 import random
 
 import numpy as np
-import torch
 
 
 def derive(*position: int | str) -> int:
@@ -19,6 +18,8 @@ def generator(*position: int | str) -> np.random.Generator:
 
 def reseed(*position: int | str, cuda: bool = False) -> None:
     """Seed the global generators of Python, NumPy and torch."""
+    import torch  # here, so that `samestep shard` needs none
+
     seed = derive(*position)
     random.seed(seed)
     np.random.seed(seed % 2**32)

@@ -1,36 +1,47 @@
 """Finding a split under `data.root`."""
 
-from pathlib import Path
+import posixpath
 
-from samestep.data.tables import FORMATS
+from samestep.data import storage
+from samestep.data.tables import ALSO, FORMATS
 from samestep.errors import UserError
 
-NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev"), "test": ("test",)}
+NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing"),
+}
+SPLIT_OF = {name: split for split, names in NAMES.items() for name in names}
+UNREAD = (".xlsx", ".xls", ".ods", ".numbers", ".gz", ".zip")  # A split in one of these must not go unnoticed.
 
 
-def visible(name: str) -> bool:
-    return not name.startswith((".", "~$")) and name not in ("__MACOSX", "@eaDir")
-
-
-def _only(found: list[Path], split: str) -> Path | None:
+def _only(root: str, found: list[str], split: str) -> str | None:
     if len(found) > 1:
-        raise UserError(f"{' and '.join(map(str, found))} could each be the {split} split. Keep one.")
-    return found[0] if found else None
+        raise UserError(f"in {root}, {' and '.join(found[:5])} could each be the {split} split. Keep or name one.")
+    return storage.join(root, found[0]) if found else None
 
 
-def find_folder(root: Path, split: str) -> Path | None:
-    """The split's folder of classes. A root with no split folders is the training split itself."""
-    if not root.is_dir():
-        raise UserError(f"data.root={root} is a file. Images need a folder with train/<class>/ in it.")
-    folders = sorted(path for path in root.iterdir() if path.is_dir())
-    found = {key: [path for path in folders if path.name.lower() in names] for key, names in NAMES.items()}
-    return root if split == "train" and not any(found.values()) else _only(found[split], split)
-
-
-def find_table(root: Path, split: str) -> Path | None:
-    """The split's table. A lone table, or a root that is one, is the training split."""
-    if root.is_file():
+def find_folder(root: str, split: str) -> str | None:
+    """The split's folder. A root with no split folders is the training split itself."""
+    if (inside := storage.children(root)) is None:
+        return None
+    splits = {name: SPLIT_OF[name.lower()] for name in inside if inside[name] and name.lower() in SPLIT_OF}
+    if not splits:
         return root if split == "train" else None
-    tables = sorted(path for path in root.iterdir() if path.suffix.lower() in FORMATS and visible(path.name))
-    found = {key: [path for path in tables if path.stem.lower() in names] for key, names in NAMES.items()}
-    return _only(tables if split == "train" and not any(found.values()) else found[split], split)
+    return _only(root, [name for name in splits if splits[name] == split], split)
+
+
+def find_table(root: str, split: str) -> str | None:
+    """The split's table. A lone table, or a root that is one, is the training split."""
+    if (inside := storage.children(root)) is None:
+        return root if split == "train" else None
+    files = {name: posixpath.splitext(name.lower()) for name in inside if not inside[name]}
+    if not any(stem in SPLIT_OF and suffix in FORMATS + ALSO for stem, suffix in files.values()):
+        lone = [name for name, (_, suffix) in files.items() if suffix in FORMATS]
+        if lone:
+            return _only(root, lone, split) if split == "train" else None
+    for kinds in (FORMATS, ALSO, UNREAD):
+        named = [name for name, (stem, suffix) in files.items() if suffix in kinds]
+        if found := [name for name in named if SPLIT_OF.get(name.lower().partition(".")[0]) == split]:
+            return _only(root, found, split)
+    return None

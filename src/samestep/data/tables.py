@@ -1,88 +1,124 @@
-"""Reading columns of a CSV, TSV, JSONL or Parquet file. Cells stay the text that was typed."""
+"""Reading columns of a CSV, TSV, JSONL or Parquet file, a row at a time. Cells stay the text that was typed."""
 
-import csv
+import codecs
+import io
 import json
-from collections.abc import Iterator, Sequence
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from samestep.data import encodings, storage
+from samestep.data.columns import Column, Rows, find_columns, first_name
+from samestep.data.delimited import read_delimited
 from samestep.errors import UserError
 
 FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
-FIELD_LIMIT = 2**24
-
-Rows = Iterator[tuple[str, list[Any]]]  # where each row is, and its cells
-
-
-def read_table(path: Path, columns: Sequence[str]) -> list[list[str]]:
-    """One list of cells for each of `columns`."""
-    suffix = path.suffix.lower()
-    if suffix not in FORMATS:
-        raise UserError(f"{path} is not a table. These are read: {', '.join(FORMATS)}.")
-    reader = {".jsonl": _jsonl, ".parquet": _parquet}.get(suffix, _delimited)
-    table: list[list[str]] = [[] for _ in columns]
-    try:
-        for place, cells in reader(path, columns):
-            for column, cell, kept in zip(columns, cells, table, strict=True):
-                if cell is None or not str(cell).strip():
-                    raise UserError(f"{path}, {place}: the {column!r} cell is empty. Fill it or remove the row.")
-                if isinstance(cell, list | dict):
-                    raise UserError(f"{path}, {place}: {column!r} holds a {type(cell).__name__}, not one value.")
-                kept.append(str(cell))
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    if not table[0]:
-        raise UserError(f"{path} has no rows.")
-    return table
+ALSO = (".txt", ".tab", ".json", ".ndjson")  # read when named, but never taken for a lone table
+DIALECT = ("encoding", "separator", "quoted")  # keys of `data` that settle how a file is read
+LINE_LIMIT = 2**26  # characters
 
 
-def _positions(columns: Sequence[str], found: Sequence[str], source: object) -> list[int]:
-    for column in columns:
-        if column not in found:
+class Table:
+    def __init__(self, place: str | Path, data: Mapping[str, Any] | None = None) -> None:
+        """`data` is the config's section of that name."""
+        self.place, self.dialect = str(place), {key: (data or {}).get(key) for key in DIALECT}
+        self.suffix = posixpath.splitext(self.place)[1].lower()
+        if self.suffix not in FORMATS + ALSO:
+            raise UserError(f"{place} is not a table that can be read. Save it as one of: {', '.join(FORMATS)}.")
+
+    @cached_property
+    def encoding(self) -> str:
+        if chosen := self.dialect["encoding"]:
+            try:
+                return codecs.lookup(chosen).name
+            except LookupError:
+                raise UserError(f"data.encoding={chosen} is unknown. Try {encodings.OTHERS}.") from None
+        with self._open() as file:
+            return "utf-8" if self.suffix == ".parquet" else encodings.detect(file, self.place)
+
+    def notes(self) -> list[str]:
+        guessed = not self.dialect["encoding"] and not self.encoding.startswith("utf")
+        return [f"{self.place} is read as {self.encoding}. If that is wrong, set data.encoding."] * guessed
+
+    def rows(self, *columns: Column, nested: bool = False) -> Iterator[list[Any]]:
+        """Each row's cells in `columns`, as text. With `nested`, a cell may also be a list."""
+        if self.suffix == ".parquet":
+            source = self._parquet(columns)
+        elif "json" in self.suffix:
+            source = self._jsonl(columns)
+        else:
+            source = read_delimited(self.place, self._lines, columns, self.dialect["separator"], self.dialect["quoted"])
+        place = None
+        for place, cells in source:
+            yield [
+                cell if nested and cell and isinstance(cell, list) else self._text(cell, column, place)
+                for column, cell in zip(columns, cells, strict=True)
+            ]
+        if place is None:
+            raise UserError(f"{self.place} has no rows.")
+
+    def _text(self, cell: Any, column: Column, place: str) -> str:
+        problem = f"holds a {type(cell).__name__}, not one value" if isinstance(cell, list | dict | bytes) else ""
+        text = str(cell).lower() if isinstance(cell, bool) else str(cell)
+        if cell is None or cell != cell or not text.strip():
+            problem = "is empty"
+        elif not text.isascii() and len(text.encode(errors="ignore").decode()) < len(text):
+            problem = "holds half of a character"
+        if problem:
             raise UserError(
-                f"{source} has no column {column!r}. It has: {', '.join(map(repr, found))}. "
-                "Choose with data.text_column and data.label_column."
+                f"{self.place}, {place}: the {first_name(column)!r} cell {problem}. Mend or remove the row."
             )
-    return [found.index(column) for column in columns]
+        return text
 
+    def _open(self) -> Any:
+        return storage.patiently(self.place, lambda: storage.open_file(self.place))
 
-def _delimited(path: Path, columns: Sequence[str]) -> Rows:
-    csv.field_size_limit(FIELD_LIMIT)
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", strict=True)
+    def _lines(self) -> Iterator[str]:
+        number, encoding = 0, self.encoding
+        errors = "strict" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
         try:
-            header = next(reader, [])
-            positions = _positions(columns, header, path)
-            for row in filter(None, reader):
-                if len(row) != len(header):
-                    raise csv.Error(f"{len(row)} cells under a header of {len(header)}")
-                yield f"line {reader.line_num}", [row[position] for position in positions]
-        except csv.Error as error:
-            raise UserError(f"{path}, line {reader.line_num}: {error}. Check the row's quotes.") from error
+            with io.TextIOWrapper(self._open(), encoding, errors) as file:
+                while line := file.readline(LINE_LIMIT):
+                    if len(line) == LINE_LIMIT:
+                        raise UserError(f"{self.place}, line {number + 1}: longer than {LINE_LIMIT:,} characters.")
+                    line.encode()  # fails on a byte that the encoding had no meaning for
+                    number += 1
+                    yield line.removeprefix("\ufeff")
+        except UnicodeError as error:
+            raise UserError(
+                f"{self.place}, line {number + 1}: not {encoding} text. Mend the line, or set data.encoding."
+            ) from error
 
-
-def _jsonl(path: Path, columns: Sequence[str]) -> Rows:
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
+    def _jsonl(self, columns: Sequence[Column]) -> Rows:
+        keys, wanted = None, []
+        for number, line in enumerate(self._lines(), 1):
             if not line.strip():
                 continue
             try:
-                row = dict(json.loads(line, parse_int=str, parse_float=str))
-            except (ValueError, TypeError) as error:
-                raise UserError(f"{path}, line {number}: not one JSON object ({error}).") from error
-            _positions(columns, list(row), f"{path}, line {number},")
-            yield f"line {number}", [row[column] for column in columns]
+                row = json.loads(line, parse_int=str, parse_float=str, strict=False)
+            except (ValueError, RecursionError):
+                row = None
+            if not isinstance(row, dict):
+                raise UserError(
+                    f"{self.place}, line {number}: not one JSON object. JSONL has one {{...}} on each line."
+                )
+            if keys != (keys := list(row)):
+                wanted = [keys[place] for place in find_columns(columns, keys, f"{self.place}, line {number},")]
+            yield f"line {number}", [row[key] for key in wanted]
 
+    def _parquet(self, columns: Sequence[Column]) -> Rows:
+        import pyarrow
+        import pyarrow.parquet
 
-def _parquet(path: Path, columns: Sequence[str]) -> Rows:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(path)
-        _positions(columns, file.schema_arrow.names, path)
-        rows = (row for batch in file.iter_batches(columns=list(columns)) for row in batch.to_pylist())
-        for number, row in enumerate(rows):
-            yield f"row {number}", [row[column] for column in columns]
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{path} cannot be read as Parquet: {error}") from error
+        try:
+            with self._open() as source:
+                file = pyarrow.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
+                names = file.schema_arrow.names
+                wanted = [names[place] for place in find_columns(columns, names, self.place)]
+                batches = file.iter_batches(2048, columns=list(dict.fromkeys(wanted)))
+                for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+                    yield f"row {number}", [row[name] for name in wanted]
+        except (pyarrow.ArrowException, OSError) as error:
+            raise UserError(f"{self.place} cannot be read as Parquet: {error}") from error

@@ -1,52 +1,71 @@
 """Texts, tokenised once and padded per micro-batch."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from samestep.data.samples import Samples, digest
+from samestep.data.columns import Column
+from samestep.data.digests import digest
+from samestep.data.samples import Samples
+from samestep.data.tables import Table
+from samestep.data.tokens import Encoded, Source, cached_tokens, content_digest
 
-CHUNK = 2048  # texts handed to the tokenizer at once
+
+def table_source(table: Table, *columns: Column, nested: bool = False) -> Source:
+    key = digest(content_digest(table.place), table.suffix, repr((columns, table.dialect)))
+    return Source(table.place, key, lambda: table.rows(*columns, nested=nested), table.notes)
+
+
+def list_source(name: str, rows: list[list[Any]]) -> Source:
+    return Source(name, digest(repr(rows)), lambda: iter(rows))
 
 
 class Texts(Samples):
-    """Token ids lie end to end in one array, which loader workers share without copying."""
+    """Token ids lie end to end in one mapped file, which ranks and workers share."""
 
     lengths: np.ndarray
 
     def __init__(
-        self, texts: Sequence[str], classes: np.ndarray | None, tokenizer: Any, max_length: int | None
+        self, source: Source, encode: Callable[[list[list[Any]]], Encoded], tokenizer: Any, cache_dir: str | None
     ) -> None:
-        self.classes = classes
+        self.source_name = source.name
+        self.arrays, self.about = cached_tokens(source, encode, cache_dir)
+        self.lengths = self.arrays["lengths"]
         self.padding, self.pad_left = tokenizer.pad_token_id, tokenizer.padding_side == "left"
-        tokens, lengths = [], []
-        for first in range(0, len(texts), CHUNK):
-            ids = tokenizer(texts[first : first + CHUNK], truncation=True, max_length=max_length)["input_ids"]
-            tokens.append(np.fromiter(chain.from_iterable(ids), np.int32))
-            lengths.append(np.fromiter(map(len, ids), np.int32))
-        self.tokens, self.lengths = np.concatenate(tokens), np.concatenate(lengths)
-        self.ends = np.cumsum(self.lengths, dtype=np.int64)
+
+    def number_labels(self, classes_of: Callable[[list[str], object], np.ndarray]) -> None:
+        self.classes = classes_of(self.about["labels"], self.source_name)[self.arrays["codes"]]
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def load(self, index: int, augment: bool) -> tuple[np.ndarray, int]:
-        tokens = self.tokens[self.ends[index] - self.lengths[index] : self.ends[index]]
-        return tokens, -1 if self.classes is None else int(self.classes[index])
+    def load(self, index: int, augment: bool) -> tuple[slice, int]:
+        end = int(self.arrays["ends"][index])
+        return slice(end - int(self.lengths[index]), end), -1 if self.classes is None else int(self.classes[index])
 
     def collate(self, samples: list[Any]) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-        texts, classes = zip(*samples, strict=True)
-        lengths = np.array([len(text) for text in texts])
+        spans, classes = zip(*samples, strict=True)
+        lengths = np.array([span.stop - span.start for span in spans])
         mask = np.arange(max(lengths.max(), 1)) < lengths[:, None]
         if self.pad_left:
             mask = mask[:, ::-1].copy()
-        ids = np.full(mask.shape, self.padding, np.int64)
-        ids[mask] = np.concatenate(texts)
-        inputs = {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask).long()}
+        inputs = {"attention_mask": torch.from_numpy(mask).long()}
+        for key, name, padding in [("input_ids", "tokens", self.padding), ("token_type_ids", "types", 0)]:
+            if name in self.arrays:
+                padded = np.full(mask.shape, padding, np.int64)
+                padded[mask] = np.concatenate([self.arrays[name][span] for span in spans])
+                inputs[key] = torch.from_numpy(padded)
         return inputs, torch.tensor(classes)
 
     def fingerprint(self) -> str:
-        return digest(self.tokens, self.lengths, self.classes)
+        return self.about["fingerprint"]
+
+    def marks(self) -> np.ndarray:
+        return self.arrays["marks"]
+
+    def notes(self) -> list[str]:
+        count, name = self.about["truncated"], self.source_name.rpartition("/")[2]
+        cut = f" to {self.lengths.max()} tokens (data.max_length)" * bool(count)
+        return [*self.about["notes"], f"{count:,} of {len(self):,} texts in {name} are truncated{cut}"]

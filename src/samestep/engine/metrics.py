@@ -16,7 +16,7 @@ class Evaluation:
     def __init__(self, metrics: Mapping[str, Metric], device: torch.device) -> None:
         self.metrics = {name: metric.to(device) for name, metric in metrics.items()}
         self.sums = torch.zeros(3, dtype=torch.float64, device=device)
-        self.updated = False
+        self.updated, self.skipped = False, 0
 
     def add(self, outcome: Any, samples: int) -> None:
         for total, value in zip(self.sums, (outcome.loss, outcome.weight, samples), strict=True):
@@ -29,6 +29,8 @@ class Evaluation:
         """Numbers and lists by name, the same on every rank. A metric may give several, as a dict."""
         loss, weight, samples = Sum(self.sums).numbers()
         scores: dict[str, Any] = {"loss": loss / weight if weight else float("nan"), "samples": int(samples)}
+        if skipped := sum(gather(self.skipped)):
+            scores["skipped"] = skipped
         for name, metric in self.metrics.items():
             metric.dist_sync_fn = self._gather
             with warnings.catch_warnings(action="ignore"):  # about ranks and classes without samples

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class Totals(NamedTuple):
     loss: float
     weight: float
+    skipped: int
 
 
 def accumulate(task: "Task", step: Step) -> Totals:
@@ -26,9 +27,10 @@ def accumulate(task: "Task", step: Step) -> Totals:
     trainer, statistics = task.trainer, task.statistics
     start = statistics.read()
     # One vector carries all that the ranks must add up beside the gradient.
-    counts = 2 + trainer.world_size
+    counts = 3 + trainer.world_size
     tally = start.new_zeros(counts + len(start))
-    weight, real, losses, moved = tally.split([1, 1, trainer.world_size, len(start)])
+    weight, real, skipped, losses, moved = tally.split([1, 1, 1, trainer.world_size, len(start)])
+    skipped += step.skipped
 
     for position, micro in enumerate(step.micro_batches):
         last = position == len(step.micro_batches) - 1
@@ -47,14 +49,14 @@ def accumulate(task: "Task", step: Step) -> Totals:
             with torch.autocast(task.device.type, enabled=False):
                 task.manual_backward(outcome.loss * (trainer.world_size / step.size if micro.real else 0.0))
 
-    whole_weight, micro_batches, *rank_losses = sums.numbers(counts)
+    whole_weight, micro_batches, all_skipped, *rank_losses = sums.numbers(counts)
     statistics.write(start + sums.tensor()[counts:] / max(micro_batches, 1))
     if broken := [rank for rank, loss in enumerate(rank_losses) if not math.isfinite(loss)]:
         raise UserError(
             f"the loss of step {trainer.global_step + 1} is non-finite ({rank_losses[broken[0]]} on rank "
             f"{broken[0]}). Lower optimizer.lr, set trainer.gradient_clip_val, or find the cause with debug=anomaly."
         )
-    return Totals(sum(rank_losses), whole_weight)
+    return Totals(sum(rank_losses), whole_weight, int(all_skipped))
 
 
 def finish_gradients(task: "Task", factor: float, measure: bool) -> torch.Tensor | None:

@@ -1,7 +1,6 @@
 """The base of every task. A task builds a model and measures batches; it knows nothing of ranks."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -59,8 +58,8 @@ class Task(LightningModule):
         """New metrics for one evaluation, by name."""
         return {}
 
-    def read_inputs(self, path: Path) -> Samples:
-        """Unlabelled samples for `predict`."""
+    def read_inputs(self, place: str) -> Samples:
+        """Unlabelled samples for `predict`, from a path or a URL."""
         raise UserError(f"{type(self).__name__} cannot predict: it defines no read_inputs.")
 
     def predict(self, batch: Any) -> Mapping[str, list[Any]]:
@@ -94,7 +93,7 @@ class Task(LightningModule):
         with torch.autocast(self.device.type, enabled=False):
             optimizer.step()
         optimizer.zero_grad()
-        line = {"train/loss": totals.loss / weight, "train/lr": rate}
+        line = {"train/loss": totals.loss / weight, "train/lr": rate, "skipped": totals.skipped}
         return line | {"train/grad_norm": float(norm)} if logged and norm is not None else line
 
     def on_validation_epoch_start(self) -> None:
@@ -103,6 +102,7 @@ class Task(LightningModule):
     def validation_step(self, step: Step) -> None:
         (micro,) = step.micro_batches
         outcome = self.measure(micro.batch)
+        self.evaluation.skipped += step.skipped
         if micro.real:
             self.evaluation.add(outcome, len(micro.samples))
 

@@ -13,14 +13,15 @@ FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*$)")  # how a cell that a spreadshe
 
 def write_predictions(path: Path, batches: list[dict[str, list[Any]]], inputs: Samples) -> None:
     """One row for each input, in input order. `id` arrives as the sample's index."""
-    rows = sorted((row for batch in batches for row in zip(*batch.values(), strict=True)), key=lambda row: row[0])
+    rows = {index: rest for batch in batches for index, *rest in zip(*batch.values(), strict=True)}
+    skipped = [""] * (len(batches[0]) - 1)
     with (
         replacing(path) as staged,
         staged.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
     ):
         writer = csv.writer(file)
         writer.writerow(batches[0])
-        writer.writerows([_inert(cell) for cell in (inputs.name(index), *rest)] for index, *rest in rows)
+        writer.writerows(map(_inert, (inputs.name(index), *rows.get(index, skipped))) for index in range(len(inputs)))
 
 
 def _inert(cell: Any) -> Any:

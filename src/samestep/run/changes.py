@@ -17,6 +17,7 @@ FREE = (
     "data.root",  # The data may move; its fingerprint is compared.
     "data.micro_batch_size",
     "data.eval_batch_size",
+    *("data.cache_dir", "data.cache_limit", "data.skip_bad_images", "data.encoding", "data.separator", "data.quoted"),
     "data.num_workers",
     "data.persistent_workers",
 )

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from samestep.data.cache import parse_size
+from samestep.data.storage import is_url
 from samestep.errors import UserError
 from samestep.run.overrides import ADVICE, PATHS
 from samestep.settings import Settings
@@ -28,6 +30,7 @@ SWITCH: Rule = "true or false", lambda value: isinstance(value, bool)
 POSITIVE: Rule = "a positive number", lambda value: type(value) in (int, float) and value > 0
 SHARE: Rule = "a share up to 1.0", lambda value: type(value) is float and 0 < value <= 1
 GPUS: Rule = "a list of GPU indices", lambda v: type(v) is list and v != [] and all(type(i) is int for i in v)
+SIZE: Rule = "a size such as 500GB", lambda value: bool(parse_size(value))
 RULES: dict[str, Rule] = {
     "seed": whole(0),
     "split": one_of("val", "test"),
@@ -41,6 +44,14 @@ RULES: dict[str, Rule] = {
     "data.image_size": either(whole(1), NULL),
     "data.augment": one_of("none", "basic", "strong"),
     "data.max_length": either(whole(3), NULL),
+    "data.separator": either(one_of(None, "tab", "\\t"), ("one character", lambda value: len(str(value)) == 1)),
+    "data.quoted": either(SWITCH, NULL),
+    "data.skip_bad_images": SWITCH,
+    "data.cache_limit": either(SIZE, NULL),
+    "data.shard_streams": either(whole(1), one_of("auto")),
+    "data.shard_window": either(whole(1), one_of("auto")),
+    "shard.size": either(SIZE, NULL),
+    "shard.workers": either(whole(1), one_of("auto")),
     "sampler.pool": whole(0),
     "optimizer.lr": either(POSITIVE, one_of(0)),
     "scheduler.name": one_of("cosine", "linear", "constant"),
@@ -101,7 +112,10 @@ def check(config: Settings, must_exist: tuple[str, ...] = ("data.root",)) -> Set
         lower = any(word in config.checkpoint.monitor for word in LOWER_IS_BETTER)
         changes["checkpoint.mode"] = "min" if lower else "max"
     for key in PATHS:
-        if values.get(key) is not None:
+        if is_url(values.get(key)):
+            if key not in ("data.root", "input"):
+                raise UserError(f"{key}={values[key]} must be a local path. Only data.root and input take a URL.")
+        elif values.get(key) is not None:
             changes[key] = str(Path(str(values[key])).expanduser().absolute())
             if key in must_exist and not Path(changes[key]).exists():
                 raise UserError(f"{key}={values[key]} does not exist (looked for {changes[key]}).")

@@ -41,6 +41,15 @@ def predict(arguments: list[str], stop: StopRequest) -> int:
     return start("predict", config, stop)
 
 
+def shard(arguments: list[str], stop: StopRequest) -> int:
+    from samestep.run import shard
+
+    config = check(compose(arguments), ("input",))
+    if not config.input:
+        raise UserError("shard needs input=<class folders, or tar shards> and output=<a folder>.")
+    return shard.shard(config, stop)
+
+
 def verify(arguments: list[str], stop: StopRequest) -> int:
     from samestep.run import verify
 

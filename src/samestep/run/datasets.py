@@ -4,8 +4,10 @@ import math
 from pathlib import Path
 
 from samestep.data.cut import Layout
+from samestep.data.digests import digest
 from samestep.data.module import Data
-from samestep.data.samples import Samples, Subset, digest, hold_out, spread
+from samestep.data.samples import Samples, Subset, hold_out, spread
+from samestep.data.storage import is_url
 from samestep.data.timeline import count
 from samestep.engine.norms import has_batch_norm
 from samestep.engine.task import Task
@@ -34,7 +36,7 @@ def with_eval_batch_size(job: Job) -> Job:
 def read_splits(task: Task) -> tuple[dict[str, Samples], str]:
     """The splits, and the fingerprint of the training split before any hold-out."""
     data = task.config.data
-    if data.root and not Path(data.root).exists():
+    if data.root and not is_url(data.root) and not Path(data.root).exists():
         raise UserError(f"data.root={data.root} does not exist on this node. Mount or copy it there.")
     if not (whole := task.read("train")):
         raise UserError(f"data.root={data.root} has no training split. It needs train/<class>/ folders, or train.csv.")

@@ -15,7 +15,7 @@ from samestep.data.module import Order, Steps
 from samestep.engine.collectives import gather
 from samestep.engine.task import Task
 from samestep.errors import UserError
-from samestep.run import datasets, models
+from samestep.run import datasets, group, models
 from samestep.run.findings import GIB, Finding, inspect_machine
 from samestep.run.rank import Job
 from samestep.run.trainer import describe_ranks, trainer_options
@@ -28,13 +28,14 @@ AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 def run(job: Job) -> None:
     """Every rank makes the same collectives whatever it finds, so that one bad rank cannot hang the rest."""
     job = datasets.with_eval_batch_size(job)
+    trainer_options(job.config)
     findings = [*inspect_machine(job.device, job.place.nodes), _writable(job)]
     if len(set(gather(findings[0].text))) > 1:
         findings[0] = findings[0]._replace(status="FAILED", fix="Ranks differ. Install the same versions on all.")
     task = models.build_task(job.config)
     try:
-        trainer_options(job.config)
-        splits, fingerprint = datasets.read_splits(task)
+        with group.in_turn(job.place, despite=UserError):
+            splits, fingerprint = datasets.read_splits(task)
         next(iter(splits.values())).load(0, augment=False)
         data = Finding("ok", "data", f"{fingerprint}, split into {datasets.describe_splits(splits)}")
     except UserError as error:

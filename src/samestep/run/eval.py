@@ -9,6 +9,7 @@ from samestep.engine.task import Task, numbers
 from samestep.errors import UserError
 from samestep.outputs.console import results_table
 from samestep.run.datasets import build_data, fingerprint, limited
+from samestep.run.group import in_turn
 from samestep.run.models import restore_task
 from samestep.run.rank import Job
 from samestep.run.trainer import build_trainer, describe_ranks
@@ -19,10 +20,13 @@ log = logging.getLogger(__name__)
 def run(job: Job) -> None:
     config, split = job.config, job.config.split
     task, saved = restore_task(job)
-    samples = limited(task.read(split) or _unsplit(task, saved["samestep"]), config, split)
+    with in_turn(job.place):
+        samples = limited(task.read(split) or _unsplit(task, saved["samestep"]), config, split)
     data = build_data(job, task, {split: samples})
     trainer = build_trainer(job, [Journal(job.directory.path, job.watchdog.pulse), Signals(job.stop, None)])
     log.info(f"data     {config.data.root or 'embedded'}: {len(samples):,} {split}")
+    for note in samples.notes():
+        log.info(f"note     {note}")
     log.info(f"model    {config.ckpt_path}, step {saved['global_step']}")
     log.info(f"devices  {describe_ranks(job)}")
     if job.place.rank == 0:

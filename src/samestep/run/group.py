@@ -1,6 +1,8 @@
 """Joining the process group. It comes before Lightning, so that ranks first agree on one run directory."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch
@@ -13,6 +15,8 @@ from samestep.settings import Settings
 
 RENDEZVOUS = "SAMESTEP_RENDEZVOUS"
 LEAST_PATIENCE = 120  # seconds; ranks can be this far apart after importing from a cold shared disk
+FOR_EVER = timedelta(days=20)
+_store: dist.Store | None = None
 
 
 def environment(place: Place) -> environments.ClusterEnvironment:
@@ -24,6 +28,7 @@ def environment(place: Place) -> environments.ClusterEnvironment:
 
 
 def join(config: Settings, place: Place, device: torch.device) -> None:
+    global _store
     if device.type == "cuda":
         torch.cuda.set_device(device)
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # NCCL's flight recorder
@@ -49,6 +54,7 @@ def join(config: Settings, place: Place, device: torch.device) -> None:
             f"{who} did not join within {patience.seconds} s ({str(error).splitlines()[0][:200]}). "
             "Check that every node started the job and can reach the first one."
         ) from error
+    _store = store
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
         store=store,
@@ -57,3 +63,26 @@ def join(config: Settings, place: Place, device: torch.device) -> None:
         timeout=timedelta(seconds=config.watchdog.collective_timeout),
         device_id=device if device.type == "cuda" else None,
     )
+
+
+@contextlib.contextmanager
+def in_turn(place: Place, despite: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    """Run the block on each node's first rank, then on the others, and leave it together. For one use in a job.
+
+    Preparing data can take hours, so this waits in the store, where no collective's timeout applies.
+    The watchdog still ends a job in which no rank gets anywhere.
+    """
+    if _store is None:
+        yield
+        return
+    if place.local_rank:
+        _store.wait([f"prepared/{place.rank - place.local_rank}"], FOR_EVER)
+    failure = None
+    try:
+        yield
+    except despite as error:
+        failure = error
+    _store.set(f"prepared/{place.rank}", "")
+    _store.wait([f"prepared/{rank}" for rank in range(place.size)], FOR_EVER)
+    if failure:
+        raise failure

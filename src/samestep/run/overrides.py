@@ -17,7 +17,14 @@ PATHS = (
     "output",
     "hydra.sweep.dir",
 )
-NAMES = ("model.name", "data.text_column", "data.label_column")
+NAMES = (
+    "model.name",
+    "data.text_column",
+    "data.text_pair_column",
+    "data.image_column",
+    "data.label_column",
+    "data.separator",
+)
 OPEN = ("trainer.", "model.options.", "cluster.", "sweep.space.")  # take keys that conf/ does not list
 ADVICE = {
     "hydra/launcher": "Hydra's launchers would run a job as one process. For SLURM, use cluster=slurm.",

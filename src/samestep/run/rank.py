@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from samestep.callbacks.signals import Interrupted
 from samestep.callbacks.watchdog import Watchdog
+from samestep.data import once
 from samestep.engine.collectives import gather
 from samestep.errors import UserError
 from samestep.outputs import console
@@ -50,6 +51,7 @@ def run_rank(command: str, config: Settings, place: Place, stop: StopRequest) ->
         group.join(config, place, hardware.pick_device(config, place))
         config = config.replace({"run_dir": _agree_on_directory(command, config, place)})
     directory = RunDirectory(config.run_dir)
+    once.share_in(directory.board.folder)
     errors = console.redirect(directory.board.log(place.rank), place.rank)
     leave = partial(_leave, directory, place, errors)
     watchdog = Watchdog(directory.board, place.rank, place.size, config.watchdog.timeout, leave)

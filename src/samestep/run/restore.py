@@ -9,7 +9,8 @@ from samestep.run.compose import compose
 from samestep.settings import Settings
 
 KEPT = ("seed", "task.", "model.", "data.", "sampler.", "checkpoint.", "trainer.precision")
-OF_THE_MACHINE = ("data.num_workers", "data.micro_batch_size")
+OF_THE_MACHINE = ("data.num_workers", "data.micro_batch_size", "data.cache_dir", "data.cache_limit")
+OF_THE_FILES = ("data.encoding", "data.separator", "data.quoted")
 OF_THE_MODEL = ("model.", "data.image_size")
 
 
@@ -21,7 +22,8 @@ def restored_config(arguments: list[str]) -> Settings:
         raise UserError("ckpt_path is missing. Give a checkpoint file or a run directory.")
     path = checkpoint.locate(Path(asked.ckpt_path).expanduser(), checkpoint.BEST)
     saved = Settings(checkpoint.load(path)["samestep"]["config"]).flat()
-    kept = {key: value for key, value in saved.items() if key.startswith(KEPT) and key not in OF_THE_MACHINE}
+    dropped = OF_THE_MACHINE + OF_THE_FILES * bool(asked.input or asked.data.root)
+    kept = {key: value for key, value in saved.items() if key.startswith(KEPT) and key not in dropped}
     known = kept | compose([argument for argument in arguments if argument not in dotted]).flat()
     for key in map(overrides.key_of, dotted):
         if key not in known and not key.startswith((*overrides.OPEN, "hydra.")):

@@ -9,13 +9,14 @@ from samestep.callbacks.checkpoints import Checkpoints
 from samestep.callbacks.journal import Journal
 from samestep.callbacks.replicas import Replicas
 from samestep.callbacks.signals import Signals
+from samestep.data.overview import overview
 from samestep.data.samples import Samples
 from samestep.engine import checkpoint
 from samestep.engine.collectives import gather
 from samestep.engine.task import Task, numbers
 from samestep.errors import UserError
 from samestep.outputs.console import results_table
-from samestep.run import datasets, models, resume
+from samestep.run import datasets, group, models, resume
 from samestep.run.internals import ValidateByStep, place_loop
 from samestep.run.loggers import build_logger
 from samestep.run.rank import Job
@@ -32,7 +33,9 @@ def run(job: Job) -> None:
     start.check_settings(config)
 
     task = models.build_task(config)
-    splits, fingerprint = datasets.read_splits(task)
+    with group.in_turn(job.place):
+        splits, fingerprint = datasets.read_splits(task)
+        remarks = list(overview(splits, task.card.get("labels"))) if job.place.rank == 0 else []
     for rank, theirs in enumerate(gather(fingerprint)):
         if theirs != fingerprint:
             raise UserError(f"rank {rank} reads other data at {config.data.root}: {theirs}, not {fingerprint}.")
@@ -66,7 +69,7 @@ def run(job: Job) -> None:
 
     each, micro = data.layout.accumulation, datasets.micro_batch_size(job)
     batch = f"global batch {config.data.global_batch_size} = {ranks} rank{'s' * (ranks > 1)} x {each} x {micro:.4g}"
-    _introduce(job, task, splits, batch, start)
+    _introduce(job, task, splits, remarks, batch, start)
     if job.place.rank == 0:
         job.directory.begin(config, batch)
         for logger in trainer.loggers:
@@ -74,6 +77,9 @@ def run(job: Job) -> None:
     trainer.fit(task, data, ckpt_path=start.path)
 
     result = checkpoints.state["scores"] | {"train/samples_per_second": journal.samples_per_second}
+    if journal.skipped:
+        result["train/skipped"] = journal.skipped
+        log.warning(f"warning: training skipped an unreadable sample {journal.skipped:,} times. logs/ names each.")
     if "test" in splits:
         if (best := job.directory.checkpoints / checkpoint.BEST).exists():
             checkpoint.read_weights(best, task)
@@ -85,12 +91,16 @@ def run(job: Job) -> None:
     log.info(f"finished step {trainer.global_step} at {journal.samples_per_second:.1f} samples/s: {config.run_dir}")
 
 
-def _introduce(job: Job, task: Task, splits: dict[str, Samples], batch: str, start: resume.Start) -> None:
+def _introduce(
+    job: Job, task: Task, splits: dict[str, Samples], remarks: list[str], batch: str, start: resume.Start
+) -> None:
     config = job.config
     classes = f", {len(task.card['labels'])} classes" if "labels" in task.card else ""
     parameters = sum(parameter.numel() for parameter in task.parameters()) / 1e6
     origin = "pretrained" if config.model.pretrained else "from scratch"
     log.info(f"data     {config.data.root or 'embedded'}: {datasets.describe_splits(splits)}{classes}")
+    for remark in remarks:
+        log.info(remark)
     log.info(f"model    {config.model.name or type(task).__name__}, {origin}, {parameters:.1f}M parameters")
     log.info(f"devices  {describe_ranks(job)}")
     log.info(f"steps    {task.total_steps:,} of {batch}, {config.optimizer.name} at {config.optimizer.lr:g}")

@@ -1,14 +1,14 @@
 """Image classification with a torchvision or timm model."""
 
-from pathlib import Path
-
 import torch
 from torch import nn
 
 from samestep.data.embedded import DIGITS, Digits
-from samestep.data.images import ImageFiles, folder_labels, list_images
+from samestep.data.image_sources import Sharded, find_images, is_table, list_inputs
+from samestep.data.images import ImageFiles
 from samestep.data.samples import Samples
-from samestep.data.splits import find_folder
+from samestep.data.shard_index import read_index
+from samestep.data.shards import ImageShards
 from samestep.data.transforms import Preprocessing
 from samestep.tasks import image_models
 from samestep.tasks.classification import Classification
@@ -23,19 +23,20 @@ class ImageClassification(Classification):
         return Preprocessing(**self.card["preprocessing"])
 
     def read(self, split: str) -> Samples | None:
-        data = self.config.data
+        data, how = self.config.data, self.preprocessing
         if data.root is None:
             self.classes_of(DIGITS, "the embedded data")
-            return Digits(self.preprocessing, data.augment) if split == "train" else None
-        if not (folder := find_folder(Path(data.root), split)):
-            return None
-        names = list_images(folder)
-        classes = self.classes_of(folder_labels(folder, names), folder)
-        return ImageFiles(folder, names, classes, self.preprocessing, data.augment)
+            return Digits(how, data) if split == "train" else None
+        found = find_images(data.root, split, data)
+        if isinstance(found, Sharded):
+            return ImageShards(*found, self.classes_of([*found.contents["counts"]], found.folder).tolist(), how, data)
+        return found and ImageFiles(found, self.classes_of(found.class_names(), found.folder), how, data)
 
-    def read_inputs(self, path: Path) -> Samples:
-        folder, names = (path, list_images(path)) if path.is_dir() else (path.parent, [path.name])
-        return ImageFiles(folder, names, None, self.preprocessing, "none")
+    def read_inputs(self, place: str) -> Samples:
+        data = self.config.data
+        if index := read_index(place):
+            return ImageShards(place, index, [0] * len(index["counts"]), self.preprocessing, data)
+        return ImageFiles(list_inputs(place, data), None, self.preprocessing, data, by_row=is_table(place))
 
     def build_model(self, pretrained: bool) -> nn.Module:
         how = self.preprocessing

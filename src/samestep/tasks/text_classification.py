@@ -1,19 +1,19 @@
 """Text classification with a Hugging Face encoder."""
 
 from functools import cached_property
-from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 
+from samestep.data.digests import digest
 from samestep.data.embedded import docstrings
 from samestep.data.samples import Samples
 from samestep.data.splits import find_table
-from samestep.data.tables import read_table
-from samestep.data.texts import Texts
+from samestep.data.tables import Table
+from samestep.data.texts import Texts, list_source, table_source
+from samestep.data.tokens import Encoded, Source
 from samestep.tasks.classification import Classification
-from samestep.tasks.text_models import TextModel
+from samestep.tasks.text_models import TextModel, count_truncated
 
 
 class TextClassification(Classification):
@@ -24,19 +24,33 @@ class TextClassification(Classification):
     def read(self, split: str) -> Samples | None:
         data = self.config.data
         if data.root is None and split == "train":
-            texts, labels = docstrings()
-            return self._tokenise(texts, self.classes_of(labels, "the embedded data"))
-        if data.root is None or not (path := find_table(Path(data.root), split)):
+            rows = list_source("the embedded data", docstrings())
+        elif data.root and (place := find_table(data.root, split)):
+            rows = table_source(Table(place, data), *self._columns(), data.label_column)
+        else:
             return None
-        texts, labels = read_table(path, [data.text_column, data.label_column])
-        return self._tokenise(texts, self.classes_of(labels, path))
+        texts = self._tokenise(rows, labelled=True)
+        texts.number_labels(self.classes_of)
+        return texts
 
-    def read_inputs(self, path: Path) -> Samples:
-        (texts,) = read_table(path, [self.config.data.text_column])
-        return self._tokenise(texts, None)
+    def read_inputs(self, place: str) -> Samples:
+        return self._tokenise(table_source(Table(place, self.config.data), *self._columns()), labelled=False)
 
-    def _tokenise(self, texts: list[str], classes: np.ndarray | None) -> Texts:
-        return Texts(texts, classes, self.source.tokenizer, self.source.limit(self.config.data.max_length))
+    def _columns(self) -> list[str]:
+        return [column for column in (self.config.data.text_column, self.config.data.text_pair_column) if column]
+
+    def _tokenise(self, source: Source, labelled: bool) -> Texts:
+        tokenizer, limit = self.source.tokenizer, self.source.limit(self.config.data.max_length)
+
+        def encode(rows: list[list[str]]) -> Encoded:
+            columns = [list(column) for column in zip(*rows, strict=True)]
+            labels = [label.strip() for label in columns.pop()] if labelled else None
+            found = tokenizer(*columns, truncation=True, max_length=limit, return_attention_mask=False)
+            types = found.get("token_type_ids") if len(columns) == 2 else None
+            return Encoded(found["input_ids"], count_truncated(found, limit), types, labels)
+
+        key = digest(source.key, self.source.digest, limit, labelled)
+        return Texts(source._replace(key=key), encode, tokenizer, self.config.data.cache_dir)
 
     def build_model(self, pretrained: bool) -> nn.Module:
         labels = dict(enumerate(self.card["labels"]))

@@ -10,8 +10,16 @@ import torch
 import transformers
 from torch import nn
 
+from samestep.data.digests import digest
 from samestep.errors import UserError, did_you_mean
 from samestep.settings import Settings
+
+
+def count_truncated(found: Any, limit: int | None) -> int:
+    """`found` is a tokenizer's result. Only those written in Rust tell a text that was cut from one that just fits."""
+    if found.encodings:
+        return sum(bool(encoding.overflowing) for encoding in found.encodings)
+    return sum(len(tokens) == limit for tokens in found["input_ids"])
 
 
 class TextModel:
@@ -29,6 +37,7 @@ class TextModel:
             for name, content in card["files"].items():
                 (Path(folder) / Path(name).name).write_bytes(content)
             self.config, self.tokenizer = self._load(folder)
+        self.digest = digest(sorted(card["files"].items()))
         if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
             raise UserError(f"model.name={self.name} has no tokenizer files. Save its tokenizer there too.")
         if self.tokenizer.pad_token is None:

@@ -1,0 +1,133 @@
+"""Reading from a path or an fsspec URL, and trying again when a read fails in passing."""
+
+import os
+import posixpath
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeVar
+
+from samestep.errors import UserError
+
+T = TypeVar("T")
+PAUSES = (0.1, 0.5, 2.0, 8.0)  # seconds before each further try
+LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+STAMPS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+
+
+class Unreadable(UserError):
+    """One file is missing or damaged, as opposed to the storage being out of reach."""
+
+
+class File(NamedTuple):
+    name: str  # relative to the folder that was walked
+    size: int
+    stamp: str  # changes when the file does
+
+
+def is_url(place: object) -> bool:
+    return "://" in str(place)
+
+
+def join(folder: str, name: str) -> str:
+    return name if is_url(name) else posixpath.join(folder, name)
+
+
+def visible(name: str) -> bool:
+    return not name.startswith((".", "~$")) and name not in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
+def patiently(place: str, attempt: Callable[[], T]) -> T:
+    pauses = list(PAUSES)
+    while True:
+        try:
+            return attempt()
+        except UserError:
+            raise
+        except LASTING as error:
+            kind = Unreadable if isinstance(error, FileNotFoundError) else UserError
+            raise kind(f"cannot read {place}: {error.strerror or type(error).__name__}.") from error
+        except Exception as error:  # Each storage library has errors of its own.
+            if not pauses:
+                raise UserError(f"cannot read {place} in {len(PAUSES) + 1} tries: {error}") from error
+            time.sleep(pauses.pop(0))
+
+
+def open_file(place: str) -> IO[bytes]:
+    if not is_url(place):
+        return Path(place).open("rb")
+    system, path = _remote(place)
+    return system.open(path, "rb")
+
+
+def read(place: str, start: int = 0, size: int | None = None) -> bytes:
+    def attempt() -> bytes:
+        if is_url(place):
+            system, path = _remote(place)
+            return system.cat_file(path) if size is None else system.cat_file(path, start=start, end=start + size)
+        with open_file(place) as file:
+            file.seek(start)
+            return file.read(-1 if size is None else size)
+
+    return patiently(place, attempt)
+
+
+def stat(place: str) -> File:
+    if is_url(place):
+        system, path = _remote(place)
+        return _described(place, patiently(place, lambda: system.info(path)))
+    found = patiently(place, Path(place).stat)
+    return File(place, found.st_size, str(found.st_mtime_ns))
+
+
+def children(folder: str) -> dict[str, bool] | None:
+    """For each visible name in a folder, whether it is a folder too. None if `folder` is a file."""
+
+    def attempt() -> dict[str, bool] | None:
+        if not is_url(folder):
+            return None if Path(folder).is_file() else {entry.name: entry.is_dir() for entry in os.scandir(folder)}
+        system, path = _remote(folder)
+        if system.info(path)["type"] == "file":
+            return None
+        entries = [entry for entry in system.ls(path, detail=True) if entry["name"].rstrip("/") != path.rstrip("/")]
+        return {posixpath.basename(entry["name"].rstrip("/")): entry["type"] != "file" for entry in entries}
+
+    found = patiently(folder, attempt)
+    return found and {name: found[name] for name in sorted(found) if visible(name)}
+
+
+def walk(folder: str) -> Iterator[File]:
+    """The visible files at any depth, in no fixed order."""
+    if not is_url(folder):
+        yield from _walk_here(Path(folder), "", ())
+        return
+    system, path = _remote(folder)
+    for name, about in patiently(folder, lambda: system.find(path, detail=True)).items():
+        if all(map(visible, (inside := posixpath.relpath(name, path)).split("/"))):
+            yield _described(inside, about)
+
+
+def _walk_here(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[File]:
+    if (real := folder.resolve()) in above:
+        raise UserError(f"{folder} links back to a folder that holds it. Remove the link.")
+    for entry in patiently(str(folder), lambda: list(os.scandir(folder))):
+        if visible(entry.name) and entry.is_dir():
+            yield from _walk_here(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
+        elif visible(entry.name):  # A broken link is listed, and named if it is ever read.
+            found = entry.stat(follow_symlinks=entry.is_file())
+            yield File(prefix + entry.name, found.st_size, str(found.st_mtime_ns))
+
+
+def _described(name: str, about: dict[str, Any]) -> File:
+    return File(name, about["size"], next((str(about[key]) for key in STAMPS if about.get(key)), ""))
+
+
+def _remote(url: str) -> tuple[Any, str]:
+    """Asked for at each use, because a connection does not survive the fork of a loader worker."""
+    import fsspec
+
+    try:
+        return fsspec.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        hint = " In the project's folder, run: pip install '.[s3]'" * url.startswith("s3")
+        raise UserError(f"cannot open {url}: {str(error).rstrip('.')}.{hint}") from error

@@ -1,0 +1,150 @@
+"""The token cache: a table is tokenised once, in bounded memory, into flat files that every process maps."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samestep import atomic
+from samestep.data import storage
+from samestep.data.digests import digest
+from samestep.data.once import locked, once
+from samestep.data.seeds import derive
+from samestep.errors import UserError
+
+log = logging.getLogger(__name__)
+FORMAT = 1
+FILES = {
+    "tokens": np.int32,
+    "types": np.uint8,
+    "lengths": np.int32,
+    "ends": np.int64,
+    "codes": np.int32,
+    "marks": np.int64,
+}
+CHUNK_ROWS, CHUNK_CHARACTERS = 2048, 2**21
+UNUSED_DAYS = 30
+REPORT_EVERY = 10  # seconds
+
+
+class Encoded(NamedTuple):
+    """What a task makes of some rows."""
+
+    tokens: list[list[int]]
+    truncated: int  # rows
+    types: list[list[int]] | None = None  # a small number for each token, such as its sentence
+    labels: list[str] | None = None
+
+
+class Source(NamedTuple):
+    name: str
+    key: str  # covers the content, and all that decides how it is read and encoded
+    rows: Callable[[], Iterator[list[Any]]]
+    notes: Callable[[], list[str]] = list
+
+
+def content_digest(place: str) -> str:
+    def compute() -> str:
+        with storage.open_file(place) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+
+    found = once(f"{socket.gethostname()} {place}", lambda: {"digest": np.array([storage.patiently(place, compute)])})
+    return str(found["digest"][0])
+
+
+def cached_tokens(
+    source: Source, encode: Callable[[list[list[Any]]], Encoded], cache_dir: str | None
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays named in FILES, and what about.json holds."""
+    home = Path(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samestep"), "tokens")
+    folder = home / digest(FORMAT, source.key)
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        with locked(folder.with_suffix(".lock")):
+            if not (about := _about(folder)):
+                _clear_away(home, folder)
+                with atomic.replacing(folder) as staged:
+                    staged.mkdir()
+                    about = _write(staged, source, encode)
+            with contextlib.suppress(OSError):
+                os.utime(folder)
+            filled = [name for name in FILES if about["sizes"][name]]
+            return {name: np.asarray(np.memmap(folder / name, FILES[name], "r")) for name in filled}, about
+    except (OSError, UserError) as error:
+        if isinstance(cause := error.__cause__ or error, OSError) and not str(error).startswith("cannot read"):
+            raise UserError(f"cannot keep tokens in {home}: {cause.strerror}. Set data.cache_dir.") from error
+        raise
+
+
+def _about(folder: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(OSError, ValueError):
+        about = json.loads((folder / "about.json").read_text())
+        if all((folder / name).stat().st_size == size for name, size in about["sizes"].items()):
+            return about
+    return None
+
+
+def _clear_away(home: Path, folder: Path) -> None:
+    """What a kill left of this entry, and entries that nobody uses."""
+    for path in home.iterdir():
+        with contextlib.suppress(OSError):
+            if folder.name in path.name or time.time() - path.stat().st_mtime > UNUSED_DAYS * 86400:
+                shutil.rmtree(path)
+
+
+def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Encoded]) -> dict[str, Any]:
+    labels: dict[str, int] = {}
+    rows = truncated = end = 0
+    hashers, reported = {name: hashlib.sha256() for name in FILES}, time.monotonic()
+    with contextlib.ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
+        for chunk in _chunks(source.rows()):
+            encoded = encode(chunk)
+            lengths = [len(tokens) for tokens in encoded.tokens]
+            values = {
+                "tokens": chain.from_iterable(encoded.tokens),
+                "types": chain.from_iterable(encoded.types or ()),
+                "lengths": lengths,
+                "ends": end + np.cumsum(lengths),
+                "codes": (labels.setdefault(label, len(labels)) for label in encoded.labels or ()),
+                "marks": (derive(repr(row[:-1] if encoded.labels else row)) for row in chunk),
+            }
+            for name, kind in FILES.items():
+                files[name].write(content := np.fromiter(values[name], kind).tobytes())
+                hashers[name].update(content)
+            rows, truncated, end = rows + len(chunk), truncated + encoded.truncated, end + sum(lengths)
+            if time.monotonic() - reported > REPORT_EVERY:
+                log.info(f"tokens   {rows:,} rows of {source.name} done")
+                reported = time.monotonic()
+    about = {
+        "format": FORMAT,
+        "labels": list(labels),
+        "truncated": truncated,
+        "notes": source.notes(),
+        "fingerprint": digest([*labels], *(hashers[name].digest() for name in ("tokens", "types", "lengths", "codes"))),
+        "sizes": {name: (folder / name).stat().st_size for name in FILES},
+    }
+    (folder / "about.json").write_text(json.dumps(about))
+    return about
+
+
+def _chunks(rows: Iterator[list[Any]]) -> Iterator[list[list[Any]]]:
+    chunk, characters = [], 0
+    for row in rows:
+        chunk.append(row)
+        characters += sum(len(str(cell)) for cell in row)
+        if len(chunk) == CHUNK_ROWS or characters > CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
