@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup train test test-cluster drill lint format
+.PHONY: setup train test test-cluster drill bench lint format
 
 setup: $(READY)
 
@@ -23,6 +23,10 @@ test-cluster: $(READY)  # needs root, and the Debian packages that .ci/run insta
 
 drill: $(READY)
 	$(BIN)/python benchmarks/fault_drill.py $(ARGS)
+
+bench: $(READY)
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -60,6 +60,7 @@ shard: # for `samestep shard`
 
 strategy:
   activation_checkpointing: false # recompute each block in the backward pass: less memory, same result
+  compile: false # torch.compile, for any batch shape: true, or a backend's name
   bucket_cap_mb: 25 # DDP all-reduces the gradient in buckets of this size
   compression: null # fp16 or bf16 halves DDP's traffic. Its rounding depends on the layout
 
@@ -89,6 +90,10 @@ checkpoint: # also saved after every validation
   every_n_minutes: 30
   monitor: val/loss # chooses best.ckpt
   mode: auto # min or max. auto: min for a loss, an error or a perplexity, else max
+
+monitor: # where each rank's time goes
+  enabled: true
+  grad_norm_every_n_steps: 25 # each rank's own gradient, before averaging; null never
 
 watchdog:
   timeout: 600 # seconds without progress on any rank; null turns it off

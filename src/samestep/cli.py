@@ -33,6 +33,12 @@ ckpt_path is a checkpoint file, or a run directory, which stands for its best ch
   samestep shard input=SHARDS [output=DIR]     the tar files stay as they are; only the index is written
 
 Then train with data.root=DIR. After an interruption, the same command continues.""",
+    "report": """Write report.html for a run or a sweep. Each writes its own when it ends; this works at any time.
+
+  samestep report RUN_OR_SWEEP_DIR""",
+    "scale": """Time your own config on 1, 2, 4... devices, and plot the speed-up.
+
+  samestep scale [the settings you would give to train] [trainer.devices=MOST] [trainer.max_steps=22]""",
     "verify": """Check on your own config that a run repeats, resumes and agrees across layouts.
 
   samestep verify [the settings you would give to train] [trainer.max_steps=5]

@@ -12,6 +12,7 @@ from samestep import atomic
 from samestep.callbacks.pulse import Pulse
 from samestep.data.module import Step
 from samestep.engine.task import numbers
+from samestep.outputs.records import read_json, read_lines
 
 
 class Journal(Callback):
@@ -84,16 +85,16 @@ class Journal(Callback):
         for logger in trainer.loggers:
             logger.log_metrics({"epoch": trainer.current_epoch, **values}, trainer.global_step)
 
-    def _write_details(self, trainer: Trainer, task: Any) -> None:
-        """Per-class scores and matrices, which would bury the numbers in result.json."""
+    def _write_details(self, trainer: Any, task: Any) -> None:
+        """Per-class scores, matrices and mistakes, which would bury the numbers in result.json."""
         lists = {name: value for name, value in task.scores.items() if isinstance(value, list)}
         if lists and trainer.is_global_zero:
             path = self.run_dir / "details.json"
-            earlier = json.loads(path.read_text()) if path.exists() else {}
-            atomic.write_text(path, json.dumps(earlier | {"labels": task.card.get("labels")} | lists))
-
-
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a metrics.jsonl. A kill can leave half of one at its end."""
-    text = path.read_text() if path.exists() else ""
-    return [json.loads(line) for line in text.split("\n")[:-1] if line.startswith("{") and line.endswith("}")]
+            for name in lists.keys() & {"val/mistakes", "test/mistakes"}:
+                samples, labels = trainer.datamodule.splits[name.partition("/")[0]], task.card["labels"]
+                lists[name] = [
+                    {"id": samples.name(index), "said": labels[said], "true": labels[true], "confidence": confidence}
+                    | samples.preview(index)
+                    for confidence, said, true, index in lists[name]
+                ]
+            atomic.write_text(path, json.dumps(read_json(path) | {"labels": task.card.get("labels")} | lists))

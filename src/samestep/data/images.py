@@ -1,5 +1,6 @@
 """Image data sets, and the one that reads loose files."""
 
+import base64
 import io
 import logging
 from functools import partial
@@ -19,6 +20,7 @@ from samestep.data.transforms import Preprocessing, prepare
 from samestep.settings import Settings
 
 log = logging.getLogger(__name__)
+PREVIEW_SIZE = 144
 PIXEL_LIMIT = 500_000_000  # Pillow's own limit refuses a 200-megapixel phone photo.
 Image.MAX_IMAGE_PIXELS = PIXEL_LIMIT // 2  # It refuses at twice this, from the file's header.
 
@@ -56,6 +58,12 @@ class Images(Samples):
                 raise storage.Unreadable(f"{problem} Replace it, or set data.skip_bad_images=true.") from error
             log.warning(f"warning: {problem} It is skipped.")
             return None
+
+    def preview(self, index: int) -> dict[str, str]:
+        with self.open(index) as image:
+            pixels = prepare(image, self.preprocessing._replace(size=PREVIEW_SIZE), "none")
+        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=85)
+        return {"jpeg": base64.b64encode(file.getvalue()).decode()}
 
     def stand_in(self) -> tuple[np.ndarray, int]:
         return np.zeros((self.preprocessing.size, self.preprocessing.size, 3), np.uint8), 0

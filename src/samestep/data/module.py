@@ -14,7 +14,7 @@ import torch
 from lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset
 
-from samestep.data.cut import FILLER, Layout, Part
+from samestep.data.cut import FILLER, Layout, Part, cost
 from samestep.data.plan import Plan
 from samestep.data.samples import Samples
 from samestep.data.seeds import reseed
@@ -46,7 +46,9 @@ class MicroBatch(NamedTuple):
 class Step(NamedTuple):
     micro_batches: list[MicroBatch]
     size: int  # samples over all ranks
-    skipped: int = 0  # of this rank's samples
+    skipped: int = 0  # this and the next two count this rank's own samples
+    tokens: int = 0
+    padded: int = 0
 
 
 class Steps(Dataset):
@@ -61,7 +63,11 @@ class Steps(Dataset):
             skipped += (len(loaded) - len(kept)) * (part.number != FILLER)
             batch = self.samples.collate([*kept.values()] or [self.samples.stand_in()])
             micro_batches.append(MicroBatch(part.number if kept else FILLER, torch.tensor([*kept] or [0]), batch))
-        return Step(micro_batches, order.size, skipped)
+        if (lengths := self.samples.lengths) is None:
+            return Step(micro_batches, order.size, skipped)
+        real = [part.samples for part in order.parts if part.number != FILLER]
+        tokens, padded = sum(int(lengths[part].sum()) for part in real), sum(cost(part, lengths) for part in real)
+        return Step(micro_batches, order.size, skipped, tokens, padded)
 
     def _load(self, index: int, epoch: int | None) -> Any:
         if epoch is not None:

@@ -42,7 +42,11 @@ class Samples:
         """Any sample, for the filler that replaces a micro-batch whose samples were all skipped."""
         raise NotImplementedError
 
-    # For the overview that is printed before training.
+    # For the overview that is printed before training, and for the report.
+
+    def preview(self, index: int) -> dict[str, str]:
+        """The sample as `text`, or as a `jpeg` in base64."""
+        return {}
 
     def class_counts(self, classes: int) -> np.ndarray | None:
         return None if self.classes is None else np.bincount(self.classes, minlength=classes)
@@ -101,6 +105,9 @@ class Subset(Samples):
 
     def proof(self, index: int) -> str | None:
         return self.whole.proof(int(self.indices[index]))
+
+    def preview(self, index: int) -> dict[str, str]:
+        return self.whole.preview(int(self.indices[index]))
 
     def notes(self) -> list[str]:
         return self.whole.notes()

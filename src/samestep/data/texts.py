@@ -65,6 +65,10 @@ class Texts(Samples):
     def marks(self) -> np.ndarray:
         return self.arrays["marks"]
 
+    def preview(self, index: int) -> dict[str, str]:
+        ends = self.arrays["opening_ends"]
+        return {"text": self.arrays["openings"][ends[index - 1] if index else 0 : ends[index]].tobytes().decode()}
+
     def notes(self) -> list[str]:
         count, name = self.about["truncated"], self.source_name.rpartition("/")[2]
         cut = f" to {self.lengths.max()} tokens (data.max_length)" * bool(count)

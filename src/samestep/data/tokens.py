@@ -31,8 +31,11 @@ FILES = {
     "ends": np.int64,
     "codes": np.int32,
     "marks": np.int64,
+    "openings": np.uint8,  # each row's first words, for the report
+    "opening_ends": np.int64,
 }
 CHUNK_ROWS, CHUNK_CHARACTERS = 2048, 2**21
+OPENING = 240  # characters
 UNUSED_DAYS = 30
 REPORT_EVERY = 10  # seconds
 
@@ -111,13 +114,17 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
         for chunk in _chunks(source.rows()):
             encoded = encode(chunk)
             lengths = [len(tokens) for tokens in encoded.tokens]
-            values = {
+            cells = [row[:-1] for row in chunk] if encoded.labels else chunk
+            openings = [_opening(row) for row in cells]
+            values: dict[str, Any] = {
                 "tokens": chain.from_iterable(encoded.tokens),
                 "types": chain.from_iterable(encoded.types or ()),
                 "lengths": lengths,
                 "ends": end + np.cumsum(lengths),
                 "codes": (labels.setdefault(label, len(labels)) for label in encoded.labels or ()),
-                "marks": (derive(repr(row[:-1] if encoded.labels else row)) for row in chunk),
+                "marks": (derive(repr(row)) for row in cells),
+                "openings": b"".join(openings),
+                "opening_ends": files["openings"].tell() + np.cumsum([len(opening) for opening in openings]),
             }
             for name, kind in FILES.items():
                 files[name].write(content := np.fromiter(values[name], kind).tobytes())
@@ -136,6 +143,10 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
     }
     (folder / "about.json").write_text(json.dumps(about))
     return about
+
+
+def _opening(cells: list[Any]) -> bytes:
+    return "\n".join(text[:OPENING] + "..." * (len(text) > OPENING) for text in map(str, cells)).encode()
 
 
 def _chunks(rows: Iterator[list[Any]]) -> Iterator[list[list[Any]]]:

@@ -9,6 +9,8 @@ from torchmetrics import Metric
 
 from samestep.engine.collectives import Sum, gather
 
+MISTAKES = 21  # kept for the report
+
 
 class Evaluation:
     """One pass over a split."""
@@ -16,11 +18,15 @@ class Evaluation:
     def __init__(self, metrics: Mapping[str, Metric], device: torch.device) -> None:
         self.metrics = {name: metric.to(device) for name, metric in metrics.items()}
         self.sums = torch.zeros(3, dtype=torch.float64, device=device)
+        self.worst = self.sums.new_zeros(0, 4)
         self.updated, self.skipped = False, 0
 
-    def add(self, outcome: Any, samples: int) -> None:
-        for total, value in zip(self.sums, (outcome.loss, outcome.weight, samples), strict=True):
+    def add(self, outcome: Any, samples: torch.Tensor, mistakes: torch.Tensor | None) -> None:
+        for total, value in zip(self.sums, (outcome.loss, outcome.weight, len(samples)), strict=True):
             total += value
+        if mistakes is not None:
+            rows = torch.cat([self.worst, torch.column_stack([mistakes.double(), samples])])
+            self.worst = rows[rows[:, 0].argsort(descending=True, stable=True)[:MISTAKES]]
         for metric in self.metrics.values():
             metric.update(outcome.predictions, outcome.targets)
         self.updated = True
@@ -29,8 +35,11 @@ class Evaluation:
         """Numbers and lists by name, the same on every rank. A metric may give several, as a dict."""
         loss, weight, samples = Sum(self.sums).numbers()
         scores: dict[str, Any] = {"loss": loss / weight if weight else float("nan"), "samples": int(samples)}
-        if skipped := sum(gather(self.skipped)):
-            scores["skipped"] = skipped
+        skipped, worst = zip(*gather((self.skipped, self.worst.tolist())), strict=True)
+        if sum(skipped):
+            scores["skipped"] = sum(skipped)
+        if rows := sorted((row for rows in worst for row in rows), reverse=True)[:MISTAKES]:
+            scores["mistakes"] = [[confidence, *map(int, rest)] for confidence, *rest in rows if confidence > 0]
         for name, metric in self.metrics.items():
             metric.dist_sync_fn = self._gather
             with warnings.catch_warnings(action="ignore"):  # about ranks and classes without samples

@@ -24,7 +24,7 @@ class Totals(NamedTuple):
 
 def accumulate(task: "Task", step: Step) -> Totals:
     """Run this rank's micro-batches. Every rank then holds the summed gradient divided by `step.size`."""
-    trainer, statistics = task.trainer, task.statistics
+    trainer, statistics, clock = task.trainer, task.statistics, task.clock
     start = statistics.read()
     # One vector carries all that the ranks must add up beside the gradient.
     counts = 3 + trainer.world_size
@@ -38,18 +38,22 @@ def accumulate(task: "Task", step: Step) -> Totals:
             statistics.write(start)
         reseed(task.config.seed, "model", trainer.global_step, micro.number, cuda=task.device.type == "cuda")
         with _synchronised(task, last), statistics.frozen(len(micro.samples) == 1):
-            outcome = task.measure(micro.batch)
+            with clock.labelled("forward"):
+                outcome = task.measure(micro.batch)
             if micro.real:
                 weight += outcome.weight
                 real += 1
                 losses[trainer.global_rank] += outcome.loss.detach()
                 moved += statistics.read() - start
+            loss = outcome.loss * (trainer.world_size / step.size if micro.real else 0.0)
             if last:
                 sums = Sum(tally)  # travels during the last backward pass
-            with torch.autocast(task.device.type, enabled=False):
-                task.manual_backward(outcome.loss * (trainer.world_size / step.size if micro.real else 0.0))
+                clock.mark_backward(loss, "compute")
+            with clock.labelled("backward"), torch.autocast(task.device.type, enabled=False):
+                task.manual_backward(loss)
 
     whole_weight, micro_batches, all_skipped, *rank_losses = sums.numbers(counts)
+    clock.mark("waiting" if trainer.world_size > 1 else "compute")
     statistics.write(start + sums.tensor()[counts:] / max(micro_batches, 1))
     if broken := [rank for rank, loss in enumerate(rank_losses) if not math.isfinite(loss)]:
         raise UserError(
@@ -71,8 +75,7 @@ def finish_gradients(task: "Task", factor: float, measure: bool) -> torch.Tensor
     if not (measure or limit or factor != 1):
         return None
     gradients = [parameter.grad for parameter in task.parameters() if parameter.grad is not None]
-    scaler = getattr(task.trainer.precision_plugin, "scaler", None)
-    scale = scaler.scale(torch.ones((), device=task.device)) if scaler else 1.0
+    scale = loss_scale(task)
     norm = total_norm(gradients) * factor / scale if measure or (limit and by_norm) else None
     gradients = [local(gradient) for gradient in gradients]
     if norm is not None and limit and by_norm:
@@ -83,6 +86,11 @@ def finish_gradients(task: "Task", factor: float, measure: bool) -> torch.Tensor
         for gradient in gradients:  # An overflow must stay visible to the loss scaler.
             gradient.copy_(gradient.clamp(-limit * scale, limit * scale).where(gradient.isfinite(), gradient))
     return norm
+
+
+def loss_scale(task: "Task") -> torch.Tensor | float:
+    scaler = getattr(task.trainer.precision_plugin, "scaler", None)
+    return scaler.scale(torch.ones((), device=task.device)) if scaler else 1.0
 
 
 def _synchronised(task: "Task", last: bool) -> contextlib.AbstractContextManager:

@@ -10,6 +10,7 @@ from torchmetrics import Metric
 
 from samestep.data.module import Step
 from samestep.data.samples import Samples
+from samestep.engine.clock import Clock
 from samestep.engine.metrics import Evaluation
 from samestep.engine.norms import RunningStatistics
 from samestep.engine.optimizers import build_optimizer, rate_factor
@@ -58,6 +59,10 @@ class Task(LightningModule):
         """New metrics for one evaluation, by name."""
         return {}
 
+    def mistakes(self, outcome: Outcome) -> torch.Tensor | None:
+        """For the report, a row for each sample: the confidence (0 if it is right), the class said, the true one."""
+        return None
+
     def read_inputs(self, place: str) -> Samples:
         """Unlabelled samples for `predict`, from a path or a URL."""
         raise UserError(f"{type(self).__name__} cannot predict: it defines no read_inputs.")
@@ -73,6 +78,14 @@ class Task(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return build_optimizer(self, self.config.optimizer)
+
+    def on_fit_start(self) -> None:
+        self.clock = Clock(self.device, running=self.config.monitor.enabled)
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if self.trainer.training:
+            self.clock.mark("data")
+        return batch
 
     def on_train_start(self) -> None:
         self.statistics = RunningStatistics(self, self.device)
@@ -90,9 +103,10 @@ class Task(LightningModule):
         rate = self.config.optimizer.lr * rate_factor(self.config.scheduler, done - 1, self.total_steps)
         for group in optimizer.param_groups:
             group["lr"] = rate
-        with torch.autocast(self.device.type, enabled=False):
+        with self.clock.labelled("optimizer"), torch.autocast(self.device.type, enabled=False):
             optimizer.step()
         optimizer.zero_grad()
+        self.clock.mark("optimizer")
         line = {"train/loss": totals.loss / weight, "train/lr": rate, "skipped": totals.skipped}
         return line | {"train/grad_norm": float(norm)} if logged and norm is not None else line
 
@@ -104,7 +118,7 @@ class Task(LightningModule):
         outcome = self.measure(micro.batch)
         self.evaluation.skipped += step.skipped
         if micro.real:
-            self.evaluation.add(outcome, len(micro.samples))
+            self.evaluation.add(outcome, micro.samples, self.mistakes(outcome))
 
     def on_validation_epoch_end(self) -> None:
         split = "test" if self.trainer.testing else "val"

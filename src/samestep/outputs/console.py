@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from samestep.outputs.page import cell
+
 log = logging.getLogger("samestep")
 
 
@@ -33,19 +35,15 @@ def redirect(path: Path, rank: int) -> TextIO:
 
 
 def table(rows: Sequence[Sequence[Any]]) -> str:
-    cells = [[_cell(value) for value in row] for row in rows]
+    cells = [[cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
     return "\n".join([lines[0], "  ".join("-" * width for width in widths), *lines[1:]])
 
 
-def results_table(result: Mapping[str, Any]) -> str:
+def result_rows(result: Mapping[str, Any]) -> list[list[Any]]:
     """A row for each metric, a column for each split."""
     splits = [split for split in ("val", "test") if f"{split}/loss" in result]
     names = dict.fromkeys(key.partition("/")[2] for key in result if key.partition("/")[0] in splits)
     header = ["metric", *splits]
-    return table([header, *([name, *(result.get(f"{split}/{name}") for split in splits)] for name in names)])
-
-
-def _cell(value: Any) -> str:
-    return "" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+    return [header, *([name, *(result.get(f"{split}/{name}") for split in splits)] for name in names)]

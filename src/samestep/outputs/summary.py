@@ -6,6 +6,7 @@ from typing import Any
 
 from samestep.atomic import replacing
 from samestep.outputs.console import table
+from samestep.outputs.report import write_report
 from samestep.settings import Settings
 
 
@@ -25,7 +26,9 @@ def write_summary(path: Path, jobs: list[dict[str, Any]], checkpoint: Settings) 
         writer = csv.DictWriter(file, columns, extrasaction="ignore")
         writer.writeheader()
         writer.writerows(rows)
-    print(f"\n{table([shown, *([row.get(column) for column in shown] for row in rows)])}\n\nwritten to {path}")
+    write_report(path.parent)
+    ranking = table([shown, *([row.get(column) for column in shown] for row in rows)])
+    print(f"\n{ranking}\n\nwritten to {path} and report.html")
     for job in jobs:
         if job["status"] == "failed":
             print(f"\njob {job['job']} failed: {job['error']}\nrerun it with: {job['rerun']}")

@@ -77,6 +77,8 @@ RULES: dict[str, Rule] = {
     "checkpoint.every_n_steps": either(whole(0), NULL),
     "checkpoint.every_n_minutes": either(POSITIVE, one_of(0, None)),
     "checkpoint.mode": one_of("auto", "min", "max"),
+    "monitor.enabled": SWITCH,
+    "monitor.grad_norm_every_n_steps": either(whole(1), NULL),
     "sweep.trials": whole(1),
     "sweep.parallel": whole(1),
     "watchdog.timeout": either(POSITIVE, one_of(0, None)),

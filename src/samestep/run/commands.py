@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from samestep.errors import UserError
+from samestep.outputs.report import write_report
 from samestep.processes import StopRequest
 from samestep.run.checks import check
 from samestep.run.compose import Composed, compose, expand
@@ -53,9 +54,20 @@ def shard(arguments: list[str], stop: StopRequest) -> int:
 def verify(arguments: list[str], stop: StopRequest) -> int:
     from samestep.run import verify
 
-    defaults = {"trainer.precision": "64-true", "trainer.max_steps": 5}
-    unset = [f"{key}={value}" for key, value in defaults.items() if key not in map(key_of, arguments)]
-    return verify.verify(check(compose([*unset, *arguments]), ("data.root", "init_from")), stop)
+    return verify.verify(_brief(arguments, "trainer.precision=64-true", "trainer.max_steps=5"), stop)
+
+
+def scale(arguments: list[str], stop: StopRequest) -> int:
+    from samestep.run import scale
+
+    return scale.scale(_brief(arguments, "trainer.max_steps=22"), stop)
+
+
+def report(arguments: list[str], stop: StopRequest) -> int:
+    if len(arguments) != 1:
+        raise UserError("report takes one directory, of a run or of a sweep.")
+    print(write_report(Path(arguments[0].removeprefix("run_dir=")).expanduser()))
+    return 0
 
 
 def doctor(arguments: list[str], stop: StopRequest) -> int:
@@ -63,6 +75,11 @@ def doctor(arguments: list[str], stop: StopRequest) -> int:
     if config.run_dir:  # The job that it is meant for may be running there.
         config = config.replace({"run_dir": str(Path(config.run_dir, "doctor"))})
     return start("doctor", config, stop)
+
+
+def _brief(arguments: list[str], *defaults: str) -> Settings:
+    unset = [default for default in defaults if key_of(default) not in map(key_of, arguments)]
+    return check(compose([*unset, *arguments]), ("data.root", "init_from"))
 
 
 def _trained(arguments: list[str], source: str) -> Settings:

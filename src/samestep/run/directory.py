@@ -17,6 +17,8 @@ import yaml
 from samestep import __version__, atomic
 from samestep.callbacks.board import Board
 from samestep.errors import UserError
+from samestep.outputs.records import read_json
+from samestep.outputs.report import write_report
 from samestep.run.changes import FIXED, LENGTH, changes
 from samestep.settings import Settings
 
@@ -81,15 +83,13 @@ class RunDirectory:
         (self.path / "result.json").unlink(missing_ok=True)
 
     def result(self) -> dict[str, Any]:
-        try:
-            return json.loads((self.path / "result.json").read_text(encoding="utf-8"))
-        except (OSError, ValueError):
-            return {}
+        return read_json(self.path / "result.json")
 
     def write_result(self, status: str, step: int, ranks: int, values: dict[str, Any]) -> None:
         result = {"format": FORMAT, "status": status, "step": step, "world_size": ranks}
         result |= {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
         atomic.write_text(self.path / "result.json", json.dumps(result, indent=2) + "\n")
+        write_report(self.path)
 
     def write_failure(self, verdict: str, ranks: int) -> None:
         if not self.result():  # A refused rerun leaves the earlier result.

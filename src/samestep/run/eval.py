@@ -7,7 +7,7 @@ from samestep.callbacks.signals import Signals
 from samestep.data.samples import Samples, hold_out
 from samestep.engine.task import Task, numbers
 from samestep.errors import UserError
-from samestep.outputs.console import results_table
+from samestep.outputs.console import result_rows, table
 from samestep.run.datasets import build_data, fingerprint, limited
 from samestep.run.group import in_turn
 from samestep.run.models import restore_task
@@ -34,7 +34,7 @@ def run(job: Job) -> None:
     (trainer.test if split == "test" else trainer.validate)(task, data, verbose=False)
     if job.place.rank == 0:
         job.directory.write_result("finished", saved["global_step"], job.place.size, numbers(task.scores))
-    log.info(f"\n{results_table(numbers(task.scores))}\n\nwritten to {job.directory.path / 'result.json'}")
+    log.info(f"\n{table(result_rows(numbers(task.scores)))}\n\nwritten to {job.directory.path / 'result.json'}")
 
 
 def _unsplit(task: Task, saved: dict) -> Samples:

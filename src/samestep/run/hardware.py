@@ -50,6 +50,10 @@ def cores_per_rank(place: Place) -> int:
     return max(1, cores // place.local_size)
 
 
+def crowded(place: Place, device: torch.device) -> bool:
+    return device.type == "cpu" and place.launcher != "slurm" and place.local_size > cores_per_rank(Place())
+
+
 def threads(place: Place) -> int:
     """It never depends on the worker count: threads decide the order of float additions on a CPU."""
     asked = os.environ.get("OMP_NUM_THREADS", "")

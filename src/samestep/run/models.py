@@ -48,6 +48,8 @@ def attach_model(task: Task, job: Job, pretrained: bool) -> None:
         sharding.shard(task.model, job.device)
         if loose := [name for name, weight in task.named_parameters() if not sharding.is_sharded(weight)]:
             raise UserError(f"strategy=fsdp shards what build_model returns, and {loose[0]} is outside it.")
+    if backend := config.strategy.compile:  # In place, so that checkpoints keep their names.
+        task.model.compile(dynamic=True, backend="inductor" if backend is True else backend)
 
 
 def restore_task(job: Job) -> tuple[Task, dict[str, Any]]:

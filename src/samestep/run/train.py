@@ -7,6 +7,7 @@ import hydra
 
 from samestep.callbacks.checkpoints import Checkpoints
 from samestep.callbacks.journal import Journal
+from samestep.callbacks.monitor import Monitor
 from samestep.callbacks.replicas import Replicas
 from samestep.callbacks.signals import Signals
 from samestep.data.overview import overview
@@ -15,8 +16,8 @@ from samestep.engine import checkpoint
 from samestep.engine.collectives import gather
 from samestep.engine.task import Task, numbers
 from samestep.errors import UserError
-from samestep.outputs.console import results_table
-from samestep.run import datasets, group, models, resume
+from samestep.outputs.console import result_rows, table
+from samestep.run import datasets, group, hardware, models, resume
 from samestep.run.internals import ValidateByStep, place_loop
 from samestep.run.loggers import build_logger
 from samestep.run.rank import Job
@@ -54,10 +55,14 @@ def run(job: Job) -> None:
     pulse = job.watchdog.pulse
     journal = Journal(job.directory.path, pulse)
     checkpoints = Checkpoints(config, job.directory.checkpoints, pulse, fingerprint)
+    monitor = Monitor(
+        job.directory.path, config.monitor.grad_norm_every_n_steps, hardware.crowded(job.place, job.device)
+    )
     callbacks = [
         ValidateByStep(),
         journal,
         *(hydra.utils.instantiate(entry.plain(), _convert_="all") for entry in config.callbacks.values() if entry),
+        *[monitor] * config.monitor.enabled,
         Replicas(config.watchdog.replica_check_every_n_steps),
         checkpoints,  # after all whose state it saves
         Signals(job.stop, checkpoints),
@@ -87,7 +92,9 @@ def run(job: Job) -> None:
         result |= numbers(task.scores)
     if job.place.rank == 0:
         job.directory.write_result("finished", trainer.global_step, ranks, result)
-    log.info(f"\n{results_table(result)}\n")
+    log.info(f"\n{table(result_rows(result))}\n")
+    for sentence in monitor.verdict:
+        log.info(f"speed    {sentence}")
     log.info(f"finished step {trainer.global_step} at {journal.samples_per_second:.1f} samples/s: {config.run_dir}")
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from samestep.callbacks.journal import read_lines
 from samestep.engine.checkpoint import PREVIOUS
 from samestep.errors import UserError
+from samestep.outputs.records import read_lines
 from samestep.processes import StopRequest
 from samestep.run import datasets, hardware
 from samestep.run.launch import start

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, MulticlassConfusionMatrix
@@ -36,6 +37,10 @@ class Classification(Task):
         if self.config.task.auroc:
             metrics["auroc"] = PresentAUROC(count, average=None, validate_args=False)
         return metrics
+
+    def mistakes(self, outcome: Outcome) -> torch.Tensor:
+        confidence, said = outcome.predictions.max(1)
+        return torch.column_stack([confidence * (said != outcome.targets), said, outcome.targets])
 
     def predict(self, batch: Any) -> dict[str, list[Any]]:
         confidence, best = self(batch[0]).double().softmax(1).max(1)

@@ -1,0 +1,182 @@
+"""samestep against its peers, and against itself on one rank. Contenders take turns, a core for each rank.
+
+python benchmarks/compare.py [text] [images] [scaling] [jpeg] [--table reviews.csv]
+
+A ratio is taken within each round, and printed as the median of the rounds with their least and greatest.
+"""
+
+import argparse
+import csv
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+
+import peers
+import torch
+from photos import write_photos
+from torchvision import datasets, transforms
+
+from samestep import cli
+from samestep.data.embedded import docstrings
+from samestep.data.module import Steps
+from samestep.data.tables import Table
+from samestep.outputs.console import table
+from samestep.run.compose import compose
+from samestep.run.models import build_task
+
+SERVER = multiprocessing.get_context("forkserver")  # imports once, for all runs
+SERVER.set_forkserver_preload(
+    ["peers", "samestep.run.train", "transformers.trainer", "transformers.models.bert.modeling_bert"]
+)
+Contenders = dict[str, Callable[[], float]]  # each gives samples a second
+
+
+def samestep(job: peers.Text | peers.Images, *settings: str) -> float:
+    """With its defaults: monitor, watchdog and TensorBoard. The time is the one behind train/samples_per_second."""
+    own = [f"data.root={job.root}", f"data.global_batch_size={job.batch}", "trainer.max_epochs=1", "run_dir=run"]
+    if code := cli.run(
+        ["train", *job.settings(), *own, "trainer.limit_val_batches=0", "trainer.enable_checkpointing=false", *settings]
+    ):
+        sys.exit(code)
+    return 1 / json.loads(Path("run/result.json").read_text())["train/samples_per_second"]
+
+
+def _rank(work: Callable[[], float], environment: dict[str, str], folder: Path) -> None:
+    os.environ.update(environment)
+    folder.mkdir(exist_ok=True)
+    os.chdir(folder)
+    with (folder.parent / "output").open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    Path(f"seconds{environment.get('RANK', 0)}").write_text(str(work()))
+
+
+def launch(work: Callable[[], float], samples: int = 1, ranks: int = 2, copies: int = 1) -> float:
+    """Samples a second, where `work` returns the seconds for `samples`. `copies` are independent jobs at once."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    group |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    places = [group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)] if ranks > 1 else [{}]
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [Path(scratch, str(copy)) for copy in range(copies)]
+        processes = [SERVER.Process(target=_rank, args=(work, place, folder)) for folder in folders for place in places]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+        if any(process.exitcode for process in processes):
+            sys.exit(Path(scratch, "output").read_text())
+        return sum(samples / float((folder / "seconds0").read_text()) for folder in folders)
+
+
+def race(title: str, contenders: Contenders, rounds: int) -> None:
+    """The first contender is compared with each of the others. The order turns round by round."""
+    names, speeds = list(contenders), {name: [] for name in contenders}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            speeds[name].append(contenders[name]())
+
+    def spread(values: list[float], digits: int) -> str:
+        return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+    ratios = {
+        name: [ours / theirs for ours, theirs in zip(speeds[names[0]], speeds[name], strict=True)] for name in names
+    }
+    rows = [[name, spread(speeds[name], 1), spread(ratios[name], 3) if name != names[0] else ""] for name in names]
+    print(f"\n{table([[title, 'samples/s', f'{names[0]} / this'], *rows])}", flush=True)
+
+
+def scaling(job: peers.Text | peers.Images, accumulation: int, steps: int) -> Contenders:
+    """The same steps on both layouts. The first ratio is the speed-up: halved, it is the efficiency."""
+    two, one = (
+        partial(samestep, job, f"trainer.accumulate_grad_batches={accumulation * n}", f"trainer.max_steps={steps}")
+        for n in (1, 2)
+    )
+    return {
+        "two ranks": partial(launch, two),
+        "one rank": partial(launch, one, ranks=1),
+        "two one-rank runs at once": partial(launch, one, ranks=1, copies=2),
+    }
+
+
+def jpeg(root: str, ours: bool) -> float:
+    """Seconds for each image, from its file to a normalised 224 px batch with a random crop and flip."""
+    if ours:
+        task = build_task(compose([f"data.root={root}", "model.name=resnet18"]))
+        steps = Steps(samples := task.read("train"), 0)
+        task.build_model(pretrained=False)
+        task.model, load = (
+            torch.nn.Identity(),
+            lambda batch: task(samples.collate([steps._load(i, 0) for i in batch])[0]),
+        )
+    else:
+        usual = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+        usual.append(transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+        samples = datasets.ImageFolder(f"{root}/train", transforms.Compose(usual))
+        load = lambda batch: torch.utils.data.default_collate([samples[index] for index in batch])  # noqa: E731
+    began = time.perf_counter()
+    for first in range(0, len(samples), 64):
+        load(range(first, first + 64))
+    return (time.perf_counter() - began) / len(samples)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("suites", nargs="*", default=["text", "images", "scaling", "jpeg"])
+    parser.add_argument("--table", help="with text and label columns; 2,048 rows are used (default: embedded texts)")
+    parser.add_argument("--only", default="", help="only the peers with this in their name")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = list(Table(args.table).rows("text", "label")) if args.table else docstrings()
+        rows = list(islice(cycle(rows[:: max(len(rows) // 2048, 1)]), 2048))
+        (texts := Path(scratch, "texts")).mkdir()
+        for split, part in [("train", rows), ("val", rows[:8])]:
+            with (texts / f"{split}.csv").open("w", encoding="utf-8", newline="") as file:
+                csv.writer(file).writerows([("text", "label"), *part])
+        for name, count, size in [("small", 512, (32, 32)), ("photos", 768, (500, 375))]:
+            write_photos(Path(scratch, name, "train"), count, size)
+            write_photos(Path(scratch, name, "val"), 2, size)
+        text, images = peers.Text(str(texts)), peers.Images(f"{scratch}/small")
+        samplings = ("random", "group_by_length", "batch_rebalance")
+        races: dict[str, Contenders] = {
+            "text": {
+                "samestep": partial(launch, partial(samestep, text)),
+                "samestep without its monitor": partial(launch, partial(samestep, text, "monitor.enabled=false")),
+                "hand-written DDP loop": partial(launch, partial(peers.hand_loop, text, False), 2048),
+                "stock Lightning": partial(launch, partial(peers.stock_lightning, text), 2048),
+                **{
+                    f"Trainer, {s}": partial(launch, partial(peers.transformers_trainer, text, s), 2048)
+                    for s in samplings
+                },
+            },
+            "images": {
+                "samestep": partial(launch, partial(samestep, images)),
+                "hand-tuned DDP loop": partial(launch, partial(peers.hand_loop, images, True), 512),
+                "stock Lightning": partial(launch, partial(peers.stock_lightning, images), 512),
+            },
+            "scaling, text": scaling(peers.Text(text.root, batch=256), accumulation=8, steps=6),
+            "scaling, images": scaling(peers.Images(images.root, batch=512), accumulation=8, steps=1),
+            "jpeg": {
+                name: partial(launch, partial(jpeg, f"{scratch}/photos", name == "samestep"), ranks=1)
+                for name in ("samestep", "torchvision")
+            },
+        }
+        for title, contenders in races.items():
+            if title in args.suites or title.partition(",")[0] in args.suites:
+                chosen = {name: run for n, (name, run) in enumerate(contenders.items()) if not n or args.only in name}
+                race(title, chosen, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Where each rank's time goes. Ranks compare notes only when they meet anyway: at a save, and at the end."""
+
+import json
+import logging
+import resource
+import socket
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+
+from samestep import atomic
+from samestep.data.module import Step
+from samestep.engine.collectives import gather
+from samestep.engine.step import loss_scale
+from samestep.outputs.verdict import PARTS, alarms, verdict
+
+log = logging.getLogger(__name__)
+FORMAT = 1
+WARM_UP = 2  # steps of each start that are left out, if more follow
+
+
+class Monitor(Callback):
+    def __init__(self, run_dir: Path, norm_every: int | None, crowded: bool) -> None:
+        """`crowded` says that there are more CPU ranks than cores."""
+        self.path, self.norm_every, self.crowded = run_dir / "monitor.json", norm_every, crowded
+        self.steps = 0
+        self.counts: Counter[str] = Counter()
+        self.norms: list[torch.Tensor] = []
+        self.pieces: dict[int, torch.Tensor] = {}
+        self.hooks: list[Any] = []
+        self.told: set[str] = set()
+        self.verdict: list[str] = []
+
+    def on_train_batch_start(self, trainer: Trainer, task: Any, step: Step, *_: Any) -> None:
+        replicated = trainer.world_size > 1 and task.config.strategy.name != "fsdp"
+        self.passes = len(step.micro_batches)
+        self.sampled = replicated and self.norm_every and (self.steps - WARM_UP) % self.norm_every == 0
+
+    def on_before_backward(self, trainer: Trainer, task: Any, loss: torch.Tensor) -> None:
+        self.passes -= 1
+        if self.sampled and not self.passes:  # These hooks run before DDP's, and so see this rank's own gradient.
+            self.scale = loss_scale(task)
+            trained = [weight for weight in task.parameters() if weight.requires_grad]
+            self.hooks = [weight.register_post_accumulate_grad_hook(self._measure) for weight in trained]
+
+    def _measure(self, weight: Any) -> None:
+        self.pieces[id(weight)] = (weight.grad.coalesce().values() if weight.grad.is_sparse else weight.grad).norm()
+
+    def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, step: Step, *_: Any) -> None:
+        if not outputs:
+            return
+        while self.hooks:
+            self.hooks.pop().remove()
+        if self.pieces:
+            self.norms = [*self.norms[-99:], torch.stack([*self.pieces.values()]).norm() / self.scale]
+            self.pieces = {}
+        self.steps += 1
+        self.counts.update(steps=1, samples=sum(len(micro.samples) for micro in step.micro_batches if micro.real))
+        self.counts.update(tokens=step.tokens, padded=step.padded)
+        task.clock.mark("other")
+        task.clock.settle(wait=self.steps == WARM_UP)
+        if self.steps == WARM_UP and trainer.global_step < task.total_steps:
+            task.clock.seconds.clear()
+            self.counts.clear()
+
+    def on_validation_end(self, trainer: Trainer, task: Any) -> None:
+        task.clock.skip_next = True
+
+    def on_save_checkpoint(self, trainer: Trainer, task: Any, *_: Any) -> None:
+        task.clock.skip_next = True
+        for kind, text in self._compare(trainer, task).items():
+            if kind not in self.told and trainer.global_step < task.total_steps:
+                log.warning(f"speed    {text}")
+                self.told.add(kind)
+
+    def on_train_end(self, trainer: Trainer, task: Any) -> None:
+        self._compare(trainer, task)
+
+    def _compare(self, trainer: Any, task: Any) -> dict[str, str]:
+        if not self.counts["steps"]:
+            return {}
+        task.clock.settle(wait=True)
+        ranks = gather(self._figures(task))
+        found = alarms(ranks, task.config, self.crowded)
+        self.verdict = verdict(ranks, found)
+        if trainer.is_global_zero:
+            run = {"format": FORMAT, "verdict": self.verdict, "alarms": list(found), "ranks": ranks}
+            atomic.write_text(self.path, json.dumps(run | {"steps_per_epoch": len(trainer.datamodule.plan)}, indent=1))
+        return found
+
+    def _figures(self, task: Any) -> dict[str, Any]:
+        counts, seconds = self.counts, sum(task.clock.seconds.values())
+        norms = torch.tensor([norm.item() for norm in self.norms])
+        norms = norms[norms.isfinite()]
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return {
+            "host": socket.gethostname(),
+            "steps": counts["steps"],
+            "seconds": {part: task.clock.seconds[part] / counts["steps"] for part in PARTS},
+            "samples_per_second": counts["samples"] / seconds,
+            "tokens_per_second": counts["tokens"] / seconds or None,
+            "padding": 1 - counts["tokens"] / counts["padded"] if counts["padded"] else None,
+            "work": (counts["padded"] or counts["samples"]) / counts["steps"],
+            "peak_memory": torch.cuda.max_memory_allocated(task.device) if task.clock.cuda else resident,
+            "grad_norm": norms.median().item() if len(norms) else None,
+            "grad_norm_samples": len(norms),
+        }

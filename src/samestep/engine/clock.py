@@ -1,0 +1,51 @@
+"""Dividing a step's time into parts, without making the host wait for a GPU."""
+
+import contextlib
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+class Clock:
+    """On a GPU a mark is an event in its queue, so the parts are those of the GPU's own time."""
+
+    def __init__(self, device: torch.device, running: bool) -> None:
+        self.cuda, self.running, self.skip_next = device.type == "cuda", running, True
+        self.marks: deque[tuple[str | None, Any]] = deque()
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    def mark(self, part: str) -> None:
+        """The time since the last mark belongs to `part`."""
+        if not self.running:
+            return
+        moment: Any = torch.cuda.Event(enable_timing=True) if self.cuda else time.perf_counter()
+        if self.cuda:
+            moment.record()
+        self.marks.append((None if self.skip_next else part, moment))
+        self.skip_next = False
+
+    def mark_backward(self, loss: torch.Tensor, part: str) -> None:
+        """Mark when the gradients of `loss` are computed, which is before DDP waits for their all-reduce."""
+        engine: Any = torch.autograd.Variable._execution_engine
+        loss.register_hook(lambda _: engine.queue_callback(lambda: self.mark(part)))
+
+    def settle(self, wait: bool = False) -> None:
+        """Add up the marks that the device has passed."""
+        if wait and self.cuda:
+            torch.cuda.synchronize()
+        while len(self.marks) > 1 and (not self.cuda or self.marks[1][1].query()):
+            (_, start), (part, end) = self.marks.popleft(), self.marks[0]
+            if part:
+                self.seconds[part] += start.elapsed_time(end) / 1000 if self.cuda else end - start
+
+    @contextlib.contextmanager
+    def labelled(self, name: str) -> Iterator[None]:
+        """A range in PyTorch's profiler and, through NVTX, in Nsight Systems."""
+        with (
+            torch.profiler.record_function(name),
+            torch.cuda.nvtx.range(name) if self.cuda else contextlib.nullcontext(),
+        ):
+            yield
