@@ -3,8 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup train test test-cluster drill bench lint format
-
+.PHONY: setup
 setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
@@ -12,27 +11,37 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+.PHONY: train
 train: $(READY)
 	$(BIN)/python train.py $(ARGS)
 
+.PHONY: test
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
+.PHONY: test-slow
+test-slow: $(READY)  # what users are shown, such as the notebooks
+	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
+
+.PHONY: test-cluster
 test-cluster: $(READY)  # needs root, and the Debian packages that .ci/run installs
 	$(BIN)/pytest -m cluster $(ARGS)
 
+.PHONY: drill
 drill: $(READY)
 	$(BIN)/python benchmarks/fault_drill.py $(ARGS)
 
+.PHONY: bench
 bench: $(READY)
-	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
+.PHONY: lint
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+.PHONY: format
 format: $(READY)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .

@@ -22,11 +22,12 @@ ckpt_path: null # a checkpoint or a run directory to continue, score or predict 
 init_from: null # a checkpoint or a run directory whose weights alone start a new run
 split: val # what `eval` scores: val or test
 input: null # what `predict` or `shard` reads
-output: null # what they write
+output: null # what they, or `export`, write
 
 model:
   name: null
   pretrained: false
+  ema_decay: null # such as 0.999: evaluate, predict and export with a moving average of the weights
 
 data:
   root: null # a path or an fsspec URL. null: the task's embedded data
@@ -40,6 +41,7 @@ data:
   persistent_workers: true
   image_size: 224 # null: the size the weights were trained at
   augment: none # none, basic or strong
+  random_erasing: 0.0 # the share of training images that lose a rectangle
   max_length: 256 # tokens; longer texts are truncated
   text_column: text
   text_pair_column: null # the second sentence of a pair

@@ -11,6 +11,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 WORDS = [f"w{number}" for number in range(40)]
+CHAT = """{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}
+{%- if add_generation_prompt %}<assistant> {% endif %}"""
 
 
 def write_table(path, rows, header=("text", "label")):
@@ -28,6 +30,15 @@ def random_rows(count, seed, labels="abcdef"):
         words = rng.choice(WORDS, rng.integers(1, 40))
         words[rng.random(len(words)) < 0.3] = WORDS[index % len(labels)]
         rows.append((" ".join(words), labels[index % len(labels)]))
+    return rows
+
+
+def random_pairs(count, seed):
+    """Answers of 1 to 100 words, which count on from the prompt's last."""
+    rng, rows = np.random.default_rng(seed), []
+    for index in range(count):
+        prompt, length = rng.integers(0, 40, rng.integers(1, 9)), [1, 100, 2, 7, 30][index % 5]
+        rows.append([" ".join(WORDS[n % 40] for n in part) for part in (prompt, prompt[-1] + 1 + np.arange(length))])
     return rows
 
 
@@ -65,6 +76,33 @@ def bert(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def gpt(tmp_path_factory):
+    """A folder with a very small decoder. Its tokenizer has a chat template."""
+    import tokenizers
+    import transformers
+
+    folder = tmp_path_factory.mktemp("gpt")
+    vocabulary = {word: index for index, word in enumerate(["<end>", "<unk>", "<user>", "<assistant>", *WORDS])}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", chat_template=CHAT)
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=len(vocabulary), n_positions=160, n_embd=16, n_layer=2, n_head=2)
+    config.bos_token_id = config.eos_token_id = 0
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("pairs")
+    for split, count in [("train", 29), ("val", 11)]:
+        write_table(root / f"{split}.csv", random_pairs(count, count), ("prompt", "completion"))
+    return root
+
+
+@pytest.fixture(scope="session")
 def tables(tmp_path_factory):
     root = tmp_path_factory.mktemp("tables")
     write_table(root / "train.csv", random_rows(29, 0))
@@ -85,6 +123,13 @@ def text(bert, tables):
     """A text job with dropout. Its epoch has global batches of 12, 12 and 5."""
     model = ["task=text_classification", f"model.name={bert}", "optimizer.lr=3e-3"]
     return [*model, f"data.root={tables}", "data.global_batch_size=12", "trainer.max_epochs=2"]
+
+
+@pytest.fixture(scope="session")
+def lm(gpt, pairs):
+    """The same for a language model, with very uneven answers."""
+    model = ["task=causal_lm", f"model.name={gpt}", "optimizer.lr=1e-2", "task.max_new_tokens=6"]
+    return [*model, f"data.root={pairs}", "data.global_batch_size=12", "trainer.max_epochs=2"]
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,7 @@ SERVER.set_forkserver_preload(
         ),
         *("samestep.tasks.text_classification", "transformers.models.bert.modeling_bert", "sklearn.datasets"),
         *("transformers.models.auto.modeling_auto", "transformers.models.auto.tokenization_auto", "torch._dynamo"),
+        *("transformers.models.gpt2.modeling_gpt2", "peft"),
     ]
 )
 

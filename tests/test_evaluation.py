@@ -68,7 +68,13 @@ def test_metrics_equal_scikit_learn(trained, ranks, size, tmp_path):
 def oracle(text, path, rows, ranks):
     write_table(path / "train.csv", [("w0", "A"), ("w1", "B")] * 2)
     write_table(path / "val.csv", rows)
-    job = [*text, "task._target_=probes.Oracle", f"data.root={path}", "trainer.max_steps=1", "data.eval_batch_size=2"]
+    job = [
+        *text,
+        "task._target_=odd_tasks.Oracle",
+        f"data.root={path}",
+        "trainer.max_steps=1",
+        "data.eval_batch_size=2",
+    ]
     return train(path / "run", *job, layout=(ranks, 1)).ok().result
 
 

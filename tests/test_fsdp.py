@@ -60,7 +60,7 @@ def test_only_rank_0_builds_the_pretrained_model_and_predict_reads_shards(text, 
     (tmp_path / "data").mkdir()
     for split in ("train", "test"):
         (tmp_path / "data" / f"{split}.csv").symlink_to(tables / "train.csv")
-    job = [*text, f"data.root={tmp_path / 'data'}", "task._target_=probes.Telling", "trainer.precision=bf16-mixed"]
+    job = [*text, f"data.root={tmp_path / 'data'}", "task._target_=odd_tasks.Telling", "trainer.precision=bf16-mixed"]
     run = train(tmp_path / "run", *job, FSDP, layout=(2, 1)).ok()
     assert run.result["test/samples"] == 29
     logs = [(run.path / "logs" / "rank1.log").read_text(), run.output]

@@ -50,6 +50,11 @@ def test_an_unknown_model_gets_a_suggestion():
         image_models.preprocessing(model("resnet_152"), 224)
 
 
+def test_an_unknown_option_is_named():
+    with pytest.raises(UserError, match=r"resnet18 refuses model.options: .*'depth'"):
+        image_models.build(model("resnet18").replace({"options.depth": 3}), 2, 32, pretrained=False)
+
+
 def test_a_hub_model_learns_the_embedded_texts(tmp_path):
     job = ["task=text_classification", "model.name=google/bert_uncased_L-2_H-128_A-2", "optimizer.lr=1e-3"]
     result = train(tmp_path, *job, "data.max_length=48", layout=(2, 1)).ok().result

@@ -7,7 +7,8 @@ from probes import probe
 from samestep.processes import INTERRUPTED
 from samestep.run.compose import CONF
 
-SMALL = {"image_classification": "image", "text_classification": "text"}  # fixtures, for tasks with large defaults
+# Fixtures, for tasks with large defaults.
+SMALL = {"image_classification": "image", "text_classification": "text", "causal_lm": "lm"}
 
 
 @pytest.fixture(scope="module", params=sorted(path.stem for path in (CONF / "task").glob("*.yaml")))
@@ -46,3 +47,9 @@ def test_exact_resume_on_other_layouts(job, reference, tmp_path):
     assert train(tmp_path, *job, probe("Fault", action="SIGTERM", step=0), layout=(2, 2)).code == INTERRUPTED
     assert train(tmp_path, *job, probe("Fault", action="SIGTERM", step=2), layout=(4, 1)).code == INTERRUPTED
     assert_same_run(train(tmp_path, *job, layout=(1, 4)).ok(), reference, 1e-9)
+
+
+def test_a_rank_that_fails_is_named(job, tmp_path):
+    run = train(tmp_path, *job, probe("Fault", action="raise", step=1, rank=1), layout=(2, 1))
+    assert run.code == 1 and run.result["status"] == "failed"
+    assert run.last_line.startswith("error: rank 1 on") and run.last_line.endswith("ValueError: planted")

@@ -66,13 +66,13 @@ def test_pretrained_weights_compute_as_resumed_ones_do(text, tmp_path):
 
 
 def test_a_resume_loads_no_skipped_sample(text, tmp_path):
-    job = [*text, "task._target_=probes.Counting", "trainer.max_epochs=1", "checkpoint.every_n_steps=1"]
+    job = [*text, "task._target_=odd_tasks.Counting", "trainer.max_epochs=1", "checkpoint.every_n_steps=1"]
     train(tmp_path, *job, kill(2))
     assert train(tmp_path, *job).ok().output.count("loaded for training") == 5
 
 
 def test_best_last_and_early_stopping_survive_a_resume(text, tmp_path):
-    job = [*text, "task._target_=probes.Worsening", "checkpoint.monitor=val/loss", "trainer.max_epochs=9"]
+    job = [*text, "task._target_=odd_tasks.Worsening", "checkpoint.monitor=val/loss", "trainer.max_epochs=9"]
     job += ["callbacks=early_stopping", "callbacks.early_stopping.patience=3"]
     train(tmp_path, *job, kill(10))
     run = train(tmp_path, *job).ok()

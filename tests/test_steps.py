@@ -53,7 +53,7 @@ def assert_equals_plain_loop(run, model, mean_loss, make_optimizer, clip=lambda 
 def test_text_equals_a_plain_loop(text, bert, tables, layout, per_token, clip, tmp_path):
     """2 x 3 is more micro-batches than the last batch has samples."""
     options = [f"trainer.gradient_clip_algorithm={clip}", "trainer.gradient_clip_val=0.01"] if clip else []
-    options += ["task._target_=probes.PerToken"] * per_token
+    options += ["task._target_=odd_tasks.PerToken"] * per_token
     run = train(tmp_path, *text, *EXACT, *NO_DROPOUT, *options, layout=layout).ok()
     assert [len(batch) for batch in global_batches(run)] == [12, 12, 5] * 2
     rows = list(csv.DictReader((tables / "train.csv").read_text().splitlines()))

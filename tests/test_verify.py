@@ -32,5 +32,5 @@ def test_a_sound_task_passes(run_verify):
     ],
 )
 def test_a_faulty_task_is_caught(run_verify, task, finding):
-    code, lines = run_verify(f"task._target_=probes.{task}")
+    code, lines = run_verify(f"task._target_=odd_tasks.{task}")
     assert code == 1 and finding in next(line for line in lines if line.startswith("FAILED"))

@@ -1,7 +1,8 @@
 # @package _global_
-# A text classifier on your own table: python train.py experiment=finetune_text data.root=reviews
+# A text classifier on your own table. docs/texts.md has a measured result.
 defaults:
   - override /task: text_classification
 
 trainer:
+  max_epochs: 2
   gradient_clip_val: 1.0

@@ -5,12 +5,16 @@ defaults:
 task:
   _target_: samestep.tasks.image_classification.ImageClassification
   label_smoothing: 0.0
+  class_weights: false # true: every class weighs the same in the training loss
+  mixup: 0.0 # alpha. With cutmix too, each micro-batch draws one of them
+  cutmix: 0.0
   auroc: true # keeps every validation score: samples x classes x 8 bytes
 
 # ${if:${data.root},A,B} is A on your own data, and B on the embedded digits.
 model:
   name: resnet152 # a torchvision classifier, or timm/<name>
   pretrained: ${if:${data.root},true,false}
+  freeze_backbone: false # train only the head
   options: {} # passed to the model's constructor
 
 data:

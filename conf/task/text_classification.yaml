@@ -6,12 +6,15 @@ defaults:
 task:
   _target_: samestep.tasks.text_classification.TextClassification
   label_smoothing: 0.0
+  class_weights: false # true: every class weighs the same in the training loss
   auroc: true # keeps every validation score: samples x classes x 8 bytes
 
 model:
   name: distilbert/distilbert-base-uncased # a Hugging Face id or folder
   pretrained: true
   options: {} # replaces fields of the model's Hugging Face config
+  lora: false # train small adapters and the head, and nothing else
+  lora_options: {r: 16, lora_alpha: 32, lora_dropout: 0.05, target_modules: all-linear} # peft's LoraConfig
 
 data:
   num_workers: 0 # padding token ids is quicker than handing them between processes

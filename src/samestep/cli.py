@@ -14,6 +14,7 @@ COMMANDS = {
   samestep train                                      ResNet152 on the embedded digits
   samestep train data.root=photos trainer.devices=4   your class folders, on four ranks
   samestep train task=text_classification data.root=reviews
+  samestep train task=causal_lm data.root=chats model.lora=true
   samestep train -m optimizer.lr=1e-3,3e-4            a sweep; or sweep=optuna
   samestep train cluster=slurm trainer.num_nodes=4 trainer.devices=4
   samestep train --cfg job                            print every key
@@ -26,7 +27,14 @@ A run_dir that holds a checkpoint is resumed. init_from=PATH starts a new run fr
 ckpt_path is a checkpoint file, or a run directory, which stands for its best checkpoint.""",
     "predict": """Write id, prediction and confidence for each input, in input order.
 
-  samestep predict ckpt_path=PATH input=IMAGES_OR_TABLE output=FILE.csv [trainer.devices=N]""",
+  samestep predict ckpt_path=PATH input=IMAGES_OR_TABLE output=FILE.csv [trainer.devices=N]
+
+A language model's prediction is its greedy completion, of up to task.max_new_tokens tokens.""",
+    "export": """Write a model that works without samestep, and check it against the checkpoint.
+
+  samestep export ckpt_path=PATH output=DIR
+
+A text model becomes a Hugging Face folder, with LoRA merged. An image model becomes safetensors and ONNX.""",
     "shard": """Pack images into WebDataset tar shards with an index, or index shards that exist.
 
   samestep shard input=FOLDERS output=DIR [shard.size=1GB] [shard.workers=N]

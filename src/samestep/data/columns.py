@@ -9,6 +9,10 @@ Column = str | tuple[str, ...]  # a name, or several of which the first that is 
 Rows = Iterator[tuple[str, list[Any]]]  # where each row is, and its wanted cells
 
 
+class MissingColumn(UserError):
+    found = ""  # the headings, in words
+
+
 def positions(column: Column, found: Sequence[str]) -> list[int]:
     """An exact match comes before one that differs in case or spacing."""
     for name in [column] if isinstance(column, str) else column:
@@ -25,10 +29,12 @@ def find_columns(columns: Sequence[Column], found: Sequence[str], source: object
             raise UserError(f"{source} has {len(matches)} columns named {found[matches[0]]!r}. Rename all but one.")
         if not matches:
             headings = ", ".join(repr(heading[:40]) for heading in found[:30])
-            raise UserError(
+            error = MissingColumn(
                 f"{source} has no column {first_name(column)!r}. It has: {headings}. "
                 "Add a header row, or choose with data.text_column, data.image_column and data.label_column."
             )
+            error.found = headings
+            raise error
     return [matches[0] for matches in places]
 
 

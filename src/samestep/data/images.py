@@ -30,7 +30,8 @@ class Images(Samples):
 
     def __init__(self, preprocessing: Preprocessing, data: Settings) -> None:
         """`data` is the config's section of that name."""
-        self.preprocessing, self.augment, self.skip = preprocessing, data.augment, data.skip_bad_images
+        self.preprocessing, self.skip = preprocessing, data.skip_bad_images
+        self.augmentation = data.augment, data.random_erasing
         self.cache = Cache(data.cache_dir, data.cache_limit) if data.cache_dir else None
 
     def content(self, index: int) -> bytes:
@@ -50,7 +51,8 @@ class Images(Samples):
     def load(self, index: int, augment: bool) -> tuple[np.ndarray, int] | None:
         try:
             with self.open(index) as image:
-                return prepare(image, self.preprocessing, self.augment if augment else "none"), self.class_of(index)
+                pixels = prepare(image, self.preprocessing, *(self.augmentation if augment else ("none", 0.0)))
+                return pixels, self.class_of(index)
         except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError, storage.Unreadable) as error:
             reason = "it is empty, or no image" if isinstance(error, UnidentifiedImageError) else str(error).rstrip(".")
             problem = f"cannot read the image {self.place(index)}: {reason}."

@@ -49,7 +49,7 @@ class Table:
         elif "json" in self.suffix:
             source = self._jsonl(columns)
         else:
-            source = read_delimited(self.place, self._lines, columns, self.dialect["separator"], self.dialect["quoted"])
+            source = read_delimited(self.place, self.lines, columns, self.dialect["separator"], self.dialect["quoted"])
         place = None
         for place, cells in source:
             yield [
@@ -75,7 +75,7 @@ class Table:
     def _open(self) -> Any:
         return storage.patiently(self.place, lambda: storage.open_file(self.place))
 
-    def _lines(self) -> Iterator[str]:
+    def lines(self) -> Iterator[str]:
         number, encoding = 0, self.encoding
         errors = "strict" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
         try:
@@ -93,7 +93,7 @@ class Table:
 
     def _jsonl(self, columns: Sequence[Column]) -> Rows:
         keys, wanted = None, []
-        for number, line in enumerate(self._lines(), 1):
+        for number, line in enumerate(self.lines(), 1):
             if not line.strip():
                 continue
             try:

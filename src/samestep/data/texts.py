@@ -28,12 +28,17 @@ class Texts(Samples):
     lengths: np.ndarray
 
     def __init__(
-        self, source: Source, encode: Callable[[list[list[Any]]], Encoded], tokenizer: Any, cache_dir: str | None
+        self,
+        source: Source,
+        encode: Callable[[list[list[Any]]], Encoded],
+        tokenizer: Any,
+        cache_dir: str | None,
+        pad_left: bool,
     ) -> None:
         self.source_name = source.name
         self.arrays, self.about = cached_tokens(source, encode, cache_dir)
         self.lengths = self.arrays["lengths"]
-        self.padding, self.pad_left = tokenizer.pad_token_id, tokenizer.padding_side == "left"
+        self.padding, self.pad_left = tokenizer.pad_token_id, pad_left
 
     def number_labels(self, classes_of: Callable[[list[str], object], np.ndarray]) -> None:
         self.classes = classes_of(self.about["labels"], self.source_name)[self.arrays["codes"]]

@@ -115,6 +115,8 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
             encoded = encode(chunk)
             lengths = [len(tokens) for tokens in encoded.tokens]
             cells = [row[:-1] for row in chunk] if encoded.labels else chunk
+            if len(lengths) != len(chunk):  # Rows were cut into pieces, which only their tokens tell apart.
+                cells = [[tokens] for tokens in encoded.tokens]
             openings = [_opening(row) for row in cells]
             values: dict[str, Any] = {
                 "tokens": chain.from_iterable(encoded.tokens),
@@ -133,6 +135,8 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
             if time.monotonic() - reported > REPORT_EVERY:
                 log.info(f"tokens   {rows:,} rows of {source.name} done")
                 reported = time.monotonic()
+    if not end:
+        raise UserError(f"{source.name} holds no text.")
     about = {
         "format": FORMAT,
         "labels": list(labels),

@@ -19,7 +19,7 @@ class Preprocessing(NamedTuple):
     std: list[float]
 
 
-def prepare(image: Image.Image, how: Preprocessing, augment: str) -> np.ndarray:
+def prepare(image: Image.Image, how: Preprocessing, augment: str, erasing: float = 0.0) -> np.ndarray:
     """Height x width x 3 bytes. The crop is chosen first, so that a JPEG is decoded no larger than needed."""
     turn = image.getexif().get(ExifTags.Base.Orientation, 1)
     width, height = image.size[::-1] if turn in (5, 6, 7, 8) else image.size
@@ -42,6 +42,11 @@ def prepare(image: Image.Image, how: Preprocessing, augment: str) -> np.ndarray:
         from torchvision.transforms import InterpolationMode, TrivialAugmentWide
 
         image = TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR)(image)
+    if erasing:
+        from torchvision.transforms import RandomErasing
+
+        eraser = RandomErasing(erasing, value=[round(255 * mean) for mean in how.mean])  # 0 once normalised
+        return eraser(torch.from_numpy(np.array(image)).permute(2, 0, 1)).permute(1, 2, 0).numpy()
     return np.asarray(image)
 
 

@@ -41,9 +41,11 @@ def build_optimizer(model: nn.Module, config: Settings) -> torch.optim.Optimizer
     return optimizer
 
 
-def rate_factor(scheduler: Settings, step: int, total: int) -> float:
+def rate_factor(scheduler: Settings, step: int, total: int, per_epoch: int) -> float:
     """The share of the full learning rate for the step that follows `step` finished ones."""
     warmup = int(scheduler.warmup if scheduler.warmup >= 1 else scheduler.warmup * total)
     if step < warmup:
         return (step + 1) / warmup
+    if scheduler.name == "step":
+        return scheduler.factor ** (step // per_epoch // scheduler.every_n_epochs)
     return DECAYS[scheduler.name]((step - warmup) / max(total - warmup, 1))

@@ -1,6 +1,8 @@
 """The base of every task. A task builds a model and measures batches; it knows nothing of ranks."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from torchmetrics import Metric
 
 from samestep.data.module import Step
 from samestep.data.samples import Samples
+from samestep.engine.averaging import Average
 from samestep.engine.clock import Clock
 from samestep.engine.metrics import Evaluation
 from samestep.engine.norms import RunningStatistics
@@ -28,6 +31,13 @@ class Outcome(NamedTuple):
     targets: Any = None
 
 
+class Outputs(NamedTuple):
+    """For some inputs, the model's outputs and those of each file that was exported."""
+
+    expected: torch.Tensor
+    found: dict[str, torch.Tensor]
+
+
 class Task(LightningModule):
     model: nn.Module
 
@@ -39,7 +49,8 @@ class Task(LightningModule):
         super().__init__()
         self.config, self.card = config, card or {}
         self.automatic_optimization = False
-        self.total_steps = 0  # set by the runner
+        self.total_steps = self.steps_per_epoch = 0  # set by the runner, as is the average
+        self.average: Average | None = None
         self.scores: dict[str, Any] = {}  # of the latest evaluation
 
     # What a task writes.
@@ -71,6 +82,13 @@ class Task(LightningModule):
         """The columns of the predictions file, with one value for each sample."""
         raise NotImplementedError
 
+    def batch_of(self, items: Sequence[Any]) -> Any:
+        """A batch for `predict`, from inputs that a Python program holds."""
+        raise UserError(f"{type(self).__name__} cannot predict from Python: it defines no batch_of.")
+
+    def export(self, folder: Path) -> Outputs:
+        raise UserError(f"{type(self).__name__} cannot be exported: it defines no export.")
+
     # What Lightning calls.
 
     def configure_model(self) -> None:
@@ -100,12 +118,16 @@ class Task(LightningModule):
         norm = finish_gradients(self, step.size / weight, measure=logged)
 
         optimizer: Any = self.optimizers()
-        rate = self.config.optimizer.lr * rate_factor(self.config.scheduler, done - 1, self.total_steps)
+        rate = self.config.optimizer.lr * rate_factor(
+            self.config.scheduler, done - 1, self.total_steps, self.steps_per_epoch
+        )
         for group in optimizer.param_groups:
             group["lr"] = rate
         with self.clock.labelled("optimizer"), torch.autocast(self.device.type, enabled=False):
             optimizer.step()
         optimizer.zero_grad()
+        if self.average:
+            self.average.update(self.model, done)
         self.clock.mark("optimizer")
         line = {"train/loss": totals.loss / weight, "train/lr": rate, "skipped": totals.skipped}
         return line | {"train/grad_norm": float(norm)} if logged and norm is not None else line
@@ -115,7 +137,8 @@ class Task(LightningModule):
 
     def validation_step(self, step: Step) -> None:
         (micro,) = step.micro_batches
-        outcome = self.measure(micro.batch)
+        with self._averaged():
+            outcome = self.measure(micro.batch)
         self.evaluation.skipped += step.skipped
         if micro.real:
             self.evaluation.add(outcome, micro.samples, self.mistakes(outcome))
@@ -137,8 +160,12 @@ class Task(LightningModule):
 
     def predict_step(self, step: Step) -> dict[str, list[Any]]:
         (micro,) = step.micro_batches
-        columns = self.predict(micro.batch)
+        with self._averaged():
+            columns = self.predict(micro.batch)
         return {"id": micro.samples.tolist(), **columns} if micro.real else {}
+
+    def _averaged(self) -> contextlib.AbstractContextManager:
+        return self.average.applied(self.model) if self.average else contextlib.nullcontext()
 
 
 def numbers(scores: Mapping[str, Any]) -> dict[str, float]:

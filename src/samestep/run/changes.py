@@ -13,7 +13,7 @@ FIXED = (
     "trainer.limit_train_batches",
 )
 FREE = (
-    "task.auroc",
+    *("task.auroc", "task.max_new_tokens"),
     "data.root",  # The data may move; its fingerprint is compared.
     "data.micro_batch_size",
     "data.eval_batch_size",
@@ -31,5 +31,5 @@ def changes(old: Settings, new: Settings, keys: tuple[str, ...] = FIXED) -> list
         f"{key} was {before.get(key)} and is now {after.get(key)}"
         for key in before | after
         if key.startswith(keys) and key not in FREE and before.get(key) != after.get(key)
-        if key in before or key.startswith(("model.options.", *LENGTH))
+        if key in before or key.startswith(("model.options.", "model.lora_options.", *LENGTH))
     ]

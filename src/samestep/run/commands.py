@@ -42,6 +42,15 @@ def predict(arguments: list[str], stop: StopRequest) -> int:
     return start("predict", config, stop)
 
 
+def export(arguments: list[str], stop: StopRequest) -> int:
+    from samestep.run import export
+
+    config = _trained(arguments, "ckpt_path")
+    if not config.output:
+        raise UserError("export needs output=<a new folder>.")
+    return export.export(config)
+
+
 def shard(arguments: list[str], stop: StopRequest) -> int:
     from samestep.run import shard
 

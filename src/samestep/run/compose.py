@@ -11,7 +11,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from samestep.errors import UserError, did_you_mean
 from samestep.run import overrides
@@ -71,6 +71,9 @@ def compose(arguments: list[str]) -> Settings:
 
 def _explain(error: Exception, arguments: list[str]) -> str:
     message = str(error).strip()
+    if isinstance(error, MissingMandatoryValue) or "MissingMandatoryValue" in message:
+        key = re.search(r"mandatory value: (\S+)", message)
+        return f"this experiment needs {key[1] if key else 'another key'}=... on the command line."
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         return f"there is no {group}={name}. Choose from: {', '.join(error.options)}."

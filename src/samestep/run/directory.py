@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ LIBRARIES = (
     "torchmetrics",
     "torchvision",
     "transformers",
+    "peft",
     "hydra-core",
     "numpy",
     "pillow",
@@ -107,7 +109,7 @@ class RunDirectory:
 
 
 def versions() -> dict[str, str]:
-    return {name: metadata.version(name) for name in LIBRARIES}
+    return {name: found.version for name in LIBRARIES for found in islice(metadata.distributions(name=name), 1)}
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -45,7 +45,7 @@ def run(job: Job) -> None:
         data = data._replace(status="FAILED", fix="Ranks read different data. Copy it again, or share one folder.")
     findings.append(data)
     if all(other.status == "ok" for other in everyone):
-        models.attach_model(task, job, pretrained=job.config.model.pretrained)
+        models.attach_model(task, job.config.model.pretrained, job)
         findings += _step(job, task, splits)
     _show(job, gather((socket.gethostname(), findings)))
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def run(job: Job) -> None:
     config, split = job.config, job.config.split
-    task, saved = restore_task(job)
+    task, saved = restore_task(config, job)
     with in_turn(job.place):
         samples = limited(task.read(split) or _unsplit(task, saved["samestep"]), config, split)
     data = build_data(job, task, {split: samples})

@@ -9,6 +9,7 @@ import torch
 
 from samestep.data.seeds import reseed
 from samestep.engine import checkpoint, sharding
+from samestep.engine.averaging import Average
 from samestep.engine.blocks import recompute_activations
 from samestep.engine.task import Task
 from samestep.errors import UserError
@@ -25,10 +26,11 @@ def build_task(config: Settings, card: dict[str, Any] | None = None) -> Task:
     return kind(config, card)
 
 
-def attach_model(task: Task, job: Job, pretrained: bool) -> None:
-    config = task.config
+def attach_model(task: Task, pretrained: bool, job: Job | None = None) -> None:
+    """Without a job, the model is for this process alone."""
+    config, rank, device = task.config, job.place.rank if job else 0, job.device if job else torch.device("cpu")
     sharded = config.strategy.name == "fsdp"
-    hollow = sharded and job.place.rank > 0  # Its slices come from rank 0.
+    hollow = sharded and rank > 0  # Its slices come from rank 0.
     reseed(config.seed, "weights")
     with sharding.without_weights() if hollow else contextlib.nullcontext():
         task.model = task.build_model(pretrained and not hollow)
@@ -39,24 +41,30 @@ def attach_model(task: Task, job: Job, pretrained: bool) -> None:
     if config.trainer.precision == "64-true":
         task.double()  # Lightning converts only after a checkpoint is loaded, and so would round it.
     if config.trainer.sync_batchnorm:
-        if job.device.type != "cuda":
+        if device.type != "cuda":
             raise UserError("trainer.sync_batchnorm needs GPUs. Leave it false on a CPU.")
         task.model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(task.model)
     if config.strategy.activation_checkpointing and not recompute_activations(task.model):
         raise UserError("strategy.activation_checkpointing found no blocks in an nn.Sequential or nn.ModuleList.")
     if sharded:
-        sharding.shard(task.model, job.device)
+        sharding.shard(task.model, device)
         if loose := [name for name, weight in task.named_parameters() if not sharding.is_sharded(weight)]:
             raise UserError(f"strategy=fsdp shards what build_model returns, and {loose[0]} is outside it.")
     if backend := config.strategy.compile:  # In place, so that checkpoints keep their names.
         task.model.compile(dynamic=True, backend="inductor" if backend is True else backend)
 
 
-def restore_task(job: Job) -> tuple[Task, dict[str, Any]]:
+def attach_average(task: Task) -> None:
+    if decay := task.config.model.ema_decay:
+        task.average = Average(task.model, decay)
+
+
+def restore_task(config: Settings, job: Job | None = None) -> tuple[Task, dict[str, Any]]:
     """The trained task of `ckpt_path`, and that checkpoint."""
-    path = Path(job.config.ckpt_path)
+    path = Path(config.ckpt_path)
     saved = checkpoint.load(path)
-    task = build_task(job.config, saved["samestep"]["card"])
-    attach_model(task, job, pretrained=False)
+    task = build_task(config, saved["samestep"]["card"])
+    attach_model(task, False, job)
+    attach_average(task)
     checkpoint.read_weights(path, task)
     return task, saved

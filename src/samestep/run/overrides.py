@@ -23,9 +23,16 @@ NAMES = (
     "data.text_pair_column",
     "data.image_column",
     "data.label_column",
+    *("data.messages_column", "data.prompt_column", "data.completion_column"),
     "data.separator",
 )
-OPEN = ("trainer.", "model.options.", "cluster.", "sweep.space.")  # take keys that conf/ does not list
+OPEN = (
+    "trainer.",
+    "model.options.",
+    "model.lora_options.",
+    "cluster.",
+    "sweep.space.",
+)  # take keys that conf/ does not list
 ADVICE = {
     "hydra/launcher": "Hydra's launchers would run a job as one process. For SLURM, use cluster=slurm.",
     "hydra/sweeper": "Hydra's sweepers are not supported. For a search, use sweep=optuna.",

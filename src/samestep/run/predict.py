@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def run(job: Job) -> None:
     config = job.config
-    task, saved = restore_task(job)
+    task, saved = restore_task(config, job)
     with in_turn(job.place):
         inputs = task.read_inputs(config.input)
     for note in inputs.notes():

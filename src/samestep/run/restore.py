@@ -1,5 +1,6 @@
 """The settings and the task of a checkpoint, for the commands that use a trained model."""
 
+from os import PathLike
 from pathlib import Path
 
 from samestep.engine import checkpoint
@@ -32,3 +33,10 @@ def restored_config(arguments: list[str]) -> Settings:
             raise UserError(f"{key} is {saved.get(key)} in {path}, and cannot change. Leave it out.")
         kept.pop(key, None)
     return asked.replace(kept | {"ckpt_path": str(path)})
+
+
+def saved_config(place: str | PathLike[str]) -> Settings:
+    """For a program that loads a model. It may have a Hydra of its own running, so none is started."""
+    path = checkpoint.locate(Path(place).expanduser(), checkpoint.BEST)
+    plain = {"strategy.compile": False, "strategy.activation_checkpointing": False, "trainer.sync_batchnorm": False}
+    return Settings(checkpoint.load(path)["samestep"]["config"]).replace(plain | {"ckpt_path": str(path)})

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from samestep import atomic
 from samestep.engine import checkpoint
+from samestep.engine.averaging import average_name
 from samestep.engine.checkpoint import BEST, LAST, PREVIOUS
 from samestep.engine.collectives import gather
 from samestep.engine.task import Task
@@ -83,6 +84,8 @@ def load_weights(task: Task, source: str) -> None:
     fitting = {name: own[name] for name in own if name in saved and saved[name].shape == own[name].shape}
     if len(own) - len(fitting) > max(2, len(own) // 10):
         raise UserError(f"only {len(fitting)} of {len(own)} tensors fit init_from={path}. Use its task and model.name.")
-    checkpoint.read_into(path, {"state_dict": fitting})
+    averaged = {name: f"average.{average_name(name.removeprefix('model.'))}" for name in fitting}
+    sources = {averaged[name] if averaged[name] in saved else name: tensor for name, tensor in fitting.items()}
+    checkpoint.read_into(path, {"state_dict": sources})
     fresh = f", but for {', '.join(name for name in own if name not in fitting)}" if len(fitting) < len(own) else ""
     log.info(f"weights  from {path}{fresh}")

@@ -41,14 +41,15 @@ def run(job: Job) -> None:
         if theirs != fingerprint:
             raise UserError(f"rank {rank} reads other data at {config.data.root}: {theirs}, not {fingerprint}.")
     start.check_data(fingerprint)
-    models.attach_model(task, job, pretrained=config.model.pretrained and not (start.path or config.init_from))
+    models.attach_model(task, config.model.pretrained and not (start.path or config.init_from), job)
     if config.init_from and not start.path:
         resume.load_weights(task, config.init_from)
+    models.attach_average(task)
     data = datasets.build_data(job, task, splits)
     data.timeline = timeline = replace(
         data.timeline, total=start.step if start.stopped else max(data.timeline.total, start.step)
     )
-    task.total_steps = timeline.total
+    task.total_steps, task.steps_per_epoch = timeline.total, timeline.steps_per_epoch
     validates = bool(config.trainer.limit_val_batches)
     data.validation_owed = validates and start.validated < start.step and timeline.validates_after(start.step)
 
@@ -104,11 +105,13 @@ def _introduce(
     config = job.config
     classes = f", {len(task.card['labels'])} classes" if "labels" in task.card else ""
     parameters = sum(parameter.numel() for parameter in task.parameters()) / 1e6
+    trained = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad) / 1e6
+    size = f"{parameters:.1f}M parameters" + f", {trained:.2f}M of them trained" * (trained < parameters)
     origin = "pretrained" if config.model.pretrained else "from scratch"
     log.info(f"data     {config.data.root or 'embedded'}: {datasets.describe_splits(splits)}{classes}")
     for remark in remarks:
         log.info(remark)
-    log.info(f"model    {config.model.name or type(task).__name__}, {origin}, {parameters:.1f}M parameters")
+    log.info(f"model    {config.model.name or type(task).__name__}, {origin}, {size}")
     log.info(f"devices  {describe_ranks(job)}")
     log.info(f"steps    {task.total_steps:,} of {batch}, {config.optimizer.name} at {config.optimizer.lr:g}")
     log.info(f"run      {config.run_dir}" + (f", resumed at step {start.step} from {start.path}" if start.path else ""))

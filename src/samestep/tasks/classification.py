@@ -16,17 +16,27 @@ from samestep.engine.task import Outcome, Task
 class Classification(Task):
     """A batch is (inputs, classes), and `forward` turns inputs into logits."""
 
+    class_weights: torch.Tensor | None = None  # for the training loss
+
     def classes_of(self, labels: list[str], source: object) -> np.ndarray:
         """Each label's index. The first split to be read, which is the training split, fixes the names."""
         if "labels" not in self.card:
             self.card["labels"] = label_names(labels, source)
         return label_indices(labels, self.card["labels"], source)
 
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.config.task.class_weights:
+            samples = self.trainer.datamodule.splits["train"]  # type: ignore[attr-defined]
+            counts = torch.from_numpy(samples.class_counts(len(self.card["labels"]))).to(self.device, self.dtype)
+            self.class_weights = counts.sum() / (len(counts) * counts.clamp(min=1))
+
     def measure(self, batch: Any) -> Outcome:
+        """In training, `classes` may also hold each sample's share of every class."""
         inputs, classes = batch
         logits = self(inputs)
-        smoothing = self.config.task.label_smoothing if self.training else 0.0
-        loss = F.cross_entropy(logits, classes, reduction="sum", label_smoothing=smoothing)
+        smoothing, weights = (self.config.task.label_smoothing, self.class_weights) if self.training else (0.0, None)
+        loss = F.cross_entropy(logits, classes, weights, reduction="sum", label_smoothing=smoothing)
         return Outcome(loss, len(classes), logits.detach().double().softmax(1), classes)
 
     def metrics(self) -> dict[str, Metric]:

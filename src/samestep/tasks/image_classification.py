@@ -1,7 +1,14 @@
 """Image classification with a torchvision or timm model."""
 
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 import torch
+from PIL import Image
 from torch import nn
+from torchvision.transforms import v2
 
 from samestep.data.embedded import DIGITS, Digits
 from samestep.data.image_sources import Sharded, find_images, is_table, list_inputs
@@ -9,9 +16,11 @@ from samestep.data.images import ImageFiles
 from samestep.data.samples import Samples
 from samestep.data.shard_index import read_index
 from samestep.data.shards import ImageShards
-from samestep.data.transforms import Preprocessing
+from samestep.data.transforms import Preprocessing, prepare
+from samestep.engine.task import Outcome, Outputs
 from samestep.tasks import image_models
 from samestep.tasks.classification import Classification
+from samestep.tasks.image_export import export_model
 
 
 class ImageClassification(Classification):
@@ -38,14 +47,39 @@ class ImageClassification(Classification):
             return ImageShards(place, index, [0] * len(index["counts"]), self.preprocessing, data)
         return ImageFiles(list_inputs(place, data), None, self.preprocessing, data, by_row=is_table(place))
 
+    def batch_of(self, items: Sequence[Any]) -> Any:
+        images = (item if isinstance(item, Image.Image) else Image.open(item) for item in items)
+        return torch.from_numpy(np.stack([prepare(image, self.preprocessing, "none") for image in images])), None
+
     def build_model(self, pretrained: bool) -> nn.Module:
         how = self.preprocessing
         self.mean, self.std = (
             nn.Buffer(255 * torch.tensor(values).view(3, 1, 1), persistent=False) for values in (how.mean, how.std)
         )
         model = image_models.build(self.config.model, len(self.card["labels"]), how.size, pretrained)
+        if self.config.model.freeze_backbone:
+            image_models.freeze_backbone(model)
+        kinds = [(v2.MixUp, self.config.task.mixup), (v2.CutMix, self.config.task.cutmix)]
+        self.mixers = [kind(alpha=alpha, num_classes=len(self.card["labels"])) for kind, alpha in kinds if alpha]
         return model.to(memory_format=torch.channels_last)
 
+    def measure(self, batch: Any) -> Outcome:
+        if self.training and self.mixers:  # within the micro-batch, from the generator that is seeded for it
+            mixer = self.mixers[torch.randint(len(self.mixers), ())]
+            pixels, shares = mixer(batch[0].permute(0, 3, 1, 2).to(self.mean.dtype), batch[1])
+            batch = pixels.permute(0, 2, 3, 1), shares.to(self.mean.dtype)
+        return super().measure(batch)
+
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        """From uint8 batch x height x width x 3, which is channels-last already."""
-        return self.model((pixels.permute(0, 3, 1, 2) - self.mean).div_(self.std))
+        return self.model(self._normalised(pixels))
+
+    def _normalised(self, pixels: torch.Tensor) -> torch.Tensor:
+        """From batch x height x width x 3, which is channels-last already."""
+        return (pixels.permute(0, 3, 1, 2) - self.mean).div_(self.std)
+
+    def export(self, folder: Path) -> Outputs:
+        how, model, labels = self.preprocessing, self.config.model, self.card["labels"]
+        pixels = torch.randint(256, (3, how.size, how.size, 3), generator=torch.Generator().manual_seed(0))
+        about = {"format": 1, "model": model.name, "options": model.options.plain(), "labels": labels}
+        blank = image_models.build(model, len(labels), how.size, pretrained=False)
+        return Outputs(self(pixels), export_model(self.model, blank, self._normalised(pixels), how, about, folder))

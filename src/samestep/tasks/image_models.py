@@ -29,11 +29,27 @@ def build(model: Settings, classes: int, size: int, pretrained: bool) -> nn.Modu
     try:
         builder = _timm if model.name.startswith(TIMM) else _torchvision
         return builder(model, classes, size, pretrained)
+    except TypeError as error:
+        if not any(option in str(error) for option in model.options):
+            raise
+        raise UserError(f"{model.name} refuses model.options: {error}.") from error
     except OSError as error:
         raise UserError(
             f"cannot fetch the weights of {model.name}: {str(error).splitlines()[0]}. "
             "Check the network, or train from scratch with model.pretrained=false."
         ) from error
+
+
+def freeze_backbone(model: Any) -> None:
+    """Only the last layer learns, and BatchNorm keeps the statistics that it came with."""
+    layers = [module for module in model.modules() if list(module.parameters(recurse=False))]
+    head = model.get_classifier() if hasattr(model, "get_classifier") else layers[-1]
+    model.requires_grad_(False)
+    for layer in layers:
+        if getattr(layer, "track_running_stats", False):
+            layer.eval()
+    for part in head if isinstance(head, tuple) else [head]:
+        part.requires_grad_(True)
 
 
 def _torchvision_weights(name: str) -> Any:

@@ -1,6 +1,9 @@
 """Text classification with a Hugging Face encoder."""
 
+from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +15,7 @@ from samestep.data.splits import find_table
 from samestep.data.tables import Table
 from samestep.data.texts import Texts, list_source, table_source
 from samestep.data.tokens import Encoded, Source
+from samestep.engine.task import Outputs
 from samestep.tasks.classification import Classification
 from samestep.tasks.text_models import TextModel, count_truncated
 
@@ -36,6 +40,13 @@ class TextClassification(Classification):
     def read_inputs(self, place: str) -> Samples:
         return self._tokenise(table_source(Table(place, self.config.data), *self._columns()), labelled=False)
 
+    def batch_of(self, items: Sequence[Any]) -> Any:
+        columns = [list(column) for column in zip(*items, strict=True)] if len(self._columns()) == 2 else [list(items)]
+        limit = self.source.limit(self.config.data.max_length)
+        return dict(
+            self.source.tokenizer(*columns, padding=True, truncation=True, max_length=limit, return_tensors="pt")
+        ), None
+
     def _columns(self) -> list[str]:
         return [column for column in (self.config.data.text_column, self.config.data.text_pair_column) if column]
 
@@ -50,7 +61,9 @@ class TextClassification(Classification):
             return Encoded(found["input_ids"], count_truncated(found, limit), types, labels)
 
         key = digest(source.key, self.source.digest, limit, labelled)
-        return Texts(source._replace(key=key), encode, tokenizer, self.config.data.cache_dir)
+        return Texts(
+            source._replace(key=key), encode, tokenizer, self.config.data.cache_dir, tokenizer.padding_side == "left"
+        )
 
     def build_model(self, pretrained: bool) -> nn.Module:
         labels = dict(enumerate(self.card["labels"]))
@@ -59,3 +72,7 @@ class TextClassification(Classification):
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         return self.model(**inputs).logits
+
+    def export(self, folder: Path) -> Outputs:
+        self.source.tokenizer.model_max_length = self.source.limit(self.config.data.max_length) or 10**9
+        return self.source.export(self.model, folder)

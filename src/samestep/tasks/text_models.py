@@ -11,8 +11,11 @@ import transformers
 from torch import nn
 
 from samestep.data.digests import digest
-from samestep.errors import UserError, did_you_mean
+from samestep.engine.task import Outputs
+from samestep.errors import UserError, did_you_mean, require
 from samestep.settings import Settings
+
+PROBES = ["A short one.", "What does the exported model make of a longer text, with 3 numbers: 14, 15 and 92?"]
 
 
 def count_truncated(found: Any, limit: int | None) -> int:
@@ -23,8 +26,11 @@ def count_truncated(found: Any, limit: int | None) -> int:
 
 
 class TextModel:
-    def __init__(self, model: Settings, card: dict[str, Any]) -> None:
+    def __init__(self, model: Settings, card: dict[str, Any], generates: bool = False) -> None:
         self.name = model.name
+        self.tuner: Any = None
+        self.lora = model.lora_options.plain()
+        self.peft: Any = require("peft", "lora") if model.lora else None
         transformers.logging.disable_progress_bar()
         transformers.logging.disable_default_handler()  # Its notes go to the rank's log.
         transformers.logging.enable_propagation()
@@ -48,6 +54,9 @@ class TextModel:
             if not hasattr(self.config, field):
                 raise UserError(f"{self.name} has no option {field}.{did_you_mean(field, self.config.to_dict())}")
         self.config.update(model.options.plain())
+        if generates and "stops" not in card:
+            card["stops"] = self._stops()
+        self.stops = card.get("stops")
 
     def limit(self, max_length: int | None) -> int | None:
         """`max_length`, or less where the model has fewer positions."""
@@ -62,8 +71,49 @@ class TextModel:
         """In float32 and in training mode: `from_pretrained` alone keeps the saved dtype and turns dropout off."""
         self.config.update(fields)
         builder = getattr(transformers, auto_class)
-        if not pretrained:
-            return builder.from_config(self.config, dtype=torch.float32).train()
+        if type(self.config) not in builder._model_mapping:
+            raise UserError(f"model.name={self.name} is no model for this task: {auto_class} does not take it.")
+        self.builder = builder
+        model = self._pretrained(builder) if pretrained else builder.from_config(self.config, dtype=torch.float32)
+        if self.stops:
+            padding = self.tokenizer.pad_token_id
+            model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=padding)
+        if self.peft:
+            self._add_lora(model)
+        return model.train()
+
+    def export(self, model: Any, folder: Path) -> Outputs:
+        """The copy is loaded, and its inputs are tokenised, from the folder alone."""
+        expected = model(**self.tokenizer(PROBES, padding=True, truncation=True, return_tensors="pt")).logits
+        model = self.tuner.merge_and_unload() if self.tuner else model
+        model.float().save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        inputs = self._load(str(folder))[1](PROBES, padding=True, truncation=True, return_tensors="pt")
+        return Outputs(expected, {"model.safetensors": self.builder.from_pretrained(folder)(**inputs).logits})
+
+    def _add_lora(self, model: Any) -> None:
+        """In place, so that the model keeps its class. A classifier's new head is trained whole."""
+        head = [weight for child in model.children() if child is not model.base_model for weight in child.parameters()]
+        try:
+            options = self.peft.LoraConfig(**self.lora, task_type="CAUSAL_LM" if self.stops else "SEQ_CLS")
+            self.tuner = self.peft.LoraModel(model, options, "default")
+        except (TypeError, ValueError) as error:
+            raise UserError(f"model.lora_options are refused: {error}") from error
+        for weight in () if self.stops else head:
+            weight.requires_grad_(True)
+
+    def _stops(self) -> list[int]:
+        """The tokens that end an answer. An instruct model can have one besides its tokenizer's."""
+        try:
+            own = transformers.GenerationConfig.from_pretrained(self.name).eos_token_id
+        except OSError:
+            own = None
+        found = {self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None}
+        if not found:
+            raise UserError(f"model.name={self.name} has no end-of-text token. task=causal_lm needs a decoder.")
+        return sorted(found)
+
+    def _pretrained(self, builder: Any) -> nn.Module:
         with self._fetching():
             model, report = builder.from_pretrained(
                 self.name,
@@ -75,7 +125,7 @@ class TextModel:
         for key, *_ in report["mismatched_keys"]:
             if key.startswith(f"{model.base_model_prefix}."):
                 raise UserError(f"the weights of {self.name} do not fit at {key}. Check model.options.")
-        return model.train()
+        return model
 
     @staticmethod
     def _load(source: str) -> tuple[Any, Any]:

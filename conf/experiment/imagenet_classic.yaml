@@ -1,0 +1,27 @@
+# @package _global_
+# ResNet152 on ImageNet, on four nodes of four GPUs, after torchvision's recipe for its IMAGENET1K_V1 weights.
+# torchvision reports 78.3 top-1. We have not reproduced that; docs/images.md lists what differs.
+defaults:
+  - override /task: image_classification
+  - override /scheduler: step
+
+task:
+  auroc: false
+model:
+  pretrained: false
+data:
+  root: ???
+  global_batch_size: 256
+  micro_batch_size: 16
+optimizer:
+  lr: 0.1
+  weight_decay: 1e-4
+scheduler:
+  every_n_epochs: 30
+  factor: 0.1
+trainer:
+  num_nodes: 4
+  devices: 4
+  max_epochs: 90
+  precision: bf16-mixed
+  log_every_n_steps: 100

@@ -1,0 +1,32 @@
+# @package _global_
+# ResNet152 on ImageNet, on four nodes of four GPUs, after torchvision's recipe for its IMAGENET1K_V2 weights.
+# torchvision reports 82.3 top-1. We have not reproduced that; docs/images.md lists what differs.
+defaults:
+  - override /task: image_classification
+  - override /scheduler: cosine
+
+task:
+  auroc: false
+  label_smoothing: 0.1
+  mixup: 0.2
+  cutmix: 1.0
+model:
+  pretrained: false
+  ema_decay: 0.999966 # torchvision's rate for this batch and length, spread over single steps
+data:
+  root: ???
+  global_batch_size: 1024
+  micro_batch_size: 64
+  augment: strong
+  random_erasing: 0.1
+optimizer:
+  lr: 0.5
+  weight_decay: 2e-5
+scheduler:
+  warmup: 0.0083334 # 5 of 600 epochs
+trainer:
+  num_nodes: 4
+  devices: 4
+  max_epochs: 600
+  precision: bf16-mixed
+  log_every_n_steps: 100

@@ -1,0 +1,110 @@
+"""Finetuning a Hugging Face decoder. The loss is a sum over target tokens, so each counts the same in any batch."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torchmetrics import Metric
+
+from samestep.data.digests import digest
+from samestep.data.embedded import docstrings
+from samestep.data.samples import Samples
+from samestep.data.splits import find_table
+from samestep.data.tables import Table
+from samestep.data.texts import Texts, list_source
+from samestep.engine.task import Outcome, Outputs, Task
+from samestep.tasks.causal_formats import Encoder, Targets, find_format, read_rows
+from samestep.tasks.text_models import TextModel
+
+
+class CausalLM(Task):
+    @cached_property
+    def source(self) -> TextModel:
+        return TextModel(self.config.model, self.card, generates=True)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        limit = self.source.limit(self.config.data.max_length)
+        room = self.source.limit(None)
+        return Encoder(self.source.tokenizer, limit, room and max(room - self.config.task.max_new_tokens, room // 2))
+
+    def read(self, split: str) -> Samples | None:
+        data = self.config.data
+        if data.root is None and split == "train":
+            form, rows = "text", list_source("the embedded data", [[text] for text, _ in docstrings()])
+        elif data.root and (place := find_table(data.root, split)):
+            form = find_format(Table(place, data), data, self.config.task.format)
+            rows = read_rows(Table(place, data), data, form)
+        else:
+            return None
+        self.card.setdefault("format", form)
+        rows = rows._replace(key=digest(rows.key, self.source.digest, self.encoder.limit, form))
+        return Targets(rows, getattr(self.encoder, form), self.source.tokenizer, data.cache_dir, pad_left=False)
+
+    def read_inputs(self, place: str) -> Samples:
+        data, chat = self.config.data, self.card["format"] == "chat"
+        rows = read_rows(Table(place, data), data, "prompts")
+        rows = rows._replace(key=digest(rows.key, self.source.digest, self.encoder.prompt_limit, "prompts", chat))
+        encode = lambda chunk: self.encoder.prompts([row[0] for row in chunk], chat)  # noqa: E731
+        return Texts(rows, encode, self.source.tokenizer, data.cache_dir, pad_left=True)
+
+    def batch_of(self, items: Sequence[Any]) -> Any:
+        tokens = self.encoder.prompts(items, self.card["format"] == "chat").tokens
+        return dict(self.source.tokenizer.pad({"input_ids": tokens}, padding_side="left", return_tensors="pt")), None
+
+    def build_model(self, pretrained: bool) -> nn.Module:
+        return self.source.build("AutoModelForCausalLM", pretrained, {})
+
+    def measure(self, batch: Any) -> Outcome:
+        inputs, targets = batch
+        logits = self.model(**inputs, use_cache=False).logits
+        loss, count = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum"), (targets >= 0).sum()
+        return Outcome(loss, count, loss.detach(), count)
+
+    def metrics(self) -> dict[str, Metric]:
+        return {"perplexity": Perplexity()}
+
+    def predict(self, batch: Any) -> dict[str, list[Any]]:
+        """Greedy. The confidence is the geometric mean of the chosen tokens' probabilities."""
+        inputs, chosen = batch[0], []
+        model: Any = self.model
+
+        def note(_tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            chosen.append(scores.float().log_softmax(1).amax(1))
+            return scores
+
+        start, room = inputs["input_ids"].shape[1], self.source.limit(None)
+        most = min(self.config.task.max_new_tokens, room // 2 if room else 10**9)
+        sharded = self.config.strategy.name == "fsdp"  # Its ranks must make equally many forward passes.
+        tokens = model.generate(**inputs, max_new_tokens=most, logits_processor=[note], synced_gpus=sharded)[:, start:]
+        stops = torch.isin(tokens, tokens.new_tensor(self.card["stops"]))
+        written = stops.cumsum(1) - stops.long() == 0
+        confidence = (torch.stack(chosen, 1)[:, : tokens.shape[1]] * written).sum(1) / written.sum(1)
+        answers = [row[kept].tolist() for row, kept in zip(tokens, written & ~stops, strict=True)]
+        texts = self.source.tokenizer.batch_decode(answers, skip_special_tokens=True)
+        return {"prediction": texts, "confidence": confidence.exp().tolist()}
+
+    def export(self, folder: Path) -> Outputs:
+        return self.source.export(self.model, folder)
+
+
+class Perplexity(Metric):
+    """From summed losses. torchmetrics' own wants every logit again, and adds in float32."""
+
+    loss: torch.Tensor
+    tokens: torch.Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("loss", torch.zeros((), dtype=torch.float64), "sum")
+        self.add_state("tokens", torch.tensor(0), "sum")
+
+    def update(self, loss: torch.Tensor, tokens: torch.Tensor) -> None:
+        self.loss, self.tokens = self.loss + loss, self.tokens + tokens
+
+    def compute(self) -> dict[str, torch.Tensor]:
+        return {"perplexity": (self.loss / self.tokens).exp(), "tokens": self.tokens}
