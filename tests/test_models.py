@@ -5,6 +5,7 @@ import pytest
 import timm
 import torch
 import torchvision
+import transformers
 from launching import train
 from PIL import Image
 from sklearn.datasets import load_sample_image
@@ -13,6 +14,7 @@ from samestep.data.transforms import prepare
 from samestep.errors import UserError
 from samestep.settings import Settings
 from samestep.tasks import image_models
+from samestep.tasks.text_classification import FIRST_TOKEN_HEADS, keep_first_token
 
 
 def model(name, pretrained=False):
@@ -53,6 +55,23 @@ def test_an_unknown_model_gets_a_suggestion():
 def test_an_unknown_option_is_named():
     with pytest.raises(UserError, match=r"resnet18 refuses model.options: .*'depth'"):
         image_models.build(model("resnet18").replace({"options.depth": 3}), 2, 32, pretrained=False)
+
+
+@pytest.mark.parametrize("kind", FIRST_TOKEN_HEADS)
+def test_skipping_the_last_layers_other_tokens_changes_no_gradient(kind):
+    sizes = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes, intermediate_size=8, pooler_hidden_size=8)
+    built = transformers.AutoModelForSequenceClassification.from_config(config).double().eval()
+    tokens, mask = torch.arange(3, 15).view(2, 6), torch.tensor([[1] * 6, [1, 1, 1, 0, 0, 0]])
+
+    def gradients():
+        loss = built(tokens, mask, labels=torch.tensor([0, 1])).loss
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, [*built.parameters()])])
+
+    whole = gradients()
+    keep_first_token(built)
+    assert built.base_model(tokens, mask).last_hidden_state.shape == (2, 1, 8)
+    assert (gradients() - whole).abs().max() < 1e-12
 
 
 def test_a_hub_model_learns_the_embedded_texts(tmp_path):

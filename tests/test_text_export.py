@@ -19,7 +19,9 @@ from samestep.tasks.text_models import TextModel
 @pytest.fixture(scope="module")
 def run(text, tmp_path_factory):
     job = [*text, "model.lora=true", "model.ema_decay=0.9", "data.max_length=20", "optimizer.lr=0.01", probe("Record")]
-    return train(tmp_path_factory.mktemp("lora"), *job, "trainer.max_epochs=40", "trainer.check_val_every_n_epoch=40").ok()
+    return train(
+        tmp_path_factory.mktemp("lora"), *job, "trainer.max_epochs=40", "trainer.check_val_every_n_epoch=40"
+    ).ok()
 
 
 def test_lora_trains_its_adapters_and_the_head(run):

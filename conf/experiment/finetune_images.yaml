@@ -11,7 +11,7 @@ model:
   pretrained: true
   freeze_backbone: false
 data:
-  root: ???
+  root: ${required:data.root}
   global_batch_size: 32
 optimizer:
   lr: ${if:${model.freeze_backbone},3e-3,2e-4}

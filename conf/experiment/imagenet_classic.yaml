@@ -10,7 +10,7 @@ task:
 model:
   pretrained: false
 data:
-  root: ???
+  root: ${required:data.root}
   global_batch_size: 256
   micro_batch_size: 16
 optimizer:

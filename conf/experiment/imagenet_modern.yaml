@@ -14,7 +14,7 @@ model:
   pretrained: false
   ema_decay: 0.999966 # torchvision's rate for this batch and length, spread over single steps
 data:
-  root: ???
+  root: ${required:data.root}
   global_batch_size: 1024
   micro_batch_size: 64
   augment: strong

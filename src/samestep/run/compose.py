@@ -11,7 +11,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException
 
 from samestep.errors import UserError, did_you_mean
 from samestep.run import overrides
@@ -20,6 +20,13 @@ from samestep.settings import Settings
 PACKAGE = Path(__file__).resolve().parents[1]
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"  # installed, or a checkout
 
+
+def _required(key: str) -> None:
+    """For an experiment, whose `???` would not replace a default."""
+    raise UserError(f"this experiment needs {key}=... on the command line.")
+
+
+OmegaConf.register_new_resolver("required", _required, replace=True)
 OmegaConf.register_new_resolver("if", lambda condition, yes, no: yes if condition else no, replace=True)
 
 
@@ -71,9 +78,8 @@ def compose(arguments: list[str]) -> Settings:
 
 def _explain(error: Exception, arguments: list[str]) -> str:
     message = str(error).strip()
-    if isinstance(error, MissingMandatoryValue) or "MissingMandatoryValue" in message:
-        key = re.search(r"mandatory value: (\S+)", message)
-        return f"this experiment needs {key[1] if key else 'another key'}=... on the command line."
+    if found := re.search("UserError raised while resolving interpolation: (.*)", message):
+        return found[1]
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         return f"there is no {group}={name}. Choose from: {', '.join(error.options)}."

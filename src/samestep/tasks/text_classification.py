@@ -19,6 +19,19 @@ from samestep.engine.task import Outputs
 from samestep.tasks.classification import Classification
 from samestep.tasks.text_models import TextModel, count_truncated
 
+FIRST_TOKEN_HEADS = ("bert", "camembert", "deberta-v2", "distilbert", "electra", "roberta", "xlm-roberta")
+
+
+def keep_first_token(model: Any) -> None:
+    """These heads read only the first token, so after its attention the last layer need not compute the others."""
+    kind, base = model.config.model_type, model.base_model
+    if kind in FIRST_TOKEN_HEADS and not getattr(model.config, "chunk_size_feed_forward", 0):
+        distilled = kind == "distilbert"
+        after_attention = (
+            base.transformer.layer[-1].sa_layer_norm if distilled else base.encoder.layer[-1].attention.output
+        )
+        after_attention.register_forward_pre_hook(lambda _, inputs: tuple(states[:, :1] for states in inputs))
+
 
 class TextClassification(Classification):
     @cached_property
@@ -68,7 +81,9 @@ class TextClassification(Classification):
     def build_model(self, pretrained: bool) -> nn.Module:
         labels = dict(enumerate(self.card["labels"]))
         fields = {"id2label": labels, "label2id": {name: index for index, name in labels.items()}}
-        return self.source.build("AutoModelForSequenceClassification", pretrained, fields)
+        model = self.source.build("AutoModelForSequenceClassification", pretrained, fields)
+        keep_first_token(model)
+        return model
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         return self.model(**inputs).logits
