@@ -84,6 +84,7 @@ def race(title: str, contenders: Contenders, rounds: int) -> None:
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             speeds[name].append(contenders[name]())
+        print(f"{title}, round {turn + 1}: {', '.join(f'{found[-1]:.1f}' for found in speeds.values())}", flush=True)
 
     def spread(values: list[float], digits: int) -> str:
         return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"

@@ -54,7 +54,7 @@ class ImageClassification(Classification):
     def build_model(self, pretrained: bool) -> nn.Module:
         how = self.preprocessing
         self.mean, self.std = (
-            nn.Buffer(255 * torch.tensor(values).view(3, 1, 1), persistent=False) for values in (how.mean, how.std)
+            nn.Buffer(255 * torch.tensor(values).repeat(how.size), persistent=False) for values in (how.mean, how.std)
         )
         model = image_models.build(self.config.model, len(self.card["labels"]), how.size, pretrained)
         if self.config.model.freeze_backbone:
@@ -74,8 +74,9 @@ class ImageClassification(Classification):
         return self.model(self._normalised(pixels))
 
     def _normalised(self, pixels: torch.Tensor) -> torch.Tensor:
-        """From batch x height x width x 3, which is channels-last already."""
-        return (pixels.permute(0, 3, 1, 2) - self.mean).div_(self.std)
+        """From batch x height x width x 3, which is channels-last already. Whole rows vectorise, and triples do not."""
+        rows = pixels.flatten(2).to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.std)
+        return rows.view(pixels.shape).permute(0, 3, 1, 2)
 
     def export(self, folder: Path) -> Outputs:
         how, model, labels = self.preprocessing, self.config.model, self.card["labels"]
