@@ -1,1 +1,1 @@
-"""What a run gives back: console text and predictions."""
+"""What a run gives back: console text, predictions and reports."""
