@@ -80,6 +80,7 @@ def test_the_examples_run(page, shell):
 def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for link, anchor in re.findall(r"\]\(([^)#:]+)#?([^):]*)\)", page.read_text()):
-            assert (target := page.parent / link).exists(), (page, link)
+            target = page.parent / link
+            assert target.exists(), (page, link)
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, link, anchor)

@@ -68,10 +68,7 @@ def finish_gradients(task: "Task", factor: float, measure: bool) -> torch.Tensor
 
     Under 16-mixed they stay multiplied by the loss scale, which Lightning's optimizer step removes.
     """
-    limit, by_norm = (
-        task.config.trainer.gradient_clip_val,
-        task.config.trainer.gradient_clip_algorithm == "norm",
-    )
+    limit, by_norm = task.config.trainer.gradient_clip_val, task.config.trainer.gradient_clip_algorithm == "norm"
     if not (measure or limit or factor != 1):
         return None
     gradients = [parameter.grad for parameter in task.parameters() if parameter.grad is not None]

@@ -108,10 +108,8 @@ def _agree_on_directory(command: str, config: Settings, place: Place) -> str:
     path, token, refusal = gather((path, token, refusal))[0]
     if refusal:
         raise UserError(refusal)
-    mark, deadline = (
-        RunDirectory(path).board.folder / token,
-        time.monotonic() + 65,
-    )  # NFS caches for up to 60 s
+    mark = RunDirectory(path).board.folder / token
+    deadline = time.monotonic() + 65  # NFS caches for up to 60 s
     while not mark.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
     if not all(seen := gather(mark.exists())):

@@ -6,36 +6,22 @@ import os
 from pathlib import Path
 
 from samestep import atomic
-from samestep.errors import UserError
 from samestep.outputs.charts import legend, line_chart
 from samestep.outputs.console import table
 from samestep.outputs.page import grid, tag, write_page
 from samestep.outputs.records import read_json
 from samestep.processes import StopRequest
 from samestep.run import datasets, hardware
+from samestep.run.brief import BRIEF, empty_folder
 from samestep.run.directory import fresh_run_dir
 from samestep.run.launch import start
-from samestep.run.place import Place, asked_devices, find_place
+from samestep.run.place import Place, asked_devices
 from samestep.settings import Settings
-
-BRIEF = {
-    "ckpt_path": None,
-    "logger": {"name": "none"},
-    "monitor.enabled": True,
-    "data.micro_batch_size": None,
-    "trainer.enable_checkpointing": False,
-    "trainer.limit_val_batches": 0,
-    "trainer.limit_test_batches": 0,
-}
 
 
 def scale(config: Settings, stop: StopRequest) -> int:
     """The global batch and its micro-batches stay the same, and every rank has the cores that it has on the most."""
-    if find_place().launcher or config.trainer.num_nodes not in ("auto", 1):
-        raise UserError("scale starts its own ranks on one machine. Run it without a launcher or trainer.num_nodes.")
-    folder = Path(config.run_dir or fresh_run_dir("scale"))
-    if folder.exists() and any(folder.iterdir()):
-        raise UserError(f"run_dir={folder} is not empty. Leave run_dir out, or name a new folder.")
+    folder = empty_folder("scale", config, fresh_run_dir("scale"))
     most = asked_devices(config) or hardware.gpus(config) or hardware.cores_per_rank(Place())
     micro_batches = most * datasets.accumulation(config, most)
     os.environ["OMP_NUM_THREADS"] = str(hardware.threads(Place(local_size=most, size=most)))
@@ -44,7 +30,11 @@ def scale(config: Settings, stop: StopRequest) -> int:
         each, chosen = math.ceil(micro_batches / count), config.trainer.devices
         print(f"{config.trainer.max_steps} steps on {count} x {each} (ranks x accumulation)", flush=True)
         layout = {"trainer.devices": chosen[:count] if isinstance(chosen, list) else count}
-        layout |= {"trainer.accumulate_grad_batches": each, "run_dir": str(folder / str(count))}
+        layout |= {
+            "trainer.accumulate_grad_batches": each,
+            "run_dir": str(folder / str(count)),
+            "monitor.enabled": True,
+        }
         if code := start("train", config.replace(BRIEF | layout), stop, fresh=True, quiet=True):
             return code
         monitor = read_json(folder / str(count) / "monitor.json")

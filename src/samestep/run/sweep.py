@@ -59,10 +59,8 @@ class Sweep:
         """Finished jobs are skipped, and the others start or resume."""
         waiting = []
         for entry, config in jobs:
-            entry.status, entry.error = (
-                "finished" if RunDirectory(config.run_dir).has_finished(config) else "not run",
-                "",
-            )
+            entry.status = "finished" if RunDirectory(config.run_dir).has_finished(config) else "not run"
+            entry.error = ""
             if entry.status == "finished":
                 print(f"{label(entry)} has already finished.")
             else:

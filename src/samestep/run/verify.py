@@ -14,8 +14,9 @@ from samestep.errors import UserError
 from samestep.outputs.records import read_lines
 from samestep.processes import StopRequest
 from samestep.run import datasets, hardware
+from samestep.run.brief import BRIEF, empty_folder
 from samestep.run.launch import start
-from samestep.run.place import asked_devices, find_place
+from samestep.run.place import asked_devices
 from samestep.settings import Settings
 
 TOLERANCE = {"64-true": 1e-9, "32-true": 1e-4, "16-mixed": 1e-2, "bf16-mixed": 5e-2}
@@ -30,14 +31,10 @@ class WithoutNoise(Callback):
 
 
 def verify(config: Settings, stop: StopRequest) -> int:
-    if find_place().launcher or config.trainer.num_nodes not in ("auto", 1):
-        raise UserError("verify starts its own ranks on one machine. Run it without a launcher or trainer.num_nodes.")
     if config.trainer.max_steps < 2:
         raise UserError("verify needs trainer.max_steps of 2 or more, to resume in between.")
     with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch:
-        folder = Path(config.run_dir or scratch)
-        if folder.exists() and any(folder.iterdir()):
-            raise UserError(f"run_dir={folder} is not empty. Leave run_dir out, or name a new folder.")
+        folder = empty_folder("verify", config, scratch)
 
         def run(name: str, changes: dict[str, Any]) -> Lines:
             settings = _short(config).replace({"run_dir": str(folder / name), **changes})
@@ -51,15 +48,10 @@ def verify(config: Settings, stop: StopRequest) -> int:
 def _short(config: Settings) -> Settings:
     return config.replace(
         {
-            "ckpt_path": None,
-            "logger": {"name": "none"},
+            **BRIEF,
             "callbacks": {},
-            "data.micro_batch_size": None,
             "checkpoint.every_n_steps": config.trainer.max_steps // 2 + config.trainer.max_steps % 2,
             "checkpoint.every_n_minutes": None,
-            "trainer.enable_checkpointing": False,
-            "trainer.limit_val_batches": 0,
-            "trainer.limit_test_batches": 0,
             "trainer.log_every_n_steps": 1,
             "trainer.deterministic": True,
             "trainer.benchmark": False,
