@@ -4,6 +4,5 @@ import json
 import runpy
 from pathlib import Path
 
-source = Path(json.loads(r"""{{ template_source() | tojson }}"""))
-answers = json.loads(r"""{{ cookiecutter | tojson }}""")
-runpy.run_path(str(source / "template" / "generate.py"))["generate"](source, Path.cwd(), answers)
+source, answers = json.loads(r"""{{ [template_source(), cookiecutter] | tojson }}""")
+runpy.run_path(f"{source}/template/generate.py")["generate"](Path(source), Path.cwd(), answers)

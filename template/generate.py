@@ -12,18 +12,14 @@ from typing import Any
 
 OLD = "samestep"
 IMAGE, TEXT, LM = TASKS = ("image_classification", "text_classification", "causal_lm")
-COPIED = (".ci", ".github", "conf", "docs", "notebooks", "scripts", "src", "tests")
-COPIED += (
-    ".gitignore",
-    ".pre-commit-config.yaml",
-    "LICENSE",
-    "Makefile",
-    "constraints.txt",
-    "pyproject.toml",
-    "train.py",
+COPIED = (
+    *(".ci", ".github", "conf", "docs", "notebooks", "scripts", "src", "tests", ".gitignore"),
+    *(".pre-commit-config.yaml", "LICENSE", "Makefile", "constraints.txt", "pyproject.toml", "train.py"),
 )
-NEVER = ("*__pycache__*", "*.ipynb_checkpoints*", "conf/local/*", "docs/performance.md", "docs/results.md")
-NEVER += ("docs/new-project.md", "tests/test_docs.py", "tests/test_template.py")
+NEVER = (
+    *("*__pycache__*", "*.ipynb_checkpoints*", "conf/local/*", "tests/test_docs.py", "tests/test_template.py"),
+    *("docs/new-project.md", "docs/performance.md", "docs/results.md"),
+)
 NEEDS = {  # files that are kept only with all of these tasks
     (IMAGE,): "*/tasks/image_* conf/task/image_* conf/experiment/*image* docs/images.md notebooks/1_* "
     "tests/test_image_* tests/test_shards.py",

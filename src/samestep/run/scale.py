@@ -48,7 +48,7 @@ def _show(folder: Path, epochs: dict[int, float], verdict: list[str]) -> None:
     speed_ups = {count: epochs[1] / seconds for count, seconds in epochs.items()}
     header = ["devices", "epoch, s", "speed-up", "efficiency"]
     rows = [[count, f"{epochs[count]:,.1f}", f"{gain:.2f}", f"{gain / count:.0%}"] for count, gain in speed_ups.items()]
-    curves = {
+    curves: dict[str, tuple[dict, dict]] = {
         "epoch, s": (epochs, {count: epochs[1] / count for count in epochs}),
         "speed-up": (speed_ups, {count: count for count in epochs}),
         "efficiency": ({count: gain / count for count, gain in speed_ups.items()}, dict.fromkeys(epochs, 1)),

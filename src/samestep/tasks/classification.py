@@ -28,8 +28,8 @@ class Classification(Task):
         super().on_train_start()
         if self.config.task.class_weights:
             samples = self.trainer.datamodule.splits["train"]  # type: ignore[attr-defined]
-            counts = torch.from_numpy(samples.class_counts(len(self.card["labels"]))).to(self.device, self.dtype)
-            self.class_weights = counts.sum() / (len(counts) * counts.clamp(min=1))
+            counts = torch.from_numpy(samples.class_counts(len(self.card["labels"]))).to(next(self.parameters()).dtype)
+            self.class_weights = (counts.sum() / (len(counts) * counts.clamp(min=1))).to(self.device)
 
     def measure(self, batch: Any) -> Outcome:
         """In training, `classes` may also hold each sample's share of every class."""
