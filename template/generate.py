@@ -102,8 +102,8 @@ def _adapt(path: str, text: str, tasks: set[str], kept: list[str]) -> str:
         return text if tasks & {TEXT, LM} else _without(text, r'^ *"?(transformers\b|peft|lora =)').replace("lora,", "")
     if path == "conf/config.yaml":
         return text.replace(f"task: {IMAGE}", f"task: {min(tasks, key=TASKS.index)}")
-    if path.endswith("cli.py"):
-        return _without(text, "|".join([*(f"task={task}" for task in TASKS if task not in tasks), "^$^"]))
+    if path == f"src/{OLD}/cli.py" and len(tasks) < len(TASKS):
+        return _without(text, "|".join(f"task={task}" for task in TASKS if task not in tasks))
     if path.endswith(".md"):
         for words, link in re.findall(r"\[([^]]+)\]\(([\w/-]+\.md(?:#[\w-]+)?)\)", text):
             if f"docs/{link.removeprefix('docs/').partition('#')[0]}" not in kept:
