@@ -1,5 +1,6 @@
 """The `samestep` command. Help is answered without importing torch."""
 
+import io
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -83,6 +84,8 @@ def run(arguments: list[str]) -> int:
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path or a label may be beyond the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(run(sys.argv[1:] if arguments is None else arguments))
     except UserError as error:

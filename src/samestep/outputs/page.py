@@ -18,7 +18,7 @@ tr + tr { border-top: 1px solid #edf0f4 } thead th { position: sticky; top: 0; b
 .key i { display: inline-block; width: 11px; height: 11px; margin-right: 5px }
 .matrix td { text-align: center; padding: 0; min-width: 34px; font-size: 12px } .matrix th { max-width: 14em; font-weight: 400 }
 .matrix thead th { position: static; background: none; padding: 4px 0; vertical-align: bottom }
-.matrix thead div { writing-mode: vertical-rl; max-height: 11em; overflow: hidden; text-overflow: ellipsis; margin: auto }
+.matrix thead div { writing-mode: vertical-rl; text-orientation: sideways; max-height: 11em; overflow: hidden; text-overflow: ellipsis; margin: auto }
 figure { margin: 0 } figcaption { font-size: 13px } .picture { width: 144px } .picture img { width: 144px; height: 144px; object-fit: contain }
 .text { width: 330px; padding: 10px; background: #f3f5f8 } .text p { margin: 0 0 6px; white-space: pre-wrap }
 svg { width: 360px; max-width: 100% } svg text { font-size: 11px; fill: #556 } small { color: #667 } pre { overflow: auto }
