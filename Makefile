@@ -17,7 +17,7 @@ train: $(READY)
 
 .PHONY: test
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 .PHONY: test-slow
 test-slow: $(READY)  # what users are shown, such as the notebooks

@@ -10,6 +10,7 @@ import csv
 import json
 import multiprocessing
 import os
+import re
 import socket
 import sys
 import tempfile
@@ -134,7 +135,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="*", default=["text", "images", "scaling", "jpeg"])
     parser.add_argument("--table", help="with text and label columns; 2,048 rows are used (default: embedded texts)")
-    parser.add_argument("--only", default="", help="only the peers with this in their name")
+    parser.add_argument("--only", default="", help="only the peers whose name matches this pattern")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -175,7 +176,9 @@ def main() -> None:
         }
         for title, contenders in races.items():
             if title in args.suites or title.partition(",")[0] in args.suites:
-                chosen = {name: run for n, (name, run) in enumerate(contenders.items()) if not n or args.only in name}
+                chosen = {
+                    name: run for n, (name, run) in enumerate(contenders.items()) if not n or re.search(args.only, name)
+                }
                 race(title, chosen, args.rounds)
 
 

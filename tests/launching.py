@@ -14,7 +14,7 @@ import tempfile
 import time
 import uuid
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import psutil
@@ -23,7 +23,10 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from samestep import cli
 from samestep.callbacks.board import Board
+from samestep.errors import UserError
 from samestep.processes import StopRequest
+from samestep.run import commands
+from samestep.run.compose import Composed, compose
 from samestep.run.launch import start
 from samestep.run.place import asked_devices
 from samestep.settings import Settings
@@ -31,20 +34,8 @@ from samestep.settings import Settings
 ROOT = Path(__file__).parents[1]
 PATIENCE = 240
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(
-    [
-        *(
-            "samestep.run.train",
-            "samestep.run.commands",
-            "torch.distributed.fsdp",
-            "samestep.tasks.image_classification",
-            "timm",
-        ),
-        *("samestep.tasks.text_classification", "transformers.models.bert.modeling_bert", "sklearn.datasets"),
-        *("transformers.models.auto.modeling_auto", "transformers.models.auto.tokenization_auto", "torch._dynamo"),
-        *("transformers.models.gpt2.modeling_gpt2", "peft"),
-    ]
-)
+SERVER.set_forkserver_preload(["preloaded"])
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 
 
 @dataclass
@@ -147,7 +138,24 @@ def train(path, *overrides, layout=(1, 1), env=None):
     ranks, accumulation = layout
     settings = ["logger=none", "trainer.log_every_n_steps=1", f"trainer.accumulate_grad_batches={accumulation}"]
     chosen = {str(item).partition("=")[0]: item for item in (*settings, *overrides)}
-    return forked("train", *chosen.values(), path=path, ranks=ranks, env=env)
+    spread = chosen.pop("trainer.accumulate_grad_batches")
+    try:
+        config = _composed(*map(str, chosen.values()))
+    except UserError:  # for the command line to explain
+        return forked("train", *chosen.values(), spread, path=path, ranks=ranks, env=env)
+    own = {"trainer.accumulate_grad_batches": int(spread.partition("=")[2]), "run_dir": path and str(path)}
+    return _fork(partial(_train, config.replace(own).plain()), path, ranks, env)
+
+
+@cache
+def _composed(*overrides):
+    """Hydra takes a second, which is most of a small run. So it is asked once, and not by each rank."""
+    return compose(list(overrides))
+
+
+def _train(config):
+    commands.expand = lambda _: [Composed(Settings(config), [], Path())]
+    cli.main(["train"])
 
 
 class Command:

@@ -1,10 +1,12 @@
-"""Stop signals, and tying a process's life to the one that started it."""
+"""Stop signals, a quick start, and tying a process's life to the one that started it."""
 
+import contextlib
+import gc
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 INTERRUPTED = 75  # the exit code of a run that saved and stopped: EX_TEMPFAIL, "try again"
@@ -26,6 +28,17 @@ def follow_parent(parent: int, ignore_stop_signals: bool = False) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="follow parent", daemon=True).start()
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """torch and its like make a million lasting objects. Scanning them slows the start, the exit and every fork."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class StopRequest:

@@ -70,7 +70,7 @@ def cached_tokens(
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The arrays named in FILES, and what about.json holds."""
     home = Path(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samestep"), "tokens")
-    folder = home / digest(FORMAT, source.key)
+    folder = home / digest(FORMAT, *FILES, source.key)
     try:
         home.mkdir(parents=True, exist_ok=True)
         with locked(folder.with_suffix(".lock")):

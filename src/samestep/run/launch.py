@@ -16,7 +16,7 @@ from pathlib import Path
 from samestep.callbacks import diagnosis
 from samestep.callbacks.board import Beat
 from samestep.errors import UserError
-from samestep.processes import INTERRUPTED, StopRequest, hold_stop_signals
+from samestep.processes import INTERRUPTED, StopRequest, hold_stop_signals, importing
 from samestep.run.directory import RunDirectory, fresh_run_dir
 from samestep.run.place import SUPERVISOR, Place, asked_devices, check_place, find_place
 from samestep.settings import Settings
@@ -40,7 +40,8 @@ def start(command: str, config: Settings, stop: StopRequest, fresh: bool = False
         return 0
     ranks = 1 if place.launcher else asked_devices(config) or _every_gpu(config)
     if place.launcher or (ranks == 1 and not fresh):
-        from samestep.run.rank import run_rank
+        with importing():
+            from samestep.run.rank import run_rank
 
         return run_rank(command, config, place, stop)
     return supervise(command, config.replace({"run_dir": config.run_dir or fresh_run_dir(command)}), ranks, stop, quiet)

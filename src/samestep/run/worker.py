@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from samestep.processes import StopRequest, follow_parent
+from samestep.processes import StopRequest, follow_parent, importing
 from samestep.run.place import SUPERVISOR, find_place
 from samestep.settings import Settings
 
@@ -15,6 +15,7 @@ if __name__ == "__main__":
     job = json.loads(Path(sys.argv[1]).read_text())
     sys.path[:] = job["path"]  # A task of the user's own is found where the command found it.
 
-    from samestep.run.rank import run_rank
+    with importing():
+        from samestep.run.rank import run_rank
 
     sys.exit(run_rank(job["command"], Settings(job["config"]), find_place(), stop))
