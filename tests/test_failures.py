@@ -20,6 +20,7 @@ TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
+@pytest.mark.slow
 def test_twenty_signals_at_random_moments(text, tmp_path):
     """To one rank, or to every rank and loader worker. Steps take milliseconds, and every third is validated."""
     job, board, rng, step = [*text, *ENDLESS, "data.num_workers=1"], Board(tmp_path / "run"), random.Random(0), 0
@@ -99,6 +100,7 @@ def test_a_late_rank_finds_the_same_directory(text, tmp_path):
 
 
 @pytest.mark.parametrize(("rank", "number", "words"), [(0, "SIGKILL", "killed by SIGKILL"), (1, "SIGSTOP", "silent")])
+@pytest.mark.slow
 def test_the_command_ends_a_job_whose_rank_is_gone(text, rank, number, words, tmp_path):
     settings = ["trainer.devices=2", "data.num_workers=1", "watchdog.timeout=5"]
     with Command(*text, *ENDLESS, *settings, path=tmp_path) as job:
@@ -109,6 +111,7 @@ def test_the_command_ends_a_job_whose_rank_is_gone(text, rank, number, words, tm
     assert f"rank {rank} on " in run.last_line and words in run.last_line, run.output
 
 
+@pytest.mark.slow
 def test_ctrl_c_a_second_run_and_a_killed_command(text, tmp_path):
     settings = [*text, *ENDLESS, "trainer.devices=2", "data.num_workers=1"]
     with Command(*settings, path=tmp_path) as job:
@@ -125,6 +128,7 @@ def test_ctrl_c_a_second_run_and_a_killed_command(text, tmp_path):
         job.finish()
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_failed_job(text, tmp_path):
     job = [*text, "trainer.log_every_n_steps=1", "checkpoint.every_n_steps=1"]
     program = (*TORCHRUN, "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1", ROOT / "train.py")
