@@ -23,7 +23,7 @@ data:
   augment: ${if:${data.root},basic,none}
 
 trainer:
-  max_epochs: ${if:${data.root},10,5}
+  max_epochs: ${if:${data.root},10,4}
   benchmark: ${if:${trainer.deterministic},false,true} # cuDNN picks its kernels once per shape
 
 checkpoint:
