@@ -128,4 +128,6 @@ def _sign(texts: dict[str, str], answers: dict[str, Any], opening: str) -> None:
     )
     code = [text for path, text in texts.items() if path.endswith(".py") and not path.endswith("outputs/page.py")]
     longest = max(120, *(len(line) for text in code for line in text.splitlines()))  # with the new name in them
-    texts["pyproject.toml"] = project.replace("line-length = 120", f"line-length = {longest}")
+    project = project.replace("line-length = 120", f"line-length = {longest}")
+    # These rules ask for a one-line form wherever it fits, so longer lines would wake them.
+    texts["pyproject.toml"] = project.replace("\nper-file-", '\nignore = ["SIM108", "SIM110", "SIM401"]\nper-file-')
