@@ -14,6 +14,7 @@ from samestep.data.transforms import prepare
 from samestep.errors import UserError
 from samestep.settings import Settings
 from samestep.tasks import image_models
+from samestep.tasks.image_convolutions import Convolution, multiply_small_maps
 from samestep.tasks.text_classification import FIRST_TOKEN_HEADS, keep_first_token
 
 
@@ -55,6 +56,29 @@ def test_an_unknown_model_gets_a_suggestion():
 def test_an_unknown_option_is_named():
     with pytest.raises(UserError, match=r"resnet18 refuses model.options: .*'depth'"):
         image_models.build(model("resnet18").replace({"options.depth": 3}), 2, 32, pretrained=False)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (3, 5), (4, 4)])
+@pytest.mark.parametrize(
+    "kernel, stride, padding", [(1, 1, 0), (1, 2, 0), (3, 1, 1), (3, 2, 1), ((1, 7), (2, 1), (0, 3)), (2, 3, 2)]
+)
+def test_a_convolution_on_a_small_map_is_torchs(shape, kernel, stride, padding):
+    layer = torch.nn.Conv2d(3, 4, kernel, stride, padding).double()
+    maps = torch.randn(2, 3, *shape, dtype=torch.float64, requires_grad=True)
+
+    def results():
+        return [found := layer(maps), *torch.autograd.grad(found.square().sum(), [maps, *layer.parameters()])]
+
+    expected = results()
+    multiply_small_maps(layer)
+    torch.testing.assert_close(found := results(), expected, rtol=0, atol=1e-12)
+    assert "Convolution" not in found[0].grad_fn.name()
+
+
+@pytest.mark.parametrize("option", [{"groups": 2}, {"dilation": 2}, {"padding": "same"}, {"padding_mode": "reflect"}])
+def test_other_convolutions_stay_as_they_are(option):
+    multiply_small_maps(layer := torch.nn.Conv2d(4, 4, 3, **option))
+    assert not isinstance(layer, Convolution)
 
 
 @pytest.mark.parametrize("kind", FIRST_TOKEN_HEADS)

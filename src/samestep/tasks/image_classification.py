@@ -20,6 +20,7 @@ from samestep.data.transforms import Preprocessing, prepare
 from samestep.engine.task import Outcome, Outputs
 from samestep.tasks import image_models
 from samestep.tasks.classification import Classification
+from samestep.tasks.image_convolutions import multiply_small_maps
 from samestep.tasks.image_export import export_model
 
 
@@ -59,6 +60,7 @@ class ImageClassification(Classification):
         model = image_models.build(self.config.model, len(self.card["labels"]), how.size, pretrained)
         if self.config.model.freeze_backbone:
             image_models.freeze_backbone(model)
+        multiply_small_maps(model)
         kinds = [(v2.MixUp, self.config.task.mixup), (v2.CutMix, self.config.task.cutmix)]
         self.mixers = [kind(alpha=alpha, num_classes=len(self.card["labels"])) for kind, alpha in kinds if alpha]
         return model.to(memory_format=torch.channels_last)
