@@ -16,6 +16,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def check_format(place: object, found: int, newest: int) -> None:
+    if found > newest:
+        raise UserError(f"{place} has format {found}, and this samestep reads up to {newest}. Upgrade it.")
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:

@@ -25,12 +25,7 @@ BUSY_BYTES = 64 * 1024  # read or written within a beat
 
 class Watchdog(Callback):
     def __init__(
-        self,
-        board: Board,
-        rank: int,
-        ranks: int,
-        timeout: float | None,
-        leave: Callable[[str, bool], NoReturn],
+        self, board: Board, rank: int, ranks: int, timeout: float | None, leave: Callable[[str, bool], NoReturn]
     ) -> None:
         """`leave(verdict, first)` ends the process. `first` is true on the rank that found the cause."""
         self.board, self.rank, self.ranks, self.timeout, self.leave = board, rank, ranks, timeout, leave

@@ -20,7 +20,7 @@ import numpy as np
 from samestep import atomic
 from samestep.data import storage
 from samestep.data.listing import SUFFIXES
-from samestep.errors import UserError
+from samestep.errors import UserError, check_format
 
 FORMAT = 1
 INDEX, UNFINISHED = "index.json", "unfinished.json"
@@ -124,6 +124,5 @@ def read_index(folder: str) -> dict[str, Any] | None:
         index = json.loads(storage.read(storage.join(folder, INDEX)))
     except ValueError as error:
         raise UserError(f"{folder}/{INDEX} is damaged. Run `samestep shard` again.") from error
-    if index["format"] > FORMAT:
-        raise UserError(f"{folder} has format {index['format']}, and this samestep reads up to {FORMAT}. Upgrade it.")
+    check_format(folder, index["format"], FORMAT)
     return index

@@ -6,11 +6,7 @@ from samestep.data import storage
 from samestep.data.tables import ALSO, FORMATS
 from samestep.errors import UserError
 
-NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "dev"),
-    "test": ("test", "testing"),
-}
+NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev"), "test": ("test", "testing")}
 SPLIT_OF = {name: split for split, names in NAMES.items() for name in names}
 UNREAD = (".xlsx", ".xls", ".ods", ".numbers", ".gz", ".zip")  # A split in one of these must not go unnoticed.
 

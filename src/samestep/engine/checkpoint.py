@@ -15,7 +15,7 @@ from lightning_utilities import apply_to_collection
 
 from samestep.atomic import replacing
 from samestep.engine.sharding import copy_into
-from samestep.errors import UserError
+from samestep.errors import UserError, check_format
 
 FORMAT = 1
 LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
@@ -47,8 +47,7 @@ def load(path: Path, lazily: bool = True) -> dict[str, Any]:
         raise Damaged(path) from error
     if not isinstance(saved, dict) or "samestep" not in saved:
         raise UserError(f"{path} was not written by samestep.")
-    if (found := saved["samestep"]["format"]) > FORMAT:
-        raise UserError(f"{path} has format {found}, and this samestep reads up to {FORMAT}. Upgrade it.")
+    check_format(path, saved["samestep"]["format"], FORMAT)
     if path.is_dir() and not lazily:
         saved |= _blank(saved, "cpu")
         read_into(path, saved)

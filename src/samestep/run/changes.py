@@ -2,16 +2,7 @@
 
 from samestep.settings import Settings
 
-FIXED = (
-    "seed",
-    "task.",
-    "model.",
-    "data.",
-    "sampler.",
-    "optimizer.",
-    "scheduler.",
-    "trainer.limit_train_batches",
-)
+FIXED = ("seed", "task.", "model.", "data.", "sampler.", "optimizer.", "scheduler.", "trainer.limit_train_batches")
 FREE = (
     *("task.auroc", "task.max_new_tokens"),
     "data.root",  # The data may move; its fingerprint is compared.

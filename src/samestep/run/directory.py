@@ -118,10 +118,7 @@ def _try_lock(descriptor: int) -> bool:
     except BlockingIOError:
         return False
     except OSError:
-        print(
-            "warning: this file system has no locks, so a second run here would go unnoticed.",
-            file=sys.stderr,
-        )
+        print("warning: this file system has no locks, so a second run here would go unnoticed.", file=sys.stderr)
     return True
 
 

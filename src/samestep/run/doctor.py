@@ -55,10 +55,9 @@ def _writable(job: Job) -> Finding:
     folder = job.directory.board.folder
     try:
         atomic.write_text(folder / f"probe{job.place.rank}", "")
-        finding = Finding("ok", "run directory", f"{job.directory.path.parent} is writable and shared")
     except UserError as error:
-        finding = Finding("FAILED", "run directory", str(error), "Mount it read-write on every node.")
-    return finding
+        return Finding("FAILED", "run directory", str(error), "Mount it read-write on every node.")
+    return Finding("ok", "run directory", f"{job.directory.path.parent} is writable and shared")
 
 
 def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:

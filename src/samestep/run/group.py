@@ -10,10 +10,9 @@ import torch.distributed as dist
 from lightning.pytorch.plugins import environments
 
 from samestep.errors import UserError
-from samestep.run.place import Place
+from samestep.run.place import RENDEZVOUS, Place
 from samestep.settings import Settings
 
-RENDEZVOUS = "SAMESTEP_RENDEZVOUS"
 LEAST_PATIENCE = 120  # seconds; ranks can be this far apart after importing from a cold shared disk
 FOR_EVER = timedelta(days=20)
 _store: dist.Store | None = None

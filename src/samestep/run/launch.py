@@ -18,7 +18,7 @@ from samestep.callbacks.board import Beat
 from samestep.errors import UserError
 from samestep.processes import INTERRUPTED, StopRequest, hold_stop_signals, importing
 from samestep.run.directory import RunDirectory, fresh_run_dir
-from samestep.run.place import SUPERVISOR, Place, asked_devices, check_place, find_place
+from samestep.run.place import RENDEZVOUS, SUPERVISOR, Place, asked_devices, check_place, find_place
 from samestep.settings import Settings
 
 GRACE = 6  # seconds that ranks get to write their stacks after a failure
@@ -91,18 +91,13 @@ def supervise(command: str, config: Settings, ranks: int, stop: StopRequest, qui
 
 def _environment(place: Place, scratch: str) -> dict[str, str]:
     """The variables that torchrun would set. Ranks meet in a file and talk over loopback: no port can clash."""
-    ours = {
-        "RANK": place.rank,
-        "LOCAL_RANK": place.rank,
-        "WORLD_SIZE": place.size,
-        "LOCAL_WORLD_SIZE": place.size,
-    }
+    ours = {"RANK": place.rank, "LOCAL_RANK": place.rank, "WORLD_SIZE": place.size, "LOCAL_WORLD_SIZE": place.size}
     return {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         **os.environ,
         **{name: str(value) for name, value in ours.items()},
         SUPERVISOR: str(os.getpid()),
-        "SAMESTEP_RENDEZVOUS": f"file://{scratch}/store",
+        RENDEZVOUS: f"file://{scratch}/store",
     }
 
 

@@ -7,16 +7,7 @@ from hydra.errors import HydraException
 
 from samestep.errors import UserError
 
-PATHS = (
-    "data.root",
-    "data.cache_dir",
-    "run_dir",
-    "ckpt_path",
-    "init_from",
-    "input",
-    "output",
-    "hydra.sweep.dir",
-)
+PATHS = ("data.root", "data.cache_dir", "run_dir", "ckpt_path", "init_from", "input", "output", "hydra.sweep.dir")
 NAMES = (
     "model.name",
     "data.text_column",

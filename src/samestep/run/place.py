@@ -8,6 +8,7 @@ from samestep.errors import UserError
 from samestep.settings import Settings
 
 SUPERVISOR = "SAMESTEP_SUPERVISOR"  # the pid of the process that started the ranks
+RENDEZVOUS = "SAMESTEP_RENDEZVOUS"  # the URL at which they meet
 
 
 class Place(NamedTuple):
@@ -28,11 +29,7 @@ def find_place() -> Place:
         size, local_rank = int(env["WORLD_SIZE"]), int(env["LOCAL_RANK"])
         launcher = "samestep" if SUPERVISOR in env else "torchrun"
         return Place(
-            launcher,
-            int(env.get("RANK", local_rank)),
-            local_rank,
-            int(env.get("LOCAL_WORLD_SIZE", size)),
-            size,
+            launcher, int(env.get("RANK", local_rank)), local_rank, int(env.get("LOCAL_WORLD_SIZE", size)), size
         )
     # A batch script or an interactive shell has SLURM's variables too, but is no task of a job step.
     if "SLURM_STEP_NUM_TASKS" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):

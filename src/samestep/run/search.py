@@ -21,8 +21,7 @@ def search(sweep: Sweep, base: Composed, recompose: Callable[[list[str]], Compos
 
     def suggest() -> list[str]:
         sampler = optuna.samplers.TPESampler(
-            seed=options.seed * 100_003 % 2**31 + len(sweep.entries),
-            n_startup_trials=options.random_trials,
+            seed=options.seed * 100_003 % 2**31 + len(sweep.entries), n_startup_trials=options.random_trials
         )
         direction = {"min": "minimize", "max": "maximize"}[base.config.checkpoint.mode]
         study = optuna.create_study(sampler=sampler, direction=direction)

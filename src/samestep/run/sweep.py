@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep import atomic
-from samestep.errors import UserError
+from samestep.errors import UserError, check_format
 from samestep.outputs.summary import write_summary
 from samestep.processes import INTERRUPTED, StopRequest
 from samestep.run import launch
@@ -40,8 +40,7 @@ class Sweep:
         self.path, self.entries = path, []
         if (path / "sweep.json").exists():
             saved = json.loads((path / "sweep.json").read_text(encoding="utf-8"))
-            if saved["format"] > FORMAT:
-                raise UserError(f"{path} has format {saved['format']}, and this samestep reads {FORMAT}. Upgrade it.")
+            check_format(path, saved["format"], FORMAT)
             self.entries = [Entry(**entry) for entry in saved["jobs"]]
         self.claimed: list[Entry] = []
 

@@ -95,8 +95,5 @@ def _timm_config(name: str) -> Any:
 def _timm(model: Settings, classes: int, size: int, pretrained: bool) -> nn.Module:
     options = {"img_size": size} if _timm_config(model.name).fixed_input_size else {}
     return require("timm", "timm").create_model(
-        model.name.removeprefix(TIMM),
-        pretrained=pretrained,
-        num_classes=classes,
-        **options | model.options.plain(),
+        model.name.removeprefix(TIMM), pretrained=pretrained, num_classes=classes, **options | model.options.plain()
     )

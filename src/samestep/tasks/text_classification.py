@@ -38,6 +38,10 @@ class TextClassification(Classification):
     def source(self) -> TextModel:
         return TextModel(self.config.model, self.card)
 
+    @property
+    def limit(self) -> int | None:
+        return self.source.limit(self.config.data.max_length)
+
     def read(self, split: str) -> Samples | None:
         data = self.config.data
         if data.root is None and split == "train":
@@ -55,16 +59,16 @@ class TextClassification(Classification):
 
     def batch_of(self, items: Sequence[Any]) -> Any:
         columns = [list(column) for column in zip(*items, strict=True)] if len(self._columns()) == 2 else [list(items)]
-        limit = self.source.limit(self.config.data.max_length)
-        return dict(
-            self.source.tokenizer(*columns, padding=True, truncation=True, max_length=limit, return_tensors="pt")
-        ), None
+        found = self.source.tokenizer(
+            *columns, padding=True, truncation=True, max_length=self.limit, return_tensors="pt"
+        )
+        return dict(found), None
 
     def _columns(self) -> list[str]:
         return [column for column in (self.config.data.text_column, self.config.data.text_pair_column) if column]
 
     def _tokenise(self, source: Source, labelled: bool) -> Texts:
-        tokenizer, limit = self.source.tokenizer, self.source.limit(self.config.data.max_length)
+        tokenizer, limit = self.source.tokenizer, self.limit
 
         def encode(rows: list[list[str]]) -> Encoded:
             columns = [list(column) for column in zip(*rows, strict=True)]
@@ -89,5 +93,5 @@ class TextClassification(Classification):
         return self.model(**inputs).logits
 
     def export(self, folder: Path) -> Outputs:
-        self.source.tokenizer.model_max_length = self.source.limit(self.config.data.max_length) or 10**9
+        self.source.tokenizer.model_max_length = self.limit or 10**9
         return self.source.export(self.model, folder)

@@ -60,11 +60,7 @@ class TextModel:
 
     def limit(self, max_length: int | None) -> int | None:
         """`max_length`, or less where the model has fewer positions."""
-        limits = (
-            max_length,
-            self.tokenizer.model_max_length,
-            getattr(self.config, "max_position_embeddings", 0),
-        )
+        limits = (max_length, self.tokenizer.model_max_length, getattr(self.config, "max_position_embeddings", 0))
         return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)
 
     def build(self, auto_class: str, pretrained: bool, fields: dict[str, Any]) -> nn.Module:
