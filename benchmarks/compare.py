@@ -146,7 +146,7 @@ def main() -> None:
         for split, part in [("train", rows), ("val", rows[:8])]:
             with (texts / f"{split}.csv").open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file).writerows([("text", "label"), *part])
-        for name, count, size in [("small", 512, (32, 32)), ("photos", 768, (500, 375))]:
+        for name, count, size in [("small", 512, (32, 32)), ("many", 1024, (32, 32)), ("photos", 768, (500, 375))]:
             write_photos(Path(scratch, name, "train"), count, size)
             write_photos(Path(scratch, name, "val"), 2, size)
         text, images = peers.Text(str(texts)), peers.Images(f"{scratch}/small")
@@ -168,7 +168,7 @@ def main() -> None:
                 "stock Lightning": partial(launch, partial(peers.stock_lightning, images), 512),
             },
             "scaling, text": scaling(peers.Text(text.root, batch=256), accumulation=8, steps=6),
-            "scaling, images": scaling(peers.Images(images.root, batch=512), accumulation=8, steps=1),
+            "scaling, images": scaling(peers.Images(f"{scratch}/many", batch=1024), accumulation=16, steps=1),
             "jpeg": {
                 name: partial(launch, partial(jpeg, f"{scratch}/photos", name == "samestep"), ranks=1)
                 for name in ("samestep", "torchvision")
