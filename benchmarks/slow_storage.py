@@ -1,8 +1,8 @@
-"""Two nodes train from storage that answers each read after 5 ms, at 100 MB/s.
+"""Two ranks train from storage that answers each read after 5 ms, at 100 MB/s.
 
 python benchmarks/slow_storage.py
 
-Each node is a torchrun agent with one rank and its own cache. The model is small, so that reading matters.
+Each node is a torchrun agent with its own cache. The model is small, so that reading matters.
 """
 
 import argparse
@@ -66,8 +66,8 @@ class Epochs(Callback):
         fetched.clear()
 
 
-def train(scratch: Path, root: str, cached: bool, limit: int | None) -> list[list[dict[str, float]]]:
-    """Each node's epochs."""
+def train(scratch: Path, root: str, nodes: int, cached: bool, limit: int | None) -> list[list[dict[str, float]]]:
+    """Each rank's epochs."""
     shutil.rmtree(folder := scratch / "run", ignore_errors=True)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -77,16 +77,17 @@ def train(scratch: Path, root: str, cached: bool, limit: int | None) -> list[lis
         *("trainer.limit_val_batches=0", "trainer.enable_checkpointing=false", f"data.root={root}"),
         *(f"run_dir={folder}", f"data.cache_limit={limit or 'null'}"),
     ]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-port={port}"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={port}"]
+    torchrun += [f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}"]
     env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    nodes = []
-    for node in (0, 1):
+    agents = []
+    for node in range(nodes):
         cache = f"data.cache_dir={folder / f'cache{node}' if cached else 'null'}"
         command = [*torchrun, f"--node-rank={node}", "-m", "samestep", "train", *job, cache]
-        nodes.append(subprocess.Popen(command, env=env, cwd=Path(__file__).parent, stdout=subprocess.DEVNULL))
-    if any([node.wait() for node in nodes]):  # noqa: C419
+        agents.append(subprocess.Popen(command, env=env, cwd=Path(__file__).parent, stdout=subprocess.DEVNULL))
+    if any([agent.wait() for agent in agents]):  # noqa: C419
         sys.exit("a run failed")
-    return [json.loads((folder / f"epochs{node}").read_text()) for node in (0, 1)]
+    return [json.loads((folder / f"epochs{rank}").read_text()) for rank in (0, 1)]
 
 
 def main() -> None:
@@ -104,23 +105,24 @@ def main() -> None:
         subprocess.run([sys.executable, "-m", "samestep", "shard", f"input={folders}", f"output={shards}"], check=True)
         size = sum(path.stat().st_size for path in shards.glob("train/*.tar"))
         cases = {
-            "folders, local disk": (str(folders), False, None),
-            "shards, cache fits": (f"slow://{shards}", True, None),
-            "folders, cache fits": (f"slow://{folders}", True, None),
-            "folders, no cache": (f"slow://{folders}", False, None),
-            "shards, cache of a quarter": (f"slow://{shards}", True, size // 4),
+            "folders, local disk": (str(folders), 1, False, None),
+            "shards, cache fits": (f"slow://{shards}", 1, True, None),
+            "folders, cache fits": (f"slow://{folders}", 1, True, None),
+            "folders, no cache": (f"slow://{folders}", 1, False, None),
+            "shards, two nodes, caches fit": (f"slow://{shards}", 2, True, None),
+            "shards, two nodes, caches of a quarter": (f"slow://{shards}", 2, True, size // 4),
         }
         runs: dict[str, list] = {case: [] for case in cases}
-        for case in [*cases, *list(cases)[:3] * (args.repeats - 1)]:
+        for case in [*list(cases)[:3] * (args.repeats - 1), *cases]:
             runs[case].append(train(scratch, *cases[case]))
     rows: list[list] = [["source", "epoch 1, s", "epoch 2, s", "read in 1", "read in 2", "cache's peak"]]
     for case, found in runs.items():
         seconds = [median(run[0][epoch]["seconds"] for run in found) for epoch in (0, 1)]
         most = [
-            max(node[e][key] for run in found for node in run) for e, key in [(0, "bytes"), (1, "bytes"), (1, "peak")]
+            max(rank[e][key] for run in found for rank in run) for e, key in [(0, "bytes"), (1, "bytes"), (1, "peak")]
         ]
         rows.append([case, *seconds, *(amount / size for amount in most)])
-    print(f"{table(rows)}\nThe last three are the larger node's share of the data's {size / 1e6:.0f} MB.")
+    print(f"{table(rows)}\nThe last three are the larger rank's share of the data's {size / 1e6:.0f} MB.")
 
 
 if __name__ == "__main__":
