@@ -14,6 +14,6 @@ data:
   root: ${required:data.root}
   global_batch_size: 32
 optimizer:
-  lr: ${if:${model.freeze_backbone},3e-3,2e-4}
+  lr: ${if:${model.freeze_backbone},3e-3,1e-3}
 trainer:
   max_epochs: 5
