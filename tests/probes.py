@@ -47,6 +47,17 @@ class Record(Callback):
                 _append(trainer, "record", place | {"samples": micro.samples.tolist(), "sums": sums})
 
 
+class Draws(Callback):
+    """Keeps the first random number that each training pass would draw."""
+
+    def on_train_start(self, trainer, task):
+        def draw(model, _):
+            if model.training:
+                _append(trainer, "draws", torch.rand((), dtype=torch.float64).item())
+
+        task.model.register_forward_pre_hook(draw)
+
+
 class Collectives(Callback):
     """Keeps the names of the collectives from the start of step 2 to the start of step 3."""
 

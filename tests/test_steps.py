@@ -134,6 +134,12 @@ def test_dropout_is_on_in_a_pretrained_model(text, tmp_path):
     assert all(a != b for a, b in zip(noisy.series(), still.series(), strict=True))
 
 
+def test_no_two_micro_batches_share_their_dropout(text, tmp_path):
+    train(tmp_path, *text, probe("Draws"), "trainer.max_steps=6", layout=(2, 2)).ok()
+    draws = [line for path in tmp_path.glob("draws*") for line in path.read_text().split()]
+    assert len(draws) == len(set(draws)) == 6 * 4
+
+
 def test_a_step_all_reduces_the_gradient_once_and_has_no_barrier(text, tmp_path):
     run = train(tmp_path, *text, probe("Collectives"), layout=(2, 3)).ok()
     names, sizes = zip(*json.loads((tmp_path / "collectives0").read_text()), strict=True)
