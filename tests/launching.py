@@ -28,7 +28,7 @@ from samestep.processes import StopRequest
 from samestep.run import commands
 from samestep.run.compose import Composed, compose
 from samestep.run.launch import start
-from samestep.run.place import asked_devices
+from samestep.run.place import RENDEZVOUS, asked_devices
 from samestep.settings import Settings
 
 ROOT = Path(__file__).parents[1]
@@ -120,7 +120,7 @@ def _fork(main, path, ranks, env):
         processes = []
         for rank in range(ranks):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
-            place["SAMESTEP_RENDEZVOUS"] = f"file://{scratch}/store"
+            place[RENDEZVOUS] = f"file://{scratch}/store"
             environment = shared | (place if ranks > 1 else {})
             processes.append(SERVER.Process(target=_rank, args=(main, environment, output)))
             processes[-1].start()
