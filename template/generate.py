@@ -18,6 +18,7 @@ COPIED = (
 )
 NEVER = (
     *("*__pycache__*", "*.ipynb_checkpoints*", "conf/local/*", "tests/test_docs.py", "tests/test_template.py"),
+    *("tests/release/*", "tests/test_release.py"),
     *("docs/new-project.md", "docs/performance.md", "docs/results.md"),
 )
 NEEDS = {  # files that are kept only with all of these tasks

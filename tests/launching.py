@@ -35,6 +35,7 @@ ROOT = Path(__file__).parents[1]
 PATIENCE = 240
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["preloaded"])
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 
 
@@ -84,6 +85,7 @@ def assert_same_run(run, reference, tolerance=0.0):
     assert distance(run.weights, reference.weights) <= tolerance
     for key in ("train/loss", "train/grad_norm", "val/loss"):
         ours, theirs = run.series(key), reference.series(key)
+        assert theirs, f"the reference run logged no {key}"
         assert [step for step, _ in ours] == [step for step, _ in theirs]
         assert all(a == b or abs(a - b) <= tolerance for (_, a), (_, b) in zip(ours, theirs, strict=True))
 
@@ -98,9 +100,9 @@ def _rank(main, environment, output):
     main()
 
 
-def forked(command, *overrides, path=None, ranks=1, env=None):
-    arguments = [command, *map(str, overrides), *([f"run_dir={path}"] if path else [])]
-    return _fork(partial(cli.main, arguments), path, ranks, env)
+def forked(command, *overrides, path=None, ranks=1, env=None, main=cli.main):
+    arguments = [*map(str, (command, *overrides)), *([f"run_dir={path}"] if path else [])]
+    return _fork(partial(main, arguments), path, ranks, env)
 
 
 def _start(command, config):

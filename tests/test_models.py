@@ -98,6 +98,7 @@ def test_skipping_the_last_layers_other_tokens_changes_no_gradient(kind):
     assert (gradients() - whole).abs().max() < 1e-12
 
 
+@pytest.mark.slow
 def test_a_hub_model_learns_the_embedded_texts(tmp_path):
     job = ["task=text_classification", "model.name=google/bert_uncased_L-2_H-128_A-2", "optimizer.lr=1e-3"]
     result = train(tmp_path, *job, "data.max_length=48", layout=(2, 1)).ok().result

@@ -1,0 +1,204 @@
+"""What c78a0b3 stored and offered. The samples, and all that they are compared with, are that commit's own work.
+
+They were written by release/make_samples.py. A test here may gain checks, but the samples never change.
+"""
+
+import csv
+import importlib
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+from launching import Run, distance, forked
+from release import entry
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+import samestep
+from samestep.run.checks import check
+from samestep.run.compose import expand
+
+SAMPLES = Path(__file__).parent / "release" / "c78a0b3"
+ABOUT = json.loads((SAMPLES / "samples.json").read_text())
+RUNS = ABOUT["runs"]
+PREDICTING = [name for name in RUNS if RUNS[name]["input"]]
+NAMES = """
+load cli.main engine.task.Task engine.task.Outcome engine.task.Outputs data.samples.Samples
+data.sampler.BucketedDistributedSampler data.tables.Table data.splits.find_table data.digests.digest
+data.embedded.docstrings tasks.classification.Classification tasks.image_classification.ImageClassification
+tasks.text_classification.TextClassification tasks.causal_lm.CausalLM callbacks.profile.Profile
+"""
+# PyTorch draws dropout masks with MKL where it has that, and in another way on Arm.
+same_dropout = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the samples are from x86-64")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(SAMPLES, tmp_path / "samples")
+
+
+def call(folder, command, settings, path=None):
+    ranks = 2 if "trainer.devices=2" in settings else 1
+    own = ["--config-dir=example"] if "task=regression" in settings else []
+    where = {"WORK_IN": str(folder)}
+    return forked(command, *own, *settings.split(), path=path, ranks=ranks, env=where, main=entry.main)
+
+
+def tolerance(name):
+    """Another processor rounds differently."""
+    return 1e-4 if "32-true" in RUNS[name]["settings"] else 1e-8
+
+
+def without_speed(result):
+    return {key: value for key, value in result.items() if key != "train/samples_per_second"}
+
+
+def assert_holds(found, expected, within):
+    """Later code may add keys."""
+    for key, value in expected.items():
+        assert found[key] == (pytest.approx(value, rel=within, abs=within) if type(value) is float else value), key
+
+
+def assert_ends_as_released(run, name, within):
+    expected = Run(0, "", SAMPLES / "expected" / name)
+    assert distance(run.weights, load_file(expected.path / "weights.safetensors")) < within
+    assert_holds(run.result, without_speed(expected.result), max(within, 1e-6))  # AUROC was in float32.
+    assert len(expected.lines) > 6
+    for ours, theirs in zip(run.lines, expected.lines, strict=True):
+        assert_holds(ours, theirs, max(within, 1e-6))
+    best = run.path / "checkpoints" / "best.ckpt"
+    with safe_open(expected.path / "weights.safetensors", "pt") as file:
+        step = int(file.metadata()["best_step"])
+    assert torch.load(best / "meta.pt" if best.is_dir() else best)["global_step"] == step
+
+
+@same_dropout
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stopped_run_is_scored_and_resumed(folder, name):
+    moved = " ".join(re.findall(r"data\.root=\S+", RUNS[name]["settings"]))
+    scored = call(folder, "eval", f"ckpt_path=stopped/{name} {moved}", folder / "eval").ok()
+    expected = json.loads((folder / "expected" / name / "eval.json").read_text())
+    assert_holds(scored.result, expected, max(tolerance(name), 1e-6))
+    call(folder, "report", f"stopped/{name}").ok()
+    run = call(folder, "train", RUNS[name]["settings"], folder / "stopped" / name).ok()
+    assert "resumed at step 4" in run.output
+    assert_ends_as_released(run, name, tolerance(name))
+
+
+@same_dropout
+@pytest.mark.parametrize("name", RUNS)
+def test_the_same_command_still_gives_the_same_run(folder, name):
+    """First weights are drawn in float32, whose last bit can depend on the processor."""
+    run = call(folder, "train", RUNS[name]["settings"], folder / "again").ok()
+    assert_ends_as_released(run, name, 1e-4)
+    if name != "fsdp":
+        ours, theirs = run.checkpoint(), Run(0, "", folder / "stopped" / name).checkpoint()
+        assert ours.keys() >= theirs.keys() and ours["samestep"]["data"] == theirs["samestep"]["data"]
+        for part in ("config", "card"):
+            assert ours["samestep"][part].keys() >= theirs["samestep"][part].keys()
+        for callback, state in theirs["callbacks"].items():
+            assert ours["callbacks"][callback].keys() >= state.keys()
+
+
+@pytest.mark.parametrize("name", PREDICTING)
+def test_a_checkpoint_predicts_and_exports(folder, name):
+    for gone in ("models", "data/shards"):  # A checkpoint needs neither.
+        shutil.rmtree(folder / gone)
+    expected = folder / "expected" / name
+    call(folder, "predict", f"ckpt_path=stopped/{name} input={RUNS[name]['input']} output=new.csv").ok()
+    ours, theirs = (read_predictions(path) for path in (folder / "new.csv", expected / "predictions.csv"))
+    for row, released in zip(ours, theirs, strict=True):
+        assert_holds(row, released, 1e-6)
+    (row,) = samestep.load(folder / "stopped" / name).predict([first_input(folder / RUNS[name]["input"])])
+    assert_holds(row, {key: theirs[0][key] for key in ("prediction", "confidence")}, 1e-6)
+
+    call(folder, "export", f"ckpt_path=stopped/{name} output=new").ok()
+    ours, theirs = folder / "new", expected / "export"
+    assert {path.name for path in ours.iterdir()} >= {path.name for path in theirs.iterdir()}
+    assert distance(*(load_file(path / "model.safetensors") for path in (ours, theirs))) < 1e-6
+    config, released = (json.loads((path / "config.json").read_text()) for path in (ours, theirs))
+    released.pop("transformers_version", None)
+    assert {key: config.get(key) for key in released} == released
+    if (theirs / "model.onnx").exists():
+        pixels = {"pixels": np.random.default_rng(0).random((2, 3, 48, 48), np.float32)}
+        logits = [onnxruntime.InferenceSession(path / "model.onnx").run(None, pixels)[0] for path in (ours, theirs)]
+        assert np.abs(logits[0] - logits[1]).max() < 1e-5
+
+
+def read_predictions(path):
+    return [row | {"confidence": float(row["confidence"])} for row in csv.DictReader(path.read_text().splitlines())]
+
+
+def first_input(path):
+    if path.is_dir():
+        return min(path.glob("*/*"))
+    lines = path.read_text().splitlines()
+    return json.loads(lines[0])["messages"] if path.suffix == ".jsonl" else next(csv.DictReader(lines))["text"]
+
+
+def test_a_finished_sweep_is_still_finished(folder):
+    def scores():
+        rows = csv.DictReader((folder / "sweep" / "summary.csv").read_text().splitlines())
+        return [{key: value for key, value in row.items() if key not in ("run_dir", "rerun")} for row in rows]
+
+    before = scores()
+    assert call(folder, "train", ABOUT["sweep"]).ok().output.count("has already finished") == 2
+    assert scores() == before and [row["status"] for row in before] == ["finished"] * 2
+    call(folder, "report", "sweep").ok()
+
+
+def test_the_same_images_give_the_same_shards(folder):
+    call(folder, "shard", f"{ABOUT['shard']} output=new").ok()
+    for split in ("train", "test"):
+        ours, theirs = (folder / name / split for name in ("new", "data/shards"))
+        indices = [json.loads((path / "index.json").read_text()) for path in (ours, theirs)]
+        for shard in (shard for index in indices for shard in index["shards"]):
+            del shard["table_bytes"]  # A table holds its shard's time stamp, compressed.
+        assert indices[0] == indices[1]
+        for shard in indices[1]["shards"]:
+            assert (ours.parent / shard["path"]).read_bytes() == (theirs.parent / shard["path"]).read_bytes()
+
+
+def test_released_names_are_imported():
+    for name in NAMES.split():
+        module, _, attribute = f"samestep.{name}".rpartition(".")
+        assert callable(getattr(importlib.import_module(module), attribute)), name
+
+
+def test_documented_command_lines_compose_to_the_same_values():
+    commands = [json.loads(line) for line in (SAMPLES / "commands.jsonl").read_text().splitlines()]
+    assert len(commands) > 25
+    for command in commands:
+        jobs = expand([f"--config-dir={SAMPLES / 'example'}", *command["settings"].split()])
+        for job, released in zip(jobs, command["jobs"], strict=True):
+            values = job.config.flat()
+            assert {key: values.get(key, "gone") for key in released} == released, command["settings"]
+            check(job.config, must_exist=())
+
+
+@pytest.mark.parametrize("page", [SAMPLES / "example" / "from-ddp.txt", SAMPLES.parents[2] / "docs" / "from-ddp.md"])
+def test_the_sampler_example_trains_as_a_plain_loop_does(page, tmp_path):
+    run = forked(page, tmp_path, ranks=2, main=entry.fit_with_the_sampler).ok()
+    ranks = [torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2)]
+    inputs, labels, model = entry.problem()
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    batches = [first + second for first, second in zip(*(rank["batches"] for rank in ranks), strict=True)]
+    assert [len(batch) for batch in batches] == [128, 128, 44] * 2, run.output
+    assert sorted(index for batch in batches[:3] for index in batch) == list(range(300))
+    for batch in batches:
+        F.cross_entropy(model(inputs[batch]), labels[batch]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert distance(ranks[0]["weights"], model.state_dict()) < 1e-12
+
+
+def test_the_samples_are_small_and_name_no_machine():
+    files = [path for path in SAMPLES.rglob("*") if path.is_file()]
+    assert sum(path.stat().st_size for path in files) < 6e6
+    assert not [path for path in files if re.search(rb"/(home|root|Users)/", path.read_bytes())]
