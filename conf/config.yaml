@@ -20,9 +20,13 @@ seed: 0
 run_dir: null # null: a new folder under runs/. One that holds a checkpoint is resumed
 ckpt_path: null # a checkpoint or a run directory to continue, score or predict with
 init_from: null # a checkpoint or a run directory whose weights alone start a new run
+trust_checkpoint: false # true lets a checkpoint name any code, which then runs
 split: val # what `eval` scores: val or test
 input: null # what `predict` or `shard` reads
 output: null # what they, or `export`, write
+
+resume:
+  allow: [] # keys that define the run and may differ on this resume, such as [optimizer.lr]. data.root: its data
 
 model:
   name: null
@@ -75,6 +79,7 @@ trainer:
   accumulate_grad_batches: 1 # micro-batches per rank and step
   max_epochs: 3
   max_steps: -1 # when set, it decides the run's length
+  max_time: null # DD:HH:MM:SS of training after which this start saves and stops. The same command continues
   gradient_clip_val: null
   gradient_clip_algorithm: norm
   log_every_n_steps: 10

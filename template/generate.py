@@ -25,13 +25,18 @@ NEEDS = {  # files that are kept only with all of these tasks
     (IMAGE,): "*/tasks/image_* conf/task/image_* conf/experiment/*image* docs/images.md notebooks/1_* "
     "tests/test_image_* tests/test_shards.py",
     (TEXT,): "*/text_classification.* conf/experiment/finetune_text.yaml docs/texts.md tests/odd_tasks.py "
-    "tests/test_text_* tests/test_failures.py tests/test_monitor.py tests/test_tables.py tests/test_verify.py",
+    "tests/test_text_* tests/test_failures.py tests/test_monitor.py tests/test_tables.py tests/test_verify.py "
+    "tests/test_loggers.py tests/test_many_classes.py tests/test_rerun_sequences.py tests/test_trust.py",
     (LM,): "*/causal_* conf/experiment/lora.yaml docs/language-models.md tests/test_causal_lm.py",
     (IMAGE, TEXT): "tests/clusters.py tests/test_cli.py tests/test_cluster.py tests/test_evaluation.py "
     "tests/test_files.py tests/test_fsdp.py tests/test_models.py tests/test_resume.py tests/test_steps.py "
-    "tests/test_sweeps.py",
+    "tests/test_sweeps.py tests/test_reruns.py",
+    TASKS: "tests/test_large_inputs.py",
 }
-SHARED = {"*/tasks/classification.py": (IMAGE, TEXT), "*/tasks/text_models.py": (TEXT, LM)}  # kept with any
+SHARED = {  # kept with any of these
+    **dict.fromkeys(("*/tasks/classification.py", "*/tasks/class_metrics.py"), (IMAGE, TEXT)),
+    **dict.fromkeys(("*/tasks/text_models.py", "*/tasks/long_texts.py"), (TEXT, LM)),
+}
 # Folders of the project, and words that its checkpoints and its launcher already use beside the package's name.
 RESERVED = "callbacks commit conf docs epoch format layout libraries loops notebooks python runs scripts slurm src "
 RESERVED += "state_dict test tests torchrun train hydra omegaconf sklearn yaml onnx pip datasets tokenizers"

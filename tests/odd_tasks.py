@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from samestep.data import tokens
+from samestep.data.samples import Samples
+from samestep.tasks.classification import Classification
 from samestep.tasks.text_classification import TextClassification
 
 
@@ -86,3 +88,53 @@ class Laborious(TextClassification):
 
         tokens.REPORT_EVERY = 1
         return super()._tokenise(source._replace(rows=rows), labelled)
+
+
+class Overflowing(TextClassification):
+    """The loss of the steps in `task.overflows` is infinite, though its gradient is not."""
+
+    def measure(self, batch):
+        outcome = super().measure(batch)
+        if self.training and self.global_step + 1 in self.config.task.overflows:
+            return outcome._replace(loss=outcome.loss + torch.inf)
+        return outcome
+
+
+def lookup_data(classes, samples):
+    """Each class has a direction, and a sample lies near that of its class. Every tenth sample repeats the first."""
+    rng = torch.Generator().manual_seed(0)
+    truth = (torch.rand(samples, generator=rng) ** 2 * classes).long()
+    features = _directions(classes)[truth] + 0.2 * torch.randn(samples, 16, generator=rng)
+    features[::10] = features[0].clone()
+    return features, truth
+
+
+def _directions(classes):
+    return torch.nn.functional.normalize(torch.randn(classes, 16, generator=torch.Generator().manual_seed(1)))
+
+
+class Points(Samples):
+    def __init__(self, features, truth):
+        self.features, self.truth = features, truth
+
+    def __len__(self):
+        return len(self.truth)
+
+    def load(self, index, augment):
+        return self.features[index], self.truth[index]
+
+
+class Lookup(Classification):
+    """A linear classifier with `task.classes` classes, which needs no training to be right about half the time."""
+
+    def read(self, split):
+        self.card["labels"] = [f"n{number:08} a class with a name" for number in range(self.config.task.classes)]
+        return None if split == "test" else Points(*lookup_data(self.config.task.classes, self.config.task.samples))
+
+    def build_model(self, pretrained):
+        model = torch.nn.Linear(16, self.config.task.classes, bias=False)
+        model.weight.data = 8 * _directions(self.config.task.classes)
+        return model
+
+    def forward(self, features):
+        return self.model(features)

@@ -3,7 +3,9 @@
 import json
 import multiprocessing
 import os
+import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -129,8 +131,6 @@ class Fault(Callback):
         elif self.action == "drift":
             next(trainer.lightning_module.parameters()).data[0] += 1e-6
         elif self.action == "full":
-            import resource
-
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
         elif self.action == "kill_in_save":
@@ -191,3 +191,52 @@ class Drag(Callback):
 class Graphs(Callback):
     def on_train_batch_end(self, trainer, *_):
         _append(trainer, "graphs", torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+class Planned(Fault):
+    """A `Fault` that the variable FAULT describes, so that one command line serves for every start of a run."""
+
+    def __init__(self):
+        super().__init__(**json.loads(os.environ.get("FAULT") or '{"action": "raise", "step": -1}'))
+
+
+class Switch(Callback):
+    """Gives each step of an unbroken run the rate and the clipping that the variable SWITCH lists for it."""
+
+    def on_train_batch_start(self, trainer, task, *_):
+        rate, limit = json.loads(os.environ["SWITCH"])[trainer.global_step]
+        task.config.optimizer["lr"], task.config.trainer["gradient_clip_val"] = rate, limit
+
+
+class Saves(Callback):
+    def on_save_checkpoint(self, trainer, *_):
+        _append(trainer, "saves", trainer.global_step)
+
+
+class Broken(Callback):
+    """Fails in `hook`, which comes before the first step is done."""
+
+    def __init__(self, hook):
+        setattr(self, hook, lambda *_, **__: 1 / 0)
+
+
+class PeakMemory(Callback):
+    def teardown(self, trainer, *_, **__):
+        Path(trainer.default_root_dir, "peak").write_text(str(peak_memory()))
+
+
+def peak_memory():
+    """The most bytes that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class FullDisk(Callback):
+    """From the first step on, the files in the folder `under` lie on a device that is always full."""
+
+    def __init__(self, under):
+        self.under = under
+
+    def on_train_start(self, trainer, *_):
+        for file in list(Path(trainer.default_root_dir, self.under).iterdir()):
+            file.unlink()
+            file.symlink_to("/dev/full")

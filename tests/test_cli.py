@@ -10,7 +10,7 @@ from conftest import write_table
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
-from launching import ROOT, command, forked, train
+from launching import ROOT, Command, command, forked, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from samestep.errors import UserError
@@ -33,6 +33,15 @@ def test_two_ranks_from_the_real_command_line(tmp_path):
     events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("train/loss")
     assert [(event.step, pytest.approx(event.value)) for event in events] == run.series()
     assert run.checkpoint("best")["samestep"]["format"] == 1
+
+
+@pytest.mark.slow
+def test_the_default_resnet152_learns_the_digits(tmp_path):
+    """`python train.py`, for two of its four epochs."""
+    with Command("trainer.max_epochs=2", path=tmp_path, env={"OMP_NUM_THREADS": "2"}) as job:
+        job.process.wait(900)
+        run = job.finish().ok()
+    assert "resnet152, from scratch, 58.2M parameters" in run.output and run.result["val/accuracy"] > 0.7
 
 
 def test_help_imports_no_torch():

@@ -1,5 +1,6 @@
 """FSDP and the other memory and traffic switches change no result."""
 
+import inspect
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from probes import probe
 
 from samestep.engine.blocks import blocks
 from samestep.processes import INTERRUPTED
+from samestep.run.compose import CONF
 
 FSDP = "strategy=fsdp"
 
@@ -36,6 +38,33 @@ def test_a_run_moves_between_rank_counts_and_strategies(job, reference, tmp_path
     run = train(tmp_path, *job, FSDP, layout=(3, 2)).ok()
     assert (tmp_path / "checkpoints" / "last.ckpt").is_dir()
     assert_same_run(run, reference, 1e-9)
+
+
+OPTIMIZERS = "Adadelta Adafactor Adagrad Adam Adamax ASGD Muon NAdam RAdam RMSprop Rprop SGD"
+
+
+@pytest.mark.parametrize("name", ["AdamW", *(pytest.param(n, marks=pytest.mark.slow) for n in OPTIMIZERS.split())])
+def test_every_optimizer_goes_from_fsdp_to_ddp_and_back(request, name, tmp_path):
+    """Convolutions are channels-last without FSDP, and so must their state be. Muon takes only matrices."""
+    if name == "Muon" and not (CONF / "task" / "causal_lm.yaml").exists():
+        pytest.skip("only a language model's adapters are all matrices")
+    job = [*request.getfixturevalue("lm"), "model.lora=true"] if name == "Muon" else request.getfixturevalue("image")
+    job = [*job, "trainer.precision=64-true", "optimizer.lr=1e-3", "optimizer=sgd", f"optimizer.name={name}"]
+    taken = inspect.signature(getattr(torch.optim, name)).parameters
+    job += [f"~optimizer.{key}" for key in ("momentum", "nesterov", "weight_decay") if key not in taken]
+    for step, strategy in [(1, FSDP), (3, "strategy=ddp")]:
+        run = train(tmp_path / "run", *job, strategy, probe("Fault", action="SIGTERM", step=step), layout=(2, 1))
+        assert run.code == INTERRUPTED, run.output
+    run = train(tmp_path / "run", *job, FSDP, layout=(2, 1)).ok()
+    assert_same_run(run, train(tmp_path / "reference", *job, layout=(1, 2)).ok(), 1e-9)
+
+
+def test_the_list_has_every_optimizer_of_torch(text, tmp_path):
+    kinds = {name for name, kind in vars(torch.optim).items() if inspect.isclass(kind) and name != "Optimizer"}
+    assert kinds - {"AdamW", "LBFGS", "SparseAdam"} == set(
+        OPTIMIZERS.split()
+    )  # No built-in model has sparse gradients.
+    assert "LBFGS computes the loss many times" in train(tmp_path, *text, "optimizer.name=LBFGS").last_line
 
 
 def test_eval_reads_a_sharded_checkpoint(job, reference, tmp_path):

@@ -15,6 +15,7 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
+from damage import damage
 from launching import Run, distance, forked
 from release import entry
 from safetensors import safe_open
@@ -151,6 +152,18 @@ def test_a_finished_sweep_is_still_finished(folder):
     assert call(folder, "train", ABOUT["sweep"]).ok().output.count("has already finished") == 2
     assert scores() == before and [row["status"] for row in before] == ["finished"] * 2
     call(folder, "report", "sweep").ok()
+
+
+def test_a_run_that_max_time_cut_goes_on_though_it_was_called_finished(folder):
+    settings = ABOUT["cut"].replace("00:00:00:02", "00:01:00:00")
+    run, unbroken = (call(folder, "train", settings, folder / name).ok() for name in ("cut", "unbroken"))
+    assert "resumed at step 4" in run.output and run.result["step"] == 13
+    assert distance(run.weights, unbroken.weights) < 1e-6
+
+
+def test_damage_is_found_in_shards_that_have_no_checksum_of_ours(folder):
+    damage(folder / "stopped" / "fsdp" / "checkpoints" / "best.ckpt")
+    assert "best.ckpt is damaged" in call(folder, "export", "ckpt_path=stopped/fsdp output=new").last_line
 
 
 def test_the_same_images_give_the_same_shards(folder):

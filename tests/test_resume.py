@@ -35,13 +35,14 @@ def test_kills_mid_epoch_before_validation_and_at_an_epochs_end(job, reference, 
     for number, (step, at) in enumerate(stops):
         workers = f"data.num_workers={number % 2}"
         run = train(tmp_path, *job, workers, "logger=tensorboard", kill(step, at, -1), probe("Record"), layout=THREE)
-        assert run.code == -signal.SIGKILL and run.checkpoint()["global_step"] == step
+        saved = step - 1 if at == "validation" else step  # A step is saved once, after its validation.
+        assert run.code == -signal.SIGKILL and run.checkpoint()["global_step"] == saved
     run = train(tmp_path, *job, "logger=tensorboard", layout=THREE).ok()
     assert_same_run(run, reference)
     assert run.lines == reference.lines
     assert run.result["val/loss"] == reference.result["val/loss"]
     assert distance(run.checkpoint("best")["state_dict"], reference.checkpoint("best")["state_dict"]) == 0
-    assert sum(len(line["samples"]) for line in recorded(run)) == 3 * 29
+    assert sum(len(line["samples"]) for line in recorded(run)) == 3 * 29 + 5  # and the third step again
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == list(range(1, 10))
 

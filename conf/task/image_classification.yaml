@@ -8,7 +8,7 @@ task:
   class_weights: false # true: every class weighs the same in the training loss
   mixup: 0.0 # alpha. With cutmix too, each micro-batch draws one of them
   cutmix: 0.0
-  auroc: true # keeps every validation score: samples x classes x 8 bytes
+  auroc: true # beyond 16.8 million samples x classes, it takes a second pass over the split
 
 # ${if:${data.root},A,B} is A on your own data, and B on the embedded digits.
 model:

@@ -7,7 +7,7 @@ task:
   _target_: samestep.tasks.text_classification.TextClassification
   label_smoothing: 0.0
   class_weights: false # true: every class weighs the same in the training loss
-  auroc: true # keeps every validation score: samples x classes x 8 bytes
+  auroc: true # beyond 16.8 million samples x classes, it takes a second pass over the split
 
 model:
   name: distilbert/distilbert-base-uncased # a Hugging Face id or folder

@@ -63,6 +63,36 @@ def replacing(path: Path) -> Iterator[Path]:
             remove(staged)
 
 
+def link(source: Path, target: Path) -> None:
+    """Give a file, or each file of a folder, a second name. Where the file system has no hard links, it is copied."""
+
+    def link_or_copy(old: str | Path, new: str | Path) -> None:
+        try:
+            os.link(old, new)
+        except OSError:
+            shutil.copyfile(old, new)
+
+    with replacing(target) as staged:
+        if source.is_dir():
+            shutil.copytree(source, staged, copy_function=link_or_copy)
+        else:
+            link_or_copy(source, staged)
+
+
+@contextlib.contextmanager
+def writing(path: object) -> Iterator[None]:
+    """Name the path and the cause of a failed write, also where a library has wrapped it in an error of its own."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, OSError):
+            cause = cause.__cause__
+        if not isinstance(cause, OSError) or isinstance(error, UserError):
+            raise
+        raise UserError(f"cannot write {path}: {cause.strerror or cause}.") from error
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as staged:
         staged.write_text(text, encoding="utf-8")

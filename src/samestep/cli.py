@@ -8,6 +8,7 @@ from typing import NoReturn
 from samestep import __version__
 from samestep.errors import UserError, did_you_mean
 from samestep.processes import StopRequest
+from samestep.run.provenance import downloaded_here
 
 COMMANDS = {
     "train": """Train, validate, and test the best checkpoint if there is a test split.
@@ -20,12 +21,14 @@ COMMANDS = {
   samestep train cluster=slurm trainer.num_nodes=4 trainer.devices=4
   samestep train --cfg job                            print every key
 
-A run_dir that holds a checkpoint is resumed. init_from=PATH starts a new run from weights alone.""",
+A run_dir that holds a checkpoint is resumed. init_from=PATH starts a new run from weights alone.
+A setting that defines the run changes on a resume only if it is named, as in resume.allow=[optimizer.lr].""",
     "eval": """Score a checkpoint on the validation split, into RUN_DIR/result.json.
 
   samestep eval ckpt_path=PATH [data.root=DIR] [split=test] [run_dir=DIR] [trainer.devices=N]
 
-ckpt_path is a checkpoint file, or a run directory, which stands for its best checkpoint.""",
+ckpt_path is a checkpoint file, or a run directory, which stands for its best checkpoint.
+One that names code beyond samestep's, torch's and your own is refused, unless trust_checkpoint=true.""",
     "predict": """Write id, prediction and confidence for each input, in input order.
 
   samestep predict ckpt_path=PATH input=IMAGES_OR_TABLE output=FILE.csv [trainer.devices=N]
@@ -77,7 +80,8 @@ def run(arguments: list[str]) -> int:
         print(COMMANDS[command])
         return 0
     stop = StopRequest()
-    sys.path.append(str(Path.cwd()))  # for a task of your own beside your configs
+    if not downloaded_here(command, rest):
+        sys.path.append(str(Path.cwd()))  # for a task of your own beside your configs
     from samestep.run import commands
 
     return getattr(commands, command)(rest, stop)

@@ -10,6 +10,16 @@ class UserError(Exception):
     """Bad input. The message names the cause and the fix."""
 
 
+class Untrusted(UserError):
+    """A checkpoint names code that opening it would run."""
+
+    def __init__(self, path: object, name: str, reason: str) -> None:
+        super().__init__(
+            f"{path} names {name}, {reason}. Opening it could run any code. If you trust its source, "
+            "set trust_checkpoint=true, or pass trust=True to samestep.load."
+        )
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

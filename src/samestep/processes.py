@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 INTERRUPTED = 75  # the exit code of a run that saved and stopped: EX_TEMPFAIL, "try again"
+SIGNAL, TIME_LIMIT = "signal", "trainer.max_time"  # the reasons for which it does
 
 
 def follow_parent(parent: int, ignore_stop_signals: bool = False) -> None:

@@ -1,68 +1,94 @@
 """When to save, and which checkpoints to keep: the last, the one before it, and the best."""
 
 import math
-import shutil
 import time
 from pathlib import Path
 from typing import Any
 
-from lightning import Callback, Trainer
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint
 
 from samestep import atomic
 from samestep.callbacks.pulse import Pulse
 from samestep.callbacks.replicas import check_replicas
-from samestep.engine.checkpoint import BEST, FORMAT, LAST, PREVIOUS
+from samestep.engine.checkpoint import BEST, FORMAT, LAST, PREVIOUS, load, outdated_best
 from samestep.engine.task import numbers
 from samestep.errors import UserError, did_you_mean
 from samestep.settings import Settings
 
+FIRST_STATE: dict[str, Any] = {
+    "best": None,  # the monitored score
+    "best_step": None,
+    "validated": 0,  # the step of the latest validation
+    "scores": {},  # its numbers
+    "stopped": False,  # a callback has asked to end the run early
+    "stopped_by": [],  # the names of those that can have
+}
 
-class Checkpoints(Callback):
-    def __init__(self, config: Settings, folder: Path, pulse: Pulse, fingerprint: str) -> None:
-        self.config, self.folder, self.pulse, self.fingerprint = config, folder, pulse, fingerprint
-        self.state: dict[str, Any] = {
-            "best": None,  # the monitored score
-            "validated": 0,  # the step of the latest validation
-            "scores": {},  # its numbers
-            "stopped": False,  # a callback ended the run early
-        }
+
+def validation_follows(trainer: Any) -> bool:
+    return bool(trainer.limit_val_batches) and trainer.datamodule.timeline.validates_after(trainer.global_step)
+
+
+def epoch_end_follows(trainer: Any) -> bool:
+    return trainer.datamodule.timeline.ends_epoch(trainer.global_step)
+
+
+class Checkpoints(Checkpoint):
+    """A step is saved once, when all that belongs to it is done: its validation, and the hooks of its epoch's end.
+
+    Lightning runs a `Checkpoint` after every other callback, so the state of those is complete by then.
+    """
+
+    def __init__(
+        self, config: Settings, folder: Path, pulse: Pulse, about: dict[str, Any], state: dict[str, Any]
+    ) -> None:
+        """`about` goes into each checkpoint's `samestep` entry. `state` is FIRST_STATE, or what a resume made of it."""
+        self.config, self.folder, self.pulse, self.about, self.state = config, folder, pulse, about, state
+        self.due = self.improved = False
+        # A best.ckpt that the state does not vouch for was chosen by scores that no longer count.
+        self.outdated = state["best"] is None and (folder / BEST).exists()
         self.saved: tuple[int, int] | None = None
         self.saved_at = time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
         return self.state
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.state = state_dict | {"best": state_dict["best"] if (self.folder / BEST).exists() else None}
-
     def on_save_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["samestep"] = {
-            "format": FORMAT,
-            "config": self.config.plain(),
-            "card": task.card,
-            "data": self.fingerprint,
-        }
+        checkpoint["samestep"] = {"format": FORMAT, "config": self.config.plain(), "card": task.card, **self.about}
 
     def on_load_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint.pop("loops", None)  # The runner places the loop from the step count.
 
+    def on_train_start(self, trainer: Trainer, task: Any) -> None:
+        """A callback may read the latest scores before this process has validated."""
+        trainer.callback_metrics.update({name: torch.tensor(float(v)) for name, v in self.state["scores"].items()})
+
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
         every = self.config.checkpoint.every_n_steps
         if outputs and every and trainer.global_step % every == 0:
-            self.save(trainer)
+            self.save_after_this_step(trainer)
 
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         if trainer.sanity_checking:
             return
         scores, monitor = numbers(task.scores), self.config.checkpoint.monitor
-        self.state |= {"validated": trainer.global_step, "scores": scores, "stopped": trainer.should_stop}
-        improved = monitor in scores and self._improves(scores[monitor])
-        if improved:
-            self.state["best"] = scores[monitor]
-        self.save(trainer, best=improved)
+        self.state |= {"validated": trainer.global_step, "scores": scores}
         if monitor not in scores:
+            self.save(trainer)
             hint = did_you_mean(monitor, scores)
             raise UserError(f"checkpoint.monitor={monitor} is not among {', '.join(scores)}.{hint}")
+        if self._improves(scores[monitor]):
+            self.state |= {"best": scores[monitor], "best_step": trainer.global_step}
+            self.improved = True
+        self.due = True
+        if not epoch_end_follows(trainer):
+            self.save(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:
+        if self.due:
+            self.save(trainer)
 
     def on_train_end(self, trainer: Trainer, task: Any) -> None:
         self.save(trainer)
@@ -71,10 +97,16 @@ class Checkpoints(Callback):
         minutes = self.config.checkpoint.every_n_minutes
         return bool(minutes) and time.monotonic() - self.saved_at > minutes * 60
 
-    def save(self, trainer: Trainer, best: bool = False) -> None:
+    def save_after_this_step(self, trainer: Trainer) -> None:
+        self.due = True
+        if not (validation_follows(trainer) or epoch_end_follows(trainer)):
+            self.save(trainer)
+
+    def save(self, trainer: Trainer) -> None:
         """On every rank at once. A kill at any line leaves whole files that agree with each other."""
-        moment = (trainer.global_step, self.state["validated"])
-        if moment == self.saved or not self.config.trainer.enable_checkpointing:
+        moment, best = (trainer.global_step, self.state["validated"]), self.improved
+        self.due = self.improved = False
+        if (moment == self.saved and not best) or not self.config.trainer.enable_checkpointing:
             return
         with self.pulse.during("saving"):
             check_replicas(trainer.lightning_module)  # Bad weights must not push out good ones.
@@ -84,15 +116,22 @@ class Checkpoints(Callback):
             except UserError as error:
                 raise UserError(f"{str(error).replace(str(newest), str(last))} Earlier saves are kept.") from error
             if trainer.is_global_zero:
+                if self.outdated:
+                    step = load(self.folder / BEST, self.config.trust_checkpoint)["global_step"]
+                    atomic.replace(self.folder / BEST, self.folder / outdated_best(step))
                 if best:
-                    with atomic.replacing(self.folder / BEST) as staged:
-                        shutil.copytree(newest, staged) if newest.is_dir() else shutil.copyfile(newest, staged)
+                    atomic.link(newest, self.folder / BEST)
                 if last.exists():
                     atomic.replace(last, self.folder / PREVIOUS)
                 newest.replace(last)
                 atomic.sync(self.folder)
             trainer.strategy.barrier()
-        self.saved, self.saved_at = moment, time.monotonic()
+        self.saved, self.saved_at, self.outdated = moment, time.monotonic(), False
+
+    def best(self) -> Path | None:
+        """best.ckpt, if it holds the best step of the run."""
+        kept = self.config.trainer.enable_checkpointing and self.state["best"] is not None
+        return self.folder / BEST if kept else None
 
     def _improves(self, score: float) -> bool:
         best = self.state["best"]

@@ -2,11 +2,12 @@
 
 import json
 import math
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from lightning import Callback, Trainer
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from samestep import atomic
 from samestep.callbacks.pulse import Pulse
@@ -33,6 +34,11 @@ class Journal(Callback):
             state_dict[key] for key in ("samples", "skipped", "seconds")
         )
 
+    def log_settings(self, trainer: Trainer, settings: dict[str, Any]) -> None:
+        for logger in trainer.loggers:
+            with _writing(logger):
+                logger.log_hyperparams(settings)
+
     def on_fit_start(self, trainer: Any, task: Any) -> None:
         """Forget what was written after the checkpoint that this run starts from."""
         if not trainer.is_global_zero:
@@ -45,9 +51,13 @@ class Journal(Callback):
         ]
         atomic.write_text(self.path, "".join(json.dumps(line) + "\n" for line in kept))
         for logger in trainer.loggers:
-            if isinstance(logger, CSVLogger):  # It starts its file anew.
-                for line in kept:
-                    logger.log_metrics(line, line["step"])
+            # The CSV logger starts its file anew, and an offline W&B run has lost what a kill cut off.
+            logged = 0 if isinstance(logger, CSVLogger) else getattr(logger, "lines_logged", None)
+            if logged is not None:
+                with _writing(logger):
+                    for line in kept[logged:]:
+                        logger.log_metrics({key: line[key] for key in line if key != "step"}, line["step"])
+                    logger.save()
 
     def on_train_batch_end(self, trainer: Any, task: Any, outputs: Any, step: Step, *_: Any) -> None:
         self.samples += step.size
@@ -64,13 +74,25 @@ class Journal(Callback):
     def on_test_end(self, trainer: Trainer, task: Any) -> None:
         self._write_details(trainer, task)
         for logger in trainer.loggers:
-            logger.log_metrics(numbers(task.scores), trainer.global_step)
+            with _writing(logger):
+                logger.log_metrics(numbers(task.scores), trainer.global_step)
+        self._flush(trainer)
+
+    def on_train_end(self, trainer: Trainer, task: Any) -> None:
+        self._flush(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
         """What the checkpoint has behind it must reach the disk first."""
-        if trainer.is_global_zero:
-            atomic.sync(self.path)
-            for logger in trainer.loggers:
+        self._flush(trainer)
+
+    def _flush(self, trainer: Trainer) -> None:
+        if not trainer.is_global_zero:
+            return
+        if self.path.exists():
+            with atomic.writing(self.path):
+                atomic.sync(self.path)
+        for logger in trainer.loggers:
+            with _writing(logger):
                 logger.save()
                 if isinstance(logger, TensorBoardLogger):
                     logger.experiment.flush()
@@ -80,10 +102,11 @@ class Journal(Callback):
             return
         # An overflowed 16-mixed step has an infinite norm, which JSON cannot hold.
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        with self.path.open("a") as file:
+        with atomic.writing(self.path), self.path.open("a") as file:
             file.write(json.dumps({"step": trainer.global_step, "epoch": trainer.current_epoch, **finite}) + "\n")
         for logger in trainer.loggers:
-            logger.log_metrics({"epoch": trainer.current_epoch, **values}, trainer.global_step)
+            with _writing(logger):
+                logger.log_metrics({"epoch": trainer.current_epoch, **values}, trainer.global_step)
 
     def _write_details(self, trainer: Any, task: Any) -> None:
         """Per-class scores, matrices and mistakes, which would bury the numbers in result.json."""
@@ -98,3 +121,7 @@ class Journal(Callback):
                     for confidence, said, true, index in lists[name]
                 ]
             atomic.write_text(path, json.dumps(read_json(path) | {"labels": task.card.get("labels")} | lists))
+
+
+def _writing(logger: Logger) -> AbstractContextManager[None]:
+    return atomic.writing(logger.log_dir or f"to {type(logger).__name__}")

@@ -38,7 +38,10 @@ def check_replicas(task: LightningModule) -> None:
                     f"first in {name}. Look for code that changes weights on one rank, then for a faulty device."
                 )
     if not total_norm(list(task.parameters())).isfinite():
-        raise UserError(f"the weights are non-finite at step {step}. Lower optimizer.lr, or try debug=anomaly.")
+        raise UserError(
+            f"the weights are non-finite at step {step}. Lower optimizer.lr and add 'resume.allow=[optimizer.lr]', "
+            "or find the cause with debug=anomaly."
+        )
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:

@@ -23,10 +23,10 @@ def find_images(root: str, split: str, data: Settings) -> Listing | Sharded | No
     inside = storage.children(root)
     has_tables = inside is None or any(name.lower().endswith(FORMATS) for name in inside)
     if has_tables and not _has_class_folders(root) and (table := find_table(root, split)):
-        return list_table(Table(table, data), data.image_column, data.label_column)
+        return list_table(Table(table, data), data.image_column, data.label_column, data.skip_bad_images)
     if not folder or (has_tables and split == "test" and not any((storage.children(folder) or {}).values())):
         return None  # A competition's test images come without labels.
-    return list_folder(folder)
+    return list_folder(folder, data.skip_bad_images)
 
 
 def is_table(place: str) -> bool:
@@ -35,8 +35,8 @@ def is_table(place: str) -> bool:
 
 def list_inputs(place: str, data: Settings) -> Listing:
     if is_table(place):
-        return list_table(Table(place, data), data.image_column, None)
-    return list_file(place) if storage.children(place) is None else list_folder(place)
+        return list_table(Table(place, data), data.image_column, None, data.skip_bad_images)
+    return list_file(place) if storage.children(place) is None else list_folder(place, data.skip_bad_images)
 
 
 def _has_class_folders(root: str) -> bool:

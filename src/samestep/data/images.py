@@ -4,6 +4,7 @@ import base64
 import io
 import logging
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from samestep.data.digests import digest
 from samestep.data.listing import Listing
 from samestep.data.samples import Samples, spread
 from samestep.data.transforms import Preprocessing, prepare
+from samestep.errors import UserError
 from samestep.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,10 @@ class Images(Samples):
             with self.open(index) as image:
                 pixels = prepare(image, self.preprocessing, *(self.augmentation if augment else ("none", 0.0)))
                 return pixels, self.class_of(index)
+        except MemoryError as error:  # Never skipped: which images are would depend on the machine.
+            raise UserError(
+                f"no memory is left to decode {self.place(index)}. Scale it down, or lower data.num_workers."
+            ) from error
         except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError, storage.Unreadable) as error:
             reason = "it is empty, or no image" if isinstance(error, UnidentifiedImageError) else str(error).rstrip(".")
             problem = f"cannot read the image {self.place(index)}: {reason}."
@@ -99,6 +105,8 @@ class ImageFiles(Images):
         return self.files.place(index)
 
     def content(self, index: int) -> bytes:
+        if not self.files.sizes[index] and not storage.is_url(self.place(index)) and Path(self.place(index)).exists():
+            return b""  # It may be a pipe or a device, which would never end.
         return self.cache.file(*self._version(index)) if self.cache else storage.read(self.place(index))
 
     def lookahead(self, step_size: int) -> int:
@@ -107,7 +115,7 @@ class ImageFiles(Images):
     def prefetch(self, indices: np.ndarray) -> None:
         assert self.cache
         for version in map(self._version, indices.tolist()):
-            if not self.cache.touch(self.cache.entry(*version)):
+            if version[1] and not self.cache.touch(self.cache.entry(*version)):
                 in_background(partial(self.cache.file, *version))
 
     def _version(self, index: int) -> tuple[str, int, int]:
@@ -116,6 +124,10 @@ class ImageFiles(Images):
     def fingerprint(self) -> str:
         """Every name and class, and the bytes of 256 files."""
         return digest(self.files.names, self.classes, *(self.proof(index) for index in spread(len(self), 256).tolist()))
+
+    def content_digest(self) -> str:
+        """A file that was replaced hardly ever keeps its size."""
+        return digest(self.files.sizes)[:12]
 
     def marks(self) -> np.ndarray:
         return self.files.sizes

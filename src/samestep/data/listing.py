@@ -43,14 +43,15 @@ class Listing(NamedTuple):
         return labels
 
 
-def list_folder(folder: str) -> Listing:
+def list_folder(folder: str, skip_bad: bool = False) -> Listing:
     """The images at any depth, in an order that every machine agrees on. A label is the first folder on the path."""
 
     def compute() -> Arrays:
         others: Counter[str] = Counter()
+        loops: list[str] = []
 
         def images() -> Iterator[tuple[storage.File, str]]:
-            for file in storage.walk(folder):
+            for file in storage.walk(folder, loops if skip_bad else None):
                 if file.name.lower().endswith(SUFFIXES):
                     yield file, file.name.partition("/")[0] if "/" in file.name else ""
                 else:
@@ -65,6 +66,7 @@ def list_folder(folder: str) -> Listing:
             for kind in UNREAD
             if others[kind]
         ]
+        notes += [f"{loop} links back to a folder that holds it, and is skipped." for loop in sorted(loops)]
         ordered = {key: array if key == "labels" else array[order] for key, array in arrays.items()}
         return ordered | {"notes": np.array(notes, str)}
 
@@ -76,8 +78,11 @@ def list_file(place: str) -> Listing:
     return Listing(folder, **_arrays([(storage.stat(place)._replace(name=name), "")]), notes=np.array([], str))
 
 
-def list_table(table: Table, image_column: str | None, label_column: str | None) -> Listing:
-    """Paths start at the table's folder, or at the folder beside it that is named like it or `images`."""
+def list_table(table: Table, image_column: str | None, label_column: str | None, skip_bad: bool = False) -> Listing:
+    """Paths start at the table's folder, or at the folder beside it that is named like it or `images`.
+
+    With `skip_bad`, a file that is not there is listed all the same, and is skipped and counted when it is read.
+    """
     folder, stem = posixpath.split(posixpath.splitext(table.place)[0])
     columns = [image_column or PATH_COLUMNS, *filter(None, [label_column])]
 
@@ -94,8 +99,15 @@ def list_table(table: Table, image_column: str | None, label_column: str | None)
                 yield found._replace(name=name), "".join(label).strip()
                 break
             else:
-                missing = storage.join(folder, storage.join(starts[0], path))
-                raise UserError(f"{table.place} lists {path}, but there is no {missing}. Mend or remove the row.")
+                name = storage.join(starts[0], path)
+                if not skip_bad:
+                    raise UserError(
+                        f"{table.place} lists {path}, but there is no {storage.join(folder, name)}. "
+                        "Mend or remove the row, or set data.skip_bad_images=true."
+                    )
+                yield storage.File(name, 0, ""), "".join(label).strip()
+        if len(starts) > 1:  # Each file that is found leaves one.
+            raise UserError(f"none of the files that {table.place} lists is in {folder}, {stem}/ or images/.")
 
     return Listing(
         folder, **once(f"list {table.place}", lambda: _arrays(images()) | {"notes": np.array(table.notes(), str)})

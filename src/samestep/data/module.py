@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ class Order(NamedTuple):
     parts: list[Part]
     size: int
     epoch: int | None = None  # None outside training: no augmentation
+    again: bool = False  # it belongs to an evaluation's second pass
 
 
 class MicroBatch(NamedTuple):
@@ -49,6 +50,7 @@ class Step(NamedTuple):
     skipped: int = 0  # this and the next two count this rank's own samples
     tokens: int = 0
     padded: int = 0
+    again: bool = False
 
 
 class Steps(Dataset):
@@ -64,10 +66,10 @@ class Steps(Dataset):
             batch = self.samples.collate([*kept.values()] or [self.samples.stand_in()])
             micro_batches.append(MicroBatch(part.number if kept else FILLER, torch.tensor([*kept] or [0]), batch))
         if (lengths := self.samples.lengths) is None:
-            return Step(micro_batches, order.size, skipped)
+            return Step(micro_batches, order.size, skipped, again=order.again)
         real = [part.samples for part in order.parts if part.number != FILLER]
         tokens, padded = sum(int(lengths[part].sum()) for part in real), sum(cost(part, lengths) for part in real)
-        return Step(micro_batches, order.size, skipped, tokens, padded)
+        return Step(micro_batches, order.size, skipped, tokens, padded, order.again)
 
     def _load(self, index: int, epoch: int | None) -> Any:
         if epoch is not None:
@@ -95,6 +97,7 @@ class Data(LightningDataModule):
         super().__init__()
         self.config, self.splits, self.layout, self.workers = config, splits, layout, workers
         self.validation_owed = False  # the run resumed between a step and its validation
+        self.passes: dict[str, int] = {}  # over a split in each evaluation, where that is not one
         if train := splits.get("train"):
             size, pool = config.data.global_batch_size, config.sampler.pool
             kind = partial(StreamPlan, shelf=train.shelf) if train.shelf else Plan
@@ -133,13 +136,15 @@ class Data(LightningDataModule):
         if samples.lengths is not None:
             order = np.argsort(samples.lengths, kind="stable")[::-1].copy()
         rounds, rank = math.ceil(len(order) / (size * ranks)), self.trainer.global_rank
+        passes = self.passes.get(split, 1)
 
         def orders() -> Iterator[Order]:
-            for turn in range(rounds):  # Ranks take turns, unless each should keep to its own shards.
+            for number, turn in product(range(passes), range(rounds)):
+                # Ranks take turns, unless each should keep to its own shards.
                 mine = order[(rank * rounds + turn if samples.shelf else turn * ranks + rank) * size :][:size]
-                yield Order([Part(0, mine) if len(mine) else Part(FILLER, order[-1:])], len(mine))
+                yield Order([Part(0, mine) if len(mine) else Part(FILLER, order[-1:])], len(mine), again=number > 0)
 
-        return self._loader(split, orders, rounds, size * ranks)
+        return self._loader(split, orders, passes * rounds, size * ranks)
 
     def _loader(self, split: str, orders: Callable[[], Iterator[Order]], length: int, step_size: int) -> DataLoader:
         samples = self.splits[split]

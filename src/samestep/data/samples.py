@@ -3,6 +3,8 @@
 from typing import Any
 
 import numpy as np
+import torch
+from lightning_utilities import apply_to_collection
 from torch.utils.data import default_collate
 
 from samestep.data.digests import digest
@@ -37,6 +39,20 @@ class Samples:
         """Changes when the data does, so that a resume can refuse. By default it reads 64 samples."""
         chosen = spread(len(self), 64)
         return digest(len(self), *(repr(self.load(int(index), augment=False)) for index in chosen))
+
+    def content_digest(self) -> str | None:
+        """A closer look than `fingerprint`, which cannot be made closer without disowning the runs that stored it.
+
+        A data set with a fingerprint of its own needs none. The default's `repr` hides the middle of a large tensor.
+        """
+        if type(self).fingerprint is not Samples.fingerprint:
+            return None
+        loaded = (self.load(int(index), augment=False) for index in spread(len(self), 1024))
+        samples = (
+            apply_to_collection(sample, (torch.Tensor, np.ndarray), _array_digest, allow_frozen=True)
+            for sample in loaded
+        )
+        return digest(self.classes, self.lengths, *samples)[:12]
 
     def stand_in(self) -> Any:
         """Any sample, for the filler that replaces a micro-batch whose samples were all skipped."""
@@ -117,6 +133,12 @@ class Subset(Samples):
 
     def prefetch(self, indices: np.ndarray) -> None:
         self.whole.prefetch(self.indices[indices])
+
+
+def _array_digest(array: torch.Tensor | np.ndarray) -> str:
+    if isinstance(array, torch.Tensor):  # NumPy has no bfloat16.
+        array = array.to_dense().to(torch.complex128 if array.is_complex() else torch.float64).numpy(force=True)
+    return digest(array if array.dtype.kind in "biufc" and array.size else array.tolist())
 
 
 def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Samples]:

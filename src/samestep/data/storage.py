@@ -1,5 +1,6 @@
 """Reading from a path or an fsspec URL, and trying again when a read fails in passing."""
 
+import errno
 import os
 import posixpath
 import time
@@ -12,6 +13,7 @@ from samestep.errors import UserError
 T = TypeVar("T")
 PAUSES = (0.1, 0.5, 2.0, 8.0)  # seconds before each further try
 LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+LASTING_CODES = (errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO)
 STAMPS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
 
 
@@ -44,13 +46,27 @@ def patiently(place: str, attempt: Callable[[], T]) -> T:
             return attempt()
         except UserError:
             raise
-        except LASTING as error:
-            kind = Unreadable if isinstance(error, FileNotFoundError) else UserError
-            raise kind(f"cannot read {place}: {error.strerror or type(error).__name__}.") from error
         except Exception as error:  # Each storage library has errors of its own.
-            if not pauses:
-                raise UserError(f"cannot read {place} in {len(PAUSES) + 1} tries: {error}") from error
+            lasting = isinstance(error, LASTING) or getattr(error, "errno", None) in LASTING_CODES
+            if lasting or not pauses:
+                kind = Unreadable if _lies_with_the_file(place, error) else UserError
+                cause = getattr(error, "strerror", None) or type(error).__name__
+                how = f": {cause}." if lasting else f" in {len(PAUSES) + 1} tries: {error}"
+                raise kind(f"cannot read {place}{how}") from error
             time.sleep(pauses.pop(0))
+
+
+def _lies_with_the_file(place: str, error: Exception) -> bool:
+    """On a local path, any error does whose folder can still be read. At a URL it could be the credentials."""
+    if isinstance(error, FileNotFoundError):
+        return True
+    if is_url(place) or not isinstance(error, OSError):
+        return False
+    try:
+        with os.scandir(Path(place).parent) as entries:
+            return any(entries)
+    except OSError:
+        return False
 
 
 def open_file(place: str) -> IO[bytes]:
@@ -85,7 +101,7 @@ def children(folder: str) -> dict[str, bool] | None:
 
     def attempt() -> dict[str, bool] | None:
         if not is_url(folder):
-            return None if Path(folder).is_file() else {entry.name: entry.is_dir() for entry in os.scandir(folder)}
+            return None if Path(folder).is_file() else {entry.name: _is_folder(entry) for entry in os.scandir(folder)}
         system, path = _remote(folder)
         if system.info(path)["type"] == "file":
             return None
@@ -96,10 +112,13 @@ def children(folder: str) -> dict[str, bool] | None:
     return found and {name: found[name] for name in sorted(found) if visible(name)}
 
 
-def walk(folder: str) -> Iterator[File]:
-    """The visible files at any depth, in no fixed order."""
+def walk(folder: str, loops: list[str] | None = None) -> Iterator[File]:
+    """The visible files at any depth, in no fixed order.
+
+    A link back to a folder above it is an error, unless there is a list of `loops` to note it in.
+    """
     if not is_url(folder):
-        yield from _walk_here(Path(folder), "", ())
+        yield from _walk_here(Path(folder), "", (), loops)
         return
     system, path = _remote(folder)
     for name, about in patiently(folder, lambda: system.find(path, detail=True)).items():
@@ -107,15 +126,28 @@ def walk(folder: str) -> Iterator[File]:
             yield _described(inside, about)
 
 
-def _walk_here(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[File]:
+def _walk_here(folder: Path, prefix: str, above: tuple[Path, ...], loops: list[str] | None) -> Iterator[File]:
     if (real := folder.resolve()) in above:
-        raise UserError(f"{folder} links back to a folder that holds it. Remove the link.")
+        if loops is None:
+            raise UserError(f"{folder} links back to a folder that holds it. Remove the link.")
+        loops.append(str(folder))
+        return
     for entry in patiently(str(folder), lambda: list(os.scandir(folder))):
-        if visible(entry.name) and entry.is_dir():
-            yield from _walk_here(folder / entry.name, f"{prefix}{entry.name}/", (*above, real))
-        elif visible(entry.name):  # A broken link is listed, and named if it is ever read.
-            found = entry.stat(follow_symlinks=entry.is_file())
+        if visible(entry.name) and _is_folder(entry):
+            yield from _walk_here(folder / entry.name, f"{prefix}{entry.name}/", (*above, real), loops)
+        elif visible(entry.name):
+            try:
+                found = entry.stat()
+            except OSError:  # A broken link is listed, and named if it is ever read.
+                found = entry.stat(follow_symlinks=False)
             yield File(prefix + entry.name, found.st_size, str(found.st_mtime_ns))
+
+
+def _is_folder(entry: os.DirEntry) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself, or into a folder that may not be read
+        return False
 
 
 def _described(name: str, about: dict[str, Any]) -> File:

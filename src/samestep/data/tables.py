@@ -117,8 +117,15 @@ class Table:
                 file = pyarrow.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
                 names = file.schema_arrow.names
                 wanted = [names[place] for place in find_columns(columns, names, self.place)]
-                batches = file.iter_batches(2048, columns=list(dict.fromkeys(wanted)))
+                batches = file.iter_batches(_rows_at_once(file.metadata), columns=list(dict.fromkeys(wanted)))
                 for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
                     yield f"row {number}", [row[name] for name in wanted]
         except (pyarrow.ArrowException, OSError) as error:
             raise UserError(f"{self.place} cannot be read as Parquet: {error}") from error
+
+
+def _rows_at_once(metadata: Any) -> int:
+    """Of a Parquet file: 2,048, or fewer where rows are large."""
+    groups = (metadata.row_group(number) for number in range(metadata.num_row_groups))
+    largest = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+    return max(1, min(2048, 2**24 // max(largest, 1)))

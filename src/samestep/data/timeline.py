@@ -12,6 +12,7 @@ class Timeline:
     total: int
     validate_every_steps: int
     validate_every_epochs: int | None  # None: count validate_every_steps across epochs
+    least: int = 0  # steps before which no callback ends the run
 
     @classmethod
     def of(cls, trainer: Settings, batches: int) -> "Timeline":
@@ -19,7 +20,9 @@ class Timeline:
         per_epoch = min(batches, max(1, count(trainer.limit_train_batches, batches)))
         total = trainer.max_steps if trainer.max_steps > 0 else trainer.max_epochs * per_epoch
         interval = max(1, count(trainer.val_check_interval, per_epoch))
-        return cls(per_epoch, total, interval, trainer.check_val_every_n_epoch if interval <= per_epoch else None)
+        every_epochs = trainer.check_val_every_n_epoch if interval <= per_epoch else None
+        least = max(trainer.get("min_steps") or 0, (trainer.get("min_epochs") or 0) * per_epoch)
+        return cls(per_epoch, total, interval, every_epochs, least)
 
     @property
     def epochs(self) -> int:
@@ -28,6 +31,13 @@ class Timeline:
     def epoch_of(self, step: int) -> int:
         """The epoch, from 0, in which the `step`-th step is taken."""
         return max(step - 1, 0) // self.steps_per_epoch
+
+    def ends_epoch(self, step: int) -> bool:
+        return step >= self.total or step % self.steps_per_epoch == 0
+
+    def early_end(self, step: int) -> int:
+        """Where the run ends if a callback has asked for that by `step`."""
+        return min(max(step, self.least), self.total)
 
     def validates_after(self, step: int) -> bool:
         if step >= self.total:

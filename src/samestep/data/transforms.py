@@ -8,6 +8,8 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 
 Box = tuple[float, float, float, float]
+STRIP = 2**23  # pixels
+LONGEST_SIDE = 1_000_000  # pixels, as in libpng. Pillow keeps tables for every row and column.
 SMALL = 128  # pixels; below this, images are framed tightly and ImageNet's crops would cut too much
 
 
@@ -21,6 +23,8 @@ class Preprocessing(NamedTuple):
 
 def prepare(image: Image.Image, how: Preprocessing, augment: str, erasing: float = 0.0) -> np.ndarray:
     """Height x width x 3 bytes. The crop is chosen first, so that a JPEG is decoded no larger than needed."""
+    if max(image.size) > LONGEST_SIDE:
+        raise ValueError(f"its {image.width:,} x {image.height:,} pixels exceed the limit of {LONGEST_SIDE:,} a side")
     turn = image.getexif().get(ExifTags.Base.Orientation, 1)
     width, height = image.size[::-1] if turn in (5, 6, 7, 8) else image.size
     if augment == "none":
@@ -32,10 +36,11 @@ def prepare(image: Image.Image, how: Preprocessing, augment: str, erasing: float
     shrink = min(box[2] - box[0], box[3] - box[1]) / (how.size * (2 if augment == "none" else 1))
     if shrink >= 2:
         image.draft(None, (math.ceil(image.width / shrink), math.ceil(image.height / shrink)))
-    image = _as_shown(ImageOps.exif_transpose(image) if turn != 1 else image)
+    if turn != 1:
+        image = ImageOps.exif_transpose(image)
     x, y = image.width / width, image.height / height
     box = (box[0] * x, box[1] * y, min(box[2] * x, image.width), min(box[3] * y, image.height))
-    image = image.resize((how.size, how.size), Image.Resampling[how.interpolation.upper()], box)
+    image = _resized(image, how.size, Image.Resampling[how.interpolation.upper()], box)
     if augment != "none" and torch.rand(()) < 0.5:
         image = ImageOps.mirror(image)
     if augment == "strong":
@@ -63,13 +68,35 @@ def _random_box(width: int, height: int, least_area: float) -> Box:
     return (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
-    """RGB as a viewer shows it: 16 bits are scaled, not clipped, and transparency lies over white."""
+def _resized(image: Image.Image, size: int, method: Image.Resampling, box: Box) -> Image.Image:
+    """The box as a square in RGB. A large image is converted a strip at a time, as RGB can take many times its bytes.
+
+    Pillow resizes the rows first and then the columns, so doing the two apart gives the same pixels.
+    """
+    rows = max(STRIP // image.width, 1)
+    strips = [(0, top, image.width, min(top + rows, image.height)) for top in range(0, image.height, rows)]
+    white = 255.0
+    if image.mode == "F" and all(np.nan_to_num(np.asarray(image.crop(strip))).max() <= 1 for strip in strips):
+        white = 1.0
+    if len(strips) == 1:
+        return _as_shown(image, white).resize((size, size), method, box)
+    narrow = Image.new("RGB", (size, image.height))
+    for strip in strips:
+        part = _as_shown(image.crop(strip), white)
+        narrow.paste(part.resize((size, part.height), method, (box[0], 0, box[2], part.height)), strip[:2])
+    return narrow.resize((size, size), method, (0, box[1], size, box[3]))
+
+
+def _as_shown(image: Image.Image, white: float) -> Image.Image:
+    """RGB as a viewer shows it: 16 bits are scaled, not clipped, and transparency lies over white.
+
+    `white` is the value that stands for it in an image of floats.
+    """
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     elif image.mode == "F":
         values = np.nan_to_num(np.asarray(image))
-        image = Image.fromarray((values * (255 if values.max() <= 1 else 1)).clip(0, 255).round().astype(np.uint8))
+        image = Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -2,9 +2,15 @@
 
 Under FSDP a checkpoint is a folder. torch.distributed.checkpoint holds the weights and the optimizer's state,
 and meta.pt holds the same dict as a file would, with those tensors reduced to their shapes.
+
+A checkpoint is data: nothing here builds an object that a file names, unless `trust` is set.
 """
 
+import contextlib
+import pickle
+import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +20,11 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning_utilities import apply_to_collection
 
 from samestep.atomic import replacing
+from samestep.data.digests import digest
+from samestep.engine import checkpoint_folders
+from samestep.engine.collectives import gather
 from samestep.engine.sharding import copy_into
-from samestep.errors import UserError, check_format
+from samestep.errors import Untrusted, UserError, check_format
 
 FORMAT = 1
 LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
@@ -25,55 +34,94 @@ LARGE = ("state_dict", "optimizer_states")
 
 class Damaged(UserError):
     def __init__(self, path: Path) -> None:
-        super().__init__(f"{path} is damaged, or is no checkpoint.")
+        super().__init__(
+            f"{path} is damaged, or is no checkpoint. Copy it again, or name another checkpoint of the run."
+        )
+
+
+def outdated_best(step: object) -> str:
+    """The name under which a best.ckpt is kept once scores are judged in another way."""
+    return f"earlier-best-step{step}.ckpt"
 
 
 def locate(path: Path, prefer: str) -> Path:
     """`path` itself, or the `prefer`red checkpoint of a run directory."""
-    candidates = [folder / name for folder in (path / "checkpoints", path) for name in (prefer, LAST, PREVIOUS)]
-    for candidate in (path, *candidates):
-        if candidate.is_file() or (candidate / META).is_file():
-            return candidate
+    if _archive(path).is_file():
+        return path
+    for folder in (path / "checkpoints", path):
+        for name in (prefer, LAST, PREVIOUS):
+            if (folder / name).exists():  # A damaged one must be named, not passed over.
+                return folder / name
+    if any(path.glob("*.distcp")):
+        raise Damaged(path)
     raise UserError(f"{path} is no checkpoint, and no run directory that holds one.")
 
 
-def load(path: Path, lazily: bool = True) -> dict[str, Any]:
+def load_verified(path: Path, trust: bool = False) -> dict[str, Any]:
+    """As `load`, after checking every byte against its checksum, which `torch.load` does not. Commands start here."""
+    with _reading(path), zipfile.ZipFile(_archive(path)) as archive:
+        if archive.testzip():
+            raise Damaged(path)
+    saved = load(path, trust)
+    with _reading(path):
+        if path.is_dir() and not checkpoint_folders.is_whole(path, saved, trust):
+            raise Damaged(path)
+    return saved
+
+
+def load(path: Path, trust: bool = False, lazily: bool = True) -> dict[str, Any]:
     """Onto the CPU, wherever it was saved. Lazily, only shapes are read: `read_into` fetches the values."""
-    try:
-        saved = torch.load(path / META if path.is_dir() else path, "cpu", weights_only=True, mmap=lazily)
-    except PermissionError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}.") from error
-    except Exception as error:
-        raise Damaged(path) from error
+    with _reading(path):
+        try:
+            saved = torch.load(_archive(path), "cpu", weights_only=not trust, mmap=lazily)
+        except pickle.UnpicklingError as error:
+            if named := re.search(r"GLOBAL (\S+)", str(error)):
+                raise Untrusted(path, named[1], "which is no tensor and no plain value") from error
+            raise
     if not isinstance(saved, dict) or "samestep" not in saved:
         raise UserError(f"{path} was not written by samestep.")
     check_format(path, saved["samestep"]["format"], FORMAT)
     if path.is_dir() and not lazily:
         saved |= _blank(saved, "cpu")
-        read_into(path, saved)
+        read_into(path, saved, trust)
     return saved
 
 
-def read_into(path: Path, wanted: dict[str, Any]) -> None:
+def read_into(path: Path, wanted: dict[str, Any], trust: bool = False) -> None:
     """Fill the tensors of `wanted`, a part of a checkpoint's dict. Whole or sharded, either may be either."""
     if path.is_dir():
         try:
-            dcp.load(_tensors(wanted), checkpoint_id=path, no_dist=True)
+            dcp.load(_tensors(wanted), storage_reader=checkpoint_folders.Reader(path, trust), no_dist=True)
         except dcp.CheckpointException as error:
             raise Damaged(path) from error
         return
-    saved = _tensors(load(path))
+    saved = _tensors(load(path, trust))
     for group, tensors in _tensors(wanted).items():
         for name, tensor in tensors.items():
             copy_into(tensor, saved[group][name])
 
 
-def read_weights(path: Path, module: torch.nn.Module) -> None:
-    own, saved = module.state_dict(), load(path)["state_dict"]
-    for name in own | saved:
-        if name not in own or name not in saved or own[name].shape != saved[name].shape:
-            raise UserError(f"{path} does not fit the model at {name}. The task's code has changed since.")
-    read_into(path, {"state_dict": own})
+def read_weights(path: Path, module: torch.nn.Module, trust: bool = False) -> None:
+    check_fit(path, load(path, trust), module)
+    read_into(path, {"state_dict": module.state_dict()}, trust)
+
+
+def check_fit(path: Path, saved: dict[str, Any], module: torch.nn.Module) -> None:
+    own, theirs = module.state_dict(), saved["state_dict"]
+    for name in own | theirs:
+        if name not in own or name not in theirs or _shape(own[name]) != _shape(theirs[name]):
+            raise UserError(f"{path} does not fit the model at {name}. The task's code or settings have changed since.")
+
+
+def fingerprint(path: Path) -> str:
+    """Tells one checkpoint from another, from the checksums that it lists."""
+    with _reading(path), zipfile.ZipFile(_archive(path)) as archive:
+        return digest([entry.CRC for entry in archive.infolist()])[:12]
+
+
+def is_same(first: Path, second: Path) -> bool:
+    """Whether two names stand for one file, as best.ckpt and last.ckpt do after a step that was the best."""
+    return _archive(first).exists() and _archive(second).exists() and _archive(first).samefile(_archive(second))
 
 
 def save_sharded(checkpoint: dict[str, Any], path: Path, rank: int) -> None:
@@ -82,22 +130,35 @@ def save_sharded(checkpoint: dict[str, Any], path: Path, rank: int) -> None:
         dcp.save(_tensors(checkpoint), checkpoint_id=path)
     except (dcp.CheckpointException, OSError) as error:
         raise UserError(f"cannot write {path}: {str(error).strip().splitlines()[-1]}.") from error
+    everyone = gather(checkpoint_folders.own_checksums(path, rank))
     if rank == 0:
-        sizes = {file.name: file.stat().st_size for file in path.iterdir()}
-        AtomicIO().save_checkpoint(checkpoint | _blank(checkpoint, "meta") | {"shard_sizes": sizes}, path / META)
+        files = {
+            "shard_sizes": {file.name: file.stat().st_size for file in path.iterdir()},
+            "shard_checksums": {name: crc for checksums in everyone for name, crc in checksums.items()},
+        }
+        AtomicIO().save_checkpoint(checkpoint | _blank(checkpoint, "meta") | files, path / META)
 
 
-def verify(path: Path) -> None:
-    """Check a file against its checksums, which `torch.load` does not. Shards have none, so check their sizes."""
+def _archive(path: Path) -> Path:
+    return path / META if path.is_dir() else path
+
+
+def _shape(value: Any) -> Any:
+    """A module's extra state need not be a tensor."""
+    return getattr(value, "shape", None)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Damage shows as an error of almost any type, depending on the bytes that it hit."""
     try:
-        with zipfile.ZipFile(path / META if path.is_dir() else path) as archive:
-            whole = archive.testzip() is None
-        if whole and path.is_dir():
-            whole = all((path / name).stat().st_size == size for name, size in load(path)["shard_sizes"].items())
-    except (zipfile.BadZipFile, FileNotFoundError):
-        whole = False
-    if not whole:
-        raise Damaged(path)
+        yield
+    except (UserError, MemoryError):
+        raise
+    except PermissionError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.") from error
+    except Exception as error:
+        raise Damaged(path) from error
 
 
 def _tensors(checkpoint: dict[str, Any]) -> dict[str, dict[str, torch.Tensor]]:
@@ -116,6 +177,9 @@ def _blank(checkpoint: dict[str, Any], device: str) -> dict[str, Any]:
 class AtomicIO(CheckpointIO):
     """Lightning's own stages a save in the temp folder, and says nothing when the target is unwritable."""
 
+    def __init__(self, trust: bool = False) -> None:
+        self.trust = trust
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         with replacing(Path(path)) as staged, staged.open("wb") as file:
             try:
@@ -125,7 +189,7 @@ class AtomicIO(CheckpointIO):
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         # Not lazily: the optimizer would keep pages of a file that later saves delete.
-        return load(Path(path), lazily=False)
+        return load(Path(path), self.trust, lazily=False)
 
     def remove_checkpoint(self, path: Any) -> None:
         Path(path).unlink(missing_ok=True)

@@ -12,14 +12,37 @@ from samestep.engine.collectives import Sum, gather
 MISTAKES = 21  # kept for the report
 
 
+class TwoPassMetric(Metric):
+    """A metric that can see a large split twice, where once would mean keeping all of its predictions.
+
+    It has no torchmetrics states, and gathers what it needs from the other ranks itself.
+    """
+
+    def needs_second_pass(self, samples: int) -> bool:
+        raise NotImplementedError
+
+    def start_second_pass(self) -> None:
+        """Called on every rank at once."""
+        raise NotImplementedError
+
+    def update_again(self, predictions: Any, targets: Any) -> None:
+        raise NotImplementedError
+
+
+def passes(metrics: Mapping[str, Metric], samples: int) -> int:
+    again = any(isinstance(metric, TwoPassMetric) and metric.needs_second_pass(samples) for metric in metrics.values())
+    return 2 if again else 1
+
+
 class Evaluation:
-    """One pass over a split."""
+    """The scoring of one split."""
 
     def __init__(self, metrics: Mapping[str, Metric], device: torch.device) -> None:
         self.metrics = {name: metric.to(device) for name, metric in metrics.items()}
         self.sums = torch.zeros(3, dtype=torch.float64, device=device)
         self.worst = self.sums.new_zeros(0, 4)
         self.updated, self.skipped = False, 0
+        self.again: list[TwoPassMetric] = []
 
     def add(self, outcome: Any, samples: torch.Tensor, mistakes: torch.Tensor | None) -> None:
         for total, value in zip(self.sums, (outcome.loss, outcome.weight, len(samples)), strict=True):
@@ -30,6 +53,15 @@ class Evaluation:
         for metric in self.metrics.values():
             metric.update(outcome.predictions, outcome.targets)
         self.updated = True
+
+    def add_again(self, outcome: Any, real: bool) -> None:
+        """For each batch of a second pass, fillers too."""
+        if not self.again:
+            self.again = [metric for metric in self.metrics.values() if isinstance(metric, TwoPassMetric)]
+            for metric in self.again:
+                metric.start_second_pass()
+        for metric in self.again if real else ():
+            metric.update_again(outcome.predictions, outcome.targets)
 
     def compute(self) -> dict[str, Any]:
         """Numbers and lists by name, the same on every rank. A metric may give several, as a dict."""

@@ -1,7 +1,7 @@
 """FSDP2: each rank keeps a slice of every parameter, of its gradient and of its optimizer state."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -54,12 +54,39 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_into(target: torch.Tensor, whole: torch.Tensor) -> None:
-    if isinstance(target, DTensor):
-        whole = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
-    target.copy_(whole)
+    target.copy_(_sliced_like(target, whole) if isinstance(target, DTensor) else whole)
 
 
 def total_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Over all ranks' slices, if the tensors are sharded."""
     norm = torch.nn.utils.get_total_norm([local(tensor).detach() for tensor in tensors])
     return Sum(norm.square()).tensor().sqrt() if any(map(is_sharded, tensors)) else norm
+
+
+def on_whole_tensors(kind: Any) -> Any:
+    """The optimizer class `kind`, taking its step on one gathered parameter at a time. Its state stays sliced."""
+
+    def whole(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def step(self: torch.optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        trained = [(group, weight) for group in self.param_groups for weight in group["params"]]
+        for group, weight in trained:
+            if weight.grad is None:
+                continue
+            gathered = whole(weight.detach())
+            gathered.grad = whole(weight.grad)
+            single = kind([group | {"params": [gathered]}])
+            single.state[gathered] = {key: whole(value) for key, value in self.state[weight].items()}
+            single.step()
+            copy_into(weight.detach(), gathered)
+            for key, value in single.state[gathered].items():
+                self.state[weight][key] = _sliced_like(weight, value) if value.shape == weight.shape else value
+        return loss
+
+    return type(kind.__name__, (kind,), {"step": step})
+
+
+def _sliced_like(target: DTensor, whole: torch.Tensor) -> torch.Tensor:
+    return distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)

@@ -54,12 +54,16 @@ def accumulate(task: "Task", step: Step) -> Totals:
 
     whole_weight, micro_batches, all_skipped, *rank_losses = sums.numbers(counts)
     clock.mark("waiting" if trainer.world_size > 1 else "compute")
-    statistics.write(start + sums.tensor()[counts:] / max(micro_batches, 1))
-    if broken := [rank for rank, loss in enumerate(rank_losses) if not math.isfinite(loss)]:
+    broken = [rank for rank, loss in enumerate(rank_losses) if not math.isfinite(loss)]
+    statistics.write(start if broken else start + sums.tensor()[counts:] / max(micro_batches, 1))
+    if broken and task.config.trainer.precision != "16-mixed":
         raise UserError(
-            f"the loss of step {trainer.global_step + 1} is non-finite ({rank_losses[broken[0]]} on rank "
-            f"{broken[0]}). Lower optimizer.lr, set trainer.gradient_clip_val, or find the cause with debug=anomaly."
+            f"the loss of step {trainer.global_step + 1} is non-finite ({rank_losses[broken[0]]} on rank {broken[0]}). "
+            "Lower optimizer.lr and add 'resume.allow=[optimizer.lr]', set trainer.gradient_clip_val, or find the "
+            "cause with debug=anomaly."
         )
+    if broken:  # The loss scaler skips a step by its gradient, which can be finite where the loss is not.
+        next(weight.grad for weight in task.parameters() if weight.grad is not None).mul_(math.nan)
     return Totals(sum(rank_losses), whole_weight, int(all_skipped))
 
 

@@ -139,6 +139,9 @@ class Task(LightningModule):
         (micro,) = step.micro_batches
         with self._averaged():
             outcome = self.measure(micro.batch)
+        if step.again:
+            self.evaluation.add_again(outcome, micro.real)
+            return
         self.evaluation.skipped += step.skipped
         if micro.real:
             self.evaluation.add(outcome, micro.samples, self.mistakes(outcome))

@@ -1,7 +1,9 @@
 """report.html, of a run or of a sweep. It is made from the directory's files alone."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from samestep.outputs.page import Html, grid, tag, write_page
 from samestep.outputs.records import read_json, read_lines
 from samestep.outputs.verdict import PARTS
 
-LARGEST_MATRIX = 24  # classes
+LARGEST_MATRIX, LONGEST_TABLE = 24, 1000  # classes
 
 
 def write_report(folder: Path) -> Path:
@@ -33,6 +35,9 @@ def _run(folder: Path) -> Iterator[Html]:
     yield tag("p", f"{result['status'].capitalize()} at step {result['step']:,}." if result else "Not ended yet.")
     if "error" in result:
         yield tag("p", result["error"], class_="alarm")
+    if changes := result.get("changes"):
+        told = ([change["step"], change["what"], str(change["was"]), str(change["now"])] for change in changes)
+        yield grid(["changed after step", "what", "was", "became"], told)
     for number, sentence in enumerate(monitor.get("verdict", [])):
         yield tag("p", sentence[0].upper() + sentence[1:], class_="alarm" if number and monitor["alarms"] else "")
     header, *rows = result_rows(result)
@@ -43,7 +48,7 @@ def _run(folder: Path) -> Iterator[Html]:
     if monitor:
         yield from _ranks(monitor["ranks"])
     for split, name in [("val", "validation"), ("test", "test")]:
-        if f"{split}/confusion_matrix" in details:
+        if details.keys() & {f"{split}/confusion_matrix", f"{split}/confusion_cells"}:
             yield from _classes(details, split, name)
         if mistakes := details.get(f"{split}/mistakes"):
             yield tag("h2", f"Most confident mistakes, {name}")
@@ -96,27 +101,37 @@ def _ranks(ranks: list[dict[str, Any]]) -> Iterator[Html]:
 
 
 def _classes(details: dict[str, Any], split: str, name: str) -> Iterator[Html]:
-    labels, matrix = details["labels"], np.array(details[f"{split}/confusion_matrix"])
+    labels, support = details["labels"], details[f"{split}/class_support"]
     columns = [details[f"{split}/class_{kind}"] for kind in ("f1", "precision", "recall", "support")]
     yield tag("h2", f"Classes, {name}")
     rows = sorted(zip(labels, *columns, strict=True), key=lambda row: (not row[4], row[1]))
-    yield grid(["class, weakest first", "F1", "precision", "recall", "samples"], rows)
+    if len(rows) > LONGEST_TABLE:
+        yield tag("p", f"These are the {LONGEST_TABLE:,} weakest of {len(rows):,} classes. details.json has all.")
+    yield grid(["class, weakest first", "F1", "precision", "recall", "samples"], rows[:LONGEST_TABLE])
 
-    errors, shown = matrix - np.diag(matrix.diagonal()), list(range(len(labels)))
+    counts, shown = _confusion(details, split), list(range(len(labels)))
     if len(labels) > LARGEST_MATRIX:
-        pairs = np.argsort(-errors, axis=None, kind="stable")[: len(labels) * LARGEST_MATRIX]
-        shown = list(dict.fromkeys(np.stack(np.divmod(pairs, len(labels)), 1).flat))[:LARGEST_MATRIX]
+        errors = (cell for cell, _ in counts.most_common() if cell[0] != cell[1])
+        shown = list(dict.fromkeys(chain(*errors, shown)))[:LARGEST_MATRIX]
     part = f" These are the {len(shown)} most confused of {len(labels):,} classes." * (len(shown) < len(labels))
     yield from (tag("h2", f"Confusion matrix, {name}"), tag("p", f"Rows are true classes, columns predictions.{part}"))
 
     def square(true: int, said: int) -> Html:
-        strength = 0.75 * (matrix[true, said] / max(matrix[true].sum(), 1)) ** 0.5
+        strength = 0.75 * (counts[true, said] / max(support[true], 1)) ** 0.5
         colour = f"background:rgba({'0,114,178' if true == said else '213,94,0'},{strength:.2f})"
-        return tag("td", matrix[true, said] or "", style=colour, title=f"{labels[true]} as {labels[said]}")
+        return tag("td", counts[true, said] or "", style=colour, title=f"{labels[true]} as {labels[said]}")
 
     head = tag("thead", tag("tr", tag("th"), *(tag("th", tag("div", labels[said])) for said in shown)))
     body = (tag("tr", tag("th", labels[true]), *(square(true, said) for said in shown)) for true in shown)
     yield tag("div", tag("table", head, *body, class_="matrix"), style="overflow:auto")
+
+
+def _confusion(details: dict[str, Any], split: str) -> Counter[tuple[int, int]]:
+    """The samples for each pair of a true and a predicted class."""
+    if f"{split}/confusion_cells" in details:
+        return Counter({(true, said): count for true, said, count in details[f"{split}/confusion_cells"]})
+    matrix = np.array(details[f"{split}/confusion_matrix"])
+    return Counter({(true, said): matrix[true, said] for true, said in np.argwhere(matrix).tolist()})
 
 
 def _mistake(mistake: dict[str, Any]) -> Html:

@@ -1,26 +1,154 @@
-"""Which settings make a run what it is. The others, such as the layout, may change when it resumes."""
+"""The one rule for running again in a run's directory: what may differ from before. docs/runs.md has it as a table."""
 
+from enum import Enum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from samestep.errors import UserError, did_you_mean
 from samestep.settings import Settings
 
-FIXED = ("seed", "task.", "model.", "data.", "sampler.", "optimizer.", "scheduler.", "trainer.limit_train_batches")
-FREE = (
-    *("task.auroc", "task.max_new_tokens"),
-    "data.root",  # The data may move; its fingerprint is compared.
-    "data.micro_batch_size",
-    "data.eval_batch_size",
-    *("data.cache_dir", "data.cache_limit", "data.skip_bad_images", "data.encoding", "data.separator", "data.quoted"),
-    "data.num_workers",
-    "data.persistent_workers",
+
+class Rule(Enum):
+    FREE = "changes no result"
+    RECORDED = "takes effect from the resumed step, and is recorded with it"
+    REFUSED = "defines the run, and changes only if resume.allow names it"
+
+
+# A key has the rule of the longest name here that is the key itself or a section above it. Any other is RECORDED.
+RULES = {
+    **dict.fromkeys(("seed", "task", "model", "data", "sampler", "optimizer", "scheduler"), Rule.REFUSED),
+    **dict.fromkeys(("trainer.limit_train_batches", "init_from", "ckpt_path"), Rule.REFUSED),
+    **dict.fromkeys(("task.auroc", "data.skip_bad_images"), Rule.RECORDED),
+    **dict.fromkeys(
+        (
+            *("run_dir", "resume", "trust_checkpoint", "split", "input", "output", "shard", "sweep", "cluster"),
+            *("logger", "monitor", "watchdog", "checkpoint.every_n_steps", "checkpoint.every_n_minutes"),
+            *("trainer.max_time", "trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.profiler"),
+            *("trainer.enable_model_summary", "trainer.detect_anomaly", "trainer.num_sanity_val_steps"),
+            *("task.max_new_tokens", "strategy.activation_checkpointing", "data.eval_batch_size"),
+            *("data.num_workers", "data.persistent_workers", "data.cache_dir", "data.cache_limit"),
+            # These say where the data is and how it is read. What they give is compared, by its fingerprints.
+            *("data.root", "data.encoding", "data.separator", "data.quoted"),
+            # These add up to the layout, which is recorded as one.
+            *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.accumulate_grad_batches"),
+            *("data.micro_batch_size", "strategy.name", "strategy.bucket_cap_mb"),
+        ),
+        Rule.FREE,
+    ),
+}
+# What a run is made from beside its settings: the words for each, its rule, and the key that stands for it.
+INPUTS = {
+    "train": ("the training data", Rule.REFUSED, "data.root"),
+    "train_content": ("the content of the training data", Rule.REFUSED, "data.root"),
+    "val": ("the validation data", Rule.RECORDED, "val"),
+    "test": ("the test data", Rule.RECORDED, "test"),
+    "init_from": ("the checkpoint of init_from", Rule.REFUSED, "init_from"),
+    "layout": ("the layout", Rule.RECORDED, "layout"),
+}
+LENGTH = ("trainer.max_epochs", "trainer.max_steps", "trainer.min_epochs", "trainer.min_steps", "callbacks")
+SCORING = ("checkpoint.monitor", "checkpoint.mode")
+TRAINING_ONLY = (  # of the task's, the model's and the data's keys, those that no validation score depends on
+    *("task.auroc", "task.label_smoothing", "task.class_weights", "task.mixup", "task.cutmix", "data.root"),
+    *("data.augment", "data.random_erasing", "data.global_batch_size", "data.drop_last", "data.skip_bad_images"),
+    *("data.shard_streams", "data.shard_window"),
 )
-LENGTH = ("trainer.max_", "callbacks.")
+
+Inputs = dict[str, str | None]
 
 
-def changes(old: Settings, new: Settings, keys: tuple[str, ...] = FIXED) -> list[str]:
-    """Each difference among `keys`, in words. A key that the older code did not have is none."""
-    before, after = old.flat(), new.flat()
+class Earlier(NamedTuple):
+    """What a run was, by its checkpoint or its config.yaml. The first release kept no input but the training data."""
+
+    config: Settings
+    inputs: Inputs
+
+
+class Change(NamedTuple):
+    key: str
+    was: Any
+    now: Any
+    rule: Rule
+    words: str = ""  # for an input, which is no setting
+
+    def __str__(self) -> str:
+        was, now = ("unset" if value is None else value for value in (self.was, self.now))
+        if self.words:
+            return f"{self.words} changed (it was {was}, and is now {now})"
+        return f"{self.key} was {was} and is now {now}"
+
+    def within(self, *names: str) -> bool:
+        return any(is_within(self.key, name) for name in names)
+
+    def alters_scores(self) -> bool:
+        """Whether the same weights now get other validation scores."""
+        return self.key == "val" or (self.within("task", "model", "data") and not self.within(*TRAINING_ONLY))
+
+    def record(self, step: int) -> dict[str, Any]:
+        return {"step": step, "what": self.words or self.key, "was": self.was, "now": self.now}
+
+
+def is_within(key: str, name: str) -> bool:
+    return key == name or key.startswith(f"{name}.")
+
+
+def rule_of(key: str) -> Rule:
+    names = [name for name in RULES if is_within(key, name)]
+    return RULES[max(names, key=len)] if names else Rule.RECORDED
+
+
+def setting_changes(earlier: Earlier, config: Settings) -> list[Change]:
+    """A key that one side lacks counts as null there."""
+    before, after = earlier.config.flat(), config.flat()
+    known = [*before, *after, *before.get("resume.allow", ())]  # An earlier resume may have taken a key away.
+    for name in config.resume.allow:
+        if not any(is_within(key, name) for key in known):
+            raise UserError(f"resume.allow names {name}, which is no key.{did_you_mean(name, known)}")
+    changes = [Change(key, before.get(key), after.get(key), rule_of(key)) for key in before | after]
+    changes = [change for change in changes if change.was != change.now and change.rule != Rule.FREE]
+    own = [Path(config.run_dir, inside) for inside in ("", "checkpoints", "checkpoints/last.ckpt")]
+    kept = []
+    for change in changes:
+        if change.key == "ckpt_path" and (change.now is None or Path(change.now) in own):
+            continue  # It asks for what happens anyway.
+        if change.key == "init_from" and change.now is None:  # The rest of the run is the same without it.
+            kept.append(change._replace(rule=Rule.RECORDED))
+        elif change.key != "init_from" or not earlier.inputs.get("init_from"):  # else its fingerprint is compared
+            kept.append(change)
+    return kept
+
+
+def input_changes(earlier: Earlier, inputs: Inputs) -> list[Change]:
+    names = [name for name in inputs if name in earlier.inputs and earlier.inputs[name] != inputs[name]]
+    if "train" in names:
+        names = [name for name in names if name != "train_content"]
     return [
-        f"{key} was {before.get(key)} and is now {after.get(key)}"
-        for key in before | after
-        if key.startswith(keys) and key not in FREE and before.get(key) != after.get(key)
-        if key in before or key.startswith(("model.options.", "model.lora_options.", *LENGTH))
+        Change(key, earlier.inputs[name], inputs[name], rule, words)
+        for name, (words, rule, key) in INPUTS.items()
+        if name in names
     ]
+
+
+def check_allowed(changes: list[Change], config: Settings, source: object) -> None:
+    """`source` is the checkpoint or the run directory that would be continued."""
+    refused = [change for change in changes if change.rule == Rule.REFUSED and not change.within(*config.resume.allow)]
+    if any(change.key == "ckpt_path" for change in refused):
+        raise UserError(
+            f"run_dir={config.run_dir} has checkpoints of its own, so ckpt_path={config.ckpt_path} would not be used. "
+            "Leave ckpt_path out to continue this run, or continue that checkpoint in a new run_dir."
+        )
+    if refused:
+        names = ",".join(dict.fromkeys([*config.resume.allow, *(change.key for change in refused)]))
+        raise UserError(
+            f"cannot resume {source}: {'; '.join(map(str, refused))}. Undo that, go on with it by adding "
+            f"'resume.allow=[{names}]', or start from its weights alone in a new run_dir with init_from={source}"
+        )
+
+
+def check_unchanged(changes: list[Change], run_dir: object, step: int) -> None:
+    """For a run that has no step left, and whose result would therefore pass for that of the new command."""
+    if found := [change for change in changes if change.key != "layout"]:
+        raise UserError(
+            f"{run_dir} finished at step {step}, and no step is left for this to take effect: "
+            f"{'; '.join(map(str, found))}. Its result is kept. Undo that or choose another run_dir; to go on from "
+            "here, raise the run's length, or the patience if it stopped early."
+        )

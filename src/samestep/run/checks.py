@@ -1,5 +1,6 @@
 """Refusing a bad config before anything starts. Nothing here imports torch."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,13 @@ POSITIVE: Rule = "a positive number", lambda value: type(value) in (int, float) 
 SHARE: Rule = "a share up to 1.0", lambda value: type(value) is float and 0 < value <= 1
 GPUS: Rule = "a list of GPU indices", lambda v: type(v) is list and v != [] and all(type(i) is int for i in v)
 SIZE: Rule = "a size such as 500GB", lambda value: bool(parse_size(value))
+KEYS: Rule = "a list of keys, such as [optimizer.lr]", lambda v: type(v) is list and all(type(key) is str for key in v)
+DURATION: Rule = "DD:HH:MM:SS", lambda value: bool(re.fullmatch(r"\d+:\d\d:\d\d:\d\d", str(value).strip()))
 RULES: dict[str, Rule] = {
     "seed": whole(0),
     "split": one_of("val", "test"),
+    "trust_checkpoint": SWITCH,
+    "resume.allow": KEYS,
     **dict.fromkeys(("model.pretrained", "model.lora", "model.freeze_backbone", "task.class_weights"), SWITCH),
     **dict.fromkeys(("task.mixup", "task.cutmix"), either(POSITIVE, one_of(0))),
     **dict.fromkeys(("task.label_smoothing", "data.random_erasing"), either(SHARE, one_of(0, 1))),
@@ -72,6 +77,9 @@ RULES: dict[str, Rule] = {
     "trainer.accumulate_grad_batches": whole(1),
     "trainer.max_epochs": either(whole(1), one_of(-1, None)),
     "trainer.max_steps": either(whole(1), one_of(-1)),
+    "trainer.min_epochs": either(whole(0), NULL),
+    "trainer.min_steps": either(whole(0), NULL),
+    "trainer.max_time": either(DURATION, NULL),
     "trainer.gradient_clip_val": either(POSITIVE, one_of(0, None)),
     "trainer.gradient_clip_algorithm": one_of("norm", "value"),
     "trainer.log_every_n_steps": whole(1),
@@ -90,6 +98,7 @@ RULES: dict[str, Rule] = {
     "watchdog.collective_timeout": POSITIVE,
     "watchdog.replica_check_every_n_steps": either(whole(0), NULL),
 }
+ADDED: dict[str, Any] = {"trust_checkpoint": False, "resume.allow": []}  # for a config.yaml from before these keys
 LOWER_IS_BETTER = ("loss", "error", "perplexity", "mse", "mae")
 SPELLINGS: dict[str, dict[Any, Any]] = {  # Lightning's other ways to say the same
     "trainer.precision": {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"},
@@ -99,6 +108,7 @@ SPELLINGS: dict[str, dict[Any, Any]] = {  # Lightning's other ways to say the sa
 
 def check(config: Settings, must_exist: tuple[str, ...] = ("data.root",)) -> Settings:
     """Returns the config with absolute paths."""
+    config = config.replace({key: value for key, value in ADDED.items() if key not in config.flat()})
     values = config.flat()
     changes = {key: other[str(values[key])] for key, other in SPELLINGS.items() if str(values[key]) in other}
     values |= changes

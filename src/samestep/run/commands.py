@@ -95,6 +95,6 @@ def _trained(arguments: list[str], source: str) -> Settings:
     from samestep.run.restore import restored_config
 
     config = check(restored_config(arguments), (source,))
-    if config.run_dir and RunDirectory(config.run_dir).checkpoints.exists():
+    if config.run_dir and RunDirectory(config.run_dir).holds_training():
         raise UserError(f"run_dir={config.run_dir} holds a training run, whose result would be lost. Choose another.")
     return config

@@ -9,6 +9,7 @@ from samestep.data.module import Data
 from samestep.data.samples import Samples, Subset, hold_out, spread
 from samestep.data.storage import is_url
 from samestep.data.timeline import count
+from samestep.engine.metrics import passes
 from samestep.engine.norms import has_batch_norm
 from samestep.engine.task import Task
 from samestep.errors import UserError
@@ -61,7 +62,9 @@ def limited(samples: Samples, config: Settings, split: str) -> Samples:
 def build_data(job: Job, task: Task, splits: dict[str, Samples]) -> Data:
     ranks = job.place.size
     layout = Layout(ranks, accumulation(job.config, ranks), smallest=2 if has_batch_norm(task.model) else 1)
-    return Data(job.config, splits, layout, hardware.workers(job.config, job.place, job.device))
+    data = Data(job.config, splits, layout, hardware.workers(job.config, job.place, job.device))
+    data.passes = {split: passes(task.metrics(), len(splits[split])) for split in splits.keys() & {"val", "test"}}
+    return data
 
 
 def describe_splits(splits: dict[str, Samples]) -> str:

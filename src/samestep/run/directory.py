@@ -17,10 +17,10 @@ import yaml
 
 from samestep import __version__, atomic
 from samestep.callbacks.board import Board
-from samestep.errors import UserError
+from samestep.errors import UserError, check_format
 from samestep.outputs.records import read_json
 from samestep.outputs.report import write_report
-from samestep.run.changes import FIXED, LENGTH, changes
+from samestep.run.changes import Earlier
 from samestep.settings import Settings
 
 FORMAT = 1
@@ -47,6 +47,7 @@ class RunDirectory:
         self.path = Path(path)
         self.checkpoints = self.path / "checkpoints"
         self.board = Board(self.path)
+        self.changes: Any = []  # of the job that has begun here
 
     def claim(self) -> int:
         """Take the directory for this job. The lock lasts while any process holds the returned descriptor."""
@@ -70,8 +71,8 @@ class RunDirectory:
             raise UserError(f"cannot write in run_dir={self.path}: {error.strerror}. Choose another.") from error
         return lock
 
-    def begin(self, config: Settings, layout: str) -> None:
-        """Called once the run is known to be acceptable: until then, an earlier run's files stay as they are."""
+    def begin(self, config: Settings, layout: str, more: dict[str, Any] | None = None, resumed: bool = False) -> None:
+        """Called once the job is known to work: until then, an earlier job's files stay as they are."""
         about = {
             "format": FORMAT,
             "layout": layout,
@@ -79,10 +80,21 @@ class RunDirectory:
             "commit": _commit(),
             "python": sys.version.split()[0],
             "libraries": versions(),
+            **(more or {}),
         }
+        # The old result goes first, so that a kill never leaves it beside the new config.
+        result, details = self.path / "result.json", self.path / "details.json"
+        if self.finished_run():
+            result.replace(self.path / f"earlier-result-step{self.result()['step']}.json")
+        result.unlink(missing_ok=True)
+        if resumed and details.exists():
+            still_true = {key: value for key, value in read_json(details).items() if not key.startswith("test/")}
+            atomic.write_text(details, json.dumps(still_true))
+        else:
+            details.unlink(missing_ok=True)
         text = yaml.safe_dump(config.plain() | {"about": about}, sort_keys=False, allow_unicode=True)
         atomic.write_text(self.path / "config.yaml", text)
-        (self.path / "result.json").unlink(missing_ok=True)
+        self.changes = about.get("changes", [])
 
     def result(self) -> dict[str, Any]:
         return read_json(self.path / "result.json")
@@ -90,6 +102,8 @@ class RunDirectory:
     def write_result(self, status: str, step: int, ranks: int, values: dict[str, Any]) -> None:
         result = {"format": FORMAT, "status": status, "step": step, "world_size": ranks}
         result |= {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+        if self.changes:
+            result["changes"] = self.changes
         atomic.write_text(self.path / "result.json", json.dumps(result, indent=2) + "\n")
         write_report(self.path)
 
@@ -99,13 +113,21 @@ class RunDirectory:
             with contextlib.suppress(UserError):  # The disk may be what failed.
                 self.write_result("failed", step, ranks, {"error": verdict.rpartition("\nerror: ")[2]})
 
-    def has_finished(self, config: Settings) -> bool:
-        """Whether this very run, at this length, is complete."""
+    def finished_run(self) -> Earlier | None:
+        """What the training run here was, if its result says that it is complete."""
         result, path = self.result(), self.path / "config.yaml"
         if result.get("status") != "finished" or "train/samples_per_second" not in result or not path.exists():
-            return False
-        earlier = Settings(yaml.safe_load(path.read_text(encoding="utf-8")))
-        return earlier.data.root == config.data.root and not changes(earlier, config, FIXED + LENGTH)
+            return None
+        try:
+            values = yaml.safe_load(path.read_bytes())
+            about = values.pop("about")
+        except (yaml.YAMLError, AttributeError, KeyError, TypeError):
+            return None  # Its checkpoint says the same, and the ranks write both files again.
+        check_format(self.path, about["format"], FORMAT)
+        return Earlier(Settings(values), about.get("inputs", {}))
+
+    def holds_training(self) -> bool:
+        return self.checkpoints.exists() or (self.path / "metrics.jsonl").exists()
 
 
 def versions() -> dict[str, str]:

@@ -12,7 +12,7 @@ from samestep.run.datasets import build_data, fingerprint, limited
 from samestep.run.group import in_turn
 from samestep.run.models import restore_task
 from samestep.run.rank import Job
-from samestep.run.trainer import build_trainer, describe_ranks
+from samestep.run.trainer import beginning, build_trainer, describe_ranks
 
 log = logging.getLogger(__name__)
 
@@ -23,14 +23,13 @@ def run(job: Job) -> None:
     with in_turn(job.place):
         samples = limited(task.read(split) or _unsplit(task, saved["samestep"]), config, split)
     data = build_data(job, task, {split: samples})
-    trainer = build_trainer(job, [Journal(job.directory.path, job.watchdog.pulse), Signals(job.stop, None)])
+    journal = Journal(job.directory.path, job.watchdog.pulse)
+    trainer = build_trainer(job, [beginning(job, describe_ranks(job)), journal, Signals(job.stop, None)])
     log.info(f"data     {config.data.root or 'embedded'}: {len(samples):,} {split}")
     for note in samples.notes():
         log.info(f"note     {note}")
     log.info(f"model    {config.ckpt_path}, step {saved['global_step']}")
     log.info(f"devices  {describe_ranks(job)}")
-    if job.place.rank == 0:
-        job.directory.begin(config, describe_ranks(job))
     (trainer.test if split == "test" else trainer.validate)(task, data, verbose=False)
     if job.place.rank == 0:
         job.directory.write_result("finished", saved["global_step"], job.place.size, numbers(task.scores))

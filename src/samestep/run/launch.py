@@ -18,6 +18,7 @@ from samestep.callbacks.board import Beat
 from samestep.errors import UserError
 from samestep.processes import INTERRUPTED, StopRequest, hold_stop_signals, importing
 from samestep.run.directory import RunDirectory, fresh_run_dir
+from samestep.run.finished import has_finished
 from samestep.run.place import RENDEZVOUS, SUPERVISOR, Place, asked_devices, check_place, find_place
 from samestep.settings import Settings
 
@@ -34,9 +35,11 @@ def start(command: str, config: Settings, stop: StopRequest, fresh: bool = False
         check_place(place, config)
     elif config.trainer.num_nodes not in ("auto", 1):
         raise UserError("trainer.num_nodes above 1 needs torchrun or srun to start the ranks. See docs/cluster.md.")
-    if command == "train" and config.run_dir and RunDirectory(config.run_dir).has_finished(config):
+    if command == "train" and config.run_dir and has_finished(config):
         if place.rank == 0 and not quiet:
-            print(f"{config.run_dir} has already finished. Nothing to do: raise its length, or choose another run_dir.")
+            print(
+                f"{config.run_dir} has already finished{_layout(config)}. Raise its length, or choose another run_dir."
+            )
         return 0
     ranks = 1 if place.launcher else asked_devices(config) or _every_gpu(config)
     if place.launcher or (ranks == 1 and not fresh):
@@ -45,6 +48,12 @@ def start(command: str, config: Settings, stop: StopRequest, fresh: bool = False
 
         return run_rank(command, config, place, stop)
     return supervise(command, config.replace({"run_dir": config.run_dir or fresh_run_dir(command)}), ranks, stop, quiet)
+
+
+def _layout(config: Settings) -> str:
+    """The one thing in which a finished run may differ from the command."""
+    earlier = RunDirectory(config.run_dir).finished_run()
+    return f", with the layout {earlier.inputs['layout']}" if earlier and earlier.inputs else ""
 
 
 def _every_gpu(config: Settings) -> int:

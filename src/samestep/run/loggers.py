@@ -4,7 +4,9 @@ from pathlib import Path
 
 from lightning.pytorch import loggers
 
+from samestep import atomic
 from samestep.errors import UserError, require
+from samestep.run.wandb_logger import ResumingWandbLogger
 from samestep.settings import Settings
 
 
@@ -22,12 +24,23 @@ def build_logger(config: Settings, rank: int, step: int) -> loggers.Logger | boo
         raise UserError(f"logger.name={name} is unknown. Add it to run/loggers.py.")
     require(name, name)
     kept = run_dir / f".{name}_id"
-    known = kept.read_text() if step and kept.exists() else None
-    logger: loggers.Logger
+    known = kept.read_text() if step and rank == 0 and kept.exists() else None
     if name == "wandb":
-        logger = loggers.WandbLogger(name=run_dir.name, save_dir=run_dir, id=known, resume="allow", **options)
-    else:
-        logger = loggers.MLFlowLogger(run_name=run_dir.name, run_id=known, **options)
+        wandb = ResumingWandbLogger(name=run_dir.name, save_dir=run_dir, id=known, resume="allow", **options)
+        if rank == 0:
+            atomic.write_text(kept, wandb.open())
+        return wandb
+    from samestep.run.mlflow_logger import ResumingMLFlowLogger
+
+    mlflow = ResumingMLFlowLogger(step, known, run_name=run_dir.name, **options)
     if rank == 0:
-        kept.write_text(logger.experiment.id if name == "wandb" else logger.version)  # type: ignore[arg-type]
-    return logger
+        atomic.write_text(kept, str(mlflow.run_id))
+    return mlflow
+
+
+def close_logger(logger: loggers.Logger | bool, rank: int, finished: bool) -> None:
+    """Lightning would call an interrupted run failed, and leaves W&B's last records to Python's exit."""
+    if rank == 0 and isinstance(logger, loggers.MLFlowLogger):
+        logger.finalize("FINISHED" if finished else "KILLED")
+    if rank == 0 and isinstance(logger, ResumingWandbLogger):
+        logger.close()

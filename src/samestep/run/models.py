@@ -22,6 +22,8 @@ def build_task(config: Settings, card: dict[str, Any] | None = None) -> Task:
         kind = hydra.utils.get_class(config.task._target_)
     except (ImportError, ValueError) as error:
         raise UserError(f"cannot import the task {config.task._target_}: {error.__cause__ or error}") from error
+    if not issubclass(kind, Task):
+        raise UserError(f"task._target_={config.task._target_} is no subclass of samestep's Task.")
     reseed(config.seed, "data")
     return kind(config, card)
 
@@ -60,11 +62,12 @@ def attach_average(task: Task) -> None:
 
 
 def restore_task(config: Settings, job: Job | None = None) -> tuple[Task, dict[str, Any]]:
-    """The trained task of `ckpt_path`, and that checkpoint."""
+    """The trained task of `ckpt_path`, and that checkpoint. `config` is from restore.py, which has checked both."""
     path = Path(config.ckpt_path)
-    saved = checkpoint.load(path)
+    saved = checkpoint.load(path, config.trust_checkpoint)
     task = build_task(config, saved["samestep"]["card"])
     attach_model(task, False, job)
     attach_average(task)
-    checkpoint.read_weights(path, task)
+    checkpoint.read_weights(path, task, config.trust_checkpoint)
+    reseed(config.seed, "data")  # A task that draws its data must get what it got in training.
     return task, saved

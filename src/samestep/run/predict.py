@@ -12,7 +12,7 @@ from samestep.run.datasets import build_data
 from samestep.run.group import in_turn
 from samestep.run.models import restore_task
 from samestep.run.rank import Job
-from samestep.run.trainer import build_trainer, describe_ranks
+from samestep.run.trainer import beginning, build_trainer, describe_ranks
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +27,7 @@ def run(job: Job) -> None:
     data = build_data(job, task, {"predict": inputs})
     log.info(f"model    {config.ckpt_path}, step {saved['global_step']}")
     log.info(f"devices  {describe_ranks(job)}")
-    if job.place.rank == 0:
-        job.directory.begin(config, describe_ranks(job))
-    mine: Any = build_trainer(job, [Signals(job.stop, None)]).predict(task, data)
+    mine: Any = build_trainer(job, [beginning(job, describe_ranks(job)), Signals(job.stop, None)]).predict(task, data)
     batches = [batch for theirs in gather(mine) for batch in theirs if batch]
     if not (count := sum(len(batch["id"]) for batch in batches)):
         raise UserError(f"none of the inputs in {config.input} can be read.")

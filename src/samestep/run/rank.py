@@ -22,7 +22,7 @@ from samestep.data import once
 from samestep.engine.collectives import gather
 from samestep.errors import UserError
 from samestep.outputs import console
-from samestep.processes import INTERRUPTED, StopRequest, follow_parent, hold_stop_signals
+from samestep.processes import INTERRUPTED, SIGNAL, StopRequest, follow_parent, hold_stop_signals
 from samestep.run import group, hardware
 from samestep.run.directory import RunDirectory, fresh_run_dir
 from samestep.run.place import Place
@@ -79,13 +79,14 @@ def run_rank(command: str, config: Settings, place: Place, stop: StopRequest) ->
 def _run(command: str, job: Job) -> int:
     try:
         importlib.import_module(f"samestep.run.{command}").run(job)
-    except Interrupted:
+    except Interrupted as interruption:
         step = job.watchdog.pulse.step
         if job.place.rank == 0:
-            job.directory.write_result("interrupted", step, job.place.size, {})
+            job.directory.write_result("interrupted", step, job.place.size, {"reason": interruption.reason})
         again = f" To continue, run the same command with run_dir={job.directory.path}" if command == "train" else ""
-        log.info(f"interrupted at step {step}.{again}")
-        if command == "train" and job.place.launcher == "slurm" and job.place.rank == 0:
+        signalled = interruption.reason == SIGNAL
+        log.info(f"interrupted at step {step}{'' if signalled else f' by {interruption.reason}'}.{again}")
+        if signalled and command == "train" and job.place.launcher == "slurm" and job.place.rank == 0:
             requeue()
         return INTERRUPTED
     return 0

@@ -7,6 +7,7 @@ from samestep.engine import checkpoint
 from samestep.errors import UserError, did_you_mean
 from samestep.run import overrides
 from samestep.run.compose import compose
+from samestep.run.trust import check_named_code
 from samestep.settings import Settings
 
 KEPT = ("seed", "task.", "model.", "data.", "sampler.", "checkpoint.", "trainer.precision")
@@ -22,7 +23,9 @@ def restored_config(arguments: list[str]) -> Settings:
     if not asked.ckpt_path:
         raise UserError("ckpt_path is missing. Give a checkpoint file or a run directory.")
     path = checkpoint.locate(Path(asked.ckpt_path).expanduser(), checkpoint.BEST)
-    saved = Settings(checkpoint.load(path)["samestep"]["config"]).flat()
+    trust = asked.get("trust_checkpoint") is True  # Any other value is refused later, and must not count until then.
+    stored = checkpoint.load_verified(path, trust)["samestep"]
+    saved = Settings(stored["config"]).flat()
     dropped = OF_THE_MACHINE + OF_THE_FILES * bool(asked.input or asked.data.root)
     kept = {key: value for key, value in saved.items() if key.startswith(KEPT) and key not in dropped}
     known = kept | compose([argument for argument in arguments if argument not in dotted]).flat()
@@ -32,11 +35,18 @@ def restored_config(arguments: list[str]) -> Settings:
         if key.startswith(OF_THE_MODEL) and asked.flat().get(key) != saved.get(key):
             raise UserError(f"{key} is {saved.get(key)} in {path}, and cannot change. Leave it out.")
         kept.pop(key, None)
+    if not trust:
+        own = asked.flat()  # What the command line names too is the user's own choice.
+        check_named_code(path, {key: value for key, value in kept.items() if value != own.get(key)}, stored["card"])
     return asked.replace(kept | {"ckpt_path": str(path)})
 
 
-def saved_config(place: str | PathLike[str]) -> Settings:
+def saved_config(place: str | PathLike[str], trust: bool = False) -> Settings:
     """For a program that loads a model. It may have a Hydra of its own running, so none is started."""
     path = checkpoint.locate(Path(place).expanduser(), checkpoint.BEST)
+    stored = checkpoint.load_verified(path, trust)["samestep"]
     plain = {"strategy.compile": False, "strategy.activation_checkpointing": False, "trainer.sync_batchnorm": False}
-    return Settings(checkpoint.load(path)["samestep"]["config"]).replace(plain | {"ckpt_path": str(path)})
+    config = Settings(stored["config"]).replace(plain | {"ckpt_path": str(path), "trust_checkpoint": trust})
+    if not trust:  # Callbacks are for training, and are not built.
+        check_named_code(path, config.replace({"callbacks": {}}).flat(), stored["card"])
+    return config

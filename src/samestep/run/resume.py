@@ -1,91 +1,126 @@
-"""Choosing the checkpoint that a training run continues, and refusing one that does not fit."""
+"""Where a training run starts, and what of the earlier run's state still holds there."""
 
-import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep import atomic
+from lightning.pytorch.callbacks import Timer
+
+from samestep.callbacks.checkpoints import FIRST_STATE
+from samestep.data.timeline import Timeline
 from samestep.engine import checkpoint
-from samestep.engine.averaging import average_name
-from samestep.engine.checkpoint import BEST, LAST, PREVIOUS
+from samestep.engine.checkpoint import BEST, LAST
 from samestep.engine.collectives import gather
+from samestep.engine.optimizers import rate_factor
 from samestep.engine.task import Task
 from samestep.errors import UserError
-from samestep.run.changes import LENGTH, changes
+from samestep.run import changes, recovery
+from samestep.run.changes import Change, Earlier, Inputs
 from samestep.run.rank import Job
 from samestep.settings import Settings
 
-log = logging.getLogger(__name__)
-
 
 class Start(NamedTuple):
-    path: str | None = None
-    step: int = 0
-    validated: int = 0  # the step of the latest validation
-    stopped: bool = False  # a callback ended the run early, and its settings still stand
-    config: Settings | None = None
-    fingerprint: str = ""
+    """A checkpoint that is continued."""
 
-    def check_settings(self, config: Settings) -> None:
-        if self.config and (found := changes(self.config, config)):
-            self._refuse("; ".join(found))
-
-    def check_data(self, fingerprint: str) -> None:
-        if self.path and self.fingerprint != fingerprint:
-            self._refuse(f"the training data changed (it was {self.fingerprint}, and is now {fingerprint})")
-
-    def _refuse(self, reason: str) -> None:
-        raise UserError(
-            f"cannot resume {self.path}: {reason}. Undo that, or start from its weights alone "
-            f"in a new run_dir with init_from={self.path}"
-        )
+    path: Path
+    step: int
+    earlier: Earlier
+    state: dict[str, Any]  # of the Checkpoints callback
+    history: list[dict[str, Any]]  # the changes of earlier resumes
+    labels: list[str] | None
+    group_sizes: list[list[int]]  # of its optimizers
+    own: bool  # it is in the run directory, and not from ckpt_path
+    has_best: bool  # the run directory holds best.ckpt
 
 
-def find_start(job: Job) -> Start:
+def find_start(job: Job) -> Start | None:
     """The run directory's own checkpoint comes before `ckpt_path`, so that the same command always continues."""
-    path = None
-    if job.place.rank == 0:
-        path = _newest_whole(job.directory.checkpoints)
-        if not path and job.config.ckpt_path:
-            path = checkpoint.locate(Path(job.config.ckpt_path), LAST)
-            checkpoint.verify(path)
-    if not (path := gather(path)[0]):
-        return Start()
-    saved = checkpoint.load(path)
-    config, state = Settings(saved["samestep"]["config"]), saved["callbacks"]["Checkpoints"]
-    stopped = state["stopped"] and not changes(config, job.config, LENGTH)
-    return Start(str(path), saved["global_step"], state["validated"], stopped, config, saved["samestep"]["data"])
+    return gather(_find_start(job.config, job.directory.checkpoints) if job.place.rank == 0 else None)[0]
 
 
-def _newest_whole(folder: Path) -> Path | None:
-    damaged, steps = [], {}
-    for path in (folder / name for name in (LAST, PREVIOUS, BEST) if (folder / name).exists()):
-        try:
-            checkpoint.verify(path)
-            steps[path] = checkpoint.load(path)["global_step"]
-        except checkpoint.Damaged:
-            damaged.append(path)
-        if folder / LAST in steps:
-            break
-    if damaged and not steps:
-        raise UserError(f"{' and '.join(map(str, damaged))}: damaged, with no other checkpoint. Choose a new run_dir.")
-    newest = max(steps, key=steps.__getitem__, default=None)
-    for path in damaged:  # Set aside, or the next save would put it in the place of the good one.
-        atomic.replace(path, path.with_suffix(".damaged"))
-        log.warning(f"warning: {path} is damaged, and is set aside as {path.stem}.damaged. Using {newest}.")
-    return newest
+def _find_start(config: Settings, folder: Path) -> Start | None:
+    if path := recovery.newest_whole(folder, config.trust_checkpoint):
+        saved, own = checkpoint.load(path, config.trust_checkpoint), True
+    elif config.ckpt_path:
+        path = checkpoint.locate(Path(config.ckpt_path), LAST)
+        saved, own = checkpoint.load_verified(path, config.trust_checkpoint), False
+    else:
+        return None
+    about, states = saved["samestep"], saved["callbacks"]
+    earlier = Earlier(Settings(about["config"]), about.get("inputs", {"train": about["data"]}))
+    # The first release did not note who had asked for a stop, and took the end of max_time for such a request.
+    state = FIRST_STATE | {"stopped_by": list(earlier.config.callbacks)} | states["Checkpoints"]
+    if "Timer" in states and states["Timer"]["time_elapsed"]["train"] >= time_limit(earlier.config):
+        state["stopped"] = False
+    sizes = [[len(group["params"]) for group in each["param_groups"]] for each in saved["optimizer_states"]]
+    history, labels = about.get("changes", []), about["card"].get("labels")
+    return Start(path, saved["global_step"], earlier, state, history, labels, sizes, own, (folder / BEST).exists())
 
 
-def load_weights(task: Task, source: str) -> None:
-    """For `init_from`. Tensors of another shape, such as a head for other labels, keep their fresh values."""
-    path = checkpoint.locate(Path(source), BEST)
-    saved: dict[str, Any] = checkpoint.load(path)["state_dict"]
-    own = task.state_dict()
-    fitting = {name: own[name] for name in own if name in saved and saved[name].shape == own[name].shape}
-    if len(own) - len(fitting) > max(2, len(own) // 10):
-        raise UserError(f"only {len(fitting)} of {len(own)} tensors fit init_from={path}. Use its task and model.name.")
-    averaged = {name: f"average.{average_name(name.removeprefix('model.'))}" for name in fitting}
-    sources = {averaged[name] if averaged[name] in saved else name: tensor for name, tensor in fitting.items()}
-    checkpoint.read_into(path, {"state_dict": sources})
-    fresh = f", but for {', '.join(name for name in own if name not in fitting)}" if len(fitting) < len(own) else ""
-    log.info(f"weights  from {path}{fresh}")
+def time_limit(config: Settings) -> float:
+    """trainer.max_time in seconds, from any form that Lightning takes."""
+    left = Timer(config.trainer.get("max_time")).time_remaining()
+    return float("inf") if left is None else left
+
+
+def check_settings(start: Start, config: Settings) -> list[Change]:
+    found = changes.setting_changes(start.earlier, config)
+    if not start.own:
+        found = [change for change in found if change.key != "ckpt_path"]
+    changes.check_allowed(found, config, start.path)
+    return found
+
+
+def check_inputs(start: Start, task: Task, inputs: Inputs) -> list[Change]:
+    found = changes.input_changes(start.earlier, inputs)
+    changes.check_allowed(found, task.config, start.path)
+    if start.labels != task.card.get("labels"):
+        raise UserError(
+            f"cannot resume {start.path}: the labels have changed, so its outputs would mean other classes. "
+            f"Start from its weights alone in a new run_dir with init_from={start.path}"
+        )
+    return found
+
+
+def continued_state(start: Start, found: list[Change]) -> dict[str, Any]:
+    """The best score and a request to stop hold only as long as what they were judged by."""
+    state = dict(start.state)
+    if not start.has_best or any(change.alters_scores() or change.within(*changes.SCORING) for change in found):
+        state |= {"best": None, "best_step": None}
+    askers = [f"callbacks.{name}" for name in state["stopped_by"]]
+    for change in found:
+        less_patient = change.key.endswith(".patience") and 0 < (change.now or 0) < (change.was or 0)
+        if change.alters_scores() or (change.within(*askers) and not less_patient):
+            state |= {"stopped": False, "stopped_by": []}
+    return state
+
+
+def remarks(start: Start, config: Settings, found: list[Change], state: dict[str, Any], batches: int) -> Iterator[str]:
+    """What this resume does differently, for the console. An epoch's plan has `batches` global batches."""
+    for change in found:
+        yield f"changed  after step {start.step}: {change}"
+    if any(change.key == "optimizer.name" for change in found):
+        yield "note     the new optimizer starts without the state of the old one"
+    if start.state["best"] is not None and state["best"] is None:
+        kept = f"Its scores cannot be compared with those to come, so it is kept as {checkpoint.outdated_best('<N>')}"
+        why = kept if start.has_best else "The run directory holds none"
+        yield f"note     best.ckpt is judged anew, by {config.checkpoint.monitor} from here on. {why}"
+    elif "val" not in start.earlier.inputs:
+        yield "note     this checkpoint has no fingerprint of its validation data, which is taken to be the same"
+
+    before, after = (Timeline.of(settings.trainer, batches) for settings in (start.earlier.config, config))
+    if after.total < start.step:
+        yield f"note     the run is already past its new length of {after.total:,} steps, and ends here"
+    elif start.step < after.total:
+        planned, now = _rate(start.earlier.config, before, start.step), _rate(config, after, start.step)
+        if now != planned:
+            last = _rate(start.earlier.config, before, start.step - 1)
+            stretched = f"the schedule now spans {after.total:,} steps instead of {before.total:,}"
+            why = stretched if after.total != before.total else "its settings changed"
+            yield f"note     the learning rate jumps from {last:.3g} to {now:.3g}, because {why}"
+
+
+def _rate(config: Settings, timeline: Timeline, done: int) -> float:
+    done = min(max(done, 0), timeline.total - 1)
+    return config.optimizer.lr * rate_factor(config.scheduler, done, timeline.total, timeline.steps_per_epoch)

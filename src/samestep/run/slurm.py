@@ -16,6 +16,7 @@ from omegaconf import DictConfig
 
 from samestep.errors import UserError, require
 from samestep.processes import StopRequest
+from samestep.run.changes import setting_changes
 from samestep.run.compose import run_hydra
 from samestep.run.directory import RunDirectory
 from samestep.run.launch import start
@@ -120,7 +121,8 @@ def _follow(sweep: Sweep, jobs: Jobs, stop: StopRequest) -> None:
             if queued is None or entry.slurm_id in queued:
                 continue
             directory = RunDirectory(config.run_dir)
-            if directory.has_finished(config):
+            earlier = directory.finished_run()  # It can be from before, if this job was refused or never began.
+            if earlier and not setting_changes(earlier, config) and not directory.board.verdict():
                 sweep.settle(entry, "finished")
                 print(f"{label(entry)} finished.", flush=True)
             elif directory.result().get("status") == "interrupted" and not directory.board.verdict():

@@ -12,11 +12,11 @@ from samestep.engine import checkpoint
 from samestep.settings import Settings
 
 
-def build_strategy(config: Settings, device: torch.device) -> Strategy:
+def build_strategy(config: Settings, device: torch.device, trust: bool) -> Strategy:
     if not torch.distributed.is_initialized():
         return SingleDeviceStrategy(device)
     if config.name == "fsdp":
-        return Sharded(data_parallel_size=torch.distributed.get_world_size(), tensor_parallel_size=1)
+        return Sharded(trust)
     return Replicated(config)
 
 
@@ -42,6 +42,10 @@ class Replicated(DDPStrategy):
 class Sharded(ModelParallelStrategy):
     """Its checkpoints number the optimizer's state as DDP's do, so either strategy continues the other's run."""
 
+    def __init__(self, trust: bool) -> None:
+        super().__init__(data_parallel_size=torch.distributed.get_world_size(), tensor_parallel_size=1)
+        self.trust = trust
+
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return self.lightning_module.state_dict()  # type: ignore[union-attr]
 
@@ -54,15 +58,15 @@ class Sharded(ModelParallelStrategy):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
         path, task = Path(checkpoint_path), self.lightning_module
         assert task is not None
-        saved = checkpoint.load(path)
-        checkpoint.read_weights(path, task)
+        saved = checkpoint.load(path, self.trust)
+        checkpoint.read_weights(path, task, self.trust)
         for optimizer, state in zip(self.optimizers, saved["optimizer_states"], strict=True):
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             for index, entries in state["state"].items():
                 for key, value in entries.items():
                     sliced = value.shape == weights[index].shape
                     entries[key] = torch.empty_like(weights[index]) if sliced else torch.empty_like(value, device="cpu")
-        checkpoint.read_into(path, {"optimizer_states": saved["optimizer_states"]})
+        checkpoint.read_into(path, {"optimizer_states": saved["optimizer_states"]}, self.trust)
         for optimizer, state in zip(self.optimizers, saved["optimizer_states"], strict=True):
             optimizer.load_state_dict(state)
         return saved

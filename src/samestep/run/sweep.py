@@ -10,10 +10,12 @@ from typing import Any
 from samestep import atomic
 from samestep.errors import UserError, check_format
 from samestep.outputs.summary import write_summary
-from samestep.processes import INTERRUPTED, StopRequest
+from samestep.processes import INTERRUPTED, TIME_LIMIT, StopRequest
 from samestep.run import launch
+from samestep.run.checks import check
 from samestep.run.compose import Composed
 from samestep.run.directory import RunDirectory
+from samestep.run.finished import has_finished
 from samestep.run.overrides import key_of
 from samestep.settings import Settings
 
@@ -55,10 +57,13 @@ class Sweep:
         return entry, job.config.replace({"run_dir": str(self.path / entry.folder)})
 
     def run(self, jobs: Jobs, stop: StopRequest) -> None:
-        """Finished jobs are skipped, and the others start or resume."""
-        waiting = []
-        for entry, config in jobs:
-            entry.status = "finished" if RunDirectory(config.run_dir).has_finished(config) else "not run"
+        """Finished jobs are skipped, and the others start or resume.
+
+        If a finished job is not the one that this command asks for, the sweep is refused before it writes anything.
+        """
+        finished, waiting = [has_finished(config) for _, config in jobs], []
+        for (entry, config), done in zip(jobs, finished, strict=True):
+            entry.status = "finished" if done else "not run"
             entry.error = ""
             if entry.status == "finished":
                 print(f"{label(entry)} has already finished.")
@@ -93,7 +98,26 @@ class Sweep:
 
     @property
     def interrupted(self) -> bool:
-        return any(entry.status == "interrupted" for entry in self.claimed if entry.slurm_id is None)
+        """Whether a job here was signalled, which is meant for the whole sweep. trainer.max_time is for each job."""
+        stopped = [entry for entry in self.claimed if entry.status == "interrupted" and entry.slurm_id is None]
+        return any(RunDirectory(self.path / entry.folder).result().get("reason") != TIME_LIMIT for entry in stopped)
+
+    def check_others(self, root: str | None) -> None:
+        """Jobs that this command leaves out are ranked too, unless their data, now at `root`, has changed since."""
+        for entry in self.entries:
+            earlier = RunDirectory(self.path / entry.folder).finished_run()
+            if not earlier or any(entry is other for other in self.claimed):
+                continue
+            place: dict[str, Any] = {"run_dir": str(self.path / entry.folder)}
+            if "data.root" not in map(key_of, entry.swept):
+                place["data.root"] = root
+            try:
+                if has_finished(check(earlier.config.replace(place), must_exist=())):
+                    entry.status, entry.error = "finished", ""
+            except UserError as error:
+                entry.status, entry.error = "outdated", str(error)
+                print(f"{label(entry)} is left out of the ranking: {error}")
+        self.save()
 
     def score(self, entry: Entry, metric: str) -> float | None:
         return RunDirectory(self.path / entry.folder).result().get(metric) if entry.status == "finished" else None
@@ -138,4 +162,5 @@ def run_sweep(jobs: list[Composed], recompose: Callable[[list[str]], Composed], 
     else:
         shared = set.intersection(*(set(job.overrides) for job in jobs))
         sweep.run([sweep.add(job, [o for o in job.overrides if o not in shared], own_dirs) for job in jobs], stop)
+    sweep.check_others(first.config.data.root)
     return sweep.conclude(first.config.checkpoint)

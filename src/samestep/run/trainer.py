@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import DoublePrecision, MixedPrecision
 
+from samestep.callbacks.first_batch import AfterFirstBatch
 from samestep.callbacks.progress import Progress
 from samestep.engine import checkpoint
 from samestep.errors import UserError, did_you_mean
@@ -22,7 +23,7 @@ OURS = (  # Lightning's keys that the engine carries out itself, or that the job
     *("accelerator", "devices", "num_nodes", "precision", "enable_checkpointing", "enable_progress_bar"),
     *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm", "max_epochs", "max_steps"),
     *("check_val_every_n_epoch", "val_check_interval", "limit_train_batches", "limit_val_batches"),
-    *("limit_test_batches", "sync_batchnorm"),
+    *("limit_test_batches", "sync_batchnorm", "min_epochs", "min_steps", "max_time"),
 )
 
 
@@ -33,6 +34,19 @@ def describe_ranks(job: Job) -> str:
     else:
         text = f"{ranks} CPU rank{'s on gloo' * (ranks > 1)}, {threads} thread{'s' * (threads > 1)} each"
     return f"{text}{f' over {job.place.nodes} nodes' * (job.place.nodes > 1)}, {job.config.trainer.precision}"
+
+
+def beginning(job: Job, layout: str, about: dict[str, Any] | None = None, resumed: bool = False) -> AfterFirstBatch:
+    """Has rank 0 make the run directory this job's: at once, unless that would replace an earlier result."""
+
+    def begin() -> None:
+        if job.place.rank == 0:
+            job.directory.begin(job.config, layout, about, resumed)
+
+    callback = AfterFirstBatch(begin)
+    if not job.directory.result():
+        callback.now()
+    return callback
 
 
 def trainer_options(config: Settings) -> dict[str, Any]:
@@ -47,7 +61,7 @@ def trainer_options(config: Settings) -> dict[str, Any]:
 def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = False, **options: Any) -> Trainer:
     """`callbacks` run in order, after the ones that every job has."""
     config, place, device = job.config, job.place, job.device
-    plugins: list[Any] = [checkpoint.AtomicIO(), group.environment(place)]
+    plugins: list[Any] = [checkpoint.AtomicIO(config.trust_checkpoint), group.environment(place)]
     if config.trainer.precision == "16-mixed":  # On a CPU, Lightning would quietly run bf16 instead.
         plugins.append(MixedPrecision("16-mixed", device.type, torch.amp.GradScaler(device.type)))
     elif config.trainer.precision == "64-true":  # By name, Lightning refuses it under FSDP.
@@ -63,7 +77,7 @@ def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = F
         accelerator=device.type,
         devices=chosen_gpus or place.local_size,
         num_nodes=place.nodes,
-        strategy=build_strategy(config.strategy, device),
+        strategy=build_strategy(config.strategy, device, config.trust_checkpoint),
         plugins=plugins,
         logger=logger,
         callbacks=[job.watchdog.pulse, Progress(config.trainer.enable_progress_bar), job.watchdog, *callbacks],

@@ -20,6 +20,7 @@ from samestep.data.texts import Texts, table_source
 from samestep.data.tokens import Encoded, Source, content_digest
 from samestep.errors import UserError
 from samestep.settings import Settings
+from samestep.tasks.long_texts import all_token_ids, shortened
 
 IGNORED = -100  # cross_entropy's ignore_index
 BLOCK = 2**18  # characters of running text that are tokenised together
@@ -83,9 +84,10 @@ class Encoder:
 
     def running(self, rows: list[list[str]]) -> Encoded:
         """Windows overlap by one token, as nothing predicts a window's first."""
-        size, blocks = self.limit or BLOCK, self._ids([text for (text,) in rows], special=False)
+        size, blocks = self.limit or BLOCK, (all_token_ids(self.tokenizer, text) for (text,) in rows)
         windows = [tokens[start : start + size] for tokens in blocks for start in range(0, len(tokens) - 1, size - 1)]
-        return self._cut(windows, [[1] * len(window) for window in windows])
+        flags = {length: [0, *[1] * (length - 1)] for length in set(map(len, windows))}
+        return Encoded(windows, 0, [flags[len(window)] for window in windows])
 
     def text(self, rows: list[list[str]]) -> Encoded:
         texts = [self._ended(tokens) for tokens in self._ids([text for (text,) in rows])]
@@ -101,7 +103,8 @@ class Encoder:
     def chat(self, rows: list[list[Any]]) -> Encoded:
         chats = [_messages(cell) for (cell,) in rows]
         texts = [self._render(messages) for messages in chats]
-        found = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)
+        beginnings = [shortened(self.tokenizer, text, self.limit) for text in texts]
+        found = self.tokenizer(beginnings, add_special_tokens=False, return_offsets_mapping=True)
         flags = []
         for messages, text, offsets in zip(chats, texts, found["offset_mapping"], strict=True):
             turns = [turn for turn, message in enumerate(messages) if turn and message["role"] == "assistant"]
@@ -111,12 +114,14 @@ class Encoder:
 
     def prompts(self, cells: Sequence[Any], chat: bool, whole: bool = False) -> Encoded:
         """A chat's last answer is left out. A prompt that is too long keeps its end."""
+        end = not whole
         if chat or not all(isinstance(cell, str) for cell in cells):
             chats = [_messages(cell, or_question=True) for cell in cells]
             asked = [messages[:-1] if messages[-1]["role"] == "assistant" else messages for messages in chats]
-            prompts = self._ids([self._render(messages, prompt=True) for messages in asked], special=False)
+            prompts = self._ids([self._render(messages, prompt=True) for messages in asked], False, keep_end=end)
         else:
-            prompts = [ids[:-1] if ids[1:][-1:] == [self.tokenizer.eos_token_id] else ids for ids in self._ids(cells)]
+            found = self._ids(cells, keep_end=end)
+            prompts = [ids[:-1] if ids[1:][-1:] == [self.tokenizer.eos_token_id] else ids for ids in found]
         kept = prompts if whole or not self.prompt_limit else [tokens[-self.prompt_limit :] for tokens in prompts]
         return Encoded(kept, sum(len(a) < len(b) for a, b in zip(kept, prompts, strict=True)))
 
@@ -141,8 +146,11 @@ class Encoder:
         except (TemplateError, TypeError, ValueError) as error:
             raise UserError(f"the chat template refuses {str(messages)[:120]}: {error}. Mend that chat.") from error
 
-    def _ids(self, texts: Sequence[str], special: bool = True) -> list[list[int]]:
-        return self.tokenizer(list(texts), add_special_tokens=special, return_attention_mask=False)["input_ids"]
+    def _ids(self, texts: Sequence[str], special: bool = True, keep_end: bool = False) -> list[list[int]]:
+        """Of a very long text, only the beginning that a row keeps, or the end that a prompt keeps, and some more."""
+        limit = self.prompt_limit if keep_end else self.limit
+        parts = [shortened(self.tokenizer, text, limit, keep_end) for text in texts]
+        return self.tokenizer(parts, add_special_tokens=special, return_attention_mask=False)["input_ids"]
 
     def _ended(self, tokens: list[int]) -> list[int]:
         end = self.tokenizer.eos_token_id

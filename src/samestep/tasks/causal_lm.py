@@ -24,7 +24,7 @@ from samestep.tasks.text_models import TextModel
 class CausalLM(Task):
     @cached_property
     def source(self) -> TextModel:
-        return TextModel(self.config.model, self.card, generates=True)
+        return TextModel(self.config.model, self.card, generates=True, trust=self.config.get("trust_checkpoint", False))
 
     @cached_property
     def encoder(self) -> Encoder:

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torchmetrics import Metric
-from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, MulticlassConfusionMatrix
-from torchmetrics.utilities.data import dim_zero_cat
+from torchmetrics.classification import MulticlassAccuracy
 
 from samestep.data.labels import label_indices, label_names
 from samestep.engine.task import Outcome, Task
+from samestep.tasks.class_metrics import ClassScores, PresentAUROC
 
 
 class Classification(Task):
@@ -41,11 +41,11 @@ class Classification(Task):
 
     def metrics(self) -> dict[str, Metric]:
         count = len(self.card["labels"])
-        metrics: dict[str, Metric] = {"classes": ClassScores(count, validate_args=False)}
+        metrics: dict[str, Metric] = {"classes": ClassScores(count)}
         if count >= 5:
             metrics["top5"] = MulticlassAccuracy(count, top_k=5, average="micro", validate_args=False)
         if self.config.task.auroc:
-            metrics["auroc"] = PresentAUROC(count, average=None, validate_args=False)
+            metrics["auroc"] = PresentAUROC(count)
         return metrics
 
     def mistakes(self, outcome: Outcome) -> torch.Tensor:
@@ -56,30 +56,3 @@ class Classification(Task):
         confidence, best = self(batch[0]).double().softmax(1).max(1)
         names = [self.card["labels"][index] for index in best.tolist()]
         return {"prediction": names, "confidence": confidence.tolist()}
-
-
-class ClassScores(MulticlassConfusionMatrix):
-    """All that follows from the confusion matrix (rows are true classes), as scikit-learn defines it."""
-
-    def compute(self) -> Any:
-        matrix = super().compute()
-        right, support, predicted = matrix.diagonal().double(), matrix.sum(1), matrix.sum(0)
-        f1 = 2 * right / (support + predicted).clamp(min=1)
-        return {
-            "accuracy": right.sum() / support.sum(),
-            "f1_macro": f1[support + predicted > 0].mean(),
-            "f1_weighted": (f1 * support).sum() / support.sum(),
-            "class_precision": right / predicted.clamp(min=1),
-            "class_recall": right / support.clamp(min=1),
-            "class_f1": f1,
-            "class_support": support,
-            "confusion_matrix": matrix,
-        }
-
-
-class PresentAUROC(MulticlassAUROC):
-    """One class against the rest, averaged over the classes in the split. torchmetrics scores an absent one 0."""
-
-    def compute(self) -> Any:
-        present = dim_zero_cat(self.target).unique()
-        return super().compute()[present].mean() if len(present) > 1 else {}

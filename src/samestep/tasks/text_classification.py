@@ -17,6 +17,7 @@ from samestep.data.texts import Texts, list_source, table_source
 from samestep.data.tokens import Encoded, Source
 from samestep.engine.task import Outputs
 from samestep.tasks.classification import Classification
+from samestep.tasks.long_texts import shortened_row
 from samestep.tasks.text_models import TextModel, count_truncated
 
 FIRST_TOKEN_HEADS = ("bert", "camembert", "deberta-v2", "distilbert", "electra", "roberta", "xlm-roberta")
@@ -36,7 +37,7 @@ def keep_first_token(model: Any) -> None:
 class TextClassification(Classification):
     @cached_property
     def source(self) -> TextModel:
-        return TextModel(self.config.model, self.card)
+        return TextModel(self.config.model, self.card, trust=self.config.get("trust_checkpoint", False))
 
     @property
     def limit(self) -> int | None:
@@ -58,7 +59,7 @@ class TextClassification(Classification):
         return self._tokenise(table_source(Table(place, self.config.data), *self._columns()), labelled=False)
 
     def batch_of(self, items: Sequence[Any]) -> Any:
-        columns = [list(column) for column in zip(*items, strict=True)] if len(self._columns()) == 2 else [list(items)]
+        columns = self._shortened([list(item) if len(self._columns()) == 2 else [item] for item in items])
         found = self.source.tokenizer(
             *columns, padding=True, truncation=True, max_length=self.limit, return_tensors="pt"
         )
@@ -67,12 +68,17 @@ class TextClassification(Classification):
     def _columns(self) -> list[str]:
         return [column for column in (self.config.data.text_column, self.config.data.text_pair_column) if column]
 
+    def _shortened(self, rows: list[list[str]]) -> list[list[str]]:
+        """The rows' texts as columns, without the parts that truncation would drop anyway."""
+        tokenizer, limit = self.source.tokenizer, self.limit
+        return [list(column) for column in zip(*(shortened_row(tokenizer, row, limit) for row in rows), strict=True)]
+
     def _tokenise(self, source: Source, labelled: bool) -> Texts:
         tokenizer, limit = self.source.tokenizer, self.limit
 
         def encode(rows: list[list[str]]) -> Encoded:
-            columns = [list(column) for column in zip(*rows, strict=True)]
-            labels = [label.strip() for label in columns.pop()] if labelled else None
+            columns = self._shortened([row[:-1] if labelled else row for row in rows])
+            labels = [row[-1].strip() for row in rows] if labelled else None
             found = tokenizer(*columns, truncation=True, max_length=limit, return_attention_mask=False)
             types = found.get("token_type_ids") if len(columns) == 2 else None
             return Encoded(found["input_ids"], count_truncated(found, limit), types, labels)

@@ -12,7 +12,7 @@ from torch import nn
 
 from samestep.data.digests import digest
 from samestep.engine.task import Outputs
-from samestep.errors import UserError, did_you_mean, require
+from samestep.errors import Untrusted, UserError, did_you_mean, require
 from samestep.settings import Settings
 
 PROBES = ["A short one.", "What does the exported model make of a longer text, with 3 numbers: 14, 15 and 92?"]
@@ -26,8 +26,10 @@ def count_truncated(found: Any, limit: int | None) -> int:
 
 
 class TextModel:
-    def __init__(self, model: Settings, card: dict[str, Any], generates: bool = False) -> None:
+    def __init__(self, model: Settings, card: dict[str, Any], generates: bool = False, trust: bool = False) -> None:
+        """`trust` lets a card's files name code on the hub, which transformers then fetches and runs."""
         self.name = model.name
+        self.remote_code = False if "files" in card else None  # None has transformers ask the user.
         self.tuner: Any = None
         self.lora = model.lora_options.plain()
         self.peft: Any = require("peft", "lora") if model.lora else None
@@ -42,7 +44,15 @@ class TextModel:
                 card["files"] = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
             for name, content in card["files"].items():
                 (Path(folder) / Path(name).name).write_bytes(content)
-            self.config, self.tokenizer = self._load(folder)
+            try:
+                self.config, self.tokenizer = self._load(folder)
+            except ValueError as error:
+                if "trust_remote_code" not in str(error):
+                    raise
+                if not trust:
+                    raise Untrusted("the checkpoint", f"custom code for {self.name}", "under auto_map") from error
+                self.remote_code = True
+                self.config, self.tokenizer = self._load(folder)
         self.digest = digest(sorted(card["files"].items()))
         if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
             raise UserError(f"model.name={self.name} has no tokenizer files. Save its tokenizer there too.")
@@ -123,9 +133,9 @@ class TextModel:
                 raise UserError(f"the weights of {self.name} do not fit at {key}. Check model.options.")
         return model
 
-    @staticmethod
-    def _load(source: str) -> tuple[Any, Any]:
-        return transformers.AutoConfig.from_pretrained(source), transformers.AutoTokenizer.from_pretrained(source)
+    def _load(self, source: str) -> tuple[Any, ...]:
+        kinds = (transformers.AutoConfig, transformers.AutoTokenizer)
+        return tuple(kind.from_pretrained(source, trust_remote_code=self.remote_code) for kind in kinds)
 
     @contextlib.contextmanager
     def _fetching(self) -> Iterator[None]:

@@ -1,0 +1,47 @@
+"""Counting the steps that the loss scaler of `16-mixed` skips, and ending a run that no longer takes any."""
+
+import logging
+import math
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+
+from samestep.engine.step import loss_scale
+from samestep.errors import UserError
+
+log = logging.getLogger(__name__)
+LONGEST_STREAK = 25  # Each skip halves the scale, which starts at 2**16. If this many do not help, none will.
+
+
+class SkippedSteps(Callback):
+    """The counts stay on the device, and are read only now and then, so that the host need not wait for each step."""
+
+    def __init__(self) -> None:
+        self.count, self.streak = torch.tensor(0), torch.tensor(0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": int(self.count), "streak": int(self.streak)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.count, self.streak = torch.tensor(state_dict["count"]), torch.tensor(state_dict["streak"])
+
+    def on_train_batch_start(self, trainer: Trainer, task: Any, *_: Any) -> None:
+        self.scale = loss_scale(task)
+
+    def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
+        if not outputs:
+            return
+        skipped = loss_scale(task) < self.scale
+        self.count, self.streak = self.count + skipped, (self.streak + 1) * skipped
+        step, loss = trainer.global_step, outputs["train/loss"]
+        if math.isfinite(loss) and step % LONGEST_STREAK:
+            return
+        streak = int(self.streak)
+        if streak >= min(LONGEST_STREAK, task.total_steps):
+            raise UserError(
+                f"the loss or the gradient was non-finite in each of the {streak} steps up to step {step}, so the loss "
+                "scaler skipped them all. Set trainer.precision=bf16-mixed, or find the cause with debug=anomaly."
+            )
+        if not math.isfinite(loss):
+            log.warning(f"warning: the loss of step {step} is {loss}, so the loss scaler skips it.")

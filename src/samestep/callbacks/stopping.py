@@ -1,0 +1,54 @@
+"""Ending a run early when a callback asks, at the same step whether or not the run was resumed on the way."""
+
+from dataclasses import replace
+from typing import Any
+
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
+
+
+class Stopping(Checkpoint):
+    """Lightning keeps a request to stop only in memory while min_epochs are not over. Here it shortens the timeline.
+
+    Lightning runs a `Checkpoint` after every other callback, so this one sees what any of them asked for.
+    """
+
+    def __init__(self, own: dict[str, Callback], state: dict[str, Any], rescored: bool) -> None:
+        """`own` are the user's callbacks by name, and `state` is that of `Checkpoints`, which saves it.
+
+        `rescored` says that validation scores from before this start cannot be compared with those to come.
+        """
+        self.own, self.state, self.rescored = own, state, rescored
+
+    def on_load_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
+        states = checkpoint["callbacks"]
+        for callback in self.own.values():
+            if not isinstance(callback, EarlyStopping) or callback.state_key not in states:
+                continue
+            if self.rescored:
+                del states[callback.state_key]
+            else:  # Lightning would replace the configured patience with the saved one.
+                states[callback.state_key]["patience"] = callback.patience
+
+    def _settle(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
+            return
+        data = trainer.datamodule
+        if trainer.should_stop and not self.state["stopped"]:
+            self.state |= {"stopped": True, "stopped_by": self._askers()}
+            data.timeline = replace(data.timeline, total=data.timeline.early_end(trainer.global_step))
+        trainer.should_stop = self.state["stopped"] and trainer.global_step >= data.timeline.total
+
+    on_train_batch_end = on_validation_end = _settle
+
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._settle(trainer)
+        if trainer.should_stop:  # It is too late for a last validation, so a resume owes none either.
+            self.state["validated"] = trainer.global_step
+
+    def _askers(self) -> list[str]:
+        """Lightning's own early stopping tells that it asked. Otherwise it could have been any callback."""
+        reasons = {name: getattr(callback, "stopping_reason", None) for name, callback in self.own.items()}
+        asked = [name for name, reason in reasons.items() if reason not in (None, EarlyStoppingReason.NOT_STOPPED)]
+        return asked or list(self.own)

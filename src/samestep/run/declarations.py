@@ -1,0 +1,67 @@
+"""Finding a class and its bases by reading source files. Importing a module to find out would already run it."""
+
+import ast
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+
+
+def find_module(name: str) -> ModuleSpec | None:
+    """What importing `name` would find, without running the packages above it."""
+    package, _, tail = name.rpartition(".")
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__spec__", None)
+    if not tail.isidentifier():
+        return None
+    if not package:
+        return find_spec(name)
+    above = find_module(package)
+    folders = list(above.submodule_search_locations or ()) if above else []
+    return PathFinder.find_spec(tail, folders) if folders else None
+
+
+def is_subclass(dotted: str, kinds: tuple[type, ...]) -> bool:
+    """Whether `dotted` is declared as a class that derives from one of `kinds`."""
+    waiting, seen = [dotted], set()
+    while waiting:
+        module, _, name = waiting.pop().rpartition(".")
+        if (module, name) in seen:
+            continue
+        seen.add((module, name))
+        loaded = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+        if loaded is None:
+            waiting += _leads(module, name)
+        elif isinstance(loaded, type) and issubclass(loaded, kinds):
+            return True
+    return False
+
+
+def _leads(module: str, name: str) -> Iterator[str]:
+    """The full names of the bases of the module's class `name`, or of what the module imports as `name`."""
+    spec = find_module(module)
+    if spec is None or not (spec.origin or "").endswith(".py"):
+        return
+    package = module if spec.submodule_search_locations else module.rpartition(".")[0]
+    nodes = list(ast.walk(ast.parse(Path(str(spec.origin)).read_bytes(), str(spec.origin))))
+    imported = {}
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                top = alias.name.partition(".")[0]
+                imported[alias.asname or top] = alias.name if alias.asname else top
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names:
+                if alias.name == "*":
+                    yield f"{source}.{name}"
+                else:
+                    imported[alias.asname or alias.name] = f"{source}.{alias.name}"
+    if name in imported:
+        yield imported[name]
+    for node in nodes:
+        if isinstance(node, ast.ClassDef) and node.name == name:
+            for base in node.bases:
+                first, dot, rest = ast.unparse(base).partition("[")[0].partition(".")
+                yield imported.get(first, f"{module}.{first}") + dot + rest

@@ -1,0 +1,41 @@
+"""Whether a command asks for a run that is already complete. This is settled before any rank is started or queued."""
+
+import contextlib
+
+from samestep.processes import importing
+from samestep.run import changes
+from samestep.run.directory import RunDirectory
+from samestep.settings import Settings
+
+
+def has_finished(config: Settings) -> bool:
+    """True if the run directory holds the result of this very command. Refuses a command that it only resembles.
+
+    False leaves the matter to the ranks, which know how many steps a longer run has, and mend damaged checkpoints.
+    """
+    directory = RunDirectory(config.run_dir)
+    if not (earlier := directory.finished_run()):
+        return False
+    step, found = directory.result()["step"], changes.setting_changes(earlier, config)
+    if any(change.within(*changes.LENGTH) for change in found):
+        changes.check_allowed(found, config, config.run_dir)
+        return False
+    if earlier.config.trainer.get("max_time") and not earlier.inputs:
+        return False  # The first release called a run finished when max_time had cut it.
+    changes.check_unchanged(found, config.run_dir, step)
+
+    with importing():
+        from samestep.engine import checkpoint
+        from samestep.run import inputs, models
+
+    paths = [directory.checkpoints / name for name in (checkpoint.BEST, checkpoint.LAST)]
+    present, whole = [path for path in paths if path.exists()], []
+    for path in present:
+        with contextlib.suppress(checkpoint.Damaged):
+            whole.append(checkpoint.load_verified(path, config.trust_checkpoint)["samestep"])
+    if whole and not earlier.inputs:
+        earlier = earlier._replace(inputs={"train": whole[-1]["data"]})
+    size = config.data.eval_batch_size or earlier.config.data.eval_batch_size
+    task = models.build_task(config.replace({"data.eval_batch_size": size}))
+    changes.check_unchanged(changes.input_changes(earlier, inputs.read_alone(task)), config.run_dir, step)
+    return len(whole) == len(present)

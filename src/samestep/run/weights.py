@@ -1,0 +1,26 @@
+"""`init_from`: starting a new run from a checkpoint's weights alone."""
+
+import logging
+from pathlib import Path
+
+from samestep.engine import checkpoint
+from samestep.engine.averaging import average_name
+from samestep.engine.task import Task
+from samestep.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def load_weights(task: Task, source: str) -> None:
+    """Tensors of another shape, such as a head for other labels, keep their fresh values."""
+    path, trust = checkpoint.locate(Path(source), checkpoint.BEST), task.config.trust_checkpoint
+    saved = checkpoint.load_verified(path, trust)["state_dict"]
+    own = task.state_dict()
+    fitting = {name: own[name] for name in own if name in saved and saved[name].shape == own[name].shape}
+    if len(own) - len(fitting) > max(2, len(own) // 10):
+        raise UserError(f"only {len(fitting)} of {len(own)} tensors fit init_from={path}. Use its task and model.name.")
+    averaged = {name: f"average.{average_name(name.removeprefix('model.'))}" for name in fitting}
+    sources = {averaged[name] if averaged[name] in saved else name: tensor for name, tensor in fitting.items()}
+    checkpoint.read_into(path, {"state_dict": sources}, trust)
+    fresh = f", but for {', '.join(name for name in own if name not in fitting)}" if len(fitting) < len(own) else ""
+    log.info(f"weights  from {path}{fresh}")
