@@ -69,7 +69,7 @@ class Life:
             return
         target = self.rng.choice([*whole, *whole, self.path / "result.json"])
         if target.suffix == ".ckpt":
-            self.backups[target] = target.read_bytes()
+            self.backups |= {path: target.read_bytes() for path in whole if path.samefile(target)}
             damage(target, self.rng.choice(["zero", "flip", "truncate"]))
         elif target.exists():
             target.write_bytes(target.read_bytes()[:20])
@@ -112,7 +112,7 @@ class Life:
     def undo(self, refusal):
         """Do as the refusal says, which is possible only if it names the cause."""
         if "damaged" in refusal:
-            named = [path for path in self.backups if str(path) in refusal]
+            named = [path for path in self.backups if str(path) in refusal.partition(" damaged")[0]]
             assert named, refusal
             for path in named:
                 path.write_bytes(self.backups.pop(path))

@@ -85,6 +85,7 @@ def with_json(**fields):
         {"config/task/_target_": "samestep.__main__.main"},
         {"config/task/_target_": "samestep.callbacks.profile.Profile"},
         {"config/task/_target_": "torch.nn.Linear"},
+        {"config/task/_target_": "this.s", "config/task._target_": "samestep.engine.task.Task"},
         {"config/model/parts": [{"_target_": "os.system", "command": "true"}]},
         {"config/model/parts": {"_target_": "torch.load"}},
         {"card/part": {"_target_": "timm.models.resnet.ResNet"}},
@@ -92,7 +93,6 @@ def with_json(**fields):
         {"card/files/config.json": with_json(attn_implementation="someone/kernel")},
         {"card/files/config.json": with_json(model_type="own", auto_map={"AutoConfig": "own.Config"})},
     ],
-    ids=lambda changes: str(*changes.values())[:30] if "files" not in str(changes) else "config.json",
 )
 def test_named_code_is_refused_by_name(edited, changes):
     with pytest.raises(UserError, match="trust_checkpoint=true"):

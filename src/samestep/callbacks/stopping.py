@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 
@@ -23,8 +23,8 @@ class Stopping(Checkpoint):
 
     def on_load_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
         states = checkpoint["callbacks"]
-        for callback in self.own.values():
-            if not isinstance(callback, EarlyStopping) or callback.state_key not in states:
+        for callback in trainer.early_stopping_callbacks:
+            if callback.state_key not in states:
                 continue
             if self.rescored:
                 del states[callback.state_key]

@@ -97,7 +97,7 @@ class Data(LightningDataModule):
         super().__init__()
         self.config, self.splits, self.layout, self.workers = config, splits, layout, workers
         self.validation_owed = False  # the run resumed between a step and its validation
-        self.passes: dict[str, int] = {}  # over a split in each evaluation, where that is not one
+        self.passes: Callable[[int], int] = lambda samples: 1  # how often the metrics must see a split of this size
         if train := splits.get("train"):
             size, pool = config.data.global_batch_size, config.sampler.pool
             kind = partial(StreamPlan, shelf=train.shelf) if train.shelf else Plan
@@ -136,7 +136,7 @@ class Data(LightningDataModule):
         if samples.lengths is not None:
             order = np.argsort(samples.lengths, kind="stable")[::-1].copy()
         rounds, rank = math.ceil(len(order) / (size * ranks)), self.trainer.global_rank
-        passes = self.passes.get(split, 1)
+        passes = 1 if split == "predict" else self.passes(len(samples))
 
         def orders() -> Iterator[Order]:
             for number, turn in product(range(passes), range(rounds)):

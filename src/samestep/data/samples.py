@@ -1,5 +1,6 @@
 """What the engine asks of a data set."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -48,11 +49,9 @@ class Samples:
         if type(self).fingerprint is not Samples.fingerprint:
             return None
         loaded = (self.load(int(index), augment=False) for index in spread(len(self), 1024))
-        samples = (
-            apply_to_collection(sample, (torch.Tensor, np.ndarray), _array_digest, allow_frozen=True)
-            for sample in loaded
-        )
-        return digest(self.classes, self.lengths, *samples)[:12]
+        arrays = (torch.Tensor, np.ndarray)
+        parts = chain([self.classes, self.lengths], loaded)
+        return digest(*(apply_to_collection(part, arrays, _array_digest, allow_frozen=True) for part in parts))[:12]
 
     def stand_in(self) -> Any:
         """Any sample, for the filler that replaces a micro-batch whose samples were all skipped."""

@@ -11,6 +11,7 @@ BRIEF = {
     "logger": {"name": "none"},
     "data.micro_batch_size": None,  # Each run sets its own accumulation.
     "trainer.enable_checkpointing": False,
+    "trainer.max_time": None,
     "trainer.limit_val_batches": 0,
     "trainer.limit_test_batches": 0,
 }

@@ -99,10 +99,6 @@ def rule_of(key: str) -> Rule:
 def setting_changes(earlier: Earlier, config: Settings) -> list[Change]:
     """A key that one side lacks counts as null there."""
     before, after = earlier.config.flat(), config.flat()
-    known = [*before, *after, *before.get("resume.allow", ())]  # An earlier resume may have taken a key away.
-    for name in config.resume.allow:
-        if not any(is_within(key, name) for key in known):
-            raise UserError(f"resume.allow names {name}, which is no key.{did_you_mean(name, known)}")
     changes = [Change(key, before.get(key), after.get(key), rule_of(key)) for key in before | after]
     changes = [change for change in changes if change.was != change.now and change.rule != Rule.FREE]
     own = [Path(config.run_dir, inside) for inside in ("", "checkpoints", "checkpoints/last.ckpt")]
@@ -126,6 +122,15 @@ def input_changes(earlier: Earlier, inputs: Inputs) -> list[Change]:
         for name, (words, rule, key) in INPUTS.items()
         if name in names
     ]
+
+
+def check_allowed_names(config: Settings, earlier: Earlier | None) -> None:
+    """A name in resume.allow may also be that of a key which this resume, or an earlier one, has taken away."""
+    before = earlier.config.flat() if earlier else {}
+    known = [*config.flat(), *before, *before.get("resume.allow", ())]
+    for name in config.resume.allow:
+        if not any(is_within(key, name) for key in known):
+            raise UserError(f"resume.allow names {name}, which is no key.{did_you_mean(name, known)}")
 
 
 def check_allowed(changes: list[Change], config: Settings, source: object) -> None:

@@ -63,7 +63,7 @@ def build_data(job: Job, task: Task, splits: dict[str, Samples]) -> Data:
     ranks = job.place.size
     layout = Layout(ranks, accumulation(job.config, ranks), smallest=2 if has_batch_norm(task.model) else 1)
     data = Data(job.config, splits, layout, hardware.workers(job.config, job.place, job.device))
-    data.passes = {split: passes(task.metrics(), len(splits[split])) for split in splits.keys() & {"val", "test"}}
+    data.passes = lambda samples: passes(task.metrics(), samples)
     return data
 
 

@@ -16,6 +16,7 @@ def has_finished(config: Settings) -> bool:
     directory = RunDirectory(config.run_dir)
     if not (earlier := directory.finished_run()):
         return False
+    changes.check_allowed_names(config, earlier)
     step, found = directory.result()["step"], changes.setting_changes(earlier, config)
     if any(change.within(*changes.LENGTH) for change in found):
         changes.check_allowed(found, config, config.run_dir)

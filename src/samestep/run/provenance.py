@@ -21,4 +21,8 @@ def downloaded_here(command: str, arguments: list[str]) -> bool:
     if command not in ("eval", "predict", "export") or chosen or "ckpt_path" not in given:
         return False
     path = Path(given["ckpt_path"].strip("'\"")).expanduser().absolute()
-    return came_with(path / "checkpoints" / "best.ckpt" if (path / "checkpoints").is_dir() else path, Path.cwd())
+    if (path / "checkpoints").is_dir():
+        path /= "checkpoints"
+    if path.is_dir() and not (path / "meta.pt").exists():  # It holds checkpoints, and is not one of FSDP's.
+        path /= "best.ckpt"
+    return came_with(path, Path.cwd())

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def newest_whole(folder: Path, trust: bool) -> Path | None:
-    """None for a run that has not saved yet. Afterwards best.ckpt is the best that this one knows of, or absent."""
+    """None for a run that has not saved yet. Otherwise it is made last.ckpt, with its own best.ckpt or none."""
     whole: dict[Path, dict[str, Any]] = {}
     damaged = []
     for path in (folder / name for name in (LAST, PREVIOUS, BEST)):
@@ -48,7 +48,13 @@ def newest_whole(folder: Path, trust: bool) -> Path | None:
         log.warning(f"warning: {path} is damaged, and is set aside as {path.stem}.damaged. Using {newest}.")
     if spare and not best.exists():
         atomic.link(spare, best)
-    return newest
+    if newest.name == PREVIOUS:
+        atomic.replace(newest, folder / LAST)
+    elif newest == best:
+        if (folder / LAST).exists():
+            atomic.replace(folder / LAST, folder / PREVIOUS)
+        atomic.link(best, folder / LAST)
+    return folder / LAST
 
 
 def _state(saved: dict[str, Any]) -> dict[str, Any]:

@@ -48,5 +48,5 @@ def saved_config(place: str | PathLike[str], trust: bool = False) -> Settings:
     plain = {"strategy.compile": False, "strategy.activation_checkpointing": False, "trainer.sync_batchnorm": False}
     config = Settings(stored["config"]).replace(plain | {"ckpt_path": str(path), "trust_checkpoint": trust})
     if not trust:  # Callbacks are for training, and are not built.
-        check_named_code(path, config.replace({"callbacks": {}}).flat(), stored["card"])
+        check_named_code(path, config.replace({"callbacks": {}}), stored["card"])
     return config

@@ -103,9 +103,11 @@ def remarks(start: Start, config: Settings, found: list[Change], state: dict[str
     if any(change.key == "optimizer.name" for change in found):
         yield "note     the new optimizer starts without the state of the old one"
     if start.state["best"] is not None and state["best"] is None:
-        kept = f"Its scores cannot be compared with those to come, so it is kept as {checkpoint.outdated_best('<N>')}"
-        why = kept if start.has_best else "The run directory holds none"
-        yield f"note     best.ckpt is judged anew, by {config.checkpoint.monitor} from here on. {why}"
+        kept = checkpoint.outdated_best(start.state["best_step"] or "<N>")
+        why = "the run directory holds none"
+        if start.has_best:
+            why = f"its score cannot be compared with those to come. It is kept as {kept}"
+        yield f"note     best.ckpt is judged anew, by {config.checkpoint.monitor} from here on, because {why}"
     elif "val" not in start.earlier.inputs:
         yield "note     this checkpoint has no fingerprint of its validation data, which is taken to be the same"
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep import atomic
+from samestep.data.storage import is_url
 from samestep.errors import UserError, check_format
 from samestep.outputs.summary import write_summary
 from samestep.processes import INTERRUPTED, TIME_LIMIT, StopRequest
@@ -103,13 +104,17 @@ class Sweep:
         return any(RunDirectory(self.path / entry.folder).result().get("reason") != TIME_LIMIT for entry in stopped)
 
     def check_others(self, root: str | None) -> None:
-        """Jobs that this command leaves out are ranked too, unless their data, now at `root`, has changed since."""
+        """Jobs that this command leaves out are ranked too, unless their data has changed since.
+
+        If it is no longer where it was, it is looked for at `root`, this command's own.
+        """
         for entry in self.entries:
             earlier = RunDirectory(self.path / entry.folder).finished_run()
             if not earlier or any(entry is other for other in self.claimed):
                 continue
             place: dict[str, Any] = {"run_dir": str(self.path / entry.folder)}
-            if "data.root" not in map(key_of, entry.swept):
+            own = earlier.config.data.root
+            if own and not is_url(own) and not Path(own).exists():
                 place["data.root"] = root
             try:
                 if has_finished(check(earlier.config.replace(place), must_exist=())):

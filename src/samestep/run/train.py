@@ -25,7 +25,7 @@ from samestep.engine.task import Task, numbers
 from samestep.errors import UserError
 from samestep.outputs.console import result_rows, table
 from samestep.run import datasets, group, hardware, models, resume
-from samestep.run.changes import Change, Inputs, check_unchanged, input_changes, setting_changes
+from samestep.run.changes import Change, Inputs, check_allowed_names, check_unchanged, input_changes, setting_changes
 from samestep.run.inputs import fingerprints
 from samestep.run.internals import ValidateByStep, place_loop
 from samestep.run.loggers import build_logger, close_logger
@@ -43,6 +43,7 @@ def run(job: Job) -> None:
     trainer_options(config)
     start = resume.find_start(job)
     job.watchdog.pulse.step = step = start.step if start else 0
+    check_allowed_names(config, start and start.earlier)
     changes = resume.check_settings(start, config) if start else []
 
     task = models.build_task(config)
@@ -60,7 +61,7 @@ def run(job: Job) -> None:
 
     state = resume.continued_state(start, changes) if start else dict(FIRST_STATE)
     _place_timeline(task, data, state, step)
-    if start and _has_finished(job, start, inputs, data.timeline.total):
+    if start and _has_finished(job, start, inputs, changes, data.timeline.total):
         log.info(f"{config.run_dir} has already finished.")
         return
 
@@ -100,7 +101,7 @@ def _place_timeline(task: Task, data: Data, state: dict[str, Any], step: int) ->
     data.validation_owed = bool(task.config.trainer.limit_val_batches) and (missed or unjudged)
 
 
-def _has_finished(job: Job, start: Start, inputs: Inputs, total: int) -> bool:
+def _has_finished(job: Job, start: Start, inputs: Inputs, changes: list[Change], total: int) -> bool:
     """What `finished.has_finished` leaves open: whether the command gives a finished run a step to take."""
     earlier, result = gather((job.directory.finished_run(), job.directory.result()))[0]
     if not earlier or total > result["step"]:
@@ -108,7 +109,8 @@ def _has_finished(job: Job, start: Start, inputs: Inputs, total: int) -> bool:
     earlier = earlier._replace(inputs=start.earlier.inputs | earlier.inputs)
     found = setting_changes(earlier, job.config) + input_changes(earlier, inputs)
     check_unchanged(found, job.config.run_dir, result["step"])
-    return start.step == result["step"]  # Otherwise its last checkpoint was damaged, and is made again.
+    # If the checkpoint is not that of the result, the last one was damaged, and is made again.
+    return start.step == result["step"] and all(change.key == "layout" for change in changes)
 
 
 def _train(
@@ -121,7 +123,7 @@ def _train(
     journal, skipped = Journal(directory.path, pulse), SkippedSteps()
     about = {"data": inputs["train"], "inputs": inputs, "changes": history}
     checkpoints = Checkpoints(config, directory.checkpoints, pulse, about, state)
-    if start and start.path == directory.checkpoints / checkpoint.LAST and not changes:
+    if start and start.own and not changes:
         checkpoints.saved = step, state["validated"]
     monitor = Monitor(directory.path, config.monitor.grad_norm_every_n_steps, hardware.crowded(job.place, job.device))
     own, seconds = _own_callbacks(job)

@@ -1,10 +1,12 @@
 """What a checkpoint may name without `trust_checkpoint`. People download checkpoints, so one is data."""
 
+import contextlib
 import json
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +26,8 @@ PARTS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRSche
 
 
 def check_named_code(path: Path, settings: Mapping[str, Any], card: Mapping[str, Any]) -> None:
-    """Refuse the checkpoint at `path` if its settings, by dotted key, or its card name code that is not allowed."""
-    for key, value in _leaves({**settings, "card": card}):
+    """Refuse the checkpoint at `path` if its settings or its card name code that is not allowed."""
+    for key, value in chain(_leaves(settings), _leaves(card, "card")):
         if key.endswith("_target_"):
             reason = _objection(path, str(value), key == TASK)
         elif "_implementation" in key and "/" in str(value):
@@ -40,8 +42,9 @@ def check_named_code(path: Path, settings: Mapping[str, Any], card: Mapping[str,
 
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Every single value under its dotted key, those in a Hugging Face model's config.json included."""
-    if key == "card.files.config.json":
-        value = json.loads(value)
+    if key.startswith("card.files.") and "config" in key and isinstance(value, bytes):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
     if isinstance(value, Mapping | list | tuple) and not key.endswith("_target_"):
         for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(inner, f"{key}.{name}" if key else str(name))
