@@ -29,14 +29,18 @@ def has_finished(config: Settings) -> bool:
         from samestep.engine import checkpoint
         from samestep.run import inputs, models
 
-    paths = [directory.checkpoints / name for name in (checkpoint.BEST, checkpoint.LAST)]
-    present, whole = [path for path in paths if path.exists()], []
+    best, last = (directory.checkpoints / name for name in (checkpoint.BEST, checkpoint.LAST))
+    present, whole = [path for path in (best, last) if path.exists()], {}
     for path in present:
         with contextlib.suppress(checkpoint.Damaged):
-            whole.append(checkpoint.load_verified(path, config.trust_checkpoint)["samestep"])
+            whole[path] = checkpoint.load_verified(path, config.trust_checkpoint)
     if whole and not earlier.inputs:
-        earlier = earlier._replace(inputs={"train": whole[-1]["data"]})
+        earlier = earlier._replace(inputs={"train": next(iter(whole.values()))["samestep"]["data"]})
     size = config.data.eval_batch_size or earlier.config.data.eval_batch_size
     task = models.build_task(config.replace({"data.eval_batch_size": size}))
     changes.check_unchanged(changes.input_changes(earlier, inputs.read_alone(task)), config.run_dir, step)
-    return len(whole) == len(present)
+
+    # People delete checkpoints to save space. But what damage took is made again, however often that is cut short.
+    lost = [path for path in (best, last) if not path.exists() and path.with_suffix(".damaged").exists()]
+    behind = last in whole and whole[last]["global_step"] < step
+    return len(whole) == len(present) and not lost and not behind

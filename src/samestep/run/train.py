@@ -61,7 +61,7 @@ def run(job: Job) -> None:
 
     state = resume.continued_state(start, changes) if start else dict(FIRST_STATE)
     _place_timeline(task, data, state, step)
-    if start and _has_finished(job, start, inputs, changes, data.timeline.total):
+    if start and _has_finished(job, start, inputs, changes, data):
         log.info(f"{config.run_dir} has already finished.")
         return
 
@@ -101,16 +101,16 @@ def _place_timeline(task: Task, data: Data, state: dict[str, Any], step: int) ->
     data.validation_owed = bool(task.config.trainer.limit_val_batches) and (missed or unjudged)
 
 
-def _has_finished(job: Job, start: Start, inputs: Inputs, changes: list[Change], total: int) -> bool:
+def _has_finished(job: Job, start: Start, inputs: Inputs, changes: list[Change], data: Data) -> bool:
     """What `finished.has_finished` leaves open: whether the command gives a finished run a step to take."""
     earlier, result = gather((job.directory.finished_run(), job.directory.result()))[0]
-    if not earlier or total > result["step"]:
+    if not earlier or data.timeline.total > result["step"]:
         return False
     earlier = earlier._replace(inputs=start.earlier.inputs | earlier.inputs)
     found = setting_changes(earlier, job.config) + input_changes(earlier, inputs)
     check_unchanged(found, job.config.run_dir, result["step"])
     # If the checkpoint is not that of the result, the last one was damaged, and is made again.
-    return start.step == result["step"] and all(change.key == "layout" for change in changes)
+    return start.step == result["step"] and not data.validation_owed and all(change.key == "layout" for change in changes)
 
 
 def _train(
