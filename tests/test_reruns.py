@@ -99,6 +99,7 @@ def test_what_may_change_is_said_and_recorded_and_the_rest_is_refused(job, tmp_p
     train(path := tmp_path / "run", *job, env=killed(2))
     for change, words in [
         ("+optimizer.amsgrad=true", "optimizer.amsgrad was unset and is now True"),
+        ("trainer.limit_train_batches=1", "was 1.0 and is now 1."),
         ("optimizer.lr=0.1", "resume.allow=[optimizer.lr]"),
         ("resume.allow=[optimiser.lr]", "Did you mean optimizer.lr?"),
         (f"ckpt_path={path}/checkpoints/previous.ckpt", "has checkpoints of its own"),

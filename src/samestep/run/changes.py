@@ -76,6 +76,11 @@ class Change(NamedTuple):
             return f"{self.words} changed (it was {was}, and is now {now})"
         return f"{self.key} was {was} and is now {now}"
 
+    def differs(self) -> bool:
+        """To Lightning's limits, 1 is one batch and 1.0 is all of them."""
+        counts_or_shares = self.key.startswith(("trainer.limit_", "trainer.val_check_interval"))
+        return self.was != self.now or (counts_or_shares and type(self.was) is not type(self.now))
+
     def within(self, *names: str) -> bool:
         return any(is_within(self.key, name) for name in names)
 
@@ -100,7 +105,7 @@ def setting_changes(earlier: Earlier, config: Settings) -> list[Change]:
     """A key that one side lacks counts as null there."""
     before, after = earlier.config.flat(), config.flat()
     changes = [Change(key, before.get(key), after.get(key), rule_of(key)) for key in before | after]
-    changes = [change for change in changes if change.was != change.now and change.rule != Rule.FREE]
+    changes = [change for change in changes if change.differs() and change.rule != Rule.FREE]
     own = [Path(config.run_dir, inside) for inside in ("", "checkpoints", "checkpoints/last.ckpt")]
     kept = []
     for change in changes:

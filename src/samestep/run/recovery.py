@@ -16,7 +16,9 @@ def newest_whole(folder: Path, trust: bool) -> Path | None:
     """None for a run that has not saved yet. Otherwise it is made last.ckpt, with its own best.ckpt or none."""
     whole: dict[Path, dict[str, Any]] = {}
     damaged = []
-    for path in (folder / name for name in (LAST, PREVIOUS, BEST)):
+    for path in (folder / name for name in (LAST, BEST, PREVIOUS)):
+        if len(whole) == 2:  # Checking one means reading all of it, and the previous is then of no use.
+            break
         twin = next((other for other in whole if checkpoint.is_same(path, other)), None)
         try:
             if path.exists():

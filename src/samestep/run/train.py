@@ -110,7 +110,9 @@ def _has_finished(job: Job, start: Start, inputs: Inputs, changes: list[Change],
     found = setting_changes(earlier, job.config) + input_changes(earlier, inputs)
     check_unchanged(found, job.config.run_dir, result["step"])
     # If the checkpoint is not that of the result, the last one was damaged, and is made again.
-    return start.step == result["step"] and not data.validation_owed and all(change.key == "layout" for change in changes)
+    return (
+        start.step == result["step"] and not data.validation_owed and all(change.key == "layout" for change in changes)
+    )
 
 
 def _train(
