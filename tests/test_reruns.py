@@ -13,6 +13,7 @@ from damage import damage
 from launching import ROOT, assert_same_run, distance, forked, start_forked, train
 from PIL import Image
 from probes import probe
+from safetensors.torch import load_file, save_file
 
 from samestep.processes import INTERRUPTED, StopRequest
 from samestep.run import commands, launch
@@ -158,6 +159,7 @@ def test_the_best_is_judged_anew_when_scores_cannot_be_compared(job, change, tmp
     """The loss is lowest at step 6, by far, and the kill comes after step 10."""
     job = [*job, *WORSENING, "trainer.max_epochs=5"]
     train(tmp_path / "run", *job, env=killed(10))
+    assert "Did you mean val/loss?" in train(tmp_path / "run", *job, "checkpoint.monitor=val/los").last_line
     if change == "val.csv":
         edit_a_label(tmp_path / "data" / change)
     run = train(tmp_path / "run", *job, *([change] if "=" in change else [])).ok()
@@ -204,7 +206,11 @@ def test_early_stopping_ends_where_stock_lightning_does_despite_kills(job, setti
 def test_a_raised_patience_takes_effect(job, tmp_path):
     job = [*job, *WORSENING, "callbacks=early_stopping"]
     assert train(tmp_path / "run", *job, "callbacks.early_stopping.patience=2").ok().result["step"] == 12
-    for change in ("callbacks.early_stopping.patience=1", "trainer.max_epochs=20"):
+    for change in (
+        "callbacks.early_stopping.patience=1",
+        "callbacks.early_stopping.min_delta=0.1",
+        "trainer.max_epochs=20",
+    ):
         assert (
             "no step is left" in train(tmp_path / "run", *job, "callbacks.early_stopping.patience=2", change).last_line
         )
@@ -238,6 +244,9 @@ def test_no_failure_at_start_up_costs_the_earlier_result(job, tmp_path):
     for fault in (*faults, "logger.name=other"):
         assert train(run.path, *longer, fault).code == 1
         assert files(run.path) == before
+    signalled = probe("Fault", action="SIGTERM", step=6, at="validation")
+    assert train(run.path, *longer, "trainer.num_sanity_val_steps=1", signalled).code == INTERRUPTED
+    assert files(run.path) == before
     output = train(run.path, *longer, "scheduler.name=linear").ok().output
     assert json.loads((run.path / "earlier-result-step6.json").read_text()) == result
     rates = dict(run.series("train/lr"))
@@ -252,8 +261,35 @@ def test_eval_keeps_off_a_training_run_that_has_no_checkpoints(job, tmp_path):
         train(tmp_path / "other", *job),
     )
     assert "holds a training run" in forked("eval", f"ckpt_path={other.path}", path=run.path).last_line
+    assert "no step is left" in train(run.path, *job, "trainer.max_epochs=1").last_line
     edit_a_label(tmp_path / "data" / "train.csv")
     assert "the training data changed" in train(run.path, *job, "trainer.enable_checkpointing=false").last_line
+
+
+def test_first_weights_that_changed_block_no_resume_but_are_named(job, bert, tmp_path):
+    source, model = (
+        train(tmp_path / "source", *job, "trainer.max_steps=1").ok(),
+        shutil.copytree(bert, tmp_path / "bert"),
+    )
+    train(tmp_path / "run", *job, f"init_from={source.path}", env=killed(2))
+    train(source.path, *job, "trainer.max_steps=2", "checkpoint.monitor=val/loss").ok()
+    assert "only step 0 reads, changed" in train(tmp_path / "run", *job, f"init_from={source.path}").ok().output
+    other = shutil.copy(source.path / "checkpoints" / "previous.ckpt", tmp_path)
+    assert "init_from was" in train(tmp_path / "run", *job, f"init_from={other}", "trainer.max_epochs=3").last_line
+
+    train(tmp_path / "pretrained", *job, f"model.name={model}").ok()
+    weights = load_file(model / "model.safetensors")
+    save_file({name: 2 * tensor for name, tensor in weights.items()}, model / "model.safetensors", {"format": "pt"})
+    assert "the weights in model.name" in train(tmp_path / "pretrained", *job, f"model.name={model}").last_line
+
+
+def test_scores_in_a_result_are_those_of_its_last_step(job, tmp_path):
+    stopping = ["callbacks=early_stopping", "callbacks.early_stopping.check_on_train_epoch_end=true"]
+    settings = [*WORSENING, *stopping, "callbacks.early_stopping.patience=1", "trainer.val_check_interval=2"]
+    run = train(tmp_path / "run", *job, *settings).ok()  # The loss worsens at step 8, and the epoch ends at 9.
+    assert run.series("val/loss")[-1] == (9, run.result["val/loss"]) and run.result["step"] == 9
+    run = train(run.path, *job, *WORSENING, "trainer.max_epochs=4", "trainer.limit_val_batches=0").ok()
+    assert run.result["step"] == 12 and "val/loss" not in run.result
 
 
 def test_the_loss_scaler_skips_an_infinite_loss_and_a_long_streak_ends_the_run(job, tmp_path):
@@ -267,7 +303,7 @@ def test_the_loss_scaler_skips_an_infinite_loss_and_a_long_streak_ends_the_run(j
     assert distance(cut.weights, cut.checkpoint("previous")["state_dict"]) == 0
     endless = f"+task.overflows=[{','.join(map(str, range(3, 99)))}]"
     failed = train(tmp_path / "endless", *job, endless, "trainer.max_steps=60", "checkpoint.every_n_steps=null")
-    assert failed.code == 1 and "each of the 25 steps up to step 27" in failed.last_line
+    assert failed.code == 1 and re.search("by step 27, .* in 25 steps in a row", failed.last_line)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -281,6 +317,10 @@ def test_a_step_is_written_once(job, strategy, tmp_path):
     pairs = zip(sorted(best.iterdir()), sorted(last.iterdir()), strict=True) if best.is_dir() else [(best, last)]
     assert all(one.samefile(other) for one, other in pairs)
     assert torch.load(best / "meta.pt" if best.is_dir() else best)["global_step"] == 6
+    if strategy == "fsdp":  # A file that only one of the two has lost comes back from the other.
+        (best / "__1_0.distcp").unlink()
+        again = train(run.path, *job, *WORSENING, "trainer.max_steps=6", *settings, probe("Saves"), layout=(2, 1))
+        assert f"{best} is damaged" in again.ok().output and (best / "__1_0.distcp").exists()
 
 
 def test_the_manual_gives_each_key_the_rule_that_it_has():

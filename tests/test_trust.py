@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -167,9 +168,16 @@ def test_the_index_of_an_fsdp_checkpoint_is_data_too(sharded, predict, text, tmp
     index = pickle.loads((path / ".metadata").read_bytes())
     index.planner_data = Touch(tmp_path / "ran")
     (path / ".metadata").write_bytes(pickle.dumps(index))
+    assert "is damaged" in predict(path, "trust_checkpoint=true").last_line
+    meta = torch.load(path / "meta.pt")  # Whoever writes such an index can write its checksum too.
+    meta["shard_sizes"][".metadata"] = (path / ".metadata").stat().st_size
+    meta["shard_checksums"][".metadata"] = zlib.crc32((path / ".metadata").read_bytes())
+    torch.save(meta, path / "meta.pt")
     resumed = train(tmp_path / "run", *text, f"ckpt_path={path}", "strategy=fsdp", layout=(2, 1))
     assert all(".metadata names builtins.exec" in run.last_line for run in (predict(path), resumed))
     assert "trust_checkpoint" in resumed.last_line and not (tmp_path / "ran").exists()
+    predict(path, "trust_checkpoint=true").ok()
+    assert (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("kind", ["trained", "sharded"])

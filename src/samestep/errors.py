@@ -14,6 +14,7 @@ class Untrusted(UserError):
     """A checkpoint names code that opening it would run."""
 
     def __init__(self, path: object, name: str, reason: str) -> None:
+        self.name = name
         super().__init__(
             f"{path} names {name}, {reason}. Opening it could run any code. If you trust its source, "
             "set trust_checkpoint=true, or pass trust=True to samestep.load."

@@ -35,6 +35,14 @@ def epoch_end_follows(trainer: Any) -> bool:
     return trainer.datamodule.timeline.ends_epoch(trainer.global_step)
 
 
+def check_monitor(config: Settings, scores: dict[str, float]) -> None:
+    monitor = config.checkpoint.monitor
+    if monitor not in scores:
+        raise UserError(
+            f"checkpoint.monitor={monitor} is not among {', '.join(scores)}.{did_you_mean(monitor, scores)}"
+        )
+
+
 class Checkpoints(Checkpoint):
     """A step is saved once, when all that belongs to it is done: its validation, and the hooks of its epoch's end.
 
@@ -77,8 +85,7 @@ class Checkpoints(Checkpoint):
         self.state |= {"validated": trainer.global_step, "scores": scores}
         if monitor not in scores:
             self.save(trainer)
-            hint = did_you_mean(monitor, scores)
-            raise UserError(f"checkpoint.monitor={monitor} is not among {', '.join(scores)}.{hint}")
+            check_monitor(self.config, scores)
         if self._improves(scores[monitor]):
             self.state |= {"best": scores[monitor], "best_step": trainer.global_step}
             self.improved = True

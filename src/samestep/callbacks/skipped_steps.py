@@ -18,7 +18,7 @@ class SkippedSteps(Callback):
     """The counts stay on the device, and are read only now and then, so that the host need not wait for each step."""
 
     def __init__(self) -> None:
-        self.count, self.streak = torch.tensor(0), torch.tensor(0)
+        self.count, self.streak, self.longest = torch.tensor(0), torch.tensor(0), torch.tensor(0)
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": int(self.count), "streak": int(self.streak)}
@@ -34,13 +34,15 @@ class SkippedSteps(Callback):
             return
         skipped = loss_scale(task) < self.scale
         self.count, self.streak = self.count + skipped, (self.streak + 1) * skipped
+        self.longest = torch.maximum(self.streak, self.longest)
         step, loss = trainer.global_step, outputs["train/loss"]
-        if math.isfinite(loss) and step % LONGEST_STREAK:
+        if math.isfinite(loss) and step % LONGEST_STREAK and step < task.total_steps:
             return
-        streak = int(self.streak)
-        if streak >= min(LONGEST_STREAK, task.total_steps):
+        # The first steps may overflow while the scale settles, even all of a very short run's. A loss may not.
+        longest = int(self.longest)
+        if longest >= LONGEST_STREAK or (longest == task.total_steps and not math.isfinite(loss)):
             raise UserError(
-                f"the loss or the gradient was non-finite in each of the {streak} steps up to step {step}, so the loss "
+                f"by step {step}, the loss or the gradient was non-finite in {longest} steps in a row, so the loss "
                 "scaler skipped them all. Set trainer.precision=bf16-mixed, or find the cause with debug=anomaly."
             )
         if not math.isfinite(loss):

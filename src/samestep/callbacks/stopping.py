@@ -42,10 +42,11 @@ class Stopping(Checkpoint):
 
     on_train_batch_end = on_validation_end = _settle
 
-    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_epoch_end(self, trainer: Any, *_: Any) -> None:
         self._settle(trainer)
-        if trainer.should_stop:  # It is too late for a last validation, so a resume owes none either.
-            self.state["validated"] = trainer.global_step
+        if trainer.should_stop and trainer.limit_val_batches and self.state["validated"] < trainer.global_step:
+            # The last step is always validated. That takes one more epoch, whose only batch is empty.
+            trainer.should_stop, trainer.datamodule.validation_owed = False, True
 
     def _askers(self) -> list[str]:
         """Lightning's own early stopping tells that it asked. Otherwise it could have been any callback."""

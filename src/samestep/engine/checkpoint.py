@@ -33,10 +33,8 @@ LARGE = ("state_dict", "optimizer_states")
 
 
 class Damaged(UserError):
-    def __init__(self, path: Path) -> None:
-        super().__init__(
-            f"{path} is damaged, or is no checkpoint. Copy it again, or name another checkpoint of the run."
-        )
+    def __init__(self, path: Path, more: str = "") -> None:
+        super().__init__(f"{path} is damaged, or is no checkpoint. {more}Copy it again, or name another of the run's.")
 
 
 def outdated_best(step: object) -> str:
@@ -65,6 +63,12 @@ def load_verified(path: Path, trust: bool = False) -> dict[str, Any]:
     saved = load(path, trust)
     with _reading(path):
         if path.is_dir() and not checkpoint_folders.is_whole(path, saved, trust):
+            try:
+                checkpoint_folders.Reader(path, trust=False)
+            except Untrusted as error:
+                raise Damaged(
+                    path, f"Its index names {error.name}, which trust_checkpoint would not excuse. "
+                ) from error
             raise Damaged(path)
     return saved
 
@@ -121,7 +125,10 @@ def fingerprint(path: Path) -> str:
 
 def is_same(first: Path, second: Path) -> bool:
     """Whether two names stand for one file, as best.ckpt and last.ckpt do after a step that was the best."""
-    return _archive(first).exists() and _archive(second).exists() and _archive(first).samefile(_archive(second))
+    if first.is_dir() and second.is_dir():
+        names = {file.name for folder in (first, second) for file in folder.iterdir()}
+        return all(is_same(first / name, second / name) for name in names)
+    return first.exists() and second.exists() and first.samefile(second)
 
 
 def save_sharded(checkpoint: dict[str, Any], path: Path, rank: int) -> None:

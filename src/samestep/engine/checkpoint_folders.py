@@ -67,13 +67,13 @@ def own_checksums(folder: Path, rank: int) -> dict[str, int]:
 
 def is_whole(folder: Path, saved: dict[str, Any], trust: bool) -> bool:
     """`saved` is what the folder's meta.pt holds."""
-    index = Reader(folder, trust).index  # first, so that code in it is refused as such
     if any((folder / name).stat().st_size != size for name, size in saved["shard_sizes"].items()):
         return False
     if "shard_checksums" in saved:
-        return all(checksum(folder / name) == crc for name, crc in saved["shard_checksums"].items())
+        whole = all(checksum(folder / name) == crc for name, crc in saved["shard_checksums"].items())
+        return whole and bool(Reader(folder, trust).index)
     # The first release stored none. But each slice is a small zip archive, and those have their own.
-    for part in index.storage_data.values():
+    for part in Reader(folder, trust).index.storage_data.values():
         with (folder / part.relative_path).open("rb") as file:
             file.seek(part.offset)
             if zipfile.ZipFile(io.BytesIO(file.read(part.length))).testzip():

@@ -42,7 +42,9 @@ INPUTS = {
     "train_content": ("the content of the training data", Rule.REFUSED, "data.root"),
     "val": ("the validation data", Rule.RECORDED, "val"),
     "test": ("the test data", Rule.RECORDED, "test"),
-    "init_from": ("the checkpoint of init_from", Rule.REFUSED, "init_from"),
+    # A resume reads neither of these two again, so they only tell that the result is not that of a new run.
+    "init_from": ("the checkpoint of init_from, which only step 0 reads,", Rule.RECORDED, "init_from"),
+    "pretrained": ("the weights in model.name, which only step 0 reads,", Rule.RECORDED, "pretrained"),
     "layout": ("the layout", Rule.RECORDED, "layout"),
 }
 LENGTH = ("trainer.max_epochs", "trainer.max_steps", "trainer.min_epochs", "trainer.min_steps", "callbacks")
@@ -89,7 +91,7 @@ class Change(NamedTuple):
         return self.key == "val" or (self.within("task", "model", "data") and not self.within(*TRAINING_ONLY))
 
     def record(self, step: int) -> dict[str, Any]:
-        return {"step": step, "what": self.words or self.key, "was": self.was, "now": self.now}
+        return {"step": step, "what": self.words.partition(",")[0] or self.key, "was": self.was, "now": self.now}
 
 
 def is_within(key: str, name: str) -> bool:
@@ -118,15 +120,16 @@ def setting_changes(earlier: Earlier, config: Settings) -> list[Change]:
     return kept
 
 
-def input_changes(earlier: Earlier, inputs: Inputs) -> list[Change]:
-    names = [name for name in inputs if name in earlier.inputs and earlier.inputs[name] != inputs[name]]
-    if "train" in names:
-        names = [name for name in names if name != "train_content"]
-    return [
-        Change(key, earlier.inputs[name], inputs[name], rule, words)
-        for name, (words, rule, key) in INPUTS.items()
-        if name in names
-    ]
+def input_changes(earlier: Earlier, config: Settings, inputs: Inputs) -> list[Change]:
+    changes = []
+    for name, (words, rule, key) in INPUTS.items():
+        if name not in inputs or name not in earlier.inputs or earlier.inputs[name] == inputs[name]:
+            continue
+        if name == "init_from" and config.init_from != earlier.config.init_from:
+            changes.append(Change(key, earlier.config.init_from, config.init_from, Rule.REFUSED))
+        elif not any(change.key == key for change in changes):
+            changes.append(Change(key, earlier.inputs[name], inputs[name], rule, words))
+    return changes
 
 
 def check_allowed_names(config: Settings, earlier: Earlier | None) -> None:
@@ -160,5 +163,5 @@ def check_unchanged(changes: list[Change], run_dir: object, step: int) -> None:
         raise UserError(
             f"{run_dir} finished at step {step}, and no step is left for this to take effect: "
             f"{'; '.join(map(str, found))}. Its result is kept. Undo that or choose another run_dir; to go on from "
-            "here, raise the run's length, or the patience if it stopped early."
+            "here, raise the run's length or, if it stopped early, its patience instead."
         )

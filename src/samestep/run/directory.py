@@ -47,7 +47,7 @@ class RunDirectory:
         self.path = Path(path)
         self.checkpoints = self.path / "checkpoints"
         self.board = Board(self.path)
-        self.changes: Any = []  # of the job that has begun here
+        self.about: dict[str, Any] = {}  # of the job that has begun here
 
     def claim(self) -> int:
         """Take the directory for this job. The lock lasts while any process holds the returned descriptor."""
@@ -94,7 +94,7 @@ class RunDirectory:
             details.unlink(missing_ok=True)
         text = yaml.safe_dump(config.plain() | {"about": about}, sort_keys=False, allow_unicode=True)
         atomic.write_text(self.path / "config.yaml", text)
-        self.changes = about.get("changes", [])
+        self.about = about
 
     def result(self) -> dict[str, Any]:
         return read_json(self.path / "result.json")
@@ -102,10 +102,14 @@ class RunDirectory:
     def write_result(self, status: str, step: int, ranks: int, values: dict[str, Any]) -> None:
         result = {"format": FORMAT, "status": status, "step": step, "world_size": ranks}
         result |= {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
-        if self.changes:
-            result["changes"] = self.changes
+        if self.about.get("changes"):
+            result["changes"] = self.about["changes"]
         atomic.write_text(self.path / "result.json", json.dumps(result, indent=2) + "\n")
         write_report(self.path)
+
+    def write_interruption(self, reason: str, step: int, ranks: int) -> None:
+        if self.about or not self.result():  # A job that had not begun leaves the earlier result.
+            self.write_result("interrupted", step, ranks, {"reason": reason})
 
     def write_failure(self, verdict: str, ranks: int) -> None:
         if not self.result():  # A refused rerun leaves the earlier result.

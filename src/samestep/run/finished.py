@@ -38,9 +38,9 @@ def has_finished(config: Settings) -> bool:
         earlier = earlier._replace(inputs={"train": next(iter(whole.values()))["samestep"]["data"]})
     size = config.data.eval_batch_size or earlier.config.data.eval_batch_size
     task = models.build_task(config.replace({"data.eval_batch_size": size}))
-    changes.check_unchanged(changes.input_changes(earlier, inputs.read_alone(task)), config.run_dir, step)
+    changes.check_unchanged(changes.input_changes(earlier, config, inputs.read_alone(task)), config.run_dir, step)
 
     # People delete checkpoints to save space. But what damage took is made again, however often that is cut short.
-    lost = [path for path in (best, last) if not path.exists() and path.with_suffix(".damaged").exists()]
-    behind = last in whole and whole[last]["global_step"] < step
-    return len(whole) == len(present) and not lost and not behind
+    set_aside = [path for path in (best, last) if path.with_suffix(".damaged").exists()]
+    behind = last in set_aside and last in whole and whole[last]["global_step"] < step
+    return len(whole) == len(present) and set(set_aside) <= set(present) and not behind

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from samestep.data import storage
 from samestep.data.digests import digest
-from samestep.data.samples import Samples, Subset
+from samestep.data.samples import Samples, Subset, spread
 from samestep.engine import checkpoint
 from samestep.engine.task import Task
 from samestep.run import datasets
@@ -25,7 +26,16 @@ def fingerprints(task: Task, splits: dict[str, Samples], train: str) -> Inputs:
             found[name] = f"{len(splits[name])} samples with digest {digest(*source, *indices)[:12]}"
     if config.init_from:
         found["init_from"] = checkpoint.fingerprint(checkpoint.locate(Path(config.init_from), checkpoint.BEST))
+    elif config.model.pretrained and isinstance(config.model.name, str) and Path(config.model.name).is_dir():
+        files = (path for path in Path(config.model.name).iterdir() if path.suffix in (".safetensors", ".bin"))
+        found["pretrained"] = digest(*map(_sampled, sorted(files)))[:12]
     return found
+
+
+def _sampled(path: Path) -> str:
+    """A digest of 64 pieces of the file, which can be many gigabytes. Training moves nearly every weight."""
+    size = path.stat().st_size
+    return digest(size, *(storage.read(str(path), start, 4096) for start in spread(size, 64).tolist()))
 
 
 def read_alone(task: Task) -> Inputs:

@@ -82,8 +82,10 @@ def _run(command: str, job: Job) -> int:
     except Interrupted as interruption:
         step = job.watchdog.pulse.step
         if job.place.rank == 0:
-            job.directory.write_result("interrupted", step, job.place.size, {"reason": interruption.reason})
+            job.directory.write_interruption(interruption.reason, step, job.place.size)
         again = f" To continue, run the same command with run_dir={job.directory.path}" if command == "train" else ""
+        if again and not job.config.trainer.enable_checkpointing:
+            again = " Nothing is saved, because of trainer.enable_checkpointing=false."
         signalled = interruption.reason == SIGNAL
         log.info(f"interrupted at step {step}{'' if signalled else f' by {interruption.reason}'}.{again}")
         if signalled and command == "train" and job.place.launcher == "slurm" and job.place.rank == 0:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch.callbacks import Timer
 
-from samestep.callbacks.checkpoints import FIRST_STATE
+from samestep.callbacks.checkpoints import FIRST_STATE, check_monitor
 from samestep.data.timeline import Timeline
 from samestep.engine import checkpoint
 from samestep.engine.checkpoint import BEST, LAST
@@ -69,11 +69,13 @@ def check_settings(start: Start, config: Settings) -> list[Change]:
     if not start.own:
         found = [change for change in found if change.key != "ckpt_path"]
     changes.check_allowed(found, config, start.path)
+    if start.state["scores"] and not any(change.within("task") for change in found):
+        check_monitor(config, start.state["scores"])  # now, or a slip would cost the run its best
     return found
 
 
 def check_inputs(start: Start, task: Task, inputs: Inputs) -> list[Change]:
-    found = changes.input_changes(start.earlier, inputs)
+    found = changes.input_changes(start.earlier, task.config, inputs)
     changes.check_allowed(found, task.config, start.path)
     if start.labels != task.card.get("labels"):
         raise UserError(
@@ -90,10 +92,18 @@ def continued_state(start: Start, found: list[Change]) -> dict[str, Any]:
         state |= {"best": None, "best_step": None}
     askers = [f"callbacks.{name}" for name in state["stopped_by"]]
     for change in found:
-        less_patient = change.key.endswith(".patience") and 0 < (change.now or 0) < (change.was or 0)
-        if change.alters_scores() or (change.within(*askers) and not less_patient):
+        if change.alters_scores() or (change.within(*askers) and not _is_stricter(change)):
             state |= {"stopped": False, "stopped_by": []}
     return state
+
+
+def _is_stricter(change: Change) -> bool:
+    """Whether early stopping would now have stopped no later than it did."""
+    if change.was is None or change.now is None:
+        return False
+    if change.key.endswith(".patience"):
+        return change.now < change.was
+    return change.key.endswith(".min_delta") and change.now > change.was
 
 
 def remarks(start: Start, config: Settings, found: list[Change], state: dict[str, Any], batches: int) -> Iterator[str]:

@@ -110,7 +110,9 @@ class Sweep:
         """
         for entry in self.entries:
             earlier = RunDirectory(self.path / entry.folder).finished_run()
-            if not earlier or any(entry is other for other in self.claimed):
+            # With another status, the entry holds a later command than the one whose result is in its folder.
+            ranked = entry.status in ("finished", "outdated")
+            if not (earlier and ranked) or any(entry is other for other in self.claimed):
                 continue
             place: dict[str, Any] = {"run_dir": str(self.path / entry.folder)}
             own = earlier.config.data.root
@@ -158,6 +160,8 @@ def run_sweep(jobs: list[Composed], recompose: Callable[[list[str]], Composed], 
     own_dirs = None not in folders and len(folders) == len(jobs) and not first.config.sweep
     # One run_dir for several jobs is the sweep's directory. So is that of a lone job, for SLURM's files.
     sweep = Sweep(Path(first.config.run_dir if first.config.run_dir and len(folders) == 1 else first.sweep_dir))
+    if len(jobs) == 1 and any(entry.folder.isdigit() for entry in sweep.entries):
+        own_dirs = False  # It is one more job of the sweep that is there.
     if first.config.sweep:
         from samestep.run.search import search
 

@@ -61,7 +61,7 @@ def run(job: Job) -> None:
 
     state = resume.continued_state(start, changes) if start else dict(FIRST_STATE)
     _place_timeline(task, data, state, step)
-    if start and _has_finished(job, start, inputs, changes, data):
+    if _has_finished(job, start, inputs, changes, data):
         log.info(f"{config.run_dir} has already finished.")
         return
 
@@ -101,14 +101,21 @@ def _place_timeline(task: Task, data: Data, state: dict[str, Any], step: int) ->
     data.validation_owed = bool(task.config.trainer.limit_val_batches) and (missed or unjudged)
 
 
-def _has_finished(job: Job, start: Start, inputs: Inputs, changes: list[Change], data: Data) -> bool:
+def _has_finished(job: Job, start: Start | None, inputs: Inputs, changes: list[Change], data: Data) -> bool:
     """What `finished.has_finished` leaves open: whether the command gives a finished run a step to take."""
     earlier, result = gather((job.directory.finished_run(), job.directory.result()))[0]
-    if not earlier or data.timeline.total > result["step"]:
+    if not earlier:
         return False
-    earlier = earlier._replace(inputs=start.earlier.inputs | earlier.inputs)
-    found = setting_changes(earlier, job.config) + input_changes(earlier, inputs)
+    if data.timeline.total > result["step"]:
+        if not start:
+            log.info("note     the finished run here has no checkpoint, so this one starts at step 0")
+        return False
+    if start:
+        earlier = earlier._replace(inputs=start.earlier.inputs | earlier.inputs)
+    found = setting_changes(earlier, job.config) + input_changes(earlier, job.config, inputs)
     check_unchanged(found, job.config.run_dir, result["step"])
+    if not start:
+        return True
     # If the checkpoint is not that of the result, the last one was damaged, and is made again.
     return (
         start.step == result["step"] and not data.validation_owed and all(change.key == "layout" for change in changes)
@@ -162,13 +169,15 @@ def _train(
         raise
     close_logger(logger, job.place.rank, finished=True)
 
-    result = state["scores"] | {"train/samples_per_second": journal.samples_per_second}
+    scores = state["scores"] if state["validated"] == trainer.global_step else {}  # A resume can turn validation off.
+    result = scores | {"train/samples_per_second": journal.samples_per_second}
     if journal.skipped:
         result["train/skipped"] = journal.skipped
         log.warning(f"warning: training skipped an unreadable sample {journal.skipped:,} times. logs/ names each.")
     if config.trainer.precision == "16-mixed":
         result["train/skipped_steps"] = count = int(skipped.count)
-        log.info(f"note     the loss scaler skipped {count:,} of {trainer.global_step:,} steps")
+        label = "warning:" if count == trainer.global_step else "note    "
+        log.info(f"{label} the loss scaler skipped {count:,} of {trainer.global_step:,} steps")
     if "test" in data.splits:
         result |= numbers(task.scores)
     if job.place.rank == 0:
