@@ -69,6 +69,7 @@ def test_a_cell_of_15_mb(text, tmp_path):
     assert extra_memory(text, [f"data.root={tmp_path / 'data'}"], tmp_path) < 300
 
 
+@pytest.mark.slow
 def test_16_mb_of_running_text_on_one_line(lm, tmp_path):
     (tmp_path / "train.txt").write_text(words(4_300_000))
     assert extra_memory(lm, [f"data.root={tmp_path / 'train.txt'}"], tmp_path) < 400

@@ -10,6 +10,7 @@ from probes import probe
 KILL = {"FAULT": json.dumps({"action": "SIGKILL", "step": 5})}  # two steps after the checkpoint
 
 
+@pytest.mark.slow
 def test_mlflow_keeps_one_run_with_each_point_once(text, tmp_path):
     from mlflow import MlflowClient
 

@@ -38,6 +38,7 @@ def expected(run, classes, samples):
     return truth.numpy(), said.numpy(), probabilities
 
 
+@pytest.mark.slow
 def test_21841_classes_take_little_memory_and_score_as_scikit_learn_does(tmp_path):
     size = 21_841
     few, many = (scored(tmp_path / str(classes), classes, size) for classes in (10, size))

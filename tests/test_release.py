@@ -155,9 +155,11 @@ def test_a_finished_sweep_is_still_finished(folder):
 
 
 def test_a_run_that_max_time_cut_goes_on_though_it_was_called_finished(folder):
+    again = call(folder, "train", ABOUT["cut"], folder / "cut")
+    assert "resumed at step 4" in again.output and again.result["status"] == "interrupted"
     settings = ABOUT["cut"].replace("00:00:00:02", "00:01:00:00")
     run, unbroken = (call(folder, "train", settings, folder / name).ok() for name in ("cut", "unbroken"))
-    assert "resumed at step 4" in run.output and run.result["step"] == 13
+    assert "resumed" in run.output and run.result["step"] == 13
     assert distance(run.weights, unbroken.weights) < 1e-6
 
 

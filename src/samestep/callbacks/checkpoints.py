@@ -35,12 +35,11 @@ def epoch_end_follows(trainer: Any) -> bool:
     return trainer.datamodule.timeline.ends_epoch(trainer.global_step)
 
 
-def check_monitor(config: Settings, scores: dict[str, float]) -> None:
+def check_monitor(config: Settings, scores: dict[str, float], advice: str = "") -> None:
     monitor = config.checkpoint.monitor
     if monitor not in scores:
-        raise UserError(
-            f"checkpoint.monitor={monitor} is not among {', '.join(scores)}.{did_you_mean(monitor, scores)}"
-        )
+        hint = did_you_mean(monitor, scores)
+        raise UserError(f"checkpoint.monitor={monitor} is not among {', '.join(scores)}.{hint}{advice}")
 
 
 class Checkpoints(Checkpoint):

@@ -37,9 +37,8 @@ def start(command: str, config: Settings, stop: StopRequest, fresh: bool = False
         raise UserError("trainer.num_nodes above 1 needs torchrun or srun to start the ranks. See docs/cluster.md.")
     if command == "train" and config.run_dir and has_finished(config):
         if place.rank == 0 and not quiet:
-            print(
-                f"{config.run_dir} has already finished{_layout(config)}. Raise its length, or choose another run_dir."
-            )
+            how = _how_it_may_differ(config)
+            print(f"{config.run_dir} has already finished, {how}. Raise its length, or choose another run_dir.")
         return 0
     ranks = 1 if place.launcher else asked_devices(config) or _every_gpu(config)
     if place.launcher or (ranks == 1 and not fresh):
@@ -50,10 +49,12 @@ def start(command: str, config: Settings, stop: StopRequest, fresh: bool = False
     return supervise(command, config.replace({"run_dir": config.run_dir or fresh_run_dir(command)}), ranks, stop, quiet)
 
 
-def _layout(config: Settings) -> str:
-    """The one thing in which a finished run may differ from the command."""
+def _how_it_may_differ(config: Settings) -> str:
+    """From the command, for a finished run."""
     earlier = RunDirectory(config.run_dir).finished_run()
-    return f", with the layout {earlier.inputs['layout']}" if earlier and earlier.inputs else ""
+    if earlier and earlier.inputs:
+        return f"with the layout {earlier.inputs['layout']}"
+    return "and has no fingerprint by which to check its validation data"
 
 
 def _every_gpu(config: Settings) -> int:

@@ -69,8 +69,10 @@ def check_settings(start: Start, config: Settings) -> list[Change]:
     if not start.own:
         found = [change for change in found if change.key != "ckpt_path"]
     changes.check_allowed(found, config, start.path)
-    if start.state["scores"] and not any(change.within("task") for change in found):
-        check_monitor(config, start.state["scores"])  # now, or a slip would cost the run its best
+    # Found only at the next validation, a slip here would cost the run its best. But the task may have a new score.
+    same_task = not any(change.within("task") for change in found)
+    if start.state["scores"] and same_task and "checkpoint.monitor" not in config.resume.allow:
+        check_monitor(config, start.state["scores"], " If it is a new score, add 'resume.allow=[checkpoint.monitor]'.")
     return found
 
 
