@@ -58,7 +58,9 @@ def shell(tables, bert, gpt, tmp_path, monkeypatch):
         else:
             name, *rest = ["train", *words[2:]] if words[:2] == ["python", "train.py"] else words[1:]
             if name in ("train", "scale", "verify"):
-                rest += [*small[expand(settings)[0].config.task._target_.rpartition(".")[2]], "trainer.max_steps=3"]
+                rest += small[expand(settings)[0].config.task._target_.rpartition(".")[2]]
+                if not any(word.startswith("trainer.max_steps=") for word in rest):
+                    rest.append("trainer.max_steps=3")
             assert cli.run([name, *rest]) == 0, words
 
     return run
