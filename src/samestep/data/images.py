@@ -114,8 +114,9 @@ class ImageFiles(Images):
 
     def prefetch(self, indices: np.ndarray) -> None:
         assert self.cache
-        for version in map(self._version, indices.tolist()):
-            if version[1] and not self.cache.touch(self.cache.entry(*version)):
+        filled = indices[self.files.sizes[indices] > 0]  # An empty one may be a pipe.
+        for version in map(self._version, filled.tolist()):
+            if not self.cache.touch(self.cache.entry(*version)):
                 in_background(partial(self.cache.file, *version))
 
     def _version(self, index: int) -> tuple[str, int, int]:

@@ -73,6 +73,12 @@ def load_verified(path: Path, trust: bool = False) -> dict[str, Any]:
     return saved
 
 
+def load_verified_once(path: Path, verified: dict[Path, dict[str, Any]], trust: bool) -> dict[str, Any]:
+    """As `load_verified`, without reading again what is among `verified` under another name."""
+    twin = next((other for other in verified if is_same(path, other)), None)
+    return verified[twin] if twin else load_verified(path, trust)
+
+
 def load(path: Path, trust: bool = False, lazily: bool = True) -> dict[str, Any]:
     """Onto the CPU, wherever it was saved. Lazily, only shapes are read: `read_into` fetches the values."""
     with _reading(path):

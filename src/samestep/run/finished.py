@@ -1,6 +1,8 @@
 """Whether a command asks for a run that is already complete. This is settled before any rank is started or queued."""
 
 import contextlib
+from pathlib import Path
+from typing import Any
 
 from samestep.processes import importing
 from samestep.run import changes
@@ -30,10 +32,11 @@ def has_finished(config: Settings) -> bool:
         from samestep.run import inputs, models
 
     best, last = (directory.checkpoints / name for name in (checkpoint.BEST, checkpoint.LAST))
-    present, whole = [path for path in (best, last) if path.exists()], {}
+    present = [path for path in (best, last) if path.exists()]
+    whole: dict[Path, dict[str, Any]] = {}
     for path in present:
         with contextlib.suppress(checkpoint.Damaged):
-            whole[path] = checkpoint.load_verified(path, config.trust_checkpoint)
+            whole[path] = checkpoint.load_verified_once(path, whole, config.trust_checkpoint)
     if whole and not earlier.inputs:
         earlier = earlier._replace(inputs={"train": next(iter(whole.values()))["samestep"]["data"]})
     size = config.data.eval_batch_size or earlier.config.data.eval_batch_size

@@ -19,10 +19,9 @@ def newest_whole(folder: Path, trust: bool) -> Path | None:
     for path in (folder / name for name in (LAST, BEST, PREVIOUS)):
         if len(whole) == 2:  # Checking one means reading all of it, and the previous is then of no use.
             break
-        twin = next((other for other in whole if checkpoint.is_same(path, other)), None)
         try:
             if path.exists():
-                whole[path] = whole[twin] if twin else checkpoint.load_verified(path, trust)
+                whole[path] = checkpoint.load_verified_once(path, whole, trust)
         except checkpoint.Damaged:
             damaged.append(path)
     if not whole:
