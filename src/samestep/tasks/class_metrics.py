@@ -13,6 +13,16 @@ LARGEST_MATRIX = 2000  # classes. Beyond, the confusion matrix is given as a lis
 KEPT_SCORES = 2**24  # samples x classes. Beyond, AUROC sees the split a second time instead of keeping them.
 
 
+def _append(parts: list[torch.Tensor], part: torch.Tensor) -> None:
+    """Joins parts of like size, so that few are alive.
+
+    A small tensor that is kept from every batch can pin that batch's freed probabilities in the allocator's heap.
+    """
+    while parts and len(parts[-1]) <= len(part):
+        part = torch.cat([parts.pop(), part])
+    parts.append(part)
+
+
 class ClassScores(Metric):
     """All that follows from the confusion matrix, whose rows are true classes. It keeps each sample's cell."""
 
@@ -26,7 +36,7 @@ class ClassScores(Metric):
 
     def update(self, probabilities: torch.Tensor, targets: torch.Tensor) -> None:
         said = probabilities.argmax(1) if probabilities.ndim > targets.ndim else probabilities
-        self.cells.append((targets.long() * self.classes + said).flatten())
+        _append(self.cells, (targets.long() * self.classes + said).flatten())
 
     def compute(self) -> dict[str, torch.Tensor]:
         cells, counts = dim_zero_cat(self.cells).cpu().unique(return_counts=True)
@@ -69,7 +79,8 @@ class PresentAUROC(TwoPassMetric):
 
     def reset(self) -> None:
         super().reset()
-        self.own: list[tuple[torch.Tensor, torch.Tensor]] = []  # for each batch, its classes and their probabilities
+        self.targets: list[torch.Tensor] = []
+        self.own: list[torch.Tensor] = []  # each sample's probability for its own class
         self.kept: list[tuple[torch.Tensor, torch.Tensor]] = []  # whole batches, while they are few
         self.samples, self.counting = 0, False
 
@@ -77,7 +88,8 @@ class PresentAUROC(TwoPassMetric):
         return samples * self.classes > KEPT_SCORES
 
     def update(self, probabilities: torch.Tensor, targets: torch.Tensor) -> None:
-        self.own.append((targets, probabilities.gather(1, targets[:, None])[:, 0]))
+        _append(self.targets, targets)
+        _append(self.own, probabilities.gather(1, targets[:, None])[:, 0])
         self.samples += len(targets)
         if self.needs_second_pass(self.samples):
             self.kept.clear()
@@ -86,7 +98,7 @@ class PresentAUROC(TwoPassMetric):
 
     def start_second_pass(self) -> None:
         """Sorts each class's own probabilities into a row. Classes of about one size share a table, padded with -1."""
-        mine = [torch.cat(parts).cpu() for parts in zip(*self.own, strict=True)]
+        mine = [torch.cat(parts).cpu() for parts in (self.targets, self.own) if parts]
         classes, own = (torch.cat(parts) for parts in zip(*filter(None, gather(mine)), strict=True))
         self.support, self.sound = torch.bincount(classes, minlength=self.classes), bool(own.isfinite().all())
         own, ends = own[classes.argsort()], self.support.cumsum(0)
@@ -111,7 +123,7 @@ class PresentAUROC(TwoPassMetric):
     def compute(self) -> Any:
         if not self.counting:
             kept = list(self.kept)
-            if not all(gather(len(kept) == len(self.own))):
+            if not all(gather(not self.needs_second_pass(self.samples))):
                 return {}  # Lightning's sanity check has stopped before the second pass.
             self.start_second_pass()
             for batch in kept:
