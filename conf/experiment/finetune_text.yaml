@@ -1,5 +1,6 @@
 # @package _global_
-# A text classifier on your own table. docs/texts.md has a measured result.
+# Finetunes a text classifier, DistilBERT by default, on your own table. The accuracy in samestep's docs/texts.md was
+# measured with a two-layer BERT, on TREC.
 defaults:
   - override /task: text_classification
 

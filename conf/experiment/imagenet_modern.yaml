@@ -1,6 +1,6 @@
 # @package _global_
-# ResNet152 on ImageNet, on four nodes of four GPUs, after torchvision's recipe for its IMAGENET1K_V2 weights.
-# torchvision reports 82.3 top-1. We have not reproduced that; docs/images.md lists what differs.
+# Trains ResNet152 on ImageNet with four nodes of four GPUs, following torchvision's recipe for IMAGENET1K_V2.
+# torchvision reports 82.3 top-1. We have not reproduced that, and samestep's docs/images.md lists what differs.
 defaults:
   - override /task: image_classification
   - override /scheduler: cosine

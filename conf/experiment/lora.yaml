@@ -1,5 +1,6 @@
 # @package _global_
-# LoRA on a decoder, with your own chats or prompt/completion pairs. docs/language-models.md has a measured result.
+# Finetunes a decoder with LoRA, on your own chats or prompt/completion pairs. samestep's docs/language-models.md gives
+# its perplexity after 20 steps on TREC questions.
 defaults:
   - override /task: causal_lm
   - override /scheduler: cosine
