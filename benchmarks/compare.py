@@ -1,6 +1,6 @@
 """samestep against its peers, and against itself on one rank. Contenders take turns, a core for each rank.
 
-python benchmarks/compare.py [text] [images] [scaling] [jpeg] [--table reviews.csv]
+python benchmarks/compare.py [text] [images] [photos] [scaling] [jpeg] [--table reviews.csv]
 
 A ratio is taken within each round, and printed as the median of the rounds with their least and greatest.
 """
@@ -27,12 +27,12 @@ from photos import write_photos
 from torchvision import datasets, transforms
 
 from samestep import cli
+from samestep.batching.loader import Steps
+from samestep.config.compose import compose
 from samestep.data.embedded import docstrings
-from samestep.data.module import Steps
 from samestep.data.tables import Table
-from samestep.outputs.console import table
-from samestep.run.compose import compose
-from samestep.run.models import build_task
+from samestep.report.console import table
+from samestep.run.tasks import build_task
 
 SERVER = multiprocessing.get_context("forkserver")  # imports once, for all runs
 SERVER.set_forkserver_preload(
@@ -114,8 +114,9 @@ def jpeg(root: str, ours: bool) -> float:
     """Seconds for each image, from its file to a normalised 224 px batch with a random crop and flip."""
     if ours:
         task = build_task(compose([f"data.root={root}", "model.name=resnet18"]))
-        steps = Steps(samples := task.read("train"), 0)
-        task.build_model(pretrained=False)
+        samples = task.read("train")
+        steps = Steps(samples, 0)
+        task.assemble(False, torch.device("cpu"))
         task.model, load = (
             torch.nn.Identity(),
             lambda batch: task(samples.collate([steps._load(i, 0) for i in batch])[0]),
@@ -133,7 +134,7 @@ def jpeg(root: str, ours: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("suites", nargs="*", default=["text", "images", "scaling", "jpeg"])
+    parser.add_argument("suites", nargs="*", default=["text", "images", "photos", "scaling", "jpeg"])
     parser.add_argument("--table", help="with text and label columns; 2,048 rows are used (default: embedded texts)")
     parser.add_argument("--only", default="", help="only the peers whose name matches this pattern")
     parser.add_argument("--rounds", type=int, default=5)
@@ -146,10 +147,16 @@ def main() -> None:
         for split, part in [("train", rows), ("val", rows[:8])]:
             with (texts / f"{split}.csv").open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file).writerows([("text", "label"), *part])
-        for name, count, size in [("small", 512, (32, 32)), ("many", 1024, (32, 32)), ("photos", 768, (500, 375))]:
+        for name, count, size in [
+            ("small", 512, (32, 32)),
+            ("many", 1024, (32, 32)),
+            ("photos", 768, (500, 375)),
+            ("few", 96, (256, 256)),
+        ]:
             write_photos(Path(scratch, name, "train"), count, size)
             write_photos(Path(scratch, name, "val"), 2, size)
         text, images = peers.Text(str(texts)), peers.Images(f"{scratch}/small")
+        photos = peers.Images(f"{scratch}/few", batch=16, size=224)
         samplings = ("random", "group_by_length", "batch_rebalance")
         races: dict[str, Contenders] = {
             "text": {
@@ -166,6 +173,11 @@ def main() -> None:
                 "samestep": partial(launch, partial(samestep, images)),
                 "hand-tuned DDP loop": partial(launch, partial(peers.hand_loop, images, True), 512),
                 "stock Lightning": partial(launch, partial(peers.stock_lightning, images), 512),
+            },
+            "photos": {
+                "samestep": partial(launch, partial(samestep, photos)),
+                "hand-tuned DDP loop": partial(launch, partial(peers.hand_loop, photos, True), 96),
+                "stock Lightning": partial(launch, partial(peers.stock_lightning, photos), 96),
             },
             "scaling, text": scaling(peers.Text(text.root, batch=256), accumulation=8, steps=6),
             "scaling, images": scaling(peers.Images(f"{scratch}/many", batch=1024), accumulation=16, steps=1),

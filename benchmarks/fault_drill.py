@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from samestep.callbacks.board import Board
+from samestep.distributed.heartbeats import Heartbeats
 
 SHARED = ["data.num_workers=1", "trainer.log_every_n_steps=1", "checkpoint.every_n_steps=3"]
 TASKS = {  # Both have dropout. An epoch has 13 steps.
@@ -44,8 +44,8 @@ def finish(settings: list[str], run_dir: Path) -> tuple[dict, list]:
 
 def kill_once(settings: list[str], run_dir: Path, rank: int, step: int, in_save: bool, delay: float) -> str:
     """Kill `rank` once `step` is logged: `delay` seconds later, or in the next save. Returns what it was doing."""
-    board, metrics = Board(run_dir), run_dir / "metrics.jsonl"
-    earlier, job = board.read(rank).pid, start(settings, run_dir)
+    heartbeats, metrics = Heartbeats(run_dir), run_dir / "metrics.jsonl"
+    earlier, job = heartbeats.read(rank).pid, start(settings, run_dir)
 
     def wait_for(condition) -> None:
         while not condition():
@@ -55,11 +55,11 @@ def kill_once(settings: list[str], run_dir: Path, rank: int, step: int, in_save:
     def saving() -> bool:
         return any((run_dir / "checkpoints").glob(".*.partial"))
 
-    wait_for(lambda: board.read(rank).pid not in (0, earlier) and board.read(rank).phase != "starting")
+    wait_for(lambda: heartbeats.read(rank).pid not in (0, earlier) and heartbeats.read(rank).phase != "starting")
     wait_for(lambda: metrics.read_text().count("train/loss") >= step)
     wait_for(saving) if in_save else time.sleep(delay)
     family = psutil.Process(job.pid).children(recursive=True)
-    psutil.Process(board.read(rank).pid).kill()
+    psutil.Process(heartbeats.read(rank).pid).kill()
     moment = f"after step {metrics.read_text().count('train/loss')}{', in a save' * saving()}"
     errors = job.communicate(timeout=60)[1]
     assert job.returncode == 1 and f"error: rank {rank} " in errors.splitlines()[-1], errors

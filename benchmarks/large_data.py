@@ -15,17 +15,17 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from samestep.data.cut import Layout
+from samestep.batching.cut import Layout
+from samestep.batching.loader import Request, Steps, with_prefetch
+from samestep.batching.plan import Plan
+from samestep.batching.streams import StreamPlan
+from samestep.config.compose import compose
 from samestep.data.embedded import docstrings
-from samestep.data.module import Order, Steps, _announced
-from samestep.data.plan import Plan
-from samestep.data.shard_index import read_index
-from samestep.data.shards import ImageShards
-from samestep.data.streams import StreamPlan
-from samestep.outputs.console import table
-from samestep.run.compose import compose
-from samestep.run.datasets import read_splits
-from samestep.run.models import build_task
+from samestep.data.shards.index import read_index
+from samestep.data.shards.samples import ImageShards
+from samestep.report.console import table
+from samestep.run.splits import read_splits
+from samestep.run.tasks import build_task
 
 
 def peak() -> float:
@@ -53,7 +53,7 @@ def tokenise(path: Path) -> list:
         """A loader worker's whole epoch. Pages of the mapped cache are shared, so they are not counted."""
         steps = Steps(train, 0)
         for batch in batches:
-            steps[Order(Layout(1, 1).share(batch, train.lengths)[0], len(batch))]
+            steps[Request(Layout(1, 1).share(batch, train.lengths)[0], len(batch))]
         answer.put(sum(region.private_dirty for region in psutil.Process().memory_maps()) / 1e6)
 
     context.Process(target=work).start()
@@ -72,8 +72,8 @@ def plan(folder: Path, start: int) -> list:
     how, before, began = task.preprocessing, peak(), time.perf_counter()
     images = ImageShards(f"{folder}/train", read_index(f"{folder}/train"), [0], how, task.config.data)
     images.lookahead, images.prefetch = lambda size: 1000, lambda indices: None  # as far ahead as a cache ever looks
-    batches = StreamPlan(len(images), 1024, shelf=images.shelf).batches(7, start)
-    next(_announced((Order(Layout(16, 2).share(batch, None)[5], 1024) for batch in batches), images, 1024))
+    batches = StreamPlan(len(images), 1024, shards=images.shard_layout).batches(7, start)
+    next(with_prefetch((Request(Layout(16, 2).share(batch, None)[5], 1024) for batch in batches), images, 1024))
     return [len(images), start, time.perf_counter() - began, peak() - before, peak()]
 
 

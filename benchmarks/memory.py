@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from lightning import Callback
 
-from samestep.engine.sharding import local
-from samestep.outputs.console import table
+from samestep.engine.fsdp import local
+from samestep.report.console import table
 
 JOB = ["task=text_classification", "data.max_length=64", "data.global_batch_size=8", "trainer.max_steps=3"]
 

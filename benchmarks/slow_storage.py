@@ -23,7 +23,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from lightning import Callback
 
-from samestep.outputs.console import table
+from samestep.report.console import table
 from samestep.tasks.image_classification import ImageClassification
 
 LATENCY, RATE = 0.005, 100e6

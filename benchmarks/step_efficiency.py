@@ -10,9 +10,9 @@ import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler
 from transformers import AutoTokenizer
 
-from samestep.data.sampler import BucketedDistributedSampler
+from samestep.batching.sampler import BucketedDistributedSampler
 from samestep.data.tables import Table
-from samestep.outputs.console import table
+from samestep.report.console import table
 
 
 def efficiency(lengths: np.ndarray, samplers: list) -> float:

@@ -5,98 +5,43 @@ ten seconds a launch. `Command` runs the real command line.
 """
 
 import contextlib
-import json
-import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
-from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
 import psutil
-import torch
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from samestep import cli
-from samestep.callbacks.board import Board
+from samestep.commands import train as train_command
+from samestep.config.checks import check
+from samestep.config.compose import Composed, compose
+from samestep.config.schema import Config
+from samestep.config.unread import Origins
+from samestep.distributed.heartbeats import Heartbeats
+from samestep.distributed.topology import asked_devices
 from samestep.errors import UserError
 from samestep.processes import StopRequest
-from samestep.run import commands
-from samestep.run.compose import Composed, compose
-from samestep.run.launch import start
-from samestep.run.place import RENDEZVOUS, asked_devices
-from samestep.settings import Settings
+from samestep.run.start import start
+from samestep.testing.runs import PATIENCE, SERVER, Run, assert_same_run, distance, fork
 
+__all__ = ["Run", "assert_same_run", "distance"]
 ROOT = Path(__file__).parents[1]
-PATIENCE = 240
-SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["preloaded"])
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 
 
-@dataclass
-class Run:
-    code: int
-    output: str
-    path: Path | None
-
-    def ok(self):
-        assert self.code == 0, self.output
-        return self
-
-    @property
-    def last_line(self):
-        return self.output.strip().splitlines()[-1]
-
-    @property
-    def result(self):
-        return json.loads((self.path / "result.json").read_text())
-
-    @property
-    def lines(self):
-        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
-
-    def series(self, key="train/loss"):
-        return [(line["step"], line[key]) for line in self.lines if key in line]
-
-    def checkpoint(self, name="last"):
-        path = self.path / "checkpoints" / f"{name}.ckpt"
-        if path.is_dir():
-            dcp_to_torch_save(path, path := self.path / "gathered.pt")
-        return torch.load(path, weights_only=True)
-
-    @property
-    def weights(self):
-        return self.checkpoint()["state_dict"]
+def _fork(main, path, ranks, env):
+    return fork(partial(_delayed, main), path, ranks, env)
 
 
-def distance(first, second):
-    """The largest difference in any weight or buffer."""
-    assert first.keys() == second.keys()
-    return max((first[name].double() - second[name].double()).abs().max().item() for name in first)
-
-
-def assert_same_run(run, reference, tolerance=0.0):
-    assert distance(run.weights, reference.weights) <= tolerance
-    for key in ("train/loss", "train/grad_norm", "val/loss"):
-        ours, theirs = run.series(key), reference.series(key)
-        assert theirs, f"the reference run logged no {key}"
-        assert [step for step, _ in ours] == [step for step, _ in theirs]
-        assert all(a == b or abs(a - b) <= tolerance for (_, a), (_, b) in zip(ours, theirs, strict=True))
-
-
-def _rank(main, environment, output):
-    os.environ.update(environment)
-    os.chdir(environment.get("WORK_IN", output.parent))
-    with output.open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    time.sleep(float(environment.get(f"DELAY_{environment.get('RANK')}", 0)))
+def _delayed(main):
+    time.sleep(float(os.environ.get(f"DELAY_{os.environ.get('RANK')}", 0)))
     main()
 
 
@@ -106,34 +51,12 @@ def forked(command, *overrides, path=None, ranks=1, env=None, main=cli.main):
 
 
 def _start(command, config):
-    sys.exit(start(command, Settings(config), StopRequest()))
+    sys.exit(start(command, Config(config), StopRequest()))
 
 
 def start_forked(command, config, *_, **__):
-    """Stands in for `launch.start`, under commands that start many jobs."""
-    return _fork(partial(_start, command, config.plain()), None, asked_devices(config) or 1, None).code
-
-
-def _fork(main, path, ranks, env):
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch, "output")
-        shared = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
-        shared |= {name: os.environ[name] for name in ("HF_HOME", "XDG_CACHE_HOME") if name in os.environ}
-        processes = []
-        for rank in range(ranks):
-            place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
-            place[RENDEZVOUS] = f"file://{scratch}/store"
-            environment = shared | (place if ranks > 1 else {})
-            processes.append(SERVER.Process(target=_rank, args=(main, environment, output)))
-            processes[-1].start()
-        deadline = time.monotonic() + PATIENCE
-        for process in processes:
-            process.join(max(deadline - time.monotonic(), 0))
-        codes = [process.exitcode for process in processes]
-        for process in processes:
-            process.kill()
-        assert None not in codes, f"hung: {output.read_text()}"
-        return Run(max(codes, key=abs), output.read_text(), path)
+    """Stands in for `run.start.start`, under commands that start many jobs."""
+    return _fork(partial(_start, command, config.plain()), None, asked_devices(config.trainer) or 1, None).code
 
 
 def train(path, *overrides, layout=(1, 1), env=None):
@@ -156,7 +79,8 @@ def _composed(*overrides):
 
 
 def _train(config):
-    commands.expand = lambda _: [Composed(Settings(config), [], Path())]
+    train_command.expand = lambda _: [Composed(Config(config), [], Path(), Origins([], [], "", ""))]
+    train_command.checked = lambda _, job, *paths: job._replace(config=check(job.config, paths))
     cli.main(["train"])
 
 
@@ -193,7 +117,7 @@ class Command:
         return os.pread(self.output.fileno(), 2**22, 0).decode()
 
     def pid(self, rank):
-        return Board(self.path).read(rank).pid
+        return Heartbeats(self.path).read(rank).pid
 
     def until(self, condition):
         deadline = time.monotonic() + PATIENCE
@@ -202,7 +126,7 @@ class Command:
             time.sleep(0.02)
 
     def until_step(self, step):
-        self.until(lambda: Board(self.path).read(0).step >= step)
+        self.until(lambda: Heartbeats(self.path).read(0).step >= step)
 
     def finish(self):
         """Wait for the end, and check that nothing is left behind."""

@@ -6,10 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.utils.data import ChainDataset, Dataset, TensorDataset
+from torchmetrics import MeanMetric
 
-from samestep.data import tokens
+from samestep import Outcome, Task
 from samestep.data.samples import Samples
+from samestep.data.text import tokens
 from samestep.tasks.classification import Classification
+from samestep.tasks.image_classification import ImageClassification
 from samestep.tasks.text_classification import TextClassification
 
 
@@ -138,3 +142,58 @@ class Lookup(Classification):
 
     def forward(self, features):
         return self.model(features)
+
+
+class Confidence(MeanMetric):
+    def update(self, probabilities, classes):
+        super().update(probabilities[:, 0])
+
+
+class Directed(TextClassification):
+    """Three names for one score, whose metrics say that lower is better, that higher is, and nothing."""
+
+    def metrics(self):
+        directions = {"wer": False, "error_free": True, "nll": None}
+        return {name: type(name, (Confidence,), {"higher_is_better": higher})() for name, higher in directions.items()}
+
+
+class Noisy(Dataset):
+    """A plain torch data set with a random transform."""
+
+    def __init__(self, count):
+        self.features, self.truth = lookup_data(3, count)
+
+    def __len__(self):
+        return len(self.truth)
+
+    def __getitem__(self, index):
+        return self.features[index] + 0.1 * torch.randn(16), self.truth[index]
+
+
+class FromDataset(Task):
+    def read(self, split):
+        return Noisy(self.config.task.get("samples", 50)) if split == "train" else None
+
+    def read_inputs(self, path):
+        return TensorDataset(torch.load(path))
+
+    def build_model(self, pretrained):
+        return torch.nn.Linear(16, 3)
+
+    def measure(self, batch):
+        return Outcome(
+            torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1], reduction="sum"), len(batch[1])
+        )
+
+    def predict(self, batch):
+        return {"prediction": self.model(batch[0]).argmax(1).tolist()}
+
+
+class FromStream(FromDataset):
+    def read(self, split):
+        return ChainDataset([])
+
+
+class OwnHead(ImageClassification):
+    def build_model(self, pretrained):
+        return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 48), torch.nn.Flatten(), torch.nn.Linear(4, 3))

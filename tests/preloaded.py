@@ -1,13 +1,13 @@
 """What every forked rank would otherwise do for itself."""
 
-import contextlib
 import gc
 import importlib
 
 from hydra.core.plugins import Plugins
 
 MODULES = """
-samestep.run.train samestep.run.commands samestep.run.export samestep.tasks.image_classification
+samestep.run.train samestep.run.rank samestep.commands.train samestep.commands.eval samestep.commands.predict
+samestep.commands.export samestep.testing samestep.tasks.image_classification
 samestep.tasks.text_classification samestep.tasks.causal_lm torch._dynamo sklearn.datasets timm peft
 transformers.models.auto.modeling_auto transformers.models.auto.tokenization_auto
 transformers.models.bert.modeling_bert transformers.models.gpt2.modeling_gpt2
@@ -15,10 +15,8 @@ transformers.models.bert.modeling_bert transformers.models.gpt2.modeling_gpt2
 
 gc.disable()
 for name in MODULES.split():
-    with contextlib.suppress(ImportError):  # A project need not have every task.
-        importlib.import_module(name)
-with contextlib.suppress(ImportError):
-    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")
+    importlib.import_module(name)
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")
 Plugins.instance()
 gc.freeze()
 gc.enable()

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from lightning import Callback
 
-from samestep.engine.sharding import local
+from samestep.engine.fsdp import local
 
 
 def probe(name, **options):

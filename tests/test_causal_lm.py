@@ -12,9 +12,9 @@ from launching import assert_same_run, forked, train
 from probes import probe
 
 import samestep
+from samestep.config.compose import compose
 from samestep.errors import UserError
-from samestep.run.compose import compose
-from samestep.run.models import build_task
+from samestep.run.tasks import build_task
 
 TALK = [("user", "w1 w2"), ("assistant", "w3"), ("user", "w3"), ("assistant", "w5 w6")]
 MESSAGES = [{"role": role, "content": content} for role, content in TALK]

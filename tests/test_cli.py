@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from launching import ROOT, Command, command, forked, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from samestep.config import overrides
+from samestep.config.compose import compose
+from samestep.distributed import hardware
+from samestep.distributed.topology import Topology
 from samestep.errors import UserError
-from samestep.run import hardware, overrides
-from samestep.run.compose import compose
-from samestep.run.place import Place
 
 
 def test_two_ranks_from_the_real_command_line(tmp_path):
@@ -92,9 +93,9 @@ def test_a_label_that_only_validation_has_is_refused_by_name(text, tmp_path):
 def test_more_gpus_than_exist(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert hardware.pick_device(compose([]), Place("torchrun", 1, 1, 2, 2)) == torch.device("cuda", 1)
+    assert hardware.pick_device(compose([]).trainer, Topology("torchrun", 1, 1, 2, 2)) == torch.device("cuda", 1)
     with pytest.raises(UserError, match="needs 4 GPUs, but this machine shows 2"):
-        hardware.pick_device(compose(["trainer.devices=4"]), Place("samestep", 0, 0, 4, 4))
+        hardware.pick_device(compose(["trainer.devices=4"]).trainer, Topology("samestep", 0, 0, 4, 4))
 
 
 @given(st.text("ab/ 图é=,()[]{}'\"~\\:#*", min_size=1).map("x{}".format))
@@ -111,11 +112,11 @@ def test_the_csv_logger(text, tmp_path):
 
 @pytest.mark.parametrize("name", ["wandb", "mlflow"])
 def test_a_missing_extra_says_what_to_install(name, monkeypatch, tmp_path):
-    from samestep.run.loggers import build_logger
+    from samestep.run.loggers.choice import build_logger
 
     monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(UserError, match=rf"pip install '.\[{name}\]'"):
-        build_logger(compose([f"logger={name}", f"run_dir={tmp_path}"]), 0, 0)
+        build_logger(compose([f"logger={name}"]).logger, tmp_path, 0, 0)
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "conf" / "debug").iterdir()))

@@ -13,7 +13,7 @@ from clusters import run, wait_for
 from launching import ROOT, Command, Run, assert_same_run, command, forked, train
 from probes import probe
 
-from samestep.callbacks.board import Board
+from samestep.distributed.heartbeats import Heartbeats
 
 pytestmark = pytest.mark.cluster
 PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -64,7 +64,7 @@ def test_an_sbatch_job_is_signalled_then_preempted_and_ends_as_if_left_alone(slu
     number = sbatch(slurm, path, *job, pause(5), probe("Dawdle", seconds=0.2))
     until_paused(path)
     run(*slurm, "scancel", "--signal=USR1", number)
-    wait_for(lambda: Board(path).read(0).step > 16)
+    wait_for(lambda: Heartbeats(path).read(0).step > 16)
     run(*slurm, "sbatch", "-purgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
     assert {"JobState=COMPLETED", "Restarts=2"} <= set(final_state(slurm, number))
     console = Path(f"{path}.out").read_text()
@@ -128,7 +128,7 @@ def test_two_hosts_over_ssh_and_a_cut_link(job, reference, tmp_path):
         with start(ssh, "--max-restarts=0") as first:
             first.until((path / "fired0").exists)
             hosts[1].ip("link", "set", "wire", "down")
-            first.until(Board(path).verdict)
+            first.until(Heartbeats(path).failure)
             hosts[1].ip("link", "set", "wire", "up")
             cut = first.finish()
         assert cut.code == 1 and cut.result["status"] == "failed"

@@ -14,9 +14,8 @@ from conftest import random_pairs, write_images
 from launching import ROOT, start_forked
 
 from samestep import cli
-from samestep.run import commands, launch, scale, verify
-from samestep.run.checks import check
-from samestep.run.compose import expand
+from samestep.config.checks import check
+from samestep.config.compose import expand
 
 PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```" in path.read_text()]
 ELSEWHERE = ("make", "source", "pip", "cookiecutter", "cp")  # CI itself, or test_template.py
@@ -29,8 +28,11 @@ def shell(tables, bert, gpt, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr(cli, "StopRequest", lambda: type("Calm", (), {"signal": 0}))
     monkeypatch.setattr(sys, "path", [*sys.path])
-    for module in (commands, launch, scale, verify):
-        monkeypatch.setattr(module, "start", start_forked)
+    for module in (
+        "sweep.jobs",
+        *(f"commands.{name}" for name in ("train", "eval", "predict", "doctor", "scale", "verify")),
+    ):
+        monkeypatch.setattr(f"samestep.{module}.start", start_forked)
     for name in ("photos/train", "photos/val", "new_photos"):
         write_images(tmp_path / name, 12, len(name))
     shutil.copy("photos/val/cat/00.jpg", "photos/val/cat/002.jpg")

@@ -12,7 +12,7 @@ import pytest
 from launching import ROOT, Command, assert_same_run, command, distance, train
 from probes import probe
 
-from samestep.callbacks.board import Board
+from samestep.distributed.heartbeats import Heartbeats
 from samestep.processes import INTERRUPTED, STOP_SIGNALS
 
 ENDLESS = ["trainer.max_steps=100000", "scheduler=constant"]
@@ -23,15 +23,20 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 @pytest.mark.slow
 def test_twenty_signals_at_random_moments(text, tmp_path):
     """To one rank, or to every rank and loader worker. Steps take milliseconds, and every third is validated."""
-    job, board, rng, step = [*text, *ENDLESS, "data.num_workers=1"], Board(tmp_path / "run"), random.Random(0), 0
+    job, heartbeats, rng, step = (
+        [*text, *ENDLESS, "data.num_workers=1"],
+        Heartbeats(tmp_path / "run"),
+        random.Random(0),
+        0,
+    )
     for number in range(20):
-        earlier = board.read(1).pid
+        earlier = heartbeats.read(1).pid
         with ThreadPoolExecutor() as pool:
-            running = pool.submit(train, board.run_dir, *job, layout=(2, 1))
-            while not running.done() and (board.read(1).pid in (0, earlier) or board.read(1).step <= step):
+            running = pool.submit(train, heartbeats.run_dir, *job, layout=(2, 1))
+            while not running.done() and (heartbeats.read(1).pid in (0, earlier) or heartbeats.read(1).step <= step):
                 time.sleep(0.01)
             time.sleep(rng.uniform(0, 0.1))
-            ranks = [psutil.Process(board.read(rank).pid) for rank in range(2)]
+            ranks = [psutil.Process(heartbeats.read(rank).pid) for rank in range(2)]
             everyone = [*ranks, *(worker for rank in ranks for worker in rank.children())]
             for process in [ranks[:1], ranks[1:], everyone][number % 3]:
                 process.send_signal(STOP_SIGNALS[number % 4])
@@ -74,7 +79,7 @@ def test_the_culprit_is_named_under_an_outside_launcher(text, fault, words, tmp_
     if fault["action"] in ("raise", "sleep"):
         assert "in fire" in run.output
     if fault["action"] == "sleep":
-        assert all("run_rank" in Board(tmp_path).log(rank).read_text() for rank in range(3))
+        assert all("run_rank" in Heartbeats(tmp_path).log(rank).read_text() for rank in range(3))
 
 
 def test_a_lone_rank_that_hangs_is_ended(text, tmp_path):

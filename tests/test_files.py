@@ -11,10 +11,10 @@ from conftest import random_rows, write_images, write_table
 from launching import assert_same_run, forked, train
 from PIL import ExifTags, Image, PngImagePlugin
 
-from samestep.data.listing import list_folder
+from samestep.config.compose import compose
+from samestep.data.images.listing import list_folder
 from samestep.errors import UserError
-from samestep.run.compose import compose
-from samestep.run.models import build_task
+from samestep.run.tasks import build_task
 
 
 def task_for(*settings):

@@ -9,9 +9,9 @@ import torchvision
 from launching import assert_same_run, distance, forked, train
 from probes import probe
 
+from samestep.config.project import CONF
 from samestep.engine.blocks import blocks
 from samestep.processes import INTERRUPTED
-from samestep.run.compose import CONF
 
 FSDP = "strategy=fsdp"
 

@@ -17,8 +17,8 @@ from sklearn.metrics import log_loss
 from sklearn.utils import compute_class_weight
 
 import samestep
+from samestep.config.compose import compose
 from samestep.processes import INTERRUPTED
-from samestep.run.compose import compose
 
 LOCAL = ["trainer.num_nodes=1", "trainer.devices=auto", "data.micro_batch_size=null", "trainer.precision=64-true"]
 

@@ -13,10 +13,10 @@ from launching import train
 from PIL import Image, PngImagePlugin
 from probes import probe
 
-from samestep.data import transforms
+from samestep.config.compose import compose
+from samestep.data.images import transforms
 from samestep.errors import UserError
-from samestep.run.compose import compose
-from samestep.run.models import build_task
+from samestep.run.tasks import build_task
 
 
 def words(count, seed=0):
@@ -106,7 +106,7 @@ def test_a_language_models_long_rows_keep_their_beginning_and_prompts_their_end(
 @pytest.mark.parametrize("kind", ["ByteLevelBPETokenizer", "SentencePieceBPETokenizer"])
 @pytest.mark.parametrize("joint", [" ", "。"])
 def test_a_text_in_pieces_has_the_tokens_of_the_whole(kind, joint, monkeypatch):
-    from samestep.tasks import long_texts
+    from samestep.data.text import long_texts
 
     text = words(6000).replace("w1", "w1  \n").replace(" ", joint)
     trained = getattr(tokenizers, kind)()

@@ -10,12 +10,12 @@ from launching import train
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
-from samestep.data.transforms import prepare
+from samestep.data.images.transforms import prepare
 from samestep.errors import UserError
+from samestep.models import images
+from samestep.models.small_maps import Convolution, multiply_small_maps
+from samestep.models.text import FIRST_TOKEN_HEADS, keep_first_token
 from samestep.settings import Settings
-from samestep.tasks import image_models
-from samestep.tasks.image_convolutions import Convolution, multiply_small_maps
-from samestep.tasks.text_classification import FIRST_TOKEN_HEADS, keep_first_token
 
 
 def model(name, pretrained=False):
@@ -29,7 +29,7 @@ def test_preprocessing_matches_the_weights(name, tmp_path):
         theirs = timm.data.create_transform(**timm.data.resolve_data_config(vars(timm.get_pretrained_cfg(name[5:]))))
     else:
         theirs = torchvision.models.get_model_weights(name).DEFAULT.transforms()
-    how = image_models.preprocessing(model(name), None)
+    how = images.preprocessing(model(name), None)
     ours = (prepare(Image.open(tmp_path / "photo.jpg"), how, "none") / 255 - how.mean) / how.std
     assert np.abs(ours - theirs(Image.open(tmp_path / "photo.jpg")).permute(1, 2, 0).numpy()).mean() < 0.06
 
@@ -42,20 +42,20 @@ def test_pretrained_weights_are_kept_and_the_head_is_new(name, tmp_path, monkeyp
     (tmp_path / "hub" / "checkpoints").mkdir(parents=True)
     url = torchvision.models.get_model_weights(name).DEFAULT.url
     torch.save(source, tmp_path / "hub" / "checkpoints" / url.rpartition("/")[2])
-    built = image_models.build(model(name, True), 3, 64, pretrained=True)
+    built = images.build(model(name, True), 3, 64, pretrained=True)
     assert built.train()(torch.zeros(2, 3, 64, 64)).shape == (2, 3)
-    built = image_models.build(model(name, True), 3, 64, pretrained=True).state_dict()
+    built = images.build(model(name, True), 3, 64, pretrained=True).state_dict()
     assert [key for key in built if not torch.equal(built[key], source[key])] == list(built)[-2:]
 
 
 def test_an_unknown_model_gets_a_suggestion():
     with pytest.raises(UserError, match="Did you mean resnet152"):
-        image_models.preprocessing(model("resnet_152"), 224)
+        images.preprocessing(model("resnet_152"), 224)
 
 
 def test_an_unknown_option_is_named():
     with pytest.raises(UserError, match=r"resnet18 refuses model.options: .*'depth'"):
-        image_models.build(model("resnet18").replace({"options.depth": 3}), 2, 32, pretrained=False)
+        images.build(model("resnet18").replace({"options.depth": 3}), 2, 32, pretrained=False)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2), (3, 5), (4, 4)])

@@ -7,9 +7,8 @@ from conftest import write_table
 from launching import forked, start_forked, train
 from probes import probe
 
+from samestep.commands import scale
 from samestep.processes import StopRequest
-from samestep.run import scale
-from samestep.run.compose import compose
 
 STEADY = probe("Drag", seconds=0.2)
 
@@ -73,8 +72,8 @@ def test_compile_does_not_recompile_for_each_length(text, tmp_path):
 def test_scale_keeps_the_step_and_plots_it(even, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(scale, "start", start_forked)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    config = compose([*even, "trainer.devices=2", "trainer.max_steps=4", f"run_dir={tmp_path}"])
-    assert scale.scale(config, StopRequest.__new__(StopRequest)) == 0
+    settings = [*even, "trainer.devices=2", "trainer.max_steps=4", f"run_dir={tmp_path}"]
+    assert scale.main(settings, StopRequest.__new__(StopRequest)) == 0
     assert "on 1 x 2" in (printed := capsys.readouterr().out) and "on 2 x 1" in printed and "efficiency" in printed
     assert (tmp_path / "scale.html").read_text().count("<svg") == 3
     assert "is not empty" in forked("scale", *even, path=tmp_path).last_line

@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from scipy.stats import spearmanr
 from torch.utils.data import DataLoader, DistributedSampler
 
-from samestep.data.cut import FILLER, Layout, cost, cut
-from samestep.data.plan import Plan
-from samestep.data.sampler import BucketedDistributedSampler
-from samestep.data.samples import Samples, hold_out
-from samestep.data.timeline import Timeline
-from samestep.settings import Settings
+from samestep.batching.cut import FILLER, Layout, cost, cut
+from samestep.batching.plan import Plan
+from samestep.batching.sampler import BucketedDistributedSampler
+from samestep.batching.settings import LengthSettings
+from samestep.batching.timeline import Timeline
+from samestep.data.samples import Samples
+from samestep.data.subsets import hold_out
 
 lengths = st.lists(st.integers(1, 512), min_size=1, max_size=150).map(np.array)
 small = st.integers(1, 5)
@@ -124,5 +125,5 @@ def test_the_hold_out_is_stratified_and_seeded():
 )
 def test_when_a_run_validates(changes, steps):
     keys = {"max_epochs": 3, "max_steps": -1, "check_val_every_n_epoch": 1, "val_check_interval": 1.0}
-    timeline = Timeline.of(Settings(keys | {"limit_train_batches": 1.0} | changes), 10)
+    timeline = Timeline.of(LengthSettings(keys | {"limit_train_batches": 1.0} | changes), 10)
     assert [step for step in range(1, timeline.total + 1) if timeline.validates_after(step)] == steps

@@ -186,6 +186,26 @@ def test_released_names_are_imported():
         assert callable(getattr(importlib.import_module(module), attribute)), name
 
 
+def test_what_the_released_tasks_and_benchmarks_imported_is_still_there():
+    names = {}
+    exec((SAMPLES.parent / "c78a0b3_imports.txt").read_text(), names)
+    assert all(names[name] is getattr(samestep, name) for name in ("Table", "Task", "BucketedDistributedSampler"))
+    with pytest.raises(ImportError):
+        exec("from samestep.data.plan import Nothing")
+
+
+def test_a_checkpoint_of_a_renamed_copy_opens(folder):
+    """The release's cookiecutter put the project's name wherever samestep's stood."""
+    path = folder / "stopped" / "text" / "checkpoints" / "best.ckpt"
+    saved = torch.load(path)
+    saved["my_project"] = saved.pop("samestep")
+    task = saved["my_project"]["config"]["task"]
+    ours, task["_target_"] = task["_target_"], task["_target_"].replace("samestep", "my_project")
+    torch.save(saved, path)
+    run = call(folder, "eval", f"ckpt_path={path} data.root=data/reviews task._target_={ours}", folder / "eval").ok()
+    assert_holds(run.result, json.loads((folder / "expected" / "text" / "eval.json").read_text()), 1e-6)
+
+
 def test_documented_command_lines_compose_to_the_same_values():
     commands = [json.loads(line) for line in (SAMPLES / "commands.jsonl").read_text().splitlines()]
     assert len(commands) > 25

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from samestep.errors import UserError
-from samestep.outputs.report import write_report
-from samestep.outputs.verdict import PARTS
+from samestep.report.advice import PARTS
+from samestep.report.html import write_report
 
 HOSTILE = '<script>alert("x")</script><img src=//host/x>'
 

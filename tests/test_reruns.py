@@ -10,13 +10,13 @@ import torch
 import yaml
 from conftest import random_rows, write_images, write_table
 from damage import damage
-from launching import ROOT, assert_same_run, distance, forked, start_forked, train
+from launching import assert_same_run, distance, forked, start_forked, train
 from PIL import Image
 from probes import probe
 from safetensors.torch import load_file, save_file
 
+from samestep.commands import train as train_command
 from samestep.processes import INTERRUPTED, StopRequest
-from samestep.run import commands, launch
 
 WORSENING = ["task._target_=odd_tasks.Worsening", "checkpoint.monitor=val/loss", "trainer.max_epochs=9"]
 
@@ -72,7 +72,7 @@ def test_a_finished_run_does_not_pass_for_another(job, tmp_path):
 
 
 def test_a_finished_sweep_does_not_pass_for_another(job, monkeypatch, tmp_path):
-    monkeypatch.setattr(launch, "start", start_forked)
+    monkeypatch.setattr("samestep.sweep.jobs.start", start_forked)
     stop = StopRequest.__new__(StopRequest)
     stop.signal = 0
     sweep, summary = ["-m", *job, f"hydra.sweep.dir={tmp_path / 'sweep'}"], tmp_path / "sweep" / "summary.csv"
@@ -83,16 +83,16 @@ def test_a_finished_sweep_does_not_pass_for_another(job, monkeypatch, tmp_path):
             for row in csv.DictReader(summary.read_text().splitlines())
         }
 
-    assert commands.train([*sweep, "seed=0,1", "trainer.max_time=00:00:00:00"], stop) == INTERRUPTED
+    assert train_command.main([*sweep, "seed=0,1", "trainer.max_time=00:00:00:00"], stop) == INTERRUPTED
     assert statuses() == dict.fromkeys("01", ("interrupted", False))  # The limit is each job's own.
-    assert commands.train([*sweep, "seed=0,1"], stop) == 0
+    assert train_command.main([*sweep, "seed=0,1"], stop) == 0
     before = summary.read_text()
     run = forked("train", *sweep, "seed=0,1", "trainer.gradient_clip_val=0.1")
     assert run.code == 2 and "trainer.gradient_clip_val was unset and is now 0.1" in run.last_line
     edit_a_label(tmp_path / "data" / "val.csv")
     assert "the validation data changed" in forked("train", *sweep, "seed=0,1").last_line
     assert summary.read_text() == before
-    assert commands.train([*sweep, "seed=2,3"], stop) == 0
+    assert train_command.main([*sweep, "seed=2,3"], stop) == 0
     assert statuses() == dict.fromkeys("01", ("outdated", False)) | dict.fromkeys("23", ("finished", True))
 
 
@@ -242,7 +242,7 @@ def test_no_failure_at_start_up_costs_the_earlier_result(job, tmp_path):
     before, result, longer = files(run.path), run.result, [*job, "trainer.max_epochs=4"]
     faults = [probe("Broken", hook=hook) for hook in ("setup", "on_train_start", "on_before_backward")]
     for fault in (*faults, "logger.name=other"):
-        assert train(run.path, *longer, fault).code == 1
+        assert train(run.path, *longer, fault).code == (2 if "logger" in fault else 1)
         assert files(run.path) == before
     signalled = probe("Fault", action="SIGTERM", step=6, at="validation")
     assert train(run.path, *longer, "trainer.num_sanity_val_steps=1", signalled).code == INTERRUPTED
@@ -321,13 +321,3 @@ def test_a_step_is_written_once(job, strategy, tmp_path):
         (best / "__1_0.distcp").unlink()
         again = train(run.path, *job, *WORSENING, "trainer.max_steps=6", *settings, probe("Saves"), layout=(2, 1))
         assert f"{best} is damaged" in again.ok().output and (best / "__1_0.distcp").exists()
-
-
-def test_the_manual_gives_each_key_the_rule_that_it_has():
-    from samestep.run.changes import RULES, Rule, rule_of
-
-    page = (ROOT / "docs" / "runs.md").read_text()
-    rows = {rule: re.search(rf"(?m)^\| {rule.name.capitalize()} \|(.*?)\|", page)[1] for rule in Rule}
-    listed = {key.removesuffix(".*"): rule for rule, row in rows.items() for key in re.findall(r"`([\w.*]+)`", row)}
-    assert {key: rule_of(key) for key in listed} == listed
-    assert not RULES.keys() - listed.keys() - {"split", "input", "output", "shard"}  # Training reads none of these.

@@ -19,14 +19,16 @@ from hypothesis import strategies as st
 from launching import Command, assert_same_run, forked, train
 from probes import probe, recorded
 
-from samestep.data import storage
-from samestep.data.cache import Cache
-from samestep.data.cut import Layout
-from samestep.data.streams import Shelf, StreamPlan, arrange
+from samestep.batching.cut import Layout
+from samestep.batching.streams import StreamPlan
+from samestep.config.compose import compose
+from samestep.data.samples import ShardLayout
+from samestep.data.shards.samples import arrange
+from samestep.data.storage import filesystem
+from samestep.data.storage.cache import Cache
 from samestep.errors import UserError
 from samestep.processes import INTERRUPTED
-from samestep.run.compose import compose
-from samestep.run.models import build_task
+from samestep.run.tasks import build_task
 
 
 def shard(source, output=None, *settings):
@@ -58,7 +60,7 @@ def shards(folders, tmp_path_factory):
 )
 def test_an_epoch_on_shards_holds_each_sample_once_and_resumes_anywhere(counts, numbers, drop_last):
     size, streams, window, start = numbers
-    plan = StreamPlan(sum(counts), size, drop_last=drop_last, shelf=Shelf(np.array(counts), streams, window))
+    plan = StreamPlan(sum(counts), size, drop_last=drop_last, shards=ShardLayout(np.array(counts), streams, window))
     batches = [batch.tolist() for batch in plan.batches(3)]
     samples = [sample for batch in batches for sample in batch]
     assert len(batches) == len(plan) and all(len(batch) == size for batch in batches[:-1])
@@ -69,7 +71,7 @@ def test_an_epoch_on_shards_holds_each_sample_once_and_resumes_anywhere(counts, 
 
 @pytest.mark.parametrize(("nodes", "layout"), [(2, Layout(2, 3)), (4, Layout(16, 2))])
 def test_a_node_keeps_to_its_own_shards(nodes, layout):
-    plan = StreamPlan(256 * 50, 96, shelf=arrange(np.full(256, 50), True, "auto", "auto"))
+    plan = StreamPlan(256 * 50, 96, shards=arrange(np.full(256, 50), True, "auto", "auto"))
     needed = [set() for _ in range(nodes)]
     for batch in plan.batches(0):
         for rank, parts in enumerate(layout.share(batch, None)):
@@ -143,8 +145,8 @@ def test_a_kill_while_sharding_leaves_nothing_that_looks_complete(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """Counts reads from the source."""
-    counts, real = Counter(), storage.read
-    monkeypatch.setattr(storage, "read", lambda place, *part: counts.update([place]) or real(place, *part))
+    counts, real = Counter(), filesystem.read
+    monkeypatch.setattr(filesystem, "read", lambda place, *part: counts.update([place]) or real(place, *part))
     return counts
 
 
@@ -174,15 +176,15 @@ def test_the_cache_spares_the_source_and_notices_damage(kind, reads, request, tm
 
 def test_passing_read_errors_are_retried_and_a_full_disk_is_bypassed(monkeypatch, tmp_path):
     (source := tmp_path / "source").write_bytes(b"picture")
-    errors, real = [OSError(errno.ESTALE, "Stale file handle")] * 2, storage.open_file
+    errors, real = [OSError(errno.ESTALE, "Stale file handle")] * 2, filesystem.open_file
 
     def flaky(place):
         if errors:
             raise errors.pop()
         return real(place)
 
-    monkeypatch.setattr(storage, "open_file", flaky)
-    monkeypatch.setattr(storage, "PAUSES", (0, 0))
+    monkeypatch.setattr(filesystem, "open_file", flaky)
+    monkeypatch.setattr(filesystem, "PAUSES", (0, 0))
     cache = Cache(tmp_path)
     cache.entry(str(source), 7, 0).with_suffix(".partial").symlink_to("/dev/full")
     assert cache.file(str(source), 7, 0) == b"picture" and not errors and used(tmp_path) == 0
@@ -194,7 +196,7 @@ def test_passing_read_errors_are_retried_and_a_full_disk_is_bypassed(monkeypatch
 def _use_cache(folder, seed, die):
     cache, rng = Cache(folder, 20_000), np.random.default_rng(seed)
     if die:
-        storage.open_file = lambda _: os.kill(os.getpid(), signal.SIGKILL) or io.BytesIO()
+        filesystem.open_file = lambda _: os.kill(os.getpid(), signal.SIGKILL) or io.BytesIO()
     for number in rng.integers(0, 40, 300).tolist():
         assert cache.file(str(folder / str(number)), 2000, 0) == bytes([number]) * 2000
 

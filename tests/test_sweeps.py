@@ -8,9 +8,9 @@ import pytest
 from launching import Run, assert_same_run, command, forked, start_forked, train
 from probes import probe
 
+from samestep.commands import train as train_command
+from samestep.distributed.machine import _infiniband
 from samestep.processes import StopRequest
-from samestep.run import commands, launch
-from samestep.run.findings import _infiniband
 
 
 def summary(folder):
@@ -20,11 +20,11 @@ def summary(folder):
 @pytest.fixture
 def sweep(text, monkeypatch, tmp_path):
     """A sweep whose jobs are real, but forked."""
-    monkeypatch.setattr(launch, "start", start_forked)
+    monkeypatch.setattr("samestep.sweep.jobs.start", start_forked)
     stop = StopRequest.__new__(StopRequest)
     stop.signal = 0
     job = [setting for setting in text if not setting.startswith("optimizer.lr")]
-    return lambda *more: commands.train(
+    return lambda *more: train_command.main(
         [*job, "trainer.log_every_n_steps=1", f"hydra.sweep.dir={tmp_path}", *more], stop
     )
 

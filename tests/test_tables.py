@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samestep.data import delimited, tables
+from samestep.data import tables
 from samestep.data.splits import find_table
-from samestep.data.tables import Table
+from samestep.data.tables import Table, delimited
 from samestep.errors import UserError
 
 PLAIN = [["null", "NA"], ["None", "007"], ['a, "b"; c\td', "1.0"], ["two\nlines", "=1+1"], ["<b>x</b>", "null"]]

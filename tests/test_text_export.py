@@ -10,10 +10,10 @@ from launching import forked, train
 from probes import probe
 
 import samestep
+from samestep.commands import export
+from samestep.config.saved import saved_config
 from samestep.errors import UserError
-from samestep.run import export
-from samestep.run.restore import saved_config
-from samestep.tasks.text_models import TextModel
+from samestep.models.text import TextModel
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 from launching import start_forked
 
-from samestep.run import commands, verify
+from samestep.commands import verify
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def run_verify(text, monkeypatch, capsys):
     monkeypatch.setattr(verify, "start", start_forked)
 
     def run(*settings):
-        code = commands.verify([*text, *settings], None)
+        code = verify.main([*text, *settings], None)
         return code, capsys.readouterr().out.splitlines()[1:]
 
     return run

@@ -1,5 +1,5 @@
 # Nodes, tasks and GPUs follow from trainer.num_nodes and trainer.devices.
-wait: true # follow the jobs to their end, and rank them
+wait: true
 
 # The rest goes to hydra-submitit-launcher.
 name: samestep

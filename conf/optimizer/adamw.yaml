@@ -1,5 +1,5 @@
-name: AdamW # a class of torch.optim; the other keys are its arguments
+name: AdamW
 lr: ${if:${model.pretrained},${if:${oc.select:model.lora,false},3e-4,5e-5},1e-3}
-weight_decay: 0.01 # never applied to norms and biases
+weight_decay: 0.01
 betas: [0.9, 0.999]
 eps: 1e-8

@@ -1,5 +1,5 @@
-name: SGD # a class of torch.optim; the other keys are its arguments
+name: SGD
 lr: ${if:${model.pretrained},0.005,0.02}
-weight_decay: 1e-4 # never applied to norms and biases
+weight_decay: 1e-4
 momentum: 0.9
 nesterov: false

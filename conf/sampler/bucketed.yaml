@@ -1,1 +1,1 @@
-pool: 50 # global batches sorted by length together
+pool: 50

@@ -1,1 +1,1 @@
-pool: 0 # no sorting
+pool: 0

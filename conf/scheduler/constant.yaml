@@ -1,2 +1,2 @@
 name: constant
-warmup: 0 # a share of the run, or from 1 up a number of steps
+warmup: 0

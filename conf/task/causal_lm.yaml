@@ -5,15 +5,15 @@ defaults:
 
 task:
   _target_: samestep.tasks.causal_lm.CausalLM
-  format: auto # chat, pairs or text. auto: the first whose columns the table has
-  max_new_tokens: 128 # for `predict`
+  format: auto
+  max_new_tokens: 128
 
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct # a Hugging Face id or folder
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
   pretrained: true
-  options: {} # replaces fields of the model's Hugging Face config
-  lora: false # train small adapters, and nothing else
-  lora_options: {r: 16, lora_alpha: 32, lora_dropout: 0.05, target_modules: all-linear} # peft's LoraConfig
+  options: {}
+  lora: false
+  lora_options: {r: 16, lora_alpha: 32, lora_dropout: 0.05, target_modules: all-linear}
 
 data:
   global_batch_size: 16

@@ -5,17 +5,17 @@ defaults:
 task:
   _target_: samestep.tasks.image_classification.ImageClassification
   label_smoothing: 0.0
-  class_weights: false # true: every class weighs the same in the training loss
-  mixup: 0.0 # alpha. With cutmix too, each micro-batch draws one of them
+  class_weights: false
+  mixup: 0.0
   cutmix: 0.0
-  auroc: true # beyond 16.8 million samples x classes, it takes a second pass over the split
+  auroc: true
 
 # ${if:${data.root},A,B} is A on your own data, and B on the embedded digits.
 model:
-  name: resnet152 # a torchvision classifier, or timm/<name>
+  name: resnet152
   pretrained: ${if:${data.root},true,false}
-  freeze_backbone: false # train only the head
-  options: {} # passed to the model's constructor
+  freeze_backbone: false
+  options: {}
 
 data:
   global_batch_size: 64

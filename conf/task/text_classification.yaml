@@ -6,15 +6,15 @@ defaults:
 task:
   _target_: samestep.tasks.text_classification.TextClassification
   label_smoothing: 0.0
-  class_weights: false # true: every class weighs the same in the training loss
-  auroc: true # beyond 16.8 million samples x classes, it takes a second pass over the split
+  class_weights: false
+  auroc: true
 
 model:
-  name: distilbert/distilbert-base-uncased # a Hugging Face id or folder
+  name: distilbert/distilbert-base-uncased
   pretrained: true
-  options: {} # replaces fields of the model's Hugging Face config
-  lora: false # train small adapters and the head, and nothing else
-  lora_options: {r: 16, lora_alpha: 32, lora_dropout: 0.05, target_modules: all-linear} # peft's LoraConfig
+  options: {}
+  lora: false
+  lora_options: {r: 16, lora_alpha: 32, lora_dropout: 0.05, target_modules: all-linear}
 
 data:
   num_workers: 0 # padding token ids is quicker than handing them between processes

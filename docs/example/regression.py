@@ -8,11 +8,7 @@ from sklearn.datasets import load_diabetes
 from torch import nn
 from torchmetrics import MeanAbsoluteError, Metric
 
-from samestep.data.digests import digest
-from samestep.data.samples import Samples
-from samestep.data.splits import find_table
-from samestep.data.tables import Table
-from samestep.engine.task import Outcome, Task
+from samestep import Outcome, Samples, Table, Task
 
 
 class Rows(Samples):
@@ -27,17 +23,14 @@ class Rows(Samples):
     def load(self, index: int, augment: bool) -> torch.Tensor:
         return self.values[index]
 
-    def fingerprint(self) -> str:
-        return digest(self.values.numpy())
-
 
 class Regression(Task):
     def read(self, split: str) -> Samples | None:
-        data = self.config.data
-        if data.root is None and split == "train":
+        table = Table.find(self.config.data, split)
+        if self.config.data.root is None and split == "train":
             values = np.column_stack(load_diabetes(return_X_y=True))
-        elif data.root and (place := find_table(data.root, split)):
-            values = np.array(list(Table(place, data).rows(*self.config.task.columns)), float)
+        elif table:
+            values = np.array(list(table.rows(*self.config.task.columns)), float)
         else:
             return None
         self.card.setdefault("scaling", [values.mean(0).tolist(), (values.std(0) + 1e-9).tolist()])

@@ -1,6 +1,6 @@
 # @package _global_
 task:
-  _target_: samestep.tasks.regression.Regression
+  _target_: regression.Regression
   columns: [] # of your table under data.root: the inputs, then the target
 
 model:

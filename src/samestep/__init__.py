@@ -1,20 +1,38 @@
 """Training whose result does not depend on how many devices it is spread over."""
 
-from os import PathLike
-from typing import TYPE_CHECKING
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from samestep.released import forward_moved_modules
+from samestep.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from samestep.run.predictor import Predictor
+    from samestep.batching.sampler import BucketedDistributedSampler
+    from samestep.cli import main
+    from samestep.data.samples import Samples
+    from samestep.data.tables.table import Table
+    from samestep.engine.step import Outcome
+    from samestep.engine.task import Outputs, Task
+    from samestep.errors import UserError
+    from samestep.run.predictor import load
 
-__version__ = "0.1.0"
+__all__ = ["BucketedDistributedSampler", "Outcome", "Outputs", "Samples", "Table", "Task", "UserError", "load", "main"]
+_HOMES = {
+    "BucketedDistributedSampler": "batching.sampler",
+    **dict.fromkeys(("Outcome", "Outputs", "Task"), "engine.task"),
+    "Samples": "data.samples",
+    "Table": "data.tables",
+    "UserError": "errors",
+    "load": "run.predictor",
+    "main": "cli",
+}
 
 
-def load(path: str | PathLike[str], device: str = "cpu", trust: bool = False) -> "Predictor":
-    """The model of a checkpoint, or the best one of a run directory: `load(path).predict([...])`.
+def __getattr__(name: str) -> Any:
+    """The public names are imported on first use, because most of them import torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'samestep' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"samestep.{_HOMES[name]}"), name)
 
-    `trust` lets the checkpoint name any code, which then runs. Without it, only your own task is imported.
-    """
-    from samestep.run.predictor import Predictor
-    from samestep.run.restore import saved_config
 
-    return Predictor(saved_config(path, trust), device)
+forward_moved_modules()

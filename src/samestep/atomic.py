@@ -22,7 +22,10 @@ def sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def replace(source: Path, target: Path) -> None:
@@ -38,7 +41,10 @@ def tidy(folder: Path) -> None:
     """Clear away what a kill left. No other process may be writing there."""
     for aside in folder.glob(".*.old"):
         target = aside.with_name(aside.stem[1:])
-        remove(aside) if target.exists() else aside.replace(target)
+        if target.exists():
+            remove(aside)
+        else:
+            aside.replace(target)
     for partial in folder.glob(".*.partial"):
         remove(partial)
 

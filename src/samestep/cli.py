@@ -1,16 +1,18 @@
 """The `samestep` command. Help is answered without importing torch."""
 
+import importlib
 import io
 import sys
 from pathlib import Path
 from typing import NoReturn
 
-from samestep import __version__
+from samestep.config import project
+from samestep.config.provenance import downloaded_here
 from samestep.errors import UserError, did_you_mean
-from samestep.processes import StopRequest
-from samestep.run.provenance import downloaded_here
+from samestep.processes import StopRequest, importing
+from samestep.version import __version__
 
-COMMANDS = {
+COMMANDS = {  # Each is the module of that name in samestep.commands, with its help.
     "train": """Train, validate, and test the best checkpoint if there is a test split.
 
   samestep train                                      ResNet152 on the embedded digits
@@ -64,34 +66,35 @@ Start it as you would start the job: by itself, under torchrun or under srun."""
 }
 
 
-def usage() -> str:
-    lines = [f"  {name:<9}{text.splitlines()[0]}" for name, text in COMMANDS.items()]
-    return "\n".join(["usage: samestep COMMAND [key=value ...]\n", *lines, "\n`samestep COMMAND --help` says more."])
-
-
-def run(arguments: list[str]) -> int:
+def run(arguments: list[str], conf: Path | None = None) -> int:
     command, *rest = arguments or ["--help"]
+    summaries = "\n".join(f"  {name:<9}{text.splitlines()[0]}" for name, text in COMMANDS.items())
+    usage = f"usage: {project.command} COMMAND [key=value ...]\n\n{summaries}\n\nCOMMAND --help says more."
     if command in ("-h", "--help", "--version"):
-        print(__version__ if command == "--version" else usage())
+        print(__version__ if command == "--version" else usage)
         return 0
     if command not in COMMANDS:
-        raise UserError(f"there is no command {command}.{did_you_mean(command, COMMANDS)}\n{usage()}")
+        raise UserError(f"there is no command {command}.{did_you_mean(command, COMMANDS)}\n{usage}")
     if "-h" in rest or "--help" in rest:
-        print(COMMANDS[command])
+        print(COMMANDS[command].replace("\n  samestep ", f"\n  {project.command} "))
         return 0
-    stop = StopRequest()
-    if not downloaded_here(command, rest):
-        sys.path.append(str(Path.cwd()))  # for a task of your own beside your configs
-    from samestep.run import commands
+    stop, folders = StopRequest(), [conf] if conf else []
+    if not downloaded_here(command, rest):  # The working directory may hold your own task, and its configs.
+        sys.path.append(str(Path.cwd()))
+        folders.insert(0, Path("conf"))
+    project.use_conf(*folders)
+    with importing():
+        module = importlib.import_module(f"samestep.commands.{command}")
+    return module.main(rest, stop)
 
-    return getattr(commands, command)(rest, stop)
 
-
-def main(arguments: list[str] | None = None) -> NoReturn:
+def main(arguments: list[str] | None = None, command: str = "samestep", conf: Path | None = None) -> NoReturn:
+    """Run a command line and exit. A project passes the name of its own `command`, and its `conf` folder."""
+    project.command = command
     if isinstance(sys.stdout, io.TextIOWrapper):  # A path or a label may be beyond the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(run(sys.argv[1:] if arguments is None else arguments))
+        sys.exit(run(sys.argv[1:] if arguments is None else arguments, conf))
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -27,9 +27,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-def check_format(place: object, found: int, newest: int) -> None:
+def check_format(path: object, found: int, newest: int) -> None:
     if found > newest:
-        raise UserError(f"{place} has format {found}, and this samestep reads up to {newest}. Upgrade it.")
+        raise UserError(f"{path} has format {found}, and this samestep reads up to {newest}. Upgrade it.")
 
 
 def require(module: str, extra: str) -> ModuleType:

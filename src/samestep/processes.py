@@ -13,6 +13,13 @@ INTERRUPTED = 75  # the exit code of a run that saved and stopped: EX_TEMPFAIL, 
 SIGNAL, TIME_LIMIT = "signal", "trainer.max_time"  # the reasons for which it does
 
 
+class Interrupted(Exception):
+    """Raised on every rank after the same batch."""
+
+    def __init__(self, reason: str = SIGNAL) -> None:
+        self.reason = reason
+
+
 def follow_parent(parent: int, ignore_stop_signals: bool = False) -> None:
     """Exit once `parent` is gone, however it ended.
 

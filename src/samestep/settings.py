@@ -1,20 +1,118 @@
-"""The resolved config, as every layer below Hydra sees it."""
+"""How a key is declared: once, in the `settings.py` of the package that reads it. docs/keys.md is made from those.
 
+pydantic converts and checks each value. A section is a dict rather than a pydantic model, because tasks keep keys
+of their own in it, and hand it to libraries that take nothing else.
+"""
+
+import contextlib
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_origin
+
+from pydantic import Field, SkipValidation, TypeAdapter, ValidationError
+
+# The text in each type is how errors and the manual describe it.
+Count = Annotated[int, Field(strict=True, ge=1), "a whole number from 1 up"]
+Whole = Annotated[int, Field(strict=True, ge=0), "a whole number from 0 up"]
+Positive = Annotated[float, Field(strict=True, gt=0), "a positive number"]
+Number = Annotated[float, Field(strict=True, ge=0), "a number from 0 up"]
+Share = Annotated[float, Field(strict=True, gt=0, le=1), "a share above 0, up to 1.0"]
+Probability = Annotated[float, Field(strict=True, ge=0, le=1), "a share from 0 to 1.0"]
+Location = Annotated[str, Field(coerce_numbers_to_str=True), "a path"]  # It is made absolute, and needs no quoting.
+Name = Annotated[str, SkipValidation, "a name"]  # It needs no quoting, and a task of your own may take any value.
+Auto = Literal["auto"]
+PLAIN_TYPES = {bool: "true or false", int: "a whole number", str: "a text", type(None): "null"}
+
+
+class Rule(Enum):
+    """What happens when a key has another value on a rerun."""
+
+    FREE = "takes effect. It alters no result, or only the layout, which is recorded as a whole"
+    RECORDED = "takes effect from the resumed step, and is recorded with it"
+    REFUSED = "is refused unless resume.allow names the key, because the key defines the run"
+    TRAINING = "is refused too, but no validation score depends on it, so if it is allowed the best stays the best"
+
+
+FREE, RECORDED, REFUSED, TRAINING = Rule
+_adapter = cache(TypeAdapter)
+
+
+@dataclass
+class Key:
+    """One declaration. As an attribute of its section, it gives the key's value."""
+
+    default: Any
+    meaning: str
+    rule: Rule | None
+    only: str | None
+
+    def __set_name__(self, owner: Any, name: str) -> None:
+        self.owner, self.name, self.type = owner, name, owner.__annotations__[name]
+        self.is_section = isinstance(self.type, type) and issubclass(self.type, Settings)
+
+    def __get__(self, section: Any, owner: type) -> Any:
+        return self if section is None else section.get(self.name, self.convert(self.default))
+
+    def convert(self, value: Any) -> Any:
+        """A wrong value is left as it is, because what a release stored must open. `accepts` tells it apart."""
+        if isinstance(value, Mapping):
+            return self.type(value) if self.is_section else Settings(value)
+        if not self.is_section:
+            with contextlib.suppress(ValidationError):
+                return _adapter(self.type).validate_python(value)
+        return value
+
+    def accepts(self, value: Any) -> bool:
+        if self.is_section:
+            return isinstance(value, Mapping)
+        return _adapter(self.type).validator.isinstance_python(value)
+
+
+def key(default: Any, meaning: str, rule: Rule | None = None, only: str | None = None) -> Any:
+    """Declare a key. A checkpoint from before the key existed gets `default`, so that must keep the old behaviour.
+
+    Without a `rule`, it has its section's. `only` says when it is read, as in "scheduler.name=step" or "command=eval".
+    """
+    return Key(default, meaning, rule, only)
+
+
+def describe(annotation: Any) -> str:
+    """The values of a type, in words."""
+    parts = get_args(annotation)
+    if get_origin(annotation) is Annotated:
+        return parts[-1] if isinstance(parts[-1], str) else describe(parts[0])
+    if get_origin(annotation) is Literal:
+        return " or ".join(map(str, parts))
+    return " or ".join(map(describe, parts)) or PLAIN_TYPES.get(annotation, "a section of keys")
 
 
 class Settings(dict[str, Any]):
-    """A nested dict whose keys also read as attributes: `config.data.root`."""
+    """A section of the resolved config: a dict whose keys also read as attributes, as in `config.data.root`."""
+
+    _in_every_config = True  # False: its keys are there only if a config group, such as a task's file, sets them.
+    _passed_on = False  # True: the keys that are not declared go to another library, which checks them.
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        super().__init__({k: Settings(v) if isinstance(v, Mapping) else v for k, v in values.items()})
+        declared = self._keys()
+        defaults = {name: own.default for name, own in declared.items() if own.owner._in_every_config}
+        for name, value in {**defaults, **values}.items():
+            if name in declared:
+                self[name] = declared[name].convert(value)
+            else:
+                self[name] = Settings(value) if isinstance(value, Mapping) else value
 
-    def __getattr__(self, key: str) -> Any:
-        try:
-            return self[key]
-        except KeyError:
-            raise AttributeError(f"the config has no key {key!r} beside {', '.join(self)}") from None
+    if not TYPE_CHECKING:  # mypy then reports a key that is not declared.
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in self:
+                raise AttributeError(f"the config has no key {name!r} beside {', '.join(self)}")
+            return self[name]
+
+    @classmethod
+    def _keys(cls) -> dict[str, Key]:
+        return {name: own for part in cls.__mro__ for name, own in vars(part).items() if isinstance(own, Key)}
 
     def plain(self) -> dict[str, Any]:
         """A copy made of ordinary dicts, as checkpoints and YAML need."""
@@ -30,7 +128,7 @@ class Settings(dict[str, Any]):
                 values[key] = value
         return values
 
-    def replace(self, changes: Mapping[str, Any]) -> "Settings":
+    def replace(self, changes: Mapping[str, Any]) -> Self:
         """A copy with these dotted keys set."""
         values = self.plain()
         for dotted, value in changes.items():
@@ -39,4 +137,31 @@ class Settings(dict[str, Any]):
             for parent in parents:
                 node = node.setdefault(parent, {})
             node[key] = value
-        return Settings(values)
+        return type(self)(values)
+
+
+class Options(Settings):
+    _passed_on = True
+
+
+class WithOwnKeys(Settings):
+    """A section in which mypy lets a task read keys of its own."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def declarations(section: type[Settings], prefix: str = "") -> dict[str, Key]:
+    """Every key and section below `section`, under its dotted name."""
+    found = {}
+    for name, own in section._keys().items():
+        found[prefix + name] = own
+        if own.is_section:
+            found |= declarations(own.type, f"{prefix}{name}.")
+    return found
+
+
+def is_within(key: str, *names: str) -> bool:
+    """Whether `key` is one of `names`, or lies in a section of that name."""
+    return any(key == name or key.startswith(f"{name}.") for name in names)

@@ -1,1 +1,1 @@
-"""What runs beside training: checkpoints, signals, the watchdog and the logs."""
+"""The Lightning callbacks that the runner installs."""

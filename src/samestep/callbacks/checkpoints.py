@@ -10,12 +10,12 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from samestep import atomic
-from samestep.callbacks.pulse import Pulse
 from samestep.callbacks.replicas import check_replicas
+from samestep.callbacks.settings import CheckpointSettings
+from samestep.distributed.heartbeats import Activity
 from samestep.engine.checkpoint import BEST, FORMAT, LAST, PREVIOUS, load, outdated_best
 from samestep.engine.task import numbers
 from samestep.errors import UserError, did_you_mean
-from samestep.settings import Settings
 
 FIRST_STATE: dict[str, Any] = {
     "best": None,  # the monitored score
@@ -35,8 +35,7 @@ def epoch_end_follows(trainer: Any) -> bool:
     return trainer.datamodule.timeline.ends_epoch(trainer.global_step)
 
 
-def check_monitor(config: Settings, scores: dict[str, float], advice: str = "") -> None:
-    monitor = config.checkpoint.monitor
+def check_monitor(monitor: str, scores: dict[str, float], advice: str = "") -> None:
     if monitor not in scores:
         hint = did_you_mean(monitor, scores)
         raise UserError(f"checkpoint.monitor={monitor} is not among {', '.join(scores)}.{hint}{advice}")
@@ -49,13 +48,23 @@ class Checkpoints(Checkpoint):
     """
 
     def __init__(
-        self, config: Settings, folder: Path, pulse: Pulse, about: dict[str, Any], state: dict[str, Any]
+        self,
+        settings: CheckpointSettings,
+        folder: Path | None,
+        trust: bool,
+        activity: Activity,
+        about: dict,
+        state: dict,
     ) -> None:
-        """`about` goes into each checkpoint's `samestep` entry. `state` is FIRST_STATE, or what a resume made of it."""
-        self.config, self.folder, self.pulse, self.about, self.state = config, folder, pulse, about, state
+        """Without a `folder` nothing is saved. `about` goes into each checkpoint's `samestep` entry.
+
+        `state` is FIRST_STATE, or what a resume made of it.
+        """
+        self.settings, self.folder, self.trust = settings, folder, trust
+        self.activity, self.about, self.state = activity, about, state
         self.due = self.improved = False
         # A best.ckpt that the state does not vouch for was chosen by scores that no longer count.
-        self.outdated = state["best"] is None and (folder / BEST).exists()
+        self.outdated = state["best"] is None and folder is not None and (folder / BEST).exists()
         self.saved: tuple[int, int] | None = None
         self.saved_at = time.monotonic()
 
@@ -63,7 +72,7 @@ class Checkpoints(Checkpoint):
         return self.state
 
     def on_save_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["samestep"] = {"format": FORMAT, "config": self.config.plain(), "card": task.card, **self.about}
+        checkpoint["samestep"] = {"format": FORMAT, "card": task.card, **self.about}
 
     def on_load_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint.pop("loops", None)  # The runner places the loop from the step count.
@@ -73,18 +82,18 @@ class Checkpoints(Checkpoint):
         trainer.callback_metrics.update({name: torch.tensor(float(v)) for name, v in self.state["scores"].items()})
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
-        every = self.config.checkpoint.every_n_steps
+        every = self.settings.every_n_steps
         if outputs and every and trainer.global_step % every == 0:
             self.save_after_this_step(trainer)
 
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         if trainer.sanity_checking:
             return
-        scores, monitor = numbers(task.scores), self.config.checkpoint.monitor
+        scores, monitor = numbers(task.scores), self.settings.monitor
         self.state |= {"validated": trainer.global_step, "scores": scores}
         if monitor not in scores:
             self.save(trainer)
-            check_monitor(self.config, scores)
+            check_monitor(monitor, scores)
         if self._improves(scores[monitor]):
             self.state |= {"best": scores[monitor], "best_step": trainer.global_step}
             self.improved = True
@@ -100,8 +109,8 @@ class Checkpoints(Checkpoint):
         self.save(trainer)
 
     def overdue(self) -> bool:
-        minutes = self.config.checkpoint.every_n_minutes
-        return bool(minutes) and time.monotonic() - self.saved_at > minutes * 60
+        minutes = self.settings.every_n_minutes
+        return time.monotonic() - self.saved_at > minutes * 60 if minutes else False
 
     def save_after_this_step(self, trainer: Trainer) -> None:
         self.due = True
@@ -112,9 +121,9 @@ class Checkpoints(Checkpoint):
         """On every rank at once. A kill at any line leaves whole files that agree with each other."""
         moment, best = (trainer.global_step, self.state["validated"]), self.improved
         self.due = self.improved = False
-        if (moment == self.saved and not best) or not self.config.trainer.enable_checkpointing:
+        if (moment == self.saved and not best) or not self.folder:
             return
-        with self.pulse.during("saving"):
+        with self.activity.during("saving"):
             check_replicas(trainer.lightning_module)  # Bad weights must not push out good ones.
             newest, last = self.folder / ".newest.partial", self.folder / LAST
             try:
@@ -123,7 +132,7 @@ class Checkpoints(Checkpoint):
                 raise UserError(f"{str(error).replace(str(newest), str(last))} Earlier saves are kept.") from error
             if trainer.is_global_zero:
                 if self.outdated:
-                    step = load(self.folder / BEST, self.config.trust_checkpoint)["global_step"]
+                    step = load(self.folder / BEST, self.trust)["global_step"]
                     atomic.replace(self.folder / BEST, self.folder / outdated_best(step))
                 if best:
                     atomic.link(newest, self.folder / BEST)
@@ -136,11 +145,10 @@ class Checkpoints(Checkpoint):
 
     def best(self) -> Path | None:
         """best.ckpt, if it holds the best step of the run."""
-        kept = self.config.trainer.enable_checkpointing and self.state["best"] is not None
-        return self.folder / BEST if kept else None
+        return self.folder / BEST if self.folder and self.state["best"] is not None else None
 
     def _improves(self, score: float) -> bool:
         best = self.state["best"]
         if best is None or math.isnan(best):
             return True
-        return score < best if self.config.checkpoint.mode == "min" else score > best
+        return score < best if self.settings.mode == "min" else score > best

@@ -10,15 +10,18 @@ from lightning import Callback, Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from samestep import atomic
-from samestep.callbacks.pulse import Pulse
-from samestep.data.module import Step
-from samestep.engine.task import numbers
-from samestep.outputs.records import read_json, read_lines
+from samestep.batching.loader import Step
+from samestep.data.extras import Previews
+from samestep.data.samples import Samples
+from samestep.data.subsets import origin
+from samestep.distributed.heartbeats import Activity
+from samestep.engine.task import numbers, output_names
+from samestep.report.records import read_json, read_lines
 
 
 class Journal(Callback):
-    def __init__(self, run_dir: Path, pulse: Pulse) -> None:
-        self.run_dir, self.path, self.pulse = run_dir, run_dir / "metrics.jsonl", pulse
+    def __init__(self, run_dir: Path, activity: Activity) -> None:
+        self.run_dir, self.path, self.activity = run_dir, run_dir / "metrics.jsonl", activity
         self.samples, self.skipped, self.earlier_seconds = 0, 0, 0.0
 
     @property
@@ -26,7 +29,7 @@ class Journal(Callback):
         return self.samples / self.state_dict()["seconds"] if self.samples else 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        seconds = self.earlier_seconds + self.pulse.seconds("training")
+        seconds = self.earlier_seconds + self.activity.seconds("training")
         return {"samples": self.samples, "skipped": self.skipped, "seconds": seconds}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -109,18 +112,21 @@ class Journal(Callback):
                 logger.log_metrics({"epoch": trainer.current_epoch, **values}, trainer.global_step)
 
     def _write_details(self, trainer: Any, task: Any) -> None:
-        """Per-class scores, matrices and mistakes, which would bury the numbers in result.json."""
+        """The scores that are lists, such as a matrix, which would bury the numbers in result.json."""
         lists = {name: value for name, value in task.scores.items() if isinstance(value, list)}
         if lists and trainer.is_global_zero:
             path = self.run_dir / "details.json"
+            names = output_names(task.card)
             for name in lists.keys() & {"val/mistakes", "test/mistakes"}:
-                samples, labels = trainer.datamodule.splits[name.partition("/")[0]], task.card["labels"]
-                lists[name] = [
-                    {"id": samples.name(index), "said": labels[said], "true": labels[true], "confidence": confidence}
-                    | samples.preview(index)
-                    for confidence, said, true, index in lists[name]
-                ]
-            atomic.write_text(path, json.dumps(read_json(path) | {"labels": task.card.get("labels")} | lists))
+                samples = trainer.datamodule.splits[name.partition("/")[0]]
+                lists[name] = [_mistake(samples, names or [], *row) for row in lists[name]]
+            atomic.write_text(path, json.dumps(read_json(path) | {"labels": names} | lists))
+
+
+def _mistake(samples: Samples, names: list[str], confidence: float, said: int, true: int, index: int) -> dict[str, Any]:
+    whole, index = origin(samples, index)
+    preview = whole.preview(int(index)) if isinstance(whole, Previews) else {}
+    return {"id": whole.name(int(index)), "said": names[said], "true": names[true], "confidence": confidence, **preview}
 
 
 def _writing(logger: Logger) -> AbstractContextManager[None]:

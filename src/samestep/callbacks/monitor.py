@@ -13,17 +13,17 @@ import torch
 from lightning import Callback, Trainer
 
 from samestep import atomic
-from samestep.data.module import Step
+from samestep.batching.loader import Step
 from samestep.engine.collectives import gather
 from samestep.engine.step import loss_scale
-from samestep.outputs.verdict import PARTS, alarms, verdict
+from samestep.report.advice import PARTS, alarms, summary
 
 log = logging.getLogger(__name__)
 FORMAT = 1
 WARM_UP = 2  # steps of each start that are left out, if more follow
 
 
-class Monitor(Callback):
+class SpeedMonitor(Callback):
     def __init__(self, run_dir: Path, norm_every: int | None, crowded: bool) -> None:
         """`crowded` says that there are more CPU ranks than cores."""
         self.path, self.norm_every, self.crowded = run_dir / "monitor.json", norm_every, crowded
@@ -33,7 +33,7 @@ class Monitor(Callback):
         self.pieces: dict[int, torch.Tensor] = {}
         self.hooks: list[Any] = []
         self.told: set[str] = set()
-        self.verdict: list[str] = []
+        self.advice: list[str] = []
 
     def on_train_batch_start(self, trainer: Trainer, task: Any, step: Step, *_: Any) -> None:
         replicated = trainer.world_size > 1 and task.config.strategy.name != "fsdp"
@@ -85,10 +85,10 @@ class Monitor(Callback):
             return {}
         task.clock.settle(wait=True)
         ranks = gather(self._figures(task))
-        found = alarms(ranks, task.config, self.crowded)
-        self.verdict = verdict(ranks, found)
+        found = alarms(ranks, task.config.sampler.pool > 0, self.crowded)
+        self.advice = summary(ranks, found)
         if trainer.is_global_zero:
-            run = {"format": FORMAT, "verdict": self.verdict, "alarms": list(found), "ranks": ranks}
+            run = {"format": FORMAT, "verdict": self.advice, "alarms": list(found), "ranks": ranks}
             atomic.write_text(self.path, json.dumps(run | {"steps_per_epoch": len(trainer.datamodule.plan)}, indent=1))
         return found
 

@@ -6,7 +6,7 @@ import torch
 from lightning import Callback, Trainer
 from torch.optim import Optimizer
 
-from samestep.engine.sharding import is_sharded
+from samestep.engine.fsdp import is_sharded
 from samestep.errors import UserError
 
 KERNELS = ("fused", "foreach", "capturable")  # They choose how the update is computed, which goes with the strategy.

@@ -15,7 +15,7 @@ LINE_EVERY = 30  # seconds
 
 
 class Progress(Callback):
-    def __init__(self, bar: bool) -> None:
+    def __init__(self, bar: bool, monitor: str) -> None:
         columns = ("{task.description}", progress.BarColumn(), progress.MofNCompleteColumn())
         self.bar = progress.Progress(
             *columns,
@@ -27,7 +27,7 @@ class Progress(Callback):
             disable=not (bar and sys.stdout.isatty()),
         )
         self.line = self.bar.add_task("", note="")
-        self.printed = time.monotonic()
+        self.monitor, self.printed = monitor, time.monotonic()
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         self.bar.reset(self.line, total=task.total_steps, completed=trainer.global_step)
@@ -44,7 +44,7 @@ class Progress(Callback):
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             scores = numbers(task.scores)
-            shown = [name for name in dict.fromkeys(["val/loss", task.config.checkpoint.monitor]) if name in scores]
+            shown = [name for name in dict.fromkeys(["val/loss", self.monitor]) if name in scores]
             self._print(trainer, task, "  ".join(f"{name} {scores[name]:.4f}" for name in shown))
 
     def _evaluated(

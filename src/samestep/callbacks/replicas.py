@@ -8,7 +8,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 
 from samestep.engine.collectives import gather, ranks
-from samestep.engine.sharding import is_sharded, total_norm
+from samestep.engine.fsdp import is_sharded, total_norm
 from samestep.errors import UserError
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

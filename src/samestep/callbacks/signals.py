@@ -9,14 +9,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from samestep.callbacks.checkpoints import Checkpoints, epoch_end_follows, validation_follows
 from samestep.engine.collectives import Sum
-from samestep.processes import SIGNAL, TIME_LIMIT, StopRequest
-
-
-class Interrupted(Exception):
-    """Raised on every rank after the same batch."""
-
-    def __init__(self, reason: str = SIGNAL) -> None:
-        self.reason = reason
+from samestep.processes import SIGNAL, TIME_LIMIT, Interrupted, StopRequest
 
 
 class Signals(Checkpoint):

@@ -1,6 +1,5 @@
 """Ending a run early when a callback asks, at the same step whether or not the run was resumed on the way."""
 
-from dataclasses import replace
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -37,7 +36,7 @@ class Stopping(Checkpoint):
         data = trainer.datamodule
         if trainer.should_stop and not self.state["stopped"]:
             self.state |= {"stopped": True, "stopped_by": self._askers()}
-            data.timeline = replace(data.timeline, total=data.timeline.early_end(trainer.global_step))
+            data.end_early(trainer.global_step)
         trainer.should_stop = self.state["stopped"] and trainer.global_step >= data.timeline.total
 
     on_train_batch_end = on_validation_end = _settle

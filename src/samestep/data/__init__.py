@@ -1,1 +1,1 @@
-"""The plan, the cut, the sampler, the data module and the readers."""
+"""Data sets, their splits and their readers."""

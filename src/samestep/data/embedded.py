@@ -1,40 +1,12 @@
-"""The data that is used when `data.root` is unset. Both sets come from what is already installed."""
+"""The texts that are used when `data.root` is unset. They come with Python."""
 
 import ast
 import sysconfig
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
+from samestep import released
 
-from samestep.data.digests import digest
-from samestep.data.images import Images
-from samestep.data.transforms import Preprocessing
-from samestep.settings import Settings
-
-DIGITS = [str(digit) for digit in range(10)]
 PACKAGES = ("asyncio", "email", "logging", "unittest")
-
-
-class Digits(Images):
-    """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels (E. Alpaydin and C. Kaynak, CC BY 4.0)."""
-
-    def __init__(self, preprocessing: Preprocessing, data: Settings) -> None:
-        from sklearn.datasets import load_digits
-
-        digits = load_digits()
-        super().__init__(preprocessing, data)
-        self.classes = digits.target
-        self.pixels = (digits.images * 255 / 16).astype(np.uint8)
-
-    def __len__(self) -> int:
-        return len(self.pixels)
-
-    def open(self, index: int) -> Image.Image:
-        return Image.fromarray(self.pixels[index])
-
-    def fingerprint(self) -> str:
-        return digest(self.pixels, self.classes)
 
 
 def docstrings() -> list[list[str]]:
@@ -47,3 +19,6 @@ def docstrings() -> list[list[str]]:
                     found[" ".join((ast.get_docstring(node) or "").split())] = package
     del found[""]
     return [[text, package] for text, package in found.items()]
+
+
+__getattr__ = released.moved_names(__name__)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +19,17 @@ def label_names(found: Iterable[str], source: object) -> list[str]:
 
 def label_indices(found: Sequence[str], labels: Sequence[str], source: object) -> np.ndarray:
     index = {name: number for number, name in enumerate(labels)}
-    if unseen := sorted(set(found) - set(index)):
+    unseen = sorted(set(found) - set(index))
+    if unseen:
         raise UserError(
             f"{source} has labels that the training data lacks: {', '.join(map(repr, unseen[:10]))}."
             f"{did_you_mean(unseen[0], labels)} Remove those samples, or add some to the training data."
         )
     return np.fromiter((index[name] for name in found), np.int32, len(found))
+
+
+def class_counts(samples: Any, classes: int) -> np.ndarray | None:
+    """A data set that would have to read much to know each sample's class can give the counts itself."""
+    if hasattr(samples, "class_counts"):
+        return samples.class_counts(classes)
+    return None if samples.classes is None else np.bincount(samples.classes, minlength=classes)

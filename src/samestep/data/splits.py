@@ -2,10 +2,11 @@
 
 import posixpath
 
-from samestep.data import storage
-from samestep.data.tables import ALSO, FORMATS
+from samestep.data.storage import filesystem
 from samestep.errors import UserError
 
+FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
+ALSO = (".txt", ".tab", ".json", ".ndjson")  # read when named, but never taken for a lone table
 NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev"), "test": ("test", "testing")}
 SPLIT_OF = {name: split for split, names in NAMES.items() for name in names}
 UNREAD = (".xlsx", ".xls", ".ods", ".numbers", ".gz", ".zip")  # A split in one of these must not go unnoticed.
@@ -14,12 +15,13 @@ UNREAD = (".xlsx", ".xls", ".ods", ".numbers", ".gz", ".zip")  # A split in one 
 def _only(root: str, found: list[str], split: str) -> str | None:
     if len(found) > 1:
         raise UserError(f"in {root}, {' and '.join(found[:5])} could each be the {split} split. Keep or name one.")
-    return storage.join(root, found[0]) if found else None
+    return filesystem.join(root, found[0]) if found else None
 
 
 def find_folder(root: str, split: str) -> str | None:
     """The split's folder. A root with no split folders is the training split itself."""
-    if (inside := storage.children(root)) is None:
+    inside = filesystem.children(root)
+    if inside is None:
         return None
     splits = {name: SPLIT_OF[name.lower()] for name in inside if inside[name] and name.lower() in SPLIT_OF}
     if not splits:
@@ -29,7 +31,8 @@ def find_folder(root: str, split: str) -> str | None:
 
 def find_table(root: str, split: str) -> str | None:
     """The split's table. A lone table, or a root that is one, is the training split."""
-    if (inside := storage.children(root)) is None:
+    inside = filesystem.children(root)
+    if inside is None:
         return root if split == "train" else None
     files = {name: posixpath.splitext(name.lower()) for name in inside if not inside[name]}
     if not any(stem in SPLIT_OF and suffix in FORMATS + ALSO for stem, suffix in files.values()):
@@ -38,6 +41,7 @@ def find_table(root: str, split: str) -> str | None:
             return _only(root, lone, split) if split == "train" else None
     for kinds in (FORMATS, ALSO, UNREAD):
         named = [name for name, (stem, suffix) in files.items() if suffix in kinds]
-        if found := [name for name in named if SPLIT_OF.get(name.lower().partition(".")[0]) == split]:
+        found = [name for name in named if SPLIT_OF.get(name.lower().partition(".")[0]) == split]
+        if found:
             return _only(root, found, split)
     return None

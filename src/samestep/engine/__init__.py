@@ -1,1 +1,1 @@
-"""The base task: weighted step, exact metrics, optimizers and the checkpoint format."""
+"""The base task, its optimizer step and exact evaluation, and the checkpoint format."""

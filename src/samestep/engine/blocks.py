@@ -21,6 +21,7 @@ def blocks(module: nn.Module) -> list[nn.Module]:
 
 def recompute_activations(model: nn.Module) -> int:
     """Returns the number of blocks. Their second pass moves BatchNorm's statistics, which the step then overwrites."""
-    for block in (found := blocks(model)):
+    found = blocks(model)
+    for block in found:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     return len(found)

@@ -19,11 +19,12 @@ import torch.distributed.checkpoint as dcp
 from lightning.pytorch.plugins import CheckpointIO
 from lightning_utilities import apply_to_collection
 
+from samestep import released
 from samestep.atomic import replacing
 from samestep.data.digests import digest
 from samestep.engine import checkpoint_folders
 from samestep.engine.collectives import gather
-from samestep.engine.sharding import copy_into
+from samestep.engine.fsdp import copy_into
 from samestep.errors import Untrusted, UserError, check_format
 
 FORMAT = 1
@@ -85,10 +86,11 @@ def load(path: Path, trust: bool = False, lazily: bool = True) -> dict[str, Any]
         try:
             saved = torch.load(_archive(path), "cpu", weights_only=not trust, mmap=lazily)
         except pickle.UnpicklingError as error:
-            if named := re.search(r"GLOBAL (\S+)", str(error)):
+            named = re.search(r"GLOBAL (\S+)", str(error))
+            if named:
                 raise Untrusted(path, named[1], "which is no tensor and no plain value") from error
             raise
-    if not isinstance(saved, dict) or "samestep" not in saved:
+    if not isinstance(saved, dict) or not released.find_entry(saved):
         raise UserError(f"{path} was not written by samestep.")
     check_format(path, saved["samestep"]["format"], FORMAT)
     if path.is_dir() and not lazily:

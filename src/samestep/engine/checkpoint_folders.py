@@ -52,7 +52,7 @@ class Reader(FileSystemReader):
 def checksum(path: Path) -> int:
     crc = 0
     with path.open("rb") as file:
-        while block := file.read(2**22):
+        for block in iter(lambda: file.read(2**22), b""):
             crc = zlib.crc32(block, crc)
     return crc
 

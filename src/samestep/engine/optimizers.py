@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.engine.sharding import is_sharded, on_whole_tensors
-from samestep.errors import UserError
-from samestep.settings import Settings
+from samestep.engine.fsdp import is_sharded, on_whole_tensors
+from samestep.engine.settings import OptimizerSettings, SchedulerSettings
+from samestep.errors import UserError, did_you_mean
 
 NEED_WHOLE_TENSORS = ("Adafactor", "Muon", "Rprop")  # On slices, these fail or compute another update.
 DECAYS = {
@@ -19,12 +19,23 @@ DECAYS = {
 }
 
 
-def build_optimizer(model: nn.Module, config: Settings) -> torch.optim.Optimizer:
-    """Weight decay spares norms and biases, which are the parameters of one dimension."""
-    options = config.plain()
-    kind = getattr(torch.optim, options.pop("name"))
-    if kind is torch.optim.LBFGS:
+def optimizer_class(name: str) -> Any:
+    known = {
+        other.lower(): kind
+        for other, kind in vars(torch.optim).items()
+        if isinstance(kind, type) and other != "Optimizer"
+    }
+    if name.lower() not in known:
+        raise UserError(f"optimizer.name={name} is no class of torch.optim.{did_you_mean(name.lower(), known)}")
+    if name.lower() == "lbfgs":
         raise UserError("optimizer.name=LBFGS computes the loss many times in a step. Choose another optimizer.")
+    return known[name.lower()]
+
+
+def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    """Weight decay spares norms and biases, which are the parameters of one dimension."""
+    options = settings.plain()
+    kind = optimizer_class(options.pop("name"))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     fusable = kind in (torch.optim.Adam, torch.optim.AdamW) or not any(map(is_sharded, trained))
     if fusable and "fused" in inspect.signature(kind).parameters:
@@ -46,7 +57,7 @@ def build_optimizer(model: nn.Module, config: Settings) -> torch.optim.Optimizer
     return optimizer
 
 
-def rate_factor(scheduler: Settings, step: int, total: int, per_epoch: int) -> float:
+def rate_factor(scheduler: SchedulerSettings, step: int, total: int, per_epoch: int) -> float:
     """The share of the full learning rate for the step that follows `step` finished ones."""
     warmup = int(scheduler.warmup if scheduler.warmup >= 1 else scheduler.warmup * total)
     if step < warmup:

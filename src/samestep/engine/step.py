@@ -1,82 +1,146 @@
-"""One optimizer step: the gradient of the global batch's summed loss, divided by its whole weight."""
+"""One optimizer step: the gradient of the global batch's summed loss, divided by its whole weight.
+
+A mean over each micro-batch would weigh a sample by the size of the micro-batch that it fell into, and so by the
+layout. Sums do not. The whole weight is known only once every rank has measured its last micro-batch, so each loss is
+first divided by the step's sample count, which keeps it in range for float16, and the gradient is corrected afterwards.
+"""
 
 import contextlib
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
+from lightning import LightningModule, Trainer
+from torch import nn
 
-from samestep.data.module import Step
-from samestep.data.seeds import reseed
+from samestep.batching.loader import Step
+from samestep.engine.batch_norm import RunningStatistics
+from samestep.engine.clock import Clock
 from samestep.engine.collectives import Sum
-from samestep.engine.sharding import local, total_norm
+from samestep.engine.ema import EMA
+from samestep.engine.fsdp import local, total_norm
+from samestep.engine.optimizers import rate_factor
+from samestep.engine.settings import StepSettings, TaskConfig
 from samestep.errors import UserError
-
-if TYPE_CHECKING:
-    from samestep.engine.task import Task
+from samestep.seeds import reseed
 
 
-class Totals(NamedTuple):
-    loss: float
-    weight: float
-    skipped: int
+class Outcome(NamedTuple):
+    """What a task makes of one micro-batch."""
+
+    loss: torch.Tensor  # summed, never averaged
+    weight: float | torch.Tensor  # what it was summed over: samples, or target tokens
+    predictions: Any = None  # with `targets`, the arguments of each metric's `update`
+    targets: Any = None
 
 
-def accumulate(task: "Task", step: Step) -> Totals:
-    """Run this rank's micro-batches. Every rank then holds the summed gradient divided by `step.size`."""
-    trainer, statistics, clock = task.trainer, task.statistics, task.clock
-    start = statistics.read()
-    # One vector carries all that the ranks must add up beside the gradient.
-    counts = 3 + trainer.world_size
-    tally = start.new_zeros(counts + len(start))
-    weight, real, skipped, losses, moved = tally.split([1, 1, 1, trainer.world_size, len(start)])
-    skipped += step.skipped
+class WeightedStep(LightningModule):
+    """The part of `Task` that trains."""
 
-    for position, micro in enumerate(step.micro_batches):
-        last = position == len(step.micro_batches) - 1
-        if position:
-            statistics.write(start)
-        reseed(task.config.seed, "model", trainer.global_step, micro.number, cuda=task.device.type == "cuda")
-        with _synchronised(task, last), statistics.frozen(len(micro.samples) == 1):
-            with clock.labelled("forward"):
-                outcome = task.measure(micro.batch)
-            if micro.real:
-                weight += outcome.weight
-                real += 1
-                losses[trainer.global_rank] += outcome.loss.detach()
-                moved += statistics.read() - start
-            loss = outcome.loss * (trainer.world_size / step.size if micro.real else 0.0)
-            if last:
-                sums = Sum(tally)  # travels during the last backward pass
-                clock.mark_backward(loss, "compute")
-            with clock.labelled("backward"), torch.autocast(task.device.type, enabled=False):
-                task.manual_backward(loss)
+    config: TaskConfig
+    model: nn.Module
+    average: EMA | None
+    clock: Clock
 
-    whole_weight, micro_batches, all_skipped, *rank_losses = sums.numbers(counts)
-    clock.mark("waiting" if trainer.world_size > 1 else "compute")
-    broken = [rank for rank, loss in enumerate(rank_losses) if not math.isfinite(loss)]
-    statistics.write(start if broken else start + sums.tensor()[counts:] / max(micro_batches, 1))
-    if broken and task.config.trainer.precision != "16-mixed":
-        raise UserError(
-            f"the loss of step {trainer.global_step + 1} is non-finite ({rank_losses[broken[0]]} on rank {broken[0]}). "
-            "Lower optimizer.lr and add 'resume.allow=[optimizer.lr]', set trainer.gradient_clip_val, or find the "
-            "cause with debug=anomaly."
+    def measure(self, batch: Any) -> Outcome:
+        """Run the model on one micro-batch, in training and in evaluation alike, and return its summed loss.
+
+        `batch` is what the data set's `collate` made, already on the device. `self.training` tells the two apart.
+        Draw any random numbers from the global generators, which are seeded for this micro-batch.
+        """
+        raise NotImplementedError
+
+    @cached_property
+    def _running_statistics(self) -> RunningStatistics:
+        return RunningStatistics(self, self.device)
+
+    def training_step(self, step: Step) -> dict[str, Any] | None:
+        """`step` is this rank's share of one global batch."""
+        if not step.micro_batches:
+            return None
+        trainer: Any = self.trainer
+        config, clock, statistics, ranks = self.config, self.clock, self._running_statistics, trainer.world_size
+        done, total, per_epoch = (
+            trainer.global_step,
+            trainer.datamodule.total_steps,
+            trainer.datamodule.timeline.steps_per_epoch,
         )
-    if broken:  # The loss scaler skips a step by its gradient, which can be finite where the loss is not.
-        next(weight.grad for weight in task.parameters() if weight.grad is not None).mul_(math.nan)
-    return Totals(sum(rank_losses), whole_weight, int(all_skipped))
+
+        # One vector carries all that the ranks add up beside the gradient:
+        # [weight, real micro-batches, skipped samples, each rank's loss..., the change in BatchNorm's statistics...]
+        before = statistics.read()
+        tally = before.new_zeros(3 + ranks + len(before))
+        weight, real, skipped, losses, moved = tally.split([1, 1, 1, ranks, len(before)])
+        skipped += step.skipped
+
+        # 1. Accumulate. Each micro-batch starts from the same statistics, and is seeded by its number in the cut, so
+        # it computes the same on any rank. A filler only keeps this rank's collectives in step with the others'.
+        for position, micro in enumerate(step.micro_batches):
+            last = position == len(step.micro_batches) - 1
+            if position:
+                statistics.write(before)
+            reseed(config.seed, "model", done, micro.number, cuda=self.device.type == "cuda")
+            with _all_reducing(trainer, last), statistics.frozen(len(micro.samples) == 1):
+                with clock.labelled("forward"):
+                    outcome = self.measure(micro.batch)
+                if micro.real:
+                    weight += outcome.weight
+                    real += 1
+                    losses[trainer.global_rank] += outcome.loss.detach()
+                    moved += statistics.read() - before
+                loss = outcome.loss * (ranks / step.size if micro.real else 0.0)  # DDP divides by the ranks again.
+                if last:
+                    sums = Sum(tally)  # It travels during the last backward pass.
+                    clock.mark_backward(loss, "compute")
+                with clock.labelled("backward"), torch.autocast(self.device.type, enabled=False):
+                    self.manual_backward(loss)
+        whole_weight, micro_batches, all_skipped, *rank_losses = sums.numbers(3 + ranks)
+        whole_weight = whole_weight or 1.0
+        clock.mark("waiting" if ranks > 1 else "compute")
+
+        # 2. Move BatchNorm's statistics by the micro-batches' mean change, unless a loss was non-finite.
+        broken = [rank for rank, loss in enumerate(rank_losses) if not math.isfinite(loss)]
+        statistics.write(before if broken else before + sums.tensor()[3 + ranks :] / max(micro_batches, 1))
+        if broken and config.trainer.precision != "16-mixed":
+            raise UserError(
+                f"the loss of step {done + 1} is non-finite ({rank_losses[broken[0]]} on rank {broken[0]}). "
+                "Lower optimizer.lr and add 'resume.allow=[optimizer.lr]', set trainer.gradient_clip_val, or find the "
+                "cause with debug=anomaly."
+            )
+        if broken:  # The loss scaler skips a step by its gradient, which can be finite where the loss is not.
+            next(weight.grad for weight in self.parameters() if weight.grad is not None).mul_(math.nan)
+
+        # 3. Divide the gradient by the whole weight instead of the sample count, and clip it.
+        logged = (done + 1) % config.trainer.log_every_n_steps == 0 or done + 1 == total
+        norm = _scale_and_clip(self, step.size / whole_weight, config.trainer, logged)
+
+        # 4. Update the weights and their moving average. The rate is a function of the step, so it needs no state.
+        optimizer: Any = self.optimizers()
+        rate = config.optimizer.lr * rate_factor(config.scheduler, done, total, per_epoch)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        with clock.labelled("optimizer"), torch.autocast(self.device.type, enabled=False):
+            optimizer.step()
+        optimizer.zero_grad()
+        if self.average:
+            self.average.update(self.model, done + 1)
+        clock.mark("optimizer")
+
+        line = {"train/loss": sum(rank_losses) / whole_weight, "train/lr": rate, "skipped": int(all_skipped)}
+        return line | {"train/grad_norm": float(norm)} if logged and norm is not None else line
 
 
-def finish_gradients(task: "Task", factor: float, measure: bool) -> torch.Tensor | None:
+def _scale_and_clip(task: LightningModule, factor: float, settings: StepSettings, measure: bool) -> torch.Tensor | None:
     """Multiply the gradients by `factor` and clip them. Returns their norm before clipping, if it was taken.
 
     Under 16-mixed they stay multiplied by the loss scale, which Lightning's optimizer step removes.
     """
-    limit, by_norm = task.config.trainer.gradient_clip_val, task.config.trainer.gradient_clip_algorithm == "norm"
+    limit, by_norm = settings.gradient_clip_val, settings.gradient_clip_algorithm == "norm"
     if not (measure or limit or factor != 1):
         return None
     gradients = [parameter.grad for parameter in task.parameters() if parameter.grad is not None]
-    scale = loss_scale(task)
+    scale: Any = loss_scale(task)
     norm = total_norm(gradients) * factor / scale if measure or (limit and by_norm) else None
     gradients = [local(gradient) for gradient in gradients]
     if norm is not None and limit and by_norm:
@@ -89,12 +153,12 @@ def finish_gradients(task: "Task", factor: float, measure: bool) -> torch.Tensor
     return norm
 
 
-def loss_scale(task: "Task") -> torch.Tensor | float:
+def loss_scale(task: LightningModule) -> torch.Tensor | float:
     scaler = getattr(task.trainer.precision_plugin, "scaler", None)
     return scaler.scale(torch.ones((), device=task.device)) if scaler else 1.0
 
 
-def _synchronised(task: "Task", last: bool) -> contextlib.AbstractContextManager:
+def _all_reducing(trainer: Trainer, last: bool) -> contextlib.AbstractContextManager:
     """Under DDP, only a step's last backward pass all-reduces. FSDP reduces each, to keep gradients sliced."""
-    block = getattr(task.trainer.strategy, "block_backward_sync", None)
+    block = getattr(trainer.strategy, "block_backward_sync", None)
     return block() if block and not last else contextlib.nullcontext()

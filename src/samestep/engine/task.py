@@ -1,34 +1,30 @@
 """The base of every task. A task builds a model and measures batches; it knows nothing of ranks."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
-from lightning import LightningModule
+import torch.distributed as dist
 from torch import nn
+from torch.utils.data import Dataset
 from torchmetrics import Metric
 
-from samestep.data.module import Step
+from samestep.batching.loader import Step
 from samestep.data.samples import Samples
-from samestep.engine.averaging import Average
+from samestep.engine import fsdp
+from samestep.engine.blocks import recompute_activations
 from samestep.engine.clock import Clock
-from samestep.engine.metrics import Evaluation
-from samestep.engine.norms import RunningStatistics
-from samestep.engine.optimizers import build_optimizer, rate_factor
-from samestep.engine.step import accumulate, finish_gradients
+from samestep.engine.ema import EMA
+from samestep.engine.evaluation import Evaluation
+from samestep.engine.optimizers import build_optimizer
+from samestep.engine.settings import TaskConfig
+from samestep.engine.step import Outcome, WeightedStep
+from samestep.engine.weights import load_weights
 from samestep.errors import UserError
-from samestep.settings import Settings
-
-
-class Outcome(NamedTuple):
-    """What a task makes of one micro-batch."""
-
-    loss: torch.Tensor  # summed, never averaged
-    weight: float | torch.Tensor  # what it was summed over: samples, or target tokens
-    predictions: Any = None  # with `targets`, the arguments of each metric's `update`
-    targets: Any = None
+from samestep.seeds import reseed
 
 
 class Outputs(NamedTuple):
@@ -38,10 +34,8 @@ class Outputs(NamedTuple):
     found: dict[str, torch.Tensor]
 
 
-class Task(LightningModule):
-    model: nn.Module
-
-    def __init__(self, config: Settings, card: dict[str, Any] | None = None) -> None:
+class Task(WeightedStep):
+    def __init__(self, config: TaskConfig, card: dict[str, Any] | None = None) -> None:
         """`card` is what the task learnt from its data and its model's source, such as label names.
 
         It is saved in checkpoints and handed back here, so it holds only plain values and tensors.
@@ -49,13 +43,54 @@ class Task(LightningModule):
         super().__init__()
         self.config, self.card = config, card or {}
         self.automatic_optimization = False
-        self.total_steps = self.steps_per_epoch = 0  # set by the runner, as is the average
-        self.average: Average | None = None
         self.scores: dict[str, Any] = {}  # of the latest evaluation
 
-    # What a task writes.
+    def assemble(self, pretrained: bool, device: torch.device, weights_from: str | None = None) -> Self:
+        """Build the model and all that goes with it. The card must be known by now, from `read` or a checkpoint."""
+        config, sharded = self.config, self.config.strategy.name == "fsdp"
+        hollow = sharded and dist.get_rank() > 0  # Its slices come from rank 0.
+        reseed(config.seed, "weights")
+        with fsdp.without_weights() if hollow else contextlib.nullcontext():
+            self.model = self.build_model(pretrained and not hollow)
+        if pretrained:
+            # Loaded weights can lie at any address in a mapped file. Some CPU kernels round by alignment,
+            # so they would differ from a resumed run's.
+            for weight in self.parameters():
+                weight.data = weight.data.clone()
+        if config.trainer.precision == "64-true":
+            self.double()  # Lightning converts only after a checkpoint is loaded, and so would round it.
+        if config.trainer.sync_batchnorm:
+            if device.type != "cuda":
+                raise UserError("trainer.sync_batchnorm needs GPUs. Leave it false on a CPU.")
+            self.model = nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
+        if config.strategy.activation_checkpointing and not recompute_activations(self.model):
+            raise UserError("strategy.activation_checkpointing found no blocks in an nn.Sequential or nn.ModuleList.")
+        if sharded:
+            fsdp.apply_fsdp(self.model, device)
+            loose = [name for name, weight in self.named_parameters() if not fsdp.is_sharded(weight)]
+            if loose:
+                raise UserError(f"strategy=fsdp shards what build_model returns, and {loose[0]} is outside it.")
+        backend = config.strategy.compile
+        if backend:  # In place, so that checkpoints keep their names.
+            self.model.compile(dynamic=True, backend="inductor" if backend is True else backend)
+        if weights_from:
+            load_weights(self, weights_from, config.trust_checkpoint)
+        self.average = EMA(self.model, config.model.ema_decay) if config.model.ema_decay else None
+        self.clock = Clock(device, running=config["monitor"].enabled)
+        return self
 
-    def read(self, split: str) -> Samples | None:
+    @cached_property
+    def total_steps(self) -> int:
+        """The run's length, once training has started."""
+        return self.trainer.datamodule.total_steps  # type: ignore[attr-defined]
+
+    @cached_property
+    def steps_per_epoch(self) -> int:
+        return self.trainer.datamodule.timeline.steps_per_epoch  # type: ignore[attr-defined]
+
+    # What a task writes, beside `measure`.
+
+    def read(self, split: str) -> Samples | Dataset | None:
         """The "train", "val" or "test" split, or None if there is none. Training reads "train" first."""
         raise NotImplementedError
 
@@ -63,18 +98,23 @@ class Task(LightningModule):
         """`pretrained` is False also when a checkpoint is about to replace the weights."""
         raise NotImplementedError
 
-    def measure(self, batch: Any) -> Outcome:
-        raise NotImplementedError
-
     def metrics(self) -> Mapping[str, Metric]:
         """New metrics for one evaluation, by name."""
         return {}
 
+    def higher_is_better(self, score: str) -> bool | None:
+        """For `checkpoint.mode=auto`. None if it is not known."""
+        return False if score == "loss" else getattr(self.metrics().get(score), "higher_is_better", None)
+
+    def describe_data(self, splits: dict[str, Samples]) -> Iterable[str]:
+        """Lines for the console, before training."""
+        return []
+
     def mistakes(self, outcome: Outcome) -> torch.Tensor | None:
-        """For the report, a row for each sample: the confidence (0 if it is right), the class said, the true one."""
+        """For the report, a row for each sample: the confidence (0 if it is right), the output said, the true one."""
         return None
 
-    def read_inputs(self, place: str) -> Samples:
+    def read_inputs(self, path: str) -> Samples | Dataset:
         """Unlabelled samples for `predict`, from a path or a URL."""
         raise UserError(f"{type(self).__name__} cannot predict: it defines no read_inputs.")
 
@@ -92,45 +132,15 @@ class Task(LightningModule):
     # What Lightning calls.
 
     def configure_model(self) -> None:
-        """Lightning's FSDP strategy insists on this hook. The runner has built and sharded the model by now."""
+        """Lightning's FSDP strategy insists on this hook. `assemble` has built and sharded the model by now."""
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return build_optimizer(self, self.config.optimizer)
-
-    def on_fit_start(self) -> None:
-        self.clock = Clock(self.device, running=self.config.monitor.enabled)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if self.trainer.training:
             self.clock.mark("data")
         return batch
-
-    def on_train_start(self) -> None:
-        self.statistics = RunningStatistics(self, self.device)
-
-    def training_step(self, step: Step) -> dict[str, Any] | None:
-        if not step.micro_batches:
-            return None
-        totals = accumulate(self, step)
-        weight = totals.weight or 1.0
-        done = self.trainer.global_step + 1
-        logged = done % self.config.trainer.log_every_n_steps == 0 or done == self.total_steps
-        norm = finish_gradients(self, step.size / weight, measure=logged)
-
-        optimizer: Any = self.optimizers()
-        rate = self.config.optimizer.lr * rate_factor(
-            self.config.scheduler, done - 1, self.total_steps, self.steps_per_epoch
-        )
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-        with self.clock.labelled("optimizer"), torch.autocast(self.device.type, enabled=False):
-            optimizer.step()
-        optimizer.zero_grad()
-        if self.average:
-            self.average.update(self.model, done)
-        self.clock.mark("optimizer")
-        line = {"train/loss": totals.loss / weight, "train/lr": rate, "skipped": totals.skipped}
-        return line | {"train/grad_norm": float(norm)} if logged and norm is not None else line
 
     def on_validation_epoch_start(self) -> None:
         self.evaluation = Evaluation(self.metrics(), self.device)
@@ -171,6 +181,11 @@ class Task(LightningModule):
         return self.average.applied(self.model) if self.average else contextlib.nullcontext()
 
 
+def output_names(card: Mapping[str, Any]) -> list[str] | None:
+    """What the model's outputs stand for, if a task keeps that. A run cannot be resumed with other names."""
+    return card.get("labels")
+
+
 def numbers(scores: Mapping[str, Any]) -> dict[str, float]:
-    """The scores that are single numbers, without per-class lists and matrices."""
+    """The scores that are single numbers, without lists and matrices."""
     return {name: value for name, value in scores.items() if isinstance(value, int | float)}

@@ -1,1 +1,1 @@
-"""Config checks, starting ranks, and building and running a Trainer."""
+"""One job: its directory, and on each rank its task, its data and its Trainer."""

@@ -11,31 +11,31 @@ import time
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
-from samestep import __version__, atomic
-from samestep.callbacks.board import Board
+from samestep import atomic
+from samestep.config.schema import Config
+from samestep.distributed.heartbeats import Heartbeats
 from samestep.errors import UserError, check_format
-from samestep.outputs.records import read_json
-from samestep.outputs.report import write_report
-from samestep.run.changes import Earlier
-from samestep.settings import Settings
+from samestep.report.html import write_report
+from samestep.report.records import read_json
+from samestep.version import __version__
 
 FORMAT = 1
-LIBRARIES = (
-    "torch",
-    "lightning",
-    "torchmetrics",
-    "torchvision",
-    "transformers",
-    "peft",
-    "hydra-core",
-    "numpy",
-    "pillow",
-)
+LIBRARIES = "torch lightning torchmetrics torchvision transformers peft hydra-core numpy pillow"
 LOCK_PATIENCE = 3  # seconds; the workers of a run that was just killed hold its lock a moment longer
+
+
+Inputs = dict[str, str | None]  # fingerprints of what a run is made from beside its settings
+
+
+class Earlier(NamedTuple):
+    """What a run was, by its checkpoint or its config.yaml. The first release kept no input but the training data."""
+
+    config: Config
+    inputs: Inputs
 
 
 def fresh_run_dir(command: str) -> str:
@@ -46,7 +46,7 @@ class RunDirectory:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.checkpoints = self.path / "checkpoints"
-        self.board = Board(self.path)
+        self.heartbeats = Heartbeats(self.path)
         self.about: dict[str, Any] = {}  # of the job that has begun here
 
     def claim(self) -> int:
@@ -58,26 +58,26 @@ class RunDirectory:
             while not _try_lock(lock):
                 if time.monotonic() > deadline:
                     os.close(lock)
-                    holder = self.board.read(0)
+                    holder = self.heartbeats.read(0)
                     raise UserError(
                         f"another run is live in {self.path} (pid {holder.pid or 'not yet known'} on {holder.host}). "
                         "Stop it first, or choose another run_dir."
                     )
                 time.sleep(0.1)
-            self.board.clear()
+            self.heartbeats.clear()
             atomic.tidy(self.path)
             atomic.tidy(self.checkpoints)
         except OSError as error:
             raise UserError(f"cannot write in run_dir={self.path}: {error.strerror}. Choose another.") from error
         return lock
 
-    def begin(self, config: Settings, layout: str, more: dict[str, Any] | None = None, resumed: bool = False) -> None:
+    def begin(self, config: Config, layout: str, more: dict[str, Any] | None = None, resumed: bool = False) -> None:
         """Called once the job is known to work: until then, an earlier job's files stay as they are."""
         about = {
             "format": FORMAT,
             "layout": layout,
             "samestep": __version__,
-            "commit": _commit(),
+            "commit": _commit(config.task._target_),
             "python": sys.version.split()[0],
             "libraries": versions(),
             **(more or {}),
@@ -111,11 +111,11 @@ class RunDirectory:
         if self.about or not self.result():  # A job that had not begun leaves the earlier result.
             self.write_result("interrupted", step, ranks, {"reason": reason})
 
-    def write_failure(self, verdict: str, ranks: int) -> None:
+    def write_failure(self, failure: str, ranks: int) -> None:
         if not self.result():  # A refused rerun leaves the earlier result.
-            step = max(self.board.read(rank).step for rank in range(ranks))
+            step = max(self.heartbeats.read(rank).step for rank in range(ranks))
             with contextlib.suppress(UserError):  # The disk may be what failed.
-                self.write_result("failed", step, ranks, {"error": verdict.rpartition("\nerror: ")[2]})
+                self.write_result("failed", step, ranks, {"error": failure.rpartition("\nerror: ")[2]})
 
     def finished_run(self) -> Earlier | None:
         """What the training run here was, if its result says that it is complete."""
@@ -128,14 +128,14 @@ class RunDirectory:
         except (yaml.YAMLError, AttributeError, KeyError, TypeError):
             return None  # Its checkpoint says the same, and the ranks write both files again.
         check_format(self.path, about["format"], FORMAT)
-        return Earlier(Settings(values), about.get("inputs", {}))
+        return Earlier(Config(values), about.get("inputs", {}))
 
     def holds_training(self) -> bool:
         return self.checkpoints.exists() or (self.path / "metrics.jsonl").exists()
 
 
 def versions() -> dict[str, str]:
-    return {name: found.version for name in LIBRARIES for found in islice(metadata.distributions(name=name), 1)}
+    return {name: found.version for name in LIBRARIES.split() for found in islice(metadata.distributions(name=name), 1)}
 
 
 def _try_lock(descriptor: int) -> bool:
@@ -148,9 +148,9 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def _commit() -> str | None:
-    """The checkout's commit, if this code is tracked in one."""
-    here = Path(__file__)
+def _commit(task: str) -> str | None:
+    """The commit of the checkout that tracks the task's source. A project's commit also pins its samestep."""
+    here = Path(getattr(sys.modules.get(task.rpartition(".")[0]), "__file__", None) or __file__)
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         for command in (["ls-files", "--error-unmatch", here.name], ["describe", "--always", "--dirty"]):
             done = subprocess.run(["git", *command], cwd=here.parent, capture_output=True, check=True, timeout=10)

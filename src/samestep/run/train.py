@@ -1,71 +1,83 @@
 """`samestep train`, on one rank."""
 
 import logging
-from dataclasses import replace
 from typing import Any
 
 import hydra
 from lightning import Callback
 from lightning.pytorch.callbacks import Timer
 
+from samestep.batching.loader import DataModule
 from samestep.callbacks.checkpoints import FIRST_STATE, Checkpoints
 from samestep.callbacks.journal import Journal
-from samestep.callbacks.monitor import Monitor
+from samestep.callbacks.monitor import SpeedMonitor
 from samestep.callbacks.optimizer_state import OptimizerState
 from samestep.callbacks.replicas import Replicas
-from samestep.callbacks.signals import Interrupted, Signals
+from samestep.callbacks.settings import CheckpointSettings
+from samestep.callbacks.signals import Signals
 from samestep.callbacks.skipped_steps import SkippedSteps
 from samestep.callbacks.stopping import Stopping
-from samestep.data.module import Data
 from samestep.data.overview import overview
 from samestep.data.samples import Samples
+from samestep.distributed import group, hardware
 from samestep.engine import checkpoint
 from samestep.engine.collectives import gather
+from samestep.engine.internals import ValidateByStep, place_loop
+from samestep.engine.optimizers import optimizer_class
 from samestep.engine.task import Task, numbers
 from samestep.errors import UserError
-from samestep.outputs.console import result_rows, table
-from samestep.run import datasets, group, hardware, models, resume
-from samestep.run.changes import Change, Inputs, check_allowed_names, check_unchanged, input_changes, setting_changes
-from samestep.run.inputs import fingerprints
-from samestep.run.internals import ValidateByStep, place_loop
-from samestep.run.loggers import build_logger, close_logger
-from samestep.run.rank import Job
-from samestep.run.resume import Start
-from samestep.run.trainer import beginning, build_trainer, describe_ranks, trainer_options
-from samestep.run.weights import load_weights
+from samestep.processes import Interrupted
+from samestep.report.console import result_rows, table
+from samestep.run.directory import Inputs
+from samestep.run.job import Job
+from samestep.run.loggers.choice import build_logger, close_logger
+from samestep.run.rerun import resume
+from samestep.run.rerun.changes import Change, check_allowed_names, check_unchanged, input_changes, setting_changes
+from samestep.run.rerun.inputs import fingerprints
+from samestep.run.rerun.resume import Start
+from samestep.run.splits import build_data, describe_splits, read_splits
+from samestep.run.tasks import build_task
+from samestep.run.trainer import beginning, build_trainer, trainer_options
 
 log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> None:
-    job = datasets.with_eval_batch_size(job)
+    job = job.with_eval_batch_size()
     config = job.config
-    trainer_options(config)
+    trainer_options(config.trainer)  # These two refuse a wrong name, which must not wait until the data is read.
+    optimizer_class(config.optimizer.name)
     start = resume.find_start(job)
-    job.watchdog.pulse.step = step = start.step if start else 0
-    check_allowed_names(config, start and start.earlier)
-    changes = resume.check_settings(start, config) if start else []
+    job.watchdog.activity.step = step = start.step if start else 0
+    check_allowed_names(config, start.earlier if start else None)
+    if start:
+        resume.check_settings(start, config)
 
-    task = models.build_task(config)
+    task = build_task(config)
     splits, inputs, remarks = _read(job, task)
+    changes = resume.check_inputs(start, config, task, inputs) if start else []
+    task.assemble(
+        config.model.pretrained and not (start or config.init_from), job.device, None if start else config.init_from
+    )
+    remarks += _settle_mode(task, config.checkpoint)
     if start:
-        changes += resume.check_inputs(start, task, inputs)
+        changes = resume.check_settings(start, config) + changes  # again, now that the mode is known
         inputs = start.earlier.inputs | inputs
-    models.attach_model(task, config.model.pretrained and not (start or config.init_from), job)
-    if config.init_from and not start:
-        load_weights(task, config.init_from)
-    models.attach_average(task)
-    if start:
         checkpoint.check_fit(start.path, checkpoint.load(start.path, config.trust_checkpoint), task)
-    data = datasets.build_data(job, task, splits)
 
+    data = build_data(job, task, splits)
+    data.plan_training(config.sampler, config.trainer, step)
     state = resume.continued_state(start, changes) if start else dict(FIRST_STATE)
-    _place_timeline(task, data, state, step)
+    if state["stopped"]:
+        data.end_early(step)
+    unjudged = state["best"] is None and step == data.timeline.total  # No later validation would write best.ckpt.
+    missed = state["validated"] < step and data.timeline.validates_after(step)
+    data.validation_owed = bool(config.trainer.limit_val_batches) and (missed or unjudged)
     if _has_finished(job, start, inputs, changes, data):
         log.info(f"{config.run_dir} has already finished.")
         return
 
-    _introduce(job, task, splits, remarks, start)
+    _introduce(job, task, data, remarks, start)
     if start:
         for remark in resume.remarks(start, config, changes, state, len(data.plan)):
             log.info(remark)
@@ -74,34 +86,39 @@ def run(job: Job) -> None:
 
 def _read(job: Job, task: Task) -> tuple[dict[str, Samples], Inputs, list[str]]:
     """The splits, the fingerprints of all that the run is made from, and what rank 0 has to say of the data."""
-    config, ranks = job.config, job.place.size
+    config = job.config
     inputs: Inputs = {}
     remarks = []
-    with group.in_turn(job.place):
-        splits, fingerprint = datasets.read_splits(task)
-        if job.place.rank == 0:
-            inputs = fingerprints(task, splits, fingerprint)
-            remarks = list(overview(splits, task.card.get("labels")))
+    with group.in_turn(job.topology):
+        splits, fingerprint = read_splits(task)
+        if job.topology.rank == 0:
+            inputs = fingerprints(config, splits, fingerprint)
+            remarks = [*task.describe_data(splits), *overview(splits)]
     for rank, theirs in enumerate(gather(fingerprint)):
         if theirs != fingerprint:
             raise UserError(f"rank {rank} reads other data at {config.data.root}: {theirs}, not {fingerprint}.")
-    layout = f"{ranks} x {datasets.accumulation(config, ranks)} on {job.device.type}"
+    if config.sampler.pool and splits["train"].lengths is None:
+        remarks.append("warning: sampler.pool has no effect, because the task's samples have no `lengths`.")
+    layout = f"{job.topology.size} x {job.accumulation} on {job.device.type}"
     if config.strategy.name == "fsdp":
         layout += " with FSDP"
     return splits, gather(inputs)[0] | {"layout": layout}, remarks
 
 
-def _place_timeline(task: Task, data: Data, state: dict[str, Any], step: int) -> None:
-    """The schedule keeps the run's whole length, even where a callback has asked to end it earlier."""
-    timeline = replace(data.timeline, total=max(data.timeline.total, step))
-    task.total_steps, task.steps_per_epoch = timeline.total, timeline.steps_per_epoch
-    data.timeline = timeline = replace(timeline, total=timeline.early_end(step)) if state["stopped"] else timeline
-    unjudged = state["best"] is None and step == timeline.total  # No later validation would write best.ckpt.
-    missed = state["validated"] < step and timeline.validates_after(step)
-    data.validation_owed = bool(task.config.trainer.limit_val_batches) and (missed or unjudged)
+def _settle_mode(task: Task, settings: CheckpointSettings) -> list[str]:
+    """Replace `auto` in the run's config with min or max. Returns a note if that had to be guessed."""
+    if settings.mode != "auto":
+        return []
+    higher = task.higher_is_better(settings.monitor.removeprefix("val/"))
+    if higher is not None:
+        settings["mode"] = "max" if higher else "min"
+        return []
+    settings["mode"] = settings.likely_mode()
+    end, other = ("lowest", "max") if settings["mode"] == "min" else ("highest", "min")
+    return [f"note     best.ckpt has the {end} {settings.monitor}. If that is wrong, set checkpoint.mode={other}"]
 
 
-def _has_finished(job: Job, start: Start | None, inputs: Inputs, changes: list[Change], data: Data) -> bool:
+def _has_finished(job: Job, start: Start | None, inputs: Inputs, changes: list[Change], data: DataModule) -> bool:
     """What `finished.has_finished` leaves open: whether the command gives a finished run a step to take."""
     earlier, result = gather((job.directory.finished_run(), job.directory.result()))[0]
     if not earlier:
@@ -123,18 +140,27 @@ def _has_finished(job: Job, start: Start | None, inputs: Inputs, changes: list[C
 
 
 def _train(
-    job: Job, task: Task, data: Data, start: Start | None, state: dict[str, Any], inputs: Inputs, changes: list[Change]
+    job: Job,
+    task: Task,
+    data: DataModule,
+    start: Start | None,
+    state: dict[str, Any],
+    inputs: Inputs,
+    changes: list[Change],
 ) -> None:
-    config, directory, pulse = job.config, job.directory, job.watchdog.pulse
+    config, directory, activity = job.config, job.directory, job.watchdog.activity
     step = start.step if start else 0
     history = [*(start.history if start else ()), *(change.record(step) for change in changes)]
-    first_batch = beginning(job, _describe_batch(job), {"inputs": inputs, "changes": history}, resumed=bool(start))
-    journal, skipped = Journal(directory.path, pulse), SkippedSteps()
-    about = {"data": inputs["train"], "inputs": inputs, "changes": history}
-    checkpoints = Checkpoints(config, directory.checkpoints, pulse, about, state)
+    first_batch = beginning(job, job.describe_batch(), {"inputs": inputs, "changes": history}, resumed=bool(start))
+    journal, skipped = Journal(directory.path, activity), SkippedSteps()
+    folder = directory.checkpoints if config.trainer.enable_checkpointing else None
+    about = {"config": config.plain(), "data": inputs["train"], "inputs": inputs, "changes": history}
+    checkpoints = Checkpoints(config.checkpoint, folder, config.trust_checkpoint, activity, about, state)
     if start and start.own and not changes:
         checkpoints.saved = step, state["validated"]
-    monitor = Monitor(directory.path, config.monitor.grad_norm_every_n_steps, hardware.crowded(job.place, job.device))
+    monitor = SpeedMonitor(
+        directory.path, config.monitor.grad_norm_every_n_steps, hardware.crowded(job.topology, job.device)
+    )
     own, seconds = _own_callbacks(job)
     callbacks = [ValidateByStep(), first_batch, journal, *own.values()]
     if config.trainer.precision == "16-mixed":
@@ -150,24 +176,25 @@ def _train(
         Signals(job.stop, checkpoints, seconds),
     ]
 
-    logger = build_logger(config, job.place.rank, step)
+    logger = build_logger(config.logger, directory.path, job.topology.rank, step)
     validates = float(bool(config.trainer.limit_val_batches))
     trainer = build_trainer(job, callbacks, logger, max_epochs=data.timeline.epochs, limit_val_batches=validates)
     place_loop(trainer, data.timeline.epoch_of(step + (not data.validation_owed)), step)
-    if job.place.rank == 0:
+    if job.topology.rank == 0:
         journal.log_settings(trainer, config.flat())
     try:
         trainer.fit(task, data, ckpt_path=start and start.path)
         first_batch.now()
         if "test" in data.splits:
-            if best := checkpoints.best():
+            best = checkpoints.best()
+            if best:
                 checkpoint.load_verified(best, config.trust_checkpoint)
                 checkpoint.read_weights(best, task, config.trust_checkpoint)
             trainer.test(task, data, verbose=False)
     except Interrupted:
-        close_logger(logger, job.place.rank, finished=False)
+        close_logger(logger, job.topology.rank, finished=False)
         raise
-    close_logger(logger, job.place.rank, finished=True)
+    close_logger(logger, job.topology.rank, finished=True)
 
     scores = state["scores"] if state["validated"] == trainer.global_step else {}  # A resume can turn validation off.
     result = scores | {"train/samples_per_second": journal.samples_per_second}
@@ -180,10 +207,10 @@ def _train(
         log.info(f"{label} the loss scaler skipped {count:,} of {trainer.global_step:,} steps")
     if "test" in data.splits:
         result |= numbers(task.scores)
-    if job.place.rank == 0:
-        directory.write_result("finished", trainer.global_step, job.place.size, result)
+    if job.topology.rank == 0:
+        directory.write_result("finished", trainer.global_step, job.topology.size, result)
     log.info(f"\n{table(result_rows(result))}\n")
-    for sentence in monitor.verdict:
+    for sentence in monitor.advice:
         log.info(f"speed    {sentence}")
     log.info(f"finished step {trainer.global_step} at {journal.samples_per_second:.1f} samples/s: {config.run_dir}")
 
@@ -198,26 +225,21 @@ def _own_callbacks(job: Job) -> tuple[dict[str, Callback], float]:
     timers = {name: callback.time_remaining() for name, callback in own.items() if isinstance(callback, Timer)}
     limits = {name: seconds for name, seconds in timers.items() if seconds is not None}
     others = {name: callback for name, callback in own.items() if name not in limits}
-    return others, min([resume.time_limit(job.config), *limits.values()])
+    return others, min([resume.time_limit(job.config.trainer), *limits.values()])
 
 
-def _describe_batch(job: Job) -> str:
-    ranks, size = job.place.size, job.config.data.global_batch_size
-    each, micro = datasets.accumulation(job.config, ranks), datasets.micro_batch_size(job)
-    return f"global batch {size} = {ranks} rank{'s' * (ranks > 1)} x {each} x {micro:.4g}"
-
-
-def _introduce(job: Job, task: Task, splits: dict[str, Samples], remarks: list[str], start: Start | None) -> None:
-    config, batch = job.config, _describe_batch(job)
-    classes = f", {len(task.card['labels'])} classes" if "labels" in task.card else ""
+def _introduce(job: Job, task: Task, data: DataModule, remarks: list[str], start: Start | None) -> None:
+    config = job.config
     parameters = sum(parameter.numel() for parameter in task.parameters()) / 1e6
     trained = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad) / 1e6
-    size = f"{parameters:.1f}M parameters" + f", {trained:.2f}M of them trained" * (trained < parameters)
-    origin = "pretrained" if config.model.pretrained else "from scratch"
-    log.info(f"data     {config.data.root or 'embedded'}: {datasets.describe_splits(splits)}{classes}")
+    size = f"{parameters:.1f}M parameters" + (f", {trained:.2f}M of them trained" if trained < parameters else "")
+    weights = "pretrained" if config.model.pretrained else "from scratch"
+    log.info(f"data     {config.data.root or 'embedded'}: {describe_splits(data.splits)}")
     for remark in remarks:
         log.info(remark)
-    log.info(f"model    {config.model.name or type(task).__name__}, {origin}, {size}")
-    log.info(f"devices  {describe_ranks(job)}")
-    log.info(f"steps    {task.total_steps:,} of {batch}, {config.optimizer.name} at {config.optimizer.lr:g}")
+    log.info(f"model    {config.model.name or type(task).__name__}, {weights}, {size}")
+    log.info(f"devices  {job.describe_ranks()}")
+    log.info(
+        f"steps    {data.total_steps:,} of {job.describe_batch()}, {config.optimizer.name} at {config.optimizer.lr:g}"
+    )
     log.info(f"run      {config.run_dir}" + (f", resumed at step {start.step} from {start.path}" if start else ""))

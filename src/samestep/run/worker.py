@@ -1,13 +1,13 @@
-"""The program of a rank that `launch.supervise` started."""
+"""The program of a rank that `start` started."""
 
 import json
 import os
 import sys
 from pathlib import Path
 
+from samestep.config.schema import Config
+from samestep.distributed.topology import SUPERVISOR, find_topology
 from samestep.processes import StopRequest, follow_parent, importing
-from samestep.run.place import SUPERVISOR, find_place
-from samestep.settings import Settings
 
 if __name__ == "__main__":
     stop = StopRequest()
@@ -18,4 +18,4 @@ if __name__ == "__main__":
     with importing():
         from samestep.run.rank import run_rank
 
-    sys.exit(run_rank(job["command"], Settings(job["config"]), find_place(), stop))
+    sys.exit(run_rank(job["module"], Config(job["config"]), find_topology(), stop))

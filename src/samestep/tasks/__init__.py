@@ -1,1 +1,1 @@
-"""One small LightningModule for each kind of problem."""
+"""The built-in tasks. Checkpoints store the paths of these modules, so they never move."""

@@ -13,18 +13,23 @@ from torchmetrics import Metric
 from samestep.data.digests import digest
 from samestep.data.embedded import docstrings
 from samestep.data.samples import Samples
-from samestep.data.splits import find_table
 from samestep.data.tables import Table
-from samestep.data.texts import Texts, list_source
-from samestep.engine.task import Outcome, Outputs, Task
-from samestep.tasks.causal_formats import Encoder, Targets, find_format, read_rows
-from samestep.tasks.text_models import TextModel
+from samestep.data.text.causal import Encoder, Targets, find_format, read_rows
+from samestep.data.text.samples import Texts, list_source
+from samestep.data.text.tokens import Source
+from samestep.engine.step import Outcome
+from samestep.engine.task import Outputs, Task
+from samestep.metrics.perplexity import Perplexity
+from samestep.models.text import TextModel
+from samestep.tasks.settings import BuiltInConfig
 
 
 class CausalLM(Task):
+    config: BuiltInConfig
+
     @cached_property
     def source(self) -> TextModel:
-        return TextModel(self.config.model, self.card, generates=True, trust=self.config.get("trust_checkpoint", False))
+        return TextModel(self.config.model, self.card, generates=True, trust=self.config.trust_checkpoint)
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -34,20 +39,27 @@ class CausalLM(Task):
 
     def read(self, split: str) -> Samples | None:
         data = self.config.data
+        table = Table.find(data, split)
         if data.root is None and split == "train":
             form, rows = "text", list_source("the embedded data", [[text] for text, _ in docstrings()])
-        elif data.root and (place := find_table(data.root, split)):
-            form = find_format(Table(place, data), data, self.config.task.format)
-            rows = read_rows(Table(place, data), data, form)
+        elif table:
+            form = find_format(table, data, self.config.task.format)
+            rows = read_rows(table, data, form)
         else:
             return None
+        return self.tokenise(rows, form)
+
+    def tokenise(self, rows: Source, form: str) -> Samples:
+        """`form` says what a row holds: one `text`, `pairs` of prompt and completion, a `chat`, or `running` text."""
         self.card.setdefault("format", form)
         rows = rows._replace(key=digest(rows.key, self.source.digest, self.encoder.limit, form))
-        return Targets(rows, getattr(self.encoder, form), self.source.tokenizer, data.cache_dir, pad_left=False)
+        return Targets(
+            rows, getattr(self.encoder, form), self.source.tokenizer, self.config.data.cache_dir, pad_left=False
+        )
 
-    def read_inputs(self, place: str) -> Samples:
+    def read_inputs(self, path: str) -> Samples:
         data, chat = self.config.data, self.card["format"] == "chat"
-        rows = read_rows(Table(place, data), data, "prompts")
+        rows = read_rows(Table(path, data), data, "prompts")
         rows = rows._replace(key=digest(rows.key, self.source.digest, self.encoder.prompt_limit, "prompts", chat))
         encode = lambda chunk: self.encoder.prompts([row[0] for row in chunk], chat)  # noqa: E731
         return Texts(rows, encode, self.source.tokenizer, data.cache_dir, pad_left=True)
@@ -81,6 +93,7 @@ class CausalLM(Task):
         most = min(self.config.task.max_new_tokens, room // 2 if room else 10**9)
         sharded = self.config.strategy.name == "fsdp"  # Its ranks must make equally many forward passes.
         tokens = model.generate(**inputs, max_new_tokens=most, logits_processor=[note], synced_gpus=sharded)[:, start:]
+        # `written` marks each answer's tokens, up to and with its first stop token. Padding follows.
         stops = torch.isin(tokens, tokens.new_tensor(self.card["stops"]))
         written = stops.cumsum(1) - stops.long() == 0
         confidence = (torch.stack(chosen, 1)[:, : tokens.shape[1]] * written).sum(1) / written.sum(1)
@@ -90,21 +103,3 @@ class CausalLM(Task):
 
     def export(self, folder: Path) -> Outputs:
         return self.source.export(self.model, folder)
-
-
-class Perplexity(Metric):
-    """From summed losses. torchmetrics' own wants every logit again, and adds in float32."""
-
-    loss: torch.Tensor
-    tokens: torch.Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.add_state("loss", torch.zeros((), dtype=torch.float64), "sum")
-        self.add_state("tokens", torch.tensor(0), "sum")
-
-    def update(self, loss: torch.Tensor, tokens: torch.Tensor) -> None:
-        self.loss, self.tokens = self.loss + loss, self.tokens + tokens
-
-    def compute(self) -> dict[str, torch.Tensor]:
-        return {"perplexity": (self.loss / self.tokens).exp(), "tokens": self.tokens}

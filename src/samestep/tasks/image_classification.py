@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,25 +10,25 @@ from PIL import Image
 from torch import nn
 from torchvision.transforms import v2
 
-from samestep.data.embedded import DIGITS, Digits
 from samestep.data.image_sources import Sharded, find_images, is_table, list_inputs
-from samestep.data.images import ImageFiles
+from samestep.data.images.digits import DIGITS, Digits
+from samestep.data.images.samples import ImageFiles
+from samestep.data.images.transforms import Preprocessing, prepare
 from samestep.data.samples import Samples
-from samestep.data.shard_index import read_index
-from samestep.data.shards import ImageShards
-from samestep.data.transforms import Preprocessing, prepare
-from samestep.engine.task import Outcome, Outputs
-from samestep.tasks import image_models
+from samestep.data.shards.index import read_index
+from samestep.data.shards.samples import ImageShards
+from samestep.engine.step import Outcome
+from samestep.engine.task import Outputs
+from samestep.models import images
+from samestep.models.image_export import export_model
 from samestep.tasks.classification import Classification
-from samestep.tasks.image_convolutions import multiply_small_maps
-from samestep.tasks.image_export import export_model
 
 
 class ImageClassification(Classification):
     @property
     def preprocessing(self) -> Preprocessing:
         if "preprocessing" not in self.card:
-            found = image_models.preprocessing(self.config.model, self.config.data.image_size)
+            found = images.preprocessing(self.config.model, self.config.data.image_size)
             self.card["preprocessing"] = found._asdict()
         return Preprocessing(**self.card["preprocessing"])
 
@@ -40,43 +40,54 @@ class ImageClassification(Classification):
         found = find_images(data.root, split, data)
         if isinstance(found, Sharded):
             return ImageShards(*found, self.classes_of([*found.contents["counts"]], found.folder).tolist(), how, data)
-        return found and ImageFiles(found, self.classes_of(found.class_names(), found.folder), how, data)
+        return ImageFiles(found, self.classes_of(found.class_names(), found.folder), how, data) if found else None
 
-    def read_inputs(self, place: str) -> Samples:
+    def read_inputs(self, path: str) -> Samples:
         data = self.config.data
-        if index := read_index(place):
-            return ImageShards(place, index, [0] * len(index["counts"]), self.preprocessing, data)
-        return ImageFiles(list_inputs(place, data), None, self.preprocessing, data, by_row=is_table(place))
+        index = read_index(path)
+        if index:
+            return ImageShards(path, index, [0] * len(index["counts"]), self.preprocessing, data)
+        return ImageFiles(list_inputs(path, data), None, self.preprocessing, data, by_row=is_table(path))
 
     def batch_of(self, items: Sequence[Any]) -> Any:
-        images = (item if isinstance(item, Image.Image) else Image.open(item) for item in items)
-        return torch.from_numpy(np.stack([prepare(image, self.preprocessing, "none") for image in images])), None
+        opened = (item if isinstance(item, Image.Image) else Image.open(item) for item in items)
+        return torch.from_numpy(np.stack([prepare(image, self.preprocessing, "none") for image in opened])), None
 
     def build_model(self, pretrained: bool) -> nn.Module:
+        model = images.build(self.config.model, len(self.card["labels"]), self.preprocessing.size, pretrained)
+        if self.config.model.freeze_backbone:
+            images.freeze_backbone(model)
+        return images.speed_up(model)
+
+    def assemble(self, *arguments: Any, **options: Any) -> Self:
         how = self.preprocessing
         self.mean, self.std = (
             nn.Buffer(255 * torch.tensor(values).repeat(how.size), persistent=False) for values in (how.mean, how.std)
         )
-        model = image_models.build(self.config.model, len(self.card["labels"]), how.size, pretrained)
-        if self.config.model.freeze_backbone:
-            image_models.freeze_backbone(model)
-        multiply_small_maps(model)
         kinds = [(v2.MixUp, self.config.task.mixup), (v2.CutMix, self.config.task.cutmix)]
         self.mixers = [kind(alpha=alpha, num_classes=len(self.card["labels"])) for kind, alpha in kinds if alpha]
-        return model.to(memory_format=torch.channels_last)
+        return super().assemble(*arguments, **options)
+
+    def mixed(self, batch: Any) -> Any:
+        """In training, mixup or CutMix within the micro-batch. A class then becomes a share of every class."""
+        if not (self.training and self.mixers):
+            return batch
+        mixer = self.mixers[torch.randint(len(self.mixers), ())]
+        pixels, shares = mixer(batch[0].permute(0, 3, 1, 2).to(self.mean.dtype), batch[1])
+        return pixels.permute(0, 2, 3, 1), shares.to(self.mean.dtype)
 
     def measure(self, batch: Any) -> Outcome:
-        if self.training and self.mixers:  # within the micro-batch, from the generator that is seeded for it
-            mixer = self.mixers[torch.randint(len(self.mixers), ())]
-            pixels, shares = mixer(batch[0].permute(0, 3, 1, 2).to(self.mean.dtype), batch[1])
-            batch = pixels.permute(0, 2, 3, 1), shares.to(self.mean.dtype)
-        return super().measure(batch)
+        return super().measure(self.mixed(batch))
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         return self.model(self._normalised(pixels))
 
     def _normalised(self, pixels: torch.Tensor) -> torch.Tensor:
-        """From batch x height x width x 3, which is channels-last already. Whole rows vectorise, and triples do not."""
+        """From bytes of batch x height x width x 3 to floats of batch x 3 x height x width, in channels-last memory.
+
+        The mean and the deviation are repeated to the length of a row of pixels, because the CPU's vector
+        instructions need long runs of numbers, and broadcasting three values would give them runs of three.
+        """
         rows = pixels.flatten(2).to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.std)
         return rows.view(pixels.shape).permute(0, 3, 1, 2)
 
@@ -84,5 +95,5 @@ class ImageClassification(Classification):
         how, model, labels = self.preprocessing, self.config.model, self.card["labels"]
         pixels = torch.randint(256, (3, how.size, how.size, 3), generator=torch.Generator().manual_seed(0))
         about = {"format": 1, "model": model.name, "options": model.options.plain(), "labels": labels}
-        blank = image_models.build(model, len(labels), how.size, pretrained=False)
+        blank = self.build_model(pretrained=False).to(memory_format=torch.contiguous_format)
         return Outputs(self(pixels), export_model(self.model, blank, self._normalised(pixels), how, about, folder))

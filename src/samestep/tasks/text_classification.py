@@ -8,36 +8,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from samestep import released
 from samestep.data.digests import digest
 from samestep.data.embedded import docstrings
 from samestep.data.samples import Samples
-from samestep.data.splits import find_table
 from samestep.data.tables import Table
-from samestep.data.texts import Texts, list_source, table_source
-from samestep.data.tokens import Encoded, Source
+from samestep.data.text.long_texts import shortened_row
+from samestep.data.text.samples import Texts, list_source, table_source
+from samestep.data.text.tokens import Encoded, Source
 from samestep.engine.task import Outputs
+from samestep.models.text import TextModel, count_truncated, keep_first_token
 from samestep.tasks.classification import Classification
-from samestep.tasks.long_texts import shortened_row
-from samestep.tasks.text_models import TextModel, count_truncated
-
-FIRST_TOKEN_HEADS = ("bert", "camembert", "deberta-v2", "distilbert", "electra", "roberta", "xlm-roberta")
-
-
-def keep_first_token(model: Any) -> None:
-    """These heads read only the first token, so after its attention the last layer need not compute the others."""
-    kind, base = model.config.model_type, model.base_model
-    if kind in FIRST_TOKEN_HEADS and not getattr(model.config, "chunk_size_feed_forward", 0):
-        distilled = kind == "distilbert"
-        after_attention = (
-            base.transformer.layer[-1].sa_layer_norm if distilled else base.encoder.layer[-1].attention.output
-        )
-        after_attention.register_forward_pre_hook(lambda _, inputs: tuple(states[:, :1] for states in inputs))
 
 
 class TextClassification(Classification):
     @cached_property
     def source(self) -> TextModel:
-        return TextModel(self.config.model, self.card, trust=self.config.get("trust_checkpoint", False))
+        return TextModel(self.config.model, self.card, trust=self.config.trust_checkpoint)
 
     @property
     def limit(self) -> int | None:
@@ -45,18 +32,23 @@ class TextClassification(Classification):
 
     def read(self, split: str) -> Samples | None:
         data = self.config.data
+        table = Table.find(data, split)
         if data.root is None and split == "train":
             rows = list_source("the embedded data", docstrings())
-        elif data.root and (place := find_table(data.root, split)):
-            rows = table_source(Table(place, data), *self._columns(), data.label_column)
+        elif table:
+            rows = table_source(table, *self._columns(), data.label_column)
         else:
             return None
+        return self.tokenise(rows)
+
+    def tokenise(self, rows: Source) -> Samples:
+        """Each row is a text, or a pair of texts, and then its label."""
         texts = self._tokenise(rows, labelled=True)
         texts.number_labels(self.classes_of)
         return texts
 
-    def read_inputs(self, place: str) -> Samples:
-        return self._tokenise(table_source(Table(place, self.config.data), *self._columns()), labelled=False)
+    def read_inputs(self, path: str) -> Samples:
+        return self._tokenise(table_source(Table(path, self.config.data), *self._columns()), labelled=False)
 
     def batch_of(self, items: Sequence[Any]) -> Any:
         columns = self._shortened([list(item) if len(self._columns()) == 2 else [item] for item in items])
@@ -101,3 +93,6 @@ class TextClassification(Classification):
     def export(self, folder: Path) -> Outputs:
         self.source.tokenizer.model_max_length = self.limit or 10**9
         return self.source.export(self.model, folder)
+
+
+__getattr__ = released.moved_names(__name__)

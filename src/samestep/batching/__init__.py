@@ -1,0 +1,1 @@
+"""Which samples each step holds and which rank loads them. Any layout gives the same global batches."""

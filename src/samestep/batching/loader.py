@@ -1,0 +1,205 @@
+"""From the plan to loaded steps. One Lightning batch is this rank's share of one step."""
+
+import math
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice, product
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning import LightningDataModule, Trainer
+from torch.utils.data import DataLoader, Dataset
+
+from samestep.batching.cut import FILLER, Layout, Part, cost
+from samestep.batching.plan import Plan
+from samestep.batching.settings import BatchSettings, LengthSettings, SamplerSettings
+from samestep.batching.streams import StreamPlan
+from samestep.batching.timeline import Timeline
+from samestep.data.extras import Prefetches, stand_in
+from samestep.data.samples import Samples
+from samestep.data.subsets import origin
+from samestep.errors import UserError
+from samestep.processes import follow_parent
+from samestep.seeds import reseed
+
+
+class Request(NamedTuple):
+    """What a loader worker is asked for."""
+
+    parts: list[Part]
+    size: int
+    epoch: int | None = None  # None outside training: no augmentation
+    again: bool = False  # it belongs to an evaluation's second pass
+
+
+class MicroBatch(NamedTuple):
+    number: int  # its place in the cut, or FILLER
+    samples: torch.Tensor  # indices in the split
+    batch: Any
+
+    @property
+    def real(self) -> bool:
+        return self.number != FILLER
+
+
+class Step(NamedTuple):
+    micro_batches: list[MicroBatch]
+    size: int  # samples over all ranks
+    skipped: int = 0  # this and the next two count this rank's own samples
+    tokens: int = 0
+    padded: int = 0
+    again: bool = False
+
+
+class Steps(Dataset):
+    def __init__(self, samples: Samples, seed: int) -> None:
+        self.samples, self.seed = samples, seed
+
+    def __getitem__(self, request: Request) -> Step:
+        micro_batches, skipped = [], 0
+        for part in request.parts:
+            loaded = {index: self._load(index, request.epoch) for index in part.samples.tolist()}
+            kept = {index: sample for index, sample in loaded.items() if sample is not None}
+            if part.number != FILLER:
+                skipped += len(loaded) - len(kept)
+            batch = self.samples.collate([*kept.values()] or [stand_in(self.samples)])
+            micro_batches.append(MicroBatch(part.number if kept else FILLER, torch.tensor([*kept] or [0]), batch))
+        lengths = self.samples.lengths
+        if lengths is None:
+            return Step(micro_batches, request.size, skipped, again=request.again)
+        real = [part.samples for part in request.parts if part.number != FILLER]
+        tokens, padded = sum(int(lengths[part].sum()) for part in real), sum(cost(part, lengths) for part in real)
+        return Step(micro_batches, request.size, skipped, tokens, padded, request.again)
+
+    def _load(self, index: int, epoch: int | None) -> Any:
+        if epoch is not None:
+            reseed(self.seed, "sample", epoch, index)
+        return self.samples.load(index, augment=epoch is not None)
+
+
+class Requests:
+    """A sampler that asks `requests` afresh for each pass."""
+
+    def __init__(self, requests: Callable[[], Iterator[Request]], length: int) -> None:
+        self.requests, self.length = requests, length
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.requests()
+
+    def __len__(self) -> int:
+        return self.length
+
+
+class DataModule(LightningDataModule):
+    trainer: Trainer
+
+    def __init__(
+        self,
+        splits: dict[str, Samples],
+        settings: BatchSettings,
+        seed: int,
+        layout: Layout,
+        workers: int,
+        passes: Callable[[int], int],
+    ) -> None:
+        """`passes` tells how often the metrics must see a split of a given size."""
+        super().__init__()
+        self.splits, self.settings, self.seed = splits, settings, seed
+        self.layout, self.workers, self.passes = layout, workers, passes
+        self.validation_owed = False  # the run resumed between a step and its validation
+
+    def plan_training(self, sampler: SamplerSettings, length: LengthSettings, done: int = 0) -> None:
+        """`done` steps have been taken. A run that is already past a shortened length ends there."""
+        train, size = self.splits["train"], self.settings.global_batch_size
+        kind = partial(StreamPlan, shards=train.shard_layout) if train.shard_layout else Plan
+        self.plan = kind(len(train), size, self.seed, train.lengths, sampler.pool, self.settings.drop_last)
+        if not len(self.plan):
+            raise UserError(f"data.drop_last leaves nothing of {len(train)} samples in batches of {size}.")
+        timeline = Timeline.of(length, len(self.plan))
+        self.total_steps = max(timeline.total, done)  # The schedule keeps this length, even if the run stops early.
+        self.timeline = replace(timeline, total=self.total_steps)
+
+    def end_early(self, step: int) -> None:
+        """A callback has asked by `step` to end the run."""
+        self.timeline = replace(self.timeline, total=self.timeline.early_end(step))
+
+    def train_dataloader(self) -> DataLoader:
+        length = self.timeline.steps_per_epoch
+        return self._loader("train", self._training_requests, length, self.settings.global_batch_size)
+
+    def val_dataloader(self) -> DataLoader:
+        return self._evaluation_loader("val")
+
+    def test_dataloader(self) -> DataLoader:
+        return self._evaluation_loader("test")
+
+    def predict_dataloader(self) -> DataLoader:
+        return self._evaluation_loader("predict")
+
+    def _training_requests(self) -> Iterator[Request]:
+        """What is left of the current epoch. A resume thus loads nothing that it skips."""
+        epoch, done = self.trainer.current_epoch, self.trainer.global_step
+        if self.validation_owed:
+            yield Request([], 0)  # Lightning validates only after a batch, so give it one without work.
+        first = epoch * self.timeline.steps_per_epoch
+        end = min(first + self.timeline.steps_per_epoch, self.timeline.total)
+        for batch in islice(self.plan.batches(epoch, done - first), max(end - done, 0)):
+            yield Request(self.layout.share(batch, self.plan.lengths)[self.trainer.global_rank], len(batch), epoch)
+
+    def _evaluation_loader(self, split: str) -> DataLoader:
+        """Micro-batches that do not depend on the rank count, with fillers so that all ranks run as many."""
+        samples, ranks, size = self.splits[split], self.layout.ranks, self.settings.eval_batch_size or 1
+        order = np.arange(len(samples))
+        if samples.lengths is not None:
+            order = np.argsort(samples.lengths, kind="stable")[::-1].copy()
+        rounds, rank = math.ceil(len(order) / (size * ranks)), self.trainer.global_rank
+        passes = 1 if split == "predict" else self.passes(len(samples))
+
+        def requests() -> Iterator[Request]:
+            for number, turn in product(range(passes), range(rounds)):
+                # Ranks take turns, unless each should keep to its own shards.
+                mine = order[(rank * rounds + turn if samples.shard_layout else turn * ranks + rank) * size :][:size]
+                yield Request([Part(0, mine) if len(mine) else Part(FILLER, order[-1:])], len(mine), again=number > 0)
+
+        return self._loader(split, requests, passes * rounds, size * ranks)
+
+    def _loader(self, split: str, requests: Callable[[], Iterator[Request]], length: int, step_size: int) -> DataLoader:
+        samples = self.splits[split]
+        return DataLoader(
+            Steps(samples, self.seed),
+            sampler=Requests(lambda: with_prefetch(requests(), samples, step_size), length),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self.workers,
+            persistent_workers=self.workers > 0 and self.settings.persistent_workers,
+            multiprocessing_context=("fork" if sys.platform == "linux" else "spawn") if self.workers else None,
+            worker_init_fn=partial(_start_worker, os.getpid()),
+            pin_memory=self.trainer.strategy.root_device.type == "cuda",
+            generator=torch.Generator(),  # or starting a pass would draw from the global one
+        )
+
+
+def with_prefetch(requests: Iterator[Request], samples: Samples, step_size: int) -> Iterator[Request]:
+    """The same requests, each of which the data set has been told of some steps before, if it prefetches."""
+    whole, waiting = origin(samples)[0], deque[Request]()
+    steps = whole.lookahead(step_size) if isinstance(whole, Prefetches) else 0
+    for request in requests:
+        if steps and request.parts and isinstance(whole, Prefetches):
+            whole.prefetch(origin(samples, np.concatenate([part.samples for part in request.parts]))[1])
+        waiting.append(request)
+        if len(waiting) > steps:
+            yield waiting.popleft()
+    yield from waiting
+
+
+def _unchanged(step: Any) -> Any:
+    return step
+
+
+def _start_worker(rank_pid: int, _worker: int) -> None:
+    follow_parent(rank_pid, ignore_stop_signals=True)

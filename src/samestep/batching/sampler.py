@@ -1,0 +1,55 @@
+"""The plan and the cut as a batch sampler for a plain PyTorch loop."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+from samestep.batching.cut import FILLER, Layout, Part
+from samestep.batching.plan import Plan
+
+
+class BucketedDistributedSampler(DistributedSampler):
+    """Yields this rank's micro-batches as lists of indices: pass it as a DataLoader's `batch_sampler`.
+
+    Micro-batches differ in size, so multiply each one's *summed* loss by its entry in `scales()`.
+    DDP's average over ranks is then the mean over the global batch.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        lengths: Sequence[int] | np.ndarray,
+        global_batch_size: int,
+        *,
+        accumulation: int = 1,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        pool: int = 50,
+    ) -> None:
+        super().__init__(dataset, num_replicas, rank, shuffle, seed, drop_last)
+        if len(lengths) != len(dataset):
+            raise ValueError(f"got {len(lengths)} lengths for {len(dataset)} samples")
+        if min(global_batch_size, accumulation) < 1:
+            raise ValueError("global_batch_size and accumulation must be 1 or more")
+        self.plan = Plan(len(dataset), global_batch_size, seed, np.asarray(lengths), pool, drop_last, shuffle)
+        self.layout = Layout(self.num_replicas, accumulation)
+
+    def __len__(self) -> int:
+        return len(self.plan) * self.layout.accumulation
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (part.samples.tolist() for part, _ in self._parts())
+
+    def scales(self) -> list[float]:
+        """One factor for each micro-batch of this epoch. It is 0 for a filler, which repeats samples."""
+        return [0.0 if part.number == FILLER else self.num_replicas / size for part, size in self._parts()]
+
+    def _parts(self) -> Iterator[tuple[Part, int]]:
+        for batch in self.plan.batches(self.epoch):
+            for part in self.layout.share(batch, self.plan.lengths)[self.rank]:
+                yield part, len(batch)

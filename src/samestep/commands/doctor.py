@@ -1,0 +1,152 @@
+"""`samestep doctor`: the machines, the network, the data and the run directory, before a long job."""
+
+import logging
+import shutil
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from samestep import atomic
+from samestep.batching.loader import Request, Steps
+from samestep.config.compose import checked, one_job
+from samestep.distributed import group
+from samestep.distributed.machine import GIB, Finding, inspect_machine
+from samestep.engine.collectives import gather
+from samestep.engine.task import Task
+from samestep.errors import UserError
+from samestep.processes import StopRequest
+from samestep.run.directory import versions
+from samestep.run.job import Job
+from samestep.run.splits import build_data, describe_splits, read_splits
+from samestep.run.start import start
+from samestep.run.tasks import build_task
+from samestep.run.trainer import trainer_options
+
+log = logging.getLogger(__name__)
+LARGEST_PROBE = 2**28  # bytes; an all-reduce's bandwidth is flat beyond this
+AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+def main(arguments: list[str], stop: StopRequest) -> int:
+    config = checked("doctor", one_job(arguments)).config  # Missing data is a finding, rank by rank.
+    if config.run_dir:  # The job that it is meant for may be running there.
+        config = config.replace({"run_dir": str(Path(config.run_dir, "doctor"))})
+    return start(__name__, config, stop)
+
+
+def run(job: Job) -> None:
+    """Every rank makes the same collectives whatever it finds, so that one bad rank cannot hang the rest."""
+    job = job.with_eval_batch_size()
+    trainer_options(job.config.trainer)
+    installed = Finding("ok", "versions", ", ".join(f"{name} {version}" for name, version in versions().items()))
+    findings = [installed, *inspect_machine(job.device, job.topology.nodes), _writable(job)]
+    if len(set(gather(findings[0].text))) > 1:
+        findings[0] = findings[0]._replace(status="FAILED", fix="Ranks differ. Install the same versions on all.")
+    task = build_task(job.config)
+    try:
+        with group.in_turn(job.topology, despite=UserError):
+            splits, fingerprint = read_splits(task)
+        next(iter(splits.values())).load(0, augment=False)
+        data = Finding("ok", "data", f"{fingerprint}, split into {describe_splits(splits)}")
+    except UserError as error:
+        data = Finding("FAILED", "data", *str(error).partition(". ")[::2])
+    everyone = gather(data)
+    if all(other.status == "ok" for other in everyone) and len(set(everyone)) > 1:
+        data = data._replace(status="FAILED", fix="Ranks read different data. Copy it again, or share one folder.")
+    findings.append(data)
+    if all(other.status == "ok" for other in everyone):
+        task.assemble(job.config.model.pretrained, job.device)
+        findings += _step(job, task, splits)
+    _show(job, gather((socket.gethostname(), findings)))
+
+
+def _writable(job: Job) -> Finding:
+    """That every rank sees the directory was checked when the job started."""
+    folder = job.directory.heartbeats.folder
+    try:
+        atomic.write_text(folder / f"probe{job.topology.rank}", "")
+    except UserError as error:
+        return Finding("FAILED", "run directory", str(error), "Mount it read-write on every node.")
+    return Finding("ok", "run directory", f"{job.directory.path.parent} is writable and shared")
+
+
+def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:
+    config, ranks, device = job.config, job.topology.size, job.device
+    data = build_data(job, task, splits)
+    data.plan_training(config.sampler, config.trainer)
+    batch = next(data.plan.batches(0))
+    step = Steps(splits["train"], config.seed)[
+        Request(data.layout.share(batch, data.plan.lengths)[job.topology.rank], 0, 0)
+    ]
+    batches = [task.transfer_batch_to_device(micro.batch, device, 0) for micro in step.micro_batches]
+    task.to(device)
+
+    def compute() -> None:
+        for batch in batches:
+            with torch.autocast(
+                device.type, AUTOCAST.get(config.trainer.precision), config.trainer.precision in AUTOCAST
+            ):
+                loss = task.measure(batch).loss
+            loss.backward()
+
+    weights = sum(weight.numel() * weight.element_size() for weight in task.parameters())
+    gradients = sum(weight.numel() * weight.element_size() for weight in task.parameters() if weight.requires_grad)
+    needed = 5 * (weights + gradients * (2 if "Adam" in config.optimizer.name else 1))
+    free = shutil.disk_usage(job.directory.path).free
+    text = f"{free / GIB:.0f} GiB free; checkpoints take up to {needed / GIB:.1f} GiB"
+    yield Finding("ok", "disk", text) if free > needed else Finding("FAILED", "disk", text, "Choose another run_dir.")
+
+    seconds = _seconds(compute, device)
+    yield Finding(
+        "ok", "compute", f"forward and backward passes take {seconds * 1000:.0f} ms a step on the slowest rank"
+    )
+    if ranks == 1:
+        yield Finding("absent", "network", "one rank, so nothing to reach")
+        return
+    probe = torch.zeros(min(gradients, LARGEST_PROBE) // 4, device=device)
+    rate = probe.nbytes / _seconds(lambda: dist.all_reduce(probe), device)
+    yield Finding("ok", "network", f"all {ranks} ranks reach each other; an all-reduce moves {rate / 1e9:.2f} GB/s")
+    if config.strategy.name != "fsdp":  # FSDP's traffic is in the passes timed above.
+        cost = gradients / rate
+        text = (
+            f"averaging {gradients / 1e6:.0f} MB of gradients takes {cost * 1000:.0f} ms, so scaling efficiency is "
+            f"{seconds / (seconds + cost):.0%} or better, as part of it overlaps with the backward pass"
+        )
+        fix = "Raise data.global_batch_size, set strategy.compression=bf16, or use fewer nodes."
+        yield Finding("warning", "scaling", text, fix) if cost > seconds / 4 else Finding("ok", "scaling", text)
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The slowest rank's best of three, the first being a warm-up as a rule."""
+    times = []
+    for _ in range(3):
+        gather(None)
+        began = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - began)
+    return max(gather(min(times)))
+
+
+def _show(job: Job, everyone: list[tuple[str, list[Finding]]]) -> None:
+    """A finding that all ranks share is shown once."""
+    ranks: dict[Finding, list[str]] = defaultdict(list)
+    for rank, (host, findings) in enumerate(everyone):
+        for finding in findings:
+            ranks[finding].append(f"rank {rank} on {host}")
+    topics = list(dict.fromkeys(finding.topic for finding in ranks))
+    log.info(job.describe_ranks())
+    for finding in sorted(ranks, key=lambda finding: topics.index(finding.topic)):
+        where = f" ({', '.join(ranks[finding])})" if len(ranks[finding]) < len(everyone) else ""
+        fix = f"\n{'':<23}fix: {finding.fix}" if finding.fix else ""
+        log.info(f"{finding.status:<8}{finding.topic:<15}{finding.text}{where}{fix}")
+    gather(None)
+    failed = {finding.topic for finding in ranks if finding.status == "FAILED"}
+    if failed:
+        raise UserError(f"a job would fail on: {', '.join(sorted(failed))}. The fixes are above.")

@@ -1,0 +1,58 @@
+"""`samestep eval`."""
+
+import logging
+
+from samestep.callbacks.journal import Journal
+from samestep.callbacks.signals import Signals
+from samestep.config.saved import restored
+from samestep.data.samples import Samples, as_samples
+from samestep.data.subsets import hold_out, origin
+from samestep.distributed.group import in_turn
+from samestep.engine.task import Task, numbers
+from samestep.errors import UserError
+from samestep.processes import StopRequest
+from samestep.report.console import result_rows, table
+from samestep.run.job import Job
+from samestep.run.splits import build_data, fingerprint, limited
+from samestep.run.start import start
+from samestep.run.tasks import restore_task
+from samestep.run.trainer import beginning, build_trainer
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str], stop: StopRequest) -> int:
+    return start(__name__, restored("eval", arguments, "data.root"), stop)
+
+
+def run(job: Job) -> None:
+    """On each rank."""
+    config, split = job.config, job.config.split
+    task, saved = restore_task(config, job.device)
+    with in_turn(job.topology):
+        samples = as_samples(task.read(split)) or _unsplit(task, split, saved["samestep"])
+        samples = limited(samples, config.trainer[f"limit_{split}_batches"], config.data)
+    data = build_data(job, task, {split: samples})
+    journal = Journal(job.directory.path, job.watchdog.activity)
+    trainer = build_trainer(job, [beginning(job, job.describe_ranks()), journal, Signals(job.stop, None)])
+    log.info(f"data     {config.data.root or 'embedded'}: {len(samples):,} {split}")
+    for note in origin(samples)[0].notes():
+        log.info(f"note     {note}")
+    log.info(f"model    {config.ckpt_path}, step {saved['global_step']}")
+    log.info(f"devices  {job.describe_ranks()}")
+    (trainer.test if split == "test" else trainer.validate)(task, data, verbose=False)
+    if job.topology.rank == 0:
+        job.directory.write_result("finished", saved["global_step"], job.topology.size, numbers(task.scores))
+    log.info(f"\n{table(result_rows(numbers(task.scores)))}\n\nwritten to {job.directory.path / 'result.json'}")
+
+
+def _unsplit(task: Task, split: str, saved: dict) -> Samples:
+    """With no such split: the part that training held out, or all of a data set that training never saw."""
+    data, whole = task.config.data, as_samples(task.read("train"))
+    trained_on = whole is not None and fingerprint(task, whole) == saved["data"]
+    if whole and trained_on and split == "val":
+        return hold_out(whole, data.val_fraction, data.split_seed)[1]
+    if whole and not trained_on and data.root != saved["config"]["data"]["root"]:
+        return whole
+    changed = ", and its training data has changed since some was held out" if whole and not trained_on else ""
+    raise UserError(f"{data.root or 'the embedded data'} has no {split} split{changed}. Point data.root at one.")

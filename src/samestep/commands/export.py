@@ -1,0 +1,39 @@
+"""`samestep export`: a model that needs nothing of ours. It is kept only if it gives the checkpoint's outputs."""
+
+import logging
+import warnings
+from pathlib import Path
+
+import torch
+
+from samestep import atomic
+from samestep.config.saved import restored
+from samestep.config.schema import Config
+from samestep.errors import UserError
+from samestep.processes import StopRequest
+from samestep.run.predictor import Predictor
+
+TOLERANCE = 1e-3  # of the largest output
+
+
+def main(arguments: list[str], stop: StopRequest) -> int:
+    return export(restored("export", arguments, "ckpt_path"))
+
+
+def export(config: Config) -> int:
+    if not config.output:
+        raise UserError("export needs output=<a new folder>.")
+    folder = Path(config.output)
+    if folder.is_file() or (folder.exists() and any(folder.iterdir())) or folder.resolve() == Path.cwd():
+        raise UserError(f"output={folder} is in use. Name a new folder.")
+    logging.disable(logging.WARNING)  # The exporters' remarks about operators that the model does not use.
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), atomic.replacing(folder) as staged:
+        staged.mkdir()
+        expected, found = Predictor(config).task.export(staged)
+        for name, outputs in found.items():
+            error = (outputs - expected).abs().max().item()
+            if not error <= TOLERANCE * expected.abs().max().item():
+                raise UserError(f"{name} differs from {config.ckpt_path} by {error:.2g}, so nothing is written.")
+            print(f"checked  {name}: its outputs are within {error:.1e} of the checkpoint's")
+    print(f"exported {config.ckpt_path} to {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
+    return 0

@@ -1,0 +1,141 @@
+"""`samestep shard`: pack images into shards, or index shards that exist. A rerun continues where one stopped."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from joblib import Parallel, cpu_count, delayed
+
+from samestep import atomic
+from samestep.config.compose import checked, one_job
+from samestep.config.schema import Config
+from samestep.data.digests import digest
+from samestep.data.image_sources import find_images
+from samestep.data.images.listing import SUFFIXES, Listing
+from samestep.data.labels import label_indices, label_names
+from samestep.data.settings import ImageSettings, parse_size
+from samestep.data.shards.index import INDEX, UNFINISHED, index_shard, write_index
+from samestep.data.shards.packing import assign, pack
+from samestep.data.splits import NAMES, SPLIT_OF
+from samestep.data.storage import filesystem
+from samestep.errors import UserError
+from samestep.processes import INTERRUPTED, StopRequest, follow_parent
+
+Work = dict[str, list[Callable[[], dict[str, Any]]]]  # for each split's folder, a job for each shard
+
+
+def main(arguments: list[str], stop: StopRequest) -> int:
+    config = checked("shard", one_job(arguments), "input").config
+    if not config.input:
+        raise UserError("shard needs input=<class folders, or tar shards> and output=<a folder>.")
+    tars = _tars(config.input)
+    output = config.output or (config.input if tars else None)
+    if not output or filesystem.is_url(output):
+        raise UserError("shard needs output=<a local folder>. It can be copied to object storage afterwards.")
+    if not tars and Path(output).is_relative_to(config.input):
+        raise UserError(f"output={output} lies within the input. Choose a folder beside it.")
+    work, key = (
+        _indexing(config.input, tars, Path(output), config.data)
+        if tars
+        else _packing(config.input, Path(output), config)
+    )
+    with _claimed(Path(output), key, work):
+        workers = cpu_count() if config.shard.workers == "auto" else config.shard.workers
+        for folder, jobs in work.items():
+            shards, reported = [], time.monotonic()
+            pool = Parallel(workers, return_as="generator", initializer=follow_parent, initargs=(os.getpid(), True))
+            for done in pool(delayed(job)() for job in jobs if not stop.signal):
+                shards.append(done)
+                if time.monotonic() - reported > 10:
+                    print(f"{folder}: {len(shards):,} of {len(jobs):,} shards", flush=True)
+                    reported = time.monotonic()
+            if len(shards) < len(jobs):
+                print("interrupted. The same command continues.")
+                return INTERRUPTED
+            write_index(Path(output, folder), shards, config.input if tars and output != config.input else None)
+            samples, size = (sum(done[key] for done in shards) for key in ("samples", "bytes"))
+            print(f"{folder}: {samples:,} images in {len(shards):,} shards, {size / 1e6:,.1f} MB")
+    print(f"train on them with data.root={output}")
+    return 0
+
+
+def _tars(folder: str) -> list[str]:
+    """The shards in `folder`, if it holds no loose images."""
+    tars = []
+    for file in filesystem.walk(folder) if filesystem.children(folder) else ():
+        if file.name.lower().endswith(SUFFIXES):
+            return []
+        if file.name.endswith((".tar", ".tar.gz", ".tgz")):
+            tars.append(file.name)
+    return sorted(tars)
+
+
+def _indexing(source: str, tars: list[str], output: Path, data: ImageSettings) -> tuple[Work, str | None]:
+    """A shard's split is named somewhere in its path, as in val/0.tar or imagenet-validation-0000.tar."""
+    work: Work = {}
+    for path in tars:
+        split = next((SPLIT_OF[word] for word in re.findall("[a-z]+", path.lower()) if word in SPLIT_OF), "train")
+        top = path.partition("/")[0]
+        folder = top if top.lower() in SPLIT_OF else split
+        table = output / folder / f"{path.removeprefix(f'{folder}/').replace('/', '_').removesuffix('.tar')}.npz"
+        work.setdefault(folder, []).append(partial(_index, source, path, table, data.label_column))
+    return work, None
+
+
+def _packing(source: str, output: Path, config: Config) -> tuple[Work, str]:
+    found = {split: find_images(source, split, config.data) for split in NAMES}
+    splits = {split: files for split, files in found.items() if isinstance(files, Listing)}
+    if "train" not in splits:
+        raise UserError(f"input={source} has no training split. It needs train/<class>/ folders.")
+    labels = label_names(splits["train"].class_names(), source)
+    work: Work = {split: [] for split in splits}
+    for split, files in splits.items():
+        classes = label_indices(files.class_names(), labels, files.folder).tolist()
+        for number, indices in enumerate(assign(files, parse_size(config.shard.size))):
+            work[split].append(partial(_pack, files, indices, classes, output, f"{split}/{split}-{number:06}.tar"))
+    parts = [
+        part
+        for files in splits.values()
+        for part in (files.names, files.sizes, files.stamps, files.labels[files.codes])
+    ]
+    return work, digest(*parts, parse_size(config.shard.size))
+
+
+def _index(source: str, path: str, table: Path, label_key: str) -> dict[str, Any]:
+    return {"path": path} | index_shard(filesystem.join(source, path), table, label_key)
+
+
+def _pack(files: Listing, indices: np.ndarray, classes: list[int], output: Path, path: str) -> dict[str, Any]:
+    target = output / path
+    if not target.exists():
+        pack(files, indices, classes, target)
+    return _index(str(output), path, target.with_suffix(".npz"), "label")
+
+
+@contextlib.contextmanager
+def _claimed(output: Path, key: str | None, work: Work) -> Any:
+    """`key` stands for what is being packed. Every split is marked as unfinished, the training split last."""
+    mark = output / ".packed.json"
+    if key and output.is_dir() and any(output.glob("*/*.tar")) and not (mark.exists() and key in mark.read_text()):
+        raise UserError(f"{output} holds shards of other files, or of another shard.size. Delete it or choose another.")
+    if key:
+        atomic.write_text(mark, json.dumps({"input": key}))
+    for folder in sorted(work, key=lambda folder: SPLIT_OF[folder.lower()] == "train"):
+        if not key or not (output / folder / INDEX).exists():
+            atomic.write_text(output / folder / UNFINISHED, "{}")
+    with (output / ".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another `samestep shard` is writing {output}. Wait for it.") from None
+        for folder in work:
+            atomic.tidy(output / folder)
+        yield

@@ -1,0 +1,48 @@
+"""`samestep train`: one job, or a sweep of them."""
+
+from pathlib import Path
+
+from samestep.config.compose import Composed, checked, expand
+from samestep.config.overrides import is_multirun
+from samestep.distributed.topology import find_topology
+from samestep.errors import UserError
+from samestep.processes import StopRequest
+from samestep.run.start import TRAIN, start
+from samestep.sweep.jobs import Sweep, run_here
+from samestep.sweep.search import search
+from samestep.sweep.slurm import run_on_slurm
+
+
+def main(arguments: list[str], stop: StopRequest) -> int:
+    jobs = _jobs(arguments)
+    config = jobs[0].config
+    if not (is_multirun(arguments) or len(jobs) > 1 or config.sweep or config.cluster):
+        return start(TRAIN, config, stop)
+    launcher = find_topology().launcher
+    if launcher:
+        raise UserError(f"a sweep or cluster= starts its own ranks. Run it as one plain process, without {launcher}.")
+    return _sweep(arguments, jobs, stop)
+
+
+def _jobs(arguments: list[str]) -> list[Composed]:
+    return [checked("train", job, "data.root", "ckpt_path", "init_from") for job in expand(arguments)]
+
+
+def _sweep(arguments: list[str], jobs: list[Composed], stop: StopRequest) -> int:
+    first = jobs[0]
+    folders = {job.config.run_dir for job in jobs}
+    own_dirs = all(folders) and len(folders) == len(jobs) and not first.config.sweep
+    # One run_dir for several jobs is the sweep's directory. So is that of a lone job, for SLURM's files.
+    path = Path(first.config.run_dir if first.config.run_dir and len(folders) == 1 else first.sweep_dir)
+    sweep = Sweep(path, run_on_slurm if first.config.cluster else run_here)
+    if len(jobs) == 1 and any(entry.folder.isdigit() for entry in sweep.entries):
+        own_dirs = False  # It is one more job of the sweep that is there.
+    if first.config.sweep:
+        if len(jobs) > 1:
+            raise UserError("sweep=optuna searches the space in its YAML. Give every other key one value.")
+        search(sweep, first, lambda more: _jobs([*arguments, *more, f"hydra.sweep.dir={first.sweep_dir}"])[0], stop)
+    else:
+        shared = set.intersection(*(set(job.overrides) for job in jobs))
+        sweep.run([sweep.add(job, [o for o in job.overrides if o not in shared], own_dirs) for job in jobs], stop)
+    sweep.check_others(first.config.data.root)
+    return sweep.conclude(first.config.checkpoint)

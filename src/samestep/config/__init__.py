@@ -1,0 +1,1 @@
+"""From a command line and conf/, or from a checkpoint, to checked settings."""

@@ -1,0 +1,50 @@
+"""Refusing a bad config before anything starts. Nothing here imports torch."""
+
+from functools import reduce
+from pathlib import Path
+
+from samestep.config.overrides import ADVICE, PATHS
+from samestep.config.schema import KEYS, Config
+from samestep.data.storage.filesystem import is_url
+from samestep.errors import UserError
+from samestep.settings import Settings, describe
+
+
+def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Config:
+    """Returns the config with absolute paths."""
+    values = config.flat()
+    replaced = ADVICE.keys() & values.keys()
+    if replaced:
+        raise UserError(ADVICE[min(replaced)])
+    for name, declared in KEYS.items():  # A section comes before its keys.
+        value = reduce(getattr, name.split("."), config)
+        if not (declared.accepts(value) or value is declared.default):
+            raise UserError(f"{name}={value} is not allowed. It must be {describe(declared.type)}.")
+    _check_combinations(config)
+    absolute = {}
+    for name in PATHS:
+        if is_url(values[name]):
+            if name not in ("data.root", "input"):
+                raise UserError(f"{name}={values[name]} must be a local path. Only data.root and input take a URL.")
+        elif values[name] is not None:
+            absolute[name] = str(Path(values[name]).expanduser().absolute())
+            if name in must_exist and not Path(absolute[name]).exists():
+                raise UserError(f"{name}={values[name]} does not exist (looked for {absolute[name]}).")
+    return config.replace(absolute)
+
+
+def _check_combinations(config: Config) -> None:
+    trainer = config.trainer
+    if (config.cluster and "wait" not in config.cluster) or (config.sweep and "trials" not in config.sweep):
+        raise UserError("cluster.* keys need cluster=slurm, and sweep.* keys need sweep=optuna.")
+    if config.data.micro_batch_size and trainer.accumulate_grad_batches != 1:
+        raise UserError("data.micro_batch_size derives trainer.accumulate_grad_batches. Set only one of them.")
+    if trainer.max_steps == -1 and trainer.max_epochs in (-1, None):
+        raise UserError("the schedule needs the run's length. Set trainer.max_epochs or trainer.max_steps.")
+    if config.strategy.name == "fsdp" and (trainer.precision == "16-mixed" or config.strategy.compression):
+        raise UserError("strategy=fsdp takes neither 16-mixed nor strategy.compression. Use bf16-mixed without it.")
+    if repr(trainer.get("limit_predict_batches")) not in ("None", "1.0"):
+        raise UserError("trainer.limit_predict_batches would leave inputs without a row. Give predict fewer inputs.")
+    for name, entry in config.callbacks.items():
+        if entry and not (isinstance(entry, Settings) and "_target_" in entry):
+            raise UserError(f"callbacks.{name} names no class. Add +callbacks.{name}._target_=<its import path>.")

@@ -1,0 +1,145 @@
+"""From a command line and conf/ to resolved settings."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import hydra
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from samestep.config import project
+from samestep.config.checks import check
+from samestep.config.overrides import OPEN, SWITCH_WORDS, is_multirun, key_of, prepare
+from samestep.config.project import CONF
+from samestep.config.schema import Config, is_passed_on
+from samestep.config.unread import Origins, unread_keys
+from samestep.distributed.topology import find_topology
+from samestep.errors import UserError, did_you_mean
+
+
+def _required(key: str) -> None:
+    """For an experiment, whose `???` would not replace a default."""
+    raise UserError(f"this experiment needs {key}=... on the command line.")
+
+
+class ProjectFirst(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for folder in project.folders:
+            search_path.prepend("project", f"file://{folder}", SearchPathQuery(provider="main"))
+
+
+Plugins.instance().register(ProjectFirst)
+ConfigStore.instance().store("declared_defaults", Config({}).plain())  # conf/samestep.yaml starts from these.
+OmegaConf.register_new_resolver("required", _required, replace=True)
+OmegaConf.register_new_resolver("if", lambda condition, yes, no: yes if condition else no, replace=True)
+
+
+class Composed(NamedTuple):
+    config: Config
+    overrides: list[str]  # this job's own, with one value for each swept key
+    sweep_dir: Path
+    origins: Origins
+
+
+def run_hydra(arguments: list[str], job: Callable[[DictConfig], Any], source: Path = CONF / "config.yaml") -> None:
+    """Have Hydra call `job` with each config that the command line stands for."""
+    argv, full = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
+    flags = [argument for argument in arguments if is_multirun([argument])]  # Hydra wants it first.
+    rest = [argument for argument in prepare(arguments) if argument not in flags]
+    sys.argv, os.environ["HYDRA_FULL_ERROR"] = ["samestep", *flags, *rest], "1"
+    try:
+        hydra.main(config_path=str(source.parent), config_name=source.stem, version_base="1.3")(job)()
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(_explain(error, arguments)) from error
+    finally:
+        sys.argv, os.environ["HYDRA_FULL_ERROR"] = argv, full or ""
+
+
+def expand(arguments: list[str]) -> list[Composed]:
+    """Every job of a command line. None starts before all have been composed."""
+    jobs = []
+
+    def note(config: DictConfig) -> None:
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        about = HydraConfig.get()
+        own = [text.lstrip("+") if text.lstrip("+").startswith(OPEN) else text for text in about.overrides.task]
+        folders = [Path(source.path) for source in about.runtime.config_sources if source.schema == "file"]
+        origins = Origins(own, folders, str(about.runtime.choices.get("task")), OmegaConf.to_yaml(config))
+        jobs.append(Composed(Config(values), own, Path(about.sweep.dir).expanduser().absolute(), origins))
+
+    run_hydra(_with_booleans(arguments), note)
+    if not jobs:  # Hydra has answered a flag of its own, such as --cfg job.
+        raise SystemExit(0)
+    return jobs
+
+
+def one_job(arguments: list[str]) -> Composed:
+    """For a command that runs one job, here."""
+    job = None if is_multirun(arguments) else expand(arguments)[0]
+    if job is None or job.config.sweep or job.config.cluster:
+        raise UserError("--multirun, sweep= and cluster= are for `samestep train`. On SLURM, run this under srun.")
+    return job
+
+
+def compose(arguments: list[str]) -> Config:
+    return one_job(arguments).config
+
+
+def checked(command: str, job: Composed, *must_exist: str) -> Composed:
+    """The job with its config checked. Keys that nothing reads are named on the console, once."""
+    config = check(job.config, must_exist)
+    if find_topology().rank == 0:
+        for warning in unread_keys(command, config, job.origins):
+            _warn_once(warning)
+    return job._replace(config=config)
+
+
+@cache
+def _warn_once(warning: str) -> None:
+    print(warning, flush=True)
+
+
+def _with_booleans(arguments: list[str]) -> list[str]:
+    """Hydra reads yes, no, on and off as texts, all of which are true. Where a Boolean is meant, they become one."""
+    words = {argument: argument.partition("=")[2].lower().split(",") for argument in arguments}
+    worded = [argument for argument in arguments if not SWITCH_WORDS.keys().isdisjoint(words[argument])]
+    if not worded:
+        return arguments
+    without = expand([argument for argument in arguments if argument not in worded])
+    defaults, changed = without[0].config.flat(), {}
+    for argument in worded:
+        default = defaults.get(key_of(argument))
+        if isinstance(default, bool) or (default is None and is_passed_on(key_of(argument))):
+            values = ",".join(SWITCH_WORDS.get(word, word) for word in words[argument])
+            changed[argument] = f"{argument.partition('=')[0]}={values}"
+    return [changed.get(argument, argument) for argument in arguments]
+
+
+def _explain(error: Exception, arguments: list[str]) -> str:
+    message = str(error).strip()
+    _, from_resolver, reason = message.partition("UserError raised while resolving interpolation: ")
+    if from_resolver:
+        return reason.splitlines()[0]
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        return f"there is no {group}={name}. Choose from: {', '.join(error.options)}."
+    unknown = re.match(r"(?:In '.*': )?Could not override '([^']*)'", message)
+    if unknown:
+        groups = [path.name for folder in (*project.folders, CONF) for path in folder.iterdir() if path.is_dir()]
+        chosen = [choice.split(",")[0] for choice in arguments if key_of(choice) in groups]
+        hint = did_you_mean(unknown[1], [*expand(chosen)[0].config.flat(), *groups])
+        return f"there is no key {unknown[1]}.{hint} `{project.command} train --cfg job` lists them."
+    if re.search(r"missing EQUAL|LexerNoViableAlt|Error parsing override", message):
+        return f"{message.splitlines()[0]}. Settings are written key=value."
+    return message

@@ -1,0 +1,73 @@
+"""Making a command line fit for Hydra, and its complaints fit for people."""
+
+import re
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from samestep.config.schema import keys_of_type
+from samestep.data.settings import Separator
+from samestep.errors import UserError
+from samestep.settings import Location, Name
+
+PATHS = keys_of_type(Location)
+AS_TYPED = (*PATHS, *keys_of_type(Name, Separator), "hydra.sweep.dir")  # Hydra's grammar does not apply to these.
+OPEN = ("trainer.", "model.options.", "model.lora_options.", "cluster.", "sweep.space.")  # New keys need no `+`.
+SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+ADVICE = {
+    "hydra/launcher": "Hydra's launchers would run a job as one process. For SLURM, use cluster=slurm.",
+    "hydra/sweeper": "Hydra's sweepers are not supported. For a search, use sweep=optuna.",
+    "data.batch_size": "data.batch_size would change meaning with the number of ranks, so there is none. Set "
+    "data.global_batch_size, the samples per optimizer step over all ranks. To fit memory, set "
+    "data.micro_batch_size or trainer.accumulate_grad_batches.",
+    "trainer.strategy": "trainer.strategy is chosen with the group strategy=.",
+    "trainer.logger": "trainer.logger is chosen with the group logger=, such as logger=csv or logger=none.",
+    "trainer.callbacks": "trainer.callbacks are chosen with the group callbacks=.",
+    "trainer.default_root_dir": "trainer.default_root_dir is called run_dir.",
+    "trainer.fast_dev_run": "trainer.fast_dev_run is not supported. Use debug=quick.",
+    "trainer.overfit_batches": "trainer.overfit_batches is not supported. Point data.root at a few samples.",
+    "trainer.use_distributed_sampler": "trainer.use_distributed_sampler does not apply: the plan shares out the data.",
+    "trainer.plugins": "trainer.plugins are not supported: samestep installs its own, which keep the promises.",
+}
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def is_multirun(arguments: list[str]) -> bool:
+    return "-m" in arguments or "--multirun" in arguments
+
+
+def prepare(arguments: list[str]) -> list[str]:
+    """Quote what Hydra's grammar would reject or misread, and spare the user a `+` for open keys."""
+    prepared = []
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        if equals and not name.startswith("-"):
+            name = name.replace("hydra.launcher.", "cluster.").replace("hydra.run.dir", "run_dir")
+            if key_of(name) in ADVICE:
+                raise UserError(ADVICE[key_of(name)])
+            already_quoted = value[:1] in ("'", '"') and _parses(argument)
+            if (key_of(name) in AS_TYPED or not _parses(argument)) and not already_quoted:
+                choices = value.split(",") if is_multirun(arguments) and key_of(name) != "hydra.sweep.dir" else [value]
+                value = ",".join(map(_quote, choices))
+            if key_of(name).startswith(OPEN) and not name.startswith("~"):
+                name = f"++{key_of(name)}"
+            argument = f"{name}={value}"
+        prepared.append(argument)
+    return prepared
+
+
+def _quote(value: str) -> str:
+    if value == "null":
+        return value
+    return "'" + re.sub(r"(\\*)('|$)", lambda found: found[1] * 2 + ("\\'" if found[2] else ""), value) + "'"
+
+
+def _parses(override: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except HydraException:
+        return False
+    return True

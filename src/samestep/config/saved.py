@@ -1,0 +1,56 @@
+"""The settings and the task of a checkpoint, for the commands that use a trained model."""
+
+from os import PathLike
+from pathlib import Path
+
+from samestep.config.compose import checked, compose, one_job
+from samestep.config.overrides import OPEN, key_of
+from samestep.config.schema import KEYS, Config, sections_of
+from samestep.config.trust import check_named_code
+from samestep.engine import checkpoint
+from samestep.errors import UserError, did_you_mean
+from samestep.settings import is_within
+
+KEPT = ("seed", "task", "model", "data", "sampler", "checkpoint", "trainer.precision")
+OF_THE_MACHINE = ("data.num_workers", "data.micro_batch_size", "data.cache_dir", "data.cache_limit")
+OF_THE_FILES = ("data.encoding", "data.separator", "data.quoted")
+
+
+def restored(command: str, arguments: list[str], must_exist: str) -> Config:
+    """Today's defaults, then what the checkpoint says of its task, model and data, then the command line."""
+    dotted = [argument for argument in arguments if "." in key_of(argument) and "=" in argument]
+    job = one_job([f"++{argument.lstrip('+')}" if argument in dotted else argument for argument in arguments])
+    asked = job.config.flat()
+    if not job.config.ckpt_path:
+        raise UserError("ckpt_path is missing. Give a checkpoint file or a run directory.")
+    path = checkpoint.locate(Path(job.config.ckpt_path).expanduser(), checkpoint.BEST)
+    trust = asked["trust_checkpoint"] is True  # Any other value is refused later, and must not count until then.
+    stored = checkpoint.load_verified(path, trust)["samestep"]
+    saved = {name: KEYS[name].default for name in asked if name in KEYS} | Config(stored["config"]).flat()
+    dropped = OF_THE_MACHINE + OF_THE_FILES if asked["input"] or asked["data.root"] else OF_THE_MACHINE
+    kept = {
+        name: saved[name] for name in saved if (is_within(name, *KEPT) or not sections_of(name)) and name not in dropped
+    }
+    known = kept | compose([argument for argument in arguments if argument not in dotted]).flat()
+    for name in (key_of(argument) for argument in arguments if "=" in argument):
+        if "." in name and name not in known and not name.startswith((*OPEN, "hydra.", "-")):
+            raise UserError(f"there is no key {name}.{did_you_mean(name, known)}")
+        if is_within(name, "model", "data.image_size") and asked.get(name) != saved.get(name):
+            raise UserError(f"{name} is {saved.get(name)} in {path}, and cannot change. Leave it out.")
+        kept.pop(name, None)
+    if not trust:  # What the command line names too is the user's own choice.
+        check_named_code(
+            path, {name: value for name, value in kept.items() if value != asked.get(name)}, stored["card"]
+        )
+    return checked(command, job._replace(config=job.config.replace(kept | {"ckpt_path": str(path)})), must_exist).config
+
+
+def saved_config(location: str | PathLike[str], trust: bool = False) -> Config:
+    """For a program that loads a model. It may have a Hydra of its own running, so none is started."""
+    path = checkpoint.locate(Path(location).expanduser(), checkpoint.BEST)
+    stored = checkpoint.load_verified(path, trust)["samestep"]
+    plain = {"strategy.compile": False, "strategy.activation_checkpointing": False, "trainer.sync_batchnorm": False}
+    config = Config(stored["config"]).replace(plain | {"ckpt_path": str(path), "trust_checkpoint": trust})
+    if not trust:  # Callbacks are for training, and are not built.
+        check_named_code(path, config.replace({"callbacks": {}}), stored["card"])
+    return config

@@ -1,0 +1,90 @@
+"""Learning about a class by reading source files. Importing its module would run it, and would import torch."""
+
+import ast
+import sys
+from collections.abc import Iterator
+from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+
+from samestep.settings import is_within
+
+
+def find_module(name: str) -> ModuleSpec | None:
+    """What importing `name` would find, without running the packages above it."""
+    package, _, tail = name.rpartition(".")
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__spec__", None)
+    if not tail.isidentifier():
+        return None
+    if not package:
+        return find_spec(name)
+    above = find_module(package)
+    folders = list(above.submodule_search_locations or ()) if above else []
+    return PathFinder.find_spec(tail, folders) if folders else None
+
+
+def is_subclass(dotted: str, kinds: tuple[type, ...]) -> bool:
+    """Whether `dotted` is declared as a class that derives from one of `kinds`."""
+    waiting, seen = [dotted], set()
+    while waiting:
+        module, _, name = waiting.pop().rpartition(".")
+        if (module, name) in seen:
+            continue
+        seen.add((module, name))
+        loaded = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+        if loaded is None:
+            waiting += _leads(module, name)
+        elif isinstance(loaded, type) and issubclass(loaded, kinds):
+            return True
+    return False
+
+
+@cache
+def names_in(dotted: str, *also: str) -> set[str]:
+    """The attributes and strings in a class's module, and in what that imports from its own package or from `also`.
+
+    samestep's own modules count only if they are within `also`.
+    """
+    own = {dotted.partition(".")[0]} - {"samestep"}
+    names, waiting, seen = set(), [dotted.rpartition(".")[0]], set()
+    while waiting:
+        module = waiting.pop()
+        if module not in seen and is_within(module, *own, *also):
+            seen.add(module)
+            nodes, imports = _read(module)
+            names |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+            names |= {str(node.value) for node in nodes if isinstance(node, ast.Constant)}
+            waiting += [name for _, full in imports for name in (full, full.rpartition(".")[0])]
+    return names
+
+
+def _leads(module: str, name: str) -> Iterator[str]:
+    """The full names of the bases of the module's class `name`, or of what the module imports as `name`."""
+    nodes, imports = _read(module)
+    yield from (full.replace("*", name) for alias, full in imports if alias in (name, "*"))
+    for node in nodes:
+        if isinstance(node, ast.ClassDef) and node.name == name:
+            for base in node.bases:
+                first, dot, rest = ast.unparse(base).partition("[")[0].partition(".")
+                yield dict(imports).get(first, f"{module}.{first}") + dot + rest
+
+
+def _read(module: str) -> tuple[list[ast.AST], list[tuple[str, str]]]:
+    """A module's syntax nodes, and for each import the name that it binds and its full name."""
+    spec = find_module(module)
+    if spec is None or not (spec.origin or "").endswith(".py"):
+        return [], []
+    package = module if spec.submodule_search_locations else module.rpartition(".")[0]
+    nodes = list(ast.walk(ast.parse(Path(str(spec.origin)).read_bytes(), str(spec.origin))))
+    imports = []
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                top = alias.name.partition(".")[0]
+                imports += [(alias.asname, alias.name)] if alias.asname else [(top, top), (alias.name, alias.name)]
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            imports += [(alias.asname or alias.name, f"{source}.{alias.name}") for alias in node.names]
+    return nodes, imports

@@ -1,0 +1,86 @@
+"""What a checkpoint may name without `trust_checkpoint`. People download checkpoints, so one is data."""
+
+import contextlib
+import json
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samestep.config import project
+from samestep.config.project import CONF
+from samestep.config.provenance import came_with
+from samestep.config.source import find_module, is_subclass
+from samestep.data.samples import Samples
+from samestep.engine.task import Task
+from samestep.errors import Untrusted
+
+TASK = "task._target_"
+LIBRARIES = ("samestep", "torch", "torchvision", "torchmetrics")
+# What a task may build from a further `_target_` in its config. Transforms and metrics are modules too.
+PARTS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, Samples)
+
+
+def check_named_code(path: Path, settings: Mapping[str, Any], card: Mapping[str, Any]) -> None:
+    """Refuse the checkpoint at `path` if its settings or its card name code that is not allowed."""
+    for key, value in chain(_leaves(settings), _leaves(card, "card")):
+        if key.endswith("_target_"):
+            reason = _objection(path, str(value), key == TASK)
+        elif "_implementation" in key and "/" in str(value):
+            reason = "a kernel that transformers would fetch from the hub"
+        elif key.startswith("model.lora_options.megatron") and value:
+            reason = "for which peft would import a module"
+        else:
+            continue
+        if reason:
+            raise Untrusted(path, f"{key}={value}", reason)
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Every single value under its dotted key, those in a Hugging Face model's config.json included."""
+    if key.startswith("card.files.") and "config" in key and isinstance(value, bytes):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+    if isinstance(value, Mapping | list | tuple) and not key.endswith("_target_"):
+        for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(inner, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value
+
+
+def _objection(path: Path, target: str, is_task: bool) -> str | None:
+    top = target.partition(".")[0]
+    spec = find_module(top)
+    if top not in sys.modules and not spec:
+        return "which is not in your project, or is in a folder that came with the checkpoint"
+    homes = [Path(home) for home in spec.submodule_search_locations or [spec.origin or ""] if home] if spec else []
+    beside = path.absolute().parent.resolve()
+    if top not in sys.modules and any(
+        came_with(path, home.parent) or beside.is_relative_to(home.resolve()) for home in homes
+    ):
+        return "which is in a folder that came with the checkpoint"
+    if is_task and is_subclass(target, (Task,)):  # Only a project that is built on samestep can declare one.
+        return None
+    installed = any(home.is_relative_to(sysconfig.get_path(kind)) for home in homes for kind in ("purelib", "platlib"))
+    own = not installed and top not in (*LIBRARIES, *sys.stdlib_module_names)
+    if (own or not is_task) and target in _declared_targets(path):
+        return None
+    if is_task:
+        return "which is not a task"
+    if (own or top in LIBRARIES) and is_subclass(target, PARTS):
+        return None
+    return "which is no module, optimizer, scheduler or data set of samestep, torch or your project"
+
+
+def _declared_targets(path: Path) -> set[str]:
+    """What the project's own config files name, such as a function that builds its model."""
+    folders = [CONF, *project.folders]
+    if not came_with(path, Path.cwd()):
+        folders.append(Path("conf"))
+    files = [file for folder in folders for file in folder.rglob("*.yaml") if not came_with(path, file.parent)]
+    return {name for file in files for name in re.findall(r"_target_:\s*['\"]?([\w.]+)", file.read_text("utf-8"))}

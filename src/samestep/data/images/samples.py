@@ -1,0 +1,149 @@
+"""Image data sets, and the one that reads loose files."""
+
+import base64
+import io
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, UnidentifiedImageError
+
+from samestep.data.digests import digest
+from samestep.data.images.listing import Listing
+from samestep.data.images.transforms import Preprocessing, prepare
+from samestep.data.samples import Samples, spread
+from samestep.data.settings import ImageSettings
+from samestep.data.storage import filesystem
+from samestep.data.storage.cache import Cache, in_background
+from samestep.errors import UserError
+
+log = logging.getLogger(__name__)
+PREVIEW_SIZE = 144
+PIXEL_LIMIT = 500_000_000  # Pillow's own limit refuses a 200-megapixel phone photo.
+Image.MAX_IMAGE_PIXELS = PIXEL_LIMIT // 2  # It refuses at twice this, from the file's header.
+
+
+class Images(Samples):
+    """Batches are uint8, a quarter of the bytes of floats on the way to the device."""
+
+    def __init__(self, preprocessing: Preprocessing, data: ImageSettings) -> None:
+        self.preprocessing, self.skip = preprocessing, data.skip_bad_images
+        self.augmentation = data.augment, data.random_erasing
+        self.cache = Cache(data.cache_dir, data.cache_limit) if data.cache_dir else None
+
+    def content(self, index: int) -> bytes:
+        """The image file's bytes."""
+        raise NotImplementedError
+
+    def path(self, index: int) -> str:
+        """Where a person finds the image."""
+        return self.name(index)
+
+    def class_of(self, index: int) -> int:
+        return -1 if self.classes is None else int(self.classes[index])
+
+    def open(self, index: int) -> Image.Image:
+        return Image.open(io.BytesIO(self.content(index)))
+
+    def load(self, index: int, augment: bool) -> tuple[np.ndarray, int] | None:
+        try:
+            with self.open(index) as image:
+                pixels = prepare(image, self.preprocessing, *(self.augmentation if augment else ("none", 0.0)))
+                return pixels, self.class_of(index)
+        except MemoryError as error:  # Never skipped: which images are would depend on the machine.
+            raise UserError(
+                f"no memory is left to decode {self.path(index)}. Scale it down, or lower data.num_workers."
+            ) from error
+        except (
+            OSError,
+            SyntaxError,
+            ValueError,
+            EOFError,
+            Image.DecompressionBombError,
+            filesystem.Unreadable,
+        ) as error:
+            reason = "it is empty, or no image" if isinstance(error, UnidentifiedImageError) else str(error).rstrip(".")
+            problem = f"cannot read the image {self.path(index)}: {reason}."
+            if not self.skip:
+                raise filesystem.Unreadable(f"{problem} Replace it, or set data.skip_bad_images=true.") from error
+            log.warning(f"warning: {problem} It is skipped.")
+            return None
+
+    def preview(self, index: int) -> dict[str, str]:
+        with self.open(index) as image:
+            pixels = prepare(image, self.preprocessing._replace(size=PREVIEW_SIZE), "none")
+        file = io.BytesIO()
+        Image.fromarray(pixels).save(file, "JPEG", quality=85)
+        return {"jpeg": base64.b64encode(file.getvalue()).decode()}
+
+    def stand_in(self) -> tuple[np.ndarray, int]:
+        return np.zeros((self.preprocessing.size, self.preprocessing.size, 3), np.uint8), 0
+
+    def collate(self, samples: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        pixels, classes = zip(*samples, strict=True)
+        return torch.from_numpy(np.stack(pixels)), torch.tensor(classes)
+
+
+class ImageFiles(Images):
+    def __init__(
+        self,
+        files: Listing,
+        classes: np.ndarray | None,
+        preprocessing: Preprocessing,
+        data: ImageSettings,
+        by_row: bool = False,
+    ) -> None:
+        """`classes` has the class of each of the listing's labels. `by_row` names samples by number, not by path."""
+        super().__init__(preprocessing, data)
+        self.files, self.classes = files, None if classes is None else classes[files.codes]
+        self.by_row = by_row
+
+    def __len__(self) -> int:
+        return len(self.files.names)
+
+    def name(self, index: int) -> str:
+        return str(index) if self.by_row else self.files.name(index)
+
+    def path(self, index: int) -> str:
+        return self.files.path(index)
+
+    def content(self, index: int) -> bytes:
+        if not self.files.sizes[index] and not filesystem.is_url(self.path(index)) and Path(self.path(index)).exists():
+            return b""  # It may be a pipe or a device, which would never end.
+        return self.cache.file(*self._version(index)) if self.cache else filesystem.read(self.path(index))
+
+    def lookahead(self, step_size: int) -> int:
+        return 8 if self.cache else 0
+
+    def prefetch(self, indices: np.ndarray) -> None:
+        assert self.cache
+        filled = indices[self.files.sizes[indices] > 0]  # An empty one may be a pipe.
+        for version in map(self._version, filled.tolist()):
+            if not self.cache.touch(self.cache.entry(*version)):
+                in_background(partial(self.cache.file, *version))
+
+    def _version(self, index: int) -> tuple[str, int, int]:
+        return self.path(index), int(self.files.sizes[index]), int(self.files.stamps[index])
+
+    def fingerprint(self) -> str:
+        """Every name and class, and the bytes of 256 files."""
+        return digest(self.files.names, self.classes, *map(self.exact_hash, spread(len(self), 256).tolist()))
+
+    def content_digest(self) -> str:
+        """A file that was replaced hardly ever keeps its size."""
+        return digest(self.files.sizes)[:12]
+
+    def sample_hashes(self) -> np.ndarray:
+        return self.files.sizes
+
+    def exact_hash(self, index: int) -> str:
+        try:
+            return digest(np.frombuffer(self.content(index), np.uint8))
+        except filesystem.Unreadable:
+            return self.path(index)
+
+    def notes(self) -> list[str]:
+        return self.files.notes.tolist()

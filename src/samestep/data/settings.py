@@ -1,0 +1,64 @@
+"""The keys of `data` that the readers take, and the section `shard`."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from samestep.settings import FREE, RECORDED, TRAINING, Auto, Count, Location, Name, Probability, Settings, key
+
+UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def parse_size(size: object) -> int | None:
+    """Bytes, from a number or from text such as 500GB or 2TiB."""
+    found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?) *([kmgt]i?)?b?", str(size).lower())
+    return int(float(found[1]) * UNITS[found[2] or ""]) if found else None
+
+
+def _a_size(size: object) -> object:
+    if not parse_size(size):
+        raise ValueError(size)
+    return size
+
+
+Size = Annotated[int | float | str, AfterValidator(_a_size), "a size such as 500GB"]
+Separator = Annotated[str, Field(pattern=r"^(.|tab|\\t)$"), "one character or tab"]
+
+
+class SourceSettings(Settings):
+    root: Location | None = key(None, "The data, as a path or an fsspec URL. null: the task's embedded data", FREE)
+    cache_dir: Location | None = key(None, "A folder on the node's own disk for images, shards and tokens", FREE)
+    encoding: str | None = key(None, "A table's text encoding. null: detected", FREE)
+    separator: Separator | None = key(None, "What separates a table's cells. null: detected", FREE)
+    quoted: bool | None = key(None, "Whether quotes enclose cells. null: yes in a CSV, detected in a TSV", FREE)
+    label_column: Name = key("label", "The column that holds the label")
+
+
+class ImageSettings(SourceSettings):
+    image_size: Count | None = key(224, "The side of the model's input in pixels. null: that of its weights")
+    augment: Literal["none", "basic", "strong"] = key("none", "The augmentation of training images", TRAINING)
+    random_erasing: Probability = key(0.0, "The share of training images that lose a rectangle", TRAINING)
+    image_column: Name | None = key(None, "The column that holds an image's path. null: image, path or the like")
+    skip_bad_images: bool = key(False, "Count and skip an unreadable image instead of stopping", RECORDED)
+    cache_limit: Size | None = key(None, "The most images to cache. null: until the disk is nearly full", FREE)
+    shard_streams: Count | Auto = key("auto", "Groups of shards read at once; best a multiple of the nodes", TRAINING)
+    shard_window: Count | Auto = key("auto", "The shards that each stream shuffles together", TRAINING)
+
+
+class TextSettings(SourceSettings):
+    max_length: Annotated[Count, Field(ge=3), "a whole number from 3 up"] | None = key(256, "The most tokens of a text")
+    text_column: Name = key("text", "The column that holds the text")
+    text_pair_column: Name | None = key(None, "The column that holds the second sentence of a pair")
+
+
+class ChatSettings(TextSettings):
+    _in_every_config = False
+    messages_column: Name = key("messages", "The column that holds a chat")
+    prompt_column: Name = key("prompt", "The column that holds a prompt")
+    completion_column: Name = key("completion", "The column that holds the prompt's completion")
+
+
+class PackingSettings(Settings):
+    size: Size | None = key(None, "The size of a shard. null: a 256th of the split, at most 1GB")
+    workers: Count | Auto = key("auto", "The processes that pack. auto: one for each core")

@@ -1,0 +1,132 @@
+"""The index of WebDataset tar shards.
+
+A split's index.json lists its shards and labels. For each shard, an .npz file beside it has every image's offset,
+size, checksum, label and name, so that no process needs more than those of the shards in use.
+"""
+
+import io
+import json
+import tarfile
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from samestep import atomic
+from samestep.data.images.listing import SUFFIXES
+from samestep.data.storage import filesystem
+from samestep.errors import UserError, check_format
+
+FORMAT = 1
+INDEX, UNFINISHED = "index.json", "unfinished.json"
+
+
+def index_shard(path: str, target: Path, label_key: str) -> dict[str, Any]:
+    """Write the shard's .npz unless it is up to date, and return the shard's entry for index.json."""
+    about = filesystem.stat(path)
+    version = f"{about.size} {about.stamp} {label_key}"
+    if not target.exists() or str(_table_or_nothing(target).get("version")) != version:
+        samples = filesystem.with_retries(path, lambda: _scan(path, label_key))
+        if not samples:
+            raise UserError(f"{path} holds no samples. Remove it.")
+        offsets, sizes, checksums, labels, names = map(np.array, zip(*samples, strict=True))
+        labels, codes = np.unique(labels, return_inverse=True)
+        arrays: Any = {"offsets": offsets, "sizes": sizes, "checksums": checksums, "codes": codes, "labels": labels}
+        with atomic.replacing(target) as staged, staged.open("wb") as file:
+            np.savez_compressed(file, **arrays, names=names, version=np.array(version))
+    content = target.read_bytes()
+    table = read_table(content)
+    counts = dict(zip(table["labels"].tolist(), np.bincount(table["codes"]).tolist(), strict=True))
+    summed = zlib.crc32(b"".join(table[key].tobytes() for key in ("offsets", "checksums", "codes", "labels")))
+    totals = {"bytes": about.size, "table_bytes": len(content), "samples": len(table["codes"])}
+    return {"table": target.name, **totals, "digest": f"{summed:08x}", "counts": counts}
+
+
+def read_table(content: bytes) -> Any:
+    return np.load(io.BytesIO(content), allow_pickle=False)
+
+
+def _table_or_nothing(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return dict(read_table(path.read_bytes()))
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        return {}
+
+
+def _scan(path: str, label_key: str) -> list[tuple[int, int, int, str, str]]:
+    samples = []
+    with filesystem.open_file(path) as file:
+        for key, members in groupby(_members(file, path), key=lambda member: member[0]):
+            parts = {kind: (offset, content) for _, kind, offset, content in members}
+            image = next((kind for kind in parts if f".{kind}".endswith(SUFFIXES)), None)
+            try:
+                about = dict(json.loads(parts["json"][1])) if "json" in parts else {}
+                label = str(about[label_key]) if label_key in about else parts["cls"][1].decode().strip()
+                offset, content = parts[image or "image"]
+            except (KeyError, ValueError, TypeError):
+                raise UserError(
+                    f"{path}: the sample {key} has {', '.join(parts)}. It needs an image, and a label in .cls "
+                    f"or under {label_key!r} (data.label_column) in .json."
+                ) from None
+            samples.append((offset, len(content), zlib.crc32(content), label, str(about.get("path", f"{key}.{image}"))))
+    return samples
+
+
+def _members(file: IO[bytes], path: str) -> Iterator[tuple[str, str, int, bytes]]:
+    """Each file's sample key, kind, offset and content. WebDataset cuts a name at its first dot."""
+    try:
+        with tarfile.open(fileobj=file, mode="r:") as archive:
+            for member in archive:
+                folder, slash, name = member.name.rpartition("/")
+                if member.isfile() and "." in name and filesystem.visible(name) and not name.startswith("__"):
+                    stem, _, kind = name.partition(".")
+                    content = archive.extractfile(member).read()  # type: ignore[union-attr]
+                    yield folder + slash + stem, kind.lower(), member.offset_data, content
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes damage here for the end.
+                raise tarfile.ReadError("no end mark")
+    except tarfile.TarError as error:
+        raise UserError(f"{path} is damaged, or is no uncompressed tar file ({error}).") from error
+
+
+def write_index(folder: Path, shards: list[dict[str, Any]], source: str | None) -> None:
+    """A shard's `path` starts at `source`, or else at the parent of `folder`."""
+    counts: Counter[str] = Counter()
+    pairs = alike = 0
+    for shard in shards:
+        own = shard.pop("counts")
+        counts.update(own)
+        pairs += shard["samples"] * (shard["samples"] - 1)
+        alike += sum(count * (count - 1) for count in own.values())
+    # The classes are mixed if two samples of one shard share their class little more often than any two do.
+    by_chance = sum((count / counts.total()) ** 2 for count in counts.values())
+    mixed = alike <= pairs * (by_chance + min(by_chance, 1 - by_chance) / 2 + 0.01)
+    index = {
+        "format": FORMAT,
+        "source": source,
+        "mixed": mixed,
+        "counts": dict(sorted(counts.items())),
+        "shards": shards,
+    }
+    atomic.write_text(folder / INDEX, json.dumps(index, indent=1) + "\n")
+    (folder / UNFINISHED).unlink(missing_ok=True)
+
+
+def read_index(folder: str) -> dict[str, Any] | None:
+    """None if `folder` is no folder of shards."""
+    inside = filesystem.children(folder) or {}
+    if UNFINISHED in inside:
+        raise UserError(f"{folder} is only partly sharded. Run the same `samestep shard` command again.")
+    if INDEX not in inside or not any(name.endswith(".npz") for name in inside):
+        return None
+    try:
+        index = json.loads(filesystem.read(filesystem.join(folder, INDEX)))
+    except ValueError as error:
+        raise UserError(f"{folder}/{INDEX} is damaged. Run `samestep shard` again.") from error
+    check_format(folder, index["format"], FORMAT)
+    return index

@@ -1,0 +1,167 @@
+"""Images in indexed tar shards."""
+
+import posixpath
+import zipfile
+import zlib
+from collections.abc import Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samestep.data.digests import digest
+from samestep.data.images.samples import Images
+from samestep.data.images.transforms import Preprocessing
+from samestep.data.samples import ShardLayout
+from samestep.data.settings import ImageSettings
+from samestep.data.shards.index import read_table
+from samestep.data.storage import filesystem
+from samestep.data.storage.cache import in_background
+from samestep.data.storage.shared import compute_once
+from samestep.errors import UserError
+
+OPEN_TABLES = 300
+MOST_COMPARED = 500  # shards; looking for samples that two splits share reads all their tables
+
+
+class ImageShards(Images):
+    shard_layout: ShardLayout
+
+    def __init__(
+        self,
+        folder: str,
+        index: dict[str, Any],
+        classes: Sequence[int],
+        preprocessing: Preprocessing,
+        data: ImageSettings,
+    ) -> None:
+        """`classes` has the class of each of the index's labels."""
+        super().__init__(preprocessing, data)
+        self.folder, self.index, self.shards = folder, index, index["shards"]
+        self.source = index["source"] or posixpath.dirname(folder.rstrip("/"))
+        self.class_by_label = dict(zip(index["counts"], classes, strict=True))
+        counts = np.array([shard["samples"] for shard in self.shards])
+        self.shard_layout = arrange(counts, index["mixed"], data.shard_streams, data.shard_window)
+        self.edges = np.concatenate([[0], np.cumsum(counts)])
+        self.tables: dict[int, np.ndarray] = {}
+        self.steps_ahead, self.asked, self.last_asked = 0, 0, np.full(len(counts), -(2**62))
+        compute_once(f"check {folder}", self._check_sizes)
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+    @cached_property
+    def classes(self) -> np.ndarray:  # type: ignore[override]
+        """Read only for a hold-out."""
+        return np.concatenate([self._table(number)[:, 3].astype(np.int32) for number in range(len(self.shards))])
+
+    def class_of(self, index: int) -> int:
+        number, row = self._locate(index)
+        return int(self._table(number)[row, 3])
+
+    def class_counts(self, classes: int) -> np.ndarray:
+        return np.bincount([*self.class_by_label.values()], [*self.index["counts"].values()], classes).astype(np.int64)
+
+    def name(self, index: int) -> str:
+        number, row = self._locate(index)
+        return str(self._stored(number)["names"][row])
+
+    def path(self, index: int) -> str:
+        return f"{self.name(index)} in {self._tar(self._locate(index)[0])}"
+
+    def content(self, index: int) -> bytes:
+        number, row = self._locate(index)
+        offset, size, checksum, _ = self._table(number)[row].tolist()
+        kept = self.cache.read(self._entry(number), offset, size) if self.cache else None
+        if self.cache and kept is not None:
+            if zlib.crc32(kept) == checksum:
+                return kept
+            self.cache.drop(self._entry(number))
+        content = filesystem.read(self._tar(number), offset, size)
+        if zlib.crc32(content) != checksum:
+            raise filesystem.Unreadable("the shard is damaged, or has changed since `samestep shard` indexed it")
+        return content
+
+    def lookahead(self, step_size: int) -> int:
+        """Half the steps that a window lasts."""
+        in_use = (
+            min(self.shard_layout.streams * self.shard_layout.window, len(self.shards)) * len(self) / len(self.shards)
+        )
+        self.steps_ahead = int(min(max(in_use / step_size / 2, 1), 1000)) if self.cache else 0
+        return self.steps_ahead
+
+    def prefetch(self, indices: np.ndarray) -> None:
+        """A shard is fetched as it comes into use, and not again if it is evicted: a small cache must not thrash."""
+        assert self.cache
+        self.asked += 1
+        for number in np.unique(np.searchsorted(self.edges, indices, "right") - 1).tolist():
+            entry = self._entry(number)
+            if not self.cache.touch(entry) and self.asked - self.last_asked[number] > self.steps_ahead + 1:
+                in_background(partial(self.cache.fetch, entry, self._tar(number), self.shards[number]["bytes"]))
+                in_background(partial(self._stored, number))
+            self.last_asked[number] = self.asked
+
+    def fingerprint(self) -> str:
+        return digest([shard["digest"] for shard in self.shards], self.edges)
+
+    def sample_hashes(self) -> np.ndarray | None:
+        if len(self.shards) > MOST_COMPARED:
+            return None
+        return np.concatenate([table[:, 1] << 32 | table[:, 2] for table in map(self._table, range(len(self.shards)))])
+
+    def notes(self) -> list[str]:
+        note = f"the shards of {self.folder} are sorted by class, so every node must read them all. Repack them mixed."
+        return [] if self.index["mixed"] else [note]
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        number = int(self.edges.searchsorted(index, "right")) - 1
+        return number, index - int(self.edges[number])
+
+    def _tar(self, number: int) -> str:
+        return filesystem.join(self.source, self.shards[number]["path"])
+
+    def _entry(self, number: int) -> Path:
+        assert self.cache
+        return self.cache.entry(self._tar(number), self.shards[number]["bytes"], self.shards[number]["digest"])
+
+    def _stored(self, number: int) -> dict[str, np.ndarray]:
+        shard = self.shards[number]
+        path = filesystem.join(self.folder, shard["table"])
+        try:
+            content = (
+                self.cache.file(path, shard["table_bytes"], shard["digest"]) if self.cache else filesystem.read(path)
+            )
+            return dict(read_table(content))
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, filesystem.Unreadable) as error:
+            raise UserError(f"{path} is missing or damaged. Run `samestep shard` again.") from error
+
+    def _table(self, number: int) -> np.ndarray:
+        """A row of offset, size, checksum and class for each image."""
+        if number not in self.tables:
+            stored = self._stored(number)
+            classes = np.array([self.class_by_label[label] for label in stored["labels"].tolist()])[stored["codes"]]
+            if len(self.tables) >= max(OPEN_TABLES, 2 * self.shard_layout.streams * self.shard_layout.window):
+                del self.tables[next(iter(self.tables))]
+            self.tables[number] = np.stack([stored["offsets"], stored["sizes"], stored["checksums"], classes], 1)
+        return self.tables[number]
+
+    def _check_sizes(self) -> dict[str, np.ndarray]:
+        folders = {posixpath.dirname(self._tar(number)) for number in range(len(self.shards))}
+        sizes = {
+            filesystem.join(folder, file.name): file.size for folder in folders for file in filesystem.walk(folder)
+        }
+        for number, shard in enumerate(self.shards):
+            if sizes.get(self._tar(number)) != shard["bytes"]:
+                raise UserError(f"{self._tar(number)} is missing or has changed. Restore it, or run `samestep shard`.")
+        return {}
+
+
+def arrange(counts: np.ndarray, mixed: bool, streams: int | str, window: int | str) -> ShardLayout:
+    """By default about an eighth of the shards are in use at once, and at most 64."""
+    in_use = max(len(counts) // 8, 2)
+    if not isinstance(streams, int):
+        streams = min(2 ** int(np.log2(in_use)), 16) if mixed else 1
+    if not isinstance(window, int):  # Shards that are sorted by class must be shuffled together in large numbers.
+        window = min(max(in_use // streams, 1), 4) if mixed else 256
+    return ShardLayout(counts, streams, window)

@@ -1,0 +1,43 @@
+"""Work that only one of a job's ranks should do, such as listing a folder."""
+
+import contextlib
+import fcntl
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from samestep import atomic
+from samestep.seeds import derive
+
+Arrays = dict[str, np.ndarray]
+_folder: Path | None = None
+
+
+def share_in(folder: Path) -> None:
+    """The runner names a folder that all ranks see, and that is empty when a job starts."""
+    global _folder
+    _folder = folder
+
+
+def compute_once(name: str, compute: Callable[[], Arrays]) -> Arrays:
+    """The first rank to ask for `name` computes it, and all map its result."""
+    if _folder is None:
+        return compute()
+    path = _folder / f"{derive(ascii(name)):x}"
+    with locked(path.with_suffix(".lock")):
+        if not path.exists():
+            arrays = compute()
+            with atomic.replacing(path) as staged:
+                staged.mkdir()
+                for key, array in arrays.items():
+                    np.save(staged / key, array, allow_pickle=False)
+    return {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in path.iterdir()}
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    with path.open("a") as file:
+        with contextlib.suppress(OSError):  # Without locks the work is repeated, which is only slower.
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield

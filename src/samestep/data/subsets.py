@@ -1,0 +1,55 @@
+"""A part of a data set, such as the samples that are held out for validation."""
+
+from typing import Any
+
+import numpy as np
+
+from samestep.data.digests import digest
+from samestep.data.samples import Samples
+from samestep.errors import UserError
+from samestep.seeds import generator
+
+
+class Subset(Samples):
+    """`indices` ascend. For anything else that the whole data set offers, see `origin`."""
+
+    def __init__(self, whole: Samples, indices: np.ndarray) -> None:
+        self.whole, self.indices = whole, indices
+        self.lengths = None if whole.lengths is None else whole.lengths[indices]
+        self.classes = None if whole.classes is None else whole.classes[indices]
+        if whole.shard_layout:
+            ends = np.searchsorted(indices, np.cumsum(whole.shard_layout.counts))
+            self.shard_layout = whole.shard_layout._replace(counts=np.diff(ends, prepend=0))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def load(self, index: int, augment: bool) -> Any:
+        return self.whole.load(int(self.indices[index]), augment)
+
+    def collate(self, samples: list[Any]) -> Any:
+        return self.whole.collate(samples)
+
+    def fingerprint(self) -> str:
+        return digest(self.whole.fingerprint(), self.indices)
+
+
+def origin(samples: Samples, indices: Any = slice(None)) -> tuple[Samples, Any]:
+    """The data set that `samples` are a part of, and where their `indices` lie in it."""
+    while isinstance(samples, Subset):
+        indices = samples.indices[indices]
+        samples = samples.whole
+    return samples, indices
+
+
+def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Samples]:
+    """Split into training and validation, class by class. Every class keeps a training sample."""
+    classes = np.zeros(len(samples), np.int8) if samples.classes is None else samples.classes
+    shuffled = generator(seed, "hold out").permutation(len(samples))
+    by_class = shuffled[np.argsort(classes[shuffled], kind="stable")]
+    held = np.zeros(len(samples), bool)
+    for members in np.split(by_class, np.flatnonzero(np.diff(classes[by_class])) + 1):
+        held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
+    if not held.any():
+        raise UserError(f"{len(samples)} samples are too few to hold some out. Add a validation split.")
+    return Subset(samples, np.flatnonzero(~held)), Subset(samples, np.flatnonzero(held))

@@ -1,0 +1,49 @@
+"""Finding wanted columns among a table's headings."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from samestep.errors import UserError
+
+Column = str | tuple[str, ...]  # a name, or several of which the first that is present counts
+Rows = Iterator[tuple[str, list[Any]]]  # where each row is, and its wanted cells
+
+
+class MissingColumn(UserError):
+    found = ""  # the headings, in words
+
+
+def matching(column: Column, found: Sequence[str]) -> list[int]:
+    """An exact match comes before one that differs in case or spacing."""
+    if not isinstance(column, str | tuple | list):
+        raise UserError(f"{column} is no column's name. Check the keys data.*_column.")
+    for name in [column] if isinstance(column, str) else column:
+        exact = [position for position, heading in enumerate(found) if heading == name]
+        near = exact or [position for position, heading in enumerate(found) if _plain(heading) == _plain(name)]
+        if near:
+            return near
+    return []
+
+
+def find_columns(columns: Sequence[Column], found: Sequence[str], source: object) -> list[int]:
+    positions = [matching(column, found) for column in columns]
+    for column, matches in zip(columns, positions, strict=True):
+        if len(matches) > 1:
+            raise UserError(f"{source} has {len(matches)} columns named {found[matches[0]]!r}. Rename all but one.")
+        if not matches:
+            headings = ", ".join(repr(heading[:40]) for heading in found[:30])
+            error = MissingColumn(
+                f"{source} has no column {first_name(column)!r}. It has: {headings}. "
+                "Add a header row, or choose with data.text_column, data.image_column and data.label_column."
+            )
+            error.found = headings
+            raise error
+    return [matches[0] for matches in positions]
+
+
+def first_name(column: Column) -> str:
+    return column if isinstance(column, str) else column[0]
+
+
+def _plain(heading: str) -> str:
+    return heading.strip(" \t\xa0\ufeff").casefold()

@@ -1,0 +1,1 @@
+"""Tokenising texts once, and padding them for each micro-batch."""

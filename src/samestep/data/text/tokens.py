@@ -1,0 +1,170 @@
+"""The token cache: a table is tokenised once, in bounded memory, into flat files that every process maps."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samestep import atomic
+from samestep.data.digests import digest
+from samestep.data.storage import filesystem
+from samestep.data.storage.shared import compute_once, locked
+from samestep.errors import UserError
+from samestep.seeds import derive
+
+log = logging.getLogger(__name__)
+FORMAT = 1
+FILES = {
+    "tokens": np.int32,
+    "types": np.uint8,
+    "lengths": np.int32,
+    "ends": np.int64,
+    "codes": np.int32,
+    "hashes": np.int64,
+    "openings": np.uint8,  # each row's first words, for the report
+    "opening_ends": np.int64,
+}
+CHUNK_ROWS, CHUNK_CHARACTERS = 2048, 2**21
+OPENING = 240  # characters
+UNUSED_DAYS = 30
+REPORT_EVERY = 10  # seconds
+
+
+class Encoded(NamedTuple):
+    """What a task makes of some rows."""
+
+    tokens: list[list[int]]
+    truncated: int  # rows
+    types: list[list[int]] | None = None  # a small number for each token, such as its sentence
+    labels: list[str] | None = None
+
+
+class Source(NamedTuple):
+    name: str
+    key: str  # covers the content, and all that decides how it is read and encoded
+    rows: Callable[[], Iterator[list[Any]]]
+    notes: Callable[[], list[str]] = list
+
+
+def file_digest(path: str) -> str:
+    def compute() -> str:
+        with filesystem.open_file(path) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+
+    found = compute_once(
+        f"{socket.gethostname()} {path}", lambda: {"digest": np.array([filesystem.with_retries(path, compute)])}
+    )
+    return str(found["digest"][0])
+
+
+def cached_tokens(
+    source: Source, encode: Callable[[list[list[Any]]], Encoded], cache_dir: str | None
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays named in FILES, and what about.json holds."""
+    home = Path(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samestep"), "tokens")
+    folder = home / digest(FORMAT, *FILES, source.key)
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        with locked(folder.with_suffix(".lock")):
+            about = _about(folder)
+            if not about:
+                _clear_away(home, folder)
+                with atomic.replacing(folder) as staged:
+                    staged.mkdir()
+                    about = _write(staged, source, encode)
+            with contextlib.suppress(OSError):
+                os.utime(folder)
+            filled = [name for name in FILES if about["sizes"][name]]
+            return {name: np.asarray(np.memmap(folder / name, FILES[name], "r")) for name in filled}, about
+    except (OSError, UserError) as error:
+        cause = error.__cause__ or error
+        if isinstance(cause, OSError) and not str(error).startswith("cannot read"):
+            raise UserError(f"cannot keep tokens in {home}: {cause.strerror}. Set data.cache_dir.") from error
+        raise
+
+
+def _about(folder: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(OSError, ValueError):
+        about = json.loads((folder / "about.json").read_text())
+        if all((folder / name).stat().st_size == size for name, size in about["sizes"].items()):
+            return about
+    return None
+
+
+def _clear_away(home: Path, folder: Path) -> None:
+    """What a kill left of this entry, and entries that nobody uses."""
+    for path in home.iterdir():
+        with contextlib.suppress(OSError):
+            if folder.name in path.name or time.time() - path.stat().st_mtime > UNUSED_DAYS * 86400:
+                shutil.rmtree(path)
+
+
+def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Encoded]) -> dict[str, Any]:
+    labels: dict[str, int] = {}
+    rows = truncated = end = 0
+    hashers, reported = {name: hashlib.sha256() for name in FILES}, time.monotonic()
+    with contextlib.ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
+        for chunk in _chunks(source.rows()):
+            encoded = encode(chunk)
+            lengths = [len(tokens) for tokens in encoded.tokens]
+            cells = [row[:-1] for row in chunk] if encoded.labels else chunk
+            if len(lengths) != len(chunk):  # Rows were cut into pieces, which only their tokens tell apart.
+                cells = [[tokens] for tokens in encoded.tokens]
+            openings = [_opening(row) for row in cells]
+            values: dict[str, Any] = {
+                "tokens": chain.from_iterable(encoded.tokens),
+                "types": chain.from_iterable(encoded.types or ()),
+                "lengths": lengths,
+                "ends": end + np.cumsum(lengths),
+                "codes": (labels.setdefault(label, len(labels)) for label in encoded.labels or ()),
+                "hashes": (derive(repr(row)) for row in cells),
+                "openings": b"".join(openings),
+                "opening_ends": files["openings"].tell() + np.cumsum([len(opening) for opening in openings]),
+            }
+            for name, kind in FILES.items():
+                content = np.fromiter(values[name], kind).tobytes()
+                files[name].write(content)
+                hashers[name].update(content)
+            rows, truncated, end = rows + len(chunk), truncated + encoded.truncated, end + sum(lengths)
+            if time.monotonic() - reported > REPORT_EVERY:
+                log.info(f"tokens   {rows:,} rows of {source.name} done")
+                reported = time.monotonic()
+    if not end:
+        raise UserError(f"{source.name} holds no text.")
+    about = {
+        "format": FORMAT,
+        "labels": list(labels),
+        "truncated": truncated,
+        "notes": source.notes(),
+        "fingerprint": digest([*labels], *(hashers[name].digest() for name in ("tokens", "types", "lengths", "codes"))),
+        "sizes": {name: (folder / name).stat().st_size for name in FILES},
+    }
+    (folder / "about.json").write_text(json.dumps(about))
+    return about
+
+
+def _opening(cells: list[Any]) -> bytes:
+    return "\n".join(text if len(text) <= OPENING else f"{text[:OPENING]}..." for text in map(str, cells)).encode()
+
+
+def _chunks(rows: Iterator[list[Any]]) -> Iterator[list[list[Any]]]:
+    chunk, characters = [], 0
+    for row in rows:
+        chunk.append(row)
+        characters += sum(len(str(cell)) for cell in row)
+        if len(chunk) == CHUNK_ROWS or characters > CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk

@@ -1,0 +1,1 @@
+"""Starting ranks, joining them into a group, and naming the one that fails."""

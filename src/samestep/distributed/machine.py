@@ -1,0 +1,75 @@
+"""What `samestep doctor` learns by looking at one machine."""
+
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+GIB = 2**30
+
+
+class Finding(NamedTuple):
+    status: str  # ok, absent, warning or FAILED
+    topic: str
+    text: str
+    fix: str = ""
+
+
+def inspect_machine(device: torch.device, nodes: int) -> Iterator[Finding]:
+    memory = psutil.virtual_memory()
+    yield Finding("ok", "host", f"{psutil.cpu_count()} cores, {memory.total / GIB:.0f} GiB of memory")
+    yield from _gpus(device)
+    yield from _infiniband(device.type == "cuda" and nodes > 1)
+    free = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else None
+    if free is None:
+        yield Finding("absent", "shared memory", "no /dev/shm")
+    elif free < GIB:
+        fix = "Loader workers and NCCL need it. In Docker, pass --shm-size=8g; or set data.num_workers=0."
+        yield Finding("warning", "shared memory", f"only {free / 2**20:.0f} MiB free in /dev/shm", fix)
+    else:
+        yield Finding("ok", "shared memory", f"{free / GIB:.0f} GiB free in /dev/shm")
+
+
+def _gpus(device: torch.device) -> Iterator[Finding]:
+    topology = _output("nvidia-smi", "topo", "-m")
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        text = f"{torch.cuda.get_device_name(device)}, {free / GIB:.0f} of {total / GIB:.0f} GiB free"
+        fix = "Another process holds memory on it: see nvidia-smi." if free < 0.8 * total else ""
+        yield Finding("warning" if fix else "ok", "GPU", text, fix)
+    elif topology:
+        fix = (
+            "Leave trainer.accelerator at auto, and check CUDA_VISIBLE_DEVICES and that torch is built for this driver."
+        )
+        yield Finding("warning", "GPU", "nvidia-smi shows GPUs, but this job runs on the CPU", fix)
+    else:
+        yield Finding("absent", "GPU", "none found; ranks run on the CPU")
+    if topology:
+        yield Finding("ok", "GPU topology", "\n" + topology.partition("Legend")[0].rstrip())
+    else:
+        yield Finding("absent", "GPU topology", "no working nvidia-smi")
+
+
+def _infiniband(needed: bool, root: Path = Path("/sys/class/infiniband")) -> Iterator[Finding]:
+    """The kernel's own files, which is what ibstat prints."""
+    ports = sorted(root.glob("*/ports/*"))
+    if not ports:
+        fix = "NCCL will use TCP between nodes: choose the fastest interface with NCCL_SOCKET_IFNAME." if needed else ""
+        yield Finding("absent", "InfiniBand", "no adapter", fix)
+    for port in ports:
+        state, rate = ((port / name).read_text().split(":")[-1].strip() for name in ("state", "rate"))
+        fix = "Check its cable and the subnet manager, or leave it out with NCCL_IB_HCA." if state != "ACTIVE" else ""
+        yield Finding(
+            "warning" if fix else "ok", "InfiniBand", f"{port.parents[1].name}/{port.name} {state}, {rate}", fix
+        )
+
+
+def _output(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""

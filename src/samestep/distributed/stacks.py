@@ -1,0 +1,35 @@
+"""Where this process is in its code."""
+
+import contextlib
+import faulthandler
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+import torch
+
+
+def main_stack(depth: int = 12) -> str:
+    """The main thread's innermost frames. It reads no source file, so it is cheap enough for every beat."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = list(traceback.walk_stack(frame))[:depth] if frame else []
+    return "\n".join(f'  File "{f.f_code.co_filename}", line {n}, in {f.f_code.co_name}' for f, n in frames[::-1])
+
+
+def dump_stacks(log: Path) -> None:
+    """Write every thread's stack to this rank's stderr, which is `log`, and NCCL's recent collectives beside it."""
+    spied = False
+    spy = shutil.which("py-spy", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+    if spy:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            # Non-blocking, so that a py-spy which is killed cannot leave the rank paused.
+            command = [spy, "dump", "--nonblocking", "--pid", str(os.getpid())]
+            spied = subprocess.run(command, stdout=2, timeout=3).returncode == 0
+    if not spied:
+        faulthandler.dump_traceback(2)
+    if torch.distributed.is_initialized() and torch.distributed.get_backend() == "nccl":
+        log.with_suffix(".nccl").write_bytes(torch._C._distributed_c10d._dump_nccl_trace())  # type: ignore[attr-defined]

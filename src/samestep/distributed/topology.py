@@ -1,0 +1,69 @@
+"""Which rank this process is, who started it, and whether that is what the config asked for."""
+
+import os
+import re
+from typing import NamedTuple
+
+from samestep.distributed.settings import DeviceSettings
+from samestep.errors import UserError
+
+SUPERVISOR = "SAMESTEP_SUPERVISOR"  # the pid of the process that started the ranks
+RENDEZVOUS = "SAMESTEP_RENDEZVOUS"  # the URL at which they meet
+
+
+class Topology(NamedTuple):
+    launcher: str | None = None  # samestep, torchrun, slurm, or None for a lone process
+    rank: int = 0
+    local_rank: int = 0
+    local_size: int = 1
+    size: int = 1
+
+    @property
+    def nodes(self) -> int:
+        return self.size // self.local_size
+
+
+def find_topology() -> Topology:
+    env = os.environ
+    if "LOCAL_RANK" in env and "WORLD_SIZE" in env:
+        size, local_rank = int(env["WORLD_SIZE"]), int(env["LOCAL_RANK"])
+        launcher = "samestep" if SUPERVISOR in env else "torchrun"
+        return Topology(
+            launcher, int(env.get("RANK", local_rank)), local_rank, int(env.get("LOCAL_WORLD_SIZE", size)), size
+        )
+    # A batch script or an interactive shell has SLURM's variables too, but is no task of a job step.
+    if "SLURM_STEP_NUM_TASKS" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
+        per_node = [int(count) for count in re.findall(r"(?:^|,)(\d+)", env["SLURM_STEP_TASKS_PER_NODE"])]
+        if len(set(per_node)) > 1:
+            raise UserError(
+                f"SLURM spread the tasks unevenly ({env['SLURM_STEP_TASKS_PER_NODE']}). Set --ntasks-per-node."
+            )
+        ids = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
+        return Topology("slurm", *ids, per_node[0], int(env["SLURM_STEP_NUM_TASKS"]))
+    return Topology()
+
+
+def asked_devices(trainer: DeviceSettings) -> int | None:
+    """Ranks per node, or None for "auto"."""
+    devices = trainer.devices
+    if isinstance(devices, list):
+        return len(devices)
+    return None if devices == "auto" or devices == -1 else devices
+
+
+def check_topology(topology: Topology, trainer: DeviceSettings) -> None:
+    devices = asked_devices(trainer) or topology.local_size
+    nodes = topology.nodes if trainer.num_nodes == "auto" else trainer.num_nodes
+    if (nodes, devices) == (topology.nodes, topology.local_size) and nodes * devices == topology.size:
+        return
+    fix = (
+        f"--nodes={nodes} --ntasks-per-node={devices}"
+        if topology.launcher == "slurm"
+        else f"--nnodes={nodes} --nproc-per-node={devices}"
+    )
+    launcher = "SLURM" if topology.launcher == "slurm" else topology.launcher
+    raise UserError(
+        f"{launcher} started {topology.size} ranks ({topology.nodes} nodes x {topology.local_size}), but "
+        f"trainer.num_nodes x trainer.devices is {nodes} x {devices} = {nodes * devices}. "
+        f"Launch with {fix}, or leave both keys at auto."
+    )

@@ -1,0 +1,88 @@
+"""Exact evaluation: every sample counts once, and a rank that saw none adds nothing."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+from samestep.engine.collectives import Sum, gather
+
+MISTAKES = 21  # kept for the report
+
+
+class TwoPassMetric(Metric):
+    """A metric that can see a large split twice, where once would mean keeping all of its predictions.
+
+    It has no torchmetrics states, and gathers what it needs from the other ranks itself.
+    """
+
+    def needs_second_pass(self, samples: int) -> bool:
+        raise NotImplementedError
+
+    def start_second_pass(self) -> None:
+        """Called on every rank at once."""
+        raise NotImplementedError
+
+    def update_again(self, predictions: Any, targets: Any) -> None:
+        raise NotImplementedError
+
+
+def passes(metrics: Mapping[str, Metric], samples: int) -> int:
+    again = any(isinstance(metric, TwoPassMetric) and metric.needs_second_pass(samples) for metric in metrics.values())
+    return 2 if again else 1
+
+
+class Evaluation:
+    """The scoring of one split."""
+
+    def __init__(self, metrics: Mapping[str, Metric], device: torch.device) -> None:
+        self.metrics = {name: metric.to(device) for name, metric in metrics.items()}
+        self.sums = torch.zeros(3, dtype=torch.float64, device=device)  # loss, weight, samples
+        self.worst = self.sums.new_zeros(0, 4)  # rows of `Task.mistakes`, each with its sample's index
+        self.updated, self.skipped = False, 0
+        self.again: list[TwoPassMetric] = []
+
+    def add(self, outcome: Any, samples: torch.Tensor, mistakes: torch.Tensor | None) -> None:
+        for total, value in zip(self.sums, (outcome.loss, outcome.weight, len(samples)), strict=True):
+            total += value
+        if mistakes is not None:
+            rows = torch.cat([self.worst, torch.column_stack([mistakes.double(), samples])])
+            self.worst = rows[rows[:, 0].argsort(descending=True, stable=True)[:MISTAKES]]
+        for metric in self.metrics.values():
+            metric.update(outcome.predictions, outcome.targets)
+        self.updated = True
+
+    def add_again(self, outcome: Any, real: bool) -> None:
+        """For each batch of a second pass, fillers too."""
+        if not self.again:
+            self.again = [metric for metric in self.metrics.values() if isinstance(metric, TwoPassMetric)]
+            for metric in self.again:
+                metric.start_second_pass()
+        if real:
+            for metric in self.again:
+                metric.update_again(outcome.predictions, outcome.targets)
+
+    def compute(self) -> dict[str, Any]:
+        """Numbers and lists by name, the same on every rank. A metric may give several, as a dict."""
+        loss, weight, samples = Sum(self.sums).numbers()
+        scores: dict[str, Any] = {"loss": loss / weight if weight else float("nan"), "samples": int(samples)}
+        skipped, worst = zip(*gather((self.skipped, self.worst.tolist())), strict=True)
+        if sum(skipped):
+            scores["skipped"] = sum(skipped)
+        rows = sorted((row for rows in worst for row in rows), reverse=True)[:MISTAKES]
+        if rows:
+            scores["mistakes"] = [[confidence, *map(int, rest)] for confidence, *rest in rows if confidence > 0]
+        for name, metric in self.metrics.items():
+            metric.dist_sync_fn = self._gather
+            with warnings.catch_warnings(action="ignore"):  # about ranks and classes without samples
+                value = metric.compute()
+            values = value if isinstance(value, dict) else {name: value}
+            scores.update({key: tensor.tolist() for key, tensor in values.items()})
+        return scores
+
+    def _gather(self, state: torch.Tensor, group: object = None) -> list[torch.Tensor]:
+        """Leaves out ranks without samples, whose empty states have the wrong shape or type."""
+        states = gather(state.cpu() if self.updated else None)
+        return [other.to(state.device) for other in states if other is not None]

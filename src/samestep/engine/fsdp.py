@@ -1,0 +1,92 @@
+"""FSDP2: each rank keeps a slice of every parameter, of its gradient and of its optimizer state."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from samestep.engine.blocks import blocks
+from samestep.engine.collectives import Sum
+
+
+@contextlib.contextmanager
+def without_weights() -> Iterator[None]:
+    """Parameters made meanwhile take no memory. Buffers stay real, as many constructors compute with them."""
+
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
+        return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def apply_fsdp(model: nn.Module, device: torch.device) -> None:
+    """Hand out rank 0's weights a block at a time, so that no other rank ever holds them all."""
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
+    for unit in (*blocks(model), model):
+        for weight in unit.parameters():
+            if isinstance(weight, DTensor):
+                continue
+            if weight.is_meta:
+                empty = torch.empty(weight.shape, dtype=weight.dtype, device=device)
+                torch.utils.swap_tensors(weight, nn.Parameter(empty, weight.requires_grad))
+            weight.data = weight.data.to(device).contiguous()  # FSDP takes no channels-last weights.
+            dist.broadcast(weight.data, 0)
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device).contiguous()
+        dist.broadcast(buffer, 0)
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, DTensor)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """The part that this rank holds, sharing its memory."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+
+def copy_into(target: torch.Tensor, whole: torch.Tensor) -> None:
+    target.copy_(_sliced_like(target, whole) if isinstance(target, DTensor) else whole)
+
+
+def total_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Over all ranks' slices, if the tensors are sharded."""
+    norm = torch.nn.utils.get_total_norm([local(tensor).detach() for tensor in tensors])
+    return Sum(norm.square()).tensor().sqrt() if any(map(is_sharded, tensors)) else norm
+
+
+def on_whole_tensors(kind: Any) -> Any:
+    """The optimizer class `kind`, taking its step on one gathered parameter at a time. Its state stays sliced."""
+
+    def whole(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def step(self: torch.optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        trained = [(group, weight) for group in self.param_groups for weight in group["params"]]
+        for group, weight in trained:
+            if weight.grad is None:
+                continue
+            gathered = whole(weight.detach())
+            gathered.grad = whole(weight.grad)
+            single = kind([group | {"params": [gathered]}])
+            single.state[gathered] = {key: whole(value) for key, value in self.state[weight].items()}
+            single.step()
+            copy_into(weight.detach(), gathered)
+            for key, value in single.state[gathered].items():
+                self.state[weight][key] = _sliced_like(weight, value) if value.shape == weight.shape else value
+        return loss
+
+    return type(kind.__name__, (kind,), {"step": step})
+
+
+def _sliced_like(target: DTensor, whole: torch.Tensor) -> torch.Tensor:
+    return distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)

@@ -1,0 +1,77 @@
+"""The keys that the base task reads."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+
+from samestep.batching.settings import BatchSettings, LengthSettings
+from samestep.data.settings import ChatSettings, ImageSettings
+from samestep.settings import FREE, Count, Name, Number, Options, Positive, Settings, Share, WithOwnKeys, key
+
+SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}  # Lightning's
+Precision = Annotated[
+    Literal["32-true", "bf16-mixed", "16-mixed", "64-true"],
+    BeforeValidator(lambda name: SHORT_PRECISIONS.get(str(name), name)),
+]
+Decay = Literal["cosine", "linear", "constant", "step"]
+
+
+class TaskSettings(WithOwnKeys):
+    _target_: str = key(None, "The import path of the task's class")
+
+
+class ModelSettings(WithOwnKeys):
+    name: Name = key(None, "A torchvision classifier, timm/NAME, or a Hugging Face id or folder")
+    pretrained: bool = key(False, "Start from the model's published weights")
+    ema_decay: Share | None = key(None, "Evaluate, predict and export with a moving average of the weights")
+
+
+class DataSettings(BatchSettings, ImageSettings, ChatSettings):
+    """A task hands this to whichever reader it uses."""
+
+
+class OptimizerSettings(Options):
+    name: str = key("AdamW", "A class of torch.optim. The section's other keys are its arguments")
+    lr: Number = key(1e-3, "The learning rate, before the schedule scales it")
+
+
+class StepDecaySettings(Settings):
+    _in_every_config = False
+    every_n_epochs: Count = key(30, "The epochs between two drops of the rate", only="scheduler.name=step")
+    factor: Number = key(0.1, "What each drop multiplies the rate by", only="scheduler.name=step")
+
+
+class SchedulerSettings(StepDecaySettings):
+    _in_every_config = True
+    name: Decay = key("cosine", "How the learning rate falls after the warm-up")
+    warmup: Number = key(0.1, "The warm-up, as a share of the run or, from 1 up, in steps")
+
+
+class StrategySettings(Settings):
+    name: Literal["auto", "ddp", "fsdp"] = key("auto", "auto: DDP on several ranks, and no wrapper on one", FREE)
+    activation_checkpointing: bool = key(False, "Recompute each block in the backward pass, to save memory", FREE)
+    compile: bool | str = key(False, "Use torch.compile, for any batch shape: true, or a backend's name")
+    bucket_cap_mb: Positive = key(25, "The size of DDP's gradient buckets", FREE, only="strategy.name=auto|ddp")
+    compression: Literal["fp16", "bf16"] | None = key(None, "Halves DDP's traffic; its rounding depends on the layout")
+
+
+class StepSettings(LengthSettings):
+    precision: Precision = key("32-true", "The precision of weights and arithmetic")
+    gradient_clip_val: Number | None = key(None, "The limit for the gradient of a whole step")
+    gradient_clip_algorithm: Literal["norm", "value"] = key("norm", "Whether its norm or each value is limited")
+    sync_batchnorm: bool = key(False, "GPUs only. BatchNorm then spans the ranks, and so depends on the layout")
+    log_every_n_steps: Count = key(10, "The steps between two lines of metrics.jsonl", FREE)
+
+
+class TaskConfig(Settings):
+    """What the engine sees of the whole config, which is `samestep.config.schema.Config`."""
+
+    seed: int
+    trust_checkpoint: bool
+    task: TaskSettings
+    model: ModelSettings
+    data: DataSettings
+    optimizer: OptimizerSettings
+    scheduler: SchedulerSettings
+    strategy: StrategySettings
+    trainer: StepSettings

@@ -1,0 +1,72 @@
+"""How the model is spread over the ranks: not at all, as replicas (DDP), or in slices (FSDP2)."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+from samestep.engine import checkpoint
+from samestep.engine.settings import StrategySettings
+
+
+def build_strategy(config: StrategySettings, device: torch.device, trust: bool) -> Strategy:
+    if not torch.distributed.is_initialized():
+        return SingleDeviceStrategy(device)
+    if config.name == "fsdp":
+        return Sharded(trust)
+    return Replicated(config)
+
+
+class Replicated(DDPStrategy):
+    def __init__(self, config: StrategySettings) -> None:
+        self.compression = config.compression
+        super().__init__(
+            broadcast_buffers=False,  # The step averages BatchNorm's statistics instead.
+            gradient_as_bucket_view=True,
+            bucket_cap_mb=config.bucket_cap_mb,
+            # This also stops DDP from regrouping its buckets after a process's first step, which would
+            # make a resumed run add its gradients in another order.
+            find_unused_parameters=True,
+        )
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        if self.compression and isinstance(self.model, torch.nn.parallel.DistributedDataParallel):
+            # Lightning's own argument for this is ignored on a CPU.
+            self.model.register_comm_hook(None, getattr(default_hooks, f"{self.compression}_compress_hook"))
+
+
+class Sharded(ModelParallelStrategy):
+    """Its checkpoints number the optimizer's state as DDP's do, so either strategy continues the other's run."""
+
+    def __init__(self, trust: bool) -> None:
+        super().__init__(data_parallel_size=torch.distributed.get_world_size(), tensor_parallel_size=1)
+        self.trust = trust
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self.lightning_module.state_dict()  # type: ignore[union-attr]
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        return optimizer.state_dict()
+
+    def save_checkpoint(self, state: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        checkpoint.save_sharded(state, Path(filepath), self.global_rank)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
+        path, task = Path(checkpoint_path), self.lightning_module
+        assert task is not None
+        saved = checkpoint.load(path, self.trust)
+        checkpoint.read_weights(path, task, self.trust)
+        for optimizer, state in zip(self.optimizers, saved["optimizer_states"], strict=True):
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            for index, entries in state["state"].items():
+                for key, value in entries.items():
+                    sliced = value.shape == weights[index].shape
+                    entries[key] = torch.empty_like(weights[index]) if sliced else torch.empty_like(value, device="cpu")
+        checkpoint.read_into(path, {"optimizer_states": saved["optimizer_states"]}, self.trust)
+        for optimizer, state in zip(self.optimizers, saved["optimizer_states"], strict=True):
+            optimizer.load_state_dict(state)
+        return saved

@@ -1,0 +1,27 @@
+"""`init_from`: starting a new run from a checkpoint's weights alone."""
+
+import logging
+from pathlib import Path
+
+from torch import nn
+
+from samestep.engine import checkpoint
+from samestep.engine.ema import average_name
+from samestep.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def load_weights(task: nn.Module, source: str, trust: bool) -> None:
+    """Tensors of another shape, such as a head for other labels, keep their fresh values."""
+    path = checkpoint.locate(Path(source), checkpoint.BEST)
+    saved = checkpoint.load_verified(path, trust)["state_dict"]
+    own = task.state_dict()
+    fitting = {name: own[name] for name in own if name in saved and saved[name].shape == own[name].shape}
+    if len(own) - len(fitting) > max(2, len(own) // 10):
+        raise UserError(f"only {len(fitting)} of {len(own)} tensors fit init_from={path}. Use its task and model.name.")
+    averaged = {name: f"average.{average_name(name.removeprefix('model.'))}" for name in fitting}
+    sources = {averaged[name] if averaged[name] in saved else name: tensor for name, tensor in fitting.items()}
+    checkpoint.read_into(path, {"state_dict": sources}, trust)
+    fresh = f", but for {', '.join(name for name in own if name not in fitting)}" if len(fitting) < len(own) else ""
+    log.info(f"weights  from {path}{fresh}")

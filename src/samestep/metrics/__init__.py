@@ -1,0 +1,1 @@
+"""The torchmetrics of the built-in tasks."""

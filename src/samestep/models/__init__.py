@@ -1,0 +1,1 @@
+"""Building and exporting torchvision, timm and Hugging Face models."""

@@ -1,0 +1,107 @@
+"""Building torchvision and timm classifiers, and the preprocessing their weights expect."""
+
+from typing import Any
+
+import torch
+import torchvision
+from torch import nn
+
+from samestep.data.images.transforms import SMALL, Preprocessing
+from samestep.errors import UserError, did_you_mean, require
+from samestep.models.settings import ImageModelSettings
+from samestep.models.small_maps import multiply_small_maps
+
+TIMM = "timm/"
+RESNETS = ("resnet", "resnext", "wide_resnet")
+
+
+def preprocessing(model: ImageModelSettings, size: int | None) -> Preprocessing:
+    if str(model.name).startswith(TIMM):
+        found = _timm_config(model.name)
+        native = Preprocessing(found.input_size[-1], found.crop_pct, found.interpolation, [*found.mean], [*found.std])
+    else:
+        found = _torchvision_weights(str(model.name)).transforms()
+        crop = found.crop_size[0] / found.resize_size[0]
+        native = Preprocessing(found.crop_size[0], crop, found.interpolation.value, found.mean, found.std)
+    size = size or native.size
+    return native._replace(size=size, crop=1.0 if size < SMALL else min(native.crop, 1.0))
+
+
+def build(model: ImageModelSettings, classes: int, size: int, pretrained: bool) -> nn.Module:
+    try:
+        builder = _timm if model.name.startswith(TIMM) else _torchvision
+        return builder(model, classes, size, pretrained)
+    except TypeError as error:
+        if not any(option in str(error) for option in model.options):
+            raise
+        raise UserError(f"{model.name} refuses model.options: {error}.") from error
+    except OSError as error:
+        raise UserError(
+            f"cannot fetch the weights of {model.name}: {str(error).splitlines()[0]}. "
+            "Check the network, or train from scratch with model.pretrained=false."
+        ) from error
+
+
+def freeze_backbone(model: Any) -> None:
+    """Only the last layer learns, and BatchNorm keeps the statistics that it came with."""
+    layers = [module for module in model.modules() if list(module.parameters(recurse=False))]
+    head = model.get_classifier() if hasattr(model, "get_classifier") else layers[-1]
+    model.requires_grad_(False)
+    for layer in layers:
+        if getattr(layer, "track_running_stats", False):
+            layer.eval()
+    for part in head if isinstance(head, tuple) else [head]:
+        part.requires_grad_(True)
+
+
+def _torchvision_weights(name: str) -> Any:
+    known = torchvision.models.list_models(torchvision.models)
+    if name not in known:
+        hint = did_you_mean(name, known)
+        raise UserError(f"model.name={name} is no torchvision classifier.{hint} timm's are named timm/<name>.")
+    return torchvision.models.get_model_weights(name).DEFAULT
+
+
+def _torchvision(model: ImageModelSettings, classes: int, size: int, pretrained: bool) -> nn.Module:
+    options: dict[str, Any] = {"num_classes": classes}
+    if model.name.startswith(RESNETS):
+        options["zero_init_residual"] = True  # Each block starts as the identity, so deep ones learn at once.
+    elif model.name.startswith("vit_"):
+        options["image_size"] = size
+    elif model.name in ("googlenet", "inception_v3"):
+        options |= {"aux_logits": False, "transform_input": model.pretrained, "init_weights": True}
+    built = torchvision.models.get_model(model.name, **options | model.options.plain())
+    if pretrained:
+        source = torchvision.models.get_model(model.name, weights=_torchvision_weights(model.name)).state_dict()
+        head = list(built.state_dict())[-1].rpartition(".")[0] + "."
+        for key, tensor in built.state_dict().items():
+            if source[key].shape == tensor.shape:
+                tensor.copy_(source[key])
+            elif not key.startswith(head):
+                raise UserError(f"the weights of {model.name} do not fit at {key}. Try data.image_size=null.")
+    return built
+
+
+def _timm_config(name: str) -> Any:
+    timm, name = require("timm", "timm"), name.removeprefix(TIMM)
+    try:
+        found = timm.get_pretrained_cfg(name)
+    except RuntimeError:  # a known architecture with an unknown tag
+        found = None
+    if found is None:
+        known = timm.list_models() + timm.list_pretrained()
+        raise UserError(f"timm has no model {name}.{did_you_mean(name, known)}")
+    return found
+
+
+def _timm(model: ImageModelSettings, classes: int, size: int, pretrained: bool) -> nn.Module:
+    options = {"img_size": size} if _timm_config(model.name).fixed_input_size else {}
+    return require("timm", "timm").create_model(
+        model.name.removeprefix(TIMM), pretrained=pretrained, num_classes=classes, **options | model.options.plain()
+    )
+
+
+def speed_up(model: nn.Module) -> nn.Module:
+    """The same model in channels-last, which suits convolutions, and with the fast path for small maps."""
+    multiply_small_maps(model)
+    return model.to(memory_format=torch.channels_last)

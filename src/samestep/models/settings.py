@@ -1,0 +1,18 @@
+"""The keys of `model` that the builders take."""
+
+from samestep.engine.settings import ModelSettings
+from samestep.settings import Options, key
+
+
+class BuilderSettings(ModelSettings):
+    _in_every_config = False
+    options: Options = key({}, "Arguments for an image model, or fields of a Hugging Face model's config")
+
+
+class ImageModelSettings(BuilderSettings):
+    freeze_backbone: bool = key(False, "Train only an image model's head")
+
+
+class TextModelSettings(BuilderSettings):
+    lora: bool = key(False, "Train only LoRA adapters, and a classifier's head")
+    lora_options: Options = key({}, "The arguments of peft's LoraConfig", only="model.lora=True")

@@ -1,0 +1,165 @@
+"""Hugging Face models and tokenizers. The card keeps their files, so a checkpoint needs no hub or folder."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from samestep.data.digests import digest
+from samestep.engine.task import Outputs
+from samestep.errors import Untrusted, UserError, did_you_mean, require
+from samestep.models.settings import TextModelSettings
+
+PROBES = ["A short one.", "What does the exported model make of a longer text, with 3 numbers: 14, 15 and 92?"]
+FIRST_TOKEN_HEADS = ("bert", "camembert", "deberta-v2", "distilbert", "electra", "roberta", "xlm-roberta")
+
+
+def keep_first_token(model: Any) -> None:
+    """These heads read only the first token, so after its attention the last layer need not compute the others."""
+    kind, base = model.config.model_type, model.base_model
+    if kind in FIRST_TOKEN_HEADS and not getattr(model.config, "chunk_size_feed_forward", 0):
+        distilled = kind == "distilbert"
+        after_attention = (
+            base.transformer.layer[-1].sa_layer_norm if distilled else base.encoder.layer[-1].attention.output
+        )
+        after_attention.register_forward_pre_hook(lambda _, inputs: tuple(states[:, :1] for states in inputs))
+
+
+def count_truncated(found: Any, limit: int | None) -> int:
+    """`found` is a tokenizer's result. Only those written in Rust tell a text that was cut from one that just fits."""
+    if found.encodings:
+        return sum(bool(encoding.overflowing) for encoding in found.encodings)
+    return sum(len(tokens) == limit for tokens in found["input_ids"])
+
+
+class TextModel:
+    def __init__(
+        self, model: TextModelSettings, card: dict[str, Any], generates: bool = False, trust: bool = False
+    ) -> None:
+        """`trust` lets a card's files name code on the hub, which transformers then fetches and runs."""
+        if not isinstance(model.name, str):
+            raise UserError(f"model.name={model.name} is not allowed. Give a Hugging Face id, or a folder.")
+        self.name = model.name
+        self.remote_code = False if "files" in card else None  # None has transformers ask the user.
+        self.tuner: Any = None
+        self.lora = model.lora_options.plain()
+        self.peft: Any = require("peft", "lora") if model.lora else None
+        transformers.logging.disable_progress_bar()
+        transformers.logging.disable_default_handler()  # Its notes go to the rank's log.
+        transformers.logging.enable_propagation()
+        with tempfile.TemporaryDirectory() as folder:
+            if "files" not in card:
+                with self._fetching():
+                    for part in self._load(self.name):
+                        part.save_pretrained(folder)
+                card["files"] = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+            for name, content in card["files"].items():
+                (Path(folder) / Path(name).name).write_bytes(content)
+            try:
+                self.config, self.tokenizer = self._load(folder)
+            except ValueError as error:
+                if "trust_remote_code" not in str(error):
+                    raise
+                if not trust:
+                    raise Untrusted("the checkpoint", f"custom code for {self.name}", "under auto_map") from error
+                self.remote_code = True
+                self.config, self.tokenizer = self._load(folder)
+        self.digest = digest(sorted(card["files"].items()))
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
+            raise UserError(f"model.name={self.name} has no tokenizer files. Save its tokenizer there too.")
+        if self.tokenizer.pad_token is None:
+            self.tokenizer.pad_token = self.tokenizer.eos_token
+        if getattr(self.config, "pad_token_id", None) is None:
+            self.config.pad_token_id = self.tokenizer.pad_token_id
+        for field in model.options:
+            if not hasattr(self.config, field):
+                raise UserError(f"{self.name} has no option {field}.{did_you_mean(field, self.config.to_dict())}")
+        self.config.update(model.options.plain())
+        if generates and "stops" not in card:
+            card["stops"] = self._stops()
+        self.stops = card.get("stops")
+
+    def limit(self, max_length: int | None) -> int | None:
+        """`max_length`, or less where the model has fewer positions."""
+        limits = (max_length, self.tokenizer.model_max_length, getattr(self.config, "max_position_embeddings", 0))
+        return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)
+
+    def build(self, auto_class: str, pretrained: bool, fields: dict[str, Any]) -> nn.Module:
+        """In float32 and in training mode: `from_pretrained` alone keeps the saved dtype and turns dropout off."""
+        self.config.update(fields)
+        builder = getattr(transformers, auto_class)
+        if type(self.config) not in builder._model_mapping:
+            raise UserError(f"model.name={self.name} is no model for this task: {auto_class} does not take it.")
+        self.builder = builder
+        model = self._pretrained(builder) if pretrained else builder.from_config(self.config, dtype=torch.float32)
+        if self.stops:
+            padding = self.tokenizer.pad_token_id
+            model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=padding)
+        if self.peft:
+            self._add_lora(model)
+        return model.train()
+
+    def export(self, model: Any, folder: Path) -> Outputs:
+        """The copy is loaded, and its inputs are tokenised, from the folder alone."""
+        expected = model(**self.tokenizer(PROBES, padding=True, truncation=True, return_tensors="pt")).logits
+        model = self.tuner.merge_and_unload() if self.tuner else model
+        model.float().save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        inputs = self._load(str(folder))[1](PROBES, padding=True, truncation=True, return_tensors="pt")
+        return Outputs(expected, {"model.safetensors": self.builder.from_pretrained(folder)(**inputs).logits})
+
+    def _add_lora(self, model: Any) -> None:
+        """In place, so that the model keeps its class. A classifier's new head is trained whole."""
+        head = [weight for child in model.children() if child is not model.base_model for weight in child.parameters()]
+        try:
+            options = self.peft.LoraConfig(**self.lora, task_type="CAUSAL_LM" if self.stops else "SEQ_CLS")
+            self.tuner = self.peft.LoraModel(model, options, "default")
+        except (TypeError, ValueError) as error:
+            raise UserError(f"model.lora_options are refused: {error}") from error
+        if not self.stops:
+            for weight in head:
+                weight.requires_grad_(True)
+
+    def _stops(self) -> list[int]:
+        """The tokens that end an answer. An instruct model can have one besides its tokenizer's."""
+        try:
+            own = transformers.GenerationConfig.from_pretrained(self.name).eos_token_id
+        except OSError:
+            own = None
+        found = {self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None}
+        if not found:
+            raise UserError(f"model.name={self.name} has no end-of-text token. task=causal_lm needs a decoder.")
+        return sorted(found)
+
+    def _pretrained(self, builder: Any) -> nn.Module:
+        with self._fetching():
+            model, report = builder.from_pretrained(
+                self.name,
+                config=self.config,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,  # a head for other labels is replaced
+                output_loading_info=True,
+            )
+        for key, *_ in report["mismatched_keys"]:
+            if key.startswith(f"{model.base_model_prefix}."):
+                raise UserError(f"the weights of {self.name} do not fit at {key}. Check model.options.")
+        return model
+
+    def _load(self, source: str) -> tuple[Any, ...]:
+        kinds = (transformers.AutoConfig, transformers.AutoTokenizer)
+        return tuple(kind.from_pretrained(source, trust_remote_code=self.remote_code) for kind in kinds)
+
+    @contextlib.contextmanager
+    def _fetching(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"cannot load model.name={self.name}: {str(error).splitlines()[0]} "
+                "Give a Hugging Face id that this machine can reach, or a folder."
+            ) from error

@@ -1,1 +1,0 @@
-"""What a run gives back: console text, predictions and reports."""

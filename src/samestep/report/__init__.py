@@ -1,0 +1,1 @@
+"""What a run shows to people: console text, predictions and HTML."""

@@ -1,0 +1,66 @@
+"""The report's sections for a classifier: its classes, its confusion matrix and its worst mistakes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from samestep.report.page import Html, grid, tag
+
+LARGEST_MATRIX, LONGEST_TABLE = 24, 1000  # classes
+
+
+def class_sections(details: dict[str, Any]) -> Iterator[Html]:
+    for split, name in [("val", "validation"), ("test", "test")]:
+        if details.keys() & {f"{split}/confusion_matrix", f"{split}/confusion_cells"}:
+            yield from _classes(details, split, name)
+        mistakes = details.get(f"{split}/mistakes")
+        if mistakes:
+            yield tag("h2", f"Most confident mistakes, {name}")
+            yield tag("div", *map(_mistake, mistakes), class_="row")
+
+
+def _classes(details: dict[str, Any], split: str, name: str) -> Iterator[Html]:
+    labels, support = details["labels"], details[f"{split}/class_support"]
+    columns = [details[f"{split}/class_{kind}"] for kind in ("f1", "precision", "recall", "support")]
+    yield tag("h2", f"Classes, {name}")
+    rows = sorted(zip(labels, *columns, strict=True), key=lambda row: (not row[4], row[1]))
+    if len(rows) > LONGEST_TABLE:
+        yield tag("p", f"These are the {LONGEST_TABLE:,} weakest of {len(rows):,} classes. details.json has all.")
+    yield grid(["class, weakest first", "F1", "precision", "recall", "samples"], rows[:LONGEST_TABLE])
+
+    counts, shown = _confusion(details, split), list(range(len(labels)))
+    if len(labels) > LARGEST_MATRIX:
+        errors = (cell for cell, _ in counts.most_common() if cell[0] != cell[1])
+        shown = list(dict.fromkeys(chain(*errors, shown)))[:LARGEST_MATRIX]
+    part = f" These are the {len(shown)} most confused of {len(labels):,} classes." if len(shown) < len(labels) else ""
+    yield from (tag("h2", f"Confusion matrix, {name}"), tag("p", f"Rows are true classes, columns predictions.{part}"))
+
+    def square(true: int, said: int) -> Html:
+        strength = 0.75 * (counts[true, said] / max(support[true], 1)) ** 0.5
+        colour = f"background:rgba({'0,114,178' if true == said else '213,94,0'},{strength:.2f})"
+        return tag("td", counts[true, said] or "", style=colour, title=f"{labels[true]} as {labels[said]}")
+
+    head = tag("thead", tag("tr", tag("th"), *(tag("th", tag("div", labels[said])) for said in shown)))
+    body = (tag("tr", tag("th", labels[true]), *(square(true, said) for said in shown)) for true in shown)
+    yield tag("div", tag("table", head, *body, class_="matrix"), style="overflow:auto")
+
+
+def _confusion(details: dict[str, Any], split: str) -> Counter[tuple[int, int]]:
+    """The samples for each pair of a true and a predicted class."""
+    if f"{split}/confusion_cells" in details:
+        return Counter({(true, said): count for true, said, count in details[f"{split}/confusion_cells"]})
+    matrix = np.array(details[f"{split}/confusion_matrix"])
+    return Counter({(true, said): matrix[true, said] for true, said in np.argwhere(matrix).tolist()})
+
+
+def _mistake(mistake: dict[str, Any]) -> Html:
+    said = ("said ", tag("b", mistake["said"]), f" ({mistake['confidence']:.0%}), is ", tag("b", mistake["true"]))
+    caption = tag("figcaption", *said, tag("br"), tag("small", mistake["id"]))
+    if "jpeg" in mistake:
+        return tag(
+            "figure", tag("img", src=f"data:image/jpeg;base64,{mistake['jpeg']}", alt=""), caption, class_="picture"
+        )
+    return tag("figure", tag("p", mistake.get("text")), caption, class_="text")

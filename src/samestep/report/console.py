@@ -1,0 +1,49 @@
+"""Where a rank's output goes, and how results are shown."""
+
+import faulthandler
+import logging
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from samestep.report.page import cell
+
+log = logging.getLogger("samestep")
+
+
+class _Print(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), flush=True)  # The progress bar replaces sys.stdout while it shows.
+
+
+def redirect(path: Path, rank: int) -> TextIO:
+    """Send all output to the rank's log, but for rank 0's `print` and our messages. Returns the former stderr."""
+    sys.stdout.flush()
+    screen, errors = (os.fdopen(os.dup(fd), "w", buffering=1, errors="backslashreplace") for fd in (1, 2))
+    with path.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    faulthandler.enable(2)
+    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s", level=logging.WARNING, force=True)
+    log.setLevel(logging.INFO)
+    if rank == 0:
+        sys.stdout = screen
+        log.addHandler(_Print())
+    return errors
+
+
+def table(rows: Sequence[Sequence[Any]]) -> str:
+    cells = [[cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return "\n".join([lines[0], "  ".join("-" * width for width in widths), *lines[1:]])
+
+
+def result_rows(result: Mapping[str, Any]) -> list[list[Any]]:
+    """A row for each metric, a column for each split."""
+    splits = [split for split in ("val", "test") if f"{split}/loss" in result]
+    names = dict.fromkeys(key.partition("/")[2] for key in result if key.partition("/")[0] in splits)
+    header = ["metric", *splits]
+    return [header, *([name, *(result.get(f"{split}/{name}") for split in splits)] for name in names)]

@@ -1,0 +1,92 @@
+"""report.html, of a run or of a sweep. It is made from the directory's files alone."""
+
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from samestep.errors import UserError
+from samestep.report.advice import PARTS
+from samestep.report.charts import COLOURS, legend, line_chart, stacked_bar
+from samestep.report.classes import class_sections
+from samestep.report.console import result_rows
+from samestep.report.page import Html, grid, tag, write_page
+from samestep.report.records import read_json, read_lines
+
+
+def write_report(folder: Path) -> Path:
+    if (folder / "summary.csv").exists() and not (folder / "config.yaml").exists():
+        parts = _sweep(folder)
+    elif (folder / "config.yaml").exists() or (folder / "result.json").exists():
+        parts = _run(folder)
+    else:
+        raise UserError(f"{folder} holds no run and no sweep: it has no config.yaml and no summary.csv.")
+    write_page(folder / "report.html", folder.resolve().name, parts)
+    return folder / "report.html"
+
+
+def _run(folder: Path) -> Iterator[Html]:
+    result, monitor, details = (read_json(folder / f"{name}.json") for name in ("result", "monitor", "details"))
+    yield tag("p", f"{result['status'].capitalize()} at step {result['step']:,}." if result else "Not ended yet.")
+    if "error" in result:
+        yield tag("p", result["error"], class_="alarm")
+    changes = result.get("changes")
+    if changes:
+        told = ([change["step"], change["what"], str(change["was"]), str(change["now"])] for change in changes)
+        yield grid(["changed after step", "what", "was", "became"], told)
+    for number, sentence in enumerate(monitor.get("verdict", [])):
+        yield tag("p", sentence[0].upper() + sentence[1:], class_="alarm" if number and monitor["alarms"] else "")
+    header, *rows = result_rows(result)
+    if rows:
+        yield grid(header, rows)
+    lines = read_lines(folder / "metrics.jsonl")
+    if lines:
+        yield from (tag("h2", "Curves"), _curves([lines]))
+    if monitor:
+        yield from _ranks(monitor["ranks"])
+    yield from class_sections(details)
+    if (folder / "config.yaml").exists():
+        settings = (folder / "config.yaml").read_text(encoding="utf-8")
+        yield from (tag("h2", "Config"), tag("details", tag("summary", "config.yaml"), tag("pre", settings)))
+
+
+def _sweep(folder: Path) -> Iterator[Html]:
+    with (folder / "summary.csv").open(encoding="utf-8", newline="") as file:
+        jobs = list(csv.DictReader(file))
+    columns = [name for name in jobs[0] if name not in ("run_dir", "error", "rerun") and not name.endswith("/samples")]
+    yield grid(columns, ([float(job[c]) if "/" in c and job[c] else job[c] for c in columns] for job in jobs))
+    for job in jobs:
+        if job["error"]:
+            yield tag("p", f"Job {job['job']}: {job['error']}\n", tag("code", job["rerun"]), class_="alarm")
+    best, swept = jobs[: len(COLOURS)], [name for name in columns[3:] if "/" not in name]
+    folders = [folder / job["job"] if (folder / job["job"]).is_dir() else Path(job["run_dir"]) for job in best]
+    yield tag("h2", "Curves" if len(best) == len(jobs) else f"Curves of the best {len(best)} jobs")
+    yield legend([" ".join([f"job {job['job']}", *(f"{name}={job[name]}" for name in swept)]) for job in best])
+    yield _curves([read_lines(path / "metrics.jsonl") for path in folders])
+
+
+def _curves(runs: list[list[dict[str, Any]]]) -> Html:
+    found = dict.fromkeys(name for lines in runs for line in lines for name in line if "/" in name)
+    names = sorted(found.keys() - {"val/samples"}, key=lambda name: ("loss" not in name, "val/" not in name, name))
+    series = {
+        name: [[(line["step"], line[name]) for line in lines if name in line] for lines in runs] for name in names
+    }
+    return tag("div", *(line_chart(name, series[name]) for name in names), class_="row")
+
+
+def _ranks(ranks: list[dict[str, Any]]) -> Iterator[Html]:
+    longest = max(sum(rank["seconds"].values()) for rank in ranks)
+    formats = {
+        "samples_per_second": ("samples/s", "{:,.1f}".format),
+        "tokens_per_second": ("tokens/s", "{:,.0f}".format),
+        "padding": ("padding", "{:.1%}".format),
+        "peak_memory": ("peak memory", lambda size: f"{size / 1e9:.2f} GB"),
+        "grad_norm": ("own gradient", "{:.3g}".format),
+    }
+    shown = {key: form for key, form in formats.items() if all(rank[key] is not None for rank in ranks)}
+    rows = []
+    for number, rank in enumerate(ranks):
+        bar = stacked_bar({name: rank["seconds"][part] for part, name in PARTS.items()}, longest)
+        rows.append([number, rank["host"], bar, *(show(rank[key]) for key, (_, show) in shown.items())])
+    yield from (tag("h2", "Time per rank"), legend([*PARTS.values()]))
+    yield grid(["rank", "host", f"a step of {longest * 1000:,.0f} ms", *(name for name, _ in shown.values())], rows)

@@ -1,0 +1,61 @@
+"""What a command is given on each rank."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from samestep.config.schema import Config
+from samestep.distributed.topology import Topology
+from samestep.distributed.watchdog import Watchdog
+from samestep.processes import StopRequest
+from samestep.run.directory import RunDirectory
+
+
+class Job(NamedTuple):
+    config: Config
+    topology: Topology
+    device: torch.device
+    directory: RunDirectory
+    watchdog: Watchdog
+    stop: StopRequest
+
+    @property
+    def accumulation(self) -> int:
+        return accumulation(self.config, self.topology.size)
+
+    @property
+    def micro_batch_size(self) -> float:
+        return self.config.data.global_batch_size / (self.topology.size * self.accumulation)
+
+    def with_eval_batch_size(self) -> "Job":
+        """Settled here, it is saved with the config, and `eval` then needs no more memory than training did."""
+        size = self.config.data.eval_batch_size or max(1, round(self.micro_batch_size))
+        return self._replace(config=self.config.replace({"data.eval_batch_size": size}))
+
+    def describe_batch(self) -> str:
+        ranks, size = counted(self.topology.size, "rank"), self.config.data.global_batch_size
+        return f"global batch {size} = {ranks} x {self.accumulation} x {self.micro_batch_size:.4g}"
+
+    def describe_ranks(self) -> str:
+        cuda = self.device.type == "cuda"
+        text = counted(self.topology.size, "GPU rank" if cuda else "CPU rank")
+        if self.topology.size > 1:
+            text += " on NCCL" if cuda else " on gloo"
+        if cuda:
+            text += f" ({torch.cuda.get_device_name(self.device)})"
+        else:
+            text += f", {counted(torch.get_num_threads(), 'thread')} each"
+        if self.topology.nodes > 1:
+            text += f" over {self.topology.nodes} nodes"
+        return f"{text}, {self.config.trainer.precision}"
+
+
+def accumulation(config: Config, ranks: int) -> int:
+    if config.data.micro_batch_size:
+        return math.ceil(config.data.global_batch_size / (ranks * config.data.micro_batch_size))
+    return config.trainer.accumulate_grad_batches
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

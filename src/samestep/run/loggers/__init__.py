@@ -1,0 +1,1 @@
+"""Lightning's loggers, set up so that a resumed run continues the same record."""

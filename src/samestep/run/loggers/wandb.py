@@ -1,0 +1,38 @@
+"""Lightning's W&B logger, made fit for an offline run that is resumed.
+
+Offline, each start writes a folder of its own. That of a killed start lacks what was still buffered, and holds steps
+that will be taken again. So it is set aside, and the next start logs those steps anew from metrics.jsonl.
+"""
+
+from pathlib import Path
+
+from lightning.pytorch.loggers import WandbLogger
+
+from samestep import atomic
+from samestep.report.records import read_lines
+
+CLOSED = "lines_logged"  # in the folder of a start that ended in good order: the lines of metrics.jsonl by then
+
+
+class ResumingWandbLogger(WandbLogger):
+    lines_logged: int | None = None  # those of metrics.jsonl that need not be logged again. None: all
+
+    def open(self) -> str:
+        """On rank 0. Returns the run's id."""
+        run = self.experiment
+        if run.offline:
+            own, self.lines_logged = Path(run.dir).parent, 0
+            for folder in sorted(own.parent.glob(f"offline-run-*-{run.id}*")):
+                if (folder / CLOSED).exists():
+                    self.lines_logged = int((folder / CLOSED).read_text())
+                elif folder != own:
+                    (own.parent / "killed").mkdir(exist_ok=True)  # `wandb sync` looks no deeper than one folder.
+                    folder.rename(own.parent / "killed" / folder.name)
+        return run.id
+
+    def close(self) -> None:
+        run = self.experiment
+        own, offline = Path(run.dir).parent, run.offline
+        run.finish()
+        if offline:
+            atomic.write_text(own / CLOSED, str(len(read_lines(Path(str(self.save_dir), "metrics.jsonl")))))

@@ -1,0 +1,121 @@
+"""The one rule for running again in a run's directory: what may differ from before. Each key declares its own part."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from samestep.config.schema import KEYS, Config, rule_of
+from samestep.errors import UserError, did_you_mean
+from samestep.run.directory import Earlier, Inputs
+from samestep.settings import Rule, is_within
+
+# What a run is made from beside its settings: the words for each, its rule, and the key that stands for it.
+INPUTS = {
+    "train": ("the training data", Rule.REFUSED, "data.root"),
+    "train_content": ("the content of the training data", Rule.REFUSED, "data.root"),
+    "val": ("the validation data", Rule.RECORDED, "val"),
+    "test": ("the test data", Rule.RECORDED, "test"),
+    # A resume reads neither of these two again, so they only tell that the result is not that of a new run.
+    "init_from": ("the checkpoint of init_from, which only step 0 reads,", Rule.RECORDED, "init_from"),
+    "pretrained": ("the weights in model.name, which only step 0 reads,", Rule.RECORDED, "pretrained"),
+    "layout": ("the layout", Rule.RECORDED, "layout"),
+}
+LENGTH = ("trainer.max_epochs", "trainer.max_steps", "trainer.min_epochs", "trainer.min_steps", "callbacks")
+SCORING = ("checkpoint.monitor", "checkpoint.mode")
+
+
+class Change(NamedTuple):
+    key: str
+    was: Any
+    now: Any
+    rule: Rule
+    words: str = ""  # for an input, which is no setting
+
+    def __str__(self) -> str:
+        was, now = ("unset" if value is None else value for value in (self.was, self.now))
+        if self.words:
+            return f"{self.words} changed (it was {was}, and is now {now})"
+        return f"{self.key} was {was} and is now {now}"
+
+    def differs(self) -> bool:
+        """To Lightning's limits, 1 is one batch and 1.0 is all of them."""
+        counts_or_shares = self.key.startswith(("trainer.limit_", "trainer.val_check_interval"))
+        return self.was != self.now or (counts_or_shares and type(self.was) is not type(self.now))
+
+    def within(self, *names: str) -> bool:
+        return is_within(self.key, *names)
+
+    def alters_scores(self) -> bool:
+        """Whether the same weights now get other validation scores."""
+        return self.key == "val" or (self.within("task", "model", "data") and rule_of(self.key) == Rule.REFUSED)
+
+    def record(self, step: int) -> dict[str, Any]:
+        return {"step": step, "what": self.words.partition(",")[0] or self.key, "was": self.was, "now": self.now}
+
+
+def setting_changes(earlier: Earlier, config: Config) -> list[Change]:
+    """A key that one side lacks has its declared default there, or else counts as null."""
+    defaults = {name: declared.default for name, declared in KEYS.items() if not declared.is_section}
+    before, after = defaults | earlier.config.flat(), defaults | config.flat()
+    if after["checkpoint.mode"] == "auto":  # It is compared once the task has settled it.
+        after["checkpoint.mode"] = before["checkpoint.mode"]
+    changes = [Change(key, before.get(key), after.get(key), rule_of(key)) for key in before | after]
+    changes = [change for change in changes if change.differs() and change.rule != Rule.FREE]
+    own = [Path(config.run_dir, inside) for inside in ("", "checkpoints", "checkpoints/last.ckpt")]
+    kept = []
+    for change in changes:
+        if change.key == "ckpt_path" and (change.now is None or Path(change.now) in own):
+            continue  # It asks for what happens anyway.
+        if change.key == "init_from" and change.now is None:  # The rest of the run is the same without it.
+            kept.append(change._replace(rule=Rule.RECORDED))
+        elif change.key != "init_from" or not earlier.inputs.get("init_from"):  # else its fingerprint is compared
+            kept.append(change)
+    return kept
+
+
+def input_changes(earlier: Earlier, config: Config, inputs: Inputs) -> list[Change]:
+    changes = []
+    for name, (words, rule, key) in INPUTS.items():
+        if name not in inputs or name not in earlier.inputs or earlier.inputs[name] == inputs[name]:
+            continue
+        if name == "init_from" and config.init_from != earlier.config.init_from:
+            changes.append(Change(key, earlier.config.init_from, config.init_from, Rule.REFUSED))
+        elif not any(change.key == key for change in changes):
+            changes.append(Change(key, earlier.inputs[name], inputs[name], rule, words))
+    return changes
+
+
+def check_allowed_names(config: Config, earlier: Earlier | None) -> None:
+    """A name in resume.allow may also be that of a key which this resume, or an earlier one, has taken away."""
+    before = earlier.config.flat() if earlier else {}
+    known = [*config.flat(), *before, *before.get("resume.allow", ())]
+    for name in config.resume.allow:
+        if not any(is_within(key, name) for key in known):
+            raise UserError(f"resume.allow names {name}, which is no key.{did_you_mean(name, known)}")
+
+
+def check_allowed(changes: list[Change], config: Config, source: object) -> None:
+    """`source` is the checkpoint or the run directory that would be continued."""
+    defining = [change for change in changes if change.rule in (Rule.REFUSED, Rule.TRAINING)]
+    refused = [change for change in defining if not change.within(*config.resume.allow)]
+    if any(change.key == "ckpt_path" for change in refused):
+        raise UserError(
+            f"run_dir={config.run_dir} has checkpoints of its own, so ckpt_path={config.ckpt_path} would not be used. "
+            "Leave ckpt_path out to continue this run, or continue that checkpoint in a new run_dir."
+        )
+    if refused:
+        names = ",".join(dict.fromkeys([*config.resume.allow, *(change.key for change in refused)]))
+        raise UserError(
+            f"cannot resume {source}: {'; '.join(map(str, refused))}. Undo that, go on with it by adding "
+            f"'resume.allow=[{names}]', or start from its weights alone in a new run_dir with init_from={source}"
+        )
+
+
+def check_unchanged(changes: list[Change], run_dir: object, step: int) -> None:
+    """For a run that has no step left, and whose result would therefore pass for that of the new command."""
+    found = [change for change in changes if change.key != "layout"]
+    if found:
+        raise UserError(
+            f"{run_dir} finished at step {step}, and no step is left for this to take effect: "
+            f"{'; '.join(map(str, found))}. Its result is kept. Undo that or choose another run_dir; to go on from "
+            "here, raise the run's length or, if it stopped early, its patience instead."
+        )

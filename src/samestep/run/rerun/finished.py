@@ -1,0 +1,55 @@
+"""Whether a command asks for a run that is already complete. This is settled before any rank is started or queued."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from samestep.config.schema import Config
+from samestep.processes import importing
+from samestep.run.directory import RunDirectory
+from samestep.run.rerun import changes
+
+
+def has_finished(config: Config) -> bool:
+    """True if the run directory holds the result of this very command. Refuses a command that it only resembles.
+
+    False leaves the matter to the ranks, which know how many steps a longer run has, and mend damaged checkpoints.
+    """
+    directory = RunDirectory(config.run_dir)
+    earlier = directory.finished_run()
+    if not earlier:
+        return False
+    changes.check_allowed_names(config, earlier)
+    step, found = directory.result()["step"], changes.setting_changes(earlier, config)
+    if any(change.within(*changes.LENGTH) for change in found):
+        changes.check_allowed(found, config, config.run_dir)
+        return False
+    if earlier.config.trainer.get("max_time") and not earlier.inputs:
+        return False  # The first release called a run finished when max_time had cut it.
+    changes.check_unchanged(found, config.run_dir, step)
+
+    if config.checkpoint.likely_mode() != earlier.config.checkpoint.mode:
+        return False  # Only the task's metric can tell which mode `auto` stands for.
+    with importing():
+        from samestep.engine import checkpoint
+        from samestep.run.rerun import inputs
+        from samestep.run.splits import read_splits
+        from samestep.run.tasks import build_task
+
+    best, last = (directory.checkpoints / name for name in (checkpoint.BEST, checkpoint.LAST))
+    present = [path for path in (best, last) if path.exists()]
+    whole: dict[Path, dict[str, Any]] = {}
+    for path in present:
+        with contextlib.suppress(checkpoint.Damaged):
+            whole[path] = checkpoint.load_verified_once(path, whole, config.trust_checkpoint)
+    if whole and not earlier.inputs:
+        earlier = earlier._replace(inputs={"train": next(iter(whole.values()))["samestep"]["data"]})
+    size = config.data.eval_batch_size or earlier.config.data.eval_batch_size
+    task = build_task(config.replace({"data.eval_batch_size": size}))
+    current = inputs.fingerprints(config, *read_splits(task))
+    changes.check_unchanged(changes.input_changes(earlier, config, current), config.run_dir, step)
+
+    # People delete checkpoints to save space. But what damage took is made again, however often that is cut short.
+    set_aside = [path for path in (best, last) if path.with_suffix(".damaged").exists()]
+    behind = last in set_aside and last in whole and whole[last]["global_step"] < step
+    return len(whole) == len(present) and set(set_aside) <= set(present) and not behind

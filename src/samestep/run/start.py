@@ -1,0 +1,72 @@
+"""Starting one job: in this process if it is a rank or the only one, and otherwise in new ones."""
+
+import json
+import sys
+import tempfile
+import time
+
+from samestep.config.schema import Config
+from samestep.distributed.launcher import supervise
+from samestep.distributed.settings import DeviceSettings
+from samestep.distributed.topology import asked_devices, check_topology, find_topology
+from samestep.errors import UserError
+from samestep.processes import INTERRUPTED, StopRequest, importing
+from samestep.run.directory import RunDirectory, fresh_run_dir
+from samestep.run.rerun.finished import has_finished
+
+TRAIN = "samestep.run.train"
+
+
+def start(module: str, config: Config, stop: StopRequest, fresh: bool = False, quiet: bool = False) -> int:
+    """Call the `run` of `module` on each rank, and return the exit code. Only ranks import it, and with it torch.
+
+    Under torchrun or srun this process is one of the ranks. A job of one rank runs here too, unless `fresh`.
+    """
+    topology = find_topology()
+    if topology.launcher:
+        check_topology(topology, config.trainer)
+    elif config.trainer.num_nodes not in ("auto", 1):
+        raise UserError("trainer.num_nodes above 1 needs torchrun or srun to start the ranks. See docs/cluster.md.")
+    if module != TRAIN and config.run_dir and RunDirectory(config.run_dir).holds_training():
+        raise UserError(f"run_dir={config.run_dir} holds a training run, whose result would be lost. Choose another.")
+    if module == TRAIN and config.run_dir and has_finished(config):
+        if topology.rank == 0 and not quiet:
+            how = _how_it_may_differ(RunDirectory(config.run_dir))
+            print(f"{config.run_dir} has already finished, {how}. Raise its length, or choose another run_dir.")
+        return 0
+    ranks = 1 if topology.launcher else asked_devices(config.trainer) or _every_gpu(config.trainer)
+    if topology.launcher or (ranks == 1 and not fresh):
+        with importing():
+            from samestep.run.rank import run_rank
+        return run_rank(module, config, topology, stop)
+    config = config.replace({"run_dir": config.run_dir or fresh_run_dir(module.rpartition(".")[2])})
+    return _start_ranks(module, config, ranks, stop, quiet)
+
+
+def _how_it_may_differ(directory: RunDirectory) -> str:
+    """From the command, for a finished run."""
+    earlier = directory.finished_run()
+    if earlier and earlier.inputs:
+        return f"with the layout {earlier.inputs['layout']}"
+    return "and has no fingerprint by which to check its validation data"
+
+
+def _every_gpu(trainer: DeviceSettings) -> int:
+    from samestep.distributed.hardware import gpus
+
+    return gpus(trainer) or 1
+
+
+def _start_ranks(module: str, config: Config, ranks: int, stop: StopRequest, quiet: bool) -> int:
+    directory = RunDirectory(config.run_dir)
+    with tempfile.NamedTemporaryFile("w", prefix="samestep-", suffix=".json") as job:
+        print(json.dumps({"module": module, "config": config, "path": sys.path}), file=job, flush=True)
+        program = [sys.executable, "-P", "-m", "samestep.run.worker", job.name]
+        codes = supervise(program, ranks, directory.heartbeats, stop, directory.claim(), quiet)
+    if codes in ({0}, {INTERRUPTED}):
+        return codes.pop()
+    time.sleep(0.3)  # Loader workers notice that their rank is gone.
+    failure = directory.heartbeats.failure() or f"error: the ranks ended with codes {sorted(codes)}."
+    directory.write_failure(failure, ranks)
+    print(failure, file=sys.stderr, flush=True)
+    return 1

@@ -1,0 +1,1 @@
+"""Several jobs in one directory: grids, Optuna searches and SLURM submission."""

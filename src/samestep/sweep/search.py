@@ -1,0 +1,73 @@
+"""`sweep=optuna`. The study is rebuilt from the sweep's directory for each choice, so it needs no database."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from samestep.config.compose import Composed
+from samestep.config.overrides import key_of
+from samestep.errors import UserError, require
+from samestep.processes import StopRequest
+from samestep.settings import Settings
+from samestep.sweep.jobs import Entry, Sweep
+
+
+def search(sweep: Sweep, base: Composed, recompose: Callable[[list[str]], Composed], stop: StopRequest) -> None:
+    optuna, options = require("optuna", "optuna"), base.config.sweep
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    given = set(map(key_of, base.overrides))
+    space = {key: _distribution(optuna, key, value) for key, value in _leaves(options.space) if key not in given}
+    if not space:
+        raise UserError("sweep.space has no key left to search: those on the command line stay as given.")
+
+    def suggest() -> list[str]:
+        sampler = optuna.samplers.TPESampler(
+            seed=options.seed * 100_003 % 2**31 + len(sweep.entries), n_startup_trials=options.random_trials
+        )
+        direction = {"min": "minimize", "max": "maximize"}[sweep.mode(base.config.checkpoint)]
+        study = optuna.create_study(sampler=sampler, direction=direction)
+        for entry in sweep.entries:
+            score = sweep.score(entry, base.config.checkpoint.monitor)
+            params = _params(entry, space)
+            if score is not None and params:
+                study.add_trial(optuna.trial.create_trial(params=params, distributions=space, value=score))
+        return [f"{key}={value}" for key, value in study.ask(space).params.items()]
+
+    sweep.run([sweep.add(recompose(entry.swept), entry.swept) for entry in list(sweep.entries)], stop)
+    while len(sweep.entries) < options.trials and not (stop.signal or sweep.interrupted):
+        jobs = []
+        for _ in range(min(options.parallel, options.trials - len(sweep.entries))):
+            chosen = suggest()
+            jobs.append(sweep.add(recompose(chosen), chosen))
+        sweep.run(jobs, stop)
+
+
+def _leaves(space: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in space.items():
+        if isinstance(value, Settings) and not value.keys() & {"low", "high"}:
+            yield from _leaves(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, value
+
+
+def _distribution(optuna: Any, key: str, value: Any) -> Any:
+    kinds = optuna.distributions
+    try:
+        if isinstance(value, list):  # As text, which is how they return from the sweep's directory.
+            return kinds.CategoricalDistribution(["null" if choice is None else str(choice) for choice in value])
+        whole = isinstance(value["low"], int) and isinstance(value["high"], int)
+        return (kinds.IntDistribution if whole else kinds.FloatDistribution)(**value)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"sweep.space.{key} must be a list of choices, or low, high and log: {error}") from error
+
+
+def _params(entry: Entry, space: dict[str, Any]) -> dict[str, Any] | None:
+    """The entry's point in `space`, or None if the space has changed and no longer holds it."""
+    texts, params = dict(text.split("=", 1) for text in entry.swept), {}
+    try:
+        for key, kind in space.items():
+            params[key] = kind.to_external_repr(kind.to_internal_repr(texts[key]))
+            if hasattr(kind, "low") and not kind.low <= params[key] <= kind.high:
+                return None
+    except (KeyError, ValueError):
+        return None
+    return params

@@ -1,0 +1,150 @@
+"""`cluster=slurm`: submitting jobs through hydra-submitit-launcher, and following them to their end."""
+
+import getpass
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import yaml
+from omegaconf import DictConfig
+
+from samestep.config.compose import run_hydra
+from samestep.config.schema import Config
+from samestep.distributed.topology import asked_devices
+from samestep.errors import UserError, require
+from samestep.processes import StopRequest
+from samestep.run.directory import RunDirectory
+from samestep.run.rerun.changes import setting_changes
+from samestep.run.start import TRAIN, start
+from samestep.sweep.jobs import Jobs, Sweep, label
+
+DERIVED = ("nodes", "tasks_per_node", "gpus_per_node", "gpus_per_task")
+CORES_PER_GPU = 8
+
+
+def run_on_slurm(sweep: Sweep, jobs: Jobs, stop: StopRequest) -> None:
+    submitit = require("submitit", "slurm")
+    require("hydra_plugins.hydra_submitit_launcher", "slurm")
+    if not shutil.which("sbatch"):
+        raise UserError("cluster=slurm needs sbatch. Run this on the cluster's login node.")
+    queued = _queue()
+    if queued is None:
+        raise UserError("squeue does not answer, so jobs that are still queued could be submitted twice. Try again.")
+    new = [(entry, config) for entry, config in jobs if entry.slurm_id not in queued]
+    launchers = {id(entry): _launcher(config) for entry, config in new}
+    new.sort(key=lambda job: str(launchers[id(job[0])]))
+    for launcher, same in groupby(new, key=lambda job: launchers[id(job[0])]):  # One array has one shape.
+        entries, configs = zip(*same, strict=True)
+        for entry, number in zip(entries, _submit(submitit, sweep.path, launcher, configs), strict=True):
+            entry.slurm_id = number
+        sweep.save()
+    for entry, _ in jobs:
+        sweep.settle(entry, "submitted")
+        print(
+            f"{label(entry)} is SLURM job {entry.slurm_id}. Its console: {_console(sweep, entry.slurm_id)}", flush=True
+        )
+    if jobs[0][1].cluster.wait or jobs[0][1].sweep:
+        _follow(sweep, jobs, stop)
+
+
+def _launcher(config: Config) -> dict[str, Any]:
+    """The launcher's settings. The job's shape comes from `trainer` alone."""
+    options = config.cluster.plain()
+    del options["wait"]
+    derived = options.keys() & DERIVED
+    if derived:
+        raise UserError(f"{min(derived)} follows from trainer.num_nodes and trainer.devices. Set those instead.")
+    nodes, devices = (
+        1 if config.trainer.num_nodes == "auto" else config.trainer.num_nodes,
+        asked_devices(config.trainer) or 1,
+    )
+    gpus = config.trainer.accelerator != "cpu"
+    if config.trainer.accelerator == "auto":
+        partition = ["-p", options["partition"]] if options["partition"] else []
+        gpus = "gpu" in (_ask("sinfo", "-h", "-o%G", *partition) or "")
+    cores = options["cpus_per_task"] or (CORES_PER_GPU if gpus else 1)
+    setup = ["export SLURM_KILL_BAD_EXIT=1", f"export SRUN_CPUS_PER_TASK={cores}", *options["setup"]]
+    shape = {"nodes": nodes, "tasks_per_node": devices, "gpus_per_node": devices if gpus else None}
+    extra = {"requeue": True, **options["additional_parameters"]}
+    return options | shape | {"cpus_per_task": cores, "setup": setup, "additional_parameters": extra}
+
+
+def _submit(submitit: Any, folder: Path, launcher: dict[str, Any], configs: tuple[Config, ...]) -> list[str]:
+    """Returns SLURM's job ids. The configs travel resolved, so editing conf/ cannot change a queued job."""
+    plain, path, ids = [config.plain() for config in configs], list(sys.path), []
+
+    def on_each_rank(job: DictConfig) -> None:
+        sys.path[:] = path
+        try:
+            code = start(TRAIN, Config(plain[job.number]), StopRequest())
+        except UserError as error:
+            print(f"error: {error}", file=sys.stderr)
+            code = 2
+        if code:  # The launcher would take a return for success.
+            sys.exit(code)
+
+    def note_id(job: Any) -> list[Any]:
+        ids.append(job.job_id)
+        return [mock.Mock()]
+
+    # The launcher reads its config again on the cluster, so the file stays.
+    source = folder / ".submitit" / f"{uuid.uuid4().hex}.yaml"
+    source.parent.mkdir(parents=True, exist_ok=True)
+    groups = {"launcher": "submitit_slurm", "job_logging": "none", "hydra_logging": "none"}
+    launcher = launcher | {"submitit_folder": str(source.parent), "stderr_to_stdout": True}
+    hydra = {"launcher": launcher, "sweep": {"dir": str(source.parent), "subdir": "."}, "output_subdir": None}
+    defaults = [{f"override hydra/{group}": name} for group, name in groups.items()]
+    source.write_text(yaml.safe_dump({"defaults": ["_self_", *defaults], "number": 0, "hydra": hydra}))
+    # Left alone, the launcher waits for results: for ever without sacct if a rank is killed, and only
+    # until the first failure with it.
+    with mock.patch.object(submitit.Job, "results", note_id):
+        try:
+            run_hydra(["-m", f"number=range({len(configs)})"], on_each_rank, source)
+        except submitit.core.utils.FailedJobError as error:
+            raise UserError(f"SLURM refused the job: {str(error).strip()}") from error
+    return ids
+
+
+def _follow(sweep: Sweep, jobs: Jobs, stop: StopRequest) -> None:
+    began = time.monotonic()
+    while any(entry.status == "submitted" for entry, _ in jobs):
+        ready = time.monotonic() + min(2 + (time.monotonic() - began) / 50, 30)
+        while time.monotonic() < ready:
+            if stop.signal:
+                print("The jobs stay with SLURM. The same command follows them again, and scancel ends them.")
+                return
+            time.sleep(0.2)
+        queued = _queue()
+        for entry, config in jobs:
+            if entry.status != "submitted" or queued is None or entry.slurm_id in queued:
+                continue
+            directory = RunDirectory(config.run_dir)
+            earlier = directory.finished_run()  # It can be from before, if this job was refused or never began.
+            if earlier and not setting_changes(earlier, config) and not directory.heartbeats.failure():
+                sweep.settle(entry, "finished")
+                print(f"{label(entry)} finished.", flush=True)
+            elif directory.result().get("status") == "interrupted" and not directory.heartbeats.failure():
+                sweep.settle(entry, "interrupted")
+            else:
+                hint = "" if directory.heartbeats.failure() else f"see {_console(sweep, entry.slurm_id)}"
+                sweep.settle(entry, "failed", hint)
+
+
+def _console(sweep: Sweep, job: str | None) -> Path:
+    return sweep.path / ".submitit" / f"{job}_0_log.out"
+
+
+def _queue() -> list[str] | None:
+    listing = _ask("squeue", "--noheader", "--array", "--all", "--format=%i", f"--user={getpass.getuser()}")
+    return None if listing is None else listing.split()
+
+
+def _ask(*command: str) -> str | None:
+    done = subprocess.run(command, capture_output=True, text=True)
+    return None if done.returncode else done.stdout

@@ -1,0 +1,33 @@
+"""A sweep's ranking, on the console and in summary.csv."""
+
+import csv
+from pathlib import Path
+from typing import Any
+
+from samestep.atomic import replacing
+from samestep.report.console import table
+from samestep.report.html import write_report
+
+
+def write_summary(path: Path, jobs: list[dict[str, Any]], metric: str, mode: str) -> None:
+    sign = 1 if mode == "min" else -1
+    scored = [job for job in jobs if job["scores"].get(metric) is not None]
+    scored.sort(key=lambda job: (sign * job["scores"][metric], job["scores"].get("val/loss") or 0))
+    jobs = [*scored, *(job for job in jobs if job not in scored)]
+    rows = [
+        {"rank": position + 1 if position < len(scored) else None, **job, **job["swept"], **job["scores"]}
+        for position, job in enumerate(jobs)
+    ]
+    swept, scores = (list(dict.fromkeys(key for job in jobs for key in job[part])) for part in ("swept", "scores"))
+    shown = list(dict.fromkeys(["rank", "job", "status", *swept, metric, "val/loss"]))
+    with replacing(path) as staged, staged.open("w", encoding="utf-8", newline="") as file:
+        columns = dict.fromkeys([*shown, *scores, "run_dir", "error", "rerun"])
+        writer = csv.DictWriter(file, columns, extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(rows)
+    write_report(path.parent)
+    ranking = table([shown, *([row.get(column) for column in shown] for row in rows)])
+    print(f"\n{ranking}\n\nwritten to {path} and report.html")
+    for job in jobs:
+        if job["status"] == "failed":
+            print(f"\njob {job['job']} failed: {job['error']}\nrerun it with: {job['rerun']}")

@@ -1,0 +1,25 @@
+"""The keys of the built-in tasks. Each task's file in conf/task sets those that it has."""
+
+from samestep.engine.settings import TaskConfig, TaskSettings
+from samestep.models.settings import ImageModelSettings, TextModelSettings
+from samestep.settings import FREE, RECORDED, TRAINING, Count, Name, Number, Probability, key
+
+
+class BuiltInTaskSettings(TaskSettings):
+    _in_every_config = False
+    label_smoothing: Probability = key(0.0, "Classification: label smoothing in the training loss", TRAINING)
+    class_weights: bool = key(False, "Classification: every class weighs the same in the training loss", TRAINING)
+    auroc: bool = key(True, "Classification: score AUROC, which takes a second pass over a large split", RECORDED)
+    mixup: Number = key(0.0, "Images: mixup's alpha. With cutmix too, each micro-batch draws one of them", TRAINING)
+    cutmix: Number = key(0.0, "Images: CutMix's alpha", TRAINING)
+    format: Name = key("auto", "Language models: chat, pairs or text. auto: the first whose columns the table has")
+    max_new_tokens: Count = key(128, "Language models: the most tokens that `predict` writes", FREE)
+
+
+class BuiltInModelSettings(ImageModelSettings, TextModelSettings):
+    """A task hands this to whichever builder it uses."""
+
+
+class BuiltInConfig(TaskConfig):
+    task: BuiltInTaskSettings
+    model: BuiltInModelSettings

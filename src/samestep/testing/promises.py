@@ -1,0 +1,113 @@
+"""The tests that every task must pass."""
+
+import signal
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+from lightning import Callback, Trainer
+
+from samestep import cli
+from samestep.config import project
+from samestep.config.checks import check
+from samestep.config.compose import compose
+from samestep.config.schema import Config
+from samestep.processes import INTERRUPTED, StopRequest
+from samestep.run.start import TRAIN, start
+from samestep.testing.runs import Run, assert_same_run, distance, fork
+
+TOLERANCE = 1e-9  # in float64, between layouts
+SHORT = {"trainer.max_steps": 6, "trainer.precision": "64-true", "trainer.log_every_n_steps": 1, "data.num_workers": 1}
+Train = Callable[..., Run]
+
+
+class Fault(Callback):
+    """Once `step` steps are done, sends the last rank SIGTERM, or else fails there."""
+
+    def __init__(self, step: int, sigterm: bool) -> None:
+        self.step, self.sigterm = step, sigterm
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        if (trainer.global_step, trainer.global_rank) == (self.step, trainer.world_size - 1):
+            if not self.sigterm:
+                raise ValueError("planted")
+            signal.raise_signal(signal.SIGTERM)
+
+
+def _with(callback: type, **arguments: Any) -> dict[str, Any]:
+    return {"callbacks.planted": {"_target_": f"{callback.__module__}.{callback.__name__}", **arguments}}
+
+
+class Promises:
+    """Subclass this as `TestPromises` and set `conf`. Each test then runs on every task in that folder's task/."""
+
+    conf: Path
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        metafunc.parametrize("task", sorted(path.stem for path in self.conf.glob("task/*.yaml")), scope="module")
+
+    @pytest.fixture(scope="module")
+    @classmethod
+    def small(cls, task: str) -> list[str]:
+        """Override this to give settings that shrink a task whose defaults are too large for a test."""
+        return []
+
+    @pytest.fixture(scope="module")
+    @classmethod
+    def train(cls, task: str, small: list[str]) -> Train:
+        project.use_conf(cls.conf)
+        config = compose([f"task={task}", *small]).replace(
+            SHORT | {"logger": {"name": "none"}, "data.micro_batch_size": None}
+        )
+        project.use_conf()
+
+        def run(path: Path, ranks: int, accumulation: int, changes: dict[str, Any] | None = None) -> Run:
+            layout = {"trainer.devices": ranks, "trainer.accumulate_grad_batches": accumulation, "run_dir": str(path)}
+            settings = check(config.replace(layout | (changes or {})))
+            return fork(partial(_train, settings), path, ranks)
+
+        return run
+
+    @pytest.fixture(scope="module")
+    @classmethod
+    def reference(cls, train: Train, tmp_path_factory: pytest.TempPathFactory) -> Run:
+        return train(tmp_path_factory.mktemp("reference"), 1, 4, {"data.num_workers": 0}).ok()
+
+    @pytest.mark.parametrize("ranks", [2, 4])
+    def test_same_step_on_any_layout(self, train: Train, reference: Run, ranks: int, tmp_path: Path) -> None:
+        assert_same_run(train(tmp_path, ranks, 4 // ranks).ok(), reference, TOLERANCE)
+
+    def test_same_step_on_three_ranks(self, train: Train, tmp_path: Path) -> None:
+        assert_same_run(train(tmp_path / "spread", 3, 1).ok(), train(tmp_path / "alone", 1, 3).ok(), TOLERANCE)
+
+    def test_another_seed_gives_another_run(self, train: Train, reference: Run, tmp_path: Path) -> None:
+        other = train(tmp_path, 1, 4, {"seed": reference.checkpoint()["samestep"]["config"]["seed"] + 1}).ok()
+        assert distance(other.weights, reference.weights) > 1e-6, "the seed has no effect"
+
+    def test_exact_metrics_at_any_rank_count(self, reference: Run, tmp_path: Path) -> None:
+        arguments = ["eval", f"ckpt_path={reference.path / 'checkpoints' / 'last.ckpt'}", f"run_dir={tmp_path}"]
+        limit = reference.checkpoint()["samestep"]["config"]["trainer"]["limit_val_batches"]
+        arguments += ["trainer.devices=3", f"trainer.limit_val_batches={limit}"]
+        scored = fork(partial(cli.main, arguments, conf=self.conf), tmp_path, 3).ok().result
+        for name, value in reference.result.items():
+            if name.startswith("val/"):
+                assert scored[name] == pytest.approx(value, abs=TOLERANCE), f"{name}: {scored[name]} against {value}"
+
+    def test_exact_resume_on_other_layouts(self, train: Train, reference: Run, tmp_path: Path) -> None:
+        for ranks, step in [(2, 0), (4, 2)]:
+            stopped = train(tmp_path, ranks, 4 // ranks, _with(Fault, step=step, sigterm=True))
+            assert stopped.code == INTERRUPTED, stopped.output
+        assert_same_run(train(tmp_path, 1, 4).ok(), reference, TOLERANCE)
+
+    def test_a_rank_that_fails_is_named(self, train: Train, tmp_path: Path) -> None:
+        run = train(tmp_path, 2, 1, _with(Fault, step=1, sigterm=False))
+        assert run.code == 1 and run.result["status"] == "failed", run.output
+        assert run.last_line.startswith("error: rank 1 on") and run.last_line.endswith("ValueError: planted"), (
+            run.output
+        )
+
+
+def _train(config: Config) -> int:
+    return start(TRAIN, config, StopRequest())

@@ -1,0 +1,59 @@
+"""What a task of one's own may import and return."""
+
+import importlib
+import sys
+
+import numpy as np
+import pytest
+import torch
+from launching import assert_same_run, command, forked, train
+
+from samestep import Samples
+from samestep.data.overview import overlap
+from samestep.data.subsets import Subset
+
+OWN = ["task._target_=odd_tasks.FromDataset", "checkpoint.monitor=val/loss", "data.global_batch_size=12"]
+
+
+def test_the_public_names_are_imported_only_when_they_are_used():
+    code = "import sys, samestep; from samestep import Table, UserError, main; assert 'torch' not in sys.modules"
+    command(program=(sys.executable, "-c", code)).ok()
+    package = importlib.import_module("samestep")
+    assert [getattr(package, name).__name__ for name in package.__all__] == package.__all__
+
+
+def test_a_torch_dataset_keeps_the_promises(tmp_path):
+    job = [*OWN, "trainer.precision=64-true", "trainer.max_epochs=2", "checkpoint.every_n_steps=1"]
+    alone = train(tmp_path / "alone", *job, layout=(1, 2)).ok()
+    assert_same_run(train(tmp_path / "spread", *job, "data.num_workers=1", layout=(2, 1)).ok(), alone, 1e-9)
+    scored = forked("eval", f"ckpt_path={alone.path}/checkpoints/last.ckpt", path=tmp_path / "eval", ranks=3).ok()
+    assert scored.result["val/loss"] == pytest.approx(alone.result["val/loss"], abs=1e-9)
+    assert "already finished" in train(alone.path, *job, layout=(1, 2)).ok().output
+    other = train(alone.path, *job, "trainer.max_epochs=3", "+task.samples=51", "resume.allow=[task]")
+    assert "the training data changed" in other.last_line
+
+    torch.save(inputs := torch.randn(7, 16).double(), tmp_path / "inputs.pt")
+    forked("predict", f"ckpt_path={alone.path}", f"input={tmp_path}/inputs.pt", f"output={tmp_path}/out.csv").ok()
+    weights = alone.checkpoint("best")["state_dict"]
+    expected = (inputs @ weights["model.weight"].T + weights["model.bias"]).argmax(1).tolist()
+    assert (tmp_path / "out.csv").read_text().split()[1:] == [f"{row},{said}" for row, said in enumerate(expected)]
+
+
+def test_a_stream_is_refused_by_name(tmp_path):
+    assert "of type ChainDataset" in train(tmp_path, *OWN, "task._target_=odd_tasks.FromStream").last_line
+
+
+def test_an_image_task_with_its_own_model_mixes_and_exports(image, tmp_path):
+    run = train(tmp_path / "run", *image, "task._target_=odd_tasks.OwnHead", "task.mixup=1", "trainer.max_steps=2").ok()
+    assert "checked  model.onnx" in forked("export", f"ckpt_path={run.path}", f"output={tmp_path}/model").ok().output
+
+
+def test_extras_under_their_first_names_still_count():
+    class Marked(Samples):
+        def marks(self):
+            return np.array([5, 6, 5, 6])
+
+        def proof(self, index):
+            return "abac"[index]
+
+    assert overlap(Subset(Marked(), np.array([0, 1])), Subset(Marked(), np.array([2, 3]))) == ([0], True)

@@ -1,0 +1,31 @@
+# @package _global_
+defaults:
+  - override /optimizer: sgd
+
+task:
+  _target_: {{ cookiecutter.package_name }}.image_classification.task.ImageClassifier
+  label_smoothing: 0.0
+  class_weights: false # true: every class weighs the same in the training loss
+  mixup: 0.0 # alpha. With cutmix too, each micro-batch draws one of them
+  cutmix: 0.0
+  auroc: true # beyond 16.8 million samples x classes, it takes a second pass over the split
+
+# ${if:${data.root},A,B} is A on your own data, and B on the embedded digits.
+model:
+  name: resnet152 # a torchvision classifier, or timm/<name>
+  pretrained: ${if:${data.root},true,false}
+  freeze_backbone: false # train only the head
+  head_width: null # the width of a hidden layer in the head; see model.py
+  options: {} # passed to the model's constructor
+
+data:
+  global_batch_size: 64
+  image_size: ${if:${data.root},224,32}
+  augment: ${if:${data.root},basic,none}
+
+trainer:
+  max_epochs: ${if:${data.root},10,4}
+  benchmark: ${if:${trainer.deterministic},false,true} # cuDNN picks its kernels once per shape
+
+checkpoint:
+  monitor: val/accuracy

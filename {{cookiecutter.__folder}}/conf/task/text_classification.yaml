@@ -1,0 +1,24 @@
+# @package _global_
+defaults:
+  - override /sampler: bucketed
+  - override /scheduler: linear
+
+task:
+  _target_: {{ cookiecutter.package_name }}.text_classification.task.TextClassifier
+  label_smoothing: 0.0
+  class_weights: false # true: every class weighs the same in the training loss
+  auroc: true # beyond 16.8 million samples x classes, it takes a second pass over the split
+
+model:
+  name: distilbert/distilbert-base-uncased # a Hugging Face id or folder
+  pretrained: true
+  head_width: null # the width of a hidden layer in the head; see model.py
+  options: {} # replaces fields of the model's Hugging Face config
+  lora: false # train small adapters and the head, and nothing else
+  lora_options: {r: 16, lora_alpha: 32, lora_dropout: 0.05, target_modules: all-linear} # peft's LoraConfig
+
+data:
+  num_workers: 0 # padding token ids is quicker than handing them between processes
+
+checkpoint:
+  monitor: val/accuracy

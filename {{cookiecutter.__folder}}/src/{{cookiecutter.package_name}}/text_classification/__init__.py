@@ -1,0 +1,1 @@
+"""Classifying texts, or pairs of texts."""

@@ -1,0 +1,39 @@
+"""The loss and the metrics. Tokenising, prediction and export come from samestep's task."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import nn
+from torchmetrics import Metric
+from torchmetrics.classification import MulticlassRecall
+
+from samestep import Outcome, Samples
+from samestep.tasks.text_classification import TextClassification
+
+from .data import read_rows
+from .model import build_network
+
+
+class TextClassifier(TextClassification):
+    def read(self, split: str) -> Samples | None:
+        rows = read_rows(split, self.config.data)
+        return self.tokenise(rows) if rows else None
+
+    def build_model(self, pretrained: bool) -> nn.Module:
+        return build_network(self.source, self.config.model, self.card["labels"], pretrained)
+
+    def measure(self, batch: Any) -> Outcome:
+        """One micro-batch, in training and in evaluation. The loss is a sum: samestep divides it."""
+        tokens, classes = batch
+        logits = self(tokens)
+        if self.training:
+            smoothing = self.config.task.label_smoothing
+            loss = F.cross_entropy(logits, classes, self.class_weights, reduction="sum", label_smoothing=smoothing)
+        else:
+            loss = F.cross_entropy(logits, classes, reduction="sum")
+        return Outcome(loss, len(classes), logits.detach().double().softmax(1), classes)
+
+    def metrics(self) -> dict[str, Metric]:
+        """Each gets the probabilities and the classes, and is reported as val/<name>."""
+        count = len(self.card["labels"])
+        return super().metrics() | {"recall_macro": MulticlassRecall(count, average="macro")}
