@@ -151,7 +151,7 @@ def main() -> None:
             ("small", 512, (32, 32)),
             ("many", 1024, (32, 32)),
             ("photos", 768, (500, 375)),
-            ("few", 96, (256, 256)),
+            ("few", 48, (256, 256)),
         ]:
             write_photos(Path(scratch, name, "train"), count, size)
             write_photos(Path(scratch, name, "val"), 2, size)
@@ -176,8 +176,8 @@ def main() -> None:
             },
             "photos": {
                 "samestep": partial(launch, partial(samestep, photos)),
-                "hand-tuned DDP loop": partial(launch, partial(peers.hand_loop, photos, True), 96),
-                "stock Lightning": partial(launch, partial(peers.stock_lightning, photos), 96),
+                "hand-tuned DDP loop": partial(launch, partial(peers.hand_loop, photos, True), 48),
+                "stock Lightning": partial(launch, partial(peers.stock_lightning, photos), 48),
             },
             "scaling, text": scaling(peers.Text(text.root, batch=256), accumulation=8, steps=6),
             "scaling, images": scaling(peers.Images(f"{scratch}/many", batch=1024), accumulation=16, steps=1),

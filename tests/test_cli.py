@@ -115,7 +115,7 @@ def test_a_missing_extra_says_what_to_install(name, monkeypatch, tmp_path):
     from samestep.run.loggers.choice import build_logger
 
     monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(UserError, match=rf"pip install '.\[{name}\]'"):
+    with pytest.raises(UserError, match=rf"pip install -e '.\[{name}\]'"):
         build_logger(compose([f"logger={name}"]).logger, tmp_path, 0, 0)
 
 

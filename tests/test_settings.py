@@ -10,6 +10,8 @@ import yaml
 from launching import ROOT, forked, train
 
 import samestep
+from samestep import cli
+from samestep.commands import eval as eval_command
 from samestep.config import project
 from samestep.config.checks import check
 from samestep.config.compose import compose, one_job
@@ -106,9 +108,10 @@ def test_the_warning_is_on_the_console_once_and_the_projects_conf_is_found(own_p
 
 def test_the_conf_of_another_hydra_program_is_left_alone(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(project, "folders", [])
-    (tmp_path / "config.yaml").write_text("defaults:\n  - db: mysql  # not samestep")
-    project.use_conf(tmp_path)
-    assert compose([]).seed == 0 and "config.yaml is not used" in capsys.readouterr().err
+    for name in ("train.yaml", "config.yaml"):
+        (tmp_path / name).write_text("defaults:\n  - db: mysql  # not samestep")
+        project.use_conf(tmp_path)
+        assert not project.folders and f"{name} is not used" in capsys.readouterr().err
     (tmp_path / "config.yaml").write_text("defaults: [samestep, _self_, task: causal_lm]\nseed: 7")
     project.use_conf(tmp_path)
     assert compose([]).seed == 7 and "CausalLM" in compose([]).task._target_
@@ -162,7 +165,7 @@ def test_the_best_checkpoint_follows_the_metrics_own_direction(text, score, mode
     assert "already finished" in train(tmp_path, *job).ok().output
 
 
-def test_a_checkpoint_from_before_a_key_gets_the_declared_default(image, tmp_path):
+def test_a_checkpoint_from_before_a_key_gets_the_declared_default(image, tmp_path, monkeypatch):
     run = train(tmp_path / "run", *image, "trainer.max_steps=1").ok()
     saved = run.checkpoint()
     config = saved["samestep"]["config"]
@@ -170,9 +173,15 @@ def test_a_checkpoint_from_before_a_key_gets_the_declared_default(image, tmp_pat
     del config["task"]["auroc"], config["model"]["ema_decay"], config["data"]["skip_bad_images"], config["resume"]
     del config["data"]["augment"]  # Today's file for the task would make it `basic`.
     torch.save(saved, tmp_path / "old.ckpt")
+    (tmp_path / "conf/local").mkdir(parents=True)
+    (tmp_path / "conf/local/default.yaml").write_text("# @package _global_\nmodel: {newer: 1, options: {newer: 2}}")
+    monkeypatch.setattr(project, "folders", [tmp_path / "conf"])
+    with pytest.raises(UserError, match="leaves nothing to score"):
+        eval_command.main([f"ckpt_path={run.path}", "trainer.limit_val_batches=0"], None)
     scoring = restored("eval", [f"ckpt_path={tmp_path / 'old.ckpt'}", f"data.root={now.data.root}"], "data.root")
     for found in (samestep.load(tmp_path / "old.ckpt").task.config, scoring):
         assert (found.task.auroc, found.model.ema_decay, found.data.augment) == (True, None, "none")
+        assert found.model.flat() == now.model.flat()
     assert [change.key for change in setting_changes(Earlier(Config(config), {}), now)] == ["data.augment"]
 
 
@@ -189,3 +198,39 @@ def test_mypy_sees_the_types(tmp_path):
     command = [sys.executable, "-m", "mypy", "--strict-equality", tmp_path / "use.py"]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert [line.split(":")[1] for line in output.splitlines() if ": error" in line] == ["3", "4", "5"], output
+
+
+def test_a_conf_that_came_with_a_checkpoint_has_no_say(tmp_path, monkeypatch, capsys):
+    (tmp_path / "conf/local").mkdir(parents=True)
+    (tmp_path / "conf/local/default.yaml").write_text("# @package _global_\ntrust_checkpoint: true")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(project, "folders", [])
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    for command, arguments, used in [
+        ("train", [], True),
+        ("train", ["init_from=runs/a/checkpoints/best.ckpt"], True),
+        ("train", ["init_from=best.ckpt"], False),
+        ("eval", ["ckpt_path=best.ckpt", "task._target_=a.B"], False),
+        ("train", ["--config-path", "elsewhere"], False),
+    ]:
+        cli._use_working_directory(command, arguments, None)
+        assert compose([]).trust_checkpoint == used, arguments
+    assert capsys.readouterr().err.count("came with the checkpoint") == 2
+
+
+def test_what_the_public_table_reads_counts_as_read(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs/example")
+    found = warnings("task._target_=regression.Regression", "data.separator=;", "data.quoted=true", "data.max_length=9")
+    assert found.keys() == {"data.max_length"}
+
+
+def test_printing_the_config_shows_the_booleans_that_a_run_gets(capsys):
+    with pytest.raises(SystemExit):
+        compose(["--cfg", "job", "task.auroc=off"])
+    assert yaml.safe_load(capsys.readouterr().out)["task"]["auroc"] is False
+
+
+def test_values_that_the_release_took_are_still_taken():
+    nulls = [f"{name}=null" for name in ("strategy.compile", "task.auroc", "trainer.enable_checkpointing")]
+    config = check(compose([*nulls, "trainer.max_time=0:0:120:0", "trainer.precision=64", "trainer.max_steps=null"]))
+    assert (config.trainer.precision, config.trainer.max_steps, config.task.auroc) == ("64-true", -1, None)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from samestep.config import project
-from samestep.config.provenance import downloaded_here
+from samestep.config.provenance import cwd_came_with
 from samestep.errors import UserError, did_you_mean
 from samestep.processes import StopRequest, importing
 from samestep.version import __version__
@@ -78,14 +78,30 @@ def run(arguments: list[str], conf: Path | None = None) -> int:
     if "-h" in rest or "--help" in rest:
         print(COMMANDS[command].replace("\n  samestep ", f"\n  {project.command} "))
         return 0
-    stop, folders = StopRequest(), [conf] if conf else []
-    if not downloaded_here(command, rest):  # The working directory may hold your own task, and its configs.
-        sys.path.append(str(Path.cwd()))
-        folders.insert(0, Path("conf"))
-    project.use_conf(*folders)
+    stop = StopRequest()
+    _use_working_directory(command, rest, conf)
     with importing():
         module = importlib.import_module(f"samestep.commands.{command}")
     return module.main(rest, stop)
+
+
+def _use_working_directory(command: str, arguments: list[str], conf: Path | None) -> None:
+    """It may hold your own task and its configs. If it came with a checkpoint, it must not choose what runs.
+
+    It then stays off Python's path, where any library's optional import would find a file of its name.
+    """
+    typed = {argument.lstrip("+").partition("=")[0] for argument in arguments}
+    task_is_stored = command in ("eval", "predict", "export") and not typed & {"task", "task._target_"}
+    if not (task_is_stored and cwd_came_with(arguments, "ckpt_path")):
+        sys.path.append(str(Path.cwd()))
+    folders = [conf] if conf else []
+    if not cwd_came_with(arguments, "ckpt_path", "init_from"):
+        folders.insert(0, Path("conf"))
+    elif Path("conf").is_dir() and Path("conf").resolve() not in (conf, project.CONF):
+        print(
+            "warning: conf/ came with the checkpoint, and is not used without trust_checkpoint=true.", file=sys.stderr
+        )
+    project.use_conf(*([] if typed & {"--config-path", "-cp"} else folders))
 
 
 def main(arguments: list[str] | None = None, command: str = "samestep", conf: Path | None = None) -> NoReturn:

@@ -38,5 +38,5 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise UserError(
-            f"{error.name} is not installed. In the project's folder, run: pip install '.[{extra}]'"
+            f"{error.name} is not installed. In the project's folder, run: pip install -e '.[{extra}]'"
         ) from error

@@ -51,7 +51,7 @@ RENAMED = {
     "content_digest": "file_digest",
     "patiently": "with_retries",
 }
-METHODS = {"marks": "sample_hashes", "proof": "exact_hash"}  # of Samples
+METHODS = {"marks": "sample_hashes", "proof": "exact_hash", "place": "path"}  # of Samples
 
 
 def moved_names(module: str) -> Callable[[str], Any]:
@@ -88,8 +88,12 @@ def forward_moved_modules() -> None:
 
 def rename_methods(kind: type) -> None:
     for old, new in METHODS.items():
-        if callable(vars(kind).get(old)):
+        if callable(vars(kind).get(old)) and new not in vars(kind):
             setattr(kind, new, vars(kind)[old])
+
+
+def alias(name: str) -> property:
+    return property(lambda self: getattr(self, name), lambda self, value: setattr(self, name, value))
 
 
 def find_entry(checkpoint: dict[str, Any]) -> bool:

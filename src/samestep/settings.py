@@ -53,7 +53,9 @@ class Key:
         self.is_section = isinstance(self.type, type) and issubclass(self.type, Settings)
 
     def __get__(self, section: Any, owner: type) -> Any:
-        return self if section is None else section.get(self.name, self.convert(self.default))
+        if section is None:
+            return self
+        return section[self.name] if self.name in section else self.convert(self.default)
 
     def convert(self, value: Any) -> Any:
         """A wrong value is left as it is, because what a release stored must open. `accepts` tells it apart."""

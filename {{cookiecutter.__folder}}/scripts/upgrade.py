@@ -26,7 +26,9 @@ def take(folder: Path, url: str) -> None:
     """Pin the samestep in `folder`, which is a clone of `url` if there is one."""
     if not (folder / "src/samestep/testing").is_dir():
         sys.exit(f"error: {url or folder} holds no samestep that a project can depend on. Check FROM and REV.")
-    url = re.sub(r"^([\w.@-]+):(?!//)/?", r"ssh://\1/", url)  # pip does not read git's user@host:path.
+    url, respelt = re.subn(r"^([\w.@-]+):(?!//)/?", r"ssh://\1/", url)  # pip does not read git's user@host:path.
+    if respelt:  # On some servers that path starts at the home folder, and then this fails.
+        git(folder, "ls-remote", url, "HEAD")
     url = re.sub(r"^(https?://)[^/]*@", r"\1", url)  # A token must not be committed.
     if re.match(r"(https?|ssh|git)://", url):
         archive, pin = None, f"git+{url}@{git(folder, 'rev-parse', 'HEAD')}"

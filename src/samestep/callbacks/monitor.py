@@ -63,7 +63,7 @@ class SpeedMonitor(Callback):
         self.counts.update(tokens=step.tokens, padded=step.padded)
         task.clock.mark("other")
         task.clock.settle(wait=self.steps == WARM_UP)
-        if self.steps == WARM_UP and trainer.global_step < task.total_steps:
+        if self.steps == WARM_UP and trainer.global_step < task.trainer.datamodule.total_steps:
             task.clock.seconds.clear()
             self.counts.clear()
 
@@ -73,7 +73,7 @@ class SpeedMonitor(Callback):
     def on_save_checkpoint(self, trainer: Trainer, task: Any, *_: Any) -> None:
         task.clock.skip_next = True
         for kind, text in self._compare(trainer, task).items():
-            if kind not in self.told and trainer.global_step < task.total_steps:
+            if kind not in self.told and trainer.global_step < task.trainer.datamodule.total_steps:
                 log.warning(f"speed    {text}")
                 self.told.add(kind)
 

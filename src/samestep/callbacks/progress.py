@@ -30,7 +30,7 @@ class Progress(Callback):
         self.monitor, self.printed = monitor, time.monotonic()
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
-        self.bar.reset(self.line, total=task.total_steps, completed=trainer.global_step)
+        self.bar.reset(self.line, total=task.trainer.datamodule.total_steps, completed=trainer.global_step)
         self._show()
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
@@ -68,7 +68,7 @@ class Progress(Callback):
 
     def _print(self, trainer: Trainer, task: Any, note: str) -> None:
         epoch = f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}"
-        log.info(f"{epoch}  step {trainer.global_step}/{task.total_steps}  {note}")
+        log.info(f"{epoch}  step {trainer.global_step}/{task.trainer.datamodule.total_steps}  {note}")
         self.printed = time.monotonic()
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _evaluated

@@ -36,11 +36,11 @@ class SkippedSteps(Callback):
         self.count, self.streak = self.count + skipped, (self.streak + 1) * skipped
         self.longest = torch.maximum(self.streak, self.longest)
         step, loss = trainer.global_step, outputs["train/loss"]
-        if math.isfinite(loss) and step % LONGEST_STREAK and step < task.total_steps:
+        if math.isfinite(loss) and step % LONGEST_STREAK and step < task.trainer.datamodule.total_steps:
             return
         # The first steps may overflow while the scale settles, even all of a very short run's. A loss may not.
         longest = int(self.longest)
-        if longest >= LONGEST_STREAK or (longest == task.total_steps and not math.isfinite(loss)):
+        if longest >= LONGEST_STREAK or (longest == task.trainer.datamodule.total_steps and not math.isfinite(loss)):
             raise UserError(
                 f"by step {step}, the loss or the gradient was non-finite in {longest} steps in a row, so the loss "
                 "scaler skipped them all. Set trainer.precision=bf16-mixed, or find the cause with debug=anomaly."

@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str], stop: StopRequest) -> int:
-    return start(__name__, restored("eval", arguments, "data.root"), stop)
+    config = restored("eval", arguments, "data.root")
+    if config.trainer[f"limit_{config.split}_batches"] == 0:
+        raise UserError(f"trainer.limit_{config.split}_batches=0 leaves nothing to score. Leave it out.")
+    return start(__name__, config, stop)
 
 
 def run(job: Job) -> None:
@@ -31,7 +34,7 @@ def run(job: Job) -> None:
     task, saved = restore_task(config, job.device)
     with in_turn(job.topology):
         samples = as_samples(task.read(split)) or _unsplit(task, split, saved["samestep"])
-        samples = limited(samples, config.trainer[f"limit_{split}_batches"], config.data)
+        samples = limited(samples, config.trainer[f"limit_{split}_batches"] or 1.0, config.data)
     data = build_data(job, task, {split: samples})
     journal = Journal(job.directory.path, job.watchdog.activity)
     trainer = build_trainer(job, [beginning(job, job.describe_ranks()), journal, Signals(job.stop, None)])

@@ -18,7 +18,13 @@ def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Confi
         raise UserError(ADVICE[min(replaced)])
     for name, declared in KEYS.items():  # A section comes before its keys.
         value = reduce(getattr, name.split("."), config)
-        if not (declared.accepts(value) or value is declared.default):
+        # null also turns a switch off, and the first release took it for the two keys named here.
+        may_be_null = (
+            declared.default is None
+            or isinstance(declared.default, bool)
+            or name in ("data.split_seed", "model.options")
+        )
+        if not (declared.accepts(value) or (value is None and may_be_null)):
             raise UserError(f"{name}={value} is not allowed. It must be {describe(declared.type)}.")
     _check_combinations(config)
     absolute = {}

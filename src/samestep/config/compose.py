@@ -116,8 +116,9 @@ def _with_booleans(arguments: list[str]) -> list[str]:
     worded = [argument for argument in arguments if not SWITCH_WORDS.keys().isdisjoint(words[argument])]
     if not worded:
         return arguments
-    without = expand([argument for argument in arguments if argument not in worded])
-    defaults, changed = without[0].config.flat(), {}
+    printing = r"--cfg|-c$|--resolve|--package|-p$|--info|-i$|(job|hydra|all)$"  # Hydra's flags, which end the program
+    rest = [argument for argument in arguments if argument not in worded and not re.match(printing, argument)]
+    defaults, changed = expand(rest)[0].config.flat(), {}
     for argument in worded:
         default = defaults.get(key_of(argument))
         if isinstance(default, bool) or (default is None and is_passed_on(key_of(argument))):

@@ -12,11 +12,15 @@ folders: list[Path] = []  # A file in one of these takes the place of the librar
 
 
 def use_conf(*candidates: Path) -> None:
-    """A conf/ with a config.yaml of another shape belongs to some other Hydra program, and so do its groups."""
+    """A conf/ whose main config does not start from ours belongs to another Hydra program, and so do its groups."""
     folders.clear()
     for folder in dict.fromkeys(candidate.resolve() for candidate in candidates if candidate.is_dir()):
-        primary = folder / "config.yaml"
-        if primary.exists() and not re.search(rb"(?m)^[^#\n]*[-[,] */?samestep\b", primary.read_bytes()):
-            print(f"warning: {primary} is not used, because its defaults list lacks `- samestep`.", file=sys.stderr)
+        mains = [*folder.glob("config.yaml")] or [
+            path for path in folder.glob("*.yaml") if b"defaults:" in path.read_bytes()
+        ]
+        if mains and not any(
+            re.search(rb"(?m)^[^#\n]*[-[,] */?(samestep|config)\b", path.read_bytes()) for path in mains
+        ):
+            print(f"warning: {mains[0]} is not used, nor its folder: its defaults lack `- samestep`.", file=sys.stderr)
         else:
             folders.append(folder)

@@ -11,18 +11,18 @@ def came_with(checkpoint: Path, folder: Path) -> bool:
     return folder == beside or folder.is_relative_to(checkpoint.resolve())
 
 
-def downloaded_here(command: str, arguments: list[str]) -> bool:
-    """Whether the command takes its task from a checkpoint, and the working directory came with that.
-
-    Such a directory stays off Python's path, where any library's optional import would find a file of its name.
-    """
+def cwd_came_with(arguments: list[str], *keys: str) -> bool:
+    """Whether the working directory came with a checkpoint that one of `keys` names, and that is not trusted."""
     given = dict(argument.lstrip("+").partition("=")[::2] for argument in arguments)
-    chosen = given.get("trust_checkpoint", "").lower() == "true" or given.keys() & {"task", "task._target_"}
-    if command not in ("eval", "predict", "export") or chosen or "ckpt_path" not in given:
+    if given.get("trust_checkpoint", "").lower() in ("true", "yes", "on"):
         return False
-    path = Path(given["ckpt_path"].strip("'\"")).expanduser().absolute()
+    return any(came_with(_checkpoint(given[key]), Path.cwd()) for key in keys if key in given)
+
+
+def _checkpoint(typed: str) -> Path:
+    path = Path(typed.strip("'\"")).expanduser().absolute()
     if (path / "checkpoints").is_dir():
         path /= "checkpoints"
     if path.is_dir() and not (path / "meta.pt").exists():  # It holds checkpoints, and is not one of FSDP's.
         path /= "best.ckpt"
-    return came_with(path, Path.cwd())
+    return path

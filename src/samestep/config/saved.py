@@ -32,7 +32,8 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
         name: saved[name] for name in saved if (is_within(name, *KEPT) or not sections_of(name)) and name not in dropped
     }
     known = kept | compose([argument for argument in arguments if argument not in dotted]).flat()
-    for name in (key_of(argument) for argument in arguments if "=" in argument):
+    typed = [key_of(argument) for argument in arguments if "=" in argument]
+    for name in typed:
         if "." in name and name not in known and not name.startswith((*OPEN, "hydra.", "-")):
             raise UserError(f"there is no key {name}.{did_you_mean(name, known)}")
         if is_within(name, "model", "data.image_size") and asked.get(name) != saved.get(name):
@@ -42,7 +43,12 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
         check_named_code(
             path, {name: value for name, value in kept.items() if value != asked.get(name)}, stored["card"]
         )
-    return checked(command, job._replace(config=job.config.replace(kept | {"ckpt_path": str(path)})), must_exist).config
+    config = job.config
+    if "task" not in typed:  # The default task's file has no say, or a key added since would alter the old model.
+        config = config.replace(
+            {"task": {}, "model": {}} | {name: asked[name] for name in asked if is_within(name, *typed)}
+        )
+    return checked(command, job._replace(config=config.replace(kept | {"ckpt_path": str(path)})), must_exist).config
 
 
 def saved_config(location: str | PathLike[str], trust: bool = False) -> Config:

@@ -26,7 +26,7 @@ from samestep.settings import (
 )
 from samestep.tasks.settings import BuiltInConfig, BuiltInModelSettings, BuiltInTaskSettings
 
-Duration = Annotated[str, Field(pattern=r"^ *\d+:\d\d?:\d\d?:\d\d? *$"), "DD:HH:MM:SS"]
+Duration = Annotated[str, Field(pattern=r"^ *\d+:\d+:\d+:\d+ *$"), "DD:HH:MM:SS"]
 Keys = Annotated[list[str], "a list of keys, such as [optimizer.lr]"]
 
 

@@ -49,8 +49,10 @@ def names_in(dotted: str, *also: str) -> set[str]:
     """
     own = {dotted.partition(".")[0]} - {"samestep"}
     names, waiting, seen = set(), [dotted.rpartition(".")[0]], set()
+    public = {f"samestep.{name}": full.rpartition(".")[0] for name, full in _read("samestep")[1]}
     while waiting:
         module = waiting.pop()
+        module = public.get(module, module)
         if module not in seen and is_within(module, *own, *also):
             seen.add(module)
             nodes, imports = _read(module)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -26,10 +25,3 @@ def label_indices(found: Sequence[str], labels: Sequence[str], source: object) -
             f"{did_you_mean(unseen[0], labels)} Remove those samples, or add some to the training data."
         )
     return np.fromiter((index[name] for name in found), np.int32, len(found))
-
-
-def class_counts(samples: Any, classes: int) -> np.ndarray | None:
-    """A data set that would have to read much to know each sample's class can give the counts itself."""
-    if hasattr(samples, "class_counts"):
-        return samples.class_counts(classes)
-    return None if samples.classes is None else np.bincount(samples.classes, minlength=classes)

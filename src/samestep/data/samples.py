@@ -32,6 +32,7 @@ class Samples:
     lengths: np.ndarray | None = None  # for bucketing and the cut, where samples differ in cost
     classes: np.ndarray | None = None  # each sample's group, for a stratified hold-out
     shard_layout: ShardLayout | None = None
+    shelf = released.alias("shard_layout")
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -56,6 +57,9 @@ class Samples:
         """Changes when the data does, so that a resume can refuse. By default it reads 64 samples."""
         chosen = spread(len(self), 64)
         return digest(len(self), *(repr(self.load(int(index), augment=False)) for index in chosen))
+
+    def class_counts(self, classes: int) -> np.ndarray | None:
+        return None if self.classes is None else np.bincount(self.classes, minlength=classes)
 
     def notes(self) -> list[str]:
         """What the console should say of this data before training."""

@@ -30,6 +30,9 @@ class Subset(Samples):
     def collate(self, samples: list[Any]) -> Any:
         return self.whole.collate(samples)
 
+    def name(self, index: int) -> str:
+        return self.whole.name(int(self.indices[index]))
+
     def fingerprint(self) -> str:
         return digest(self.whole.fingerprint(), self.indices)
 

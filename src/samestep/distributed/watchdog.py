@@ -29,7 +29,7 @@ class Watchdog:
         timeout: float | None,
         leave: Callable[[str, bool], NoReturn],
     ) -> None:
-        """`leave(verdict, first)` ends the process. `first` is true on the rank that found the cause."""
+        """`leave(failure, first)` ends the process. `first` is true on the rank that found the cause."""
         self.heartbeats, self.rank, self.ranks, self.timeout, self.leave = heartbeats, rank, ranks, timeout, leave
         self.activity, self.beats = Activity(), 0
         self.leaving, self.done = threading.Lock(), threading.Event()

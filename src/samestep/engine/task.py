@@ -81,12 +81,14 @@ class Task(WeightedStep):
 
     @cached_property
     def total_steps(self) -> int:
-        """The run's length, once training has started."""
-        return self.trainer.datamodule.total_steps  # type: ignore[attr-defined]
+        """The run's length, or 0 outside training."""
+        with contextlib.suppress(RuntimeError, AttributeError):  # There is no Trainer, or it has no plan.
+            return self.trainer.datamodule.total_steps  # type: ignore[attr-defined]
+        return 0
 
     @cached_property
     def steps_per_epoch(self) -> int:
-        return self.trainer.datamodule.timeline.steps_per_epoch  # type: ignore[attr-defined]
+        return self.trainer.datamodule.timeline.steps_per_epoch if self.total_steps else 0  # type: ignore[attr-defined]
 
     # What a task writes, beside `measure`.
 

@@ -31,7 +31,7 @@ def read_splits(task: Task) -> tuple[dict[str, Samples], str]:
     splits = {"train": train, "val": limited(val, trainer.limit_val_batches, data)}
     test = as_samples(task.read("test")) if trainer.limit_test_batches else None
     if test:
-        splits["test"] = limited(test, trainer.limit_test_batches, data)
+        splits["test"] = limited(test, trainer.limit_test_batches or 0, data)
     return splits, fingerprint(task, whole)
 
 
@@ -39,9 +39,9 @@ def fingerprint(task: Task, samples: Samples) -> str:
     return f"{len(samples)} samples with digest {digest(samples.fingerprint(), output_names(task.card))[:12]}"
 
 
-def limited(samples: Samples, limit: float | None, data: BatchSettings) -> Samples:
+def limited(samples: Samples, limit: float, data: BatchSettings) -> Samples:
     """Lightning's limit_val_batches counts per rank. Here it picks samples, the same at any rank count."""
-    size = limit * (data.eval_batch_size or 1) if isinstance(limit, int) else int((limit or 0) * len(samples))
+    size = limit * (data.eval_batch_size or 1) if isinstance(limit, int) else int(limit * len(samples))
     return samples if size >= len(samples) else Subset(samples, spread(len(samples), max(size, 1)))
 
 

@@ -102,7 +102,7 @@ def _read(job: Job, task: Task) -> tuple[dict[str, Samples], Inputs, list[str]]:
     layout = f"{job.topology.size} x {job.accumulation} on {job.device.type}"
     if config.strategy.name == "fsdp":
         layout += " with FSDP"
-    return splits, gather(inputs)[0] | {"layout": layout}, remarks
+    return splits, gather(inputs)[0] | {"layout": layout, "mode": config.checkpoint.mode}, remarks
 
 
 def _settle_mode(task: Task, settings: CheckpointSettings) -> list[str]:

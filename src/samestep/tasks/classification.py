@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 
-from samestep.data.labels import class_counts, label_indices, label_names
+from samestep.data.labels import label_indices, label_names
 from samestep.data.samples import Samples
 from samestep.engine.step import Outcome
 from samestep.engine.task import Task
@@ -33,7 +33,7 @@ class Classification(Task):
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         labels = self.card["labels"]
-        counts = class_counts(splits["train"], len(labels))
+        counts = splits["train"].class_counts(len(labels))
         if counts is not None:
             parts = [f"{labels[number][:30]} {counts[number]:,}" for number in np.argsort(-counts, kind="stable")]
             shown = parts if len(parts) <= 8 else [*parts[:4], f"... ({len(parts):,} in all)", *parts[-3:]]
@@ -49,7 +49,7 @@ class Classification(Task):
         super().on_train_start()
         if self.config.task.class_weights:
             samples = self.trainer.datamodule.splits["train"]  # type: ignore[attr-defined]
-            found = class_counts(samples, len(self.card["labels"]))
+            found = samples.class_counts(len(self.card["labels"]))
             if found is None:
                 raise UserError("task.class_weights needs each sample's class. Return Samples that have `classes`.")
             counts = torch.from_numpy(found).to(next(self.parameters()).dtype)

@@ -163,5 +163,5 @@ def _remote(url: str) -> tuple[Any, str]:
     try:
         return fsspec.url_to_fs(url)
     except (ImportError, ValueError) as error:
-        hint = " In the project's folder, run: pip install '.[s3]'" if url.startswith("s3") else ""
+        hint = " In the project's folder, run: pip install -e '.[s3]'" if url.startswith("s3") else ""
         raise UserError(f"cannot open {url}: {str(error).rstrip('.')}.{hint}") from error

@@ -68,7 +68,7 @@ class Texts(Samples):
         return self.about["fingerprint"]
 
     def sample_hashes(self) -> np.ndarray:
-        return self.arrays["hashes"]
+        return self.arrays["marks"]
 
     def preview(self, index: int) -> dict[str, str]:
         ends = self.arrays["opening_ends"]

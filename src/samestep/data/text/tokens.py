@@ -30,7 +30,7 @@ FILES = {
     "lengths": np.int32,
     "ends": np.int64,
     "codes": np.int32,
-    "hashes": np.int64,
+    "marks": np.int64,  # a hash of each row. These names are in the cache's key, so they stay
     "openings": np.uint8,  # each row's first words, for the report
     "opening_ends": np.int64,
 }
@@ -128,7 +128,7 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
                 "lengths": lengths,
                 "ends": end + np.cumsum(lengths),
                 "codes": (labels.setdefault(label, len(labels)) for label in encoded.labels or ()),
-                "hashes": (derive(repr(row)) for row in cells),
+                "marks": (derive(repr(row)) for row in cells),
                 "openings": b"".join(openings),
                 "opening_ends": files["openings"].tell() + np.cumsum([len(opening) for opening in openings]),
             }

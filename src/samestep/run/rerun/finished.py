@@ -28,8 +28,11 @@ def has_finished(config: Config) -> bool:
         return False  # The first release called a run finished when max_time had cut it.
     changes.check_unchanged(found, config.run_dir, step)
 
-    if config.checkpoint.likely_mode() != earlier.config.checkpoint.mode:
-        return False  # Only the task's metric can tell which mode `auto` stands for.
+    if (
+        earlier.inputs.get("mode") in ("min", "max")
+        and config.checkpoint.likely_mode() != earlier.config.checkpoint.mode
+    ):
+        return False  # The mode was given then and is `auto` now, which only the task's metric can settle.
     with importing():
         from samestep.engine import checkpoint
         from samestep.run.rerun import inputs
