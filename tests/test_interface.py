@@ -43,6 +43,7 @@ def test_a_stream_is_refused_by_name(tmp_path):
     assert "of type ChainDataset" in train(tmp_path, *OWN, "task._target_=odd_tasks.FromStream").last_line
 
 
+@pytest.mark.slow
 def test_an_image_task_with_its_own_model_mixes_and_exports(image, tmp_path):
     run = train(tmp_path / "run", *image, "task._target_=odd_tasks.OwnHead", "task.mixup=1", "trainer.max_steps=2").ok()
     assert "checked  model.onnx" in forked("export", f"ckpt_path={run.path}", f"output={tmp_path}/model").ok().output
