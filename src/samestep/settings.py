@@ -109,7 +109,7 @@ class Settings(dict[str, Any]):
 
         def __getattr__(self, name: str) -> Any:
             if name not in self:
-                raise AttributeError(f"the config has no key {name!r} beside {', '.join(self)}")
+                raise AttributeError(f"the config has no key {name!r}. That section has: {', '.join(self)}")
             return self[name]
 
     @classmethod

@@ -44,6 +44,7 @@ class Promises:
     """Subclass this as `TestPromises` and set `conf`. Each test then runs on every task in that folder's task/."""
 
     conf: Path
+    metric_tolerance = TOLERANCE
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("task", sorted(path.stem for path in self.conf.glob("task/*.yaml")), scope="module")
@@ -93,7 +94,10 @@ class Promises:
         scored = fork(partial(cli.main, arguments, conf=self.conf), tmp_path, 3).ok().result
         for name, value in reference.result.items():
             if name.startswith("val/"):
-                assert scored[name] == pytest.approx(value, abs=TOLERANCE), f"{name}: {scored[name]} against {value}"
+                assert scored[name] == pytest.approx(value, abs=self.metric_tolerance), (
+                    f"{name} is {scored[name]} on three ranks and {value} on one. If only its last digits differ, "
+                    "its metric adds in float32: make that float64, or set metric_tolerance = 1e-6 in your test class."
+                )
 
     def test_exact_resume_on_other_layouts(self, train: Train, reference: Run, tmp_path: Path) -> None:
         for ranks, step in [(2, 0), (4, 2)]:
