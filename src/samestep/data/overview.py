@@ -19,10 +19,9 @@ def overview(splits: dict[str, Samples]) -> Iterator[str]:
             overlap(splits["train"], splits[split]) if split in splits and "train" in splits else ([], True)
         )
         if shared:
-            whole, index = origin(splits[split], shared[0])
             yield (
                 f"warning: {'' if complete else 'at least '}{len(shared):,} of {len(splits[split]):,} {split} samples "
-                f"are also in train, which flatters the scores. One is sample {whole.name(int(index))}."
+                f"are also in train, which flatters the scores. One is sample {splits[split].name(shared[0])}."
             )
 
 

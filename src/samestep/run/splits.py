@@ -5,6 +5,7 @@ from pathlib import Path
 from samestep.batching.cut import Layout
 from samestep.batching.loader import DataModule
 from samestep.batching.settings import BatchSettings
+from samestep.batching.timeline import count
 from samestep.data.digests import digest
 from samestep.data.samples import Samples, as_samples, spread
 from samestep.data.storage.filesystem import is_url
@@ -41,7 +42,9 @@ def fingerprint(task: Task, samples: Samples) -> str:
 
 def limited(samples: Samples, limit: float, data: BatchSettings) -> Samples:
     """Lightning's limit_val_batches counts per rank. Here it picks samples, the same at any rank count."""
-    size = limit * (data.eval_batch_size or 1) if isinstance(limit, int) else int(limit * len(samples))
+    size = count(limit, len(samples))
+    if isinstance(limit, int):
+        size *= data.eval_batch_size or 1
     return samples if size >= len(samples) else Subset(samples, spread(len(samples), max(size, 1)))
 
 
