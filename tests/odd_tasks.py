@@ -44,6 +44,11 @@ class Worsening(TextClassification):
         return outcome._replace(loss=outcome.loss + penalty)
 
 
+class OwnOptimizer(TextClassification):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.config.optimizer.lr, self.config.optimizer.inertia)
+
+
 class Unseeded(TextClassification):
     def forward(self, inputs):
         return super().forward(inputs) * np.random.default_rng().uniform(0.9, 1.1)

@@ -92,6 +92,13 @@ def test_a_sweep_over_layouts_finishes(slurm, job, reference, tmp_path):
     assert_same_run(Run(0, "", tmp_path / "1"), reference)
 
 
+def test_a_misspelt_argument_of_lightning_is_refused_before_the_queue(slurm, job, tmp_path):
+    program = (*slurm, sys.executable, ROOT / "train.py")
+    refused = command(*job, "cluster=slurm", "trainer.max_epoch=2", path=tmp_path, program=program)
+    assert refused.code == 2 and "Did you mean trainer.max_epochs?" in refused.last_line
+    assert not (tmp_path / ".submitit").exists()
+
+
 def test_a_rank_that_raises_fails_its_job_and_no_other(slurm, job, tmp_path):
     fault = [probe("Fault", action="raise", step=3, rank=1), "callbacks.Fault.step=3,999"]
     sweep = command("-m", *job, *TWO_NODES, *fault, path=tmp_path, program=(*slurm, sys.executable, ROOT / "train.py"))

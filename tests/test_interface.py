@@ -58,3 +58,20 @@ def test_extras_under_their_first_names_still_count():
             return "abac"[index]
 
     assert overlap(Subset(Marked(), np.array([0, 1])), Subset(Marked(), np.array([2, 3]))) == ([0], True)
+
+
+def test_extras_can_still_be_called_on_a_base_class_or_a_subset():
+    class Shown(Samples):
+        def sample_hashes(self):
+            return np.arange(4) * 10
+
+        def preview(self, index):
+            return super().preview(index) | {"text": str(index)}
+
+    class Doubled(Shown):
+        def marks(self):
+            return 2 * super().marks()
+
+    part = Subset(Doubled(), np.array([1, 3]))
+    assert part.marks().tolist() == part.sample_hashes().tolist() == [20, 60]
+    assert (part.preview(1), part.proof(1), part.lookahead(8)) == ({"text": "3"}, None, 0)

@@ -22,6 +22,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import samestep
+from samestep.released import MOVED
 from samestep.run.checks import check
 from samestep.run.compose import expand
 
@@ -34,6 +35,7 @@ load cli.main engine.task.Task engine.task.Outcome engine.task.Outputs data.samp
 data.sampler.BucketedDistributedSampler data.tables.Table data.splits.find_table data.digests.digest
 data.embedded.docstrings tasks.classification.Classification tasks.image_classification.ImageClassification
 tasks.text_classification.TextClassification tasks.causal_lm.CausalLM callbacks.profile.Profile
+run.verify.WithoutNoise engine.averaging.Average data.once.once outputs.report.write_report
 """
 # PyTorch draws dropout masks with MKL where it has that, and in another way on Arm.
 same_dropout = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the samples are from x86-64")
@@ -190,6 +192,8 @@ def test_what_the_released_tasks_and_benchmarks_imported_is_still_there():
     names = {}
     exec((SAMPLES.parent / "c78a0b3_imports.txt").read_text(), names)
     assert all(names[name] is getattr(samestep, name) for name in ("Table", "Task", "BucketedDistributedSampler"))
+    for home in " ".join(MOVED.values()).split():
+        importlib.import_module(f"samestep.{home}")
     with pytest.raises(ImportError):
         exec("from samestep.data.plan import Nothing")
 

@@ -150,6 +150,15 @@ def test_an_optimizers_name_works_in_any_case_or_is_refused(text, tmp_path):
     usual, lower = (train(tmp_path / name, *text, f"optimizer.name={name}").ok() for name in ("Adam", "adam"))
     assert usual.series() == lower.series()
     assert "Did you mean adamw?" in train(tmp_path / "wrong", *text, "optimizer.name=adanw").last_line
+    slip = train(tmp_path / "slip", *text, "+optimizer.amsgard=true")
+    assert "Did you mean amsgrad?" in slip.last_line and "data " not in slip.output
+
+
+def test_a_task_that_builds_its_own_optimizer_takes_any_name_and_argument(text, tmp_path):
+    own = ["task._target_=odd_tasks.OwnOptimizer", "optimizer.name=Signs", "+optimizer.inertia=0.5"]
+    run = train(tmp_path, *text, *own).ok()
+    assert run.checkpoint()["optimizer_states"][0]["param_groups"][0]["momentum"] == 0.5
+    assert "nothing reads" not in run.output
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ def test_transformers_alone_gives_the_labels_of_predict(run, tables, tmp_path):
     assert [row["prediction"] for row in rows] == [row["label"] for row in theirs] == [r["prediction"] for r in ours]
     assert [float(row["confidence"]) for row in rows] == pytest.approx([row["score"] for row in theirs], abs=1e-4)
     assert len({row["prediction"] for row in rows}) > 1
+    assert {path.stat().st_mode for path in (tmp_path / "model").iterdir()} == {(tmp_path / "out.csv").stat().st_mode}
     assert "is in use" in forked("export", f"ckpt_path={run.path}", f"output={tmp_path}").last_line
 
 

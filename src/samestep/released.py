@@ -9,13 +9,18 @@ from typing import Any
 
 MOVED = {  # a module of the first release, and those that now hold its names
     "callbacks.board": "distributed.heartbeats",
+    "data.ahead": "data.storage.cache",
     "data.cache": "data.storage.cache data.settings",
     "data.columns": "data.tables.columns",
     "data.cut": "batching.cut",
+    "data.delimited": "data.tables.delimited",
     "data.embedded": "data.images.digits",
+    "data.encodings": "data.tables.encodings",
     "data.images": "data.images.samples",
     "data.listing": "data.images.listing",
     "data.module": "batching.loader",
+    "data.once": "data.storage.shared",
+    "data.packing": "data.shards.packing",
     "data.plan": "batching.plan",
     "data.sampler": "batching.sampler",
     "data.samples": "data.subsets",
@@ -26,16 +31,26 @@ MOVED = {  # a module of the first release, and those that now hold its names
     "data.streams": "batching.streams data.samples data.shards.samples",
     "data.tables": "data.tables.table data.splits",
     "data.texts": "data.text.samples",
+    "data.timeline": "batching.timeline",
     "data.tokens": "data.text.tokens",
     "data.transforms": "data.images.transforms",
+    "engine.averaging": "engine.ema",
+    "engine.metrics": "engine.evaluation",
+    "engine.norms": "engine.batch_norm",
     "engine.sharding": "engine.fsdp",
     "outputs": "report",
+    "outputs.charts": "report.charts",
     "outputs.console": "report.console",
+    "outputs.page": "report.page",
+    "outputs.predictions": "report.predictions",
+    "outputs.records": "report.records",
+    "outputs.report": "report.html",
     "run.checks": "config.checks",
     "run.compose": "config.compose",
     "run.datasets": "run.splits",
     "run.models": "run.tasks",
     "run.place": "distributed.topology",
+    "run.verify": "commands.verify",
     "tasks.causal_formats": "data.text.causal",
     "tasks.image_convolutions": "models.small_maps",
     "tasks.image_export": "models.image_export",
@@ -44,11 +59,13 @@ MOVED = {  # a module of the first release, and those that now hold its names
     "tasks.text_models": "models.text",
 }
 RENAMED = {
+    "Average": "EMA",
     "Board": "Heartbeats",
     "Data": "DataModule",
     "Order": "Request",
     "Shelf": "ShardLayout",
     "content_digest": "file_digest",
+    "once": "compute_once",
     "patiently": "with_retries",
 }
 METHODS = {"marks": "sample_hashes", "proof": "exact_hash", "place": "path"}  # of Samples
@@ -86,10 +103,44 @@ def forward_moved_modules() -> None:
     sys.meta_path.append(_Finder())
 
 
-def rename_methods(kind: type) -> None:
-    for old, new in METHODS.items():
-        if callable(vars(kind).get(old)) and new not in vars(kind):
-            setattr(kind, new, vars(kind)[old])
+def link_method_names(kind: type) -> None:
+    """A method that a class defines under one of its two names gets the other too."""
+    for pair in METHODS.items():
+        for defined, other in (pair, pair[::-1]):
+            if callable(vars(kind).get(defined)) and other not in vars(kind):
+                setattr(kind, other, vars(kind)[defined])
+
+
+class ForwardedExtras:
+    """A `Subset` of the first release answered for the whole data set."""
+
+    whole: Any
+    indices: Any
+
+    def preview(self, index: int) -> dict[str, str]:
+        return self.whole.preview(int(self.indices[index]))
+
+    def marks(self) -> Any:
+        marks = self.whole.marks()
+        return None if marks is None else marks[self.indices]
+
+    def proof(self, index: int) -> str | None:
+        return self.whole.proof(int(self.indices[index]))
+
+    def lookahead(self, step_size: int) -> int:
+        return self.whole.lookahead(step_size)
+
+    def prefetch(self, indices: Any) -> None:
+        self.whole.prefetch(self.indices[indices])
+
+    def stand_in(self) -> Any:
+        return self.whole.stand_in()
+
+    def notes(self) -> list[str]:
+        return self.whole.notes()
+
+
+link_method_names(ForwardedExtras)
 
 
 def alias(name: str) -> property:

@@ -20,7 +20,6 @@ from samestep.batching.plan import Plan
 from samestep.batching.settings import BatchSettings, LengthSettings, SamplerSettings
 from samestep.batching.streams import StreamPlan
 from samestep.batching.timeline import Timeline
-from samestep.data.extras import Prefetches, stand_in
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
 from samestep.errors import UserError
@@ -67,7 +66,7 @@ class Steps(Dataset):
             kept = {index: sample for index, sample in loaded.items() if sample is not None}
             if part.number != FILLER:
                 skipped += len(loaded) - len(kept)
-            batch = self.samples.collate([*kept.values()] or [stand_in(self.samples)])
+            batch = self.samples.collate([*kept.values()] or [origin(self.samples)[0].stand_in()])
             micro_batches.append(MicroBatch(part.number if kept else FILLER, torch.tensor([*kept] or [0]), batch))
         lengths = self.samples.lengths
         if lengths is None:
@@ -187,9 +186,9 @@ class DataModule(LightningDataModule):
 def with_prefetch(requests: Iterator[Request], samples: Samples, step_size: int) -> Iterator[Request]:
     """The same requests, each of which the data set has been told of some steps before, if it prefetches."""
     whole, waiting = origin(samples)[0], deque[Request]()
-    steps = whole.lookahead(step_size) if isinstance(whole, Prefetches) else 0
+    steps = whole.lookahead(step_size)
     for request in requests:
-        if steps and request.parts and isinstance(whole, Prefetches):
+        if steps and request.parts:
             whole.prefetch(origin(samples, np.concatenate([part.samples for part in request.parts]))[1])
         waiting.append(request)
         if len(waiting) > steps:

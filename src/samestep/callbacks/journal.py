@@ -11,7 +11,6 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from samestep import atomic
 from samestep.batching.loader import Step
-from samestep.data.extras import Previews
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
 from samestep.distributed.heartbeats import Activity
@@ -125,7 +124,7 @@ class Journal(Callback):
 
 def _mistake(samples: Samples, names: list[str], confidence: float, said: int, true: int, index: int) -> dict[str, Any]:
     whole, index = origin(samples, index)
-    preview = whole.preview(int(index)) if isinstance(whole, Previews) else {}
+    preview = whole.preview(int(index))
     return {"id": whole.name(int(index)), "said": names[said], "true": names[true], "confidence": confidence, **preview}
 
 

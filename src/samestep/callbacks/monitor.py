@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.strategies import DDPStrategy
 
 from samestep import atomic
 from samestep.batching.loader import Step
@@ -24,9 +25,10 @@ WARM_UP = 2  # steps of each start that are left out, if more follow
 
 
 class SpeedMonitor(Callback):
-    def __init__(self, run_dir: Path, norm_every: int | None, crowded: bool) -> None:
-        """`crowded` says that there are more CPU ranks than cores."""
-        self.path, self.norm_every, self.crowded = run_dir / "monitor.json", norm_every, crowded
+    def __init__(self, run_dir: Path, norm_every: int | None, bucketed: bool, crowded: bool) -> None:
+        """`bucketed` says that batches are sorted by length, and `crowded` that there are more CPU ranks than cores."""
+        self.path, self.norm_every = run_dir / "monitor.json", norm_every
+        self.bucketed, self.crowded = bucketed, crowded
         self.steps = 0
         self.counts: Counter[str] = Counter()
         self.norms: list[torch.Tensor] = []
@@ -35,8 +37,11 @@ class SpeedMonitor(Callback):
         self.told: set[str] = set()
         self.advice: list[str] = []
 
+    def on_train_start(self, trainer: Trainer, task: Any) -> None:
+        task.clock.running = True
+
     def on_train_batch_start(self, trainer: Trainer, task: Any, step: Step, *_: Any) -> None:
-        replicated = trainer.world_size > 1 and task.config.strategy.name != "fsdp"
+        replicated = trainer.world_size > 1 and isinstance(trainer.strategy, DDPStrategy)
         self.passes = len(step.micro_batches)
         self.sampled = replicated and self.norm_every and (self.steps - WARM_UP) % self.norm_every == 0
 
@@ -85,7 +90,7 @@ class SpeedMonitor(Callback):
             return {}
         task.clock.settle(wait=True)
         ranks = gather(self._figures(task))
-        found = alarms(ranks, task.config.sampler.pool > 0, self.crowded)
+        found = alarms(ranks, self.bucketed, self.crowded)
         self.advice = summary(ranks, found)
         if trainer.is_global_zero:
             run = {"format": FORMAT, "verdict": self.advice, "alarms": list(found), "ranks": ranks}

@@ -1,48 +1,42 @@
-"""What a data set may offer beyond `Samples`. It has an extra if it has the methods, and need not derive from it."""
+"""What a data set may add to `Samples`, for the report, the checks before training and slow storage."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
-from samestep.data.samples import Samples, sampled_digest
-from samestep.data.subsets import origin
+from samestep import released
 
 
-@runtime_checkable
-class Previews(Protocol):
+class Extras:
+    """Each is optional. The library asks a whole data set, never a part of it: see `subsets.origin`."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        released.link_method_names(cls)
+
     def preview(self, index: int) -> dict[str, str]:
         """The sample for the report: as `text`, or as a `jpeg` in base64."""
+        return {}
 
-
-@runtime_checkable
-class Hashes(Protocol):
     def sample_hashes(self) -> np.ndarray | None:
-        """A number for each sample, which equal samples share, to find those that are in two splits.
+        """A number for each sample, which equal samples share, to find those that are in two splits."""
+        return None
 
-        Where different samples can share one too, add `exact_hash(index)`, which is asked only of the suspects.
-        """
+    def exact_hash(self, index: int) -> str | None:
+        """A digest of the sample, if different ones can share a number. It is asked only of the suspects."""
+        return None
 
-
-@runtime_checkable
-class Prefetches(Protocol):
     def lookahead(self, step_size: int) -> int:
         """How many steps before its use a sample should be passed to `prefetch`."""
+        return 0
 
     def prefetch(self, indices: np.ndarray) -> None:
         """Start fetching one step's samples from slow storage, and return at once."""
 
-
-def stand_in(samples: Samples) -> Any:
-    """Any sample, for the filler that replaces a micro-batch whose samples were all skipped."""
-    whole = origin(samples)[0]
-    if hasattr(whole, "stand_in"):
-        return whole.stand_in()
-    loaded = (whole.load(index, augment=False) for index in range(len(whole)))
-    return next(sample for sample in loaded if sample is not None)
+    def stand_in(self: Any) -> Any:
+        """Any sample, for the filler that replaces a micro-batch whose samples were all skipped."""
+        loaded = (self.load(index, augment=False) for index in range(len(self)))
+        return next(sample for sample in loaded if sample is not None)
 
 
-def content_digest(samples: Samples) -> str | None:
-    """A closer look than `fingerprint`, which cannot be made closer without disowning the runs that stored it."""
-    if hasattr(samples, "content_digest"):
-        return samples.content_digest()
-    return sampled_digest(samples) if type(samples).fingerprint is Samples.fingerprint else None
+released.link_method_names(Extras)

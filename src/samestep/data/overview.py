@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from samestep.data.extras import Hashes
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
 
@@ -50,10 +49,10 @@ def overlap(train: Samples, other: Samples) -> tuple[list[int], bool]:
 
 def _hashes(samples: Samples) -> np.ndarray | None:
     whole, indices = origin(samples)
-    hashes = whole.sample_hashes() if isinstance(whole, Hashes) else None
+    hashes = whole.sample_hashes()
     return None if hashes is None else hashes[indices]
 
 
 def _exact_hash(samples: Samples, index: int) -> str | None:
     whole, index = origin(samples, index)
-    return whole.exact_hash(int(index)) if hasattr(whole, "exact_hash") else None
+    return whole.exact_hash(int(index))

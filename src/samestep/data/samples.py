@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset, default_collate
 
 from samestep import released
 from samestep.data.digests import digest
+from samestep.data.extras import Extras
 from samestep.errors import UserError
 from samestep.seeds import reseed
 
@@ -23,7 +24,7 @@ class ShardLayout(NamedTuple):
     window: int  # shards
 
 
-class Samples:
+class Samples(Extras):
     """A data set. Only `__len__` and `load` must be written, and a torch `Dataset` can stand in its place.
 
     extras.py has what a data set may add for the report and for slow storage.
@@ -33,10 +34,6 @@ class Samples:
     classes: np.ndarray | None = None  # each sample's group, for a stratified hold-out
     shard_layout: ShardLayout | None = None
     shelf = released.alias("shard_layout")
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        released.rename_methods(cls)
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -102,6 +99,13 @@ class DatasetSamples(Samples):
 
 def as_samples(data: Any) -> Samples | None:
     return data if data is None or isinstance(data, Samples) else DatasetSamples(data)
+
+
+def content_digest(samples: Samples) -> str | None:
+    """A closer look than `fingerprint`, which cannot be made closer without disowning the runs that stored it."""
+    if hasattr(samples, "content_digest"):
+        return samples.content_digest()
+    return sampled_digest(samples) if type(samples).fingerprint is Samples.fingerprint else None
 
 
 def sampled_digest(samples: Samples) -> str:

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from samestep import released
 from samestep.data.digests import digest
 from samestep.data.samples import Samples
 from samestep.errors import UserError
 from samestep.seeds import generator
 
 
-class Subset(Samples):
+class Subset(released.ForwardedExtras, Samples):
     """`indices` ascend. For anything else that the whole data set offers, see `origin`."""
 
     def __init__(self, whole: Samples, indices: np.ndarray) -> None:

@@ -12,8 +12,9 @@ import torch
 class Clock:
     """On a GPU a mark is an event in its queue, so the parts are those of the GPU's own time."""
 
-    def __init__(self, device: torch.device, running: bool) -> None:
-        self.cuda, self.running, self.skip_next = device.type == "cuda", running, True
+    def __init__(self, device: torch.device) -> None:
+        self.cuda, self.skip_next = device.type == "cuda", True
+        self.running = False  # The speed monitor, which collects the marks, starts it.
         self.marks: deque[tuple[str | None, Any]] = deque()
         self.seconds: dict[str, float] = defaultdict(float)
 

@@ -32,6 +32,16 @@ def optimizer_class(name: str) -> Any:
     return known[name.lower()]
 
 
+def check_optimizer(settings: OptimizerSettings) -> None:
+    """Refuse a wrong class or argument before there is a model, which can take hours of reading data."""
+    kind = optimizer_class(settings.name)
+    known = ["name", *inspect.signature(kind).parameters]
+    for name in settings:
+        if name not in known:
+            hint = did_you_mean(name, known)
+            raise UserError(f"{kind.__name__} has no argument {name}.{hint} To drop it, add '~optimizer.{name}'.")
+
+
 def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
     """Weight decay spares norms and biases, which are the parameters of one dimension."""
     options = settings.plain()

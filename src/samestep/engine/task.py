@@ -76,7 +76,7 @@ class Task(WeightedStep):
         if weights_from:
             load_weights(self, weights_from, config.trust_checkpoint)
         self.average = EMA(self.model, config.model.ema_decay) if config.model.ema_decay else None
-        self.clock = Clock(device, running=config["monitor"].enabled)
+        self.clock = Clock(device)
         return self
 
     @cached_property

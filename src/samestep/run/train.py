@@ -23,7 +23,7 @@ from samestep.distributed import group, hardware
 from samestep.engine import checkpoint
 from samestep.engine.collectives import gather
 from samestep.engine.internals import ValidateByStep, place_loop
-from samestep.engine.optimizers import optimizer_class
+from samestep.engine.optimizers import check_optimizer
 from samestep.engine.task import Task, numbers
 from samestep.errors import UserError
 from samestep.processes import Interrupted
@@ -45,8 +45,7 @@ log = logging.getLogger(__name__)
 def run(job: Job) -> None:
     job = job.with_eval_batch_size()
     config = job.config
-    trainer_options(config.trainer)  # These two refuse a wrong name, which must not wait until the data is read.
-    optimizer_class(config.optimizer.name)
+    trainer_options(config.trainer)  # It refuses a wrong name, which must not wait until the data is read.
     start = resume.find_start(job)
     job.watchdog.activity.step = step = start.step if start else 0
     check_allowed_names(config, start.earlier if start else None)
@@ -54,6 +53,8 @@ def run(job: Job) -> None:
         resume.check_settings(start, config)
 
     task = build_task(config)
+    if type(task).configure_optimizers is Task.configure_optimizers:  # A task's own may take any name and argument.
+        check_optimizer(config.optimizer)
     splits, inputs, remarks = _read(job, task)
     changes = resume.check_inputs(start, config, task, inputs) if start else []
     task.assemble(
@@ -158,9 +159,8 @@ def _train(
     checkpoints = Checkpoints(config.checkpoint, folder, config.trust_checkpoint, activity, about, state)
     if start and start.own and not changes:
         checkpoints.saved = step, state["validated"]
-    monitor = SpeedMonitor(
-        directory.path, config.monitor.grad_norm_every_n_steps, hardware.crowded(job.topology, job.device)
-    )
+    crowded = hardware.crowded(job.topology, job.device)
+    monitor = SpeedMonitor(directory.path, config.monitor.grad_norm_every_n_steps, config.sampler.pool > 0, crowded)
     own, seconds = _own_callbacks(job)
     callbacks = [ValidateByStep(), first_batch, journal, *own.values()]
     if config.trainer.precision == "16-mixed":

@@ -15,7 +15,7 @@ import yaml
 from omegaconf import DictConfig
 
 from samestep.config.compose import run_hydra
-from samestep.config.schema import Config
+from samestep.config.schema import KEYS, Config
 from samestep.distributed.topology import asked_devices
 from samestep.errors import UserError, require
 from samestep.processes import StopRequest
@@ -33,6 +33,8 @@ def run_on_slurm(sweep: Sweep, jobs: Jobs, stop: StopRequest) -> None:
     require("hydra_plugins.hydra_submitit_launcher", "slurm")
     if not shutil.which("sbatch"):
         raise UserError("cluster=slurm needs sbatch. Run this on the cluster's login node.")
+    for _, config in jobs:
+        _check_trainer_names(config)
     queued = _queue()
     if queued is None:
         raise UserError("squeue does not answer, so jobs that are still queued could be submitted twice. Try again.")
@@ -51,6 +53,14 @@ def run_on_slurm(sweep: Sweep, jobs: Jobs, stop: StopRequest) -> None:
         )
     if jobs[0][1].cluster.wait or jobs[0][1].sweep:
         _follow(sweep, jobs, stop)
+
+
+def _check_trainer_names(config: Config) -> None:
+    """Importing Lightning to check the keys that go to it is quicker than a wait in the queue."""
+    if any(f"trainer.{name}" not in KEYS for name in config.trainer):
+        from samestep.run.trainer import trainer_options
+
+        trainer_options(config.trainer)
 
 
 def _launcher(config: Config) -> dict[str, Any]:

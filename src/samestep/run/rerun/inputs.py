@@ -4,8 +4,7 @@ from pathlib import Path
 
 from samestep.config.schema import Config
 from samestep.data.digests import digest
-from samestep.data.extras import content_digest
-from samestep.data.samples import Samples, spread
+from samestep.data.samples import Samples, content_digest, spread
 from samestep.data.storage import filesystem
 from samestep.data.subsets import Subset, origin
 from samestep.engine import checkpoint
