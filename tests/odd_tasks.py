@@ -194,6 +194,29 @@ class FromDataset(Task):
         return {"prediction": self.model(batch[0]).argmax(1).tolist()}
 
 
+class Slipping(FromDataset):
+    """`task.slip` is what `measure` makes of a right outcome. Every split is the same data."""
+
+    def read(self, split):
+        return super().read("train")
+
+    def measure(self, batch):
+        slips = {
+            "bare": lambda outcome: outcome.loss,
+            "number": lambda outcome: outcome._replace(loss=outcome.loss.item()),
+            "unreduced": lambda outcome: outcome._replace(loss=outcome.loss.expand(2)),
+            "unscored": lambda outcome: outcome,
+        }
+        return slips[self.config.task.slip](super().measure(batch))
+
+    def metrics(self):
+        return {"confidence": Confidence()}
+
+
+class Unmeasured(FromDataset):
+    measure = Task.measure
+
+
 class FromStream(FromDataset):
     def read(self, split):
         return ChainDataset([])

@@ -8,9 +8,11 @@ import pytest
 import torch
 from launching import assert_same_run, command, forked, train
 
-from samestep import Samples
+from samestep import Samples, UserError
+from samestep.config.schema import Config
 from samestep.data.overview import overlap
 from samestep.data.subsets import Subset
+from samestep.run.tasks import build_task
 
 OWN = ["task._target_=odd_tasks.FromDataset", "checkpoint.monitor=val/loss", "data.global_batch_size=12"]
 
@@ -37,6 +39,28 @@ def test_a_torch_dataset_keeps_the_promises(tmp_path):
     weights = alone.checkpoint("best")["state_dict"]
     expected = (inputs @ weights["model.weight"].T + weights["model.bias"]).argmax(1).tolist()
     assert (tmp_path / "out.csv").read_text().split()[1:] == [f"{row},{said}" for row, said in enumerate(expected)]
+
+
+@pytest.mark.parametrize(
+    ("slip", "words"),
+    [
+        ("bare", "Slipping.measure returned a Tensor in place of an Outcome"),
+        ("number", "a float as the loss"),
+        ("unreduced", "a loss of shape [2]"),
+        ("unscored", "the metric confidence needs"),
+    ],
+)
+def test_a_slip_in_measure_is_named_and_so_is_training_data_in_another_split(slip, words, tmp_path):
+    run = train(tmp_path, *OWN, "task._target_=odd_tasks.Slipping", f"+task.slip={slip}")
+    assert run.code == 1 and words in run.last_line and "Traceback" not in run.output
+    assert "50 of 50 val samples are also in train" in run.output and "51 parameters" in run.output
+
+
+def test_a_missing_method_or_class_is_named(tmp_path):
+    run = train(tmp_path, *OWN, "task._target_=odd_tasks.Unmeasured")
+    assert "Unmeasured defines no measure(batch)" in run.last_line and "also in train" not in run.output
+    with pytest.raises(UserError, match=r"odd_tasks has no task Unmesured\. Did you mean Unmeasured"):
+        build_task(Config({"task": {"_target_": "odd_tasks.Unmesured"}}))
 
 
 def test_a_stream_is_refused_by_name(tmp_path):

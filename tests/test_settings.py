@@ -35,6 +35,9 @@ defaults: [text_classification]
 task: {_target_: own_settings.task.Mine, gain: 1, spare: 2, switch: true, language: en}
 data: {max_lenght: 9}
 scheduler: {floor: 0.1}
+optimiser: {lr: 0.1}
+model: {pretrain: false}
+decoding: {beams: 2}
 """
 
 
@@ -92,8 +95,14 @@ def test_keys_that_are_read_draw_no_warning():
 
 def test_own_keys_draw_none_but_slips_in_the_own_file_do(own_project):
     assert warnings("task=mine", "task.spare=3", "+model.width=4", "data.text_column=t").keys() == {
-        *("data.max_lenght", "scheduler.floor")
+        *("data.max_lenght", "scheduler.floor", "optimiser.lr", "model.pretrain")
     }
+
+
+def test_a_task_file_without_its_package_line_is_told_so(own_project):
+    (own_project / "conf/task/bare.yaml").write_text("task: {_target_: own_settings.task.Mine}")
+    with pytest.raises(UserError, match="# @package _global_"):
+        check(compose(["task=bare"]))
 
 
 def test_the_warning_is_on_the_console_once_and_the_projects_conf_is_found(own_project, text):
@@ -101,7 +110,7 @@ def test_the_warning_is_on_the_console_once_and_the_projects_conf_is_found(own_p
     where = {"WORK_IN": str(own_project)}
     run = forked("train", "task=mine", *job, "debug=quick", path=own_project / "run", ranks=2, env=where).ok()
     assert run.output.count("warning: nothing reads data.max_lenght. The nearest key is data.max_length.") == 1
-    assert run.output.startswith("warning") and run.output.count("nothing reads") == 2
+    assert run.output.startswith("warning") and run.output.count("nothing reads") == 4
     scored = forked("eval", f"ckpt_path={run.path}", "data.augment=strong", env=where).ok()
     assert scored.output.count("nothing reads") == 1 and "data.augment" in scored.output
 

@@ -135,7 +135,7 @@ def test_all_tasks_from_a_folder(template, tmp_path):
     assert "resumed at step 1" in make(project, "train", *job, "run_dir=runs/cut")
     assert_same_run(Run(0, "", project / "runs/cut"), unbroken)
 
-    assert "21 passed" in make(project, "test")
+    assert "24 passed" in make(project, "test")
     make(project, "lint")
     cells = json.loads((project / "notebooks/inspect_a_run.ipynb").read_text())["cells"]
     source = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
@@ -164,7 +164,10 @@ def test_one_task_from_a_git_server_and_the_readmes_new_task(url, template, tmp_
     blocks = dict(re.findall(r"(?s)```(\w+)\n(.*?)```", (project / "README.md").read_text()))
     (project / "src/talk/regression.py").write_text(blocks["python"])
     (project / "conf/task/regression.yaml").write_text(blocks["yaml"])
-    assert "7 passed" in make(project, "test", "-k regression")
+    assert "8 passed" in make(project, "test", "-k regression")
+    (project / "src/talk/regression.py").write_text(blocks["python"].replace('"sum"', '"mean"'))
+    assert "never a mean" in make(project, "test", "-k 'regression and sum'", code=2)
+    (project / "src/talk/regression.py").write_text(blocks["python"])
     call(BIN / "ruff", "check", ".", cwd=project)
     call(BIN / "ruff", "format", "--check", ".", cwd=project)
 

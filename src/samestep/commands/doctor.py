@@ -91,7 +91,7 @@ def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:
             with torch.autocast(
                 device.type, AUTOCAST.get(config.trainer.precision), config.trainer.precision in AUTOCAST
             ):
-                loss = task.measure(batch).loss
+                loss = task.checked_measure(batch).loss
             loss.backward()
 
     weights = sum(weight.numel() * weight.element_size() for weight in task.parameters())

@@ -41,6 +41,8 @@ def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Confi
 
 def _check_combinations(config: Config) -> None:
     trainer = config.trainer
+    if not config.task._target_:
+        raise UserError("task._target_ is not set. A file in conf/task sets it, and begins with `# @package _global_`.")
     if (config.cluster and "wait" not in config.cluster) or (config.sweep and "trials" not in config.sweep):
         raise UserError("cluster.* keys need cluster=slurm, and sweep.* keys need sweep=optuna.")
     if config.data.micro_batch_size and trainer.accumulate_grad_batches != 1:

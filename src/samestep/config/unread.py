@@ -75,10 +75,18 @@ def _why_unknown(name: str, task: str, of_the_task: dict[str, Any]) -> str | Non
     if own_name in names_in(str(task)):
         return None
     open_to_tasks = section in ("task", "model", "data") or section not in KEYS
-    if name in of_the_task and open_to_tasks and not difflib.get_close_matches(name, KEYS, cutoff=0.92):
+    if name in of_the_task and open_to_tasks and not _resembles_a_key(name):
         return None
     nearest = difflib.get_close_matches(name, list({*KEYS, *of_the_task} - {name}), n=1, cutoff=0)
     return f". The nearest key is {nearest[0]}."
+
+
+def _resembles_a_key(name: str) -> bool:
+    """Whether its first part that is not declared is a near miss of one that is, as in optimiser.lr or data.rooot."""
+    section, _, rest = name.partition(".")
+    prefix, part = (f"{section}.", rest.partition(".")[0]) if section in KEYS else ("", section)
+    beside = [other.removeprefix(prefix) for other in KEYS if other.startswith(prefix)]
+    return bool(difflib.get_close_matches(part, beside, cutoff=0.8))
 
 
 def _task_file(folders: list[Path], task: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from samestep.data.samples import Samples
+from samestep.data.samples import Samples, content_digest
 from samestep.data.subsets import origin
 
 MOST_HASHED = 5000  # files read to confirm that samples are equal
@@ -27,8 +27,11 @@ def overview(splits: dict[str, Samples]) -> Iterator[str]:
 def overlap(train: Samples, other: Samples) -> tuple[list[int], bool]:
     """The samples of `other` that `train` holds too, and whether all were compared."""
     ours, theirs = _hashes(train), _hashes(other)
-    if ours is None or theirs is None:
-        return [], False
+    if ours is None or theirs is None:  # A task's `read` may still have given the very same data for both.
+        whole = origin(other)[0]
+        alike = len(whole) == len(train) and whole.fingerprint() == train.fingerprint()
+        same = alike and content_digest(whole) == content_digest(train)
+        return (list(range(len(other))), True) if same else ([], False)
     order = np.argsort(ours)
     first, last = (np.searchsorted(ours, theirs, side, order) for side in ("left", "right"))
     suspects = np.flatnonzero(last > first)

@@ -8,6 +8,7 @@ import torch
 from torchmetrics import Metric
 
 from samestep.engine.collectives import Sum, gather
+from samestep.errors import UserError
 
 MISTAKES = 21  # kept for the report
 
@@ -50,7 +51,9 @@ class Evaluation:
         if mistakes is not None:
             rows = torch.cat([self.worst, torch.column_stack([mistakes.double(), samples])])
             self.worst = rows[rows[:, 0].argsort(descending=True, stable=True)[:MISTAKES]]
-        for metric in self.metrics.values():
+        for name, metric in self.metrics.items():
+            if outcome.predictions is None and outcome.targets is None:
+                raise UserError(f"the metric {name} needs `measure` to return predictions and targets in its Outcome.")
             metric.update(outcome.predictions, outcome.targets)
         self.updated = True
 

@@ -49,7 +49,24 @@ class WeightedStep(LightningModule):
         `batch` is what the data set's `collate` made, already on the device. `self.training` tells the two apart.
         Draw any random numbers from the global generators, which are seeded for this micro-batch.
         """
-        raise NotImplementedError
+        raise UserError(f"{type(self).__name__} defines no measure(batch), which returns an Outcome.")
+
+    def checked_measure(self, batch: Any) -> Outcome:
+        """`measure`, with a slip in what it returns put into words."""
+        outcome = self.measure(batch)
+        loss, weight = getattr(outcome, "loss", None), getattr(outcome, "weight", None)
+        if loss is None or weight is None:
+            found = f"a {type(outcome).__name__} in place of an Outcome"
+        elif self.training and not torch.is_tensor(loss):
+            found = f"a {type(loss).__name__} as the loss"
+        elif torch.is_tensor(loss) and loss.numel() != 1:
+            found = f"a loss of shape {list(loss.shape)}"
+        else:
+            return outcome
+        raise UserError(
+            f"{type(self).__name__}.measure returned {found}. Return Outcome(loss, weight), "
+            "with the loss summed into a tensor of one value, and the count that it was summed over."
+        )
 
     @cached_property
     def _running_statistics(self) -> RunningStatistics:
@@ -83,7 +100,7 @@ class WeightedStep(LightningModule):
             reseed(config.seed, "model", done, micro.number, cuda=self.device.type == "cuda")
             with _all_reducing(trainer, last), statistics.frozen(len(micro.samples) == 1):
                 with clock.labelled("forward"):
-                    outcome = self.measure(micro.batch)
+                    outcome = self.checked_measure(micro.batch)
                 if micro.real:
                     weight += outcome.weight
                     real += 1

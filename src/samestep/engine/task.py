@@ -94,11 +94,11 @@ class Task(WeightedStep):
 
     def read(self, split: str) -> Samples | Dataset | None:
         """The "train", "val" or "test" split, or None if there is none. Training reads "train" first."""
-        raise NotImplementedError
+        raise UserError(f"{type(self).__name__} defines no read(split), which returns a Dataset or None.")
 
     def build_model(self, pretrained: bool) -> nn.Module:
         """`pretrained` is False also when a checkpoint is about to replace the weights."""
-        raise NotImplementedError
+        raise UserError(f"{type(self).__name__} defines no build_model(pretrained), which returns an nn.Module.")
 
     def metrics(self) -> Mapping[str, Metric]:
         """New metrics for one evaluation, by name."""
@@ -118,11 +118,11 @@ class Task(WeightedStep):
 
     def read_inputs(self, path: str) -> Samples | Dataset:
         """Unlabelled samples for `predict`, from a path or a URL."""
-        raise UserError(f"{type(self).__name__} cannot predict: it defines no read_inputs.")
+        raise UserError(f"{type(self).__name__} cannot predict: it needs read_inputs(path) and predict(batch).")
 
     def predict(self, batch: Any) -> Mapping[str, list[Any]]:
         """The columns of the predictions file, with one value for each sample."""
-        raise NotImplementedError
+        raise UserError(f"{type(self).__name__} cannot predict: it defines no predict(batch), which returns columns.")
 
     def batch_of(self, items: Sequence[Any]) -> Any:
         """A batch for `predict`, from inputs that a Python program holds."""
@@ -150,7 +150,7 @@ class Task(WeightedStep):
     def validation_step(self, step: Step) -> None:
         (micro,) = step.micro_batches
         with self._averaged():
-            outcome = self.measure(micro.batch)
+            outcome = self.checked_measure(micro.batch)
         if step.again:
             self.evaluation.add_again(outcome, micro.real)
             return

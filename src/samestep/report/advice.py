@@ -66,7 +66,7 @@ def _slow_data(ranks: Ranks) -> str | None:
     shares = [share(rank, "data") for rank in ranks]
     worst, ratio = _outlier(shares)
     where = f" on rank {worst} ({ranks[worst]['host']})" if ratio > 2 else ""
-    advice = "raise data.num_workers or set data.cache_dir"
+    advice = "raise data.num_workers or, for image files and shards, set data.cache_dir"
     return f"{shares[worst]:.0%} of the step waits for data{where}: {advice}." if shares[worst] > DATA else None
 
 

@@ -210,6 +210,8 @@ def _train(
     if job.topology.rank == 0:
         directory.write_result("finished", trainer.global_step, job.topology.size, result)
     log.info(f"\n{table(result_rows(result))}\n")
+    if "test" in data.splits and checkpoints.best() and state["best_step"] not in (None, trainer.global_step):
+        log.info(f"note     val scores the final weights, and test those of best.ckpt, from step {state['best_step']}")
     for sentence in monitor.advice:
         log.info(f"speed    {sentence}")
     log.info(f"finished step {trainer.global_step} at {journal.samples_per_second:.1f} samples/s: {config.run_dir}")
@@ -230,9 +232,10 @@ def _own_callbacks(job: Job) -> tuple[dict[str, Callback], float]:
 
 def _introduce(job: Job, task: Task, data: DataModule, remarks: list[str], start: Start | None) -> None:
     config = job.config
-    parameters = sum(parameter.numel() for parameter in task.parameters()) / 1e6
-    trained = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad) / 1e6
-    size = f"{parameters:.1f}M parameters" + (f", {trained:.2f}M of them trained" if trained < parameters else "")
+    parameters = sum(parameter.numel() for parameter in task.parameters())
+    trained = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad)
+    whole, part = (f"{count / 1e6:.1f}M" if count >= 1e6 else f"{count:,}" for count in (parameters, trained))
+    size = f"{whole} parameters" + (f", {part} of them trained" if trained < parameters else "")
     weights = "pretrained" if config.model.pretrained else "from scratch"
     log.info(f"data     {config.data.root or 'embedded'}: {describe_splits(data.splits)}")
     for remark in remarks:

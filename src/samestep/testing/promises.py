@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import pytest
 from lightning import Callback, Trainer
 
 from samestep import cli
+from samestep.commands.verify import WithoutNoise
 from samestep.config import project
 from samestep.config.checks import check
 from samestep.config.compose import compose
@@ -82,6 +84,18 @@ class Promises:
 
     def test_same_step_on_three_ranks(self, train: Train, tmp_path: Path) -> None:
         assert_same_run(train(tmp_path / "spread", 3, 1).ok(), train(tmp_path / "alone", 1, 3).ok(), TOLERANCE)
+
+    def test_the_loss_is_a_sum(self, train: Train, reference: Run, tmp_path: Path) -> None:
+        """Layouts with the same micro-batches would agree on a mean too, so here the batch is cut in two ways."""
+        size = reference.checkpoint()["samestep"]["config"]["data"]["global_batch_size"]
+        uneven = next(parts for parts in count(3) if size % parts)  # Equal parts would hide a mean of means.
+        still = _with(WithoutNoise) | {"trainer.max_steps": 1, "trainer.limit_val_batches": 0}
+        whole, cut = (train(tmp_path / str(parts), 1, parts, still).ok().lines[0] for parts in (1, uneven))
+        for name in ("train/loss", "train/grad_norm"):
+            assert cut[name] == pytest.approx(whole[name], rel=1e-6), (
+                f"{name} is {whole[name]} for one micro-batch and {cut[name]} for {uneven}, without dropout. "
+                "`measure` must return the summed loss and the count that it was summed over, never a mean."
+            )
 
     def test_another_seed_gives_another_run(self, train: Train, reference: Run, tmp_path: Path) -> None:
         other = train(tmp_path, 1, 4, {"seed": reference.checkpoint()["samestep"]["config"]["seed"] + 1}).ok()
