@@ -112,6 +112,7 @@ class WeightedStep(LightningModule):
                     clock.mark_backward(loss, "compute")
                 with clock.labelled("backward"), torch.autocast(self.device.type, enabled=False):
                     self.manual_backward(loss)
+        del outcome, loss  # The predictions and the graph would otherwise hold their memory through the update.
         whole_weight, micro_batches, all_skipped, *rank_losses = sums.numbers(3 + ranks)
         whole_weight = whole_weight or 1.0
         clock.mark("waiting" if ranks > 1 else "compute")
