@@ -43,7 +43,8 @@ def test_a_slow_rank_is_named(even, tmp_path):
 
 def test_a_slow_loader_is_named(even, tmp_path):
     run, found = monitored(tmp_path, *even, probe("Drag", seconds=0.04, at="load"))
-    assert found["alarms"] == ["data"] and "raise data.num_workers" in run.output
+    assert found["alarms"] == ["data"]
+    assert "raise data.num_workers or, for image files and shards, set data.cache_dir" in run.output
 
 
 def test_heavy_padding_is_named(text, tmp_path):
