@@ -111,38 +111,6 @@ def link_method_names(kind: type) -> None:
                 setattr(kind, other, vars(kind)[defined])
 
 
-class ForwardedExtras:
-    """A `Subset` of the first release answered for the whole data set."""
-
-    whole: Any
-    indices: Any
-
-    def preview(self, index: int) -> dict[str, str]:
-        return self.whole.preview(int(self.indices[index]))
-
-    def marks(self) -> Any:
-        marks = self.whole.marks()
-        return None if marks is None else marks[self.indices]
-
-    def proof(self, index: int) -> str | None:
-        return self.whole.proof(int(self.indices[index]))
-
-    def lookahead(self, step_size: int) -> int:
-        return self.whole.lookahead(step_size)
-
-    def prefetch(self, indices: Any) -> None:
-        self.whole.prefetch(self.indices[indices])
-
-    def stand_in(self) -> Any:
-        return self.whole.stand_in()
-
-    def notes(self) -> list[str]:
-        return self.whole.notes()
-
-
-link_method_names(ForwardedExtras)
-
-
 def alias(name: str) -> property:
     return property(lambda self: getattr(self, name), lambda self, value: setattr(self, name, value))
 

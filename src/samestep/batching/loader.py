@@ -21,7 +21,6 @@ from samestep.batching.settings import BatchSettings, LengthSettings, SamplerSet
 from samestep.batching.streams import StreamPlan
 from samestep.batching.timeline import Timeline
 from samestep.data.samples import Samples
-from samestep.data.subsets import origin
 from samestep.errors import UserError
 from samestep.processes import follow_parent
 from samestep.seeds import reseed
@@ -66,7 +65,7 @@ class Steps(Dataset):
             kept = {index: sample for index, sample in loaded.items() if sample is not None}
             if part.number != FILLER:
                 skipped += len(loaded) - len(kept)
-            batch = self.samples.collate([*kept.values()] or [origin(self.samples)[0].stand_in()])
+            batch = self.samples.collate([*kept.values()] or [self.samples.stand_in()])
             micro_batches.append(MicroBatch(part.number if kept else FILLER, torch.tensor([*kept] or [0]), batch))
         lengths = self.samples.lengths
         if lengths is None:
@@ -185,11 +184,11 @@ class DataModule(LightningDataModule):
 
 def with_prefetch(requests: Iterator[Request], samples: Samples, step_size: int) -> Iterator[Request]:
     """The same requests, each of which the data set has been told of some steps before, if it prefetches."""
-    whole, waiting = origin(samples)[0], deque[Request]()
-    steps = whole.lookahead(step_size)
+    waiting = deque[Request]()
+    steps = samples.lookahead(step_size)
     for request in requests:
         if steps and request.parts:
-            whole.prefetch(origin(samples, np.concatenate([part.samples for part in request.parts]))[1])
+            samples.prefetch(np.concatenate([part.samples for part in request.parts]))
         waiting.append(request)
         if len(waiting) > steps:
             yield waiting.popleft()

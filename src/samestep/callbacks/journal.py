@@ -12,7 +12,6 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from samestep import atomic
 from samestep.batching.loader import Step
 from samestep.data.samples import Samples
-from samestep.data.subsets import origin
 from samestep.distributed.heartbeats import Activity
 from samestep.engine.task import numbers, output_names
 from samestep.report.records import read_json, read_lines
@@ -123,9 +122,8 @@ class Journal(Callback):
 
 
 def _mistake(samples: Samples, names: list[str], confidence: float, said: int, true: int, index: int) -> dict[str, Any]:
-    whole, index = origin(samples, index)
-    preview = whole.preview(int(index))
-    return {"id": whole.name(int(index)), "said": names[said], "true": names[true], "confidence": confidence, **preview}
+    preview = samples.preview(index)
+    return {"id": samples.name(index), "said": names[said], "true": names[true], "confidence": confidence, **preview}
 
 
 def _writing(logger: Logger) -> AbstractContextManager[None]:

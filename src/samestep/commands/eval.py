@@ -6,7 +6,7 @@ from samestep.callbacks.journal import Journal
 from samestep.callbacks.signals import Signals
 from samestep.config.saved import restored
 from samestep.data.samples import Samples, as_samples
-from samestep.data.subsets import hold_out, origin
+from samestep.data.subsets import hold_out
 from samestep.distributed.group import in_turn
 from samestep.engine.task import Task, numbers
 from samestep.errors import UserError
@@ -39,7 +39,7 @@ def run(job: Job) -> None:
     journal = Journal(job.directory.path, job.watchdog.activity)
     trainer = build_trainer(job, [beginning(job, job.describe_ranks()), journal, Signals(job.stop, None)])
     log.info(f"data     {config.data.root or 'embedded'}: {len(samples):,} {split}")
-    for note in origin(samples)[0].notes():
+    for note in samples.notes():
         log.info(f"note     {note}")
     log.info(f"model    {config.ckpt_path}, step {saved['global_step']}")
     log.info(f"devices  {job.describe_ranks()}")

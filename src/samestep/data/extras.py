@@ -8,7 +8,7 @@ from samestep import released
 
 
 class Extras:
-    """Each is optional. The library asks a whole data set, never a part of it: see `subsets.origin`."""
+    """Each is optional. A `Subset` passes them on to its whole data set."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -11,7 +11,7 @@ MOST_HASHED = 5000  # files read to confirm that samples are equal
 
 
 def overview(splits: dict[str, Samples]) -> Iterator[str]:
-    for note in dict.fromkeys(note for samples in splits.values() for note in origin(samples)[0].notes()):
+    for note in dict.fromkeys(note for samples in splits.values() for note in samples.notes()):
         yield f"note     {note}"
     for split in ("val", "test"):
         shared, complete = (
@@ -26,16 +26,16 @@ def overview(splits: dict[str, Samples]) -> Iterator[str]:
 
 def overlap(train: Samples, other: Samples) -> tuple[list[int], bool]:
     """The samples of `other` that `train` holds too, and whether all were compared."""
-    ours, theirs = _hashes(train), _hashes(other)
+    ours, theirs = train.sample_hashes(), other.sample_hashes()
     if ours is None or theirs is None:  # A task's `read` may still have given the very same data for both.
-        whole = origin(other)[0]
+        whole = origin(other)
         alike = len(whole) == len(train) and whole.fingerprint() == train.fingerprint()
         same = alike and content_digest(whole) == content_digest(train)
         return (list(range(len(other))), True) if same else ([], False)
     order = np.argsort(ours)
     first, last = (np.searchsorted(ours, theirs, side, order) for side in ("left", "right"))
     suspects = np.flatnonzero(last > first)
-    if not len(suspects) or _exact_hash(other, suspects[0]) is None:
+    if not len(suspects) or other.exact_hash(int(suspects[0])) is None:
         return suspects.tolist(), True
     shared: list[int] = []
     exact: dict[int, set[str | None]] = {}  # of the training samples with each of the cheap hashes
@@ -45,17 +45,6 @@ def overlap(train: Samples, other: Samples) -> tuple[list[int], bool]:
         reads += 1 + len(twins)
         if reads > MOST_HASHED:
             return shared, False
-        if _exact_hash(other, index) in exact.setdefault(theirs[index], {_exact_hash(train, twin) for twin in twins}):
+        if other.exact_hash(index) in exact.setdefault(theirs[index], {train.exact_hash(twin) for twin in twins}):
             shared.append(index)
     return shared, True
-
-
-def _hashes(samples: Samples) -> np.ndarray | None:
-    whole, indices = origin(samples)
-    hashes = whole.sample_hashes()
-    return None if hashes is None else hashes[indices]
-
-
-def _exact_hash(samples: Samples, index: int) -> str | None:
-    whole, index = origin(samples, index)
-    return whole.exact_hash(int(index))

@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from samestep import released
 from samestep.data.digests import digest
 from samestep.data.samples import Samples
 from samestep.errors import UserError
 from samestep.seeds import generator
 
 
-class Subset(released.ForwardedExtras, Samples):
+class Subset(Samples):
     """`indices` ascend. For anything else that the whole data set offers, see `origin`."""
 
     def __init__(self, whole: Samples, indices: np.ndarray) -> None:
@@ -37,13 +36,34 @@ class Subset(released.ForwardedExtras, Samples):
     def fingerprint(self) -> str:
         return digest(self.whole.fingerprint(), self.indices)
 
+    def notes(self) -> list[str]:
+        return self.whole.notes()
 
-def origin(samples: Samples, indices: Any = slice(None)) -> tuple[Samples, Any]:
-    """The data set that `samples` are a part of, and where their `indices` lie in it."""
+    def preview(self, index: int) -> dict[str, str]:
+        return self.whole.preview(int(self.indices[index]))
+
+    def sample_hashes(self) -> np.ndarray | None:
+        hashes = self.whole.sample_hashes()
+        return None if hashes is None else hashes[self.indices]
+
+    def exact_hash(self, index: int) -> str | None:
+        return self.whole.exact_hash(int(self.indices[index]))
+
+    def lookahead(self, step_size: int) -> int:
+        return self.whole.lookahead(step_size)
+
+    def prefetch(self, indices: np.ndarray) -> None:
+        self.whole.prefetch(self.indices[indices])
+
+    def stand_in(self) -> Any:
+        return self.whole.stand_in()
+
+
+def origin(samples: Samples) -> Samples:
+    """The whole data set that `samples` are a part of."""
     while isinstance(samples, Subset):
-        indices = samples.indices[indices]
         samples = samples.whole
-    return samples, indices
+    return samples
 
 
 def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Samples]:

@@ -13,7 +13,7 @@ from samestep.run.directory import Inputs
 
 def fingerprints(config: Config, splits: dict[str, Samples], train: str) -> Inputs:
     """`splits` and `train` are from `read_splits`."""
-    whole = origin(splits["train"])[0]
+    whole = origin(splits["train"])
     content = content_digest(whole)
     found: Inputs = {"train": train, "train_content": content, "val": None, "test": None}
     for name in ("val", "test"):
