@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from samestep.config.schema import KEYS, rule_of
-from samestep.settings import Key, Rule, describe
+from samestep.settings import Key, Rule, describe, in_words
 
 PAGE = Path(__file__).parents[1] / "docs" / "keys.md"
 OPENING = """# Keys
@@ -23,7 +23,8 @@ HEADER = "| Key | Meaning | Values | Default | Rule |\n|---|---|---|---|---|"
 
 def row(name: str, key: Key) -> str:
     default = {"None": "null", "True": "true", "False": "false"}.get(str(key.default), str(key.default))
-    only = f". Read only if {key.only.replace('|', ' or ').replace('=', ' is ').lower()}" if key.only else ""
+    condition, _, choices = (key.only or "").partition("=")
+    only = f". Read only if {condition} is {in_words(choices)}" if key.only else ""
     mark = "" if key.owner._in_every_config else "*"
     cells = [f"`{name}`{mark}", key.meaning + only, describe(key.type), f"`{default}`", rule_of(name).name.lower()]
     return f"| {' | '.join(cells)} |"

@@ -32,7 +32,7 @@ from samestep.testing.runs import PATIENCE, SERVER, Run, assert_same_run, distan
 __all__ = ["Run", "assert_same_run", "distance"]
 ROOT = Path(__file__).parents[1]
 SERVER.set_forkserver_preload(["preloaded"])
-os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "NO_ALBUMENTATIONS_UPDATE": "1"}
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 
 

@@ -225,3 +225,20 @@ class FromStream(FromDataset):
 class OwnHead(ImageClassification):
     def build_model(self, pretrained):
         return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 48), torch.nn.Flatten(), torch.nn.Linear(4, 3))
+
+
+class Logging(FromDataset):
+    def measure(self, batch):
+        outcome = super().measure(batch)
+        self.log("train/ce", outcome.loss / outcome.weight)
+        return outcome
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([{"params": self.model.weight, "lr": 1e-5}, {"params": self.model.bias, "lr": 1e-2}])
+
+
+class OneCycle(FromDataset):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 1.0)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]

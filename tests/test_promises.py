@@ -2,6 +2,7 @@
 
 import launching  # noqa: F401  (its server imports more ahead)
 import pytest
+from ordinary_modules import job
 
 from samestep.config.project import CONF
 from samestep.testing import Promises
@@ -15,4 +16,6 @@ class TestPromises(Promises):
     @pytest.fixture(scope="module")
     @classmethod
     def small(cls, task, request):
+        if task == "lightning":  # tests/test_lightning_promises.py has the other modules.
+            return job("classifier", noisy=True)
         return request.getfixturevalue(SMALL[task]) if task in SMALL else []

@@ -90,7 +90,8 @@ def test_keys_that_are_read_draw_no_warning():
     assert not warnings("input=a", "output=b", "shard.size=1GB", "data.label_column=y", command="shard")
     for group in ("task", "experiment", "debug", "scheduler", "optimizer", "logger", "callbacks"):
         for path in (ROOT / "conf" / group).iterdir():
-            assert not warnings(f"{group}={path.stem}", "data.root=somewhere"), path
+            root = [] if path.stem == "lightning" else ["data.root=somewhere"]
+            assert not warnings(f"{group}={path.stem}", *root), path
 
 
 def test_own_keys_draw_none_but_slips_in_the_own_file_do(own_project):

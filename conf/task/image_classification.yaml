@@ -13,7 +13,7 @@ task:
 # ${if:${data.root},A,B} is A on your own data, and B on the embedded digits.
 model:
   name: resnet152
-  pretrained: ${if:${data.root},true,false}
+  pretrained: ${if:${any:model._target_,model.weights},false,${if:${data.root},true,false}}
   freeze_backbone: false
   options: {}
 

@@ -167,3 +167,8 @@ def declarations(section: type[Settings], prefix: str = "") -> dict[str, Key]:
 def is_within(key: str, *names: str) -> bool:
     """Whether `key` is one of `names`, or lies in a section of that name."""
     return any(key == name or key.startswith(f"{name}.") for name in names)
+
+
+def in_words(choices: str) -> str:
+    """The values after the `=` of a key's `only`."""
+    return {"None": "unset", "any": "set"}.get(choices, choices.replace("|", " or ").lower())

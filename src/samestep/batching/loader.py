@@ -61,7 +61,7 @@ class Steps(Dataset):
     def __getitem__(self, request: Request) -> Step:
         micro_batches, skipped = [], 0
         for part in request.parts:
-            loaded = {index: self._load(index, request.epoch) for index in part.samples.tolist()}
+            loaded = self._load(part.samples.tolist(), request.epoch)
             kept = {index: sample for index, sample in loaded.items() if sample is not None}
             if part.number != FILLER:
                 skipped += len(loaded) - len(kept)
@@ -74,10 +74,14 @@ class Steps(Dataset):
         tokens, padded = sum(int(lengths[part].sum()) for part in real), sum(cost(part, lengths) for part in real)
         return Step(micro_batches, request.size, skipped, tokens, padded, request.again)
 
-    def _load(self, index: int, epoch: int | None) -> Any:
-        if epoch is not None:
-            reseed(self.seed, "sample", epoch, index)
-        return self.samples.load(index, augment=epoch is not None)
+    def _load(self, indices: list[int], epoch: int | None) -> dict[int, Any]:
+        """`collate` draws on from the last sample's seed."""
+        loaded = {}
+        for index in indices:
+            if epoch is not None and (index == indices[-1] or not self.samples.draws_nothing):
+                reseed(self.seed, "sample", epoch, index)
+            loaded[index] = self.samples.load(index, augment=epoch is not None)
+        return loaded
 
 
 class Requests:
@@ -91,6 +95,20 @@ class Requests:
 
     def __len__(self) -> int:
         return self.length
+
+
+def plan_for(train: Samples, settings: BatchSettings, sampler: SamplerSettings, seed: int) -> Plan:
+    size, own = settings.global_batch_size, train.loader_settings
+    shuffle, drop_last = (own.shuffle, own.drop_last or settings.drop_last) if own else (True, settings.drop_last)
+    kind = partial(StreamPlan, shards=train.shard_layout) if train.shard_layout else Plan
+    plan = kind(len(train), size, seed, train.lengths, sampler.pool, drop_last, shuffle)
+    if not len(plan):
+        raise UserError(f"data.drop_last leaves nothing of {len(train)} samples in batches of {size}.")
+    return plan
+
+
+def eval_batch_size(samples: Samples, settings: BatchSettings) -> int:
+    return settings.eval_batch_size or (samples.loader_settings.batch_size if samples.loader_settings else 1)
 
 
 class DataModule(LightningDataModule):
@@ -113,11 +131,7 @@ class DataModule(LightningDataModule):
 
     def plan_training(self, sampler: SamplerSettings, length: LengthSettings, done: int = 0) -> None:
         """`done` steps have been taken. A run that is already past a shortened length ends there."""
-        train, size = self.splits["train"], self.settings.global_batch_size
-        kind = partial(StreamPlan, shards=train.shard_layout) if train.shard_layout else Plan
-        self.plan = kind(len(train), size, self.seed, train.lengths, sampler.pool, self.settings.drop_last)
-        if not len(self.plan):
-            raise UserError(f"data.drop_last leaves nothing of {len(train)} samples in batches of {size}.")
+        self.plan = plan_for(self.splits["train"], self.settings, sampler, self.seed)
         timeline = Timeline.of(length, len(self.plan))
         self.total_steps = max(timeline.total, done)  # The schedule keeps this length, even if the run stops early.
         self.timeline = replace(timeline, total=self.total_steps)
@@ -130,8 +144,8 @@ class DataModule(LightningDataModule):
         length = self.timeline.steps_per_epoch
         return self._loader("train", self._training_requests, length, self.settings.global_batch_size)
 
-    def val_dataloader(self) -> DataLoader:
-        return self._evaluation_loader("val")
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        return self._evaluation_loader("val") if "val" in self.splits else []
 
     def test_dataloader(self) -> DataLoader:
         return self._evaluation_loader("test")
@@ -151,7 +165,8 @@ class DataModule(LightningDataModule):
 
     def _evaluation_loader(self, split: str) -> DataLoader:
         """Micro-batches that do not depend on the rank count, with fillers so that all ranks run as many."""
-        samples, ranks, size = self.splits[split], self.layout.ranks, self.settings.eval_batch_size or 1
+        samples, ranks = self.splits[split], self.layout.ranks
+        size = eval_batch_size(samples, self.settings)
         order = np.arange(len(samples))
         if samples.lengths is not None:
             order = np.argsort(samples.lengths, kind="stable")[::-1].copy()
@@ -167,16 +182,17 @@ class DataModule(LightningDataModule):
         return self._loader(split, requests, passes * rounds, size * ranks)
 
     def _loader(self, split: str, requests: Callable[[], Iterator[Request]], length: int, step_size: int) -> DataLoader:
-        samples = self.splits[split]
+        samples, own = self.splits[split], self.splits[split].loader_settings
+        workers = own.workers if own and self.settings.num_workers == "auto" else self.workers
         return DataLoader(
             Steps(samples, self.seed),
             sampler=Requests(lambda: with_prefetch(requests(), samples, step_size), length),
             batch_size=None,
             collate_fn=_unchanged,
-            num_workers=self.workers,
-            persistent_workers=self.workers > 0 and self.settings.persistent_workers,
-            multiprocessing_context=("fork" if sys.platform == "linux" else "spawn") if self.workers else None,
-            worker_init_fn=partial(_start_worker, os.getpid()),
+            num_workers=workers,
+            persistent_workers=workers > 0 and self.settings.persistent_workers and (not own or own.persistent),
+            multiprocessing_context=("fork" if sys.platform == "linux" else "spawn") if workers else None,
+            worker_init_fn=partial(_start_worker, os.getpid(), own and own.start_worker),
             pin_memory=self.trainer.strategy.root_device.type == "cuda",
             generator=torch.Generator(),  # or starting a pass would draw from the global one
         )
@@ -199,5 +215,7 @@ def _unchanged(step: Any) -> Any:
     return step
 
 
-def _start_worker(rank_pid: int, _worker: int) -> None:
+def _start_worker(rank_pid: int, own: Callable[[int], None] | None, worker: int) -> None:
     follow_parent(rank_pid, ignore_stop_signals=True)
+    if own:
+        own(worker)

@@ -1,5 +1,6 @@
 """When to save, and which checkpoints to keep: the last, the one before it, and the best."""
 
+import logging
 import math
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ from samestep.engine.checkpoint import BEST, FORMAT, LAST, PREVIOUS, load, outda
 from samestep.engine.task import numbers
 from samestep.errors import UserError, did_you_mean
 
+log = logging.getLogger(__name__)
 FIRST_STATE: dict[str, Any] = {
     "best": None,  # the monitored score
     "best_step": None,
@@ -62,7 +64,7 @@ class Checkpoints(Checkpoint):
         """
         self.settings, self.folder, self.trust = settings, folder, trust
         self.activity, self.about, self.state = activity, about, state
-        self.due = self.improved = False
+        self.due = self.improved = self.unjudged = self.warned = False
         # A best.ckpt that the state does not vouch for was chosen by scores that no longer count.
         self.outdated = state["best"] is None and folder is not None and (folder / BEST).exists()
         self.saved: tuple[int, int] | None = None
@@ -79,7 +81,9 @@ class Checkpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         """A callback may read the latest scores before this process has validated."""
-        trainer.callback_metrics.update({name: torch.tensor(float(v)) for name, v in self.state["scores"].items()})
+        task.logged_values.publish(self.state["scores"])
+        if not task.brings_loaders:  # as `Task` reports them
+            trainer.callback_metrics.update({name: torch.tensor(float(v)) for name, v in self.state["scores"].items()})
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
         every = self.settings.every_n_steps
@@ -89,21 +93,34 @@ class Checkpoints(Checkpoint):
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         if trainer.sanity_checking:
             return
-        scores, monitor = numbers(task.scores), self.settings.monitor
-        self.state |= {"validated": trainer.global_step, "scores": scores}
-        if monitor not in scores:
-            self.save(trainer)
-            check_monitor(monitor, scores)
-        if self._improves(scores[monitor]):
-            self.state |= {"best": scores[monitor], "best_step": trainer.global_step}
-            self.improved = True
-        self.due = True
+        self.state |= {"validated": trainer.global_step, "scores": task.logged_values.latest | numbers(task.scores)}
+        self.due = self.unjudged = True
         if not epoch_end_follows(trainer):
+            self._judge(trainer, task)
             self.save(trainer)
 
-    def on_train_epoch_end(self, trainer: Trainer, task: Any) -> None:
-        if self.due:
+    def on_train_epoch_end(self, trainer: Any, task: Any) -> None:
+        if self.unjudged:
+            self._judge(trainer, task)
+        # Saves go with validations, and a task without a validation split would have none.
+        if self.due or "val" not in trainer.datamodule.splits:
             self.save(trainer)
+
+    def _judge(self, trainer: Trainer, task: Any) -> None:
+        """At an epoch's end this waits for its hooks, because the monitored value may be one of training."""
+        self.unjudged, monitor = False, self.settings.monitor
+        self.state["scores"] = scores = task.logged_values.latest | numbers(task.scores)
+        if monitor in scores:
+            if self._improves(scores[monitor]):
+                self.state |= {"best": scores[monitor], "best_step": trainer.global_step}
+                self.improved = True
+        elif monitor == "val/loss":  # The default, for a LightningModule that validates without a loss.
+            if not self.warned:
+                log.warning(f"warning: no best.ckpt is kept. Set checkpoint.monitor to one of {', '.join(scores)}.")
+            self.warned = True
+        elif monitor not in task.logged_values.by_epoch_only:  # Such a value first exists at the first epoch's end.
+            self.save(trainer)
+            check_monitor(monitor, scores)
 
     def on_train_end(self, trainer: Trainer, task: Any) -> None:
         self.save(trainer)

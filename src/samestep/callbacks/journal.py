@@ -48,7 +48,7 @@ class Journal(Callback):
         kept = [
             line
             for line in read_lines(self.path)
-            if line["step"] < step or (line["step"] == step and ("train/loss" in line or not owed))
+            if line["step"] < step or (line["step"] == step and ("train/lr" in line or not owed))
         ]
         atomic.write_text(self.path, "".join(json.dumps(line) + "\n" for line in kept))
         for logger in trainer.loggers:
@@ -63,14 +63,12 @@ class Journal(Callback):
     def on_train_batch_end(self, trainer: Any, task: Any, outputs: Any, step: Step, *_: Any) -> None:
         self.samples += step.size
         self.skipped += outputs["skipped"] if outputs else 0
-        if outputs and "train/grad_norm" in outputs:
-            self._write(trainer, {name: value for name, value in outputs.items() if name.startswith("train/")})
 
     def on_validation_end(self, trainer: Any, task: Any) -> None:
         if not trainer.sanity_checking:
             self._write_details(trainer, task)
             if trainer.state.fn == "fit":
-                self._write(trainer, numbers(task.scores))
+                self.write(trainer, numbers(task.scores))
 
     def on_test_end(self, trainer: Trainer, task: Any) -> None:
         self._write_details(trainer, task)
@@ -98,13 +96,16 @@ class Journal(Callback):
                 if isinstance(logger, TensorBoardLogger):
                     logger.experiment.flush()
 
-    def _write(self, trainer: Trainer, values: dict[str, float]) -> None:
+    def write(self, trainer: Any, values: dict[str, float]) -> None:
         if not trainer.is_global_zero:
             return
         # An overflowed 16-mixed step has an infinite norm, which JSON cannot hold.
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         with atomic.writing(self.path), self.path.open("a") as file:
             file.write(json.dumps({"step": trainer.global_step, "epoch": trainer.current_epoch, **finite}) + "\n")
+        values = {
+            name: value for name, value in values.items() if name not in trainer.lightning_module.logged_values.unlogged
+        }
         for logger in trainer.loggers:
             with _writing(logger):
                 logger.log_metrics({"epoch": trainer.current_epoch, **values}, trainer.global_step)

@@ -1,5 +1,7 @@
 """Fitting a checkpoint's optimizer state to this run's strategy and settings."""
 
+import copy
+import logging
 from typing import Any
 
 import torch
@@ -8,7 +10,10 @@ from torch.optim import Optimizer
 
 from samestep.engine.fsdp import is_sharded
 from samestep.errors import UserError
+from samestep.settings import is_within
 
+log = logging.getLogger(__name__)
+SETTINGS = ("optimizer", "scheduler", "model.options")  # A LightningModule has its rates among its options.
 KERNELS = ("fused", "foreach", "capturable")  # They choose how the update is computed, which goes with the strategy.
 STATE_OF = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "momentum_buffer"}
 
@@ -16,11 +21,18 @@ STATE_OF = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "mo
 class OptimizerState(Callback):
     """torch would replace all of an optimizer's settings with the saved ones, and keep each tensor's memory layout."""
 
-    def __init__(self, changed: list[str], saved_sizes: list[list[int]]) -> None:
-        """`changed` are the keys that differ on this resume. `saved_sizes` counts each saved group's parameters."""
-        self.changed, self.saved_sizes = changed, saved_sizes
+    def __init__(self, changed: list[str], saved_sizes: list[list[int]], stretched: bool = False) -> None:
+        """`changed` are the keys that differ on this resume. `saved_sizes` counts each saved group's parameters.
+
+        `stretched` says that the saved schedulers were made for another length, or were never stepped.
+        """
+        self.changed, self.saved_sizes, self.stretched = changed, saved_sizes, stretched
 
     def on_fit_start(self, trainer: Trainer, task: Any) -> None:
+        schedulers = task.rate_schedule.schedulers
+        planned = bool(schedulers) and not any(each.reduce_on_plateau for each in schedulers)
+        self.anew = any(is_within(key, *SETTINGS) for key in self.changed) or (planned and self.stretched)
+        self.unused = [copy.deepcopy(each.scheduler.state_dict()) for each in schedulers] if self.anew else []
         sizes = [[len(group["params"]) for group in optimizer.param_groups] for optimizer in trainer.optimizers]
         if sizes != self.saved_sizes:
             raise UserError(
@@ -31,11 +43,22 @@ class OptimizerState(Callback):
             optimizer.register_load_state_dict_pre_hook(self._with_own_settings)
             optimizer.register_load_state_dict_post_hook(_complete)
 
+    def on_train_start(self, trainer: Trainer, task: Any) -> None:
+        """Schedulers hold the settings that they were made with, so new ones are brought to this step instead."""
+        if self.unused:
+            for each, state in zip(task.rate_schedule.schedulers, self.unused, strict=True):
+                each.scheduler.load_state_dict(state)
+            task.rate_schedule.replay(task, trainer.global_step)
+            rate = task.rate_schedule.rates()["train/lr"]
+            log.info(f"note     the scheduler is made anew for these settings, and goes on at a rate of {rate:.3g}")
+
     def _with_own_settings(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         own = optimizer.state_dict()
-        if "optimizer.name" in self.changed:  # One algorithm's state means nothing to another.
+        if {"optimizer.name", "optimizer._target_"} & set(
+            self.changed
+        ):  # One algorithm's state means nothing to another.
             return own
-        if any(key.startswith("optimizer.") for key in self.changed):
+        if self.anew:
             return saved | {"param_groups": own["param_groups"]}
         pairs = zip(saved["param_groups"], own["param_groups"], strict=True)
         groups = [old | {key: new[key] for key in KERNELS if key in new} for old, new in pairs]

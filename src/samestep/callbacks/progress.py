@@ -43,8 +43,10 @@ class Progress(Callback):
 
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            scores = numbers(task.scores)
-            shown = [name for name in dict.fromkeys(["val/loss", self.monitor]) if name in scores]
+            scores = task.logged_values.latest | numbers(task.scores)
+            shown = [
+                name for name in dict.fromkeys(["val/loss", self.monitor, *task.logged_values.shown]) if name in scores
+            ]
             self._print(trainer, task, "  ".join(f"{name} {scores[name]:.4f}" for name in shown))
 
     def _evaluated(

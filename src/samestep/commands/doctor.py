@@ -24,7 +24,7 @@ from samestep.run.directory import versions
 from samestep.run.job import Job
 from samestep.run.splits import build_data, describe_splits, read_splits
 from samestep.run.start import start
-from samestep.run.tasks import build_task
+from samestep.run.tasks import assemble_new, build_task
 from samestep.run.trainer import trainer_options
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def run(job: Job) -> None:
     findings = [installed, *inspect_machine(job.device, job.topology.nodes), _writable(job)]
     if len(set(gather(findings[0].text))) > 1:
         findings[0] = findings[0]._replace(status="FAILED", fix="Ranks differ. Install the same versions on all.")
-    task = build_task(job.config)
+    task = build_task(job.config, None, job.topology)
     try:
         with group.in_turn(job.topology, despite=UserError):
             splits, fingerprint = read_splits(task)
@@ -60,7 +60,7 @@ def run(job: Job) -> None:
         data = data._replace(status="FAILED", fix="Ranks read different data. Copy it again, or share one folder.")
     findings.append(data)
     if all(other.status == "ok" for other in everyone):
-        task.assemble(job.config.model.pretrained, job.device)
+        assemble_new(task, job.device)
         findings += _step(job, task, splits)
     _show(job, gather((socket.gethostname(), findings)))
 
@@ -83,15 +83,15 @@ def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:
     step = Steps(splits["train"], config.seed)[
         Request(data.layout.share(batch, data.plan.lengths)[job.topology.rank], 0, 0)
     ]
-    batches = [task.transfer_batch_to_device(micro.batch, device, 0) for micro in step.micro_batches]
+    micro_batches = task.transfer_batch_to_device(step.micro_batches, device, 0)
     task.to(device)
 
     def compute() -> None:
-        for batch in batches:
+        for micro in micro_batches:
             with torch.autocast(
                 device.type, AUTOCAST.get(config.trainer.precision), config.trainer.precision in AUTOCAST
             ):
-                loss = task.checked_measure(batch).loss
+                loss = task.measure_micro_batch(micro, len(batch)).loss
             loss.backward()
 
     weights = sum(weight.numel() * weight.element_size() for weight in task.parameters())

@@ -15,7 +15,7 @@ from samestep.report.console import result_rows, table
 from samestep.run.job import Job
 from samestep.run.splits import build_data, fingerprint, limited
 from samestep.run.start import start
-from samestep.run.tasks import restore_task
+from samestep.run.tasks import task_to_use
 from samestep.run.trainer import beginning, build_trainer
 
 log = logging.getLogger(__name__)
@@ -30,28 +30,36 @@ def main(arguments: list[str], stop: StopRequest) -> int:
 
 def run(job: Job) -> None:
     """On each rank."""
+    job = job if job.config.ckpt_path else job.with_eval_batch_size()
     config, split = job.config, job.config.split
-    task, saved = restore_task(config, job.device)
+    task, saved = task_to_use(config, job.device, job.topology, with_data=True)
+    step = saved["global_step"] if saved else 0
     with in_turn(job.topology):
-        samples = as_samples(task.read(split)) or _unsplit(task, split, saved["samestep"])
+        samples = as_samples(task.read(split)) or _unsplit(task, split, saved and saved["samestep"])
         samples = limited(samples, config.trainer[f"limit_{split}_batches"] or 1.0, config.data)
     data = build_data(job, task, {split: samples})
     journal = Journal(job.directory.path, job.watchdog.activity)
-    trainer = build_trainer(job, [beginning(job, job.describe_ranks()), journal, Signals(job.stop, None)])
-    log.info(f"data     {config.data.root or 'embedded'}: {len(samples):,} {split}")
+    own = task.adopt_callbacks({}).values()
+    trainer = build_trainer(job, [beginning(job, job.describe_ranks()), journal, *own, Signals(job.stop, None)])
+    log.info(f"data     {config.data.root or config.data._target_ or 'embedded'}: {len(samples):,} {split}")
     for note in samples.notes():
         log.info(f"note     {note}")
-    log.info(f"model    {config.ckpt_path}, step {saved['global_step']}")
     log.info(f"devices  {job.describe_ranks()}")
     (trainer.test if split == "test" else trainer.validate)(task, data, verbose=False)
     if job.topology.rank == 0:
-        job.directory.write_result("finished", saved["global_step"], job.topology.size, numbers(task.scores))
+        job.directory.write_result("finished", step, job.topology.size, numbers(task.scores))
     log.info(f"\n{table(result_rows(numbers(task.scores)))}\n\nwritten to {job.directory.path / 'result.json'}")
 
 
-def _unsplit(task: Task, split: str, saved: dict) -> Samples:
+def _unsplit(task: Task, split: str, saved: dict | None) -> Samples:
     """With no such split: the part that training held out, or all of a data set that training never saw."""
+    if task.brings_loaders:
+        raise UserError(f"there is no {split}_dataloader, or the module has no step for it.")
     data, whole = task.config.data, as_samples(task.read("train"))
+    if not saved:  # The same part as a run on this data would hold out, so that the scores can be compared.
+        if whole and split == "val":
+            return hold_out(whole, data.val_fraction, data.split_seed)[1]
+        raise UserError(f"{data.root or 'the embedded data'} has no {split} split. Point data.root at one.")
     trained_on = whole is not None and fingerprint(task, whole) == saved["data"]
     if whole and trained_on and split == "val":
         return hold_out(whole, data.val_fraction, data.split_seed)[1]

@@ -15,12 +15,17 @@ from samestep.distributed.topology import asked_devices
 from samestep.engine.checkpoint import PREVIOUS
 from samestep.errors import UserError
 from samestep.processes import StopRequest
-from samestep.report.records import read_lines
+from samestep.report.records import read_lines, step_lines
 from samestep.run.job import accumulation
 from samestep.run.start import TRAIN, start
+from samestep.run.tasks import task_class
 from samestep.run.trial_runs import TRIAL, empty_folder, trial_config
 
 TOLERANCE = {"64-true": 1e-9, "32-true": 1e-4, "16-mixed": 1e-2, "bf16-mixed": 5e-2}
+MEAN_LOSS = (
+    "training_step must return a mean over its samples, or over what `batch_weight` counts. "
+    "Noise that `eval()` does not turn off, and a loss that compares samples, also depend on the cut."
+)
 Lines = dict[int, dict[str, Any]]
 
 
@@ -43,7 +48,7 @@ def main(arguments: list[str], stop: StopRequest) -> int:
             code = start(TRAIN, settings, stop, fresh=True, quiet=True)
             if code:
                 raise SystemExit(code)
-            return {line["step"]: line for line in read_lines(folder / name / "metrics.jsonl")}
+            return {line["step"]: line for line in step_lines(read_lines(folder / name / "metrics.jsonl"))}
 
         return 0 if _agree(config, folder, run) else 1
 
@@ -92,6 +97,8 @@ def _agree(config: Config, folder: Path, run: Callable[[str, dict[str, Any]], Li
     still = {"callbacks.still._target_": f"{__name__}.{WithoutNoise.__name__}"}
     coarse, fine = (run(f"cut{n}", still | {"trainer.accumulate_grad_batches": n}) for n in (each, finer))
     advice = "Return the summed loss and the count it was summed over, never a mean."
+    if task_class(config).brings_loaders:
+        advice = MEAN_LOSS
     results.append(_report(f"cut in {k} and in {ranks * finer}, without dropout", coarse, fine, tolerance, advice))
     return all(results)
 

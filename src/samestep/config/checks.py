@@ -9,6 +9,9 @@ from samestep.data.storage.filesystem import is_url
 from samestep.errors import UserError
 from samestep.settings import Settings, describe
 
+LIGHTNING_TASK = "samestep.tasks.lightning.LightningTask"
+OPEN_SECTIONS = ("data.options", "data.train_transform", "data.eval_transform")
+
 
 def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Config:
     """Returns the config with absolute paths."""
@@ -22,9 +25,12 @@ def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Confi
         may_be_null = (
             declared.default is None
             or isinstance(declared.default, bool)
-            or name in ("data.split_seed", "model.options")
+            or name in ("data.split_seed", "model.options", *OPEN_SECTIONS)
+            or (name == "data.global_batch_size" and config.task._target_ == LIGHTNING_TASK)  # its loader's
         )
-        if not (declared.accepts(value) or (value is None and may_be_null)):
+        # A task for the first release may have a key of its own under a name that has been declared since.
+        its_own = name in (*OPEN_SECTIONS, "data.mirror") and not str(config.task._target_).startswith("samestep.")
+        if not (declared.accepts(value) or (value is None and may_be_null) or its_own):
             raise UserError(f"{name}={value} is not allowed. It must be {describe(declared.type)}.")
     _check_combinations(config)
     absolute = {}
@@ -45,6 +51,8 @@ def _check_combinations(config: Config) -> None:
         raise UserError("task._target_ is not set. A file in conf/task sets it, and begins with `# @package _global_`.")
     if (config.cluster and "wait" not in config.cluster) or (config.sweep and "trials" not in config.sweep):
         raise UserError("cluster.* keys need cluster=slurm, and sweep.* keys need sweep=optuna.")
+    if config.model.weights and config.init_from:
+        raise UserError("model.weights and init_from both give the first weights. Set only one of them.")
     if config.data.micro_batch_size and trainer.accumulate_grad_batches != 1:
         raise UserError("data.micro_batch_size derives trainer.accumulate_grad_batches. Set only one of them.")
     if trainer.max_steps == -1 and trainer.max_epochs in (-1, None):

@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from samestep.config import project
 from samestep.config.checks import check
-from samestep.config.overrides import OPEN, SWITCH_WORDS, is_multirun, key_of, prepare
+from samestep.config.overrides import OPEN, OWN_PARTS, SWITCH_WORDS, is_multirun, key_of, prepare
 from samestep.config.project import CONF
 from samestep.config.schema import Config, is_passed_on
 from samestep.config.unread import Origins, unread_keys
@@ -33,6 +33,10 @@ def _required(key: str) -> None:
     raise UserError(f"this experiment needs {key}=... on the command line.")
 
 
+def _any_is_set(*keys: str, _root_: DictConfig) -> bool:
+    return any(OmegaConf.select(_root_, key) for key in keys)
+
+
 class ProjectFirst(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         for folder in project.folders:
@@ -43,6 +47,7 @@ Plugins.instance().register(ProjectFirst)
 ConfigStore.instance().store("declared_defaults", Config({}).plain())  # conf/samestep.yaml starts from these.
 OmegaConf.register_new_resolver("required", _required, replace=True)
 OmegaConf.register_new_resolver("if", lambda condition, yes, no: yes if condition else no, replace=True)
+OmegaConf.register_new_resolver("any", _any_is_set, replace=True)
 
 
 class Composed(NamedTuple):
@@ -73,7 +78,10 @@ def expand(arguments: list[str]) -> list[Composed]:
     def note(config: DictConfig) -> None:
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         about = HydraConfig.get()
-        own = [text.lstrip("+") if text.lstrip("+").startswith(OPEN) else text for text in about.overrides.task]
+        own = [
+            text.lstrip("+") if text.lstrip("+").startswith((*OPEN, *OWN_PARTS)) else text
+            for text in about.overrides.task
+        ]
         folders = [Path(source.path) for source in about.runtime.config_sources if source.schema == "file"]
         origins = Origins(own, folders, str(about.runtime.choices.get("task")), OmegaConf.to_yaml(config))
         jobs.append(Composed(Config(values), own, Path(about.sweep.dir).expanduser().absolute(), origins))

@@ -12,7 +12,14 @@ from samestep.settings import Location, Name
 
 PATHS = keys_of_type(Location)
 AS_TYPED = (*PATHS, *keys_of_type(Name, Separator), "hydra.sweep.dir")  # Hydra's grammar does not apply to these.
-OPEN = ("trainer.", "model.options.", "model.lora_options.", "cluster.", "sweep.space.")  # New keys need no `+`.
+OPEN = (  # New keys need no `+`.
+    *("trainer.", "model.options.", "model.lora_options.", "cluster.", "sweep.space."),
+    *("data.options.", "data.train_transform.", "data.eval_transform."),
+)
+OWN_PARTS = (  # Neither do these, which are in no config until they are set.
+    *("model._target_", "model.weights", "model.options", "data._target_", "data.options", "data.mirror"),
+    *("data.train_transform", "data.eval_transform", "optimizer._target_", "optimizer.groups", "scheduler._target_"),
+)
 SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 ADVICE = {
     "hydra/launcher": "Hydra's launchers would run a job as one process. For SLURM, use cluster=slurm.",
@@ -42,6 +49,8 @@ def is_multirun(arguments: list[str]) -> bool:
 def prepare(arguments: list[str]) -> list[str]:
     """Quote what Hydra's grammar would reject or misread, and spare the user a `+` for open keys."""
     prepared = []
+    # With a class of the user's choice, any key of its section may be an argument.
+    chosen = [name for name in ("optimizer.", "scheduler.") if f"{name}_target_" in map(key_of, arguments)]
     for argument in arguments:
         name, equals, value = argument.partition("=")
         if equals and not name.startswith("-"):
@@ -52,7 +61,8 @@ def prepare(arguments: list[str]) -> list[str]:
             if (key_of(name) in AS_TYPED or not _parses(argument)) and not already_quoted:
                 choices = value.split(",") if is_multirun(arguments) and key_of(name) != "hydra.sweep.dir" else [value]
                 value = ",".join(map(_quote, choices))
-            if key_of(name).startswith(OPEN) and not name.startswith("~"):
+            is_open = key_of(name).startswith((*OPEN, *chosen)) or key_of(name) in OWN_PARTS
+            if is_open and not name.startswith("~"):
                 name = f"++{key_of(name)}"
             argument = f"{name}={value}"
         prepared.append(argument)

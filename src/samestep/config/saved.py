@@ -2,9 +2,10 @@
 
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from samestep.config.compose import checked, compose, one_job
-from samestep.config.overrides import OPEN, key_of
+from samestep.config.overrides import OPEN, OWN_PARTS, key_of
 from samestep.config.schema import KEYS, Config, sections_of
 from samestep.config.trust import check_named_code
 from samestep.engine import checkpoint
@@ -13,6 +14,7 @@ from samestep.settings import is_within
 
 KEPT = ("seed", "task", "model", "data", "sampler", "checkpoint", "trainer.precision")
 OF_THE_MACHINE = ("data.num_workers", "data.micro_batch_size", "data.cache_dir", "data.cache_limit")
+OF_TRAINING = ("data.train_transform", "optimizer._target_", "scheduler._target_", "scheduler.schedulers")
 OF_THE_FILES = ("data.encoding", "data.separator", "data.quoted")
 
 
@@ -22,11 +24,11 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
     job = one_job([f"++{argument.lstrip('+')}" if argument in dotted else argument for argument in arguments])
     asked = job.config.flat()
     if not job.config.ckpt_path:
-        raise UserError("ckpt_path is missing. Give a checkpoint file or a run directory.")
+        return _baseline(command, arguments, must_exist)
     path = checkpoint.locate(Path(job.config.ckpt_path).expanduser(), checkpoint.BEST)
     trust = asked["trust_checkpoint"] is True  # Any other value is refused later, and must not count until then.
     stored = checkpoint.load_verified(path, trust)["samestep"]
-    saved = {name: KEYS[name].default for name in asked if name in KEYS} | Config(stored["config"]).flat()
+    saved = {name: KEYS[name].default for name in asked if name in KEYS} | _stored_config(stored["config"]).flat()
     dropped = OF_THE_MACHINE + OF_THE_FILES if asked["input"] or asked["data.root"] else OF_THE_MACHINE
     kept = {
         name: saved[name] for name in saved if (is_within(name, *KEPT) or not sections_of(name)) and name not in dropped
@@ -34,11 +36,13 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
     known = kept | compose([argument for argument in arguments if argument not in dotted]).flat()
     typed = [key_of(argument) for argument in arguments if "=" in argument]
     for name in typed:
-        if "." in name and name not in known and not name.startswith((*OPEN, "hydra.", "-")):
+        if "." in name and name not in known and not name.startswith((*OPEN, *OWN_PARTS, "hydra.", "-")):
             raise UserError(f"there is no key {name}.{did_you_mean(name, known)}")
         if is_within(name, "model", "data.image_size") and asked.get(name) != saved.get(name):
             raise UserError(f"{name} is {saved.get(name)} in {path}, and cannot change. Leave it out.")
         kept.pop(name, None)
+        if name in ("data.eval_transform", "data.eval_transform._target_"):  # Another one takes other arguments.
+            kept = {other: value for other, value in kept.items() if not is_within(other, "data.eval_transform")}
     if not trust:  # What the command line names too is the user's own choice.
         check_named_code(
             path, {name: value for name, value in kept.items() if value != asked.get(name)}, stored["card"]
@@ -51,12 +55,37 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
     return checked(command, job._replace(config=config.replace(kept | {"ckpt_path": str(path)})), must_exist).config
 
 
+def _baseline(command: str, arguments: list[str], must_exist: str) -> Config:
+    """Without a checkpoint, the command line must name a model that has weights of its own."""
+    missing = UserError(
+        "ckpt_path is missing. Give a checkpoint file or a run directory"
+        + ("." if command == "export" else ", or a pretrained model, as in model.name=resnet50 model.pretrained=true.")
+    )
+    chosen = any(is_within(key_of(argument), "task", "model", "experiment") for argument in arguments)
+    if command == "export" or not chosen:
+        raise missing
+    job = one_job(arguments)
+    model = job.config.model
+    if not (model.pretrained or model.weights or model._target_):
+        raise missing
+    return checked(command, job, must_exist, "data.root").config
+
+
+def _stored_config(values: dict[str, Any]) -> Config:
+    """Without the parts that only training builds, whose code therefore needs no trust."""
+    config = Config(values)
+    for section, _, name in (dotted.partition(".") for dotted in OF_TRAINING):
+        if isinstance(config[section].get(name), str if name == "_target_" else dict | list):
+            del config[section][name]
+    return config
+
+
 def saved_config(location: str | PathLike[str], trust: bool = False) -> Config:
     """For a program that loads a model. It may have a Hydra of its own running, so none is started."""
     path = checkpoint.locate(Path(location).expanduser(), checkpoint.BEST)
     stored = checkpoint.load_verified(path, trust)["samestep"]
     plain = {"strategy.compile": False, "strategy.activation_checkpointing": False, "trainer.sync_batchnorm": False}
-    config = Config(stored["config"]).replace(plain | {"ckpt_path": str(path), "trust_checkpoint": trust})
+    config = _stored_config(stored["config"]).replace(plain | {"ckpt_path": str(path), "trust_checkpoint": trust})
     if not trust:  # Callbacks are for training, and are not built.
         check_named_code(path, config.replace({"callbacks": {}}), stored["card"])
     return config

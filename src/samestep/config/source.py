@@ -41,6 +41,22 @@ def is_subclass(dotted: str, kinds: tuple[type, ...]) -> bool:
     return False
 
 
+def definition(dotted: str) -> ast.ClassDef | ast.FunctionDef | None:
+    """The class or function of that name, if it is written in the package that the name begins with."""
+    seen = set()
+    while dotted not in seen:
+        seen.add(dotted)
+        module, _, name = dotted.rpartition(".")
+        nodes, imports = _read(module)
+        for node in getattr(nodes[0], "body", ()) if nodes else ():
+            if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
+                return node
+        source = dict(imports).get(name, "")
+        if source.partition(".")[0] == module.partition(".")[0]:
+            dotted = source
+    return None
+
+
 @cache
 def names_in(dotted: str, *also: str) -> set[str]:
     """The attributes and strings in a class's module, and in what that imports from its own package or from `also`.

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
-from samestep.config import project
+from samestep.config import project, trusted_parts
 from samestep.config.project import CONF
 from samestep.config.provenance import came_with
 from samestep.config.source import find_module, is_subclass
 from samestep.data.samples import Samples
 from samestep.engine.task import Task
 from samestep.errors import Untrusted
+from samestep.settings import is_within
 
 TASK = "task._target_"
 LIBRARIES = ("samestep", "torch", "torchvision", "torchmetrics")
@@ -28,9 +29,10 @@ PARTS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRSche
 
 def check_named_code(path: Path, settings: Mapping[str, Any], card: Mapping[str, Any]) -> None:
     """Refuse the checkpoint at `path` if its settings or its card name code that is not allowed."""
-    for key, value in chain(_leaves(settings), _leaves(card, "card")):
-        if key.endswith("_target_"):
-            reason = _objection(path, str(value), key == TASK)
+    leaves = list(chain(_leaves(settings), _leaves(card, "card")))
+    for key, value in leaves:
+        if key.endswith("_target_") and value is not None:
+            reason = _objection(path, str(value), key == TASK, _arguments(key, leaves))
         elif "_implementation" in key and "/" in str(value):
             reason = "a kernel that transformers would fetch from the hub"
         elif key.startswith("model.lora_options.megatron") and value:
@@ -39,6 +41,14 @@ def check_named_code(path: Path, settings: Mapping[str, Any], card: Mapping[str,
             continue
         if reason:
             raise Untrusted(path, f"{key}={value}", reason)
+
+
+def _arguments(key: str, leaves: list[tuple[str, Any]]) -> dict[str, Any] | None:
+    """What the `_target_` at `key` is called with. None unless it is a part that samestep itself builds."""
+    if not is_within(key, *trusted_parts.KEYS):
+        return None
+    section = key.replace("_target_", "options.") if key in trusted_parts.KEYS else key.removesuffix("_target_")
+    return {name.removeprefix(section): value for name, value in leaves if name.startswith(section)}
 
 
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -53,7 +63,7 @@ def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _objection(path: Path, target: str, is_task: bool) -> str | None:
+def _objection(path: Path, target: str, is_task: bool, arguments: dict[str, Any] | None) -> str | None:
     top = target.partition(".")[0]
     spec = find_module(top)
     if top not in sys.modules and not spec:
@@ -74,7 +84,11 @@ def _objection(path: Path, target: str, is_task: bool) -> str | None:
         return "which is not a task"
     if (own or top in LIBRARIES) and is_subclass(target, PARTS):
         return None
-    return "which is no module, optimizer, scheduler or data set of samestep, torch or your project"
+    if arguments is not None and (trusted_parts.is_own_part if own else trusted_parts.is_library_part)(
+        target, arguments
+    ):
+        return None
+    return "which is no module, transform, optimizer or data set of samestep, torch or yours, nor named in your conf/"
 
 
 def _declared_targets(path: Path) -> set[str]:

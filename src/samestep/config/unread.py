@@ -16,9 +16,14 @@ import yaml
 from samestep.config.overrides import key_of
 from samestep.config.schema import KEYS, Config, is_passed_on, sections_of
 from samestep.config.source import names_in
-from samestep.settings import Settings, is_within
+from samestep.settings import Settings, in_words, is_within
 
-FOR_TASKS = ("samestep.data", "samestep.models", "samestep.tasks")  # Their keys are read only if the task uses them.
+FOR_TASKS = (
+    "samestep.data",
+    "samestep.models",
+    "samestep.adapter",
+    "samestep.tasks",
+)  # Their keys are read only if the task uses them.
 
 
 class Origins(NamedTuple):
@@ -41,7 +46,13 @@ def unread_keys(command: str, config: Config, origins: Origins) -> Iterator[str]
             continue
         if name not in typed and command in ("eval", "predict", "export"):
             continue  # It is the checkpoint's, and was judged in training.
-        if name in KEYS or is_passed_on(name):
+        if is_within(name, "scheduler") and config.scheduler._target_:  # The other keys are that class's to check.
+            replaced = name in ("scheduler.name", "scheduler.warmup") and name in typed
+            reason = ", because scheduler._target_ takes its place." if replaced else None
+        elif name in ("model.name", "optimizer.name") and values.get(name.replace("name", "_target_")):
+            replaced = name in typed and str(config.task._target_).startswith("samestep.")
+            reason = f", because {name.replace('name', '_target_')} takes its place." if replaced else None
+        elif name in KEYS or is_passed_on(name):
             given = name in typed or name not in of_the_task
             reason = _why_unused(name, values | {"command": command}) if given and value != _default(name) else None
         else:
@@ -59,10 +70,10 @@ def _why_unused(name: str, values: dict[str, Any]) -> str | None:
     for declared in sections_of(name):
         condition, _, choices = (declared.only or "").partition("=")
         if condition and str(values.get(condition)) not in choices.split("|"):
-            return f" unless {condition} is {choices.replace('|', ' or ').lower()}."
-    if name not in KEYS:
-        return ", as there is no logger." if is_within(name, "logger") and values["logger.name"] == "none" else None
-    task, declared = str(values["task._target_"]), KEYS[name]
+            return f" unless {condition} is {in_words(choices)}."
+    if name not in KEYS and is_within(name, "logger") and values["logger.name"] == "none":
+        return ", as there is no logger."
+    task, declared = str(values["task._target_"]), sections_of(name)[0]
     if is_within(declared.owner.__module__, *FOR_TASKS) and declared.name not in names_in(task, *FOR_TASKS):
         return f": {task} does not use it."
     return None

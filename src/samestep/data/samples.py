@@ -1,5 +1,6 @@
 """What a task's data must be: anything with a length that loads a sample by its index."""
 
+from collections.abc import Callable
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch.utils.data import IterableDataset, default_collate
 from samestep import released
 from samestep.data.digests import digest
 from samestep.data.extras import Extras
+from samestep.data.generators import OwnGenerators
 from samestep.errors import UserError
 from samestep.seeds import reseed
 
@@ -24,15 +26,28 @@ class ShardLayout(NamedTuple):
     window: int  # shards
 
 
+class LoaderSettings(NamedTuple):
+    """How the DataLoader that a data set came in would have batched it."""
+
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    workers: int
+    persistent: bool
+    start_worker: Callable[[int], None] | None
+
+
 class Samples(Extras):
     """A data set. Only `__len__` and `load` must be written, and a torch `Dataset` can stand in its place.
 
     extras.py has what a data set may add for the report and for slow storage.
     """
 
+    draws_nothing = False  # True: loading uses no random numbers, so the generators are seeded once for a micro-batch
     lengths: np.ndarray | None = None  # for bucketing and the cut, where samples differ in cost
     classes: np.ndarray | None = None  # each sample's group, for a stratified hold-out
     shard_layout: ShardLayout | None = None
+    loader_settings: LoaderSettings | None = None
     shelf = released.alias("shard_layout")
 
     def __len__(self) -> int:
@@ -74,7 +89,7 @@ class DatasetSamples(Samples):
                 f"the task's data is of type {type(dataset).__name__}, whose samples cannot be loaded by their index. "
                 "Return Samples, or a Dataset with __len__ and __getitem__."
             )
-        self.dataset = dataset
+        self.dataset, self.generators = dataset, OwnGenerators(dataset)
         if getattr(dataset, "lengths", None) is not None:
             self.lengths = np.asarray(dataset.lengths)
 
@@ -84,6 +99,7 @@ class DatasetSamples(Samples):
     def load(self, index: int, augment: bool) -> Any:
         if not augment:  # A Dataset cannot be told to leave out its random transforms, so they are made to repeat.
             reseed("dataset", index)
+        self.generators.reseed()
         return self.dataset[index]
 
     def collate(self, samples: list[Any]) -> Any:

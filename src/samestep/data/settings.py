@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from samestep.settings import FREE, RECORDED, TRAINING, Auto, Count, Location, Name, Probability, Settings, key
+from samestep.settings import FREE, RECORDED, TRAINING, Auto, Count, Location, Name, Options, Probability, Settings, key
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -26,6 +26,9 @@ Size = Annotated[int | float | str, AfterValidator(_a_size), "a size such as 500
 Separator = Annotated[str, Field(pattern=r"^(.|tab|\\t)$"), "one character or tab"]
 
 
+OUR_CROP = "data.train_transform._target_=None"
+
+
 class SourceSettings(Settings):
     root: Location | None = key(None, "The data, as a path or an fsspec URL. null: the task's embedded data", FREE)
     cache_dir: Location | None = key(None, "A folder on the node's own disk for images, shards and tokens", FREE)
@@ -35,10 +38,24 @@ class SourceSettings(Settings):
     label_column: Name = key("label", "The column that holds the label")
 
 
-class ImageSettings(SourceSettings):
+class AugmentationSettings(Settings):
+    _in_every_config = False
+    mirror: bool = key(True, "Whether augmentation swaps left and right in half of the images", TRAINING, only=OUR_CROP)
+    train_transform: Options = key(
+        {}, "A callable on a PIL image, by `_target_`, in place of our augmentation", TRAINING
+    )
+    eval_transform: Options = key({}, "The same in place of our centre crop, for evaluation and prediction")
+
+
+class ImageSettings(SourceSettings, AugmentationSettings):
+    _in_every_config = True
     image_size: Count | None = key(224, "The side of the model's input in pixels. null: that of its weights")
-    augment: Literal["none", "basic", "strong"] = key("none", "The augmentation of training images", TRAINING)
-    random_erasing: Probability = key(0.0, "The share of training images that lose a rectangle", TRAINING)
+    augment: Literal["none", "basic", "strong"] = key(
+        "none", "The augmentation of training images", TRAINING, only=OUR_CROP
+    )
+    random_erasing: Probability = key(
+        0.0, "The share of training images that lose a rectangle", TRAINING, only=OUR_CROP
+    )
     image_column: Name | None = key(None, "The column that holds an image's path. null: image, path or the like")
     skip_bad_images: bool = key(False, "Count and skip an unreadable image instead of stopping", RECORDED)
     cache_limit: Size | None = key(None, "The most images to cache. null: until the disk is nearly full", FREE)
@@ -57,6 +74,12 @@ class ChatSettings(TextSettings):
     messages_column: Name = key("messages", "The column that holds a chat")
     prompt_column: Name = key("prompt", "The column that holds a prompt")
     completion_column: Name = key("completion", "The column that holds the prompt's completion")
+
+
+class DataModuleSettings(Settings):
+    _in_every_config = False
+    _target_: Name | None = key(None, "task=lightning: the LightningDataModule. null: the module's own loaders")
+    options: Options = key({}, "task=lightning: the arguments of the LightningDataModule")
 
 
 class PackingSettings(Settings):

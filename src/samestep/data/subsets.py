@@ -14,7 +14,7 @@ class Subset(Samples):
     """`indices` ascend. For anything else that the whole data set offers, see `origin`."""
 
     def __init__(self, whole: Samples, indices: np.ndarray) -> None:
-        self.whole, self.indices = whole, indices
+        self.whole, self.indices, self.loader_settings = whole, indices, whole.loader_settings
         self.lengths = None if whole.lengths is None else whole.lengths[indices]
         self.classes = None if whole.classes is None else whole.classes[indices]
         if whole.shard_layout:

@@ -65,8 +65,8 @@ def join(topology: Topology, device: torch.device, watchdog: WatchdogSettings, n
 
 
 @contextlib.contextmanager
-def in_turn(topology: Topology, despite: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-    """Run the block on each node's first rank, then on the others, and leave it together. For one use in a job.
+def in_turn(topology: Topology, despite: type[Exception] | tuple[()] = (), name: str = "prepared") -> Iterator[None]:
+    """Run the block on each node's first rank, then on the others, and leave it together. A job uses each `name` once.
 
     Preparing data can take hours, so this waits in the store, where no collective's timeout applies.
     The watchdog still ends a job in which no rank gets anywhere.
@@ -75,13 +75,13 @@ def in_turn(topology: Topology, despite: type[Exception] | tuple[()] = ()) -> It
         yield
         return
     if topology.local_rank:
-        _store.wait([f"prepared/{topology.rank - topology.local_rank}"], FOR_EVER)
+        _store.wait([f"{name}/{topology.rank - topology.local_rank}"], FOR_EVER)
     failure = None
     try:
         yield
     except despite as error:
         failure = error
-    _store.set(f"prepared/{topology.rank}", "")
-    _store.wait([f"prepared/{rank}" for rank in range(topology.size)], FOR_EVER)
+    _store.set(f"{name}/{topology.rank}", "")
+    _store.wait([f"{name}/{rank}" for rank in range(topology.size)], FOR_EVER)
     if failure:
         raise failure

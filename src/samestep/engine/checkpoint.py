@@ -25,6 +25,7 @@ from samestep.data.digests import digest
 from samestep.engine import checkpoint_folders
 from samestep.engine.collectives import gather
 from samestep.engine.fsdp import copy_into
+from samestep.engine.plain_values import without_numpy_scalars
 from samestep.errors import Untrusted, UserError, check_format
 
 FORMAT = 1
@@ -36,6 +37,10 @@ LARGE = ("state_dict", "optimizer_states")
 class Damaged(UserError):
     def __init__(self, path: Path, more: str = "") -> None:
         super().__init__(f"{path} is damaged, or is no checkpoint. {more}Copy it again, or name another of the run's.")
+
+
+class Foreign(UserError):
+    """A file that torch can read, and that another program wrote."""
 
 
 def outdated_best(step: object) -> str:
@@ -91,7 +96,7 @@ def load(path: Path, trust: bool = False, lazily: bool = True) -> dict[str, Any]
                 raise Untrusted(path, named[1], "which is no tensor and no plain value") from error
             raise
     if not isinstance(saved, dict) or not released.find_entry(saved):
-        raise UserError(f"{path} was not written by samestep.")
+        raise Foreign(f"{path} was not written by samestep. To start from a state dict, set model.weights.")
     check_format(path, saved["samestep"]["format"], FORMAT)
     if path.is_dir() and not lazily:
         saved |= _blank(saved, "cpu")
@@ -179,7 +184,9 @@ def _reading(path: Path) -> Iterator[None]:
 def _tensors(checkpoint: dict[str, Any]) -> dict[str, dict[str, torch.Tensor]]:
     states = [optimizer["state"] for optimizer in checkpoint.get("optimizer_states", [])]
     return {"state_dict": checkpoint.get("state_dict", {})} | {
-        f"optimizer_{number}": {f"{index}.{k}": v for index in state for k, v in state[index].items()}
+        f"optimizer_{number}": {
+            f"{index}.{k}": v for index in state for k, v in state[index].items() if torch.is_tensor(v)
+        }
         for number, state in enumerate(states)
     }
 
@@ -196,6 +203,14 @@ class AtomicIO(CheckpointIO):
         self.trust = trust
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        small = {key: value for key, value in checkpoint.items() if key not in (*LARGE, "samestep")}
+        optimizers = [
+            each | {"param_groups": without_numpy_scalars(each["param_groups"])}
+            for each in checkpoint.get("optimizer_states", [])
+        ]
+        checkpoint = (
+            checkpoint | without_numpy_scalars(small) | ({"optimizer_states": optimizers} if optimizers else {})
+        )
         with replacing(Path(path)) as staged, staged.open("wb") as file:
             try:
                 torch.save(checkpoint, file)

@@ -13,6 +13,7 @@ class Clock:
     """On a GPU a mark is an event in its queue, so the parts are those of the GPU's own time."""
 
     def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.cuda, self.skip_next = device.type == "cuda", True
         self.running = False  # The speed monitor, which collects the marks, starts it.
         self.marks: deque[tuple[str | None, Any]] = deque()

@@ -10,6 +10,10 @@ def ranks() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
 def gather(value: Any) -> list[Any]:
     """Every rank's `value`, in rank order, on every rank."""
     if ranks() == 1:

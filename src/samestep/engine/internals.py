@@ -20,6 +20,12 @@ def place_loop(trainer: Any, epoch: int, step: int) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
 
 
+def wrap_again(strategy: Any) -> None:
+    """Replace the strategy's DistributedDataParallel with a new one around the same module."""
+    strategy.model._remove_autograd_hooks()
+    strategy.model = strategy._setup_model(strategy.lightning_module)
+
+
 class ValidateByStep(Callback):
     """Lightning counts batches from where a process started. The timeline counts steps from the run's start."""
 

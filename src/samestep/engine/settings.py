@@ -1,11 +1,11 @@
 """The keys that the base task reads."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, SkipValidation
 
 from samestep.batching.settings import BatchSettings, LengthSettings
-from samestep.data.settings import ChatSettings, ImageSettings
+from samestep.data.settings import ChatSettings, DataModuleSettings, ImageSettings
 from samestep.settings import FREE, Count, Name, Number, Options, Positive, Settings, Share, WithOwnKeys, key
 
 SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}  # Lightning's
@@ -13,6 +13,8 @@ Precision = Annotated[
     Literal["32-true", "bf16-mixed", "16-mixed", "64-true"],
     BeforeValidator(lambda name: SHORT_PRECISIONS.get(str(name), name)),
 ]
+WITH_TARGET = "scheduler._target_=any"
+Groups = Annotated[list[Any], SkipValidation, "a list"]
 Decay = Literal["cosine", "linear", "constant", "step"]
 
 
@@ -20,17 +22,30 @@ class TaskSettings(WithOwnKeys):
     _target_: str = key(None, "The import path of the task's class")
 
 
-class ModelSettings(WithOwnKeys):
+class WeightFileSettings(WithOwnKeys):
+    _in_every_config = False
+    weights: Name | None = key(None, "A .pth, .pt or .safetensors state dict to start from")
+
+
+class ModelSettings(WeightFileSettings):
+    _in_every_config = True
     name: Name = key(None, "A torchvision classifier, timm/NAME, or a Hugging Face id or folder")
     pretrained: bool = key(False, "Start from the model's published weights")
     ema_decay: Share | None = key(None, "Evaluate, predict and export with a moving average of the weights")
 
 
-class DataSettings(BatchSettings, ImageSettings, ChatSettings):
+class DataSettings(BatchSettings, ImageSettings, ChatSettings, DataModuleSettings):
     """A task hands this to whichever reader it uses."""
 
 
-class OptimizerSettings(Options):
+class OwnOptimizerSettings(Options):
+    _in_every_config = False
+    _target_: Name | None = key(None, "The import path of any optimizer, in place of name")
+    groups: Groups | None = key(None, "Parameters by name, with arguments of their own: [{pattern: 'fc.*', lr: 0.01}]")
+
+
+class OptimizerSettings(OwnOptimizerSettings):
+    _in_every_config = True
     name: str = key("AdamW", "A class of torch.optim. The section's other keys are its arguments")
     lr: Number = key(1e-3, "The learning rate, before the schedule scales it")
 
@@ -41,7 +56,17 @@ class StepDecaySettings(Settings):
     factor: Number = key(0.1, "What each drop multiplies the rate by", only="scheduler.name=step")
 
 
-class SchedulerSettings(StepDecaySettings):
+class TorchSchedulerSettings(Settings):
+    _in_every_config = False
+    _target_: Name | None = key(None, "Any torch scheduler, in place of name and warmup. Other keys are its arguments")
+    interval: Literal["auto", "step", "epoch"] = key(
+        "auto", "When it steps. auto: by epoch, but for OneCycleLR and CyclicLR", only=WITH_TARGET
+    )
+    frequency: Count = key(1, "The intervals between two of its steps", only=WITH_TARGET)
+    monitor: str = key("val/loss", "The score that ReduceLROnPlateau watches", only=WITH_TARGET)
+
+
+class SchedulerSettings(StepDecaySettings, TorchSchedulerSettings):
     _in_every_config = True
     name: Decay = key("cosine", "How the learning rate falls after the warm-up")
     warmup: Number = key(0.1, "The warm-up, as a share of the run or, from 1 up, in steps")
@@ -67,6 +92,7 @@ class TaskConfig(Settings):
     """What the engine sees of the whole config, which is `samestep.config.schema.Config`."""
 
     seed: int
+    init_from: str | None
     trust_checkpoint: bool
     task: TaskSettings
     model: ModelSettings

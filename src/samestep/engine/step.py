@@ -14,13 +14,14 @@ import torch
 from lightning import LightningModule, Trainer
 from torch import nn
 
-from samestep.batching.loader import Step
+from samestep.batching.loader import MicroBatch, Step
 from samestep.engine.batch_norm import RunningStatistics
 from samestep.engine.clock import Clock
 from samestep.engine.collectives import Sum
 from samestep.engine.ema import EMA
 from samestep.engine.fsdp import local, total_norm
-from samestep.engine.optimizers import rate_factor
+from samestep.engine.logs import Logs
+from samestep.engine.schedules import Schedule
 from samestep.engine.settings import StepSettings, TaskConfig
 from samestep.errors import UserError
 from samestep.seeds import reseed
@@ -42,6 +43,8 @@ class WeightedStep(LightningModule):
     model: nn.Module
     average: EMA | None
     clock: Clock
+    logged_values: Logs
+    rate_schedule: Schedule
 
     def measure(self, batch: Any) -> Outcome:
         """Run the model on one micro-batch, in training and in evaluation alike, and return its summed loss.
@@ -68,6 +71,31 @@ class WeightedStep(LightningModule):
             "with the loss summed into a tensor of one value, and the count that it was summed over."
         )
 
+    def measure_micro_batch(self, micro: MicroBatch, step_size: int | None) -> Outcome:
+        """With what `self.log` is given meanwhile weighed like the loss. `step_size` is None outside training."""
+        with self.logged_values.micro_batch(micro.real, step_size and len(micro.samples) / step_size):
+            outcome = self.checked_measure(micro.batch)
+            if micro.real:
+                self.logged_values.weigh(outcome.weight)
+        return outcome
+
+    def is_logged(self, step: int) -> bool:
+        return step % self.config.trainer.log_every_n_steps == 0 or step == self.rate_schedule.total
+
+    def wants_logs(self, step: int) -> bool:
+        """Whether anything reads what `step` logs, for which the ranks must meet."""
+        timeline = self.trainer.datamodule.timeline  # type: ignore[attr-defined]
+        watched = any(each.reduce_on_plateau and each.interval == "step" for each in self.rate_schedule.schedulers)
+        read = self.logged_values.every_step or watched or timeline.validates_after(step) or timeline.ends_epoch(step)
+        return read or self.is_logged(step)
+
+    def finish_gradient(self, factor: float, measure: bool) -> torch.Tensor | None:
+        return scale_and_clip(self, factor, self.config.trainer, measure)
+
+    def apply_optimizer(self, optimizer: Any) -> None:
+        optimizer.step()
+        optimizer.zero_grad()
+
     @cached_property
     def _running_statistics(self) -> RunningStatistics:
         return RunningStatistics(self, self.device)
@@ -78,17 +106,14 @@ class WeightedStep(LightningModule):
             return None
         trainer: Any = self.trainer
         config, clock, statistics, ranks = self.config, self.clock, self._running_statistics, trainer.world_size
-        done, total, per_epoch = (
-            trainer.global_step,
-            trainer.datamodule.total_steps,
-            trainer.datamodule.timeline.steps_per_epoch,
-        )
+        done = trainer.global_step
 
         # One vector carries all that the ranks add up beside the gradient:
-        # [weight, real micro-batches, skipped samples, each rank's loss..., the change in BatchNorm's statistics...]
+        # [weight, real micro-batches, skipped samples, ranks that have logged, each rank's loss...,
+        #  the change in BatchNorm's statistics...]
         before = statistics.read()
-        tally = before.new_zeros(3 + ranks + len(before))
-        weight, real, skipped, losses, moved = tally.split([1, 1, 1, ranks, len(before)])
+        tally = before.new_zeros(4 + ranks + len(before))
+        weight, real, skipped, logging, losses, moved = tally.split([1, 1, 1, 1, ranks, len(before)])
         skipped += step.skipped
 
         # 1. Accumulate. Each micro-batch starts from the same statistics, and is seeded by its number in the cut, so
@@ -100,7 +125,7 @@ class WeightedStep(LightningModule):
             reseed(config.seed, "model", done, micro.number, cuda=self.device.type == "cuda")
             with _all_reducing(trainer, last), statistics.frozen(len(micro.samples) == 1):
                 with clock.labelled("forward"):
-                    outcome = self.checked_measure(micro.batch)
+                    outcome = self.measure_micro_batch(micro, step.size)
                 if micro.real:
                     weight += outcome.weight
                     real += 1
@@ -108,18 +133,20 @@ class WeightedStep(LightningModule):
                     moved += statistics.read() - before
                 loss = outcome.loss * (ranks / step.size if micro.real else 0.0)  # DDP divides by the ranks again.
                 if last:
+                    logging += self.logged_values.used
                     sums = Sum(tally)  # It travels during the last backward pass.
                     clock.mark_backward(loss, "compute")
                 with clock.labelled("backward"), torch.autocast(self.device.type, enabled=False):
                     self.manual_backward(loss)
         del outcome, loss  # The predictions and the graph would otherwise hold their memory through the update.
-        whole_weight, micro_batches, all_skipped, *rank_losses = sums.numbers(3 + ranks)
+        whole_weight, micro_batches, all_skipped, all_logging, *rank_losses = sums.numbers(4 + ranks)
         whole_weight = whole_weight or 1.0
+        self.logged_values.shared |= bool(all_logging)
         clock.mark("waiting" if ranks > 1 else "compute")
 
         # 2. Move BatchNorm's statistics by the micro-batches' mean change, unless a loss was non-finite.
         broken = [rank for rank, loss in enumerate(rank_losses) if not math.isfinite(loss)]
-        statistics.write(before if broken else before + sums.tensor()[3 + ranks :] / max(micro_batches, 1))
+        statistics.write(before if broken else before + sums.tensor()[4 + ranks :] / max(micro_batches, 1))
         if broken and config.trainer.precision != "16-mixed":
             raise UserError(
                 f"the loss of step {done + 1} is non-finite ({rank_losses[broken[0]]} on rank {broken[0]}). "
@@ -130,26 +157,24 @@ class WeightedStep(LightningModule):
             next(weight.grad for weight in self.parameters() if weight.grad is not None).mul_(math.nan)
 
         # 3. Divide the gradient by the whole weight instead of the sample count, and clip it.
-        logged = (done + 1) % config.trainer.log_every_n_steps == 0 or done + 1 == total
-        norm = _scale_and_clip(self, step.size / whole_weight, config.trainer, logged)
+        logged = self.is_logged(done + 1)
+        norm = self.finish_gradient(step.size / whole_weight, logged)
 
-        # 4. Update the weights and their moving average. The rate is a function of the step, so it needs no state.
-        optimizer: Any = self.optimizers()
-        rate = config.optimizer.lr * rate_factor(config.scheduler, done, total, per_epoch)
-        for group in optimizer.param_groups:
-            group["lr"] = rate
+        # 4. Update the weights, their moving average and the learning rates.
+        self.rate_schedule.set_rates(done, config.optimizer.lr)
         with clock.labelled("optimizer"), torch.autocast(self.device.type, enabled=False):
-            optimizer.step()
-        optimizer.zero_grad()
+            self.apply_optimizer(self.optimizers())
+        rates = self.rate_schedule.rates()
+        self.rate_schedule.advance(self, done + 1)
         if self.average:
             self.average.update(self.model, done + 1)
         clock.mark("optimizer")
 
-        line = {"train/loss": sum(rank_losses) / whole_weight, "train/lr": rate, "skipped": int(all_skipped)}
+        line = {"train/loss": sum(rank_losses) / whole_weight, **rates, "skipped": int(all_skipped)}
         return line | {"train/grad_norm": float(norm)} if logged and norm is not None else line
 
 
-def _scale_and_clip(task: LightningModule, factor: float, settings: StepSettings, measure: bool) -> torch.Tensor | None:
+def scale_and_clip(task: WeightedStep, factor: float, settings: StepSettings, measure: bool) -> torch.Tensor | None:
     """Multiply the gradients by `factor` and clip them. Returns their norm before clipping, if it was taken.
 
     Under 16-mixed they stay multiplied by the loss scale, which Lightning's optimizer step removes.
@@ -157,7 +182,7 @@ def _scale_and_clip(task: LightningModule, factor: float, settings: StepSettings
     limit, by_norm = settings.gradient_clip_val, settings.gradient_clip_algorithm == "norm"
     if not (measure or limit or factor != 1):
         return None
-    gradients = [parameter.grad for parameter in task.parameters() if parameter.grad is not None]
+    gradients = trained_gradients(task)
     scale: Any = loss_scale(task)
     norm = total_norm(gradients) * factor / scale if measure or (limit and by_norm) else None
     gradients = [local(gradient) for gradient in gradients]
@@ -169,6 +194,12 @@ def _scale_and_clip(task: LightningModule, factor: float, settings: StepSettings
         for gradient in gradients:  # An overflow must stay visible to the loss scaler.
             gradient.copy_(gradient.clamp(-limit * scale, limit * scale).where(gradient.isfinite(), gradient))
     return norm
+
+
+def trained_gradients(task: WeightedStep) -> list[torch.Tensor]:
+    """Those of the optimizer's parameters. Nothing clears the gradient of one that it lacks."""
+    trained = {id(weight) for group in task.rate_schedule.optimizer.param_groups for weight in group["params"]}
+    return [weight.grad for weight in task.parameters() if weight.grad is not None and id(weight) in trained]
 
 
 def loss_scale(task: LightningModule) -> torch.Tensor | float:

@@ -9,6 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Sin
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from samestep.engine import checkpoint
+from samestep.engine.internals import wrap_again
 from samestep.engine.settings import StrategySettings
 
 
@@ -34,6 +35,19 @@ class Replicated(DDPStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
+        self.weights = list(trainer.lightning_module.parameters())
+        self.trained = [weight.requires_grad for weight in self.weights]
+        self._compress()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """DDP averages only the gradients of what was trained when it was set up, so unfreezing needs a new one."""
+        trained = [weight.requires_grad for weight in self.weights]
+        if trained != self.trained:
+            self.trained = trained
+            wrap_again(self)
+            self._compress()
+
+    def _compress(self) -> None:
         if self.compression and isinstance(self.model, torch.nn.parallel.DistributedDataParallel):
             # Lightning's own argument for this is ignored on a CPU.
             self.model.register_comm_hook(None, getattr(default_hooks, f"{self.compression}_compress_hook"))
@@ -64,6 +78,8 @@ class Sharded(ModelParallelStrategy):
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             for index, entries in state["state"].items():
                 for key, value in entries.items():
+                    if not torch.is_tensor(value):
+                        continue
                     sliced = value.shape == weights[index].shape
                     entries[key] = torch.empty_like(weights[index]) if sliced else torch.empty_like(value, device="cpu")
         checkpoint.read_into(path, {"optimizer_states": saved["optimizer_states"]}, self.trust)

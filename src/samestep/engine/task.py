@@ -1,17 +1,20 @@
 """The base of every task. A task builds a model and measures batches; it knows nothing of ranks."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+import importlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
+from lightning import Callback
 from torch import nn
 from torch.utils.data import Dataset
 from torchmetrics import Metric
 
+from samestep.batching.cut import FILLER
 from samestep.batching.loader import Step
 from samestep.data.samples import Samples
 from samestep.engine import fsdp
@@ -19,9 +22,12 @@ from samestep.engine.blocks import recompute_activations
 from samestep.engine.clock import Clock
 from samestep.engine.ema import EMA
 from samestep.engine.evaluation import Evaluation
+from samestep.engine.logs import Logs
 from samestep.engine.optimizers import build_optimizer
+from samestep.engine.schedules import Schedule
 from samestep.engine.settings import TaskConfig
 from samestep.engine.step import Outcome, WeightedStep
+from samestep.engine.weight_files import load_file
 from samestep.engine.weights import load_weights
 from samestep.errors import UserError
 from samestep.seeds import reseed
@@ -35,6 +41,8 @@ class Outputs(NamedTuple):
 
 
 class Task(WeightedStep):
+    brings_loaders = False  # True: its data sets come with their batch sizes, and no validation split is held out
+
     def __init__(self, config: TaskConfig, card: dict[str, Any] | None = None) -> None:
         """`card` is what the task learnt from its data and its model's source, such as label names.
 
@@ -44,9 +52,24 @@ class Task(WeightedStep):
         self.config, self.card = config, card or {}
         self.automatic_optimization = False
         self.scores: dict[str, Any] = {}  # of the latest evaluation
+        self.logged_values = Logs(self)
 
-    def assemble(self, pretrained: bool, device: torch.device, weights_from: str | None = None) -> Self:
-        """Build the model and all that goes with it. The card must be known by now, from `read` or a checkpoint."""
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, trust: bool = False) -> Self:  # type: ignore[override]
+        """The trained task of a checkpoint or a run directory, in evaluation mode. `trust` is as in `samestep.load`."""
+        # By its public name, because reading a checkpoint's config lies in a layer above this one.
+        task = importlib.import_module("samestep").load(checkpoint_path, map_location or "cpu", trust).task
+        if not isinstance(task, cls):
+            raise UserError(f"{checkpoint_path} holds a {type(task).__name__}, which is no {cls.__name__}.")
+        return task
+
+    def assemble(
+        self, pretrained: bool, device: torch.device, weights_from: str | None = None, weights_file: str | None = None
+    ) -> Self:
+        """Build the model and all that goes with it. The card must be known by now, from `read` or a checkpoint.
+
+        `weights_from` is the checkpoint of `init_from`, and `weights_file` the state dict of `model.weights`.
+        """
         config, sharded = self.config, self.config.strategy.name == "fsdp"
         hollow = sharded and dist.get_rank() > 0  # Its slices come from rank 0.
         reseed(config.seed, "weights")
@@ -73,11 +96,36 @@ class Task(WeightedStep):
         backend = config.strategy.compile
         if backend:  # In place, so that checkpoints keep their names.
             self.model.compile(dynamic=True, backend="inductor" if backend is True else backend)
+        if weights_file:
+            load_file(self.named_model, weights_file)
         if weights_from:
             load_weights(self, weights_from, config.trust_checkpoint)
         self.average = EMA(self.model, config.model.ema_decay) if config.model.ema_decay else None
         self.clock = Clock(device)
+        self.logged_values.held.adopt()
+        self.configure_optimizers = partial(self._with_schedule, self.configure_optimizers)  # type: ignore[method-assign]
         return self
+
+    @property
+    def named_model(self) -> nn.Module:
+        """The module by whose names `model.weights` and `optimizer.groups` go."""
+        return self.model
+
+    @property
+    def has_own_optimizer(self) -> bool:
+        return type(self).configure_optimizers is not Task.configure_optimizers
+
+    @property
+    def has_plain_optimizer(self) -> bool:
+        """Whether `optimizer.name` and `optimizer.lr` describe it."""
+        optimizer = self.config.optimizer
+        return not (self.has_own_optimizer or optimizer._target_ or optimizer.groups or self.config.scheduler._target_)
+
+    def _with_schedule(self, configure: Callable[[], Any]) -> Any:
+        """Under manual optimization, Lightning would drop what a scheduler monitors."""
+        self.rate_schedule = Schedule(configure(), self.config.scheduler, self.total_steps, self.steps_per_epoch)
+        self.rate_schedule.configured = self.config.optimizer.lr
+        return self.rate_schedule.for_lightning()
 
     @cached_property
     def total_steps(self) -> int:
@@ -131,13 +179,54 @@ class Task(WeightedStep):
     def export(self, folder: Path) -> Outputs:
         raise UserError(f"{type(self).__name__} cannot be exported: it defines no export.")
 
+    def prepare_baseline(self, with_data: bool) -> Iterable[str]:
+        """Fill the card, to use the starting weights without a checkpoint. Returns lines for the console."""
+        self.read("train")
+        return []
+
+    # What the runner calls.
+
+    def prepare_on_node(self, first_of_job: bool) -> None:
+        """On each node's first rank, before any rank reads. Only if the task `brings_loaders`."""
+
+    def adopt_callbacks(self, callbacks: dict[str, Callback]) -> dict[str, Callback]:
+        """The user's callbacks by name, as the Trainer should get them."""
+        return callbacks
+
+    def running_state(self) -> dict[str, Any]:
+        """What this rank keeps beside the weights and the optimizer. It is asked of every rank at once."""
+        return {"logs": self.logged_values.state_dict()}
+
+    def load_running_state(self, saved: list[dict[str, Any]], training: bool) -> None:
+        """`saved` has that of each rank that wrote the checkpoint."""
+        self.logged_values.load_state_dicts([each["logs"] for each in saved], training)
+
+    def load_extras(self, checkpoint: dict[str, Any]) -> None:
+        """What a checkpoint holds beside the weights, for a task that will not be trained."""
+        logged = checkpoint.get("callbacks", {}).get("Logged")
+        if logged:
+            self.load_running_state(logged["ranks"], training=False)
+
+    def add_logged_scores(self, logged: dict[str, float]) -> None:
+        """`measure` serves every split, so what it logs as train/<name> is here the score of the split."""
+        split = "test" if self.trainer.testing else "val"
+        renamed = {f"{split}/{name[6:]}" if name.startswith("train/") else name: logged[name] for name in logged}
+        self.logged_values.publish(
+            self.logged_values.latest | {name: renamed[name] for name in renamed.keys() - self.scores.keys()}
+        )
+        self.scores = renamed | self.scores
+
     # What Lightning calls.
+
+    def log(self, *arguments: Any, **options: Any) -> None:
+        """The value becomes the weighted mean over the global batch, or over the evaluated split."""
+        self.logged_values.log(*arguments, **options)
 
     def configure_model(self) -> None:
         """Lightning's FSDP strategy insists on this hook. `assemble` has built and sharded the model by now."""
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return build_optimizer(self, self.config.optimizer)
+    def configure_optimizers(self) -> Any:
+        return build_optimizer(self, self.config.optimizer, self.named_model)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if self.trainer.training:
@@ -150,7 +239,7 @@ class Task(WeightedStep):
     def validation_step(self, step: Step) -> None:
         (micro,) = step.micro_batches
         with self._averaged():
-            outcome = self.checked_measure(micro.batch)
+            outcome = self.measure_micro_batch(micro._replace(number=FILLER) if step.again else micro, None)
         if step.again:
             self.evaluation.add_again(outcome, micro.real)
             return
@@ -162,7 +251,7 @@ class Task(WeightedStep):
         split = "test" if self.trainer.testing else "val"
         self.scores = {f"{split}/{name}": value for name, value in self.evaluation.compute().items()}
         del self.evaluation
-        self.log_dict({name: float(value) for name, value in numbers(self.scores).items()}, logger=False)
+        self.trainer.callback_metrics.update({k: torch.tensor(float(v)) for k, v in numbers(self.scores).items()})
 
     def on_test_epoch_start(self) -> None:
         self.on_validation_epoch_start()

@@ -7,20 +7,33 @@ from torch import nn
 
 from samestep.engine import checkpoint
 from samestep.engine.ema import average_name
+from samestep.engine.weight_files import SUFFIXES
 from samestep.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
+def locate_start(source: str, trust: bool) -> Path:
+    """The checkpoint of `init_from`, which people take for the key of any file of weights."""
+    path = checkpoint.locate(Path(source), checkpoint.BEST)
+    try:
+        checkpoint.load(path, trust)
+    except UserError as error:
+        if isinstance(error, checkpoint.Foreign) or (path.suffix in SUFFIXES and path.suffix != ".ckpt"):
+            raise UserError(f"init_from={path} was not written by samestep. Set model.weights instead.") from error
+    return path
+
+
 def load_weights(task: nn.Module, source: str, trust: bool) -> None:
     """Tensors of another shape, such as a head for other labels, keep their fresh values."""
-    path = checkpoint.locate(Path(source), checkpoint.BEST)
+    path = locate_start(source, trust)
     saved = checkpoint.load_verified(path, trust)["state_dict"]
     own = task.state_dict()
     fitting = {name: own[name] for name in own if name in saved and saved[name].shape == own[name].shape}
     if len(own) - len(fitting) > max(2, len(own) // 10):
         raise UserError(f"only {len(fitting)} of {len(own)} tensors fit init_from={path}. Use its task and model.name.")
     averaged = {name: f"average.{average_name(name.removeprefix('model.'))}" for name in fitting}
+    averaged |= {name: key for name in fitting if (key := f"average.{average_name(f'module.{name}')}") in saved}
     sources = {averaged[name] if averaged[name] in saved else name: tensor for name, tensor in fitting.items()}
     checkpoint.read_into(path, {"state_dict": sources}, trust)
     fresh = f", but for {', '.join(name for name in own if name not in fitting)}" if len(fitting) < len(own) else ""

@@ -16,7 +16,8 @@ def export_model(
 ) -> dict[str, torch.Tensor]:
     """Returns each file's logits for the normalised `inputs`. `blank` is a new model of the same kind."""
     safetensors, runtime, _ = (require(name, "onnx") for name in ("safetensors.torch", "onnxruntime", "onnxscript"))
-    (folder / "config.json").write_text(json.dumps(about | {"preprocessing": how._asdict()}, indent=2) + "\n")
+    about = about | {"preprocessing": about.get("preprocessing", how._asdict())}
+    (folder / "config.json").write_text(json.dumps(about, indent=2) + "\n")
     weights = {name: tensor.contiguous().clone() for name, tensor in model.float().state_dict().items()}
     safetensors.save_file(weights, folder / "model.safetensors")
     blank.eval().load_state_dict(safetensors.load_file(folder / "model.safetensors"))

@@ -6,17 +6,21 @@ import torch
 import torchvision
 from torch import nn
 
+from samestep import targets
 from samestep.data.images.transforms import SMALL, Preprocessing
 from samestep.errors import UserError, did_you_mean, require
 from samestep.models.settings import ImageModelSettings
 from samestep.models.small_maps import multiply_small_maps
 
 TIMM = "timm/"
+IMAGENET = Preprocessing(224, 0.875, "bilinear", [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 RESNETS = ("resnet", "resnext", "wide_resnet")
 
 
 def preprocessing(model: ImageModelSettings, size: int | None) -> Preprocessing:
-    if str(model.name).startswith(TIMM):
+    if model.get("_target_"):
+        native = IMAGENET
+    elif str(model.name).startswith(TIMM):
         found = _timm_config(model.name)
         native = Preprocessing(found.input_size[-1], found.crop_pct, found.interpolation, [*found.mean], [*found.std])
     else:
@@ -28,6 +32,11 @@ def preprocessing(model: ImageModelSettings, size: int | None) -> Preprocessing:
 
 
 def build(model: ImageModelSettings, classes: int, size: int, pretrained: bool) -> nn.Module:
+    if model.get("_target_"):
+        built = targets.build("model", {"_target_": model._target_, **(model.options or {})}, num_classes=classes)
+        if not isinstance(built, nn.Module):
+            raise UserError(f"model._target_={model._target_} gave a {type(built).__name__}, not an nn.Module.")
+        return built
     try:
         builder = _timm if model.name.startswith(TIMM) else _torchvision
         return builder(model, classes, size, pretrained)
@@ -40,6 +49,20 @@ def build(model: ImageModelSettings, classes: int, size: int, pretrained: bool) 
             f"cannot fetch the weights of {model.name}: {str(error).splitlines()[0]}. "
             "Check the network, or train from scratch with model.pretrained=false."
         ) from error
+
+
+def published_labels(model: ImageModelSettings) -> list[list[str]]:
+    """What the outputs of the published weights stand for, in each spelling that is known."""
+    if model.get("_target_") or not model.pretrained:
+        return []
+    if not model.name.startswith(TIMM):
+        return [list(_torchvision_weights(model.name).meta["categories"])]
+    data = require("timm.data", "timm")
+    subset = data.infer_imagenet_subset(_timm_config(model.name).to_dict())
+    if not subset:
+        return []
+    about = data.ImageNetInfo(subset)
+    return [[text.partition(",")[0] for text in about.label_descriptions()], list(about.label_names())]
 
 
 def freeze_backbone(model: Any) -> None:

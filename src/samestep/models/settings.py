@@ -1,15 +1,16 @@
 """The keys of `model` that the builders take."""
 
 from samestep.engine.settings import ModelSettings
-from samestep.settings import Options, key
+from samestep.settings import Name, Options, key
 
 
 class BuilderSettings(ModelSettings):
     _in_every_config = False
-    options: Options = key({}, "Arguments for an image model, or fields of a Hugging Face model's config")
+    options: Options = key({}, "Arguments for an image model or `_target_`, or fields of a Hugging Face model's config")
 
 
 class ImageModelSettings(BuilderSettings):
+    _target_: Name | None = key(None, "A class or function that gives an image model, or task=lightning's module")
     freeze_backbone: bool = key(False, "Train only an image model's head")
 
 

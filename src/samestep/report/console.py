@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from samestep.report.page import cell
+from samestep.report.records import scores_of
 
 log = logging.getLogger("samestep")
+COUNTS = ("train/samples_per_second", "train/skipped", "train/skipped_steps", "predict/samples")
 
 
 class _Print(logging.Handler):
@@ -42,8 +44,13 @@ def table(rows: Sequence[Sequence[Any]]) -> str:
 
 
 def result_rows(result: Mapping[str, Any]) -> list[list[Any]]:
-    """A row for each metric, a column for each split."""
-    splits = [split for split in ("val", "test") if f"{split}/loss" in result]
-    names = dict.fromkeys(key.partition("/")[2] for key in result if key.partition("/")[0] in splits)
-    header = ["metric", *splits]
-    return [header, *([name, *(result.get(f"{split}/{name}") for split in splits)] for name in names)]
+    """A row for each metric, a column for each split, and one for what the task logged under other names."""
+    rows: dict[str, dict[str, Any]] = {}
+    for key, value in scores_of(dict(result)).items():
+        split, _, name = key.partition("/")
+        if split in ("val", "test") and name:
+            rows.setdefault(name, {})[split] = value
+        elif key not in COUNTS:
+            rows.setdefault(key, {})["logged"] = value
+    columns = [column for column in ("val", "test", "logged") if any(column in row for row in rows.values())]
+    return [["metric", *columns], *([name, *map(row.get, columns)] for name, row in rows.items())]

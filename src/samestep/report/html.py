@@ -11,7 +11,7 @@ from samestep.report.charts import COLOURS, legend, line_chart, stacked_bar
 from samestep.report.classes import class_sections
 from samestep.report.console import result_rows
 from samestep.report.page import Html, grid, tag, write_page
-from samestep.report.records import read_json, read_lines
+from samestep.report.records import read_json, read_lines, scores_of
 
 
 def write_report(folder: Path) -> Path:
@@ -54,20 +54,24 @@ def _sweep(folder: Path) -> Iterator[Html]:
     with (folder / "summary.csv").open(encoding="utf-8", newline="") as file:
         jobs = list(csv.DictReader(file))
     columns = [name for name in jobs[0] if name not in ("run_dir", "error", "rerun") and not name.endswith("/samples")]
-    yield grid(columns, ([float(job[c]) if "/" in c and job[c] else job[c] for c in columns] for job in jobs))
+    folders = [folder / job["job"] if (folder / job["job"]).is_dir() else Path(job["run_dir"]) for job in jobs]
+    logged = {name for path in folders for name in scores_of(read_json(path / "result.json"))}
+    scores = [name for name in columns if "/" in name or name in logged]
+    yield grid(columns, ([float(job[c]) if c in scores and job[c] else job[c] for c in columns] for job in jobs))
     for job in jobs:
         if job["error"]:
             yield tag("p", f"Job {job['job']}: {job['error']}\n", tag("code", job["rerun"]), class_="alarm")
-    best, swept = jobs[: len(COLOURS)], [name for name in columns[3:] if "/" not in name]
-    folders = [folder / job["job"] if (folder / job["job"]).is_dir() else Path(job["run_dir"]) for job in best]
+    best, swept = jobs[: len(COLOURS)], [name for name in columns[3:] if name not in scores]
     yield tag("h2", "Curves" if len(best) == len(jobs) else f"Curves of the best {len(best)} jobs")
     yield legend([" ".join([f"job {job['job']}", *(f"{name}={job[name]}" for name in swept)]) for job in best])
-    yield _curves([read_lines(path / "metrics.jsonl") for path in folders])
+    yield _curves([read_lines(path / "metrics.jsonl") for path in folders[: len(best)]])
 
 
 def _curves(runs: list[list[dict[str, Any]]]) -> Html:
-    found = dict.fromkeys(name for lines in runs for line in lines for name in line if "/" in name)
-    names = sorted(found.keys() - {"val/samples"}, key=lambda name: ("loss" not in name, "val/" not in name, name))
+    found = dict.fromkeys(name for lines in runs for line in lines for name in line)
+    names = sorted(
+        found.keys() - {"step", "epoch", "val/samples"}, key=lambda name: ("loss" not in name, "val/" not in name, name)
+    )
     series = {
         name: [[(line["step"], line[name]) for line in lines if name in line] for lines in runs] for name in names
     }

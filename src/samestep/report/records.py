@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+ABOUT_THE_RUN = ("format", "status", "step", "world_size", "changes", "error", "reason")
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
@@ -16,3 +18,17 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     """The whole lines of a metrics.jsonl. A kill can leave half of one at its end."""
     text = path.read_text() if path.exists() else ""
     return [json.loads(line) for line in text.split("\n")[:-1] if line.startswith("{") and line.endswith("}")]
+
+
+def step_lines(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those of training steps. Each has the step's loss as train/loss, even if a module logs that name by epoch."""
+    return [
+        line | {"train/loss": line.get("train/loss", line.get("train/loss_step"))}
+        for line in lines
+        if "train/lr" in line
+    ]
+
+
+def scores_of(result: dict[str, Any]) -> dict[str, Any]:
+    """What a result.json holds beside the facts about the run."""
+    return {name: value for name, value in result.items() if name not in ABOUT_THE_RUN}

@@ -10,6 +10,7 @@ from samestep.distributed.topology import Topology
 from samestep.distributed.watchdog import Watchdog
 from samestep.processes import StopRequest
 from samestep.run.directory import RunDirectory
+from samestep.run.tasks import task_class
 
 
 class Job(NamedTuple):
@@ -30,6 +31,8 @@ class Job(NamedTuple):
 
     def with_eval_batch_size(self) -> "Job":
         """Settled here, it is saved with the config, and `eval` then needs no more memory than training did."""
+        if task_class(self.config).brings_loaders:
+            return self
         size = self.config.data.eval_batch_size or max(1, round(self.micro_batch_size))
         return self._replace(config=self.config.replace({"data.eval_batch_size": size}))
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from samestep.batching.cut import Layout
-from samestep.batching.loader import DataModule
+from samestep.batching.loader import DataModule, eval_batch_size
 from samestep.batching.settings import BatchSettings
 from samestep.batching.timeline import count
 from samestep.data.digests import digest
@@ -27,9 +27,11 @@ def read_splits(task: Task) -> tuple[dict[str, Samples], str]:
     if not whole:
         raise UserError(f"data.root={data.root} has no training split. It needs train/<class>/ folders, or train.csv.")
     train, val = whole, as_samples(task.read("val"))
-    if not val:
+    if not val and not task.brings_loaders:
         train, val = hold_out(whole, data.val_fraction, data.split_seed)
-    splits = {"train": train, "val": limited(val, trainer.limit_val_batches, data)}
+    splits = {"train": train}
+    if val:
+        splits["val"] = limited(val, trainer.limit_val_batches, data)
     test = as_samples(task.read("test")) if trainer.limit_test_batches else None
     if test:
         splits["test"] = limited(test, trainer.limit_test_batches or 0, data)
@@ -44,7 +46,7 @@ def limited(samples: Samples, limit: float, data: BatchSettings) -> Samples:
     """Lightning's limit_val_batches counts per rank. Here it picks samples, the same at any rank count."""
     size = count(limit, len(samples))
     if isinstance(limit, int):
-        size *= data.eval_batch_size or 1
+        size *= eval_batch_size(samples, data)
     return samples if size >= len(samples) else Subset(samples, spread(len(samples), max(size, 1)))
 
 

@@ -1,5 +1,9 @@
 """Making the task that a config names, new or from a checkpoint."""
 
+import contextlib
+import inspect
+import logging
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,13 +12,29 @@ import hydra
 import torch
 
 from samestep.config.schema import Config
+from samestep.distributed.group import in_turn
+from samestep.distributed.topology import Topology
 from samestep.engine import checkpoint
 from samestep.engine.task import Task
 from samestep.errors import UserError, did_you_mean
 from samestep.seeds import reseed
 
+log = logging.getLogger(__name__)
 
-def build_task(config: Config, card: dict[str, Any] | None = None) -> Task:
+
+def build_task(config: Config, card: dict[str, Any] | None = None, topology: Topology | None = None) -> Task:
+    """With a `topology`, on every rank at once, and what the task downloads is there afterwards."""
+    kind = task_class(config)
+    reseed(config.seed, "data")
+    task = kind(config, card)
+    if topology and task.brings_loaders:
+        with in_turn(topology, name="downloaded"):
+            if topology.local_rank == 0:
+                task.prepare_on_node(first_of_job=topology.rank == 0)
+    return task
+
+
+def task_class(config: Config) -> type[Task]:
     try:
         kind = hydra.utils.get_class(config.task._target_)
     except (ImportError, ValueError) as error:
@@ -25,15 +45,58 @@ def build_task(config: Config, card: dict[str, Any] | None = None) -> Task:
         raise UserError(f"cannot import the task {config.task._target_}: {cause}") from error
     if not issubclass(kind, Task):
         raise UserError(f"task._target_={config.task._target_} is no subclass of samestep's Task.")
+    return kind
+
+
+def weights_file(task: Task) -> str | None:
+    """`model.weights`, unless the task's own source reads a key of that name, as one for the first release may."""
+    for kind in type(task).__mro__:
+        if issubclass(kind, Task) and not kind.__module__.startswith("samestep."):
+            with contextlib.suppress(OSError, TypeError):  # It has no source file.
+                if re.search(r"""config\.model(\.|\[["']|\.get\(["'])weights\b""", inspect.getsource(kind)):
+                    return None
+    return task.config.model.weights
+
+
+def assemble_new(task: Task, device: torch.device) -> None:
+    """With the weights that a run starts from."""
+    config, file = task.config, weights_file(task)
+    # A task of the first release may have overridden `assemble` with its three arguments.
+    more = {"weights_file": file} if file else {}
+    task.assemble(config.model.pretrained and not config.init_from, device, config.init_from, **more)
+
+
+def task_to_use(config: Config, device: torch.device, topology: Topology, with_data: bool) -> tuple[Task, dict | None]:
+    """For `eval` and `predict`: the task of `ckpt_path` and that checkpoint, or else one with its starting weights."""
+    if config.ckpt_path:
+        task, saved = restore_task(config, device, topology)
+        log.info(f"model    {config.ckpt_path}, step {saved['global_step']}")
+        return task, saved
+    task = build_task(config, None, topology)
+    with in_turn(topology, name="labelled"):
+        remarks = list(task.prepare_baseline(with_data))
+    log.info(f"model    {describe_model(task)}, without a checkpoint")
+    for remark in remarks:
+        log.info(remark)
+    assemble_new(task, device)
     reseed(config.seed, "data")
-    return kind(config, card)
+    return task, None
 
 
-def restore_task(config: Config, device: torch.device) -> tuple[Task, dict[str, Any]]:
+def describe_model(task: Task) -> str:
+    model = task.config.model
+    name = model._target_ or model.name or type(task).__name__
+    if model.weights:
+        return f"{name}, from {model.weights}"
+    return name if model._target_ else f"{name}, {'pretrained' if model.pretrained else 'from scratch'}"
+
+
+def restore_task(config: Config, device: torch.device, topology: Topology | None = None) -> tuple[Task, dict[str, Any]]:
     """The trained task of `ckpt_path`, and that checkpoint. `config` is from config/saved.py, which checks both."""
     path = Path(str(config.ckpt_path))
     saved = checkpoint.load(path, config.trust_checkpoint)
-    task = build_task(config, saved["samestep"]["card"]).assemble(False, device)
+    task = build_task(config, saved["samestep"]["card"], topology).assemble(False, device)
+    task.load_extras(saved)
     checkpoint.read_weights(path, task, config.trust_checkpoint)
     reseed(config.seed, "data")  # A task that draws its data must get what it got in training.
     return task, saved

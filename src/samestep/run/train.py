@@ -3,12 +3,13 @@
 import logging
 from typing import Any
 
-import hydra
 from lightning import Callback
-from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from samestep.batching.loader import DataModule
+from samestep.batching.timeline import Timeline
 from samestep.callbacks.checkpoints import FIRST_STATE, Checkpoints
+from samestep.callbacks.closing import Closing
 from samestep.callbacks.journal import Journal
 from samestep.callbacks.monitor import SpeedMonitor
 from samestep.callbacks.optimizer_state import OptimizerState
@@ -17,6 +18,7 @@ from samestep.callbacks.settings import CheckpointSettings
 from samestep.callbacks.signals import Signals
 from samestep.callbacks.skipped_steps import SkippedSteps
 from samestep.callbacks.stopping import Stopping
+from samestep.config.schema import Config
 from samestep.data.overview import overview
 from samestep.data.samples import Samples
 from samestep.distributed import group, hardware
@@ -24,19 +26,22 @@ from samestep.engine import checkpoint
 from samestep.engine.collectives import gather
 from samestep.engine.internals import ValidateByStep, place_loop
 from samestep.engine.optimizers import check_optimizer
+from samestep.engine.schedules import check_scheduler
 from samestep.engine.task import Task, numbers
+from samestep.engine.weight_files import find_file
 from samestep.errors import UserError
 from samestep.processes import Interrupted
 from samestep.report.console import result_rows, table
 from samestep.run.directory import Inputs
 from samestep.run.job import Job
 from samestep.run.loggers.choice import build_logger, close_logger
+from samestep.run.own_callbacks import own_callbacks
 from samestep.run.rerun import resume
 from samestep.run.rerun.changes import Change, check_allowed_names, check_unchanged, input_changes, setting_changes
 from samestep.run.rerun.inputs import fingerprints
 from samestep.run.rerun.resume import Start
 from samestep.run.splits import build_data, describe_splits, read_splits
-from samestep.run.tasks import build_task
+from samestep.run.tasks import assemble_new, build_task, describe_model, weights_file
 from samestep.run.trainer import beginning, build_trainer, trainer_options
 
 log = logging.getLogger(__name__)
@@ -52,17 +57,24 @@ def run(job: Job) -> None:
     if start:
         resume.check_settings(start, config)
 
-    task = build_task(config)
-    if type(task).configure_optimizers is Task.configure_optimizers:  # A task's own may take any name and argument.
+    task = build_task(config, None, job.topology)
+    if not task.has_own_optimizer:  # A task's own may take any name and argument.
         check_optimizer(config.optimizer)
+        check_scheduler(config.scheduler)
+    if not start and weights_file(task):
+        find_file(config.model.weights)
+    own, seconds = own_callbacks(config)
     splits, inputs, remarks = _read(job, task)
     changes = resume.check_inputs(start, config, task, inputs) if start else []
-    task.assemble(
-        config.model.pretrained and not (start or config.init_from), job.device, None if start else config.init_from
-    )
+    if start:
+        task.assemble(False, job.device, None)
+    else:
+        assemble_new(task, job.device)
     remarks += _settle_mode(task, config.checkpoint)
     if start:
-        changes = resume.check_settings(start, config) + changes  # again, now that the mode is known
+        changes = (
+            resume.check_settings(start, config) + changes
+        )  # again, now that the mode and the batch size are known
         inputs = start.earlier.inputs | inputs
         checkpoint.check_fit(start.path, checkpoint.load(start.path, config.trust_checkpoint), task)
 
@@ -73,16 +85,20 @@ def run(job: Job) -> None:
         data.end_early(step)
     unjudged = state["best"] is None and step == data.timeline.total  # No later validation would write best.ckpt.
     missed = state["validated"] < step and data.timeline.validates_after(step)
-    data.validation_owed = bool(config.trainer.limit_val_batches) and (missed or unjudged)
+    data.validation_owed = _validates(config, data) and (missed or unjudged)
     if _has_finished(job, start, inputs, changes, data):
         log.info(f"{config.run_dir} has already finished.")
         return
 
     _introduce(job, task, data, remarks, start)
     if start:
-        for remark in resume.remarks(start, config, changes, state, len(data.plan)):
+        for remark in resume.remarks(start, config, changes, state, len(data.plan), task.has_own_optimizer):
             log.info(remark)
-    _train(job, task, data, start, state, inputs, changes)
+    _train(job, task, data, start, state, inputs, changes, own, seconds)
+
+
+def _validates(config: Config, data: DataModule) -> bool:
+    return bool(config.trainer.limit_val_batches) and "val" in data.splits
 
 
 def _read(job: Job, task: Task) -> tuple[dict[str, Samples], Inputs, list[str]]:
@@ -148,6 +164,8 @@ def _train(
     state: dict[str, Any],
     inputs: Inputs,
     changes: list[Change],
+    own: dict[str, Callback],
+    seconds: float,
 ) -> None:
     config, directory, activity = job.config, job.directory, job.watchdog.activity
     step = start.step if start else 0
@@ -161,12 +179,16 @@ def _train(
         checkpoints.saved = step, state["validated"]
     crowded = hardware.crowded(job.topology, job.device)
     monitor = SpeedMonitor(directory.path, config.monitor.grad_norm_every_n_steps, config.sampler.pool > 0, crowded)
-    own, seconds = _own_callbacks(job)
-    callbacks = [ValidateByStep(), first_batch, journal, *own.values()]
+    task.logged_values.every_step = any(is_overridden("on_train_batch_end", each, Callback) for each in own.values())
+    own = task.adopt_callbacks(own)
+    callbacks = [ValidateByStep(), first_batch, journal, Closing(journal, state), *own.values()]
     if config.trainer.precision == "16-mixed":
         callbacks.append(skipped)
     if start:
-        callbacks.append(OptimizerState([change.key for change in changes], start.group_sizes))
+        planned = Timeline.of(start.earlier.config.trainer, len(data.plan))
+        stretched = (planned.total, planned.steps_per_epoch) != (data.total_steps, data.timeline.steps_per_epoch)
+        keys = [change.key for change in changes]
+        callbacks.append(OptimizerState(keys, start.group_sizes, stretched or not start.steps_schedulers))
     if config.monitor.enabled:
         callbacks.append(monitor)
     callbacks += [
@@ -177,7 +199,7 @@ def _train(
     ]
 
     logger = build_logger(config.logger, directory.path, job.topology.rank, step)
-    validates = float(bool(config.trainer.limit_val_batches))
+    validates = float(_validates(config, data))
     trainer = build_trainer(job, callbacks, logger, max_epochs=data.timeline.epochs, limit_val_batches=validates)
     place_loop(trainer, data.timeline.epoch_of(step + (not data.validation_owed)), step)
     if job.topology.rank == 0:
@@ -197,7 +219,7 @@ def _train(
     close_logger(logger, job.topology.rank, finished=True)
 
     scores = state["scores"] if state["validated"] == trainer.global_step else {}  # A resume can turn validation off.
-    result = scores | {"train/samples_per_second": journal.samples_per_second}
+    result = task.logged_values.latest | scores | {"train/samples_per_second": journal.samples_per_second}
     if journal.skipped:
         result["train/skipped"] = journal.skipped
         log.warning(f"warning: training skipped an unreadable sample {journal.skipped:,} times. logs/ names each.")
@@ -206,7 +228,8 @@ def _train(
         label = "warning:" if count == trainer.global_step else "note    "
         log.info(f"{label} the loss scaler skipped {count:,} of {trainer.global_step:,} steps")
     if "test" in data.splits:
-        result |= numbers(task.scores)
+        # A module whose test_step calls its validation_step logs both under one name.
+        result |= {f"test/{name}" if name in result else name: value for name, value in numbers(task.scores).items()}
     if job.topology.rank == 0:
         directory.write_result("finished", trainer.global_step, job.topology.size, result)
     log.info(f"\n{table(result_rows(result))}\n")
@@ -217,32 +240,18 @@ def _train(
     log.info(f"finished step {trainer.global_step} at {journal.samples_per_second:.1f} samples/s: {config.run_dir}")
 
 
-def _own_callbacks(job: Job) -> tuple[dict[str, Callback], float]:
-    """The user's callbacks, and the seconds that this start may train.
-
-    Lightning's Timer would pass a cut run off as finished, so one with a duration becomes that limit instead.
-    """
-    entries = {name: entry for name, entry in job.config.callbacks.items() if entry}
-    own = {name: hydra.utils.instantiate(entry.plain(), _convert_="all") for name, entry in entries.items()}
-    timers = {name: callback.time_remaining() for name, callback in own.items() if isinstance(callback, Timer)}
-    limits = {name: seconds for name, seconds in timers.items() if seconds is not None}
-    others = {name: callback for name, callback in own.items() if name not in limits}
-    return others, min([resume.time_limit(job.config.trainer), *limits.values()])
-
-
 def _introduce(job: Job, task: Task, data: DataModule, remarks: list[str], start: Start | None) -> None:
     config = job.config
     parameters = sum(parameter.numel() for parameter in task.parameters())
     trained = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad)
     whole, part = (f"{count / 1e6:.1f}M" if count >= 1e6 else f"{count:,}" for count in (parameters, trained))
     size = f"{whole} parameters" + (f", {part} of them trained" if trained < parameters else "")
-    weights = "pretrained" if config.model.pretrained else "from scratch"
-    log.info(f"data     {config.data.root or 'embedded'}: {describe_splits(data.splits)}")
+    source = config.data._target_ or config.model._target_ if task.brings_loaders else config.data.root or "embedded"
+    log.info(f"data     {source}: {describe_splits(data.splits)}")
     for remark in remarks:
         log.info(remark)
-    log.info(f"model    {config.model.name or type(task).__name__}, {weights}, {size}")
+    log.info(f"model    {describe_model(task)}, {size}")
     log.info(f"devices  {job.describe_ranks()}")
-    log.info(
-        f"steps    {data.total_steps:,} of {job.describe_batch()}, {config.optimizer.name} at {config.optimizer.lr:g}"
-    )
+    optimizer = f", {config.optimizer.name} at {config.optimizer.lr:g}" if task.has_plain_optimizer else ""
+    log.info(f"steps    {data.total_steps:,} of {job.describe_batch()}{optimizer}")
     log.info(f"run      {config.run_dir}" + (f", resumed at step {start.step} from {start.path}" if start else ""))

@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import DoublePrecision, MixedPrecision
 
 from samestep.callbacks.first_batch import AfterFirstBatch
+from samestep.callbacks.logged import Logged
 from samestep.callbacks.phases import Phases
 from samestep.callbacks.progress import Progress
 from samestep.config.schema import TrainerSettings
@@ -76,6 +77,7 @@ def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = F
         plugins=plugins,
         logger=logger,
         callbacks=[
+            Logged(),
             Progress(config.trainer.enable_progress_bar, config.checkpoint.monitor),
             Phases(job.watchdog),
             *callbacks,

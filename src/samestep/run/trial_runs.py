@@ -5,8 +5,9 @@ from pathlib import Path
 from samestep.config.compose import checked, one_job
 from samestep.config.overrides import key_of
 from samestep.config.schema import Config
-from samestep.distributed.topology import find_topology
+from samestep.distributed.topology import Topology, find_topology
 from samestep.errors import UserError
+from samestep.run.tasks import build_task
 
 TRIAL = {
     "ckpt_path": None,
@@ -21,7 +22,10 @@ TRIAL = {
 
 def trial_config(command: str, arguments: list[str], *defaults: str) -> Config:
     unset = [default for default in defaults if key_of(default) not in map(key_of, arguments)]
-    return checked(command, one_job([*unset, *arguments]), "data.root", "init_from").config
+    config = checked(command, one_job([*unset, *arguments]), "data.root", "init_from").config
+    if config.data.global_batch_size is None:  # The layouts are chosen by it, and the task takes it from its loader.
+        build_task(config, None, Topology()).read("train")
+    return config
 
 
 def empty_folder(command: str, config: Config, default: str) -> Path:

@@ -17,6 +17,7 @@ from samestep.config.schema import Config
 from samestep.data.storage.filesystem import is_url
 from samestep.errors import UserError, check_format
 from samestep.processes import INTERRUPTED, TIME_LIMIT, StopRequest
+from samestep.report.records import scores_of
 from samestep.run.directory import RunDirectory
 from samestep.run.rerun.finished import has_finished
 from samestep.run.start import TRAIN, start
@@ -148,7 +149,7 @@ class Sweep:
         own = [text for text in entry.overrides if key_of(text).split(".")[0] not in ("sweep", "run_dir")]
         rerun = shlex.join([project.command, "train", *own, "sweep=none", f"run_dir={folder}"])
         row = {"job": folder.name, "status": entry.status, "swept": dict(map(_split, entry.swept))}
-        scores = {key: value for key, value in result.items() if "/" in key}
+        scores = scores_of(result)
         return row | {"scores": scores, "run_dir": str(folder), "error": entry.error, "rerun": rerun}
 
 

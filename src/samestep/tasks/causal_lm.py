@@ -57,6 +57,13 @@ class CausalLM(Task):
             rows, getattr(self.encoder, form), self.source.tokenizer, self.config.data.cache_dir, pad_left=False
         )
 
+    def prepare_baseline(self, with_data: bool) -> list[str]:
+        """Without data to tell the format, prompts go through the chat template if the model has one."""
+        if not (with_data and any(self.read(split) for split in ("train", "val", "test"))):
+            form = self.config.task.format
+            self.card["format"] = form if form != "auto" else "chat" if self.source.tokenizer.chat_template else "pairs"
+        return []
+
     def read_inputs(self, path: str) -> Samples:
         data, chat = self.config.data, self.card["format"] == "chat"
         rows = read_rows(Table(path, data), data, "prompts")

@@ -14,6 +14,7 @@ from samestep.data.labels import label_indices, label_names
 from samestep.data.samples import Samples
 from samestep.engine.step import Outcome
 from samestep.engine.task import Task
+from samestep.engine.weight_files import read_tensors
 from samestep.errors import UserError
 from samestep.metrics.classes import ClassScores, PresentAUROC
 from samestep.tasks.settings import BuiltInConfig
@@ -33,6 +34,12 @@ class Classification(Task):
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         labels = self.card["labels"]
+        weights = self.config.task.class_weights
+        if isinstance(weights, list) and len(weights) != len(labels):
+            raise UserError(
+                f"task.class_weights has {len(weights)} weights for {len(labels)} classes. Give one for each of "
+                f"{', '.join(labels[:12])}{', ...' if len(labels) > 12 else ''}, in that order."
+            )
         counts = splits["train"].class_counts(len(labels))
         if counts is not None:
             parts = [f"{labels[number][:30]} {counts[number]:,}" for number in np.argsort(-counts, kind="stable")]
@@ -47,12 +54,15 @@ class Classification(Task):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        if self.config.task.class_weights:
+        given, dtype = self.config.task.class_weights, next(self.parameters()).dtype
+        if isinstance(given, list):
+            self.class_weights = torch.tensor(given, dtype=dtype, device=self.device)
+        elif given:
             samples = self.trainer.datamodule.splits["train"]  # type: ignore[attr-defined]
             found = samples.class_counts(len(self.card["labels"]))
             if found is None:
                 raise UserError("task.class_weights needs each sample's class. Return Samples that have `classes`.")
-            counts = torch.from_numpy(found).to(next(self.parameters()).dtype)
+            counts = torch.from_numpy(found).to(dtype)
             self.class_weights = (counts.sum() / (len(counts) * counts.clamp(min=1))).to(self.device)
 
     def measure(self, batch: Any) -> Outcome:
@@ -61,7 +71,37 @@ class Classification(Task):
         logits = self(inputs)
         smoothing, weights = (self.config.task.label_smoothing, self.class_weights) if self.training else (0.0, None)
         loss = F.cross_entropy(logits, classes, weights, reduction="sum", label_smoothing=smoothing)
-        return Outcome(loss, len(classes), logits.detach().double().softmax(1), classes)
+        return Outcome(loss, self.weight_of(classes), logits.detach().double().softmax(1), classes)
+
+    def weight_of(self, classes: torch.Tensor) -> float | torch.Tensor:
+        """What the summed loss is divided by. With a list of class weights that is their sum, as in torch's mean."""
+        if self.training and self.class_weights is not None and isinstance(self.config.task.class_weights, list):
+            return len(classes) if classes.ndim > 1 else self.class_weights[classes].sum()
+        return len(classes)
+
+    def published_labels(self) -> list[list[str]]:
+        """The names of the pretrained model's outputs, in each spelling that is known."""
+        return []
+
+    def prepare_baseline(self, with_data: bool) -> Iterator[str]:
+        """The pretrained head is kept if the data's labels are among its own, or are as many."""
+        published, file = self.published_labels(), self.config.model.weights
+        if not with_data and (published or file):
+            count = len(list(read_tensors(file).values())[-1]) if file else 0  # The head's bias comes last as a rule.
+            self.card["labels"] = [str(number) for number in range(count)] if file else published[0]
+            if file:
+                yield "note     the classes are numbered. To name them, set data.root to data that has their labels"
+            return
+        if not any(self.read(split) for split in ("train", "val", "test")):
+            raise UserError(f"data.root={self.config.data.root} has no split from which to take the labels.")
+        labels = self.card["labels"]
+        known = next((names for names in published if set(labels) <= set(names)), None)
+        if known and not file:
+            self.card["labels"] = known
+        elif file or (published and len(published[0]) == len(labels)):
+            yield f"note     the model's outputs are taken to be, in order: {', '.join(labels[:12])[:200]}"
+        else:
+            yield "warning: the model has no head for these labels. It gets an untrained one, so it can only guess."
 
     def metrics(self) -> dict[str, Metric]:
         count = len(self.card["labels"])

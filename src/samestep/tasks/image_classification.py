@@ -1,10 +1,10 @@
 """Image classification with a torchvision or timm model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import nn
@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 
 from samestep.data.image_sources import Sharded, find_images, is_table, list_inputs
 from samestep.data.images.digits import DIGITS, Digits
+from samestep.data.images.own_transforms import OwnTransform, own_transform, stack
 from samestep.data.images.samples import ImageFiles
 from samestep.data.images.transforms import Preprocessing, prepare
 from samestep.data.samples import Samples
@@ -19,6 +20,7 @@ from samestep.data.shards.index import read_index
 from samestep.data.shards.samples import ImageShards
 from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
+from samestep.errors import UserError
 from samestep.models import images
 from samestep.models.image_export import export_model
 from samestep.tasks.classification import Classification
@@ -31,6 +33,24 @@ class ImageClassification(Classification):
             found = images.preprocessing(self.config.model, self.config.data.image_size)
             self.card["preprocessing"] = found._asdict()
         return Preprocessing(**self.card["preprocessing"])
+
+    @cached_property
+    def _eval_transform(self) -> OwnTransform | None:
+        return own_transform(self.config.data, "eval_transform")
+
+    def published_labels(self) -> list[list[str]]:
+        return images.published_labels(self.config.model)
+
+    def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
+        yield from super().describe_data(splits)
+        data, model = self.config.data, self.config.model
+        if bool(data.train_transform) != bool(data.eval_transform):
+            unset, use = ("eval", "evaluation") if data.train_transform else ("train", "training")
+            yield f"note     data.{unset}_transform is unset, so {use} has our crop and normalisation. Yours must match"
+        if model._target_ and model.pretrained:
+            yield "warning: model.pretrained loads nothing into model._target_. Set model.weights, or model.options."
+        if data._target_:
+            yield "warning: nothing reads data._target_, which is for task=lightning."
 
     def read(self, split: str) -> Samples | None:
         data, how = self.config.data, self.preprocessing
@@ -51,13 +71,14 @@ class ImageClassification(Classification):
 
     def batch_of(self, items: Sequence[Any]) -> Any:
         opened = (item if isinstance(item, Image.Image) else Image.open(item) for item in items)
-        return torch.from_numpy(np.stack([prepare(image, self.preprocessing, "none") for image in opened])), None
+        own = self._eval_transform
+        return stack([own(image) if own else prepare(image, self.preprocessing, "none") for image in opened]), None
 
     def build_model(self, pretrained: bool) -> nn.Module:
         model = images.build(self.config.model, len(self.card["labels"]), self.preprocessing.size, pretrained)
         if self.config.model.freeze_backbone:
             images.freeze_backbone(model)
-        return images.speed_up(model)
+        return model if self.config.model._target_ else images.speed_up(model)  # Your own may need its memory layout.
 
     def assemble(self, *arguments: Any, **options: Any) -> Self:
         how = self.preprocessing
@@ -73,6 +94,9 @@ class ImageClassification(Classification):
         if not (self.training and self.mixers):
             return batch
         mixer = self.mixers[torch.randint(len(self.mixers), ())]
+        if _is_input(batch[0]):
+            inputs, shares = mixer(*batch)
+            return inputs, shares.to(self.mean.dtype)
         pixels, shares = mixer(batch[0].permute(0, 3, 1, 2).to(self.mean.dtype), batch[1])
         return pixels.permute(0, 2, 3, 1), shares.to(self.mean.dtype)
 
@@ -80,7 +104,11 @@ class ImageClassification(Classification):
         return super().measure(self.mixed(batch))
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        return self.model(self._normalised(pixels))
+        logits = self.model(self._normalised(pixels))
+        if self.config.model._target_ and getattr(logits, "shape", None) != (len(pixels), len(self.card["labels"])):
+            found = f"shape {list(logits.shape)}" if torch.is_tensor(logits) else f"a {type(logits).__name__}"
+            raise UserError(f"{self.config.model._target_} returned {found}. Return logits of batch x num_classes.")
+        return logits
 
     def _normalised(self, pixels: torch.Tensor) -> torch.Tensor:
         """From bytes of batch x height x width x 3 to floats of batch x 3 x height x width, in channels-last memory.
@@ -88,12 +116,32 @@ class ImageClassification(Classification):
         The mean and the deviation are repeated to the length of a row of pixels, because the CPU's vector
         instructions need long runs of numbers, and broadcasting three values would give them runs of three.
         """
-        rows = pixels.flatten(2).to(self.mean.dtype, copy=True).sub_(self.mean).div_(self.std)
-        return rows.view(pixels.shape).permute(0, 3, 1, 2)
+        if _is_input(pixels):
+            return pixels.to(self.mean.dtype)
+        width = pixels.shape[2]  # A transform may have chosen another.
+        mean, std = (row if len(row) == 3 * width else row[:3].repeat(width) for row in (self.mean, self.std))
+        rows = pixels.flatten(2).to(mean.dtype, copy=True).sub_(mean).div_(std)
+        inputs = rows.view(pixels.shape).permute(0, 3, 1, 2)
+        return inputs.contiguous() if self.config.model._target_ else inputs
 
     def export(self, folder: Path) -> Outputs:
         how, model, labels = self.preprocessing, self.config.model, self.card["labels"]
         pixels = torch.randint(256, (3, how.size, how.size, 3), generator=torch.Generator().manual_seed(0))
         about = {"format": 1, "model": model.name, "options": model.options.plain(), "labels": labels}
+        if model._target_:
+            about["model"] = model._target_
+        if self._eval_transform:
+            noise = torch.randint(256, (3, 2 * how.size, 2 * how.size, 3), generator=torch.Generator().manual_seed(0))
+            pixels, _ = self.batch_of([Image.fromarray(image.byte().numpy()) for image in noise])
+            about["transform"] = self.config.data.eval_transform.plain()
+            after = (
+                {} if _is_input(pixels) else {"mean": how.mean, "std": how.std}
+            )  # what is left to do with its result
+            about["preprocessing"] = after
         blank = self.build_model(pretrained=False).to(memory_format=torch.contiguous_format)
         return Outputs(self(pixels), export_model(self.model, blank, self._normalised(pixels), how, about, folder))
+
+
+def _is_input(pixels: torch.Tensor) -> bool:
+    """Whether a transform has made the model's input itself. Our own batches end in their three colours."""
+    return pixels.is_floating_point() and pixels.shape[-1] != 3

@@ -1,14 +1,18 @@
 """The keys of the built-in tasks. Each task's file in conf/task sets those that it has."""
 
+from typing import Annotated
+
 from samestep.engine.settings import TaskConfig, TaskSettings
 from samestep.models.settings import ImageModelSettings, TextModelSettings
 from samestep.settings import FREE, RECORDED, TRAINING, Count, Name, Number, Probability, key
+
+Weights = Annotated[list[Number], "a list with a weight for each class"]
 
 
 class BuiltInTaskSettings(TaskSettings):
     _in_every_config = False
     label_smoothing: Probability = key(0.0, "Classification: label smoothing in the training loss", TRAINING)
-    class_weights: bool = key(False, "Classification: every class weighs the same in the training loss", TRAINING)
+    class_weights: bool | Weights = key(False, "Classification: weights in the training loss. true: balanced", TRAINING)
     auroc: bool = key(True, "Classification: score AUROC, which takes a second pass over a large split", RECORDED)
     mixup: Number = key(0.0, "Images: mixup's alpha. With cutmix too, each micro-batch draws one of them", TRAINING)
     cutmix: Number = key(0.0, "Images: CutMix's alpha", TRAINING)

@@ -30,6 +30,11 @@ class TextClassification(Classification):
     def limit(self) -> int | None:
         return self.source.limit(self.config.data.max_length)
 
+    def published_labels(self) -> list[list[str]]:
+        about = self.source.config
+        classifies = any(name.endswith("ForSequenceClassification") for name in about.architectures or ())
+        return [[about.id2label[index] for index in sorted(about.id2label)]] if classifies else []
+
     def read(self, split: str) -> Samples | None:
         data = self.config.data
         table = Table.find(data, split)

@@ -11,7 +11,7 @@ import pytest
 from lightning import Callback, Trainer
 
 from samestep import cli
-from samestep.commands.verify import WithoutNoise
+from samestep.commands.verify import MEAN_LOSS, WithoutNoise
 from samestep.config import project
 from samestep.config.checks import check
 from samestep.config.compose import compose
@@ -90,11 +90,12 @@ class Promises:
         size = reference.checkpoint()["samestep"]["config"]["data"]["global_batch_size"]
         uneven = next(parts for parts in count(3) if size % parts)  # Equal parts would hide a mean of means.
         still = _with(WithoutNoise) | {"trainer.max_steps": 1, "trainer.limit_val_batches": 0}
-        whole, cut = (train(tmp_path / str(parts), 1, parts, still).ok().lines[0] for parts in (1, uneven))
+        whole, cut = (train(tmp_path / str(parts), 1, parts, still).ok().steps[0] for parts in (1, uneven))
         for name in ("train/loss", "train/grad_norm"):
             assert cut[name] == pytest.approx(whole[name], rel=1e-6), (
                 f"{name} is {whole[name]} for one micro-batch and {cut[name]} for {uneven}, without dropout. "
-                "`measure` must return the summed loss and the count that it was summed over, never a mean."
+                "`measure` must return the summed loss and the count that it was summed over, never a mean. "
+                f"Under task=lightning, {MEAN_LOSS}"
             )
 
     def test_another_seed_gives_another_run(self, train: Train, reference: Run, tmp_path: Path) -> None:
@@ -107,7 +108,7 @@ class Promises:
         arguments += ["trainer.devices=3", f"trainer.limit_val_batches={limit}"]
         scored = fork(partial(cli.main, arguments, conf=self.conf), tmp_path, 3).ok().result
         for name, value in reference.result.items():
-            if name.startswith("val/"):
+            if name.startswith("val/") or (name.startswith("val") and name in scored):
                 assert scored[name] == pytest.approx(value, abs=self.metric_tolerance), (
                     f"{name} is {scored[name]} on three ranks and {value} on one. If only its last digits differ, "
                     "its metric adds in float32: make that float64, or set metric_tolerance = 1e-6 in your test class."

@@ -15,6 +15,7 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from samestep.distributed.launcher import rank_variables
+from samestep.report.records import step_lines
 from samestep.run.start import TRAIN
 
 PATIENCE = 240  # seconds
@@ -52,6 +53,10 @@ class Run:
     def lines(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
 
+    @property
+    def steps(self) -> list[dict[str, Any]]:
+        return step_lines(self.lines)
+
     def series(self, key: str = "train/loss") -> list[tuple[int, float]]:
         return [(line["step"], line[key]) for line in self.lines if key in line]
 
@@ -74,9 +79,9 @@ def distance(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) ->
 
 
 def assert_same_run(run: Run, reference: Run, tolerance: float = 0.0) -> None:
-    for key in ("train/loss", "train/grad_norm", "val/loss"):
+    assert reference.series("train/loss"), "the reference run logged no train/loss"
+    for key in ("train/loss", "train/loss_step", "train/grad_norm", "val/loss"):
         ours, theirs = run.series(key), reference.series(key)
-        assert theirs, f"the reference run logged no {key}"
         assert [step for step, _ in ours] == [step for step, _ in theirs], f"{key} is logged at other steps"
         for (step, a), (_, b) in zip(ours, theirs, strict=True):
             assert a == b or abs(a - b) <= tolerance, f"{key} first differs at step {step}: {a} against {b}"

@@ -13,7 +13,7 @@ task:
 # ${if:${data.root},A,B} is A on your own data, and B on the embedded digits.
 model:
   name: resnet152 # a torchvision classifier, or timm/<name>
-  pretrained: ${if:${data.root},true,false}
+  pretrained: ${if:${any:model._target_,model.weights},false,${if:${data.root},true,false}}
   freeze_backbone: false # train only the head
   head_width: null # the width of a hidden layer in the head; see model.py
   options: {} # passed to the model's constructor

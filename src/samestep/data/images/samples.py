@@ -13,12 +13,14 @@ from PIL import Image, UnidentifiedImageError
 
 from samestep.data.digests import digest
 from samestep.data.images.listing import Listing
+from samestep.data.images.own_transforms import Pixels, own_transform, stack
 from samestep.data.images.transforms import Preprocessing, prepare
 from samestep.data.samples import Samples, spread
 from samestep.data.settings import ImageSettings
 from samestep.data.storage import filesystem
 from samestep.data.storage.cache import Cache, in_background
 from samestep.errors import UserError
+from samestep.seeds import reseed
 
 log = logging.getLogger(__name__)
 PREVIEW_SIZE = 144
@@ -31,7 +33,8 @@ class Images(Samples):
 
     def __init__(self, preprocessing: Preprocessing, data: ImageSettings) -> None:
         self.preprocessing, self.skip = preprocessing, data.skip_bad_images
-        self.augmentation = data.augment, data.random_erasing
+        self.augmentation = data.augment, data.random_erasing, data.mirror
+        self.transforms = {True: own_transform(data, "train_transform"), False: own_transform(data, "eval_transform")}
         self.cache = Cache(data.cache_dir, data.cache_limit) if data.cache_dir else None
 
     def content(self, index: int) -> bytes:
@@ -48,11 +51,16 @@ class Images(Samples):
     def open(self, index: int) -> Image.Image:
         return Image.open(io.BytesIO(self.content(index)))
 
-    def load(self, index: int, augment: bool) -> tuple[np.ndarray, int] | None:
+    def load(self, index: int, augment: bool) -> tuple[Pixels, int] | None:
+        own = self.transforms[augment]
+        if own and not augment:
+            reseed("dataset", index)  # If it is random, each score still repeats.
         try:
             with self.open(index) as image:
-                pixels = prepare(image, self.preprocessing, *(self.augmentation if augment else ("none", 0.0)))
-                return pixels, self.class_of(index)
+                if own:
+                    return own(image), self.class_of(index)
+                augmentation = self.augmentation if augment else ("none", 0.0, False)
+                return prepare(image, self.preprocessing, *augmentation), self.class_of(index)
         except MemoryError as error:  # Never skipped: which images are would depend on the machine.
             raise UserError(
                 f"no memory is left to decode {self.path(index)}. Scale it down, or lower data.num_workers."
@@ -79,12 +87,15 @@ class Images(Samples):
         Image.fromarray(pixels).save(file, "JPEG", quality=85)
         return {"jpeg": base64.b64encode(file.getvalue()).decode()}
 
-    def stand_in(self) -> tuple[np.ndarray, int]:
+    def stand_in(self) -> tuple[Pixels, int]:
+        own = self.transforms[False]
+        if own:
+            return own(Image.new("RGB", (self.preprocessing.size,) * 2)), 0
         return np.zeros((self.preprocessing.size, self.preprocessing.size, 3), np.uint8), 0
 
     def collate(self, samples: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
         pixels, classes = zip(*samples, strict=True)
-        return torch.from_numpy(np.stack(pixels)), torch.tensor(classes)
+        return stack(list(pixels)), torch.tensor(classes)
 
 
 class ImageFiles(Images):

@@ -21,7 +21,9 @@ class Preprocessing(NamedTuple):
     std: list[float]
 
 
-def prepare(image: Image.Image, how: Preprocessing, augment: str, erasing: float = 0.0) -> np.ndarray:
+def prepare(
+    image: Image.Image, how: Preprocessing, augment: str, erasing: float = 0.0, mirror: bool = True
+) -> np.ndarray:
     """Height x width x 3 bytes. The crop is chosen first, so that a JPEG is decoded no larger than needed."""
     if max(image.size) > LONGEST_SIDE:
         raise ValueError(f"its {image.width:,} x {image.height:,} pixels exceed the limit of {LONGEST_SIDE:,} a side")
@@ -41,7 +43,7 @@ def prepare(image: Image.Image, how: Preprocessing, augment: str, erasing: float
     x, y = image.width / width, image.height / height
     box = (box[0] * x, box[1] * y, min(box[2] * x, image.width), min(box[3] * y, image.height))
     image = _resized(image, how.size, Image.Resampling[how.interpolation.upper()], box)
-    if augment != "none" and torch.rand(()) < 0.5:
+    if augment != "none" and torch.rand(()) < 0.5 and mirror:
         image = ImageOps.mirror(image)
     if augment == "strong":
         from torchvision.transforms import InterpolationMode, TrivialAugmentWide
@@ -53,6 +55,13 @@ def prepare(image: Image.Image, how: Preprocessing, augment: str, erasing: float
         eraser = RandomErasing(erasing, value=[round(255 * mean) for mean in how.mean])  # 0 once normalised
         return eraser(torch.from_numpy(np.array(image)).permute(2, 0, 1)).permute(1, 2, 0).numpy()
     return np.asarray(image)
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """The whole image in RGB, as a viewer shows it."""
+    image = ImageOps.exif_transpose(image)
+    unit = image.mode == "F" and np.nan_to_num(np.asarray(image)).max() <= 1
+    return _as_shown(image, 1.0 if unit else 255.0)
 
 
 def _random_box(width: int, height: int, least_area: float) -> Box:

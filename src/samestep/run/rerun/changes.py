@@ -17,6 +17,7 @@ INPUTS = {
     # A resume reads neither of these two again, so they only tell that the result is not that of a new run.
     "init_from": ("the checkpoint of init_from, which only step 0 reads,", Rule.RECORDED, "init_from"),
     "pretrained": ("the weights in model.name, which only step 0 reads,", Rule.RECORDED, "pretrained"),
+    "weights": ("the file of model.weights, which only step 0 reads,", Rule.RECORDED, "weights"),
     "layout": ("the layout", Rule.RECORDED, "layout"),
 }
 LENGTH = ("trainer.max_epochs", "trainer.max_steps", "trainer.min_epochs", "trainer.min_steps", "callbacks")
@@ -58,6 +59,8 @@ def setting_changes(earlier: Earlier, config: Config) -> list[Change]:
     before, after = defaults | earlier.config.flat(), defaults | config.flat()
     if after["checkpoint.mode"] == "auto":  # It is compared once the task has settled it.
         after["checkpoint.mode"] = before["checkpoint.mode"]
+    if after["data.global_batch_size"] is None:  # The same, once the task has read its loader.
+        after["data.global_batch_size"] = before["data.global_batch_size"]
     changes = [Change(key, before.get(key), after.get(key), rule_of(key)) for key in before | after]
     changes = [change for change in changes if change.differs() and change.rule != Rule.FREE]
     own = [Path(config.run_dir, inside) for inside in ("", "checkpoints", "checkpoints/last.ckpt")]

@@ -48,9 +48,11 @@ def has_finished(config: Config) -> bool:
     if whole and not earlier.inputs:
         earlier = earlier._replace(inputs={"train": next(iter(whole.values()))["samestep"]["data"]})
     size = config.data.eval_batch_size or earlier.config.data.eval_batch_size
-    task = build_task(config.replace({"data.eval_batch_size": size}))
+    config = config.replace({"data.eval_batch_size": size})
+    task = build_task(config)  # Reading its loader may settle the batch size.
     current = inputs.fingerprints(config, *read_splits(task))
-    changes.check_unchanged(changes.input_changes(earlier, config, current), config.run_dir, step)
+    found = changes.input_changes(earlier, config, current) + changes.setting_changes(earlier, config)
+    changes.check_unchanged(found, config.run_dir, step)
 
     # People delete checkpoints to save space. But what damage took is made again, however often that is cut short.
     set_aside = [path for path in (best, last) if path.with_suffix(".damaged").exists()]

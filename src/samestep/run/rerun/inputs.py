@@ -8,6 +8,7 @@ from samestep.data.samples import Samples, content_digest, spread
 from samestep.data.storage import filesystem
 from samestep.data.subsets import Subset, origin
 from samestep.engine import checkpoint
+from samestep.engine.weights import locate_start
 from samestep.run.directory import Inputs
 
 
@@ -24,8 +25,10 @@ def fingerprints(config: Config, splits: dict[str, Samples], train: str) -> Inpu
                 part = part.whole
             source = (train, content) if part is whole else (part.fingerprint(), content_digest(part))
             found[name] = f"{len(splits[name])} samples with digest {digest(*source, *indices)[:12]}"
+    if config.model.weights and Path(str(config.model.weights)).expanduser().is_file():
+        found["weights"] = _sampled(Path(config.model.weights).expanduser())[:12]
     if config.init_from:
-        found["init_from"] = checkpoint.fingerprint(checkpoint.locate(Path(config.init_from), checkpoint.BEST))
+        found["init_from"] = checkpoint.fingerprint(locate_start(config.init_from, config.trust_checkpoint))
     elif config.model.pretrained and isinstance(config.model.name, str) and Path(config.model.name).is_dir():
         files = (path for path in Path(config.model.name).iterdir() if path.suffix in (".safetensors", ".bin"))
         found["pretrained"] = digest(*map(_sampled, sorted(files)))[:12]

@@ -33,6 +33,7 @@ class Start(NamedTuple):
     group_sizes: list[list[int]]  # of its optimizers
     own: bool  # it is in the run directory, and not from ckpt_path
     has_best: bool  # the run directory holds best.ckpt
+    steps_schedulers: bool  # The first release saved a task's own scheduler, and never stepped it.
 
 
 def find_start(job: Job) -> Start | None:
@@ -57,7 +58,8 @@ def _find_start(config: Config, folder: Path) -> Start | None:
         state["stopped"] = False
     sizes = [[len(group["params"]) for group in each["param_groups"]] for each in saved["optimizer_states"]]
     history, names = about.get("changes", []), output_names(about["card"])
-    return Start(path, saved["global_step"], earlier, state, history, names, sizes, own, (folder / BEST).exists())
+    has_best = (folder / BEST).exists()
+    return Start(path, saved["global_step"], earlier, state, history, names, sizes, own, has_best, "Logged" in states)
 
 
 def time_limit(trainer: TrainerSettings) -> float:
@@ -73,7 +75,8 @@ def check_settings(start: Start, config: Config) -> list[Change]:
     changes.check_allowed(found, config, start.path)
     # Found only at the next validation, a slip here would cost the run its best. But the task may have a new score.
     same_task = not any(change.within("task") for change in found)
-    if start.state["scores"] and same_task and "checkpoint.monitor" not in config.resume.allow:
+    named = config.checkpoint.monitor != "val/loss"  # The default is never a slip.
+    if start.state["scores"] and same_task and named and "checkpoint.monitor" not in config.resume.allow:
         check_monitor(
             config.checkpoint.monitor,
             start.state["scores"],
@@ -114,11 +117,13 @@ def _is_stricter(change: Change) -> bool:
     return change.key.endswith(".min_delta") and change.now > change.was
 
 
-def remarks(start: Start, config: Config, found: list[Change], state: dict[str, Any], batches: int) -> Iterator[str]:
+def remarks(
+    start: Start, config: Config, found: list[Change], state: dict[str, Any], batches: int, own_optimizer: bool
+) -> Iterator[str]:
     """What this resume does differently, for the console. An epoch's plan has `batches` global batches."""
     for change in found:
         yield f"changed  after step {start.step}: {change}"
-    if any(change.key == "optimizer.name" for change in found):
+    if any(change.key in ("optimizer.name", "optimizer._target_") for change in found):
         yield "note     the new optimizer starts without the state of the old one"
     if start.state["best"] is not None and state["best"] is None:
         kept = checkpoint.outdated_best(start.state["best_step"] or "<N>")
@@ -132,13 +137,18 @@ def remarks(start: Start, config: Config, found: list[Change], state: dict[str, 
     before, after = (Timeline.of(settings.trainer, batches) for settings in (start.earlier.config, config))
     if after.total < start.step:
         yield f"note     the run is already past its new length of {after.total:,} steps, and ends here"
-    elif start.step < after.total:
+    elif start.step < after.total and not config.scheduler._target_:
         planned, now = _rate(start.earlier.config, before, start.step), _rate(config, after, start.step)
         if now != planned:
             last = _rate(start.earlier.config, before, start.step - 1)
             stretched = f"the schedule now spans {after.total:,} steps instead of {before.total:,}"
             why = stretched if after.total != before.total else "its settings changed"
-            yield f"note     the learning rate jumps from {last:.3g} to {now:.3g}, because {why}"
+            jump = (
+                "changes, unless a scheduler of your own sets it,"
+                if own_optimizer
+                else f"jumps from {last:.3g} to {now:.3g},"
+            )
+            yield f"note     the learning rate {jump} because {why}"
 
 
 def _rate(config: Config, timeline: Timeline, done: int) -> float:

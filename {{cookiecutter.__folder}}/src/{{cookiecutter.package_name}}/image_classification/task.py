@@ -30,7 +30,7 @@ class ImageClassifier(ImageClassification):
             loss = F.cross_entropy(logits, classes, self.class_weights, reduction="sum", label_smoothing=smoothing)
         else:
             loss = F.cross_entropy(logits, classes, reduction="sum")
-        return Outcome(loss, len(classes), logits.detach().double().softmax(1), classes)
+        return Outcome(loss, self.weight_of(classes), logits.detach().double().softmax(1), classes)
 
     def metrics(self) -> dict[str, Metric]:
         """Each gets the probabilities and the classes, and is reported as val/<name>."""

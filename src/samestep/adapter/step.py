@@ -1,0 +1,189 @@
+"""The module's own steps, and its hooks around the batch and the gradient, inside the weighted step."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from samestep.adapter.collected import Collected
+from samestep.adapter.hooks import Hooks
+from samestep.adapter.outputs import columns_of, loss_of
+from samestep.adapter.refusals import defines
+from samestep.adapter.sources import Sources
+from samestep.batching.loader import MicroBatch, Step, eval_batch_size
+from samestep.engine.collectives import ranks
+from samestep.engine.settings import StepSettings
+from samestep.engine.step import Outcome, loss_scale, scale_and_clip, trained_gradients
+from samestep.engine.task import Task
+from samestep.errors import UserError
+from samestep.seeds import reseed
+
+TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+GRADIENT = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
+
+
+class Holder(nn.Module):
+    """FSDP and torch.compile attach to a module's `forward`, which a LightningModule's steps need not go through."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, step: str, *arguments: Any) -> Any:
+        return getattr(self.module, step)(*arguments)
+
+
+class ModuleStep(Task):
+    sources: Sources
+    hooks: Hooks
+    collected: Collected
+    batch_index = 0
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.argument_counts: dict[str, int] = {}
+        self.transfer: dict[str, Callable[..., Any]] = {}  # the user's own hooks among TRANSFER
+        self.last: tuple[Any, Any] = None, None  # the result and the batch of this rank's latest micro-batch
+
+    @property
+    def named_model(self) -> Any:
+        return self.sources.module
+
+    def find_transfer_hooks(self) -> None:
+        """As in Lightning, those of the data module come before the module's."""
+        owners = (self.named_model, self.sources.datamodule)
+        self.transfer = {hook: getattr(owner, hook) for owner in owners for hook in TRANSFER if defines(owner, hook)}
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """The user's hooks take each micro-batch later, once it is seeded."""
+        return batch if self.transfer or device.type == "cpu" else super().transfer_batch_to_device(batch, device, 0)
+
+    def measure_micro_batch(self, micro: MicroBatch, step_size: int | None) -> Outcome:
+        stage = "train" if step_size else "test" if self.trainer.testing else "validation"
+        if step_size:
+            index = self.batch_index = self.global_step % (self.steps_per_epoch or 1)
+        else:
+            index = self._start_evaluating(micro, "test" if stage == "test" else "val")
+        step, logs = "training_step" if step_size else f"{stage}_step", self.logged_values
+        with logs.micro_batch(micro.real, None), self._collecting(micro, self.global_step if step_size else index):
+            batch = self._on_device(micro.batch)
+            weigh = getattr(self.named_model, "batch_weight", None)
+            weight = weigh(batch) if weigh else len(micro.samples)
+            logs.held.share = step_size and weight / step_size
+            if micro.real and -1 in self.hooks.call(f"on_{stage}_batch_start", batch, index):
+                raise UserError("on_train_batch_start returned -1, to cut the epoch short. Set trainer.should_stop.")
+            result = self._call(step, batch, index)
+            if micro.real and not step_size:
+                self.hooks.call(f"on_{stage}_batch_end", result, batch, index)
+            loss = loss_of(result)
+            if micro.real:
+                logs.weigh(weight, result.get("loss") if isinstance(result, Mapping) else result)
+        if step_size:
+            self._check_loss(result, loss)
+            if self.hooks.receivers("on_train_batch_end") and (micro.real or self.last[1] is None):
+                self.last = result, batch
+        if loss is None:
+            return Outcome(torch.zeros(()), 0)
+        summed = loss.to(torch.promote_types(loss.dtype, torch.float32)) * weight
+        return Outcome(summed.where(torch.as_tensor(weight != 0), 0) if weigh else summed, weight)
+
+    def last_of_step(self, loss: float) -> tuple[Any, Any, int]:
+        """The arguments of `on_train_batch_end`: the step's loss, and otherwise this rank's last micro-batch."""
+        (result, batch), self.last = self.last, (None, None)
+        whole = torch.tensor(loss, dtype=torch.float64, device=self.device)
+        return {**(result if isinstance(result, Mapping) else {}), "loss": whole}, batch, self.batch_index
+
+    def predict_step(self, step: Step) -> dict[str, list[Any]]:
+        (micro,) = step.micro_batches
+        index = self._start_evaluating(micro, "predict")
+        with self._averaged(), self._collecting(micro, index):
+            batch = self._on_device(micro.batch)
+            if micro.real:
+                self.hooks.call("on_predict_batch_start", batch, index)
+            result = self._call("predict_step", batch, index)
+            if not micro.real:
+                return {}
+            self.hooks.call("on_predict_batch_end", result, batch, index)
+        return {"id": micro.samples.tolist(), **columns_of(result, len(micro.samples))}
+
+    def predict(self, batch: Any) -> dict[str, list[Any]]:
+        """For `samestep.load`, whose `batch_of` gives the batch and its size."""
+        return columns_of(self._call("predict_step", self._on_device(batch[0]), 0), batch[1])
+
+    def finish_gradient(self, factor: float, measure: bool) -> torch.Tensor | None:
+        """The hooks see the whole step's gradient, without the loss scale and before it is clipped."""
+        if not any(map(self.hooks.receivers, GRADIENT)):
+            return super().finish_gradient(factor, measure)
+        settings, optimizer, scale = self.config.trainer, self.rate_schedule.optimizer, loss_scale(self)
+        norm = scale_and_clip(self, factor, StepSettings({}), measure)
+        self._multiply_gradient(1 / scale)
+        self.hooks.call_seeded("on_after_backward")
+        self.hooks.call_seeded("on_before_optimizer_step", optimizer)
+        own = self.hooks.receivers("configure_gradient_clipping")
+        for clip in own:
+            clip(optimizer, settings.gradient_clip_val, settings.gradient_clip_algorithm)
+        self._multiply_gradient(scale)
+        if not own:
+            scale_and_clip(self, 1, settings, False)
+        return norm
+
+    def apply_optimizer(self, optimizer: Any) -> None:
+        module, done = self.named_model, self.global_step
+        module.optimizer_step(self.current_epoch, self.batch_index, optimizer, _nothing)
+        if self.global_step != done + 1:
+            raise UserError(f"{type(module).__name__}.optimizer_step must call optimizer.step once in every step.")
+        self.hooks.call("on_before_zero_grad", optimizer)
+        module.optimizer_zero_grad(self.current_epoch, self.batch_index, optimizer)
+
+    def on_before_backward(self, loss: torch.Tensor) -> None:
+        self.hooks.call("on_before_backward", loss)
+
+    def _multiply_gradient(self, factor: Any) -> None:
+        if torch.is_tensor(factor):
+            torch._foreach_mul_(trained_gradients(self), factor)
+
+    def _start_evaluating(self, micro: MicroBatch, split: str) -> int:
+        """The batch's index in the whole split, by which it is seeded."""
+        samples = self.trainer.datamodule.splits[split]  # type: ignore[attr-defined]
+        index = int(micro.samples[0]) // eval_batch_size(samples, self.config.data)
+        reseed(self.config.seed, "evaluation", index, cuda=self.device.type == "cuda")
+        return index
+
+    @contextlib.contextmanager
+    def _collecting(self, micro: MicroBatch, index: int) -> Iterator[None]:
+        alone = ranks() == 1 and micro.real and self.alone_in_step
+        with contextlib.nullcontext() if alone else self.collected.micro_batch((index, micro.number), micro.real):
+            yield
+
+    @property
+    def alone_in_step(self) -> bool:
+        return self._trainer is None or self.trainer.datamodule.layout.accumulation == 1  # type: ignore[attr-defined]
+
+    def _on_device(self, batch: Any) -> Any:
+        if self.transfer:
+            before, move, after = map(self.transfer.get, TRANSFER)
+            batch = before(batch, 0) if before else batch
+            batch = (move or super().transfer_batch_to_device)(batch, self.device, 0)
+            batch = after(batch, 0) if after else batch
+        return batch
+
+    def _call(self, step: str, batch: Any, index: int) -> Any:
+        if step not in self.argument_counts:
+            asked = inspect.signature(getattr(self.named_model, step)).parameters.values()
+            self.argument_counts[step] = sum(each.kind == each.POSITIONAL_OR_KEYWORD for each in asked)
+        return self.model(step, *(batch, index, 0)[: max(self.argument_counts[step], 1)])
+
+    def _check_loss(self, result: Any, loss: torch.Tensor | None) -> None:
+        if loss is None or not loss.requires_grad:
+            found = "None" if result is None else f"a {type(result).__name__} without a loss that has a gradient"
+            raise UserError(
+                f"{type(self.named_model).__name__}.training_step returned {found}. Return the batch's mean loss as a "
+                "tensor of one value, or a dict with it as loss. To leave a batch out, have batch_weight return 0."
+            )
+
+
+def _nothing() -> None:
+    """Lightning's closure computes the gradient, which is done by now."""

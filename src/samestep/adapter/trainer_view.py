@@ -1,0 +1,134 @@
+"""`self.trainer`, as the module and its callbacks see it."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+from lightning import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+from samestep.batching.loader import eval_batch_size, plan_for
+from samestep.batching.timeline import Timeline
+from samestep.distributed.topology import find_topology
+
+
+class TrainerView:
+    """The Trainer of a run in one process, whose batch is the global batch. All else comes from the real one.
+
+    Code that divides a batch size or multiplies a rate by `world_size` thus means the same on any layout.
+    `global_rank` and `is_global_zero` are true, so that one rank writes the module's own files.
+    """
+
+    world_size = num_devices = num_nodes = accumulate_grad_batches = 1
+
+    def __init__(self, task: Any) -> None:
+        vars(self)["task"] = task
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.task._trainer or self._early, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.task._trainer or self._early, name, value)
+
+    def __deepcopy__(self, _: object) -> "TrainerView":
+        return self
+
+    @cached_property
+    def _early(self) -> Trainer:
+        """`setup` runs before the real one is made, because the model must be whole by then."""
+        quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+        plugins = LightningEnvironment()
+        return Trainer(
+            accelerator="cpu", devices=1, plugins=plugins, default_root_dir=self.task.config.run_dir, **quiet
+        )
+
+    @cached_property
+    def _timeline(self) -> Timeline:
+        config = self.task.config
+        return Timeline.of(config.trainer, len(plan_for(self.task.read("train"), config.data, config.sampler, 0)))
+
+    @property
+    def global_rank(self) -> int:
+        return find_topology().rank
+
+    @property
+    def local_rank(self) -> int:
+        return find_topology().local_rank
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.global_rank == 0
+
+    @property
+    def lightning_module(self) -> Any:
+        return self.task.named_model
+
+    model = lightning_module
+
+    @property
+    def datamodule(self) -> Any:
+        sources = self.task.sources
+        return sources.datamodule if any(key == "data" for key, _ in sources.done) else sources.set_up_data("fit")
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return [*self.task.hooks.callbacks, *self.__getattr__("callbacks")]
+
+    @property
+    def estimated_stepping_batches(self) -> int:
+        return self._timeline.total
+
+    @property
+    def num_training_batches(self) -> int:
+        return self._timeline.steps_per_epoch
+
+    @property
+    def max_epochs(self) -> int | None:
+        settings = self.task.config.trainer
+        return self._timeline.epochs if settings.max_steps > 0 else settings.max_epochs
+
+    @property
+    def max_steps(self) -> int:
+        return self.task.config.trainer.max_steps
+
+    @property
+    def is_last_batch(self) -> bool:
+        return self.task.batch_index + 1 == self._timeline.steps_per_epoch
+
+    @property
+    def gradient_clip_val(self) -> float | None:
+        return self.task.config.trainer.gradient_clip_val
+
+    @property
+    def gradient_clip_algorithm(self) -> Any:
+        return None  # Lightning would refuse any other algorithm that the module asks `clip_gradients` for.
+
+    @property
+    def train_dataloader(self) -> Any:
+        return self.task.sources.loaders.get("train")
+
+    @property
+    def val_dataloaders(self) -> Any:
+        return self.task.sources.loaders.get("val")
+
+    @property
+    def test_dataloaders(self) -> Any:
+        return self.task.sources.loaders.get("test")
+
+    @property
+    def predict_dataloaders(self) -> Any:
+        return self.task.sources.loaders.get("predict")
+
+    @property
+    def num_val_batches(self) -> list[int]:
+        return self._count_batches("val")
+
+    @property
+    def num_test_batches(self) -> list[int]:
+        return self._count_batches("test")
+
+    def _count_batches(self, split: str) -> list[int]:
+        samples = self.task.trainer.datamodule.splits.get(split) if self.task._trainer else None
+        return [math.ceil(len(samples) / eval_batch_size(samples, self.task.config.data))] if samples else []

@@ -1,0 +1,269 @@
+"""`task=lightning`: an ordinary LightningModule, unchanged, on the loaders that it or its data module gives."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import lightning
+import torch
+from lightning import Callback
+from torch import nn
+from torch.utils.data import default_collate
+
+from samestep.adapter.attributes import Attributes
+from samestep.adapter.collected import Collected
+from samestep.adapter.hooks import Hooks
+from samestep.adapter.outputs import plain_hyperparameters
+from samestep.adapter.refusals import check_callback, defines, is_a, is_left_to_lightning, unread_settings
+from samestep.adapter.sources import Sources
+from samestep.adapter.step import Holder, ModuleStep
+from samestep.adapter.trainer_view import TrainerView
+from samestep.data.samples import Samples
+from samestep.engine.collectives import rank
+from samestep.engine.plain_values import NotPlain, from_plain, to_plain
+from samestep.engine.task import Outputs
+from samestep.errors import UserError
+from samestep.tasks.settings import BuiltInConfig
+
+STEPS = {"val": "validation_step", "test": "test_step"}
+HANDED_ON = (  # Lightning calls these on the task, and the module's own can stand in as they are.
+    *("backward", "lr_scheduler_step", "on_validation_model_train", "on_validation_model_zero_grad"),
+    *("on_test_model_eval", "on_test_model_train", "on_predict_model_eval"),
+)
+
+
+class LightningTask(ModuleStep):
+    config: BuiltInConfig
+    brings_loaders = True
+
+    def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
+        super().__init__(config, card)
+        if config.trainer.get("reload_dataloaders_every_n_epochs"):
+            raise UserError("trainer.reload_dataloaders_every_n_epochs is refused: the plan is made for one data set.")
+        self.view = TrainerView(self)
+        self.sources, self.hooks = Sources(config, self.view), Hooks(self)
+        self.attributes, self.collected = Attributes(), Collected()
+        self.logged_values.shared = True
+        self.training_modes: dict[str, bool] = {}  # of each submodule, while a validation has them all off
+
+    # Data
+
+    def prepare_on_node(self, first_of_job: bool) -> None:
+        self.sources.prepare(first_of_job)
+
+    def read(self, split: str) -> Samples | None:
+        if split in STEPS and not defines(self.named_model, STEPS[split]):
+            return None
+        samples = self.sources.read(split)
+        if samples is None and split == "train":
+            raise UserError(f"{self._data_owner()} has no train_dataloader. Name your data module with data._target_.")
+        if samples and samples.loader_settings and split == "train" and self.config.data.global_batch_size is None:
+            self.config.data["global_batch_size"] = samples.loader_settings.batch_size
+        return samples
+
+    def read_inputs(self, path: str) -> Samples:
+        if path:
+            raise UserError("task=lightning predicts on predict_dataloader. Leave input out, and set data.options.")
+        samples = self.sources.read("predict")
+        if samples is None:
+            raise UserError(f"{self._data_owner()} has no predict_dataloader, which gives the inputs.")
+        return samples
+
+    def batch_of(self, items: Sequence[Any]) -> Any:
+        return default_collate(list(items)), len(items)
+
+    def prepare_baseline(self, with_data: bool) -> list[str]:
+        return []
+
+    def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
+        module, datamodule = self.named_model, self.sources.datamodule
+        for split, step in STEPS.items():
+            has_loader = any(defines(owner, f"{split}_dataloader") for owner in (module, datamodule))
+            if split not in splits and has_loader != defines(module, step):
+                yield f"warning: there is no {step if has_loader else f'{split}_dataloader'}, so no {split} scores."
+        yield from unread_settings(self.config, self.has_own_optimizer)
+        left_out = plain_hyperparameters(module, self.config.model.plain().get("options") or {})[1]
+        if left_out:
+            yield f"note     checkpoints hold no objects, so load_from_checkpoint must be given {', '.join(left_out)}"
+
+    def _data_owner(self) -> str:
+        return str(self.config.data._target_ or self.config.model._target_)
+
+    # The model
+
+    def build_model(self, pretrained: bool) -> nn.Module:
+        module, logs = self.named_model, self.logged_values
+        log = torch.compiler.disable(logs.log) if self.config.strategy.compile else logs.log
+        module.log = log
+        self.sources.set_up_module("fit")
+        for part in module.modules():
+            if is_a(part, "LightningModule"):
+                part.trainer, part.log, part.all_gather = self.view, log, _as_in_one_process
+        return Holder(module)
+
+    def assemble(self, *arguments: Any, **options: Any) -> Self:
+        super().assemble(*arguments, **options)
+        module = self.named_model
+        self.attributes.add_modules(module)
+        self.collected.add("", module)
+        self.first_flags = self._flags()
+        for hook in HANDED_ON:
+            if defines(module, hook):
+                setattr(self, hook, getattr(module, hook))
+        return self
+
+    def set_up_again(self, stage: str) -> None:
+        """A `setup` that makes its layers anew for every stage must not lose their weights."""
+        self.find_transfer_hooks()
+        if stage != "fit" and defines(self.named_model, "setup"):
+            weights, before = self.state_dict(), list(self.parameters())
+            self.sources.set_up_module(stage)
+            if any(old is not new for old, new in zip(before, self.parameters(), strict=False)):
+                self.named_model.to(before[0].dtype)
+                self.load_state_dict(weights)
+
+    @property
+    def has_own_optimizer(self) -> bool:
+        return defines(self.named_model, "configure_optimizers")
+
+    def configure_optimizers(self) -> Any:
+        return self.named_model.configure_optimizers() if self.has_own_optimizer else super().configure_optimizers()
+
+    def adopt_callbacks(self, callbacks: dict[str, Any]) -> dict[str, Callback]:
+        own = self.named_model.configure_callbacks() or []
+        own = {f"{type(each).__name__}_{n}": each for n, each in enumerate(own if isinstance(own, Sequence) else [own])}
+        left: dict[str, Callback] = {"hooks": self.hooks}
+        for name, callback in (callbacks | own).items():
+            check_callback(callback)
+            if is_left_to_lightning(callback):
+                left[name] = callback
+                continue
+            self.hooks.add(callback)
+            callback.log, callback.log_dict = self.named_model.log, self.named_model.log_dict
+            if not type(callback).__module__.startswith("lightning."):
+                self.attributes.add(f"callbacks.{name}", callback)
+                self.collected.add(f"callbacks.{name}", callback)
+        self.logged_values.every_step |= any(map(self.hooks.receivers, ("on_train_batch_start", "on_train_batch_end")))
+        return left
+
+    # Scores
+
+    def higher_is_better(self, score: str) -> bool | None:
+        """By the metric of that name: `self.val_wer` or `self.wer`, for a monitored val_wer."""
+        name = self.config["checkpoint"].monitor.replace("/", "_")
+        held = {path.rpartition(".")[2]: metric for path, metric in self.logged_values.held.by_path.items()}
+        metric = held.get(name, held.get(name.partition("_")[2]))
+        return False if "loss" in score.lower() else getattr(metric, "higher_is_better", None)
+
+    def add_logged_scores(self, logged: dict[str, float]) -> None:
+        """<split>/loss is the loss that the module logs, or else the one that its step returns."""
+        loss = "test/loss" if self.trainer.testing else "val/loss"
+        named = [name for name in logged if "loss" in name.lower()]
+        if named:
+            self.scores[loss] = logged[min(named, key=len)]
+        elif math.isnan(self.scores[loss]):
+            del self.scores[loss]
+            self.trainer.callback_metrics.pop(loss)
+        self.scores |= logged
+        self.logged_values.publish(self.scores)
+
+    # Checkpoints. They have the module's own names, so that its class can load them.
+
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        state = self.named_model.state_dict(*arguments, **options)
+        if self.average:
+            state |= self.average.state_dict(prefix="average.")
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if self.average:
+            averages = {name: state_dict[f"average.{name}"] for name in self.average.state_dict()}
+            self.average.load_state_dict(averages)
+            state_dict = {name: state_dict[name] for name in self.named_model.state_dict()}
+        return self.named_model.load_state_dict(state_dict, strict)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        module = self.named_model
+        if module.hparams:
+            options = self.config.model.plain().get("options") or {}
+            checkpoint["hyper_parameters"] = plain_hyperparameters(module, options)[0]
+            checkpoint["hparams_name"] = getattr(module, "_hparams_name", None)
+        self.hooks.call("on_save_checkpoint", checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.hooks.call("on_load_checkpoint", checkpoint)
+
+    def load_extras(self, checkpoint: dict[str, Any]) -> None:
+        self.on_load_checkpoint(checkpoint)
+        super().load_extras(checkpoint)
+
+    def running_state(self) -> dict[str, Any]:
+        self.collected.share(self.device)
+        if rank():  # Beside what they have logged, all ranks now hold the same.
+            return super().running_state()
+        flags = self._flags() | (self.training_modes if self.trainer.evaluating else {})
+        own = {
+            "attributes": self.attributes.state_dict(),
+            "flags": {name: flag for name, flag in flags.items() if flag != self.first_flags.get(name)},
+            "data": _state_of(self.sources.datamodule),
+            "callbacks": {callback.state_key: _state_of(callback) for callback in self.hooks.callbacks},
+        }
+        return super().running_state() | {"module": own}
+
+    def load_running_state(self, saved: list[dict[str, Any]], training: bool) -> None:
+        super().load_running_state(saved, training)
+        own = saved[0]["module"]
+        self.attributes.load_state_dict(own["attributes"], self.clock.device)
+        self.sources.load_data_state(from_plain(own["data"]))
+        if not training:
+            return
+        for callback in self.hooks.callbacks:
+            if own["callbacks"].get(callback.state_key):
+                callback.load_state_dict(from_plain(own["callbacks"][callback.state_key], self.clock.device))
+        flags = self.first_flags | own["flags"]
+        for name, part in self.named_model.named_modules():
+            part.training = flags.get(f"training {name}", part.training)
+        for name, weight in self.named_model.named_parameters():
+            weight.requires_grad_(flags.get(f"requires_grad {name}", weight.requires_grad))
+
+    def on_validation_model_eval(self) -> None:
+        self.training_modes = {name: flag for name, flag in self._flags().items() if name.startswith("training ")}
+        self.named_model.on_validation_model_eval()
+
+    def _flags(self) -> dict[str, bool]:
+        """Hooks switch these as the epochs go by, as when they unfreeze a backbone."""
+        modes = {f"training {name}": part.training for name, part in self.named_model.named_modules()}
+        return modes | {
+            f"requires_grad {name}": each.requires_grad for name, each in self.named_model.named_parameters()
+        }
+
+    def export(self, folder: Path) -> Outputs:
+        """A file as Lightning's own Trainer writes it, with every hyperparameter. It is compared by its weights."""
+        module = self.named_model
+        saved = {"pytorch-lightning_version": lightning.__version__, "state_dict": module.state_dict()}
+        if module.hparams:
+            saved |= {"hyper_parameters": dict(module.hparams), "hparams_name": getattr(module, "_hparams_name", None)}
+        module.on_save_checkpoint(saved)
+        torch.save(saved, folder / "model.ckpt")
+        written = torch.load(folder / "model.ckpt", weights_only=False)["state_dict"]
+        expected, found = (
+            torch.cat([value.double().flatten() for value in state.values() if torch.is_tensor(value)])
+            for state in (module.state_dict(), written)
+        )
+        return Outputs(expected, {"model.ckpt": found})
+
+
+def _as_in_one_process(data: Any, *_: Any, **__: Any) -> Any:
+    """`all_gather`. By an epoch's end, every rank holds what all have collected."""
+    return data
+
+
+def _state_of(owner: Any) -> Any:
+    try:
+        return None if owner is None else to_plain(owner.state_dict())
+    except NotPlain as error:
+        raise UserError(
+            f"{type(owner).__name__}.state_dict holds a {error}, and a checkpoint is data. "
+            "Return tensors, numbers, texts, and lists and dicts of those."
+        ) from error

@@ -1,0 +1,148 @@
+"""LightningModules with a rare habit, or with one that is refused."""
+
+import lightning as L
+import pytorch_lightning
+import torch
+import torch.nn.functional as F
+from ordinary_modules import Autoencoder, Pictures, pictures
+from torch.utils import data
+from torchmetrics import MeanSquaredError, PearsonCorrCoef
+
+
+class Hooked(pytorch_lightning.LightningModule):
+    """From Lightning's other package, with every hook that can change the result."""
+
+    def __init__(self):
+        super().__init__()
+        self.mse, self.pearson = (kind().set_dtype(torch.float64) for kind in (MeanSquaredError, PearsonCorrCoef))
+
+    def prepare_data(self):
+        print("downloading on rank", self.global_rank, flush=True)
+
+    def setup(self, stage):
+        self.layer = torch.nn.Linear(self.trainer.datamodule.sets[0][0][0].numel(), 1)
+        for weight in self.layer.parameters():
+            weight.data = torch.linspace(-0.1, 0.1, weight.numel()).view_as(weight)
+        self.register_buffer("teacher", torch.zeros(1))
+        self.length = self.trainer.estimated_stepping_batches if stage == "fit" else 0
+
+    def on_train_start(self):
+        self.teacher.copy_(self.layer.bias.detach())
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0].flatten(1) - 0.5, batch[1].to(batch[0].dtype)
+
+    def on_train_epoch_start(self):
+        self.optimizers().param_groups[0]["weight_decay"] += 0.01
+
+    def training_step(self, batch, batch_idx):
+        said = self.layer(batch[0])[:, 0] + self.teacher
+        self.mse(said, batch[1])
+        self.log("mse", self.mse, on_step=False, on_epoch=True)
+        self.log("batch_idx", float(batch_idx))
+        return F.mse_loss(said, batch[1])
+
+    def on_after_backward(self):
+        self.layer.bias.grad *= 2
+
+    def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None):
+        self.clip_gradients(optimizer, 0.2, "value")
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+        optimizer.param_groups[0]["lr"] = 0.1 * (self.global_step + 1) / self.length
+        optimizer.step(closure=optimizer_closure)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.teacher.lerp_(self.layer.bias.detach() + outputs["loss"], 0.1)
+
+    def validation_step(self, batch, batch_idx):
+        self.pearson.update(self.layer(batch[0])[:, 0], batch[1])
+        self.log("val_pearson", self.pearson)
+        self.log("val_index", float(batch_idx), reduce_fx=torch.sum)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
+
+    def configure_callbacks(self):
+        return Spy()
+
+
+class Spy(pytorch_lightning.Callback):
+    def __init__(self):
+        self.classes, self.epochs = [], 0
+
+    def on_validation_batch_end(self, trainer, pl_module, outputs, batch, batch_idx, dataloader_idx=0):
+        self.classes.append(batch[1])
+
+    def on_validation_epoch_end(self, trainer, pl_module):
+        self.epochs += 1
+        pl_module.log("val_seen", torch.cat(self.classes)[:7].sum() + self.epochs + pl_module.layer.bias.sum())
+        self.classes = []
+
+
+class OtherPictures(pytorch_lightning.LightningDataModule):
+    """An epoch is three steps in a fixed order, of 12, 12 and 7 samples."""
+
+    def setup(self, stage):
+        self.sets = [data.TensorDataset(*pictures(count, count)) for count in (31, 13)]
+
+    def train_dataloader(self):
+        return data.DataLoader(self.sets[0], 12)
+
+    def val_dataloader(self):
+        return data.DataLoader(self.sets[1], 4)
+
+
+class Bare(L.LightningModule):
+    """The least that Lightning trains, but for the optimizer."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(64, 3)
+
+    def forward(self, batch):
+        return self.layer(batch[0].flatten(1))
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self(batch), batch[1])
+
+
+class Summing(Autoencoder):
+    def training_step(self, batch):
+        return self.error(*batch).sum()
+
+
+class Skipping(Autoencoder):
+    def training_step(self, batch):
+        return None
+
+
+class Manual(Autoencoder):
+    automatic_optimization = False
+
+
+class Outdated(Autoencoder):
+    def validation_epoch_end(self, outputs): ...
+
+
+class Averaged(Autoencoder):
+    def configure_callbacks(self):
+        return [L.pytorch.callbacks.StochasticWeightAveraging(0.1)]
+
+
+class Loaders(Pictures):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+
+    def train_dataloader(self):
+        samples = self.sets[0]
+        return {
+            "stream": lambda: data.DataLoader(data.ChainDataset([]), 4),
+            "weighted": lambda: data.DataLoader(samples, 4, sampler=data.WeightedRandomSampler([1] * 31, 31)),
+            "replacing": lambda: data.DataLoader(samples, 4, sampler=data.RandomSampler(samples, True)),
+            "batched": lambda: data.DataLoader(samples, batch_sampler=[[0, 1]]),
+            "several": lambda: {"a": data.DataLoader(samples), "b": data.DataLoader(samples)},
+            "list": lambda: iter([]),
+            "subset": lambda: data.DataLoader(samples, 4, sampler=data.SubsetRandomSampler(range(10)), drop_last=True),
+        }[self.kind]()
