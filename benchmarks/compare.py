@@ -119,7 +119,7 @@ def jpeg(root: str, ours: bool) -> float:
         task.assemble(False, torch.device("cpu"))
         task.model, load = (
             torch.nn.Identity(),
-            lambda batch: task(samples.collate([steps._load(i, 0) for i in batch])[0]),
+            lambda batch: task(samples.collate([*steps._load(list(batch), 0).values()])[0]),
         )
     else:
         usual = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]

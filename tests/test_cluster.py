@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import clusters
+import ordinary_modules
 import pytest
 from clusters import run, wait_for
 from launching import ROOT, Command, Run, assert_same_run, command, forked, train
@@ -84,7 +85,10 @@ def test_a_submitted_job_is_signalled_and_ends_as_if_left_alone(slurm, job, refe
     assert_same_run(finished, reference)
 
 
-def test_a_sweep_over_layouts_finishes(slurm, job, reference, tmp_path):
+def test_a_sweep_over_layouts_finishes(slurm, tmp_path, tmp_path_factory):
+    """Its task is an ordinary LightningModule."""
+    job = [*ordinary_modules.job("classifier", noisy=True), "trainer.log_every_n_steps=1", "logger=none"]
+    reference = train(tmp_path_factory.mktemp("reference"), *job, layout=(2, 1)).ok()
     settings = ["cluster=slurm", "trainer.devices=1,2", "hydra.launcher.timeout_min=9", f"hydra.sweep.dir={tmp_path}"]
     command("-m", *job, *settings, program=(*slurm, sys.executable, ROOT / "train.py")).ok()
     assert [row["status"] for row in csv.DictReader((tmp_path / "summary.csv").open())] == ["finished"] * 2

@@ -14,6 +14,7 @@ from conftest import random_pairs, write_images
 from launching import ROOT, start_forked
 
 from samestep import cli
+from samestep.config import project
 from samestep.config.checks import check
 from samestep.config.compose import expand
 
@@ -23,7 +24,7 @@ LAUNCHERS = ("srun", "sbatch", "torchrun", "scripts/run_on_hosts.py", "cluster=s
 
 
 @pytest.fixture
-def shell(tables, bert, gpt, tmp_path, monkeypatch):
+def shell(tables, bert, gpt, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setattr(cli, "StopRequest", lambda: type("Calm", (), {"signal": 0}))
@@ -33,6 +34,13 @@ def shell(tables, bert, gpt, tmp_path, monkeypatch):
         *(f"commands.{name}" for name in ("train", "eval", "predict", "doctor", "scale", "verify")),
     ):
         monkeypatch.setattr(f"samestep.{module}.start", start_forked)
+    monkeypatch.setenv("WORK_IN", str(tmp_path))
+    shutil.copy(ROOT / "docs/example/digits.py", tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "conf/task").mkdir(parents=True)
+    (tmp_path / "conf/task/mine.yaml").write_text(re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/lightning.md").read_text())[0])
+    project.use_conf(tmp_path / "conf")
+    request.addfinalizer(project.use_conf)
     for name in ("photos/train", "photos/val", "new_photos"):
         write_images(tmp_path / name, 12, len(name))
     shutil.copy("photos/val/cat/00.jpg", "photos/val/cat/002.jpg")
@@ -45,6 +53,7 @@ def shell(tables, bert, gpt, tmp_path, monkeypatch):
         "ImageClassification": ["model.name=timm/test_resnet", "model.pretrained=false", "data.image_size=48"],
         "TextClassification": [f"model.name={bert}"],
         "CausalLM": [f"model.name={gpt}"],
+        "LightningTask": [],
     }
 
     def run(words):

@@ -19,6 +19,7 @@ COMMANDS = {  # Each is the module of that name in samestep.commands, with its h
   samestep train data.root=photos trainer.devices=4   your class folders, on four ranks
   samestep train task=text_classification data.root=reviews
   samestep train task=causal_lm data.root=chats model.lora=true
+  samestep train task=lightning model._target_=my.Module data._target_=my.DataModule
   samestep train -m optimizer.lr=1e-3,3e-4            a sweep; or sweep=optuna
   samestep train cluster=slurm trainer.num_nodes=4 trainer.devices=4
   samestep train --cfg job                            print every key
@@ -30,17 +31,21 @@ A setting that defines the run changes on a resume only if it is named, as in re
   samestep eval ckpt_path=PATH [data.root=DIR] [split=test] [run_dir=DIR] [trainer.devices=N]
 
 ckpt_path is a checkpoint file, or a run directory, which stands for its best checkpoint.
-One that names code beyond samestep's, torch's and your own is refused, unless trust_checkpoint=true.""",
+One that names code beyond samestep's, torch's and your own is refused, unless trust_checkpoint=true.
+Without ckpt_path, give the settings you would give to train: the pretrained model is scored as it is.""",
     "predict": """Write id, prediction and confidence for each input, in input order.
 
   samestep predict ckpt_path=PATH input=IMAGES_OR_TABLE output=FILE.csv [trainer.devices=N]
 
-A language model's prediction is its greedy completion, of up to task.max_new_tokens tokens.""",
+A language model's prediction is its greedy completion, of up to task.max_new_tokens tokens.
+task=lightning takes no input: it writes what predict_step returns on predict_dataloader.
+Without ckpt_path, name a pretrained model, as in model.name=resnet50 model.pretrained=true.""",
     "export": """Write a model that works without samestep, and check it against the checkpoint.
 
   samestep export ckpt_path=PATH output=DIR
 
-A text model becomes a Hugging Face folder, with LoRA merged. An image model becomes safetensors and ONNX.""",
+A text model becomes a Hugging Face folder, with LoRA merged. An image model becomes safetensors and ONNX.
+A LightningModule becomes a checkpoint as Lightning's own Trainer writes it.""",
     "shard": """Pack images into WebDataset tar shards with an index, or index shards that exist.
 
   samestep shard input=FOLDERS output=DIR [shard.size=1GB] [shard.workers=N]

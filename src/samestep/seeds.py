@@ -5,6 +5,8 @@ import random
 
 import numpy as np
 
+MARKED = random.Random(0).random(), np.random.RandomState(0).random()
+
 
 def derive(*position: int | str) -> int:
     """A 63-bit seed for a position such as (seed, "sample", epoch, index)."""
@@ -26,3 +28,14 @@ def reseed(*position: int | str, cuda: bool = False) -> None:
     torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend, which is slow
     if cuda:
         torch.cuda.manual_seed(seed)
+
+
+def mark_numpy_and_python() -> None:
+    """Put their global generators in a state that `still_marked` knows, which is quicker than reading it."""
+    random.seed(0)
+    np.random.seed(0)
+
+
+def still_marked() -> bool:
+    """Whether nothing has drawn from either since."""
+    return (random.random(), np.random.random()) == MARKED

@@ -27,7 +27,6 @@ class LoaderSamples(DatasetSamples):
             loader.persistent_workers,
             loader.worker_init_fn,
         )
-        self.draws_nothing = type(_innermost(dataset)) is data.TensorDataset
         lengths = find_lengths(dataset) if find_lengths else None
         self.lengths = None if lengths is None else np.asarray(lengths)
         if self.lengths is not None and self.lengths.shape != (len(self),):
@@ -103,7 +102,3 @@ def _sampled(loader: Any, hook: str) -> tuple[Any, bool]:
         f"{hook} has the sampler {kind.__name__}, which the plan would replace: an epoch trains on each sample once. "
         "Use shuffle=True, with a Subset to leave samples out or repeat them, or with class weights in the loss."
     )
-
-
-def _innermost(dataset: Any) -> Any:
-    return _innermost(dataset.dataset) if type(dataset) is data.Subset else dataset

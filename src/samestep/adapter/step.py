@@ -87,7 +87,7 @@ class ModuleStep(Task):
                 self.last = result, batch
         if loss is None:
             return Outcome(torch.zeros(()), 0)
-        summed = loss.to(torch.promote_types(loss.dtype, torch.float32)) * weight
+        summed = (loss.float() if loss.element_size() < 4 else loss) * weight
         return Outcome(summed.where(torch.as_tensor(weight != 0), 0) if weigh else summed, weight)
 
     def last_of_step(self, loss: float) -> tuple[Any, Any, int]:

@@ -23,7 +23,7 @@ from samestep.batching.timeline import Timeline
 from samestep.data.samples import Samples
 from samestep.errors import UserError
 from samestep.processes import follow_parent
-from samestep.seeds import reseed
+from samestep.seeds import derive, mark_numpy_and_python, reseed, still_marked
 
 
 class Request(NamedTuple):
@@ -57,6 +57,7 @@ class Step(NamedTuple):
 class Steps(Dataset):
     def __init__(self, samples: Samples, seed: int) -> None:
         self.samples, self.seed = samples, seed
+        self.torch_alone = samples.loader_settings is not None
 
     def __getitem__(self, request: Request) -> Step:
         micro_batches, skipped = [], 0
@@ -76,12 +77,26 @@ class Steps(Dataset):
 
     def _load(self, indices: list[int], epoch: int | None) -> dict[int, Any]:
         """`collate` draws on from the last sample's seed."""
+        loaded = self._load_on_torch_alone(indices[:-1], epoch) if self.torch_alone and epoch is not None else {}
+        for index in indices:
+            if index not in loaded:
+                if epoch is not None:
+                    reseed(self.seed, "sample", epoch, index)
+                loaded[index] = self.samples.load(index, augment=epoch is not None)
+        return loaded
+
+    def _load_on_torch_alone(self, indices: list[int], epoch: int) -> dict[int, Any]:
+        """Seeding NumPy and Python takes longer than loading a small sample, and most data sets draw from neither.
+
+        If either turns out to have been used, these samples are dropped, and from now on all three are seeded.
+        """
+        mark_numpy_and_python()
         loaded = {}
         for index in indices:
-            if epoch is not None and (index == indices[-1] or not self.samples.draws_nothing):
-                reseed(self.seed, "sample", epoch, index)
-            loaded[index] = self.samples.load(index, augment=epoch is not None)
-        return loaded
+            torch.default_generator.manual_seed(derive(self.seed, "sample", epoch, index))
+            loaded[index] = self.samples.load(index, augment=True)
+        self.torch_alone = still_marked()
+        return loaded if self.torch_alone else {}
 
 
 class Requests:

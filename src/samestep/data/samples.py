@@ -43,7 +43,6 @@ class Samples(Extras):
     extras.py has what a data set may add for the report and for slow storage.
     """
 
-    draws_nothing = False  # True: loading uses no random numbers, so the generators are seeded once for a micro-batch
     lengths: np.ndarray | None = None  # for bucketing and the cut, where samples differ in cost
     classes: np.ndarray | None = None  # each sample's group, for a stratified hold-out
     shard_layout: ShardLayout | None = None

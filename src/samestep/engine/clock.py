@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from samestep.engine.internals import is_profiling
+
 
 class Clock:
     """On a GPU a mark is an event in its queue, so the parts are those of the GPU's own time."""
@@ -47,7 +49,7 @@ class Clock:
     def labelled(self, name: str) -> Iterator[None]:
         """A range in PyTorch's profiler and, through NVTX, in Nsight Systems."""
         with (
-            torch.profiler.record_function(name),
+            torch.profiler.record_function(name) if is_profiling() else contextlib.nullcontext(),
             torch.cuda.nvtx.range(name) if self.cuda else contextlib.nullcontext(),
         ):
             yield

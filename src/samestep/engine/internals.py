@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from lightning import Callback
 
 
@@ -18,6 +19,11 @@ def place_loop(trainer: Any, epoch: int, step: int) -> None:
         counter.ready = counter.started = counter.processed = counter.completed = epoch
     trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def is_profiling() -> bool:
+    """Whether PyTorch's profiler is on. A labelled range costs as much as a small layer even when it is off."""
+    return torch.autograd._profiler_enabled()
 
 
 def wrap_again(strategy: Any) -> None:

@@ -130,7 +130,8 @@ class WeightedStep(LightningModule):
                     weight += outcome.weight
                     real += 1
                     losses[trainer.global_rank] += outcome.loss.detach()
-                    moved += statistics.read() - before
+                    if len(before):
+                        moved += statistics.read() - before
                 loss = outcome.loss * (ranks / step.size if micro.real else 0.0)  # DDP divides by the ranks again.
                 if last:
                     logging += self.logged_values.used
@@ -146,7 +147,8 @@ class WeightedStep(LightningModule):
 
         # 2. Move BatchNorm's statistics by the micro-batches' mean change, unless a loss was non-finite.
         broken = [rank for rank, loss in enumerate(rank_losses) if not math.isfinite(loss)]
-        statistics.write(before if broken else before + sums.tensor()[4 + ranks :] / max(micro_batches, 1))
+        if len(before):
+            statistics.write(before if broken else before + sums.tensor()[4 + ranks :] / max(micro_batches, 1))
         if broken and config.trainer.precision != "16-mixed":
             raise UserError(
                 f"the loss of step {done + 1} is non-finite ({rank_losses[broken[0]]} on rank {broken[0]}). "

@@ -77,7 +77,7 @@ class RunDirectory:
             "format": FORMAT,
             "layout": layout,
             "samestep": __version__,
-            "commit": _commit(config.task._target_),
+            "commit": _commit(config.model._target_ or config.task._target_),
             "python": sys.version.split()[0],
             "libraries": versions(),
             **(more or {}),

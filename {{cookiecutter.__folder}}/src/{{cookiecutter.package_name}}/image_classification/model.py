@@ -9,13 +9,13 @@ from samestep.models.settings import ImageModelSettings
 
 
 def build_network(settings: ImageModelSettings, classes: int, size: int, pretrained: bool) -> nn.Module:
-    """The torchvision or timm model that `model.name` chooses. Any other module of the same shapes works too."""
+    """The torchvision or timm model of `model.name`, or `model._target_`. Any module of these shapes works too."""
     network = images.build(settings, classes, size, pretrained)
     if settings.freeze_backbone:
         images.freeze_backbone(network)
     name, last = [(name, layer) for name, layer in network.named_modules() if list(layer.parameters(False))][-1]
     network.set_submodule(name, build_head(last, settings.head_width))
-    return images.speed_up(network)
+    return network if settings._target_ else images.speed_up(network)
 
 
 def build_head(last: Any, width: int | None) -> nn.Module:
