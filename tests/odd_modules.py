@@ -1,6 +1,7 @@
 """LightningModules with a rare habit, or with one that is refused."""
 
 import lightning as L
+import numpy as np
 import pytorch_lightning
 import torch
 import torch.nn.functional as F
@@ -58,7 +59,13 @@ class Hooked(pytorch_lightning.LightningModule):
     def validation_step(self, batch, batch_idx):
         self.pearson.update(self.layer(batch[0])[:, 0], batch[1])
         self.log("val_pearson", self.pearson)
+        if batch_idx == 1:
+            self.example = batch[0][0]
         self.log("val_index", float(batch_idx), reduce_fx=torch.sum)
+
+    def on_validation_epoch_end(self):
+        self.logger.experiment.log_hparams({"example": self.example.tolist()})
+        self.log("val_example", self.example.sum())
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
@@ -130,6 +137,17 @@ class Averaged(Autoencoder):
         return [L.pytorch.callbacks.StochasticWeightAveraging(0.1)]
 
 
+class Noise(data.Dataset):
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.draw()
+
+
 class Loaders(Pictures):
     def __init__(self, kind):
         super().__init__()
@@ -143,6 +161,7 @@ class Loaders(Pictures):
             "replacing": lambda: data.DataLoader(samples, 4, sampler=data.RandomSampler(samples, True)),
             "batched": lambda: data.DataLoader(samples, batch_sampler=[[0, 1]]),
             "several": lambda: {"a": data.DataLoader(samples), "b": data.DataLoader(samples)},
+            "unseeded": lambda: data.DataLoader(Noise(lambda: np.random.default_rng().random())),
             "list": lambda: iter([]),
             "subset": lambda: data.DataLoader(samples, 4, sampler=data.SubsetRandomSampler(range(10)), drop_last=True),
         }[self.kind]()

@@ -38,7 +38,9 @@ def shell(tables, bert, gpt, tmp_path, monkeypatch, request):
     shutil.copy(ROOT / "docs/example/digits.py", tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "conf/task").mkdir(parents=True)
-    (tmp_path / "conf/task/mine.yaml").write_text(re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/lightning.md").read_text())[0])
+    (tmp_path / "conf/task/mine.yaml").write_text(
+        re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/lightning.md").read_text())[0]
+    )
     project.use_conf(tmp_path / "conf")
     request.addfinalizer(project.use_conf)
     for name in ("photos/train", "photos/val", "new_photos"):

@@ -2,9 +2,11 @@
 
 import csv
 import json
+import random
 
 import hydra
 import lightning as L
+import numpy as np
 import odd_modules
 import ordinary_modules
 import pytest
@@ -15,6 +17,9 @@ from ordinary_modules import NAMES, job
 from probes import probe
 
 import samestep
+from samestep.adapter.loaders import LoaderSamples
+from samestep.batching.cut import Part
+from samestep.batching.loader import Request, Steps
 from samestep.config.compose import compose
 from samestep.config.schema import Config
 from samestep.errors import UserError
@@ -78,7 +83,7 @@ def test_hooks_and_callbacks_act_as_in_lightning_and_across_a_resume(tmp_path):
     settings = [*HOOKED, "trainer.precision=64-true", "checkpoint.monitor=val_pearson"]
     assert train(tmp_path, *settings, probe("Fault", action="SIGTERM", step=4), layout=(2, 2)).code == INTERRUPTED
     run = train(tmp_path, *settings, layout=(2, 1)).ok()
-    assert {"mse", "batch_idx", "val_pearson", "val_index", "val_seen"} == series.keys()
+    assert {"mse", "batch_idx", "val_pearson", "val_index", "val_seen", "val_example"} == series.keys()
     assert_equals_stock(run, module, series)
     assert "downloading" in run.output and "downloading" not in (run.path / "logs/rank1.log").read_text()
 
@@ -140,6 +145,7 @@ def test_a_module_without_optimizer_or_validation_takes_the_configs(tmp_path):
         ("odd_modules.Bare", "replacing", "the sampler RandomSampler"),
         ("odd_modules.Bare", "batched", "the batch_sampler list"),
         ("odd_modules.Bare", "several", "several loaders"),
+        ("odd_modules.Bare", "unseeded", "another sample each time"),
         ("odd_modules.Bare", "list", "Return a torch DataLoader"),
     ],
 )
@@ -149,7 +155,7 @@ def test_what_cannot_keep_the_promises_is_refused_by_name(module, loader, words)
         config = config.replace({"data._target_": "odd_modules.Loaders", "data.options.kind": loader})
     with pytest.raises(UserError, match=words):
         task = build_task(config)
-        task.read("train")
+        task.read("train").fingerprint()
         task.assemble(False, torch.device("cpu")).adopt_callbacks({})
 
 
@@ -166,3 +172,13 @@ def test_lengths_come_through_a_subset_or_from_a_hook():
     task = build_task(config)
     task.sources.datamodule.sample_lengths = lambda dataset: range(len(dataset))
     assert task.read("train").lengths.tolist() == list(range(31)) and task.read("val").lengths is None
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.random, lambda: torch.rand(()).item()])
+def test_a_sample_draws_the_same_in_any_micro_batch(draw):
+    def drawn(*parts):
+        steps = Steps(LoaderSamples(torch.utils.data.DataLoader(odd_modules.Noise(draw)), "a loader", None), 0)
+        step = steps[Request([Part(0, np.array(part)) for part in parts], 8, epoch=0)]
+        return torch.cat([micro.batch for micro in step.micro_batches]).tolist()
+
+    assert drawn(range(8)) == drawn(range(3), [3], range(4, 8)) and len(set(drawn(range(8)))) == 8

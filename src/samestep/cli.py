@@ -39,7 +39,7 @@ Without ckpt_path, give the settings you would give to train: the pretrained mod
 
 A language model's prediction is its greedy completion, of up to task.max_new_tokens tokens.
 task=lightning takes no input: it writes what predict_step returns on predict_dataloader.
-Without ckpt_path, name a pretrained model, as in model.name=resnet50 model.pretrained=true.""",
+Without ckpt_path, name a pretrained model, as in model.name=resnet50.""",
     "export": """Write a model that works without samestep, and check it against the checkpoint.
 
   samestep export ckpt_path=PATH output=DIR

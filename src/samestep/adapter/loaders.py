@@ -1,6 +1,8 @@
 """From a user's DataLoader to its data set and its settings. The plan and the cut then do the batching."""
 
+import re
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,10 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from samestep.data.digests import digest
-from samestep.data.samples import DatasetSamples, LoaderSettings
+from samestep.data.samples import DatasetSamples, LoaderSettings, spread, with_array_digests
 from samestep.errors import UserError
+
+SAMPLED = 256  # for the fingerprint
 
 
 class LoaderSamples(DatasetSamples):
@@ -36,9 +40,26 @@ class LoaderSamples(DatasetSamples):
         return self.collate_fn(samples)
 
     def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
         assert self.loader_settings
         order = (self.loader_settings.shuffle, self.loader_settings.drop_last) if self.training else ()
-        return digest(super().fingerprint(), *order)
+        if hasattr(self.dataset, "fingerprint"):
+            return digest(self.dataset.fingerprint(), *order)
+        indices = spread(len(self), SAMPLED).tolist()
+        found = [self._describe(index) for index in indices]
+        if found[:8] != [self._describe(index) for index in indices[:8]]:
+            raise UserError(
+                f"the data of {self.hook} gives another sample each time that it is asked, whatever the seed. Draw "
+                "from the global generators of torch, NumPy or random, or from one that is made in __init__."
+            )
+        return digest(len(self), *found, *order)
+
+    def _describe(self, index: int) -> str:
+        """An object that has no text of its own shows its address, which differs from one process to the next."""
+        return digest(re.sub(r" at 0x[0-9a-f]+", "", repr(with_array_digests(self.load(index, augment=False)))))
 
     def notes(self) -> list[str]:
         own = self.loader_settings

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -45,17 +46,17 @@ class ModuleStep(Task):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.argument_counts: dict[str, int] = {}
-        self.transfer: dict[str, Callable[..., Any]] = {}  # the user's own hooks among TRANSFER
         self.last: tuple[Any, Any] = None, None  # the result and the batch of this rank's latest micro-batch
 
     @property
     def named_model(self) -> Any:
         return self.sources.module
 
-    def find_transfer_hooks(self) -> None:
-        """As in Lightning, those of the data module come before the module's."""
+    @cached_property
+    def transfer(self) -> dict[str, Callable[..., Any]]:
+        """The user's own hooks among TRANSFER. As in Lightning, those of the data module come before the module's."""
         owners = (self.named_model, self.sources.datamodule)
-        self.transfer = {hook: getattr(owner, hook) for owner in owners for hook in TRANSFER if defines(owner, hook)}
+        return {hook: getattr(owner, hook) for owner in owners for hook in TRANSFER if defines(owner, hook)}
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """The user's hooks take each micro-batch later, once it is seeded."""
@@ -172,9 +173,10 @@ class ModuleStep(Task):
 
     def _call(self, step: str, batch: Any, index: int) -> Any:
         if step not in self.argument_counts:
-            asked = inspect.signature(getattr(self.named_model, step)).parameters.values()
-            self.argument_counts[step] = sum(each.kind == each.POSITIONAL_OR_KEYWORD for each in asked)
-        return self.model(step, *(batch, index, 0)[: max(self.argument_counts[step], 1)])
+            asked = inspect.getfullargspec(inspect.unwrap(getattr(self.named_model, step)))
+            required = len(asked.args) - 1 - len(asked.defaults or ())  # A third is dataloader_idx.
+            self.argument_counts[step] = 3 if required > 2 else 2 if asked.varargs or len(asked.args) > 2 else 1
+        return self.model(step, *(batch, index, 0)[: self.argument_counts[step]])
 
     def _check_loss(self, result: Any, loss: torch.Tensor | None) -> None:
         if loss is None or not loss.requires_grad:

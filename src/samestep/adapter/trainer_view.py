@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from lightning import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from samestep.batching.loader import eval_batch_size, plan_for
@@ -71,6 +72,16 @@ class TrainerView:
     def datamodule(self) -> Any:
         sources = self.task.sources
         return sources.datamodule if any(key == "data" for key, _ in sources.done) else sources.set_up_data("fit")
+
+    @property
+    def logger(self) -> Any:
+        """Where there is none, as under `verify`, what the module writes to it is dropped."""
+        return self.__getattr__("logger") or DummyLogger()
+
+    @property
+    def log_dir(self) -> str:
+        """Lightning's own is a collective."""
+        return self.task.config.run_dir
 
     @property
     def callbacks(self) -> list[Any]:

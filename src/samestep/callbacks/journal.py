@@ -14,7 +14,7 @@ from samestep.batching.loader import Step
 from samestep.data.samples import Samples
 from samestep.distributed.heartbeats import Activity
 from samestep.engine.task import numbers, output_names
-from samestep.report.records import read_json, read_lines
+from samestep.report.records import is_step, read_json, read_lines
 
 
 class Journal(Callback):
@@ -48,7 +48,7 @@ class Journal(Callback):
         kept = [
             line
             for line in read_lines(self.path)
-            if line["step"] < step or (line["step"] == step and ("train/lr" in line or not owed))
+            if line["step"] < step or (line["step"] == step and (is_step(line) or not owed))
         ]
         atomic.write_text(self.path, "".join(json.dumps(line) + "\n" for line in kept))
         for logger in trainer.loggers:

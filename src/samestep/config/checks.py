@@ -6,6 +6,7 @@ from pathlib import Path
 from samestep.config.overrides import ADVICE, PATHS
 from samestep.config.schema import KEYS, Config
 from samestep.data.storage.filesystem import is_url
+from samestep.engine.settings import names_weights
 from samestep.errors import UserError
 from samestep.settings import Settings, describe
 
@@ -51,7 +52,7 @@ def _check_combinations(config: Config) -> None:
         raise UserError("task._target_ is not set. A file in conf/task sets it, and begins with `# @package _global_`.")
     if (config.cluster and "wait" not in config.cluster) or (config.sweep and "trials" not in config.sweep):
         raise UserError("cluster.* keys need cluster=slurm, and sweep.* keys need sweep=optuna.")
-    if config.model.weights and config.init_from:
+    if names_weights(config.model.weights) and config.init_from:
         raise UserError("model.weights and init_from both give the first weights. Set only one of them.")
     if config.data.micro_batch_size and trainer.accumulate_grad_batches != 1:
         raise UserError("data.micro_batch_size derives trainer.accumulate_grad_batches. Set only one of them.")

@@ -25,6 +25,7 @@ from samestep.config.project import CONF
 from samestep.config.schema import Config, is_passed_on
 from samestep.config.unread import Origins, unread_keys
 from samestep.distributed.topology import find_topology
+from samestep.engine.settings import names_weights
 from samestep.errors import UserError, did_you_mean
 
 
@@ -34,7 +35,8 @@ def _required(key: str) -> None:
 
 
 def _any_is_set(*keys: str, _root_: DictConfig) -> bool:
-    return any(OmegaConf.select(_root_, key) for key in keys)
+    values = {key: OmegaConf.select(_root_, key) for key in keys}
+    return any(names_weights(value) if key == "model.weights" else value for key, value in values.items())
 
 
 class ProjectFirst(SearchPathPlugin):

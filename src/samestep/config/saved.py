@@ -59,12 +59,17 @@ def _baseline(command: str, arguments: list[str], must_exist: str) -> Config:
     """Without a checkpoint, the command line must name a model that has weights of its own."""
     missing = UserError(
         "ckpt_path is missing. Give a checkpoint file or a run directory"
-        + ("." if command == "export" else ", or a pretrained model, as in model.name=resnet50 model.pretrained=true.")
+        + ("." if command == "export" else ", or a pretrained model, as in model.name=resnet50.")
     )
-    chosen = any(is_within(key_of(argument), "task", "model", "experiment") for argument in arguments)
-    if command == "export" or not chosen:
+    typed = set(map(key_of, arguments))
+    if command == "export" or not any(is_within(name, "task", "model", "experiment") for name in typed):
         raise missing
     job = one_job(arguments)
+    if command == "predict" and not job.config.data.root and "experiment" not in typed:
+        # Without data.root, the image task's defaults are those for the embedded digits.
+        usual = {"data.image_size": None, "model.pretrained": job.config.model.pretrained or "model.name" in typed}
+        usual = {name: value for name, value in usual.items() if name not in typed}
+        job = job._replace(config=job.config.replace(usual))
     model = job.config.model
     if not (model.pretrained or model.weights or model._target_):
         raise missing

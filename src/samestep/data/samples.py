@@ -126,8 +126,11 @@ def content_digest(samples: Samples) -> str | None:
 def sampled_digest(samples: Samples) -> str:
     """Of 1,024 evenly spaced samples, with every value of their arrays, which `repr` would shorten."""
     loaded = (samples.load(int(index), augment=False) for index in spread(len(samples), 1024))
-    parts, arrays = chain([samples.classes, samples.lengths], loaded), (torch.Tensor, np.ndarray, Image.Image)
-    return digest(*(apply_to_collection(part, arrays, _array_digest, allow_frozen=True) for part in parts))[:12]
+    return digest(*map(with_array_digests, chain([samples.classes, samples.lengths], loaded)))[:12]
+
+
+def with_array_digests(sample: Any) -> Any:
+    return apply_to_collection(sample, (torch.Tensor, np.ndarray, Image.Image), _array_digest, allow_frozen=True)
 
 
 def _array_digest(array: Any) -> str:

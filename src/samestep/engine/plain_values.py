@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 
-ARRAY = "numpy array"
+ARRAY, ON_DEVICE = "numpy array", "on the device"  # the keys under which such values are wrapped
 
 
 class NotPlain(Exception):
@@ -21,7 +21,8 @@ def to_plain(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str, bytes):
         return value
     if torch.is_tensor(value):
-        return value.detach().to("cpu", copy=True).as_subclass(torch.Tensor)
+        copy = value.detach().to("cpu", copy=True).as_subclass(torch.Tensor)
+        return copy if value.is_cpu else {ON_DEVICE: copy}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return {ARRAY: torch.from_numpy(value.copy())}
     if isinstance(value, Mapping):
@@ -31,14 +32,16 @@ def to_plain(value: Any) -> Any:
     raise NotPlain(type(value).__name__)
 
 
-def from_plain(value: Any, device: torch.device | str = "cpu") -> Any:
+def from_plain(value: Any, device: torch.device) -> Any:
     if isinstance(value, dict):
         if value.keys() == {ARRAY}:
             return value[ARRAY].numpy().copy()
+        if value.keys() == {ON_DEVICE}:
+            return value[ON_DEVICE].to(device, copy=True)
         return {key: from_plain(member, device) for key, member in value.items()}
     if type(value) in (list, tuple, set):
         return type(value)(from_plain(member, device) for member in value)
-    return value.to(device, copy=True) if torch.is_tensor(value) else value
+    return value.clone() if torch.is_tensor(value) else value
 
 
 def without_numpy_scalars(value: Any) -> Any:

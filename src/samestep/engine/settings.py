@@ -18,6 +18,14 @@ Groups = Annotated[list[Any], SkipValidation, "a list"]
 Decay = Literal["cosine", "linear", "constant", "step"]
 
 
+WEIGHT_SUFFIXES = (".pth", ".pt", ".safetensors", ".bin", ".ckpt", ".tar")
+
+
+def names_weights(value: object) -> bool:
+    """A task for the first release may have a `model.weights` of its own, such as IMAGENET1K_V2."""
+    return str(value).endswith(WEIGHT_SUFFIXES)
+
+
 class TaskSettings(WithOwnKeys):
     _target_: str = key(None, "The import path of the task's class")
 

@@ -11,17 +11,17 @@ import torch
 from torch import nn
 
 from samestep.engine.fsdp import copy_into
+from samestep.engine.settings import names_weights
 from samestep.errors import UserError
 
 log = logging.getLogger(__name__)
-SUFFIXES = (".pth", ".pt", ".safetensors", ".bin", ".ckpt", ".tar")
 WRAPPERS = ("state_dict", "model_state_dict", "model", "net", "module")  # keys under which a state dict is saved
 ADDED = re.compile(r"^(module\.)+|(?<![^.])_orig_mod\.")  # by DataParallel and DDP, and by torch.compile
 
 
 def find_file(location: object) -> Path:
     path = Path(str(location)).expanduser()
-    if path.suffix not in SUFFIXES:
+    if not names_weights(path):
         raise UserError(
             f"model.weights={location} is no .pth, .pt or .safetensors file. Published weights are chosen with "
             "model.pretrained=true, and a run's with init_from."

@@ -7,7 +7,7 @@ from torch import nn
 
 from samestep.engine import checkpoint
 from samestep.engine.ema import average_name
-from samestep.engine.weight_files import SUFFIXES
+from samestep.engine.settings import names_weights
 from samestep.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def locate_start(source: str, trust: bool) -> Path:
     try:
         checkpoint.load(path, trust)
     except UserError as error:
-        if isinstance(error, checkpoint.Foreign) or (path.suffix in SUFFIXES and path.suffix != ".ckpt"):
+        if isinstance(error, checkpoint.Foreign) or (names_weights(path) and path.suffix != ".ckpt"):
             raise UserError(f"init_from={path} was not written by samestep. Set model.weights instead.") from error
     return path
 

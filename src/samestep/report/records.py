@@ -20,12 +20,14 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in text.split("\n")[:-1] if line.startswith("{") and line.endswith("}")]
 
 
+def is_step(line: dict[str, Any]) -> bool:
+    return "train/lr" in line and "train/grad_norm" in line
+
+
 def step_lines(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Those of training steps. Each has the step's loss as train/loss, even if a module logs that name by epoch."""
     return [
-        line | {"train/loss": line.get("train/loss", line.get("train/loss_step"))}
-        for line in lines
-        if "train/lr" in line
+        line | {"train/loss": line.get("train/loss", line.get("train/loss_step"))} for line in lines if is_step(line)
     ]
 
 

@@ -115,7 +115,6 @@ class LightningTask(ModuleStep):
 
     def set_up_again(self, stage: str) -> None:
         """A `setup` that makes its layers anew for every stage must not lose their weights."""
-        self.find_transfer_hooks()
         if stage != "fit" and defines(self.named_model, "setup"):
             weights, before = self.state_dict(), list(self.parameters())
             self.sources.set_up_module(stage)
@@ -215,7 +214,7 @@ class LightningTask(ModuleStep):
         super().load_running_state(saved, training)
         own = saved[0]["module"]
         self.attributes.load_state_dict(own["attributes"], self.clock.device)
-        self.sources.load_data_state(from_plain(own["data"]))
+        self.sources.load_data_state(from_plain(own["data"], self.clock.device))
         if not training:
             return
         for callback in self.hooks.callbacks:
