@@ -1,5 +1,7 @@
 """LightningModules with a rare habit, or with one that is refused."""
 
+from collections import Counter
+
 import lightning as L
 import numpy as np
 import pytorch_lightning
@@ -71,7 +73,7 @@ class Hooked(pytorch_lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
 
     def configure_callbacks(self):
-        return Spy()
+        return [Spy(), pytorch_lightning.callbacks.LearningRateMonitor()]
 
 
 class Spy(pytorch_lightning.Callback):
@@ -80,11 +82,25 @@ class Spy(pytorch_lightning.Callback):
 
     def on_validation_batch_end(self, trainer, pl_module, outputs, batch, batch_idx, dataloader_idx=0):
         self.classes.append(batch[1])
+        self.rebound = self.rebound + batch[1].tolist()
+        self.joined = torch.cat(
+            [self.joined, batch[1]],
+        )
+        for label in batch[1].long().tolist():
+            self.counts[label] += 1
+            self.table[label] += batch_idx
+
+    def on_validation_epoch_start(self, trainer, pl_module):
+        self.rebound, self.joined, self.counts, self.table = [], torch.zeros(0), Counter(), np.zeros(3)
 
     def on_validation_epoch_end(self, trainer, pl_module):
         self.epochs += 1
         pl_module.log("val_seen", torch.cat(self.classes)[:7].sum() + self.epochs + pl_module.layer.bias.sum())
         self.classes = []
+        parts = (self.rebound, self.joined.tolist(), [self.counts[label] for label in range(3)], self.table)
+        pl_module.log("val_kept", float(sum(n * value for part in parts for n, value in enumerate(part, 1))))
+        if trainer.checkpoint_callback:
+            print("best so far:", trainer.checkpoint_callback.best_model_path)
 
 
 class OtherPictures(pytorch_lightning.LightningDataModule):
@@ -97,7 +113,7 @@ class OtherPictures(pytorch_lightning.LightningDataModule):
         return data.DataLoader(self.sets[0], 12)
 
     def val_dataloader(self):
-        return data.DataLoader(self.sets[1], 4)
+        return data.DataLoader(self.sets[1], 5)
 
 
 class Bare(L.LightningModule):

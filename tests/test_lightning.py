@@ -49,8 +49,7 @@ def stock(settings, folder, package=L, **options):
     quiet = dict.fromkeys(["enable_progress_bar", "enable_checkpointing", "enable_model_summary"], False)
     options = {"max_epochs": 5, "num_sanity_val_steps": 0, "log_every_n_steps": 1, **quiet, **options}
     package.Trainer(accelerator="cpu", precision="64-true", logger=logger, **options).fit(module, built(config.data))
-    del logger.series["epoch"]
-    return module, logger.series
+    return module, {name: values for name, values in logger.series.items() if not name.startswith(("epoch", "lr-"))}
 
 
 def assert_equals_stock(run, module, series):
@@ -83,7 +82,8 @@ def test_hooks_and_callbacks_act_as_in_lightning_and_across_a_resume(tmp_path):
     settings = [*HOOKED, "trainer.precision=64-true", "checkpoint.monitor=val_pearson"]
     assert train(tmp_path, *settings, probe("Fault", action="SIGTERM", step=4), layout=(2, 2)).code == INTERRUPTED
     run = train(tmp_path, *settings, layout=(2, 1)).ok()
-    assert {"mse", "batch_idx", "val_pearson", "val_index", "val_seen", "val_example"} == series.keys()
+    assert {"mse", "batch_idx", "val_pearson", "val_index", "val_seen", "val_example", "val_kept"} == series.keys()
+    assert f"best so far: {run.path}/checkpoints/best.ckpt" in run.output and "warning" not in run.output
     assert_equals_stock(run, module, series)
     assert "downloading" in run.output and "downloading" not in (run.path / "logs/rank1.log").read_text()
 
@@ -91,7 +91,13 @@ def test_hooks_and_callbacks_act_as_in_lightning_and_across_a_resume(tmp_path):
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")
-    return train(folder, *job("classifier"), "checkpoint.monitor=train/acc", "callbacks=early_stopping").ok()
+    return train(
+        folder,
+        *job("classifier"),
+        "checkpoint.monitor=train/acc",
+        "callbacks=early_stopping",
+        "data.options.batch_size=16",
+    ).ok()
 
 
 def test_its_own_class_loads_the_weights(classifier, tmp_path):
@@ -99,6 +105,7 @@ def test_its_own_class_loads_the_weights(classifier, tmp_path):
     assert "load_from_checkpoint must be given net" in classifier.output
     loaded = ordinary_modules.Classifier.load_from_checkpoint(best, net=ordinary_modules.Net())
     assert distance(loaded.state_dict(), classifier.checkpoint("best")["state_dict"]) == 0
+    assert ordinary_modules.Pictures.load_from_checkpoint(best).hparams.batch_size == 16
     forked("export", f"ckpt_path={best}", f"output={tmp_path / 'out'}").ok()
     whole = ordinary_modules.Classifier.load_from_checkpoint(tmp_path / "out/model.ckpt", weights_only=False)
     assert distance(whole.state_dict(), loaded.state_dict()) == 0

@@ -156,7 +156,7 @@ def test_weight_files_as_people_save_them(tmp_path, caplog):
     state = source.state_dict()
     for saved in (
         state,
-        {"model": state, "optimizer": {"state": {}}},
+        {"model": state, "best": np.float64(0.9), "optimizer": {"state": {}}},
         {f"net._orig_mod.{k}": v.half() for k, v in state.items()},
     ):
         torch.save(saved, path)

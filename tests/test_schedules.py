@@ -66,6 +66,13 @@ def test_a_scheduler_takes_the_runs_length_and_may_hold_others():
         check_scheduler(Config({"scheduler": parts[1] | {"T_mx": 3}}).scheduler)
 
 
+def test_one_cycle_keeps_the_proportions_of_the_groups():
+    optimizer = torch.optim.SGD([{"params": [torch.zeros(1)]}, {"params": [torch.zeros(1)], "lr": 1.0}], 0.1)
+    settings = Config({"scheduler": {"_target_": "torch.optim.lr_scheduler.OneCycleLR", "max_lr": 0.5}}).scheduler
+    Schedule(optimizer, settings, 12, 3)
+    assert [group["max_lr"] for group in optimizer.param_groups] == [0.5, 5.0]
+
+
 @pytest.mark.parametrize(
     ("groups", "words"),
     [

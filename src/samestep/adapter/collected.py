@@ -1,147 +1,160 @@
-"""What a module's steps collect for the end of the epoch, in lists and counters, brought together from all ranks."""
+"""What a module's steps collect for the end of the epoch, in its attributes, brought together from all ranks."""
 
 import contextlib
-import inspect
-import re
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain
+from numbers import Number
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 
 from samestep.adapter.attributes import own_attributes
-from samestep.adapter.refusals import LIGHTNING
+from samestep.adapter.habits import Habits, habits_of
 from samestep.engine.collectives import gather, ranks
 from samestep.engine.plain_values import NotPlain, from_plain, to_plain
 
-Path = tuple[Any, ...]  # a holder's key and an attribute's name, and for a list within a dict its key there
+Path = tuple[Any, ...]  # a holder's key and an attribute's name, and for a value within a dict its key there
 Position = tuple[int, int]  # a step or a batch, and a micro-batch's number in the cut
 MOST_KEYS = 100  # A larger dict is a table, such as a vocabulary.
+ARRAYS = (torch.Tensor, np.ndarray)
 
 
 class Collected:
     """After `share`, every rank holds what one process would.
 
-    That covers `self.outputs.append(...)`, `self.total += ...` and `self.example = ...`.
+    That covers lists and arrays that grow at their end, sums, and the latest value that was assigned.
     """
 
     def __init__(self) -> None:
         self.holders: dict[str, object] = {}
-        self.counters: set[Path] = set()
-        self.recursive: set[Path] = set()  # computed from their own earlier value in some other way
+        self.habits: dict[str, Habits] = {}
         self._forget()
 
     def add(self, key: str, holder: object) -> None:
-        """Only the source can tell a sum from a latest value."""
-        self.holders[key], source = holder, _source_of(type(holder))
-        sums = re.findall(r"\bself\.(\w+) *(?:\+=|= *self\.\1 *\+)", source)
-        self.counters |= {(key, name) for name in sums}
-        others = re.findall(r"\bself\.(\w+) *(?:[-*/|&]=|=(?!=).*\bself\.\1\b)", source)
-        self.recursive |= {(key, name) for name in others}
+        self.holders[key], self.habits[key] = holder, habits_of(type(holder))
 
     @contextlib.contextmanager
     def micro_batch(self, position: Position, real: bool) -> Iterator[None]:
         """What a filler does is undone."""
-        before = self._attributes()
-        lengths = {path: (items, len(items)) for path, items in _lists(before).items()}
-        counts = {path: _copy(before[path]) for path in self.counters if hasattr(before.get(path), "__sub__")}
+        before = self._values()
+        lengths = {path: len(value) for path, value in before.items() if type(value) is list}
+        counts = {path: _copy(value) for path, value in before.items() if self._is_sum(path, value)}
         yield
-        after = self._attributes()
-        for path, items in _lists(after).items():
-            same, length = lengths.get(path, (None, 0))
-            length = length if items is same else 0
+        for path, value in reversed(self._values().items()):  # What a dict holds comes before the dict.
+            old = before.get(path)
             if not real:
-                del items[length:]
-            elif len(items) > length:
-                self._note(path, length, (position, items[length:]))
-        for path, value in after.items():
-            if path in counts and not real:
-                setattr(self.holders[path[0]], path[1], counts[path])
-            elif path in counts:
-                if ranks() > 1 and not _same(value, counts[path]):
-                    self._note(path, counts[path], (position, _copy(value) - counts[path]))
-            elif value is not before.get(path) and not real:
-                setattr(self.holders[path[0]], path[1], before.get(path))
-            elif value is not before.get(path) and type(value) is not list and path not in self.recursive:
+                if type(old) is list:
+                    del old[lengths[path] :]
+                if path not in before and len(path) == 3:
+                    del vars(self.holders[path[0]])[path[1]][path[2]]
+                elif path in counts or value is not old:
+                    self._set(path, counts.get(path, old))
+            elif type(value) is list:
+                length = lengths.get(path, 0) if value is old or _extends(value, old) else 0
+                if len(value) > length:
+                    self._note("grown", path, length, position, value[length:])
+            elif self._is_sum(path, value):
+                change = _copy(value) - counts.get(path, 0)
+                if ranks() > 1 and (path not in counts or (change.any() if isinstance(change, ARRAYS) else change)):
+                    self._note("sum", path, counts.get(path, 0), position, change)
+            elif value is not old and path[1] in self.habits[path[0]].recursive:
+                if _extends(value, old):
+                    self._note("grown", path, len(old), position, _copy(value[len(old) :]))  # type: ignore[arg-type]
+            elif value is not old and len(path) == 2:
                 self.assigned[path] = max(position, self.assigned.get(path, (position,))[0]), value
 
     def share(self, device: torch.device) -> None:
         """On every rank at once."""
-        now = self._attributes()
-        lists = _lists(now)
+        now, alone = self._values(), ranks() == 1
         # What the module has emptied or replaced meanwhile is not meant for the epoch's end.
         added = {
-            path: (self.starts[path], parts)
-            for path, parts in self.added.items()
-            if path not in lists or len(lists[path]) == self.starts[path] + sum(len(items) for _, items in parts)
+            (kind, *path): (self.starts[kind, *path], parts)
+            for (kind, *path), parts in self.added.items()
+            if kind == "sum"
+            or _length(now.get(tuple(path))) == self.starts[kind, *path] + sum(len(p) for _, p in parts)
         }
         assigned: dict[Path, Any] = {}
         for path, (position, value) in self.assigned.items():
-            with contextlib.suppress(NotPlain):
-                assigned |= {path: (position, to_plain(value))} if ranks() > 1 and now.get(path) is value else {}
+            if not alone and now.get(path) is value:
+                with contextlib.suppress(NotPlain):
+                    assigned[path] = position, to_plain(value)
         self._forget()
-        everyone = gather((_moved(added, "cpu") if ranks() > 1 else added, assigned))
+        everyone = gather((added if alone else _moved(added, "cpu"), assigned))
         for path, found in _by_path([theirs for _, theirs in everyone]).items():
-            setattr(self.holders[path[0]], path[1], from_plain(max(found, key=itemgetter(0))[1], device))
-        for path, found in _by_path([theirs for theirs, _ in everyone]).items():
+            self._set(path, from_plain(max(found, key=itemgetter(0))[1], device))
+        for key, found in _by_path([theirs if alone else _moved(theirs, device) for theirs, _ in everyone]).items():
             parts = [part for _, part in sorted((part for _, parts in found for part in parts), key=itemgetter(0))]
-            holder, parts = self.holders[path[0]], _moved(parts, device) if ranks() > 1 else parts
-            if isinstance(parts[0], list):
-                owner, name = (vars(holder), path[1]) if len(path) == 2 else (getattr(holder, path[1]), path[2])
-                owner.setdefault(name, [])[min(start for start, _ in found) :] = chain.from_iterable(parts)
+            if key[0] == "sum":
+                self._set(key[1:], sum(parts, found[0][0]))
             else:
-                setattr(holder, path[1], sum(parts, _moved(found[0][0], device)))
+                self._set(key[1:], _joined(now.get(key[1:]), min(start for start, _ in found), parts))
 
-    def _note(self, path: Path, start: Any, part: tuple[Position, Any]) -> None:
-        self.starts.setdefault(path, start)
-        self.added[path].append(part)
+    def _is_sum(self, path: Path, value: Any) -> bool:
+        return path[1] in self.habits[path[0]].sums and isinstance(value, (Number, *ARRAYS))
+
+    def _note(self, kind: str, path: Path, start: Any, position: Position, part: Any) -> None:
+        self.starts.setdefault((kind, *path), start)
+        self.added[kind, *path].append((position, part))
 
     def _forget(self) -> None:
-        self.starts: dict[Path, Any] = {}  # a list's length, or a counter's value, before the first addition
+        self.starts: dict[Path, Any] = {}  # a length, or a sum's value, before the first addition
         self.added: dict[Path, list[tuple[Position, Any]]] = defaultdict(list)
         self.assigned: dict[Path, tuple[Any, Any]] = {}
 
-    def _attributes(self) -> dict[Path, Any]:
-        return {(key, name): value for key, holder in self.holders.items() for name, value in own_attributes(holder)}
+    def _values(self) -> dict[Path, Any]:
+        found: dict[Path, Any] = {}
+        for key, holder in self.holders.items():
+            for name, value in own_attributes(holder):
+                found[key, name] = value
+                if isinstance(value, dict) and (len(value) <= MOST_KEYS or name in self.habits[key].sums):
+                    found |= {(key, name, inner): member for inner, member in value.items()}
+        return found
+
+    def _set(self, path: Path, value: Any) -> None:
+        values = vars(self.holders[path[0]])
+        if len(path) == 2:
+            values[path[1]] = value
+        elif isinstance(values.get(path[1]), dict):
+            values[path[1]][path[2]] = value
 
 
-def _lists(attributes: dict[Path, Any]) -> dict[Path, list[Any]]:
-    found: dict[Path, list[Any]] = {}
-    for path, value in attributes.items():
-        if type(value) is list:
-            found[path] = value
-        elif isinstance(value, dict) and len(value) <= MOST_KEYS:
-            found |= {(*path, inner): items for inner, items in value.items() if type(items) is list}
-    return found
+def _length(value: Any) -> int:
+    return len(value) if isinstance(value, list) or (isinstance(value, ARRAYS) and value.ndim) else -1
+
+
+def _extends(new: Any, old: Any) -> bool:
+    """Whether `new` begins with `old`, as after `old + [...]` or `torch.cat([old, ...])`."""
+    if not 0 <= _length(old) <= _length(new):
+        return False
+    if isinstance(new, list) or isinstance(old, list) or not len(old):
+        return all(first is second for first, second in zip(new, old, strict=False))
+    return len(new) > len(old) and new[: len(old)].shape == old.shape and bool((new[: len(old)] == old).all())
+
+
+def _joined(own: Any, start: int, parts: list[Any]) -> Any:
+    if isinstance(parts[0], list):
+        own = own if isinstance(own, list) else []
+        own[start:] = [item for part in parts for item in part]
+        return own
+    parts = [own[:start], *parts] if start else parts
+    return torch.cat(parts) if torch.is_tensor(parts[0]) else np.concatenate(parts)
 
 
 def _by_path(tables: list[dict[Path, Any]]) -> dict[Path, list[Any]]:
     return {path: [table[path] for table in tables if path in table] for table in tables for path in table}
 
 
-def _source_of(kind: type) -> str:
-    texts = []
-    for base in kind.__mro__:
-        if not base.__module__.startswith((*LIGHTNING, "torch.", "builtins")):
-            with contextlib.suppress(OSError, TypeError):  # It has no source file.
-                texts.append(inspect.getsource(base))
-    return "\n".join(texts)
-
-
 def _copy(count: Any) -> Any:
-    return (count.detach() if torch.is_tensor(count) else count) + 0
-
-
-def _same(first: Any, second: Any) -> bool:
-    equal = first == second
-    return bool(equal.all() if hasattr(equal, "all") else equal)
+    if isinstance(count, ARRAYS):
+        return count.detach().clone() if isinstance(count, torch.Tensor) else count.copy()
+    return count
 
 
 def _moved(value: Any, device: torch.device | str) -> Any:
-    """A tensor that was on the CPU stays there."""
+    """To the CPU for the journey, and back. A tensor that was on the CPU stays there."""
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
         if device != "cpu":

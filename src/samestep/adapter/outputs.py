@@ -49,6 +49,6 @@ def plain_hyperparameters(module: Any, options: Mapping[str, Any]) -> tuple[dict
         except NotPlain:
             if name in options and not isinstance(value, nn.Module):
                 kept[name] = options[name]
-            else:
+            elif name in options:  # Otherwise it is the argument's default.
                 left_out.append(name)
     return kept, left_out

@@ -32,7 +32,7 @@ CALLBACKS = {
     "SpikeDetection": "it fails on a resume. A non-finite loss ends the run anyway",
     "BasePredictionWriter": "`samestep predict` gathers the predictions itself. Name their file with output=",
 }
-FOR_THE_TRAINER = ("Checkpoint", "EarlyStopping", "LearningRateMonitor", "ModelSummary", "ProgressBar", "Timer")
+FOR_THE_TRAINER = ("Checkpoint", "EarlyStopping", "ModelSummary", "ProgressBar", "Timer")
 
 
 def is_a(value: object, name: str) -> bool:

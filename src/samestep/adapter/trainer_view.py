@@ -2,14 +2,17 @@
 
 import math
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from lightning import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from samestep.batching.loader import eval_batch_size, plan_for
 from samestep.batching.timeline import Timeline
+from samestep.callbacks.checkpoints import Checkpoints
 from samestep.distributed.topology import find_topology
 
 
@@ -77,6 +80,23 @@ class TrainerView:
     def logger(self) -> Any:
         """Where there is none, as under `verify`, what the module writes to it is dropped."""
         return self.__getattr__("logger") or DummyLogger()
+
+    @property
+    def loggers(self) -> list[Any]:
+        return self.__getattr__("loggers") or [DummyLogger()]
+
+    @property
+    def logged_metrics(self) -> dict[str, Any]:
+        return self.callback_metrics
+
+    progress_bar_metrics = logged_metrics
+
+    @property
+    def checkpoint_callback(self) -> Any:
+        """The user's ModelCheckpoint, or else what one would say of the run's own checkpoints."""
+        saving = self.checkpoint_callbacks
+        ours = (each.as_model_checkpoint() for each in saving if isinstance(each, Checkpoints))
+        return next(chain((each for each in saving if isinstance(each, ModelCheckpoint)), ours), None)
 
     @property
     def log_dir(self) -> str:

@@ -192,6 +192,8 @@ class DataModule(LightningDataModule):
             for number, turn in product(range(passes), range(rounds)):
                 # Ranks take turns, unless each should keep to its own shards.
                 mine = order[(rank * rounds + turn if samples.shard_layout else turn * ranks + rank) * size :][:size]
+                if self.trainer.sanity_checking and turn * ranks + rank >= self.trainer.num_sanity_val_steps:
+                    mine = mine[:0]  # Lightning counts these batches on each rank, and here they count over all.
                 yield Request([Part(0, mine) if len(mine) else Part(FILLER, order[-1:])], len(mine), again=number > 0)
 
         return self._loader(split, requests, passes * rounds, size * ranks)

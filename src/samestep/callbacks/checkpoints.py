@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -163,6 +164,17 @@ class Checkpoints(Checkpoint):
     def best(self) -> Path | None:
         """best.ckpt, if it holds the best step of the run."""
         return self.folder / BEST if self.folder and self.state["best"] is not None else None
+
+    def as_model_checkpoint(self) -> SimpleNamespace:
+        """What people's code reads of Lightning's ModelCheckpoint."""
+        score = self.state["best"]
+        return SimpleNamespace(
+            dirpath=self.folder and str(self.folder),
+            monitor=self.settings.monitor,
+            best_model_path=str(self.best() or ""),
+            best_model_score=None if score is None else torch.tensor(score),
+            last_model_path=str(self.folder / LAST) if self.folder and self.saved else "",
+        )
 
     def _improves(self, score: float) -> bool:
         best = self.state["best"]

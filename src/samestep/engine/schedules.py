@@ -145,6 +145,12 @@ def _build(optimizer: Optimizer, section: Mapping[str, Any], length: int) -> Any
     options = targets.build_arguments("scheduler", given)
     if inner:
         options["schedulers"] = [_build(optimizer, each, length) for each in inner]
+    for name in ("max_lr", "base_lr") if kind in BY_STEP else ():
+        if isinstance(options.get(name), int | float) and optimizer.defaults["lr"]:
+            # One number would replace every group's own rate. Here the groups keep their proportions.
+            options[name] = [
+                options[name] * (group["lr"] / optimizer.defaults["lr"]) for group in optimizer.param_groups
+            ]
     if "steps_per_epoch" not in options:
         options = {name: length for name in LENGTHS if name in inspect.signature(kind).parameters} | options
     try:

@@ -1,11 +1,14 @@
 """`model.weights`: starting from a state dict that another program saved. The file is data, and runs no code."""
 
+import argparse
 import logging
 import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import nn
@@ -16,6 +19,11 @@ from samestep.errors import UserError
 
 log = logging.getLogger(__name__)
 WRAPPERS = ("state_dict", "model_state_dict", "model", "net", "module")  # keys under which a state dict is saved
+SCALAR = np.float64().__reduce__()[0]
+BESIDE_THE_WEIGHTS: list[Any] = [  # A training script saves its best score and its arguments too. These hold no code.
+    *(SCALAR, (SCALAR, "numpy.core.multiarray.scalar"), np.dtype, argparse.Namespace),
+    *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64")),
+]
 ADDED = re.compile(r"^(module\.)+|(?<![^.])_orig_mod\.")  # by DataParallel and DDP, and by torch.compile
 
 
@@ -37,7 +45,8 @@ def read_tensors(location: object) -> dict[str, torch.Tensor]:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
-        saved = torch.load(path, "cpu", weights_only=True)
+        with torch.serialization.safe_globals(BESIDE_THE_WEIGHTS):
+            saved = torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # Damage shows as an error of almost any type.
         named = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL (\S+)", str(error))
         cause = f"holds a pickled {named[1]}, which could run any code" if named else "is damaged, or no state dict"

@@ -188,6 +188,13 @@ class LightningTask(ModuleStep):
             options = self.config.model.plain().get("options") or {}
             checkpoint["hyper_parameters"] = plain_hyperparameters(module, options)[0]
             checkpoint["hparams_name"] = getattr(module, "_hparams_name", None)
+        datamodule = self.sources.datamodule
+        if datamodule is not None:
+            options = self.config.data.plain().get("options") or {}
+            checkpoint["datamodule_hyper_parameters"] = plain_hyperparameters(datamodule, options)[0]
+            checkpoint["datamodule_hparams_name"] = getattr(datamodule, "_hparams_name", None)
+            state = _state_of(datamodule)
+            checkpoint |= {type(datamodule).__qualname__: state} if state else {}
         self.hooks.call("on_save_checkpoint", checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
