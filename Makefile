@@ -20,7 +20,7 @@ test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 .PHONY: test-slow
-test-slow: $(READY)  # the notebooks, hub models, and tests that start many real command lines
+test-slow: $(READY)  # released samples, hub models, and tests that start many real command lines
 	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 .PHONY: test-cluster

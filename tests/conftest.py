@@ -15,6 +15,11 @@ CHAT = """{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor 
 {%- if add_generation_prompt %}<assistant> {% endif %}"""
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name != "test_template.py")
+
+
 def write_table(path, rows, header=("text", "label")):
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="", encoding="utf-8") as file:

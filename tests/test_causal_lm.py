@@ -60,6 +60,7 @@ def test_predict_the_export_and_python_generate_alike(run, pairs, tmp_path):
     assert len(set(expected)) > 3
 
 
+@pytest.mark.slow
 def test_lora_trains_only_its_adapters_survives_fsdp_and_is_merged(lm, gpt, pairs, tmp_path):
     job = [*lm, "model.lora=true", "model.lora_options.r=2", "trainer.precision=64-true"]
     plain = train(tmp_path / "plain", *job, probe("Record"), layout=(1, 2)).ok()

@@ -38,8 +38,9 @@ def test_two_ranks_from_the_real_command_line(tmp_path):
 
 @pytest.mark.slow
 def test_the_default_resnet152_learns_the_digits(tmp_path):
-    """`python train.py`, for two of its four epochs."""
-    with Command("trainer.max_epochs=2", path=tmp_path, env={"OMP_NUM_THREADS": "2"}) as job:
+    """`python train.py`, for two of its four epochs. Its threads must not spin while another test has the core."""
+    threads = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}
+    with Command("trainer.max_epochs=2", path=tmp_path, env=threads) as job:
         job.process.wait(900)
         run = job.finish().ok()
     assert "resnet152, from scratch, 58.2M parameters" in run.output and run.result["val/accuracy"] > 0.7

@@ -87,12 +87,14 @@ def test_a_lone_rank_that_hangs_is_ended(text, tmp_path):
     assert run.code == 1 and "is stuck after step 1" in run.last_line
 
 
+@pytest.mark.slow
 def test_the_collective_timeout_names_the_rank_too(text, tmp_path):
     settings = ["watchdog.timeout=null", "watchdog.collective_timeout=8"]
     run = train(tmp_path, *text, *settings, probe("Fault", action="sleep", step=1, rank=1), layout=(2, 1))
     assert "rank 1 on " in run.last_line and "is behind" in run.last_line
 
 
+@pytest.mark.slow
 def test_slow_work_that_moves_is_no_hang(text, tmp_path):
     job = [*text, "trainer.max_epochs=1", "data.eval_batch_size=1", "watchdog.timeout=3"]
     assert train(tmp_path, *job, probe("Slow", seconds=5), layout=(2, 1)).ok().result["status"] == "finished"

@@ -67,6 +67,7 @@ def test_the_list_has_every_optimizer_of_torch(text, tmp_path):
     assert "LBFGS computes the loss many times" in train(tmp_path, *text, "optimizer.name=LBFGS").last_line
 
 
+@pytest.mark.slow
 def test_eval_reads_a_sharded_checkpoint(job, reference, tmp_path):
     run = train(tmp_path / "run", *job, FSDP, probe("Memory"), layout=(2, 3)).ok()
     for kind in ("parameters", "gradients", "optimizer"):
@@ -99,6 +100,7 @@ def test_only_rank_0_builds_the_pretrained_model_and_predict_reads_shards(text, 
     assert len(output.read_text().splitlines()) == 12
 
 
+@pytest.mark.slow
 def test_a_damaged_shard_falls_back_bit_for_bit(text, tmp_path):
     job = [*text, FSDP, "checkpoint.every_n_steps=1"]
     train(tmp_path / "run", *job, probe("Fault", action="SIGKILL", step=5, rank=-1), layout=(3, 1))
@@ -109,6 +111,7 @@ def test_a_damaged_shard_falls_back_bit_for_bit(text, tmp_path):
     assert_same_run(run, reference)
 
 
+@pytest.mark.slow
 def test_compression_rounds_and_bucket_size_does_not(text, tmp_path):
     job = [*text, "optimizer=sgd", probe("Collectives")]
     choices = ["strategy=ddp", "strategy.bucket_cap_mb=0.004", "strategy.compression=bf16"]

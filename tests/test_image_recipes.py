@@ -86,6 +86,7 @@ def test_a_frozen_backbone_and_class_weights(image, folders, tmp_path):
     assert run.series()[1][1] == pytest.approx(log_loss(truth, shares, sample_weight=[weights[y] for y in truth]), 1e-5)
 
 
+@pytest.mark.slow
 def test_onnxruntime_alone_gives_the_labels_of_predict(image, folders, tmp_path):
     run = train(tmp_path / "run", *image, "optimizer.lr=0.05", "data.augment=none", "trainer.max_epochs=8").ok()
     forked("predict", f"ckpt_path={run.path}", f"input={folders / 'val'}", f"output={tmp_path / 'out.csv'}").ok()

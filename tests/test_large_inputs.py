@@ -42,6 +42,7 @@ def extra_memory(job, large, tmp_path):
     return large - small
 
 
+@pytest.mark.slow
 def test_a_png_of_22000_by_22000(image, folders, tmp_path):
     root = shutil.copytree(folders, tmp_path / "data")
     write_png(root / "train" / "cat" / "vast.png", 22_000, 22_000)

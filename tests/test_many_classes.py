@@ -58,6 +58,7 @@ def test_21841_classes_take_little_memory_and_score_as_scikit_learn_does(tmp_pat
     assert "most confused of 21,841 classes" in (many.path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_auroc_in_two_passes_is_scikit_learns_on_any_rank_count(tmp_path):
     """Classes are very uneven, some are absent, and samples repeat, so that there are ties."""
     classes, samples = 4200, 4033

@@ -64,6 +64,7 @@ def test_the_monitor_changes_no_result_and_a_profile_has_its_ranges(text, tmp_pa
         assert [event["name"] for event in events].count("backward") == 3 * 2
 
 
+@pytest.mark.slow
 def test_compile_does_not_recompile_for_each_length(text, tmp_path):
     run = train(tmp_path, *text, "strategy.compile=eager", "trainer.limit_val_batches=0", probe("Graphs")).ok()
     graphs = [int(line) for line in (tmp_path / "graphs0").read_text().split()]

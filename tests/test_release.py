@@ -26,6 +26,7 @@ from samestep.released import MOVED
 from samestep.run.checks import check
 from samestep.run.compose import expand
 
+pytestmark = pytest.mark.slow
 SAMPLES = Path(__file__).parent / "release" / "c78a0b3"
 ABOUT = json.loads((SAMPLES / "samples.json").read_text())
 RUNS = ABOUT["runs"]

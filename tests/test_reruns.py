@@ -71,6 +71,7 @@ def test_a_finished_run_does_not_pass_for_another(job, tmp_path):
     assert files(run.path) == before
 
 
+@pytest.mark.slow
 def test_a_finished_sweep_does_not_pass_for_another(job, monkeypatch, tmp_path):
     monkeypatch.setattr("samestep.sweep.jobs.start", start_forked)
     stop = StopRequest.__new__(StopRequest)
@@ -203,6 +204,7 @@ def test_early_stopping_ends_where_stock_lightning_does_despite_kills(job, setti
     assert_same_run(run, reference)
 
 
+@pytest.mark.slow
 def test_a_raised_patience_takes_effect(job, tmp_path):
     job = [*job, *WORSENING, "callbacks=early_stopping"]
     assert train(tmp_path / "run", *job, "callbacks.early_stopping.patience=2").ok().result["step"] == 12
@@ -292,6 +294,7 @@ def test_scores_in_a_result_are_those_of_its_last_step(job, tmp_path):
     assert run.result["step"] == 12 and "val/loss" not in run.result
 
 
+@pytest.mark.slow
 def test_the_loss_scaler_skips_an_infinite_loss_and_a_long_streak_ends_the_run(job, tmp_path):
     job = [*job, "task._target_=odd_tasks.Overflowing", "trainer.precision=16-mixed", "optimizer=sgd"]
     train(tmp_path / "run", *job, "+task.overflows=[4]", layout=(2, 1), env=killed(4))

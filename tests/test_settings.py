@@ -106,6 +106,7 @@ def test_a_task_file_without_its_package_line_is_told_so(own_project):
         check(compose(["task=bare"]))
 
 
+@pytest.mark.slow
 def test_the_warning_is_on_the_console_once_and_the_projects_conf_is_found(own_project, text):
     job = [setting for setting in text if not setting.startswith("task=")]
     where = {"WORK_IN": str(own_project)}
@@ -214,7 +215,7 @@ def test_mypy_sees_the_types(tmp_path):
     lines = ["data.global_batch_size + 'a'", "trainer.max_epoch", "trainer.precision == 'fp8'", "task.an_own_key"]
     code = "from samestep import Task\ndef use(task: Task) -> None:\n"
     (tmp_path / "use.py").write_text(code + "".join(f"    task.config.{line}\n" for line in lines))
-    command = [sys.executable, "-m", "mypy", "--strict-equality", tmp_path / "use.py"]
+    command = [sys.executable, "-m", "mypy", tmp_path / "use.py"]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert [line.split(":")[1] for line in output.splitlines() if ": error" in line] == ["3", "4", "5"], output
 

@@ -122,6 +122,7 @@ def test_the_promises_hold_on_shards_through_a_small_cache(image, shards, held_o
     assert run.result["val/samples"] == (3 if held_out else 11) and 0 < used(tmp_path / "cache") <= 90_000
 
 
+@pytest.mark.slow
 def test_a_kill_while_sharding_leaves_nothing_that_looks_complete(tmp_path):
     source, output = tmp_path / "photos", tmp_path / "shards"
     write_images(source / "train", 300, 0)

@@ -170,6 +170,7 @@ def test_the_schedule_warms_up_and_decays(text, name, tmp_path):
     assert [rate / 3e-3 for _, rate in run.series("train/lr")] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_bucketing_learns_a_label_that_follows_length(text, tmp_path):
     for split, count in (("train", 600), ("val", 200)):
         rows = random_rows(count, count, labels="ab")

@@ -12,6 +12,8 @@ from samestep.commands import train as train_command
 from samestep.distributed.machine import _infiniband
 from samestep.processes import StopRequest
 
+pytestmark = pytest.mark.slow
+
 
 def summary(folder):
     return list(csv.DictReader((folder / "summary.csv").read_text().splitlines()))
@@ -29,7 +31,6 @@ def sweep(text, monkeypatch, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_a_sweep_over_devices_with_a_job_that_fails_on_rank_1(text, tmp_path):
     job = [*text, "trainer.log_every_n_steps=1"]
     fault = probe("Fault", action="raise", step=4, rank=1, once=True)
