@@ -132,6 +132,7 @@ def test_the_token_cache_follows_content_and_settings_and_mends_itself(text, tmp
     assert read() != first
 
 
+@pytest.mark.slow
 def test_slow_preparation_happens_once_and_trips_no_timeout(text, tmp_path):
     table = write_table(tmp_path / "t.csv", random_rows(20, 0, "aAb") * 2)
     limits = ["watchdog.timeout=3", "watchdog.collective_timeout=5", "trainer.max_steps=1", "data.val_fraction=0.3"]

@@ -43,7 +43,8 @@ def test_a_run_moves_between_rank_counts_and_strategies(job, reference, tmp_path
 OPTIMIZERS = "Adadelta Adafactor Adagrad Adam Adamax ASGD Muon NAdam RAdam RMSprop Rprop SGD"
 
 
-@pytest.mark.parametrize("name", ["AdamW", *(pytest.param(n, marks=pytest.mark.slow) for n in OPTIMIZERS.split())])
+@pytest.mark.parametrize("name", ["AdamW", *OPTIMIZERS.split()])
+@pytest.mark.slow
 def test_every_optimizer_goes_from_fsdp_to_ddp_and_back(request, name, tmp_path):
     """Convolutions are channels-last without FSDP, and so must their state be. Muon takes only matrices."""
     if name == "Muon" and not (CONF / "task" / "causal_lm.yaml").exists():
@@ -86,6 +87,7 @@ def test_activation_checkpointing_saves_memory_and_changes_nothing(job, referenc
     assert memory(run)["activations"] < 0.8 * memory(reference)["activations"]
 
 
+@pytest.mark.slow
 def test_only_rank_0_builds_the_pretrained_model_and_predict_reads_shards(text, tables, tmp_path):
     (tmp_path / "data").mkdir()
     for split in ("train", "test"):

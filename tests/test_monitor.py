@@ -55,6 +55,7 @@ def test_heavy_padding_is_named(text, tmp_path):
     assert "of the tokens are padding: set sampler=bucketed" in run.output
 
 
+@pytest.mark.slow
 def test_the_monitor_changes_no_result_and_a_profile_has_its_ranges(text, tmp_path):
     watched = train(tmp_path / "on", *text, "debug=profile", "monitor.grad_norm_every_n_steps=1", layout=(2, 2)).ok()
     plain = train(tmp_path / "off", *text, "trainer.max_steps=8", "monitor.enabled=false", layout=(2, 2)).ok()

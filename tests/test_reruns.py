@@ -230,6 +230,7 @@ def test_a_raised_patience_takes_effect(job, tmp_path):
         "+callbacks.timer={_target_:lightning.pytorch.callbacks.Timer,duration:{seconds:0}}",
     ],
 )
+@pytest.mark.slow
 def test_a_run_that_its_time_limit_cuts_is_interrupted_and_continues(job, limit, tmp_path):
     job = [*job, "trainer.max_steps=4"]
     for step in (1, 2, 3):
@@ -239,6 +240,7 @@ def test_a_run_that_its_time_limit_cuts_is_interrupted_and_continues(job, limit,
     assert_same_run(run, train(tmp_path / "reference", *job, layout=(2, 1)).ok())
 
 
+@pytest.mark.slow
 def test_no_failure_at_start_up_costs_the_earlier_result(job, tmp_path):
     run = train(tmp_path / "run", *job).ok()
     before, result, longer = files(run.path), run.result, [*job, "trainer.max_epochs=4"]
@@ -268,6 +270,7 @@ def test_eval_keeps_off_a_training_run_that_has_no_checkpoints(job, tmp_path):
     assert "the training data changed" in train(run.path, *job, "trainer.enable_checkpointing=false").last_line
 
 
+@pytest.mark.slow
 def test_first_weights_that_changed_block_no_resume_but_are_named(job, bert, tmp_path):
     source, model = (
         train(tmp_path / "source", *job, "trainer.max_steps=1").ok(),

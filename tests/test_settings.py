@@ -83,6 +83,7 @@ def test_a_key_that_nothing_reads_is_named_with_the_nearest():
     }
 
 
+@pytest.mark.slow
 def test_keys_that_are_read_draw_no_warning():
     read = ["+rate=0.1", "optimizer.lr=${rate}", "+optimizer.dampening=0.1", "model.options.drop_rate=0.1"]
     assert not warnings(*read, "data.augment=basic", "data.shard_window=2", "data.encoding=cp1252", "task.mixup=1")
@@ -215,7 +216,7 @@ def test_mypy_sees_the_types(tmp_path):
     lines = ["data.global_batch_size + 'a'", "trainer.max_epoch", "trainer.precision == 'fp8'", "task.an_own_key"]
     code = "from samestep import Task\ndef use(task: Task) -> None:\n"
     (tmp_path / "use.py").write_text(code + "".join(f"    task.config.{line}\n" for line in lines))
-    command = [sys.executable, "-m", "mypy", tmp_path / "use.py"]
+    command = [sys.executable, "-m", "mypy", "src", tmp_path / "use.py"]  # With src, lint's cache holds.
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert [line.split(":")[1] for line in output.splitlines() if ": error" in line] == ["3", "4", "5"], output
 

@@ -89,6 +89,7 @@ def test_webdataset_reads_our_shards_and_bytes_are_unchanged(shards, folders):
 
 
 @pytest.mark.parametrize("elsewhere", [False, True])
+@pytest.mark.slow
 def test_we_read_shards_that_webdataset_wrote(folders, elsewhere, tmp_path):
     (source := tmp_path / "theirs").mkdir()
     for split, name in [("train", "train"), ("val", "validation")]:
@@ -107,6 +108,7 @@ def test_we_read_shards_that_webdataset_wrote(folders, elsewhere, tmp_path):
 
 
 @pytest.mark.parametrize("held_out", [False, True])
+@pytest.mark.slow
 def test_the_promises_hold_on_shards_through_a_small_cache(image, shards, held_out, tmp_path):
     if held_out:
         shutil.copytree(shards / "train", tmp_path / "data" / "train")

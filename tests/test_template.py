@@ -135,7 +135,9 @@ def test_all_tasks_from_a_folder(template, tmp_path):
     assert "resumed at step 1" in make(project, "train", *job, "run_dir=runs/cut")
     assert_same_run(Run(0, "", project / "runs/cut"), unbroken)
 
-    assert "24 passed" in make(project, "test")
+    assert "6 passed, 18 deselected" in make(project, "test", "-k exact")  # test_promises.py runs the others.
+    if (ROOT / ".mypy_cache").exists():  # It spares mypy a minute of reading torch.
+        shutil.copytree(ROOT / ".mypy_cache", project / ".mypy_cache")
     make(project, "lint")
     cells = json.loads((project / "notebooks/inspect_a_run.ipynb").read_text())["cells"]
     source = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
@@ -162,16 +164,14 @@ def test_one_task_from_a_git_server_and_the_readmes_new_task(url, template, tmp_
     assert pin(project).endswith(newest)
 
     blocks = dict(re.findall(r"(?s)```(\w+)\n(.*?)```", (project / "README.md").read_text()))
-    (project / "src/talk/regression.py").write_text(blocks["python"])
     (project / "conf/task/regression.yaml").write_text(blocks["yaml"])
-    assert "8 passed" in make(project, "test", "-k regression")
     (project / "src/talk/regression.py").write_text(blocks["python"].replace('"sum"', '"mean"'))
     assert "never a mean" in make(project, "test", "-k 'regression and sum'", code=2)
     (project / "src/talk/regression.py").write_text(blocks["python"])
     shutil.copy(ROOT / "docs/example/digits.py", project / "src/talk")
     mine = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/lightning.md").read_text())[0]
     (project / "conf/task/mine.yaml").write_text(mine.replace("digits.", "talk.digits."))
-    assert "2 passed" in make(project, "test", "-k 'mine and exact'")
+    assert "10 passed" in make(project, "test", "-k 'regression or (mine and exact)'")
     call(BIN / "ruff", "check", ".", cwd=project)
     call(BIN / "ruff", "format", "--check", ".", cwd=project)
 
