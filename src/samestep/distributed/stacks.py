@@ -2,12 +2,15 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
 import shutil
 import subprocess
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -15,9 +18,23 @@ import torch
 
 def main_stack(depth: int = 12) -> str:
     """The main thread's innermost frames. It reads no source file, so it is cheap enough for every beat."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    frames = list(traceback.walk_stack(frame))[:depth] if frame else []
+    with _no_garbage_collection():
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        frames = list(islice(traceback.walk_stack(frame), depth)) if frame else []
     return "\n".join(f'  File "{f.f_code.co_filename}", line {n}, in {f.f_code.co_name}' for f, n in frames[::-1])
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Python 3.11 may collect while it makes a frame object. A finalizer then lets the frame's own thread free it."""
+    enabled = gc.isenabled()
+    if enabled:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def dump_stacks(log: Path) -> None:
