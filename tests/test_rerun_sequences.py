@@ -143,7 +143,7 @@ class Life:
 
 
 # Seeds 69, 81 and 89 damage the last checkpoint of a finished run, whose result must then not hide the loss.
-@pytest.mark.parametrize("seed", [69, 81, 89, *range(6)])
+@pytest.mark.parametrize("seed", [69, 81, 89, *range(12)])
 @pytest.mark.slow
 def test_any_sequence_ends_as_the_unbroken_run_or_in_a_refusal(text, seed, tmp_path):
     rng = random.Random(seed)
