@@ -242,3 +242,12 @@ class OneCycle(FromDataset):
         optimizer = torch.optim.SGD(self.parameters(), 1.0)
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, self.trainer.estimated_stepping_batches)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class OneBitOff(TextClassification):
+    """On several ranks, its fifth step ends with one number rounded the other way."""
+
+    def apply_optimizer(self, optimizer):
+        super().apply_optimizer(optimizer)
+        if self.global_step == 5 and self.trainer.world_size > 1:
+            self.model.classifier.bias.data.view(torch.int32)[0] ^= 1

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from lightning import Callback
 
 from samestep.engine.fsdp import local
@@ -240,3 +241,29 @@ class FullDisk(Callback):
         for file in list(Path(trainer.default_root_dir, self.under).iterdir()):
             file.unlink()
             file.symlink_to("/dev/full")
+
+
+class Exchange(Callback):
+    """Keeps what the fixed order does from a step's first backward pass to its update."""
+
+    def on_train_start(self, trainer, task):
+        self.sent, self.reduced = [], []
+        scatter, reduce, backward = dist.all_to_all_single, dist.all_reduce, task.manual_backward
+        dist.all_to_all_single = lambda *all, **more: self.sent.append(all[0].data_ptr()) or scatter(*all, **more)
+        dist.all_reduce = lambda values, **more: self.reduced.append(str(values.dtype)) or reduce(values, **more)
+
+        def counted(loss):
+            if not self.counts:
+                self.sent, self.reduced = [], []
+            before = len(self.sent)
+            backward(loss)
+            self.counts.append(len(self.sent) - before)
+
+        task.manual_backward = counted
+
+    def on_train_batch_start(self, *_):
+        self.counts = []
+
+    def on_before_optimizer_step(self, trainer, task, _):
+        buffers = sorted({*self.sent[1:], *(weight.grad.data_ptr() for weight in task.parameters())})
+        _append(trainer, "exchange", {"sent_in_backward": self.counts, "buffers": buffers, "reduced": self.reduced})

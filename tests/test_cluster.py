@@ -85,6 +85,21 @@ def test_a_submitted_job_is_signalled_and_ends_as_if_left_alone(slurm, job, refe
     assert_same_run(finished, reference)
 
 
+def test_two_nodes_give_the_bits_of_one_process(slurm, image, tmp_path):
+    job = [
+        *image,
+        "trainer.deterministic=true",
+        "data.micro_batch_size=4",
+        "trainer.log_every_n_steps=1",
+        "logger=none",
+    ]
+    number = sbatch(slurm, tmp_path / "nodes", *job)
+    alone, spread = train(tmp_path / "alone", *job).ok(), Run(0, "", tmp_path / "nodes")
+    assert "JobState=COMPLETED" in final_state(slurm, number)
+    assert "over 2 nodes" in (tmp_path / "nodes.out").read_text()
+    assert (spread.result["digest"], spread.lines) == (alone.result["digest"], alone.lines)
+
+
 def test_a_sweep_over_layouts_finishes(slurm, tmp_path, tmp_path_factory):
     """Its task is an ordinary LightningModule."""
     job = [*ordinary_modules.job("classifier", noisy=True), "trainer.log_every_n_steps=1", "logger=none"]

@@ -96,6 +96,15 @@ def test_a_stopped_run_is_scored_and_resumed(folder, name):
 
 
 @same_dropout
+def test_in_the_fixed_order_a_stopped_run_keeps_its_k_on_other_ranks(folder):
+    """It was on 1 x 2, and the same command on two ranks would otherwise be 2 x 2."""
+    settings = f"{RUNS['image']['settings']} trainer.deterministic=true trainer.devices=2"
+    run = call(folder, "train", settings, folder / "stopped" / "image").ok()
+    assert "resumed at step 4" in run.output and "K = 2 micro-batches" in run.output
+    assert distance(run.weights, load_file(SAMPLES / "expected/image/weights.safetensors")) < tolerance("image")
+
+
+@same_dropout
 @pytest.mark.parametrize("name", RUNS)
 def test_the_same_command_still_gives_the_same_run(folder, name):
     """First weights are drawn in float32, whose last bit can depend on the processor."""

@@ -135,7 +135,7 @@ def test_all_tasks_from_a_folder(template, tmp_path):
     assert "resumed at step 1" in make(project, "train", *job, "run_dir=runs/cut")
     assert_same_run(Run(0, "", project / "runs/cut"), unbroken)
 
-    assert "24 passed" in make(project, "test")
+    assert "27 passed" in make(project, "test")
     if (ROOT / ".mypy_cache").exists():  # It spares mypy a minute of reading torch.
         shutil.copytree(ROOT / ".mypy_cache", project / ".mypy_cache")
     make(project, "lint")
@@ -171,7 +171,7 @@ def test_one_task_from_a_git_server_and_the_readmes_new_task(url, template, tmp_
     shutil.copy(ROOT / "docs/example/digits.py", project / "src/talk")
     mine = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/lightning.md").read_text())[0]
     (project / "conf/task/mine.yaml").write_text(mine.replace("digits.", "talk.digits."))
-    assert "10 passed" in make(project, "test", "-k 'regression or (mine and exact)'")
+    assert "11 passed" in make(project, "test", "-k 'regression or (mine and exact)'")
     call(BIN / "ruff", "check", ".", cwd=project)
     call(BIN / "ruff", "format", "--check", ".", cwd=project)
 

@@ -28,7 +28,9 @@ class Collected:
     That covers lists and arrays that grow at their end, sums, and the latest value that was assigned.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, exact: bool = False) -> None:
+        """`exact` is for the fixed order."""
+        self.exact = exact
         self.holders: dict[str, object] = {}
         self.habits: dict[str, Habits] = {}
         self._forget()
@@ -36,9 +38,15 @@ class Collected:
     def add(self, key: str, holder: object) -> None:
         self.holders[key], self.habits[key] = holder, habits_of(type(holder))
 
+    @property
+    def has_sums(self) -> bool:
+        return any(habits.sums for habits in self.habits.values())
+
     @contextlib.contextmanager
-    def micro_batch(self, position: Position, real: bool) -> Iterator[None]:
+    def micro_batch(self, position: Position, real: bool, training: bool) -> Iterator[None]:
         """What a filler does is undone."""
+        if self.exact:
+            self._rewind_sums(training)
         before = self._values()
         lengths = {path: len(value) for path, value in before.items() if type(value) is list}
         counts = {path: _copy(value) for path, value in before.items() if self._is_sum(path, value)}
@@ -58,7 +66,8 @@ class Collected:
                     self._note("grown", path, length, position, value[length:])
             elif self._is_sum(path, value):
                 change = _copy(value) - counts.get(path, 0)
-                if ranks() > 1 and (path not in counts or (change.any() if isinstance(change, ARRAYS) else change)):
+                changed = path not in counts or (change.any() if isinstance(change, ARRAYS) else change)
+                if changed and (ranks() > 1 or self.exact):
                     self._note("sum", path, counts.get(path, 0), position, change)
             elif value is not old and path[1] in self.habits[path[0]].recursive:
                 if _extends(value, old):
@@ -92,6 +101,15 @@ class Collected:
             else:
                 self._set(key[1:], _joined(now.get(key[1:]), min(start for start, _ in found), parts))
 
+    def _rewind_sums(self, training: bool) -> None:
+        """A micro-batch finds each sum as it was last shared, so its part is rounded alike on any rank.
+
+        In evaluation, an integer counts on. It is exact anyway, and nothing that is trained depends on it.
+        """
+        for (kind, *path), start in self.starts.items():
+            if kind == "sum" and (training or not _is_integer(self.added[kind, *path][-1][1])):
+                self._set(tuple(path), _copy(start))
+
     def _is_sum(self, path: Path, value: Any) -> bool:
         return path[1] in self.habits[path[0]].sums and isinstance(value, (Number, *ARRAYS))
 
@@ -119,6 +137,10 @@ class Collected:
             values[path[1]] = value
         elif isinstance(values.get(path[1]), dict):
             values[path[1]][path[2]] = value
+
+
+def _is_integer(value: Any) -> bool:
+    return not value.is_floating_point() if torch.is_tensor(value) else np.asarray(value).dtype.kind in "biu"
 
 
 def _length(value: Any) -> int:

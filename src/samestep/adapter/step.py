@@ -69,7 +69,8 @@ class ModuleStep(Task):
         else:
             index = self._start_evaluating(micro, "test" if stage == "test" else "val")
         step, logs = "training_step" if step_size else f"{stage}_step", self.logged_values
-        with logs.micro_batch(micro.real, None), self._collecting(micro, self.global_step if step_size else index):
+        position = self.position_of(micro, step_size)
+        with logs.micro_batch(micro.real, None, position), self._collecting(micro, position[0] if step_size else index):
             batch = self._on_device(micro.batch)
             weigh = getattr(self.named_model, "batch_weight", None)
             weight = weigh(batch) if weigh else len(micro.samples)
@@ -90,6 +91,12 @@ class ModuleStep(Task):
             return Outcome(torch.zeros(()), 0)
         summed = (loss.float() if loss.element_size() < 4 else loss) * weight
         return Outcome(summed.where(torch.as_tensor(weight != 0), 0) if weigh else summed, weight)
+
+    def training_step(self, step: Step) -> dict[str, Any] | None:
+        line = super().training_step(step)
+        if self.collected.exact and self.collected.has_sums:  # The next step reads the same sums on every rank.
+            self.collected.share(self.device)
+        return line
 
     def last_of_step(self, loss: float) -> tuple[Any, Any, int]:
         """The arguments of `on_train_batch_end`: the step's loss, and otherwise this rank's last micro-batch."""
@@ -155,8 +162,9 @@ class ModuleStep(Task):
 
     @contextlib.contextmanager
     def _collecting(self, micro: MicroBatch, index: int) -> Iterator[None]:
-        alone = ranks() == 1 and micro.real and self.alone_in_step
-        with contextlib.nullcontext() if alone else self.collected.micro_batch((index, micro.number), micro.real):
+        alone = ranks() == 1 and micro.real and self.alone_in_step and not self.collected.exact
+        position, training = (index, micro.number), self._trainer is not None and self.trainer.training
+        with contextlib.nullcontext() if alone else self.collected.micro_batch(position, micro.real, training):
             yield
 
     @property

@@ -1,9 +1,12 @@
 """The cut of a global batch into micro-batches, and their deal to ranks."""
 
 from bisect import bisect_left
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+
+from samestep.batching.tree import bounds
 
 FILLER = -1
 
@@ -61,12 +64,21 @@ def deal(parts: list[np.ndarray], lengths: np.ndarray | None, ranks: int, each: 
     return [hand + [Part(FILLER, parts[-1])] * (each - len(hand)) for hand in hands]
 
 
+def deal_in_order(parts: list[np.ndarray], ranks: int) -> list[list[Part]]:
+    """Give every rank its leaves of the tree. The cut has evened out their costs. A rank with none gets one filler."""
+    hands = [[Part(n, parts[n]) for n in range(first, end)] for first, end in pairwise(bounds(len(parts), ranks))]
+    return [hand or [Part(FILLER, parts[-1])] for hand in hands]
+
+
 class Layout(NamedTuple):
     ranks: int
     accumulation: int
     smallest: int = 1  # 2 for a model with BatchNorm
+    fixed: int | None = None  # K in the fixed order, which the ranks need not divide
 
     def share(self, batch: np.ndarray, lengths: np.ndarray | None) -> list[list[Part]]:
         """Every rank's micro-batches of a global batch."""
+        if self.fixed:
+            return deal_in_order(cut(batch, lengths, self.fixed, self.smallest), self.ranks)
         parts = cut(batch, lengths, self.ranks * self.accumulation, self.smallest)
         return deal(parts, lengths, self.ranks, self.accumulation)

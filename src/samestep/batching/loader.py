@@ -33,6 +33,7 @@ class Request(NamedTuple):
     size: int
     epoch: int | None = None  # None outside training: no augmentation
     again: bool = False  # it belongs to an evaluation's second pass
+    leaves: int = 0  # in training, the micro-batches over all ranks
 
 
 class MicroBatch(NamedTuple):
@@ -52,6 +53,7 @@ class Step(NamedTuple):
     tokens: int = 0
     padded: int = 0
     again: bool = False
+    leaves: int = 0  # in training, the micro-batches over all ranks
 
 
 class Steps(Dataset):
@@ -70,10 +72,10 @@ class Steps(Dataset):
             micro_batches.append(MicroBatch(part.number if kept else FILLER, torch.tensor([*kept] or [0]), batch))
         lengths = self.samples.lengths
         if lengths is None:
-            return Step(micro_batches, request.size, skipped, again=request.again)
+            return Step(micro_batches, request.size, skipped, again=request.again, leaves=request.leaves)
         real = [part.samples for part in request.parts if part.number != FILLER]
         tokens, padded = sum(int(lengths[part].sum()) for part in real), sum(cost(part, lengths) for part in real)
-        return Step(micro_batches, request.size, skipped, tokens, padded, request.again)
+        return Step(micro_batches, request.size, skipped, tokens, padded, request.again, request.leaves)
 
     def _load(self, indices: list[int], epoch: int | None) -> dict[int, Any]:
         """`collate` draws on from the last sample's seed."""
@@ -176,7 +178,9 @@ class DataModule(LightningDataModule):
         first = epoch * self.timeline.steps_per_epoch
         end = min(first + self.timeline.steps_per_epoch, self.timeline.total)
         for batch in islice(self.plan.batches(epoch, done - first), max(end - done, 0)):
-            yield Request(self.layout.share(batch, self.plan.lengths)[self.trainer.global_rank], len(batch), epoch)
+            hands = self.layout.share(batch, self.plan.lengths)
+            leaves = sum(part.number != FILLER for hand in hands for part in hand)
+            yield Request(hands[self.trainer.global_rank], len(batch), epoch, leaves=leaves)
 
     def _evaluation_loader(self, split: str) -> DataLoader:
         """Micro-batches that do not depend on the rank count, with fillers so that all ranks run as many."""
@@ -191,10 +195,12 @@ class DataModule(LightningDataModule):
         def requests() -> Iterator[Request]:
             for number, turn in product(range(passes), range(rounds)):
                 # Ranks take turns, unless each should keep to its own shards.
-                mine = order[(rank * rounds + turn if samples.shard_layout else turn * ranks + rank) * size :][:size]
+                index = rank * rounds + turn if samples.shard_layout else turn * ranks + rank
+                mine = order[index * size :][:size]
                 if self.trainer.sanity_checking and turn * ranks + rank >= self.trainer.num_sanity_val_steps:
                     mine = mine[:0]  # Lightning counts these batches on each rank, and here they count over all.
-                yield Request([Part(0, mine) if len(mine) else Part(FILLER, order[-1:])], len(mine), again=number > 0)
+                part = Part(index, mine) if len(mine) else Part(FILLER, order[-1:])
+                yield Request([part], len(mine), again=number > 0)
 
         return self._loader(split, requests, passes * rounds, size * ranks)
 

@@ -2,17 +2,20 @@
 
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
+from samestep.callbacks.digests import FILE, Digests
+from samestep.config.overrides import key_of
 from samestep.config.schema import Config
 from samestep.distributed import hardware
 from samestep.distributed.topology import asked_devices
 from samestep.engine.checkpoint import PREVIOUS
+from samestep.engine.settings import has_fixed_order
 from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.report.records import read_lines, step_lines
@@ -37,43 +40,49 @@ class WithoutNoise(Callback):
 
 
 def main(arguments: list[str], stop: StopRequest) -> int:
-    config = trial_config("verify", arguments, "trainer.precision=64-true", "trainer.max_steps=5")
+    config = trial_config("verify", arguments, "trainer.max_steps=5")
+    # Where rounding must differ, the comparison is made in float64, unless the command line says otherwise.
+    rounded = config.trainer.precision if "trainer.precision" in map(key_of, arguments) else "64-true"
     if config.trainer.max_steps < 2:
         raise UserError("verify needs trainer.max_steps of 2 or more, to resume in between.")
     with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch:
-        folder = empty_folder("verify", config, scratch)
+        folder, config = empty_folder("verify", config, scratch), _short(config)
 
         def run(name: str, changes: dict[str, Any]) -> Lines:
-            settings = _short(config).replace({"run_dir": str(folder / name), **changes})
+            settings = config.replace({"run_dir": str(folder / name), **changes})
             code = start(TRAIN, settings, stop, fresh=True, quiet=True)
             if code:
                 raise SystemExit(code)
-            return {line["step"]: line for line in step_lines(read_lines(folder / name / "metrics.jsonl"))}
+            digests = {line["step"]: line for line in read_lines(folder / name / FILE)}
+            lines = step_lines(read_lines(folder / name / "metrics.jsonl"))
+            return {line["step"]: line | digests.get(line["step"], {}) for line in lines}
 
-        return 0 if _agree(config, folder, run) else 1
+        return 0 if _agree(config, rounded, folder, run) else 1
 
 
 def _short(config: Config) -> Config:
     return config.replace(
         {
             **TRIAL,
-            "callbacks": {},
+            "callbacks": {"digests": {"_target_": f"{Digests.__module__}.{Digests.__name__}"}},
             "checkpoint.every_n_steps": config.trainer.max_steps // 2 + config.trainer.max_steps % 2,
             "checkpoint.every_n_minutes": None,
             "trainer.log_every_n_steps": 1,
-            "trainer.deterministic": True,
+            "trainer.deterministic": config.trainer.deterministic or True,
             "trainer.benchmark": False,
         }
     )
 
 
-def _agree(config: Config, folder: Path, run: Callable[[str, dict[str, Any]], Lines]) -> bool:
+def _agree(config: Config, rounded: str, folder: Path, run: Callable[[str, dict[str, Any]], Lines]) -> bool:
     gpus, size = hardware.gpus(config.trainer), config.data.global_batch_size
     ranks = asked_devices(config.trainer) or gpus or 1
     each = max(accumulation(config, ranks), math.ceil(2 / ranks))
-    k, tolerance = ranks * each, TOLERANCE[config.trainer.precision]
-    own = {"trainer.accumulate_grad_batches": each}
-    print(f"{config.trainer.max_steps} steps in {config.trainer.precision}, on {ranks} x {each} (ranks x accumulation)")
+    k, exact = ranks * each, has_fixed_order(config)
+    precision = config.trainer.precision if exact else rounded
+    own = {"trainer.accumulate_grad_batches": each, "trainer.precision": precision}
+    how = f"in {precision} with trainer.deterministic, on {ranks} x {each} (ranks x accumulation)"
+    print(f"{config.trainer.max_steps} steps {how}")
     first = run("first", own | {"trainer.enable_checkpointing": True})
 
     advice = "Draw random numbers from the global generators of torch, NumPy or random, which are seeded."
@@ -88,27 +97,45 @@ def _agree(config: Config, folder: Path, run: Callable[[str, dict[str, Any]], Li
     if 0 < gpus < other:
         print(f"skipped  another layout: it needs {other} GPUs")
     else:
-        spread = run("layout", {"trainer.devices": other, "trainer.accumulate_grad_batches": k // other})
+        spread = run("layout", own | {"trainer.devices": other, "trainer.accumulate_grad_batches": k // other})
         advice = "A micro-batch's loss must not depend on the rank, or on the micro-batch before it."
-        results.append(_report(f"on {other} x {k // other}", first, spread, tolerance, advice))
+        results.append(_report(f"on {other} x {k // other}", first, spread, 0 if exact else TOLERANCE[rounded], advice))
 
     # Equal micro-batches would hide a mean of means, so the second cut is uneven where the batch allows.
     finer = next((more for more in range(each + 1, each + 8) if size % (ranks * more)), each + 1)
-    still = {"callbacks.still._target_": f"{__name__}.{WithoutNoise.__name__}"}
+    still = {"callbacks": {"still": {"_target_": f"{__name__}.{WithoutNoise.__name__}"}}, "trainer.precision": rounded}
     coarse, fine = (run(f"cut{n}", still | {"trainer.accumulate_grad_batches": n}) for n in (each, finer))
     advice = "Return the summed loss and the count it was summed over, never a mean."
     if task_class(config).brings_loaders:
         advice = MEAN_LOSS
-    results.append(_report(f"cut in {k} and in {ranks * finer}, without dropout", coarse, fine, tolerance, advice))
+    what = f"cut in {k} and in {ranks * finer}, without dropout"
+    results.append(_report(what, coarse, fine, TOLERANCE[rounded], advice))
     return all(results)
 
 
 def _report(what: str, expected: Lines, found: Lines, tolerance: float, advice: str) -> bool:
+    """Without a `tolerance`, every weight and buffer is compared too."""
+    number = next(_differing_numbers(expected, found, tolerance), None)
+    tensor = None if tolerance else next(_differing_tensors(expected, found), None)
+    if number or tensor:
+        print(f"FAILED   {what}: {'; '.join(filter(None, (number, tensor)))}. {advice}")
+        return False
+    how = f"within {tolerance:g}" if tolerance else "bit for bit"
+    print(f"ok       {what}: steps {min(found)} to {max(found)} agree {how}", flush=True)
+    return True
+
+
+def _differing_numbers(expected: Lines, found: Lines, tolerance: float) -> Iterator[str]:
     for step, line in found.items():
         for key in ("train/loss", "train/grad_norm"):
             ours, theirs = line[key], expected[step][key]  # None after a step that the loss scaler skipped
             if ours != theirs and not math.isclose(ours or 0, theirs or 0, rel_tol=tolerance, abs_tol=tolerance):
-                print(f"FAILED   {what}: {key} first differs at step {step}, {theirs} against {ours}. {advice}")
-                return False
-    print(f"ok       {what}: steps {min(found)} to {max(found)} agree", flush=True)
-    return True
+                yield f"{key} first differs at step {step}, {theirs} against {ours}"
+
+
+def _differing_tensors(expected: Lines, found: Lines) -> Iterator[str]:
+    for step, line in found.items():
+        names = [name for name, digest in line["tensors"].items() if digest != expected[step]["tensors"].get(name)]
+        if names:
+            others = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+            yield f"the weights first differ after step {step}, in {names[0]}{others}"

@@ -32,7 +32,6 @@ Keys = Annotated[list[str], "a list of keys, such as [optimizer.lr]"]
 
 class TrainerSettings(StepSettings, DeviceSettings, Options):
     max_time: Duration | dict | None = key(None, "The training time after which this start saves and stops", FREE)
-    deterministic: bool | Literal["warn"] | None = key(False, "Use only torch's deterministic kernels")
     enable_checkpointing: bool = key(True, "Save checkpoints")
     enable_progress_bar: bool = key(True, "Show a progress bar on a terminal", FREE)
     enable_model_summary: bool | None = key(False, "Have Lightning list the model's layers in the log", FREE)

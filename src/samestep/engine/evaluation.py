@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torchmetrics import Metric
 
 from samestep.engine.collectives import Sum, gather
+from samestep.engine.fixed_point import from_digits, to_digits
+from samestep.engine.metric_states import HeldMetrics
 from samestep.errors import UserError
 
 MISTAKES = 21  # kept for the report
@@ -38,19 +41,29 @@ def passes(metrics: Mapping[str, Metric], samples: int) -> int:
 class Evaluation:
     """The scoring of one split."""
 
-    def __init__(self, metrics: Mapping[str, Metric], device: torch.device) -> None:
+    def __init__(self, metrics: Mapping[str, Metric], device: torch.device, fixed_order: bool = False) -> None:
         self.metrics = {name: metric.to(device) for name, metric in metrics.items()}
+        self.held = HeldMetrics(nn.ModuleList(self.metrics.values()), fixed_order) if fixed_order else None
         self.sums = torch.zeros(3, dtype=torch.float64, device=device)  # loss, weight, samples
+        self.digits = to_digits(self.sums)  # the same in fixed point
         self.worst = self.sums.new_zeros(0, 4)  # rows of `Task.mistakes`, each with its sample's index
         self.updated, self.skipped = False, 0
         self.again: list[TwoPassMetric] = []
 
-    def add(self, outcome: Any, samples: torch.Tensor, mistakes: torch.Tensor | None) -> None:
-        for total, value in zip(self.sums, (outcome.loss, outcome.weight, len(samples)), strict=True):
+    def add(self, outcome: Any, samples: torch.Tensor, mistakes: torch.Tensor | None, number: int = 0) -> None:
+        """`number` is the batch's in the whole split."""
+        own = torch.zeros_like(self.sums)
+        for total, value in zip(own, (outcome.loss, outcome.weight, len(samples)), strict=True):
             total += value
+        self.sums += own
+        if self.held:
+            self.digits += to_digits(own)
+            self.held.measuring, self.held.position = True, (0, 0, number)
         if mistakes is not None:
             rows = torch.cat([self.worst, torch.column_stack([mistakes.double(), samples])])
-            self.worst = rows[rows[:, 0].argsort(descending=True, stable=True)[:MISTAKES]]
+            for column in (3, 2, 1, 0):  # Ties are broken as they are between the ranks.
+                rows = rows[rows[:, column].argsort(descending=True, stable=True)]
+            self.worst = rows[:MISTAKES]
         for name, metric in self.metrics.items():
             if outcome.predictions is None and outcome.targets is None:
                 raise UserError(f"the metric {name} needs `measure` to return predictions and targets in its Outcome.")
@@ -69,7 +82,8 @@ class Evaluation:
 
     def compute(self) -> dict[str, Any]:
         """Numbers and lists by name, the same on every rank. A metric may give several, as a dict."""
-        loss, weight, samples = Sum(self.sums).numbers()
+        sums = Sum(self.sums).tensor()
+        loss, weight, samples = (from_digits(Sum(self.digits).tensor(), sums) if self.held else sums).tolist()
         scores: dict[str, Any] = {"loss": loss / weight if weight else float("nan"), "samples": int(samples)}
         skipped, worst = zip(*gather((self.skipped, self.worst.tolist())), strict=True)
         if sum(skipped):

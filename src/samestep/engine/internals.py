@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning import Callback
+from lightning.pytorch.overrides.distributed import _sync_module_states
 
 
 def disarm_signal_handling(trainer: Any) -> None:
@@ -24,6 +25,11 @@ def place_loop(trainer: Any, epoch: int, step: int) -> None:
 def is_profiling() -> bool:
     """Whether PyTorch's profiler is on. A labelled range costs as much as a small layer even when it is off."""
     return torch.autograd._profiler_enabled()
+
+
+def copy_first_rank(module: Any) -> None:
+    """Give every rank the parameters and buffers of rank 0, as Lightning does where it uses no DDP wrapper."""
+    _sync_module_states(module)
 
 
 def wrap_again(strategy: Any) -> None:

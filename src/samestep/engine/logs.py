@@ -10,6 +10,8 @@ import math
 import numbers
 import warnings
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,16 +19,19 @@ from torch import nn
 from torchmetrics import Metric
 
 from samestep.engine.collectives import gather, rank, ranks
+from samestep.engine.metric_order import Position
 from samestep.engine.metric_states import HeldMetrics
 from samestep.errors import UserError
 
 log = logging.getLogger(__name__)
-RESERVED = ("step", "epoch", "format", "status", "world_size", "changes", "error", "reason")  # in the run's files
+RESERVED = ("step", "epoch", "format", "status", "world_size", "changes", "error", "reason", "digest")  # in its files
 REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min": "min"}
 
 
 class Total(NamedTuple):
-    value: Any  # for a mean, times its weight. On a GPU it stays a tensor, so that the host need not wait
+    """Floats, or on a GPU tensors, so that the host need not wait. In the fixed order fractions, which add exactly."""
+
+    value: Any  # for a mean, times its weight
     weight: Any
     reduction: str
 
@@ -39,8 +44,8 @@ class Total(NamedTuple):
 
     def result(self) -> float:
         if self.reduction != "mean":
-            return self.value
-        return self.value / self.weight if self.weight else math.nan
+            return float(self.value)
+        return float(self.value / self.weight) if self.weight else math.nan
 
 
 class Entry(NamedTuple):
@@ -65,8 +70,9 @@ class Period:
 
 
 class Logs:
-    def __init__(self, task: nn.Module) -> None:
-        self.held = HeldMetrics(task)
+    def __init__(self, task: nn.Module, exact: bool = False) -> None:
+        """`exact` is for the fixed order."""
+        self.held, self.exact = HeldMetrics(task, exact), exact
         self.epoch = self.period = Period()  # An evaluation has a period of its own.
         self.step: int | None = None  # the one under way
         self.by_step: dict[str, tuple[int, Total]] = {}  # the latest of each name, with its step
@@ -137,10 +143,10 @@ class Logs:
             self._add(Entry(value, None, reduction, by_step, by_epoch), 1.0)
 
     @contextlib.contextmanager
-    def micro_batch(self, real: bool, share: float | None) -> Iterator[None]:
+    def micro_batch(self, real: bool, share: float | None, position: Position) -> Iterator[None]:
         """Whatever a filler logs or adds to a metric is dropped. `share` is its part of a training step."""
         held, calls = self.held, self.held.calls
-        self.entries, held.measuring, held.share = [], True, share
+        self.entries, held.measuring, held.share, held.position = [], True, share, position
         if real:
             yield
         else:
@@ -221,8 +227,8 @@ class Logs:
         """This rank's part of the training epoch."""
         return {
             "steps": self.epoch.steps,
-            "totals": {name: tuple(_plain(total)) for name, total in self.epoch.totals.items()},
-            "by_step": {name: (step, tuple(_plain(total))) for name, (step, total) in self.by_step.items()},
+            "totals": {name: _stored(total) for name, total in self.epoch.totals.items()},
+            "by_step": {name: (step, _stored(total)) for name, (step, total) in self.by_step.items()},
             "metrics": dict(self.epoch.metrics),
             "step_metrics": dict(self.step_metrics),
             "whole": dict(self.epoch.whole),
@@ -237,8 +243,11 @@ class Logs:
         if not training:
             return
         mine, known = saved[rank() :: ranks()], self.held.by_path
-        self.epoch.totals = _added([each["totals"] for each in mine])
-        self.by_step = _newest([each["by_step"] for each in mine])
+        read = partial(_read, kind=Fraction if self.exact else float)
+        self.epoch.totals = _added([{name: read(total) for name, total in each["totals"].items()} for each in mine])
+        self.by_step = _newest(
+            [{name: (step, read(total)) for name, (step, total) in each["by_step"].items()} for each in mine]
+        )
         self.epoch.metrics, self.step_metrics = (
             {name: path for name, path in _union([each[key] for each in saved]).items() if path in known}
             for key in ("metrics", "step_metrics")
@@ -257,9 +266,11 @@ class Logs:
 
     def _add(self, entry: Entry, weight: Any) -> None:
         value, weight = _number(entry.value), _number(weight)
+        if self.exact:
+            value, weight = _fraction(value), _fraction(weight)
         if entry.reduction == "mean":  # A mean over nothing is NaN, and counts for nothing.
             weighted = value * weight
-            value = weighted.where(weight != 0, 0) if torch.is_tensor(weight) else weighted if weight else 0.0
+            value = weighted.where(weight != 0, 0) if torch.is_tensor(weight) else weighted if weight else weight
         total = Total(value, weight, entry.reduction)
         if entry.by_epoch:
             self.period.totals[entry.by_epoch] = total.plus(self.period.totals.get(entry.by_epoch))
@@ -290,7 +301,23 @@ def _metric_number(name: str, value: Any) -> float:
 
 
 def _plain(total: Total) -> Total:
-    return Total(float(total.value), float(total.weight), total.reduction)
+    value, weight = (number if isinstance(number, Fraction) else float(number) for number in total[:2])
+    return Total(value, weight, total.reduction)
+
+
+def _fraction(number: Any) -> Fraction | float:
+    number = float(number)
+    return Fraction(number) if math.isfinite(number) else number
+
+
+def _stored(total: Total) -> tuple[Any, ...]:
+    """A checkpoint holds a fraction as text."""
+    return tuple(str(part) if isinstance(part, Fraction) else part for part in _plain(total))
+
+
+def _read(stored: tuple[Any, ...], kind: type) -> Total:
+    value, weight = (kind(Fraction(number)) if isinstance(number, str) else number for number in stored[:2])
+    return Total(value, weight, stored[2])
 
 
 def _union(tables: list[dict[str, Any]]) -> dict[str, Any]:
@@ -301,7 +328,7 @@ def _added(tables: list[dict[str, Any]]) -> dict[str, Total]:
     totals: dict[str, Total] = {}
     for table in tables:
         for name, total in table.items():
-            totals[name] = Total(*total).plus(totals.get(name))
+            totals[name] = total.plus(totals.get(name))
     return totals
 
 

@@ -1,8 +1,8 @@
 """torchmetrics that a task holds as submodules and updates itself, made exact on any number of ranks.
 
 Each rank keeps the state of its own samples, and `compute` merges them. torchmetrics' own merge hangs or fails where a
-rank has had no sample, so it is replaced. Every use of torchmetrics' private parts is in this file, and
-tests/test_logging.py pins them.
+rank has had no sample, so it is replaced. Every use of torchmetrics' private parts is in this file and in
+`metric_order.py`.
 """
 
 import contextlib
@@ -16,20 +16,23 @@ from torch import nn
 from torchmetrics import MeanMetric, Metric
 from torchmetrics.aggregation import BaseAggregator
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
+from torchmetrics.wrappers import Running
 
 from samestep.engine.collectives import gather
+from samestep.engine.metric_order import Order, Position, State, is_stacked_by_update, warn_of_layout
 from samestep.errors import UserError
 
-State = dict[str, Any]
+Call = tuple[Any, Any, float | None, Position]  # its arguments and keywords, and the micro-batch's share and position
 
 
 class HeldMetrics:
-    def __init__(self, root: nn.Module) -> None:
-        self.root = root
+    def __init__(self, root: nn.Module, fixed_order: bool = False) -> None:
+        self.root, self.fixed_order = root, fixed_order
+        self.position: Position = (0, 0, 0)  # of the latest micro-batch
         self.by_path: dict[str, Any] = {}
         self.measuring = False  # Outside a micro-batch, every rank makes the same update.
         self.share: float | None = None  # in training, the micro-batch's part of its step
-        self.calls: dict[int, list[tuple[Any, Any, float | None]]] | None = None  # of a step whose value is wanted
+        self.calls: dict[int, list[Call]] | None = None  # of a step whose value is wanted
         self.adopt()
 
     def __deepcopy__(self, _: object) -> "HeldMetrics":
@@ -47,6 +50,7 @@ class HeldMetrics:
                 metric.update = partial(self._update, metric, metric.update)
                 metric.register_forward_pre_hook(self._note_call, with_kwargs=True)
                 _widen(metric)
+                metric.fixed_order = self._order_of(metric) if self.fixed_order else None
 
     def path_of(self, metric: Metric, name: str) -> str:
         for again in (False, True):
@@ -78,7 +82,7 @@ class HeldMetrics:
         with self.untouched([each for each in metric.modules() if isinstance(each, Metric)]):
             metric.reset()
             self.measuring = True
-            for arguments, options, self.share in calls:
+            for arguments, options, self.share, self.position in calls:
                 metric.update(*arguments, **options)
             self.measuring, self.share = False, None
             return metric.compute()
@@ -100,14 +104,28 @@ class HeldMetrics:
             Metric.reset(metric)  # A wrapper's own would reset what it wraps.
             if only_alike and not alike:
                 continue
-            if len(mine) > 1 and any(
+            states, order = [_on(each["state"], metric.device) for each in mine], metric.fixed_order
+            stacked = any(
                 reduce is None and torch.is_tensor(metric._defaults[name])
                 for name, reduce in metric._reductions.items()
-            ):
+            )
+            if stacked and not order and any(map(is_stacked_by_update, states)):
+                raise UserError(
+                    f"the metric {path} cannot change its order within an epoch. Keep trainer.deterministic."
+                )
+            if stacked and not order and len(mine) > 1:
                 raise UserError(f"the metric {path} cannot be merged within an epoch. Resume on {len(saved)} ranks.")
             if mine:
-                _assign(metric, _merged(metric, [_on(each["state"], metric.device) for each in mine]))
                 metric._update_count = sum(each["count"] for each in mine)
+                _assign(metric, _merged(metric, [order.completed(metric, s) for s in states] if order else states))
+
+    def _order_of(self, metric: Metric) -> Order | None:
+        for window in self.by_path.values():
+            if isinstance(window, Running) and any(metric is part for part in window.modules()):
+                if metric is window:
+                    warn_of_layout(metric, "keeps the latest updates of each rank")
+                return None
+        return Order.impose(metric)
 
     def _update(self, metric: Any, update: Callable[..., None], *arguments: Any, **options: Any) -> None:
         metric.alike_on_all_ranks = not self.measuring
@@ -117,12 +135,15 @@ class HeldMetrics:
         one_number = len(arguments) == 1 and not options and getattr(arguments[0], "ndim", 0) == 0
         if isinstance(metric, MeanMetric) and one_number and self.share is not None:
             options = {"weight": self.share}
-        update(*arguments, **options)
+        if metric.fixed_order:
+            metric.fixed_order.update(metric, self.position, partial(update, *arguments, **options))
+        else:
+            update(*arguments, **options)
 
     def _note_call(self, metric: Metric, arguments: Any, options: Any) -> None:
         if self.calls is not None and self.measuring:
             inputs = apply_to_collection((arguments, options), torch.Tensor, torch.Tensor.detach)
-            self.calls.setdefault(id(metric), []).append((inputs[0], inputs[1], self.share))
+            self.calls.setdefault(id(metric), []).append((inputs[0], inputs[1], self.share, self.position))
 
 
 def _widen(metric: Any) -> None:
@@ -144,6 +165,8 @@ def _synchronise(metric: Any, *_: Any, **__: Any) -> None:
     if torch.distributed.is_initialized() and not _is_alike(metric):
         states = [each for each in gather(_on(state, "cpu") if metric._update_count else None) if each is not None]
         state = _merged(metric, _on(states, metric.device)) if states else state
+    if metric.fixed_order:
+        state = metric.fixed_order.settled(metric, state)
     _assign(metric, state | {name: state[name].float() for name in metric.widened})
 
 
@@ -153,6 +176,8 @@ def _merged(metric: Any, states: list[State]) -> State:
         values = [state[name] for state in states]
         if isinstance(values[0], list):
             merged[name] = [item for value in values for item in value]
+        elif metric.fixed_order and name in metric.fixed_order.stacked and not reduce:
+            merged[name] = values[0]  # `compute` gets the parts instead.
         elif len(values) == 1 or reduce is dim_zero_cat:
             merged[name] = values[0] if len(values) == 1 else torch.cat(values)
         else:

@@ -84,7 +84,7 @@ class StrategySettings(Settings):
     name: Literal["auto", "ddp", "fsdp"] = key("auto", "auto: DDP on several ranks, and no wrapper on one", FREE)
     activation_checkpointing: bool = key(False, "Recompute each block in the backward pass, to save memory", FREE)
     compile: bool | str = key(False, "Use torch.compile, for any batch shape: true, or a backend's name")
-    bucket_cap_mb: Positive = key(25, "The size of DDP's gradient buckets", FREE, only="strategy.name=auto|ddp")
+    bucket_cap_mb: Positive = key(25, "The size of the gradient's buckets", FREE, only="strategy.name=auto|ddp")
     compression: Literal["fp16", "bf16"] | None = key(None, "Halves DDP's traffic; its rounding depends on the layout")
 
 
@@ -92,6 +92,9 @@ class StepSettings(LengthSettings):
     precision: Precision = key("32-true", "The precision of weights and arithmetic")
     gradient_clip_val: Number | None = key(None, "The limit for the gradient of a whole step")
     gradient_clip_algorithm: Literal["norm", "value"] = key("norm", "Whether its norm or each value is limited")
+    deterministic: bool | Literal["warn"] | None = key(
+        False, "The same bits on any number of ranks: deterministic kernels, and a fixed order of addition"
+    )
     sync_batchnorm: bool = key(False, "GPUs only. BatchNorm then spans the ranks, and so depends on the layout")
     log_every_n_steps: Count = key(10, "The steps between two lines of metrics.jsonl", FREE)
 
@@ -109,3 +112,18 @@ class TaskConfig(Settings):
     scheduler: SchedulerSettings
     strategy: StrategySettings
     trainer: StepSettings
+
+
+def layout_dependent(config: TaskConfig) -> list[str]:
+    """The settings with which no order of addition can be fixed."""
+    found = {
+        "strategy=fsdp": config.strategy.name == "fsdp",
+        "trainer.sync_batchnorm": config.trainer.sync_batchnorm,
+        "strategy.compression": config.strategy.compression,
+    }
+    return [name for name, chosen in found.items() if chosen]
+
+
+def has_fixed_order(config: TaskConfig) -> bool:
+    """Whether every sum is taken in an order that does not depend on the rank count."""
+    return bool(config.trainer.deterministic) and not layout_dependent(config)

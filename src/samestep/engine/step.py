@@ -5,24 +5,23 @@ layout. Sums do not. The whole weight is known only once every rank has measured
 first divided by the step's sample count, which keeps it in range for float16, and the gradient is corrected afterwards.
 """
 
-import contextlib
 import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from lightning import LightningModule, Trainer
+from lightning import LightningModule
 from torch import nn
 
 from samestep.batching.loader import MicroBatch, Step
 from samestep.engine.batch_norm import RunningStatistics
 from samestep.engine.clock import Clock
-from samestep.engine.collectives import Sum
 from samestep.engine.ema import EMA
 from samestep.engine.fsdp import local, total_norm
 from samestep.engine.logs import Logs
 from samestep.engine.schedules import Schedule
-from samestep.engine.settings import StepSettings, TaskConfig
+from samestep.engine.settings import StepSettings, TaskConfig, has_fixed_order
+from samestep.engine.step_sums import RankSums, TreeSums
 from samestep.errors import UserError
 from samestep.seeds import reseed
 
@@ -73,11 +72,16 @@ class WeightedStep(LightningModule):
 
     def measure_micro_batch(self, micro: MicroBatch, step_size: int | None) -> Outcome:
         """With what `self.log` is given meanwhile weighed like the loss. `step_size` is None outside training."""
-        with self.logged_values.micro_batch(micro.real, step_size and len(micro.samples) / step_size):
+        share = step_size and len(micro.samples) / step_size
+        with self.logged_values.micro_batch(micro.real, share, self.position_of(micro, step_size)):
             outcome = self.checked_measure(micro.batch)
             if micro.real:
                 self.logged_values.weigh(outcome.weight)
         return outcome
+
+    def position_of(self, micro: MicroBatch, step_size: int | None) -> tuple[int, int, int]:
+        """It sorts the run's micro-batches as one rank would meet them."""
+        return self.global_step, int(bool(step_size)), micro.number
 
     def is_logged(self, step: int) -> bool:
         return step % self.config.trainer.log_every_n_steps == 0 or step == self.rate_schedule.total
@@ -100,60 +104,59 @@ class WeightedStep(LightningModule):
     def _running_statistics(self) -> RunningStatistics:
         return RunningStatistics(self, self.device)
 
+    @cached_property
+    def _step_sums(self) -> RankSums:
+        return TreeSums(self) if has_fixed_order(self.config) else RankSums(self)
+
     def training_step(self, step: Step) -> dict[str, Any] | None:
         """`step` is this rank's share of one global batch."""
         if not step.micro_batches:
             return None
         trainer: Any = self.trainer
         config, clock, statistics, ranks = self.config, self.clock, self._running_statistics, trainer.world_size
-        done = trainer.global_step
+        done, sums = trainer.global_step, self._step_sums
 
         # One vector carries all that the ranks add up beside the gradient:
-        # [weight, real micro-batches, skipped samples, ranks that have logged, each rank's loss...,
-        #  the change in BatchNorm's statistics...]
-        before = statistics.read()
-        tally = before.new_zeros(4 + ranks + len(before))
-        weight, real, skipped, logging, losses, moved = tally.split([1, 1, 1, 1, ranks, len(before)])
+        # [weight, real micro-batches, skipped samples, ranks that have logged,
+        #  each rank's loss, or in the fixed order each micro-batch's..., the change in BatchNorm's statistics...]
+        before, places = statistics.read(), sums.begin(step)
+        tally = before.new_zeros(4 + places + len(before))
+        weight, real, skipped, logging, losses, moved = tally.split([1, 1, 1, 1, places, len(before)])
         skipped += step.skipped
 
         # 1. Accumulate. Each micro-batch starts from the same statistics, and is seeded by its number in the cut, so
         # it computes the same on any rank. A filler only keeps this rank's collectives in step with the others'.
         for position, micro in enumerate(step.micro_batches):
-            last = position == len(step.micro_batches) - 1
             if position:
                 statistics.write(before)
             reseed(config.seed, "model", done, micro.number, cuda=self.device.type == "cuda")
-            with _all_reducing(trainer, last), statistics.frozen(len(micro.samples) == 1):
+            with sums.micro_batch(position), statistics.frozen(len(micro.samples) == 1):
                 with clock.labelled("forward"):
                     outcome = self.measure_micro_batch(micro, step.size)
                 if micro.real:
                     weight += outcome.weight
                     real += 1
-                    losses[trainer.global_rank] += outcome.loss.detach()
+                    losses[sums.place_of(micro)] += outcome.loss.detach()
                     if len(before):
                         moved += statistics.read() - before
-                loss = outcome.loss * (ranks / step.size if micro.real else 0.0)  # DDP divides by the ranks again.
-                if last:
+                if position == len(step.micro_batches) - 1:
                     logging += self.logged_values.used
-                    sums = Sum(tally)  # It travels during the last backward pass.
-                    clock.mark_backward(loss, "compute")
-                with clock.labelled("backward"), torch.autocast(self.device.type, enabled=False):
-                    self.manual_backward(loss)
-        del outcome, loss  # The predictions and the graph would otherwise hold their memory through the update.
-        whole_weight, micro_batches, all_skipped, all_logging, *rank_losses = sums.numbers(4 + ranks)
+                sums.add(position, tally, outcome.loss)
+        del outcome  # The predictions and the graph would otherwise hold their memory through the update.
+        (whole_weight, micro_batches, all_skipped, all_logging, *all_losses), all_moved = sums.finish(4 + places)
         whole_weight = whole_weight or 1.0
         self.logged_values.shared |= bool(all_logging)
         clock.mark("waiting" if ranks > 1 else "compute")
 
         # 2. Move BatchNorm's statistics by the micro-batches' mean change, unless a loss was non-finite.
-        broken = [rank for rank, loss in enumerate(rank_losses) if not math.isfinite(loss)]
+        broken = [place for place, loss in enumerate(all_losses) if not math.isfinite(loss)]
         if len(before):
-            statistics.write(before if broken else before + sums.tensor()[4 + ranks :] / max(micro_batches, 1))
+            statistics.write(before if broken else before + all_moved / max(micro_batches, 1))
         if broken and config.trainer.precision != "16-mixed":
             raise UserError(
-                f"the loss of step {done + 1} is non-finite ({rank_losses[broken[0]]} on rank {broken[0]}). "
-                "Lower optimizer.lr and add 'resume.allow=[optimizer.lr]', set trainer.gradient_clip_val, or find the "
-                "cause with debug=anomaly."
+                f"the loss of step {done + 1} is non-finite ({all_losses[broken[0]]} on rank "
+                f"{sums.rank_at(broken[0])}). Lower optimizer.lr and add 'resume.allow=[optimizer.lr]', "
+                "set trainer.gradient_clip_val, or find the cause with debug=anomaly."
             )
         if broken:  # The loss scaler skips a step by its gradient, which can be finite where the loss is not.
             next(weight.grad for weight in self.parameters() if weight.grad is not None).mul_(math.nan)
@@ -172,7 +175,7 @@ class WeightedStep(LightningModule):
             self.average.update(self.model, done + 1)
         clock.mark("optimizer")
 
-        line = {"train/loss": sum(rank_losses) / whole_weight, **rates, "skipped": int(all_skipped)}
+        line = {"train/loss": sum(all_losses) / whole_weight, **rates, "skipped": int(all_skipped)}
         return line | {"train/grad_norm": float(norm)} if logged and norm is not None else line
 
 
@@ -207,9 +210,3 @@ def trained_gradients(task: WeightedStep) -> list[torch.Tensor]:
 def loss_scale(task: LightningModule) -> torch.Tensor | float:
     scaler = getattr(task.trainer.precision_plugin, "scaler", None)
     return scaler.scale(torch.ones((), device=task.device)) if scaler else 1.0
-
-
-def _all_reducing(trainer: Trainer, last: bool) -> contextlib.AbstractContextManager:
-    """Under DDP, only a step's last backward pass all-reduces. FSDP reduces each, to keep gradients sliced."""
-    block = getattr(trainer.strategy, "block_backward_sync", None)
-    return block() if block and not last else contextlib.nullcontext()

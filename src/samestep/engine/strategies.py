@@ -9,16 +9,23 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Sin
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from samestep.engine import checkpoint
-from samestep.engine.internals import wrap_again
-from samestep.engine.settings import StrategySettings
+from samestep.engine.internals import copy_first_rank, wrap_again
+from samestep.engine.settings import StrategySettings, TaskConfig, has_fixed_order
 
 
-def build_strategy(config: StrategySettings, device: torch.device, trust: bool) -> Strategy:
+def build_strategy(config: TaskConfig, device: torch.device) -> Strategy:
     if not torch.distributed.is_initialized():
         return SingleDeviceStrategy(device)
-    if config.name == "fsdp":
-        return Sharded(trust)
-    return Replicated(config)
+    if config.strategy.name == "fsdp":
+        return Sharded(config.trust_checkpoint)
+    return Unwrapped() if has_fixed_order(config) else Replicated(config.strategy)
+
+
+class Unwrapped(DDPStrategy):
+    """Replicas without DistributedDataParallel, for a step that exchanges the gradient itself, in the fixed order."""
+
+    def configure_ddp(self) -> None:
+        copy_first_rank(self.model)
 
 
 class Replicated(DDPStrategy):

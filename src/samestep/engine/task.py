@@ -25,7 +25,7 @@ from samestep.engine.evaluation import Evaluation
 from samestep.engine.logs import Logs
 from samestep.engine.optimizers import build_optimizer
 from samestep.engine.schedules import Schedule
-from samestep.engine.settings import TaskConfig
+from samestep.engine.settings import TaskConfig, has_fixed_order
 from samestep.engine.step import Outcome, WeightedStep
 from samestep.engine.weight_files import load_file
 from samestep.engine.weights import load_weights
@@ -52,7 +52,7 @@ class Task(WeightedStep):
         self.config, self.card = config, card or {}
         self.automatic_optimization = False
         self.scores: dict[str, Any] = {}  # of the latest evaluation
-        self.logged_values = Logs(self)
+        self.logged_values = Logs(self, has_fixed_order(config))
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, trust: bool = False) -> Self:  # type: ignore[override]
@@ -234,10 +234,12 @@ class Task(WeightedStep):
         return batch
 
     def on_validation_epoch_start(self) -> None:
-        self.evaluation = Evaluation(self.metrics(), self.device)
+        self.evaluation = Evaluation(self.metrics(), self.device, has_fixed_order(self.config))
 
     def validation_step(self, step: Step) -> None:
         (micro,) = step.micro_batches
+        if self.logged_values.exact:
+            reseed(self.config.seed, "evaluation", micro.number, cuda=self.device.type == "cuda")
         with self._averaged():
             outcome = self.measure_micro_batch(micro._replace(number=FILLER) if step.again else micro, None)
         if step.again:
@@ -245,7 +247,7 @@ class Task(WeightedStep):
             return
         self.evaluation.skipped += step.skipped
         if micro.real:
-            self.evaluation.add(outcome, micro.samples, self.mistakes(outcome))
+            self.evaluation.add(outcome, micro.samples, self.mistakes(outcome), micro.number)
 
     def on_validation_epoch_end(self) -> None:
         split = "test" if self.trainer.testing else "val"

@@ -26,6 +26,7 @@ def _append(parts: list[torch.Tensor], part: torch.Tensor) -> None:
 class ClassScores(Metric):
     """All that follows from the confusion matrix, whose rows are true classes. It keeps each sample's cell."""
 
+    is_order_free = True  # It only counts its cells, so the fixed order need not sort them.
     cells: list[torch.Tensor]
 
     def __init__(self, num_classes: int, validate_args: bool = False) -> None:

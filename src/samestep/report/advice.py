@@ -50,14 +50,16 @@ def _outlier(values: list[float]) -> tuple[int, float]:
 
 
 def _slow_rank(ranks: Ranks, crowded: bool) -> str | None:
-    busy = [sum(rank["seconds"][part] for part in ("compute", "optimizer", "other")) for rank in ranks]
-    slowest, ratio = _outlier(busy)
-    lost = busy[slowest] * (1 - 1 / ratio) / sum(ranks[slowest]["seconds"].values())
+    working = [number for number, rank in enumerate(ranks) if rank["work"]]  # There may be more ranks than K.
+    busy = [sum(ranks[number]["seconds"][part] for part in ("compute", "optimizer", "other")) for number in working]
+    position, ratio = _outlier(busy)
+    slowest = working[position]
+    lost = busy[position] * (1 - 1 / ratio) / sum(ranks[slowest]["seconds"].values())
     if ratio < 1 + SLOW_RANK * (3 if crowded else 1) or lost < SLOW_RANK / 2:
         return None
     text = f"rank {slowest} on {ranks[slowest]['host']} is {ratio - 1:.0%} slower than the rest"
-    heaviest, more = _outlier([rank["work"] for rank in ranks])
-    if heaviest == slowest and more - 1 > (ratio - 1) / 2:
+    more = ranks[slowest]["work"] / median(ranks[number]["work"] for number in working if number != slowest)
+    if more - 1 > (ratio - 1) / 2:
         return f"{text}, with {more - 1:.0%} more work: raise data.global_batch_size, or lower trainer.devices."
     return f"{text}: look for another process on its device, or throttling. trainer.devices=[...] can leave a GPU out."
 

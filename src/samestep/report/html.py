@@ -28,6 +28,8 @@ def write_report(folder: Path) -> Path:
 def _run(folder: Path) -> Iterator[Html]:
     result, monitor, details = (read_json(folder / f"{name}.json") for name in ("result", "monitor", "details"))
     yield tag("p", f"{result['status'].capitalize()} at step {result['step']:,}." if result else "Not ended yet.")
+    if "digest" in result:
+        yield tag("p", f"The digest of the final weights is {result['digest']}.")
     if "error" in result:
         yield tag("p", result["error"], class_="alarm")
     changes = result.get("changes")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-ABOUT_THE_RUN = ("format", "status", "step", "world_size", "changes", "error", "reason")
+ABOUT_THE_RUN = ("format", "status", "step", "world_size", "changes", "error", "reason", "digest")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 from samestep.config.schema import Config
 from samestep.distributed.topology import Topology
 from samestep.distributed.watchdog import Watchdog
+from samestep.engine.settings import has_fixed_order
 from samestep.processes import StopRequest
 from samestep.run.directory import RunDirectory
 from samestep.run.tasks import task_class
@@ -20,14 +21,24 @@ class Job(NamedTuple):
     directory: RunDirectory
     watchdog: Watchdog
     stop: StopRequest
+    kept: int | None = None  # the K of a run that is resumed in the fixed order
+
+    @property
+    def micro_batches(self) -> int:
+        """K: those of one step, over all ranks."""
+        ranks = self.topology.size
+        if has_fixed_order(self.config) and self.config.data.micro_batch_size:
+            ranks = 1
+        return self.kept or ranks * accumulation(self.config, ranks)
 
     @property
     def accumulation(self) -> int:
-        return accumulation(self.config, self.topology.size)
+        """The most micro-batches that a rank has in a step."""
+        return math.ceil(self.micro_batches / self.topology.size)
 
     @property
     def micro_batch_size(self) -> float:
-        return self.config.data.global_batch_size / (self.topology.size * self.accumulation)
+        return self.config.data.global_batch_size / self.micro_batches
 
     def with_eval_batch_size(self) -> "Job":
         """Settled here, it is saved with the config, and `eval` then needs no more memory than training did."""
@@ -38,6 +49,8 @@ class Job(NamedTuple):
 
     def describe_batch(self) -> str:
         ranks, size = counted(self.topology.size, "rank"), self.config.data.global_batch_size
+        if self.micro_batches % self.topology.size:
+            return f"global batch {size} = {self.micro_batches} x {self.micro_batch_size:.4g} on {ranks}"
         return f"global batch {size} = {ranks} x {self.accumulation} x {self.micro_batch_size:.4g}"
 
     def describe_ranks(self) -> str:
@@ -61,4 +74,4 @@ def accumulation(config: Config, ranks: int) -> int:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}{'es' if noun.endswith('ch') else 's'}"

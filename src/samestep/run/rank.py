@@ -23,6 +23,7 @@ from samestep.distributed.requeue import requeue
 from samestep.distributed.topology import Topology
 from samestep.distributed.watchdog import Watchdog
 from samestep.engine.collectives import gather
+from samestep.engine.settings import has_fixed_order
 from samestep.errors import UserError
 from samestep.processes import INTERRUPTED, SIGNAL, Interrupted, StopRequest, follow_parent, hold_stop_signals
 from samestep.report import console
@@ -55,7 +56,8 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
         if real != topology.size:
             raise UserError(f"the process group has {real} ranks, not the {topology.size} that were asked for.")
         watchdog.start()
-        torch.set_num_threads(min(gather(hardware.threads(topology))))
+        threads = config.trainer.threads or (1 if has_fixed_order(config) else hardware.threads(topology))
+        torch.set_num_threads(min(gather(threads)))
         code = _run(module, Job(config, topology, device, directory, watchdog, stop))
         gather(None)  # A launcher may end all ranks when one exits, so none does before the result is written.
         _end_workers()

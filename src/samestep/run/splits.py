@@ -13,6 +13,7 @@ from samestep.data.subsets import Subset, hold_out
 from samestep.distributed import hardware
 from samestep.engine.batch_norm import has_batch_norm
 from samestep.engine.evaluation import passes
+from samestep.engine.settings import has_fixed_order
 from samestep.engine.task import Task, output_names
 from samestep.errors import UserError
 from samestep.run.job import Job
@@ -51,7 +52,8 @@ def limited(samples: Samples, limit: float, data: BatchSettings) -> Samples:
 
 
 def build_data(job: Job, task: Task, splits: dict[str, Samples]) -> DataModule:
-    layout = Layout(job.topology.size, job.accumulation, smallest=2 if has_batch_norm(task.model) else 1)
+    fixed = job.micro_batches if has_fixed_order(job.config) else None
+    layout = Layout(job.topology.size, job.accumulation, 2 if has_batch_norm(task.model) else 1, fixed)
     workers = hardware.workers(job.config.data.num_workers, job.topology, job.device)
     return DataModule(
         splits, job.config.data, job.config.seed, layout, workers, lambda size: passes(task.metrics(), size)

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+import torch
 from lightning import Callback
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -24,6 +25,7 @@ from samestep.data.samples import Samples
 from samestep.distributed import group, hardware
 from samestep.engine import checkpoint
 from samestep.engine.collectives import gather
+from samestep.engine.digest import weights_digest
 from samestep.engine.internals import ValidateByStep, place_loop
 from samestep.engine.optimizers import check_optimizer
 from samestep.engine.schedules import check_scheduler
@@ -32,6 +34,7 @@ from samestep.engine.weight_files import find_file
 from samestep.errors import UserError
 from samestep.processes import Interrupted
 from samestep.report.console import result_rows, table
+from samestep.run import fixed_order
 from samestep.run.directory import Inputs
 from samestep.run.job import Job
 from samestep.run.loggers.choice import build_logger, close_logger
@@ -48,10 +51,12 @@ log = logging.getLogger(__name__)
 
 
 def run(job: Job) -> None:
+    trainer_options(job.config.trainer)  # It refuses a wrong name, which must not wait until the data is read.
+    start = resume.find_start(job)
+    if start:
+        job = job._replace(kept=fixed_order.kept_micro_batches(job.config, start.earlier.config, start.micro_batches))
     job = job.with_eval_batch_size()
     config = job.config
-    trainer_options(config.trainer)  # It refuses a wrong name, which must not wait until the data is read.
-    start = resume.find_start(job)
     job.watchdog.activity.step = step = start.step if start else 0
     check_allowed_names(config, start.earlier if start else None)
     if start:
@@ -117,6 +122,8 @@ def _read(job: Job, task: Task) -> tuple[dict[str, Samples], Inputs, list[str]]:
     if config.sampler.pool and splits["train"].lengths is None:
         remarks.append("warning: sampler.pool has no effect, because the task's samples have no `lengths`.")
     layout = f"{job.topology.size} x {job.accumulation} on {job.device.type}"
+    if job.micro_batches % job.topology.size:
+        layout += f" with K = {job.micro_batches}"
     if config.strategy.name == "fsdp":
         layout += " with FSDP"
     return splits, gather(inputs)[0] | {"layout": layout, "mode": config.checkpoint.mode}, remarks
@@ -170,10 +177,16 @@ def _train(
     config, directory, activity = job.config, job.directory, job.watchdog.activity
     step = start.step if start else 0
     history = [*(start.history if start else ()), *(change.record(step) for change in changes)]
-    first_batch = beginning(job, job.describe_batch(), {"inputs": inputs, "changes": history}, resumed=bool(start))
+    facts = {
+        "inputs": inputs,
+        "changes": history,
+        "micro_batches": job.micro_batches,
+        "threads": torch.get_num_threads(),
+    }
+    first_batch = beginning(job, job.describe_batch(), facts, resumed=bool(start))
     journal, skipped = Journal(directory.path, activity), SkippedSteps()
     folder = directory.checkpoints if config.trainer.enable_checkpointing else None
-    about = {"config": config.plain(), "data": inputs["train"], "inputs": inputs, "changes": history}
+    about = {"config": config.plain(), "data": inputs["train"], **facts}
     checkpoints = Checkpoints(config.checkpoint, folder, config.trust_checkpoint, activity, about, state)
     if start and start.own and not changes:
         checkpoints.saved = step, state["validated"]
@@ -207,6 +220,7 @@ def _train(
     try:
         trainer.fit(task, data, ckpt_path=start and start.path)
         first_batch.now()
+        digest = weights_digest(task, job.device)
         if "test" in data.splits:
             best = checkpoints.best()
             if best:
@@ -231,12 +245,13 @@ def _train(
         # A module whose test_step calls its validation_step logs both under one name.
         result |= {f"test/{name}" if name in result else name: value for name, value in numbers(task.scores).items()}
     if job.topology.rank == 0:
-        directory.write_result("finished", trainer.global_step, job.topology.size, result)
+        directory.write_result("finished", trainer.global_step, job.topology.size, {"digest": digest} | result)
     log.info(f"\n{table(result_rows(result))}\n")
     if "test" in data.splits and checkpoints.best() and state["best_step"] not in (None, trainer.global_step):
         log.info(f"note     val scores the final weights, and test those of best.ckpt, from step {state['best_step']}")
     for sentence in monitor.advice:
         log.info(f"speed    {sentence}")
+    log.info(f"digest   {digest}")
     log.info(f"finished step {trainer.global_step} at {journal.samples_per_second:.1f} samples/s: {config.run_dir}")
 
 
@@ -254,4 +269,6 @@ def _introduce(job: Job, task: Task, data: DataModule, remarks: list[str], start
     log.info(f"devices  {job.describe_ranks()}")
     optimizer = f", {config.optimizer.name} at {config.optimizer.lr:g}" if task.has_plain_optimizer else ""
     log.info(f"steps    {data.total_steps:,} of {job.describe_batch()}{optimizer}")
+    for remark in fixed_order.remarks(job, bool(start), start.micro_batches if start else None):
+        log.info(remark)
     log.info(f"run      {config.run_dir}" + (f", resumed at step {start.step} from {start.path}" if start else ""))

@@ -18,14 +18,14 @@ from samestep.distributed import group
 from samestep.distributed.settings import DeviceSettings
 from samestep.engine import checkpoint
 from samestep.engine.internals import disarm_signal_handling
-from samestep.engine.settings import StepSettings
+from samestep.engine.settings import StepSettings, has_fixed_order
 from samestep.engine.strategies import build_strategy
 from samestep.errors import UserError, did_you_mean
 from samestep.run.job import Job
 from samestep.settings import declarations
 
 OURS = {  # Lightning's keys that the engine carries out itself, or that the job has settled
-    *(declarations(StepSettings).keys() - {"log_every_n_steps"}),
+    *(declarations(StepSettings).keys() - {"log_every_n_steps", "deterministic"}),
     *declarations(DeviceSettings),
     *("enable_checkpointing", "enable_progress_bar", "max_time"),
 }
@@ -47,7 +47,7 @@ def beginning(job: Job, layout: str, about: dict[str, Any] | None = None, resume
 def trainer_options(settings: TrainerSettings) -> dict[str, Any]:
     """The keys that go to Lightning as they are."""
     known = inspect.signature(Trainer).parameters
-    unknown = [f"trainer.{name}" for name in settings if name not in known]
+    unknown = [f"trainer.{name}" for name in settings if name not in known and name not in OURS]
     if unknown:
         raise UserError(
             f"there is no key {unknown[0]}.{did_you_mean(unknown[0], (f'trainer.{name}' for name in known))}"
@@ -73,7 +73,7 @@ def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = F
         accelerator=device.type,
         devices=chosen_gpus or topology.local_size,
         num_nodes=topology.nodes,
-        strategy=build_strategy(config.strategy, device, config.trust_checkpoint),
+        strategy=build_strategy(config, device),
         plugins=plugins,
         logger=logger,
         callbacks=[
@@ -88,4 +88,6 @@ def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = F
         use_distributed_sampler=False,
     )
     disarm_signal_handling(trainer)
+    # With deterministic kernels, torch would first fill each new tensor with NaN, which only a faulty program reads.
+    torch.utils.deterministic.fill_uninitialized_memory = not has_fixed_order(config)  # type: ignore[attr-defined]
     return trainer

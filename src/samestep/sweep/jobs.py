@@ -149,8 +149,8 @@ class Sweep:
         own = [text for text in entry.overrides if key_of(text).split(".")[0] not in ("sweep", "run_dir")]
         rerun = shlex.join([project.command, "train", *own, "sweep=none", f"run_dir={folder}"])
         row = {"job": folder.name, "status": entry.status, "swept": dict(map(_split, entry.swept))}
-        scores = scores_of(result)
-        return row | {"scores": scores, "run_dir": str(folder), "error": entry.error, "rerun": rerun}
+        outcome = {"scores": scores_of(result), "digest": result.get("digest")}
+        return row | outcome | {"run_dir": str(folder), "error": entry.error, "rerun": rerun}
 
 
 def _split(override: str) -> tuple[str, str]:

@@ -43,7 +43,7 @@ class LightningTask(ModuleStep):
             raise UserError("trainer.reload_dataloaders_every_n_epochs is refused: the plan is made for one data set.")
         self.view = TrainerView(self)
         self.sources, self.hooks = Sources(config, self.view), Hooks(self)
-        self.attributes, self.collected = Attributes(), Collected()
+        self.attributes, self.collected = Attributes(), Collected(self.logged_values.exact)
         self.logged_values.shared = True
         self.training_modes: dict[str, bool] = {}  # of each submodule, while a validation has them all off
 

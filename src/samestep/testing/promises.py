@@ -85,6 +85,13 @@ class Promises:
     def test_same_step_on_three_ranks(self, train: Train, tmp_path: Path) -> None:
         assert_same_run(train(tmp_path / "spread", 3, 1).ok(), train(tmp_path / "alone", 1, 3).ok(), TOLERANCE)
 
+    def test_same_bits_in_the_fixed_order(self, train: Train, tmp_path: Path) -> None:
+        exact = {"trainer.deterministic": True, "trainer.precision": "32-true", "trainer.max_steps": 3}
+        exact |= {"data.num_workers": 0}
+        spread, alone = train(tmp_path / "spread", 3, 1, exact).ok(), train(tmp_path / "alone", 1, 3, exact).ok()
+        assert_same_run(spread, alone)
+        assert spread.result["digest"] == alone.result["digest"], "the digests differ"
+
     def test_the_loss_is_a_sum(self, train: Train, reference: Run, tmp_path: Path) -> None:
         """Layouts with the same micro-batches would agree on a mean too, so here the batch is cut in two ways."""
         size = reference.checkpoint()["samestep"]["config"]["data"]["global_batch_size"]

@@ -16,6 +16,7 @@ from samestep.engine.optimizers import rate_factor
 from samestep.engine.task import Task, output_names
 from samestep.errors import UserError
 from samestep.run.directory import Earlier, Inputs
+from samestep.run.fixed_order import recorded_micro_batches
 from samestep.run.job import Job
 from samestep.run.rerun import changes, recovery
 from samestep.run.rerun.changes import Change
@@ -34,6 +35,7 @@ class Start(NamedTuple):
     own: bool  # it is in the run directory, and not from ckpt_path
     has_best: bool  # the run directory holds best.ckpt
     steps_schedulers: bool  # The first release saved a task's own scheduler, and never stepped it.
+    micro_batches: int | None  # its K, if that can be told
 
 
 def find_start(job: Job) -> Start | None:
@@ -59,7 +61,8 @@ def _find_start(config: Config, folder: Path) -> Start | None:
     sizes = [[len(group["params"]) for group in each["param_groups"]] for each in saved["optimizer_states"]]
     history, names = about.get("changes", []), output_names(about["card"])
     has_best = (folder / BEST).exists()
-    return Start(path, saved["global_step"], earlier, state, history, names, sizes, own, has_best, "Logged" in states)
+    step, k = saved["global_step"], recorded_micro_batches(path, about)
+    return Start(path, step, earlier, state, history, names, sizes, own, has_best, "Logged" in states, k)
 
 
 def time_limit(trainer: TrainerSettings) -> float:

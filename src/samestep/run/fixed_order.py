@@ -1,0 +1,97 @@
+"""What `trainer.deterministic=true` makes of a job: its K, and what it has to say at the start."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from samestep.config.schema import Config
+from samestep.distributed.topology import asked_devices
+from samestep.engine.settings import has_fixed_order, layout_dependent
+from samestep.run.job import Job, accumulation, counted
+
+MOST_RANKS = 4096
+
+
+def kept_micro_batches(config: Config, earlier: Config, had: int | None) -> int | None:
+    """The K of the run that is resumed, unless the command now asks for another."""
+    if not has_fixed_order(config):
+        return None
+    if config.data.micro_batch_size:
+        same_batch = config.data.global_batch_size in (None, earlier.data.global_batch_size)
+        return had if same_batch and config.data.micro_batch_size == earlier.data.micro_batch_size else None
+    return had if config.trainer.accumulate_grad_batches in (1, earlier.trainer.accumulate_grad_batches) else None
+
+
+def recorded_micro_batches(path: Path, about: dict[str, Any]) -> int | None:
+    """The K of the checkpoint at `path`, whose `samestep` entry is `about`.
+
+    The first release kept its layout only in the run's config.yaml. Without that file, the evaluation's batch size
+    tells, because it was the mean micro-batch unless it was set.
+    """
+    if "micro_batches" in about:
+        return about["micro_batches"]
+    config = Config(about["config"])
+    try:
+        run = yaml.safe_load((path.parents[1] / "config.yaml").read_bytes())["about"]
+        layout = re.search(r"= (\d+) ranks? x (\d+) x", run["layout"])
+        if "micro_batches" in run or layout:
+            return run.get("micro_batches") or int(layout[1]) * int(layout[2])  # type: ignore[index]
+    except (OSError, yaml.YAMLError, KeyError, TypeError, IndexError):
+        pass  # The checkpoint was copied without its run directory.
+    size, each, nodes = config.data.global_batch_size, asked_devices(config.trainer), config.trainer.num_nodes
+    if each and nodes != "auto":
+        return each * nodes * accumulation(config, each * nodes)
+    counts = {ranks * accumulation(config, ranks) for ranks in range(each or 1, MOST_RANKS, each or 1)}
+    fitting = [count for count in counts if max(1, round(size / count)) == config.data.eval_batch_size]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def remarks(job: Job, resumed: bool, had: int | None) -> Iterator[str]:
+    """For the console. A `resumed` run `had` that K, if it is known."""
+    config, ranks, k = job.config, job.topology.size, job.micro_batches
+    if not config.trainer.deterministic:
+        return
+    if not has_fixed_order(config):
+        yield (
+            f"warning: with {' and '.join(layout_dependent(config))}, the result depends on the layout. "
+            "trainer.deterministic then only chooses deterministic kernels."
+        )
+        return
+    yield f"order    fixed, for K = {counted(k, 'micro-batch')}: {_how_to_repeat(job)}"
+    idle = 1 - k / (ranks * job.accumulation)
+    if idle:
+        even = [count for count in range(1, k + 1) if k % count == 0]
+        near = [*[count for count in even if count < ranks][-1:], *[count for count in even if count > ranks][:1]]
+        yield (
+            f"note     {ranks} ranks do not divide K = {k}, so {idle:.0%} of the hardware idles. "
+            f"None would on {' or '.join(map(str, near))}"
+        )
+    if resumed and had is None:
+        yield "warning: the checkpoint does not tell its K, and its run's config.yaml is not beside it. It may differ."
+    elif resumed and had != k:
+        yield f"warning: K was {had} and is now {k}, as the command asks, so this is another run from here on."
+    elif not config.data.micro_batch_size and config.trainer.accumulate_grad_batches not in (1, k / ranks):
+        yield f"note     the run keeps its K of {k}, in place of trainer.accumulate_grad_batches"
+    threads, asked = torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS", "")
+    if asked not in ("", str(threads)):
+        yield f"note     threads change the bits, so trainer.threads={threads} holds and not OMP_NUM_THREADS={asked}"
+    if config.strategy.compile:
+        yield "warning: strategy.compile chooses kernels by the shapes that a rank meets, which can change the bits."
+    if config.trainer.get("benchmark") and job.device.type == "cuda":
+        yield "warning: trainer.benchmark chooses kernels by their speed, which can change the bits. Set it to false."
+
+
+def _how_to_repeat(job: Job) -> str:
+    size, k, asked = job.config.data.global_batch_size, job.micro_batches, job.config.data.micro_batch_size
+    if asked and math.ceil(size / asked) == k:
+        return "the same bits on any number of ranks"
+    fitting = math.ceil(size / k)
+    if math.ceil(size / fitting) == k:
+        return f"a resume keeps it, and a new run gives the same bits with data.micro_batch_size={fitting}"
+    return "a resume keeps it, and a new run gives the same bits if its ranks x accumulation is the same"
