@@ -26,7 +26,8 @@ def test_two_ranks_from_the_real_command_line(tmp_path):
     (run.path,) = (tmp_path / "runs").iterdir()
     assert "2 CPU ranks on gloo" in run.output
     assert "global batch 64 = 2 ranks x 2 x 16" in run.output
-    assert len(run.output.splitlines()) < 22 and "arning" not in run.output
+    assert len(run.output.splitlines()) < 23 and "arning" not in run.output
+    assert f"digest   {run.result['digest']}" in run.output
     assert run.result.items() >= {"status": "finished", "step": 12, "world_size": 2, "val/samples": 179}.items()
     assert run.result["train/samples_per_second"] > 0
     assert sorted(path.name for path in (run.path / "logs").iterdir()) == ["rank0.log", "rank1.log"]
