@@ -50,6 +50,7 @@ def test_a_sweep_over_devices_with_a_job_that_fails_on_rank_1(text, tmp_path):
     for number, ranks in enumerate([1, 2, 1]):
         run = Run(0, "", tmp_path / str(number))
         assert run.result["world_size"] == ranks and run.result["val/samples"] == 11
+        assert {row["job"]: row["digest"] for row in summary(tmp_path)}[str(number)] == run.result["digest"]
         assert_same_run(run, train(tmp_path / f"alone{number}", *job, layout=(ranks, 1)).ok())
 
 

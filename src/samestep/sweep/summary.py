@@ -20,8 +20,9 @@ def write_summary(path: Path, jobs: list[dict[str, Any]], metric: str, mode: str
     ]
     swept, scores = (list(dict.fromkeys(key for job in jobs for key in job[part])) for part in ("swept", "scores"))
     shown = list(dict.fromkeys(["rank", "job", "status", *swept, metric, "val/loss"]))
+    digest = ["digest"] if any(job["digest"] for job in jobs) else []  # The first release's jobs have none.
     with replacing(path) as staged, staged.open("w", encoding="utf-8", newline="") as file:
-        columns = dict.fromkeys([*shown, *scores, "digest", "run_dir", "error", "rerun"])
+        columns = dict.fromkeys([*shown, *scores, "run_dir", "error", "rerun", *digest])
         writer = csv.DictWriter(file, columns, extrasaction="ignore")
         writer.writeheader()
         writer.writerows(rows)
