@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch.utils.data import ChainDataset, Dataset, TensorDataset
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, Metric
 
 from samestep import Outcome, Task
 from samestep.data.samples import Samples
@@ -242,6 +242,39 @@ class OneCycle(FromDataset):
         optimizer = torch.optim.SGD(self.parameters(), 1.0)
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, self.trainer.estimated_stepping_batches)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Spread(Metric):
+    """A sum whose terms nearly cancel, so that its rounding shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, probabilities, classes):
+        self.total += (1e6 * probabilities[:, 0]).sin().sum()
+
+    def compute(self):
+        return self.total
+
+
+class Restless(FromDataset):
+    """Its update draws noise. Its loss and its metric use all their digits, so a sum of them shows its order."""
+
+    def read(self, split):
+        return Noisy(50 if split == "train" else 600)
+
+    def measure(self, batch):
+        logits = self.model(batch[0]).double()
+        loss = torch.nn.functional.cross_entropy(logits, batch[1], reduction="sum")
+        return Outcome(loss, len(logits), logits.softmax(1), batch[1])
+
+    def metrics(self):
+        return {"spread": Spread()}
+
+    def apply_optimizer(self, optimizer):
+        super().apply_optimizer(optimizer)
+        self.model.bias.data += 0.01 * torch.randn(3)
 
 
 class OneBitOff(TextClassification):

@@ -252,14 +252,14 @@ class Exchange(Callback):
         dist.all_to_all_single = lambda *all, **more: self.sent.append(all[0].data_ptr()) or scatter(*all, **more)
         dist.all_reduce = lambda values, **more: self.reduced.append(str(values.dtype)) or reduce(values, **more)
 
-        def counted(loss):
+        def watched(loss):
             if not self.counts:
                 self.sent, self.reduced = [], []
-            before = len(self.sent)
             backward(loss)
-            self.counts.append(len(self.sent) - before)
 
-        task.manual_backward = counted
+        task.manual_backward = watched
+        # The backward pass reaches the first parameter last. The one exchange that is left out is the tally's.
+        next(task.parameters()).register_hook(lambda _: self.counts.append(len(self.sent[1:])))
 
     def on_train_batch_start(self, *_):
         self.counts = []

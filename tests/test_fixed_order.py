@@ -59,6 +59,13 @@ def test_an_ordinary_module_too(name, tmp_path):
     assert outcome(spread) == outcome(alone)
 
 
+def test_an_own_task_with_a_noisy_optimizer_and_scores_that_round(tmp_path):
+    settings = ["task._target_=odd_tasks.Restless", "checkpoint.monitor=val/loss", *FIXED, "trainer.max_epochs=2"]
+    settings += ["data.global_batch_size=12", "data.micro_batch_size=2"]
+    alone, spread = (train(tmp_path / str(ranks), *settings, layout=(ranks, 1)).ok() for ranks in (1, 3))
+    assert "val/spread" in alone.result and outcome(spread) == outcome(alone)
+
+
 def test_a_run_moves_between_rank_counts_and_keeps_its_k_untold(tmp_path):
     """With unused, unfrozen and float64 parameters, running sums, and every kind of metric state."""
     settings = [*DEMANDING, *FIXED, *ALL_THAT_FEEDS_BACK]
