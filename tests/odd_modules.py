@@ -181,3 +181,38 @@ class Loaders(Pictures):
             "list": lambda: iter([]),
             "subset": lambda: data.DataLoader(samples, 4, sampler=data.SubsetRandomSampler(range(10)), drop_last=True),
         }[self.kind]()
+
+
+class Thawing(L.LightningModule):
+    """It warms up, freezes and unfreezes within its steps. The third has one sample, and so leaves ranks idle."""
+
+    def __init__(self, sparse=True):
+        super().__init__()
+        self.table, self.unused = torch.nn.Embedding(5, 4, sparse=sparse), torch.nn.Linear(2, 2)
+        self.first, self.second, self.head = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+        self.requires_grad_(False).head.requires_grad_(True)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.trainer.optimizers[0].param_groups[0]["lr"] = 0.01 * (self.global_step + 1)
+        if self.global_step == 2:
+            self.first.requires_grad_(True)
+        if self.global_step == 6:
+            self.first.requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        if self.global_step == 3:
+            for part in (self.table, self.unused, self.second):
+                part.requires_grad_(True)
+        inputs, rows = batch
+        hidden = self.second(self.first(inputs + self.table(rows)).tanh())
+        loss = F.mse_loss(self.head(hidden)[:, 0], inputs.sum(1))
+        self.log("mse", loss)
+        return loss
+
+    def configure_optimizers(self):
+        dense = [weight for name, weight in self.named_parameters() if name != "table.weight"]
+        return torch.optim.SGD([{"params": dense, "weight_decay": 0.1}, {"params": self.table.parameters()}], 0.1)
+
+    def train_dataloader(self):
+        inputs = torch.randn(25, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+        return data.DataLoader(data.TensorDataset(inputs, torch.arange(25) % 5), 12)

@@ -88,6 +88,20 @@ def test_hooks_and_callbacks_act_as_in_lightning_and_across_a_resume(tmp_path):
     assert "downloading" in run.output and "downloading" not in (run.path / "logs/rank1.log").read_text()
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_step_may_set_rates_and_unfreeze_though_a_rank_has_no_sample(tmp_path):
+    settings = ["task=lightning", "model._target_=odd_modules.Thawing", *EXACT, "trainer.log_every_n_steps=1"]
+    module, series = stock(settings, tmp_path)
+    fixed = [*settings, "trainer.deterministic=true", "data.micro_batch_size=4"]
+    usual = train(tmp_path / "usual", *settings, layout=(2, 2)).ok()
+    alone, spread = (train(tmp_path / str(ranks), *fixed, layout=(ranks, 1)).ok() for ranks in (1, 4))
+    sliced = train(tmp_path / "sliced", *settings, "strategy=fsdp", "model.options.sparse=false", layout=(2, 1)).ok()
+    for run in (usual, alone, sliced):
+        assert_equals_stock(run, module, series)
+    assert spread.result["digest"] == alone.result["digest"]
+
+
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")

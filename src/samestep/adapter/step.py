@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from samestep.adapter.collected import Collected
 from samestep.adapter.hooks import Hooks
@@ -32,16 +33,29 @@ class Holder(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
+        self.trained: list[bool] = []  # Under FSDP, each parameter's requires_grad as the latest step left it.
 
     def forward(self, step: str, *arguments: Any) -> Any:
-        return getattr(self.module, step)(*arguments)
+        result = getattr(self.module, step)(*arguments)
+        if isinstance(self, FSDPModule):
+            self.trained = [weight.requires_grad for weight in self.parameters()]
+        return result
+
+    def run(self, step: str, *arguments: Any) -> Any:
+        """Under FSDP, a step freezes and unfreezes gathered copies, so the slices have to follow."""
+        result = self(step, *arguments)
+        for trained, weight in zip(self.trained, self.parameters(), strict=False):
+            weight.requires_grad_(trained)
+        return result
 
 
 class ModuleStep(Task):
+    model: Holder
     sources: Sources
     hooks: Hooks
     collected: Collected
     batch_index = 0
+    step_begins = False  # whether the next micro-batch is this rank's first of a training step
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -69,13 +83,14 @@ class ModuleStep(Task):
         else:
             index = self._start_evaluating(micro, "test" if stage == "test" else "val")
         step, logs = "training_step" if step_size else f"{stage}_step", self.logged_values
-        position = self.position_of(micro, step_size)
+        position, first, self.step_begins = self.position_of(micro, step_size), self.step_begins, False
         with logs.micro_batch(micro.real, None, position), self._collecting(micro, position[0] if step_size else index):
             batch = self._on_device(micro.batch)
             weigh = getattr(self.named_model, "batch_weight", None)
             weight = weigh(batch) if weigh else len(micro.samples)
             logs.held.share = step_size and weight / step_size
-            if micro.real and -1 in self.hooks.call(f"on_{stage}_batch_start", batch, index):
+            # A rank with only fillers must also set the rates and unfreeze what the others do in this hook.
+            if (micro.real or first) and -1 in self.hooks.call(f"on_{stage}_batch_start", batch, index):
                 raise UserError("on_train_batch_start returned -1, to cut the epoch short. Set trainer.should_stop.")
             result = self._call(step, batch, index)
             if micro.real and not step_size:
@@ -93,6 +108,7 @@ class ModuleStep(Task):
         return Outcome(summed.where(torch.as_tensor(weight != 0), 0) if weigh else summed, weight)
 
     def training_step(self, step: Step) -> dict[str, Any] | None:
+        self.step_begins = bool(step.micro_batches)
         line = super().training_step(step)
         if self.collected.exact and self.collected.has_sums:  # The next step reads the same sums on every rank.
             self.collected.share(self.device)
@@ -184,7 +200,7 @@ class ModuleStep(Task):
             asked = inspect.getfullargspec(inspect.unwrap(getattr(self.named_model, step)))
             required = len(asked.args) - 1 - len(asked.defaults or ())  # A third is dataloader_idx.
             self.argument_counts[step] = 3 if required > 2 else 2 if asked.varargs or len(asked.args) > 2 else 1
-        return self.model(step, *(batch, index, 0)[: self.argument_counts[step]])
+        return self.model.run(step, *(batch, index, 0)[: self.argument_counts[step]])
 
     def _check_loss(self, result: Any, loss: torch.Tensor | None) -> None:
         if loss is None or not loss.requires_grad:

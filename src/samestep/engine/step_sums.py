@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from samestep.batching.loader import MicroBatch, Step
 from samestep.batching.tree import bounds
 from samestep.engine.collectives import Sum, rank, ranks
+from samestep.engine.strategies import Replicated
 from samestep.engine.tree_gradients import TreeGradients
 from samestep.engine.tree_sum import TreeSum
 from samestep.seeds import reseed
@@ -56,6 +57,8 @@ class RankSums:
     def finish(self, count: int) -> tuple[list[float], torch.Tensor]:
         """The tally's first `count` sums as numbers, and the others."""
         del self.step
+        if isinstance(self.task.trainer.strategy, Replicated):
+            self.task.trainer.strategy.average_unfrozen()
         return self.tally.numbers(count), self.tally.tensor()[count:]
 
     def _is_last(self, position: int) -> bool:
@@ -77,14 +80,11 @@ class TreeSums(RankSums):
 
     def begin(self, step: Step) -> int:
         self.step, self.leaves = step, step.leaves
-        trained = {name: weight for name, weight in self.task.named_parameters() if weight.requires_grad}
-        if list(map(id, trained.values())) != self.trained:  # A hook may have frozen or unfrozen some.
-            if self.trained:
-                self.gradients.close()
-            self.trained = list(map(id, trained.values()))
-            size = self.task.config.strategy.bucket_cap_mb * 2**20
-            self.gradients: TreeGradients = TreeGradients(trained, size, self._waiting)
-        self.gradients.begin(step.leaves)
+        self.weights = dict(self.task.named_parameters())
+        # A gradient that the user's code has not cleared is added at the end, as it would be by autograd.
+        self.left_over = [(weight, weight.grad.clone()) for weight in self.weights.values() if weight.grad is not None]
+        for weight, _ in self.left_over:
+            weight.grad = None
         self.versions = self._versions()
         return step.leaves
 
@@ -102,6 +102,7 @@ class TreeSums(RankSums):
     def add(self, position: int, tally: torch.Tensor, loss: torch.Tensor) -> None:
         """A rank without a leaf gets one filler, and only joins the exchange."""
         if not position:
+            self._begin_gradients()
             if len(tally) not in self.tallies:
                 self.tallies[len(tally)] = TreeSum([tally], tally.nbytes + 2**20, self._waiting)
             self.tally_sum = self.tallies[len(tally)]
@@ -120,12 +121,26 @@ class TreeSums(RankSums):
         task = self.task
         task.clock.mark("compute")
         self.gradients.finish()
+        for weight, earlier in self.left_over:
+            weight.grad = earlier if weight.grad is None else weight.grad.add_(earlier)
+        self.left_over = []
         (tally,) = self.tally_sum.finish()
         self._warn_of_changed_buffers()
         del self.step
         # What an optimizer or a callback draws must not follow from this rank's last micro-batch.
         reseed(task.config.seed, "update", task.global_step, cuda=task.device.type == "cuda")
         return tally[:count].tolist(), tally[count:]
+
+    def _begin_gradients(self) -> None:
+        """After the first forward pass, in which the user's code may still freeze and unfreeze parameters."""
+        trained = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
+        if list(map(id, trained.values())) != self.trained:
+            if self.trained:
+                self.gradients.close()
+            self.trained = list(map(id, trained.values()))
+            size = self.task.config.strategy.bucket_cap_mb * 2**20
+            self.gradients: TreeGradients = TreeGradients(trained, size, self._waiting)
+        self.gradients.begin(self.leaves)
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Sin
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from samestep.engine import checkpoint
+from samestep.engine.collectives import Sum, gather
 from samestep.engine.internals import copy_first_rank, wrap_again
 from samestep.engine.settings import StrategySettings, TaskConfig, has_fixed_order
 
@@ -53,6 +54,20 @@ class Replicated(DDPStrategy):
             self.trained = trained
             wrap_again(self)
             self._compress()
+
+    def average_unfrozen(self) -> None:
+        """After the last backward pass. DDP does not know yet of what this very step has unfrozen."""
+        late = [
+            each for each, known in zip(self.weights, self.trained, strict=True) if each.requires_grad and not known
+        ]
+        if not late:
+            return
+        layouts = gather([None if weight.grad is None else str(weight.grad.layout) for weight in late])
+        for weight, found in zip(late, zip(*layouts, strict=True), strict=True):
+            if any(found):
+                own = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+                mean = Sum(own / self.world_size).tensor()
+                weight.grad = mean if str(torch.strided) in found else mean.to_sparse(1)
 
     def _compress(self) -> None:
         if self.compression and isinstance(self.model, torch.nn.parallel.DistributedDataParallel):

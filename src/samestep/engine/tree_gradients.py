@@ -46,10 +46,6 @@ class TreeGradients:
         self.own = len(self.sums[0].share.merges)  # this rank's leaves
         self.dense, self.sparse = [False] * len(self.weights), [False] * len(self.weights)
         self.complete = 0  # the parameters, counted from the first, for which this rank has no more to add
-        # A gradient that the user's code has not cleared is added at the end, as it would be by autograd.
-        self.left_over = [(weight, weight.grad.clone()) for weight in self.weights if weight.grad is not None]
-        for weight, _ in self.left_over:
-            weight.grad = None
 
     @contextlib.contextmanager
     def leaf(self, position: int) -> Iterator[None]:
@@ -71,9 +67,6 @@ class TreeGradients:
         dense, sparse = (self.dense, self.sparse) if all(self.dense) else found.tolist()  # A GPU is seldom waited for.
         for weight, total, is_dense, is_sparse in zip(self.weights, totals, dense, sparse, strict=True):
             weight.grad = total if is_dense else total.to_sparse(1) if is_sparse else None
-        for weight, earlier in self.left_over:
-            weight.grad = earlier if weight.grad is None else weight.grad.add_(earlier)
-        self.left_over = []
 
     def _arrived(self, number: int, *_: Any) -> None:
         if self.position is None:  # The user's own step has called `backward`.
