@@ -85,6 +85,7 @@ class TreeSums(RankSums):
         self.left_over = [(weight, weight.grad.clone()) for weight in self.weights.values() if weight.grad is not None]
         for weight, _ in self.left_over:
             weight.grad = None
+        self._begin_gradients()  # Buffers that are made among a forward pass's activations raise the peak memory.
         self.versions = self._versions()
         return step.leaves
 
@@ -102,7 +103,8 @@ class TreeSums(RankSums):
     def add(self, position: int, tally: torch.Tensor, loss: torch.Tensor) -> None:
         """A rank without a leaf gets one filler, and only joins the exchange."""
         if not position:
-            self._begin_gradients()
+            if list(map(id, self._trained().values())) != self.trained:  # The forward pass has frozen or unfrozen some.
+                self._begin_gradients()
             if len(tally) not in self.tallies:
                 self.tallies[len(tally)] = TreeSum([tally], tally.nbytes + 2**20, self._waiting)
             self.tally_sum = self.tallies[len(tally)]
@@ -131,9 +133,11 @@ class TreeSums(RankSums):
         reseed(task.config.seed, "update", task.global_step, cuda=task.device.type == "cuda")
         return tally[:count].tolist(), tally[count:]
 
+    def _trained(self) -> dict[str, torch.nn.Parameter]:
+        return {name: weight for name, weight in self.weights.items() if weight.requires_grad}
+
     def _begin_gradients(self) -> None:
-        """After the first forward pass, in which the user's code may still freeze and unfreeze parameters."""
-        trained = {name: weight for name, weight in self.weights.items() if weight.requires_grad}
+        trained = self._trained()
         if list(map(id, trained.values())) != self.trained:
             if self.trained:
                 self.gradients.close()
