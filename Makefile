@@ -1,14 +1,26 @@
 # Every target first makes .venv. Pass settings with ARGS, as in: make train ARGS="trainer.devices=4"
 PYTHON ?= python3
+TORCH =
+TORCH_INDEX ?= https://download.pytorch.org/whl
 BIN := .venv/bin
 READY := .venv/.ready
 
 .PHONY: setup
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml constraints.txt $(TORCH:%=.venv/.torch-%)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# `make setup TORCH=cu126` takes that build of torch, and not PyPI's.
+# An earlier build's CUDA libraries are removed, because those of the new one have the same paths.
+.venv/.torch-%:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --force-reinstall --no-deps \
+		--index-url $(TORCH_INDEX)/$* torch torchvision
+	for name in $$($(BIN)/pip freeze | grep -o '^nvidia[-_][^=]*'); do $(BIN)/pip uninstall -qq --yes $$name; done
+	rm -f .venv/.torch-*
 	touch $@
 
 .PHONY: train
@@ -20,12 +32,18 @@ test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 .PHONY: test-slow
-test-slow: $(READY)  # released samples, hub models, and tests that start many real command lines
+test-slow: $(READY)  # released samples, hub models, the stand-in GPU, and tests that start many real command lines
 	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 .PHONY: test-cluster
 test-cluster: $(READY)  # needs root, and the Debian packages that .ci/run installs
 	$(BIN)/pytest -m cluster $(ARGS)
+
+# tests/test_gpu.py on real GPUs. Ranks are forked, so the libraries that they import must not start CUDA.
+.PHONY: test-gpu
+test-gpu: $(READY)
+	HF_HUB_OFFLINE=1 PYTORCH_NVML_BASED_CUDA_CHECK=1 $(BIN)/python -m pytest --numprocesses 4 -m slow --real-gpu \
+		tests/test_gpu.py $(ARGS)
 
 .PHONY: drill
 drill: $(READY)
@@ -34,6 +52,10 @@ drill: $(READY)
 .PHONY: bench
 bench: $(READY)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+.PHONY: bench-gpu
+bench-gpu: $(READY)
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 .PHONY: lint
 lint: $(READY)

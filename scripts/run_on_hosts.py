@@ -19,7 +19,8 @@ from pathlib import Path
 from samestep.processes import INTERRUPTED, StopRequest
 
 PASSED_ON = ("NCCL_", "GLOO_", "HF_", "OMP_", "PYTHONPATH")
-GRACE = 45  # seconds; torchrun kills its ranks 30 s after asking them to stop
+GRACE = 45  # seconds that the other hosts get after a failure
+SAVING = 600  # seconds that the ranks get to save after Ctrl-C. torchrun's own default is 30
 # ssh passes on no signal, but its input closes, also when this script is killed. The host then stops torchrun.
 REMOTE = "cd {folder} || exit; exec 3<&0; {job} & job=$!; (cat; kill $job) <&3 >/dev/null 2>&1 & wait $job"
 
@@ -27,7 +28,7 @@ REMOTE = "cd {folder} || exit; exec 3<&0; {job} & job=$!; (cat; kill $job) <&3 >
 def remote_command(args: argparse.Namespace, number: int, job_id: str) -> str:
     addresses = [host.rpartition("@")[2] for host in args.hosts]
     job = [
-        *("env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"),
+        *("env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT={SAVING}"),
         *(
             f"{name}={value}"
             for name, value in os.environ.items()
@@ -76,7 +77,7 @@ def main() -> None:
     failed = [host for host, session in zip(args.hosts, sessions, strict=True) if session.poll()]
     for session in sessions:
         session.stdin.close()  # type: ignore[union-attr]
-    deadline = time.monotonic() + GRACE
+    deadline = time.monotonic() + (GRACE if failed else SAVING)
     while time.monotonic() < deadline and None in [session.poll() for session in sessions]:
         time.sleep(0.2)
     for session in sessions:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import socket
+import stat
 import subprocess
 import time
 from pathlib import Path
@@ -65,9 +66,15 @@ def slurm(folder: Path):
         "PreemptType": "preempt/partition_prio",
         "PreemptMode": "REQUEUE",
         "KillWait": 15,
+        "GresTypes": "gpu",
     }
     lines = [f"{key}={value}" for key, value in settings.items()]
-    lines += [f"NodeName=node{n} NodeHostname={name} NodeAddr=127.0.0.1 Port={6820 + n} CPUs=2" for n in (1, 2)]
+    node = f"NodeHostname={name} NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:2"
+    lines += [f"NodeName=node{n} Port={6820 + n} {node}" for n in (1, 2)]
+    # SLURM hands out any two device files as GPUs, and sets CUDA_VISIBLE_DEVICES for them. The stand-in reads that.
+    for number in (0, 1):
+        os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o666, os.stat("/dev/null").st_rdev)  # noqa: PTH116
+    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
     lines += ["PartitionName=normal Nodes=ALL Default=YES", "PartitionName=urgent Nodes=ALL PriorityTier=9"]
     (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # Unused, but slurmd fails without a choice.

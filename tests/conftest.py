@@ -7,12 +7,37 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
+from samestep.distributed import builds, hardware
+from samestep.distributed.settings import DeviceSettings
+from samestep.errors import UserError
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
 
 WORDS = [f"w{number}" for number in range(40)]
 CHAT = """{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor %}
 {%- if add_generation_prompt %}<assistant> {% endif %}"""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="run tests/test_gpu.py on CUDA, and not on the stand-in")
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("--real-gpu"):
+        try:
+            found = hardware.gpus(DeviceSettings({}))
+        except UserError as error:
+            pytest.exit(str(error), 1)
+        if not found:
+            pytest.exit("torch finds no GPU here. `make test-slow` runs the same tests on a stand-in.", 1)
+
+
+def pytest_report_header(config):
+    if config.getoption("--real-gpu"):
+        return (
+            f"{builds.installed()}, on {', '.join(f'{name} (driver {driver})' for name, driver, _ in builds.cards())}"
+        )
 
 
 def pytest_collection_modifyitems(items):

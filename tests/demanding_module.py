@@ -29,7 +29,7 @@ class Spread(tm.Metric):
 
     def compute(self):
         errors = torch.cat(self.errors)
-        return (errors * torch.arange(len(errors))).sum() + self.moments.sum()
+        return (errors * torch.arange(len(errors), device=errors.device)).sum() + self.moments.sum()
 
 
 def scores(prefix):

@@ -15,6 +15,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import psutil
+import stand_in
 
 from samestep import cli
 from samestep.commands import train as train_command
@@ -42,6 +43,7 @@ def _fork(main, path, ranks, env):
 
 def _delayed(main):
     time.sleep(float(os.environ.get(f"DELAY_{os.environ.get('RANK')}", 0)))
+    stand_in.install()
     main()
 
 

@@ -5,7 +5,9 @@ import multiprocessing
 import os
 import resource
 import signal
+import socket
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -174,6 +176,23 @@ class Slow(Callback):
         time.sleep(self.seconds / trainer.num_val_batches[0] * trainer.is_global_zero)
 
 
+class Listing(Callback):
+    """Waits in one call while a slow server sends for `seconds`, as a long listing of an object store does."""
+
+    def __init__(self, seconds):
+        self.pages = 10 * seconds
+
+    def on_fit_start(self, *_):
+        with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
+            threading.Thread(target=self.serve, args=server.accept()[:1]).start()
+            client.recv(self.pages * 5000, socket.MSG_WAITALL)
+
+    def serve(self, connection):
+        for _ in range(self.pages):
+            connection.sendall(bytes(5000))
+            time.sleep(0.1)
+
+
 class Drag(Callback):
     """Takes `seconds` in every backward pass, or for every training sample that is loaded."""
 
@@ -267,3 +286,17 @@ class Exchange(Callback):
     def on_before_optimizer_step(self, trainer, task, _):
         buffers = sorted({*self.sent[1:], *(weight.grad.data_ptr() for weight in task.parameters())})
         _append(trainer, "exchange", {"sent_in_backward": self.counts, "buffers": buffers, "reduced": self.reduced})
+
+
+class Batches(Callback):
+    def on_train_start(self, *_):
+        self.batches = []
+
+    def on_train_batch_start(self, trainer, task, step, *_):
+        self.batches += [micro.batch for micro in step.micro_batches]
+        torch.save(self.batches, Path(trainer.default_root_dir, "batches.pt"))
+
+
+class Divisors(Callback):
+    def on_train_batch_start(self, trainer, task, step, *_):
+        _append(trainer, "divisors", step.divisor)

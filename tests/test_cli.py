@@ -15,8 +15,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from samestep.config import overrides
 from samestep.config.compose import compose
-from samestep.distributed import hardware
-from samestep.distributed.topology import Topology
 from samestep.errors import UserError
 
 
@@ -90,14 +88,6 @@ def test_a_label_that_only_validation_has_is_refused_by_name(text, tmp_path):
     run = train(tmp_path / "run", *text, f"data.root={tmp_path}", layout=(2, 1))
     assert "'Spam'. Did you mean spam?" in run.last_line
     assert run.output.count("error:") == 1 and run.result["status"] == "failed"
-
-
-def test_more_gpus_than_exist(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert hardware.pick_device(compose([]).trainer, Topology("torchrun", 1, 1, 2, 2)) == torch.device("cuda", 1)
-    with pytest.raises(UserError, match="needs 4 GPUs, but this machine shows 2"):
-        hardware.pick_device(compose(["trainer.devices=4"]).trainer, Topology("samestep", 0, 0, 4, 4))
 
 
 @given(st.text("ab/ 图é=,()[]{}'\"~\\:#*", min_size=1).map("x{}".format))

@@ -2,14 +2,19 @@
 
 import csv
 import os
+import pty
 import re
+import shlex
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import clusters
+import gpu_probes
 import ordinary_modules
 import pytest
+import stand_in
 from clusters import run, wait_for
 from launching import ROOT, Command, Run, assert_same_run, command, forked, train
 from probes import probe
@@ -137,6 +142,65 @@ def test_an_sbatch_job_fails_with_its_rank_or_its_task_count_and_stays_cancelled
     until_paused(tmp_path / "cancelled")
     run(*slurm, "scancel", cancelled)
     assert {"JobState=CANCELLED", "Restarts=0"} <= set(final_state(slurm, cancelled))
+
+
+def on_gpus():
+    """SLURM chooses the value of CUDA_VISIBLE_DEVICES."""
+    return PATH | stand_in.environment(0)
+
+
+def test_salloc_then_srun_with_bound_gpus(slurm, job, tmp_path):
+    """Every step is named "interactive" here, none has --ntasks-per-node, and each task sees one GPU as number 0."""
+    job = [*job, "trainer.max_steps=3", "trainer.deterministic=true", "data.num_workers=0", "data.micro_batch_size=1"]
+    line = shlex.join(["python", str(ROOT / "train.py"), *job, gpu_probes.probe("Placement")])
+    steps = ["-n4 --gpus-per-task=1 --distribution=cyclic", "-N1 -n2 -w node2 --gpu-bind=map_gpu:1,0"]
+    script = "".join(f"srun {options} {line} && " for options in steps) + f"! srun -N1 -n2 --gpu-bind=map_gpu:0 {line}"
+    program = (*slurm, "salloc", "-N2", "-n4", "--gres=gpu:2", "bash", "-c", script)
+    output = command(program=program, cwd=tmp_path, env=on_gpus()).ok().output
+    assert "needs 2 GPUs, but this machine shows 1. Add --gpus-per-task=1" in output
+    runs = [Run(0, "", folder) for folder in (tmp_path / "runs").iterdir()]
+    finished = {run.result["world_size"]: run for run in runs if run.result["status"] == "finished"}
+    assert len(runs) == 3 and finished[4].result["digest"] == finished[2].result["digest"]
+    taken = {
+        size: [gpu_probes.seen(run, "Placement", n)["uuid"] for n in range(size)] for size, run in finished.items()
+    }
+    assert taken == {4: ["node1-0", "node1-1", "node2-0", "node2-1"], 2: ["node2-1", "node2-0"]}
+
+
+def test_a_shell_from_srun_is_no_rank_but_the_steps_that_it_starts_are(slurm):
+    code = "from samestep.distributed.topology import find_topology as f; print('found', f().launcher, f().size)"
+    ask = shlex.join([sys.executable, "-c", code])
+    script = f"[ $SLURM_PROCID = 0 ] || exit 0; {ask}; srun --overlap -n2 {ask}; true"
+    terminal, ours = pty.openpty()
+    shell = subprocess.Popen(
+        [*slurm, "srun", "-Jmine", "-N1", "-n2", "--pty", "sh", "-c", script], stdin=ours, stdout=ours
+    )
+    assert shell.wait(60) == 0
+    assert re.findall(r"found (\w+ \d)", os.read(terminal, 2**16).decode()) == ["None 1", "slurm 2", "slurm 2"]
+
+
+@pytest.mark.parametrize("told", [True, False], ids=["told of SIGUSR1", "killed by it"])
+def test_srun_torchrun_saves_and_is_requeued(slurm, job, told, tmp_path):
+    """It has no run_dir. Where SLURM tracks processes by cgroup, it would also end the ranks of a killed torchrun."""
+    script = (ROOT / "scripts/torchrun.sbatch").read_text().replace("=gpu ", f"={stand_in.NAME} ")
+    script = script if told else re.sub(r"--signals-to-handle=\S+", "", script)
+    (tmp_path / "job.sbatch").write_text(script.replace(" train.py", f" {ROOT / 'train.py'}"))
+    job = [*job, "trainer.max_steps=12", "data.num_workers=0"]
+    shape = ["--nodes=2", "--gres=gpu:1", "--cpus-per-task=1", "--output=console"]
+    program = (*slurm, "sbatch", "--parsable", *shape, "job.sbatch")
+    with Command(*job, pause(5), program=program, cwd=tmp_path, env=on_gpus()) as submission:
+        assert submission.process.wait() == 0, submission.text()
+        number = submission.text().strip()
+        (fired,) = wait_for(lambda: list(tmp_path.glob("runs/*/fired0")), explain=(tmp_path / "console").read_text)
+        run(*slurm, "scancel", "--signal=USR1", number)
+        wait_for(
+            lambda: "Restarts=1" in run(*slurm, "scontrol", "show", "job", number), 60, (tmp_path / "console").read_text
+        )
+        assert {"JobState=COMPLETED", "Restarts=1"} <= set(final_state(slurm, number))
+    console = (tmp_path / "console").read_text()
+    assert re.search("resumed at step [67] ", console) and ("would kill torchrun" not in console) == told
+    unbroken = train(tmp_path / "unbroken", *job, layout=(2, 1), env=stand_in.environment(2)).ok()
+    assert_same_run(Run(0, "", fired.parent), unbroken)
 
 
 def test_two_hosts_over_ssh_and_a_cut_link(job, reference, tmp_path):

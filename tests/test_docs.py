@@ -19,7 +19,7 @@ from samestep.config.checks import check
 from samestep.config.compose import expand
 
 PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```" in path.read_text()]
-ELSEWHERE = ("make", "source", "pip", "cookiecutter", "cp")  # CI itself, or test_template.py
+ELSEWHERE = ("make", "source", "pip", "cookiecutter", "cp", "salloc")  # CI itself, or test_template.py
 LAUNCHERS = ("srun", "sbatch", "torchrun", "scripts/run_on_hosts.py", "cluster=slurm")
 
 

@@ -1,5 +1,6 @@
 """Promise 5: signals end in a checkpoint, and a failure ends the job with the right rank named."""
 
+import ctypes
 import os
 import random
 import signal
@@ -9,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from launching import ROOT, Command, assert_same_run, command, distance, train
+import torch
+from launching import ROOT, Command, assert_same_run, command, distance, forked, train
 from probes import probe
 
+from samestep import cli
 from samestep.distributed.heartbeats import Heartbeats
 from samestep.processes import INTERRUPTED, STOP_SIGNALS
 
@@ -100,6 +103,25 @@ def test_slow_work_that_moves_is_no_hang(text, tmp_path):
     assert train(tmp_path, *job, probe("Slow", seconds=5), layout=(2, 1)).ok().result["status"] == "finished"
 
 
+@pytest.mark.slow
+def test_a_download_that_moves_is_no_hang(text, tmp_path):
+    train(tmp_path, *text, "trainer.max_steps=1", "watchdog.timeout=3", probe("Listing", seconds=6)).ok()
+
+
+def _with_a_flight_record_that_blocks(arguments):
+    torch.distributed.get_backend = lambda *_: "nccl"
+    torch._C._distributed_c10d._dump_nccl_trace = lambda: ctypes.PyDLL(None).sleep(3600)  # It keeps the GIL.
+    cli.main(arguments)
+
+
+@pytest.mark.slow
+def test_a_flight_record_that_blocks_does_not_keep_a_failed_rank(text, tmp_path):
+    job = [*text, probe("Fault", action="sleep", step=1), "watchdog.timeout=3", "strategy=ddp"]
+    run = forked("train", *job, path=tmp_path, main=_with_a_flight_record_that_blocks)
+    assert run.code == 1 and "is stuck after step 1" in run.result["error"]
+    assert "in dump_flight_record" in Heartbeats(tmp_path).log(0).read_text()
+
+
 def test_a_late_rank_finds_the_same_directory(text, tmp_path):
     run = train(None, *text, layout=(2, 1), env={"DELAY_1": "2", "WORK_IN": str(tmp_path)}).ok()
     (folder,) = (tmp_path / "runs").iterdir()
@@ -143,6 +165,18 @@ def test_torchrun_restarts_a_failed_job(text, tmp_path):
     run = command(*job, fault, path=tmp_path / "run", program=program, env=LOOPBACK).ok()
     assert "resumed at step 4" in run.output
     assert distance(run.weights, train(tmp_path / "reference", *job, layout=(2, 1)).ok().weights) == 0
+
+
+@pytest.mark.slow
+def test_the_ranks_save_when_sigusr1_kills_torchrun(text, tmp_path):
+    program = (*TORCHRUN, "--local-addr=127.0.0.1", "--nproc-per-node=2", ROOT / "train.py")
+    settings = [*text, *ENDLESS, "trainer.limit_val_batches=0", probe("Dawdle", seconds=0.5)]
+    with Command(*settings, path=tmp_path, program=program, env=LOOPBACK) as job:
+        job.until_step(2)
+        job.process.send_signal(signal.SIGUSR1)
+        assert not psutil.wait_procs(job.processes(), timeout=60)[1]
+        run = job.finish()
+    assert run.result["status"] == "interrupted" and run.result["step"] == run.checkpoint()["global_step"] >= 2
 
 
 def test_a_launcher_that_disagrees_with_the_config_is_refused(text, tmp_path):

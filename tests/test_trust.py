@@ -91,6 +91,8 @@ def with_json(**fields):
         {"config/model/parts": {"_target_": "torch.load"}},
         {"card/part": {"_target_": "timm.models.resnet.ResNet"}},
         {"config/model/lora_options": {"megatron_config": {"a": 1}, "megatron_core": "this"}},
+        {"config/model/trust_remote_code": True},
+        {"card/remote_code": True},
         {"card/files/config.json": with_json(attn_implementation="someone/kernel")},
         {"card/files/config.json": with_json(model_type="own", auto_map={"AutoConfig": "own.Config"})},
     ],

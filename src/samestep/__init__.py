@@ -11,18 +11,30 @@ if TYPE_CHECKING:
     from samestep.cli import main
     from samestep.data.samples import Samples
     from samestep.data.tables.table import Table
-    from samestep.engine.step import Outcome
+    from samestep.engine.step import Outcome, at_least_float32
     from samestep.engine.task import Outputs, Task
     from samestep.errors import UserError
     from samestep.run.predictor import load
 
-__all__ = ["BucketedDistributedSampler", "Outcome", "Outputs", "Samples", "Table", "Task", "UserError", "load", "main"]
+__all__ = [
+    "BucketedDistributedSampler",
+    "Outcome",
+    "Outputs",
+    "Samples",
+    "Table",
+    "Task",
+    "UserError",
+    "at_least_float32",
+    "load",
+    "main",
+]
 _HOMES = {
     "BucketedDistributedSampler": "batching.sampler",
     **dict.fromkeys(("Outcome", "Outputs", "Task"), "engine.task"),
     "Samples": "data.samples",
     "Table": "data.tables",
     "UserError": "errors",
+    "at_least_float32": "engine.step",
     "load": "run.predictor",
     "main": "cli",
 }

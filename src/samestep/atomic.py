@@ -55,7 +55,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
     It lies beside the target, because a rename is atomic only within one file system.
     """
-    staged = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    staged = path.with_name(f".{path.name}.{os.urandom(6).hex()}.partial")  # Process ids repeat between nodes.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield staged

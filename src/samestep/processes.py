@@ -20,8 +20,8 @@ class Interrupted(Exception):
         self.reason = reason
 
 
-def follow_parent(parent: int, ignore_stop_signals: bool = False) -> None:
-    """Exit once `parent` is gone, however it ended.
+def follow_parent(parent: int, ignore_stop_signals: bool = False, first: Callable[[], None] = lambda: None) -> None:
+    """Exit once `parent` is gone, however it ended, and `first` has returned.
 
     Loader workers ignore the stop signals: Ctrl-C and SLURM reach them too, and their rank needs them
     until it has finished its step.
@@ -33,6 +33,7 @@ def follow_parent(parent: int, ignore_stop_signals: bool = False) -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.25)
+        first()
         os._exit(1)
 
     threading.Thread(target=watch, name="follow parent", daemon=True).start()

@@ -19,7 +19,7 @@ def generator(*position: int | str) -> np.random.Generator:
 
 
 def reseed(*position: int | str, cuda: bool = False) -> None:
-    """Seed the global generators of Python, NumPy and torch."""
+    """Seed the global generators of Python, NumPy and torch, and with `cuda` that of this process's GPU."""
     import torch  # here, so that `samestep shard` needs none
 
     seed = derive(*position)
@@ -27,7 +27,7 @@ def reseed(*position: int | str, cuda: bool = False) -> None:
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend, which is slow
     if cuda:
-        torch.cuda.manual_seed(seed)
+        torch.get_device_module().manual_seed(seed)
 
 
 def mark_numpy_and_python() -> None:

@@ -50,7 +50,7 @@ class Hooks(Callback):
     def call_seeded(self, hook: str, *arguments: Any) -> None:
         """A hook outside the micro-batches draws the same numbers on every rank, and again after a resume."""
         if self.receivers(hook):
-            reseed(self.task.config.seed, hook, self.task.global_step, cuda=self.task.device.type == "cuda")
+            reseed(self.task.config.seed, hook, self.task.global_step, cuda=self.task.device.type != "cpu")
             self.call(hook, *arguments)
 
     def _forward(self, hook: str, trainer: Any, task: Any) -> None:

@@ -17,6 +17,7 @@ from samestep.adapter.refusals import defines
 from samestep.adapter.sources import Sources
 from samestep.batching.loader import MicroBatch, Step, eval_batch_size
 from samestep.engine.collectives import ranks
+from samestep.engine.out_of_memory import working_on
 from samestep.engine.settings import StepSettings
 from samestep.engine.step import Outcome, loss_scale, scale_and_clip, trained_gradients
 from samestep.engine.task import Task
@@ -123,7 +124,7 @@ class ModuleStep(Task):
     def predict_step(self, step: Step) -> dict[str, list[Any]]:
         (micro,) = step.micro_batches
         index = self._start_evaluating(micro, "predict")
-        with self._averaged(), self._collecting(micro, index):
+        with self._averaged(), self._collecting(micro, index), working_on(micro, self.config, training=False):
             batch = self._on_device(micro.batch)
             if micro.real:
                 self.hooks.call("on_predict_batch_start", batch, index)
@@ -173,7 +174,7 @@ class ModuleStep(Task):
         """The batch's index in the whole split, by which it is seeded."""
         samples = self.trainer.datamodule.splits[split]  # type: ignore[attr-defined]
         index = int(micro.samples[0]) // eval_batch_size(samples, self.config.data)
-        reseed(self.config.seed, "evaluation", index, cuda=self.device.type == "cuda")
+        reseed(self.config.seed, "evaluation", index, cuda=self.device.type != "cpu")
         return index
 
     @contextlib.contextmanager

@@ -34,6 +34,7 @@ class Request(NamedTuple):
     epoch: int | None = None  # None outside training: no augmentation
     again: bool = False  # it belongs to an evaluation's second pass
     leaves: int = 0  # in training, the micro-batches over all ranks
+    weight: float | None = None  # what the loss of all ranks will be summed over, if that is known and wanted
 
 
 class MicroBatch(NamedTuple):
@@ -54,6 +55,12 @@ class Step(NamedTuple):
     padded: int = 0
     again: bool = False
     leaves: int = 0  # in training, the micro-batches over all ranks
+    weight: float | None = None
+
+    @property
+    def divisor(self) -> float:
+        """Of each summed loss, before its backward pass."""
+        return self.weight or self.size
 
 
 class Steps(Dataset):
@@ -71,11 +78,12 @@ class Steps(Dataset):
             batch = self.samples.collate([*kept.values()] or [self.samples.stand_in()])
             micro_batches.append(MicroBatch(part.number if kept else FILLER, torch.tensor([*kept] or [0]), batch))
         lengths = self.samples.lengths
+        step = Step(micro_batches, request.size, skipped, 0, 0, request.again, request.leaves, request.weight)
         if lengths is None:
-            return Step(micro_batches, request.size, skipped, again=request.again, leaves=request.leaves)
+            return step
         real = [part.samples for part in request.parts if part.number != FILLER]
         tokens, padded = sum(int(lengths[part].sum()) for part in real), sum(cost(part, lengths) for part in real)
-        return Step(micro_batches, request.size, skipped, tokens, padded, request.again, request.leaves)
+        return step._replace(tokens=tokens, padded=padded)
 
     def _load(self, indices: list[int], epoch: int | None) -> dict[int, Any]:
         """`collate` draws on from the last sample's seed."""
@@ -145,6 +153,7 @@ class DataModule(LightningDataModule):
         self.splits, self.settings, self.seed = splits, settings, seed
         self.layout, self.workers, self.passes = layout, workers, passes
         self.validation_owed = False  # the run resumed between a step and its validation
+        self.divides_by_weight = False  # and not by the samples, where the data set knows it
 
     def plan_training(self, sampler: SamplerSettings, length: LengthSettings, done: int = 0) -> None:
         """`done` steps have been taken. A run that is already past a shortened length ends there."""
@@ -180,7 +189,8 @@ class DataModule(LightningDataModule):
         for batch in islice(self.plan.batches(epoch, done - first), max(end - done, 0)):
             hands = self.layout.share(batch, self.plan.lengths)
             leaves = sum(part.number != FILLER for hand in hands for part in hand)
-            yield Request(hands[self.trainer.global_rank], len(batch), epoch, leaves=leaves)
+            weight = self.splits["train"].expected_weight(batch) if self.divides_by_weight else None
+            yield Request(hands[self.trainer.global_rank], len(batch), epoch, leaves=leaves, weight=weight)
 
     def _evaluation_loader(self, split: str) -> DataLoader:
         """Micro-batches that do not depend on the rank count, with fillers so that all ranks run as many."""
@@ -216,7 +226,7 @@ class DataModule(LightningDataModule):
             persistent_workers=workers > 0 and self.settings.persistent_workers and (not own or own.persistent),
             multiprocessing_context=("fork" if sys.platform == "linux" else "spawn") if workers else None,
             worker_init_fn=partial(_start_worker, os.getpid(), own and own.start_worker),
-            pin_memory=self.trainer.strategy.root_device.type == "cuda",
+            pin_memory=self.trainer.strategy.root_device.type != "cpu",
             generator=torch.Generator(),  # or starting a pass would draw from the global one
         )
 

@@ -53,6 +53,8 @@ class SpeedMonitor(Callback):
             self.hooks = [weight.register_post_accumulate_grad_hook(self._measure) for weight in trained]
 
     def _measure(self, weight: Any) -> None:
+        if weight.grad is None:  # A custom autograd function gave it none.
+            return
         self.pieces[id(weight)] = (weight.grad.coalesce().values() if weight.grad.is_sparse else weight.grad).norm()
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, step: Step, *_: Any) -> None:
@@ -110,7 +112,7 @@ class SpeedMonitor(Callback):
             "tokens_per_second": counts["tokens"] / seconds or None,
             "padding": 1 - counts["tokens"] / counts["padded"] if counts["padded"] else None,
             "work": (counts["padded"] or counts["samples"]) / counts["steps"],
-            "peak_memory": torch.cuda.max_memory_allocated(task.device) if task.clock.cuda else resident,
+            "peak_memory": torch.accelerator.max_memory_allocated(task.device) if task.clock.on_gpu else resident,
             "grad_norm": norms.median().item() if len(norms) else None,
             "grad_norm_samples": len(norms),
         }

@@ -36,6 +36,10 @@ class SkippedSteps(Callback):
         self.count, self.streak = self.count + skipped, (self.streak + 1) * skipped
         self.longest = torch.maximum(self.streak, self.longest)
         step, loss = trainer.global_step, outputs["train/loss"]
+        if step == 1 and outputs["excess"] >= 2 and skipped:
+            # The loss is summed over more than its samples. Halving step by step would skip as many more.
+            scaler = trainer.precision_plugin.scaler  # type: ignore[attr-defined]
+            scaler.update(scaler.get_scale() / 2 ** int(math.log2(outputs["excess"])))
         if math.isfinite(loss) and step % LONGEST_STREAK and step < task.trainer.datamodule.total_steps:
             return
         # The first steps may overflow while the scale settles, even all of a very short run's. A loss may not.

@@ -1,6 +1,7 @@
 """`samestep doctor`: the machines, the network, the data and the run directory, before a long job."""
 
 import logging
+import os
 import shutil
 import socket
 import time
@@ -14,8 +15,9 @@ import torch.distributed as dist
 from samestep import atomic
 from samestep.batching.loader import Request, Steps
 from samestep.config.compose import checked, one_job
-from samestep.distributed import group
+from samestep.distributed import builds, group
 from samestep.distributed.machine import GIB, Finding, inspect_machine
+from samestep.distributed.topology import find_topology
 from samestep.engine.collectives import gather
 from samestep.engine.task import Task
 from samestep.errors import UserError
@@ -36,7 +38,14 @@ def main(arguments: list[str], stop: StopRequest) -> int:
     config = checked("doctor", one_job(arguments)).config  # Missing data is a finding, rank by rank.
     if config.run_dir:  # The job that it is meant for may be running there.
         config = config.replace({"run_dir": str(Path(config.run_dir, "doctor"))})
+    if not find_topology().launcher and config.trainer.accelerator != "cpu" and _no_gpu_fits():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The mismatch is then one finding, and the rest is checked on the CPU.
     return start(__name__, config, stop)
+
+
+def _no_gpu_fits() -> bool:
+    cards = builds.cards()
+    return bool(cards) and all(map(builds.mismatch, cards))
 
 
 def run(job: Job) -> None:
@@ -44,7 +53,8 @@ def run(job: Job) -> None:
     job = job.with_eval_batch_size()
     trainer_options(job.config.trainer)
     installed = Finding("ok", "versions", ", ".join(f"{name} {version}" for name, version in versions().items()))
-    findings = [installed, *inspect_machine(job.device, job.topology.nodes), _writable(job)]
+    machine = inspect_machine(job.device, job.topology.nodes, job.config.trainer.accelerator != "cpu")
+    findings = [installed, *machine, _writable(job)]
     if len(set(gather(findings[0].text))) > 1:
         findings[0] = findings[0]._replace(status="FAILED", fix="Ranks differ. Install the same versions on all.")
     task = build_task(job.config, None, job.topology)
@@ -128,8 +138,8 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
         gather(None)
         began = time.perf_counter()
         work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
         times.append(time.perf_counter() - began)
     return max(gather(min(times)))
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from samestep import atomic
-from samestep.distributed import hardware
+from samestep.distributed import cores, hardware
 from samestep.distributed.topology import Topology, asked_devices
 from samestep.processes import StopRequest
 from samestep.report.charts import legend, line_chart
@@ -23,9 +23,9 @@ def main(arguments: list[str], stop: StopRequest) -> int:
     """The global batch and its micro-batches stay the same, and every rank has the cores that it has on the most."""
     config = trial_config("scale", arguments, "trainer.max_steps=22")
     folder = empty_folder("scale", config, fresh_run_dir("scale"))
-    most = asked_devices(config.trainer) or hardware.gpus(config.trainer) or hardware.cores_per_rank(Topology())
+    most = asked_devices(config.trainer) or hardware.gpus(config.trainer) or cores.cores_per_rank(Topology())
     micro_batches = most * accumulation(config, most)
-    os.environ["OMP_NUM_THREADS"] = str(hardware.threads(Topology(local_size=most, size=most)))
+    os.environ["OMP_NUM_THREADS"] = str(cores.threads(Topology(local_size=most, size=most)))
     epochs, advice = {}, []
     for count in sorted({most, *(2**power for power in range(most.bit_length()))}):
         each, chosen = math.ceil(micro_batches / count), config.trainer.devices

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
+from torch import nn
 
 from samestep.callbacks.digests import FILE, Digests
 from samestep.config.overrides import key_of
@@ -37,6 +38,9 @@ class WithoutNoise(Callback):
 
     def on_train_start(self, trainer: Trainer, task: LightningModule) -> None:
         task.eval()
+        for layer in task.modules():
+            if isinstance(layer, nn.RNNBase):  # cuDNN has no backward pass for one in evaluation mode.
+                layer.train().dropout = 0.0
 
 
 def main(arguments: list[str], stop: StopRequest) -> int:

@@ -12,7 +12,7 @@ from samestep.engine import checkpoint
 from samestep.errors import UserError, did_you_mean
 from samestep.settings import is_within
 
-KEPT = ("seed", "task", "model", "data", "sampler", "checkpoint", "trainer.precision")
+KEPT = ("seed", "task", "model", "data", "sampler", "checkpoint", "trainer.precision", "trainer.tf32")
 OF_THE_MACHINE = ("data.num_workers", "data.micro_batch_size", "data.cache_dir", "data.cache_limit")
 OF_TRAINING = ("data.train_transform", "optimizer._target_", "scheduler._target_", "scheduler.schedulers")
 OF_THE_FILES = ("data.encoding", "data.separator", "data.quoted")
@@ -38,6 +38,8 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
     for name in typed:
         if "." in name and name not in known and not name.startswith((*OPEN, *OWN_PARTS, "hydra.", "-")):
             raise UserError(f"there is no key {name}.{did_you_mean(name, known)}")
+        if name == "model.trust_remote_code":
+            raise UserError(f"the model's code is named by {path}, so the key for it is trust_checkpoint=true.")
         if is_within(name, "model", "data.image_size") and asked.get(name) != saved.get(name):
             raise UserError(f"{name} is {saved.get(name)} in {path}, and cannot change. Leave it out.")
         kept.pop(name, None)

@@ -35,6 +35,8 @@ def check_named_code(path: Path, settings: Mapping[str, Any], card: Mapping[str,
             reason = _objection(path, str(value), key == TASK, _arguments(key, leaves))
         elif "_implementation" in key and "/" in str(value):
             reason = "a kernel that transformers would fetch from the hub"
+        elif key == "model.trust_remote_code" and value:
+            reason = "which lets transformers run the custom code of the model's source"
         elif key.startswith("model.lora_options.megatron") and value:
             reason = "for which peft would import a module"
         else:

@@ -1,4 +1,4 @@
-"""What a data set may add to `Samples`, for the report, the checks before training and slow storage."""
+"""What a data set may add to `Samples`, for the report, the checks before training, float16 and slow storage."""
 
 from typing import Any
 
@@ -24,6 +24,10 @@ class Extras:
 
     def exact_hash(self, index: int) -> str | None:
         """A digest of the sample, if different ones can share a number. It is asked only of the suspects."""
+        return None
+
+    def expected_weight(self, indices: np.ndarray) -> float | None:
+        """What these samples' loss is summed over, if not the samples. It keeps `16-mixed` from overflowing."""
         return None
 
     def lookahead(self, step_size: int) -> int:

@@ -49,6 +49,9 @@ class Subset(Samples):
     def exact_hash(self, index: int) -> str | None:
         return self.whole.exact_hash(int(self.indices[index]))
 
+    def expected_weight(self, indices: np.ndarray) -> float | None:
+        return self.whole.expected_weight(self.indices[indices])
+
     def lookahead(self, step_size: int) -> int:
         return self.whole.lookahead(step_size)
 

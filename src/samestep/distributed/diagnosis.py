@@ -5,18 +5,40 @@ import signal
 import traceback
 
 from samestep.distributed.heartbeats import Heartbeat, Heartbeats
+from samestep.engine.out_of_memory import advice, is_out_of_memory
 from samestep.errors import UserError
 
-LOST_CONTACT = re.compile(r"gloo|NCCL|Connection (closed|reset)|Timed out waiting|Application timeout")
+LOST_CONTACT = re.compile(
+    r"gloo|Connection (closed|reset)|Timed out waiting|Application timeout|ncclRemoteError|retrieving ncclUniqueId"
+    r"|NCCL communicator was aborted|collective operation timeout|(?s:NCCL.*Connection (refused|timed out))"
+)
 SIGNAL_HINTS = {
     signal.SIGKILL: " If nobody sent it, the machine ran out of memory: lower data.micro_batch_size.",
     signal.SIGBUS: " Shared memory may be full: enlarge /dev/shm, or set data.num_workers=0.",
 }
+ERROR_HINTS = {  # by a pattern in the error's text. The first that matches counts
+    r"(?s)NCCL.*(/dev/shm|shared memory)": "Enlarge /dev/shm, as with Docker's --shm-size=8g.",
+    r"(?s)NCCL.*invalid device ordinal": "If SLURM hides the other tasks' GPUs, add --gpu-bind=none.",
+    r"NCCL error": "NCCL_DEBUG=INFO has NCCL say more, in each rank's log.",
+    r"does not have a deterministic implementation": "Replace that operation, or set trainer.deterministic=warn.",
+    r"CUDA error": "CUDA reports errors late: CUDA_LAUNCH_BLOCKING=1 makes the traceback show the call that failed.",
+}
 
 
 def lost_contact(error: BaseException) -> bool:
-    """Whether this is a failed collective, which is mostly the echo of another rank's trouble."""
+    """Whether this is the echo of another rank's trouble. NCCL's other errors are this rank's own."""
     return isinstance(error, RuntimeError) and bool(LOST_CONTACT.search(str(error)))
+
+
+def cause(error: BaseException) -> str:
+    """The line that says what went wrong. CUDA and torch put it first, and generic hints after it."""
+    text = str(error).partition("\nException raised from")[0].strip()  # What follows is a stack of C++ frames.
+    if "NCCL" in text and text.partition("Last error:")[2].strip():
+        return " ".join(text.partition("Last error:")[2].split())
+    lines = text.splitlines() or [""]
+    if "Traceback (most recent call last)" in text:  # a loader worker's
+        return lines[-1]
+    return lines[0].partition(", but you set 'torch.use_deterministic_algorithms")[0]
 
 
 def raised(beat: Heartbeat, error: BaseException, ranks: int) -> str:
@@ -24,7 +46,12 @@ def raised(beat: Heartbeat, error: BaseException, ranks: int) -> str:
         message = str(error).rpartition("UserError: ")[2].strip()  # A loader worker prepends its traceback.
         return f"error: {message}" + (f" (Found by {beat.who()} {beat.when()}.)" if ranks > 1 else "")
     trace = "".join(traceback.format_exception(error))
-    summary = f"{type(error).__name__}: {str(error).strip().splitlines()[-1] if str(error).strip() else ''}"
+    if is_out_of_memory(error):
+        return f"{trace}error: {beat.who()} ran out of memory {beat.when()}. {advice(error)}"
+    summary = f"{type(error).__name__}: {cause(error)}"
+    hints = [hint for pattern, hint in ERROR_HINTS.items() if re.search(pattern, str(error))]
+    if hints:
+        summary = f"{summary.rstrip('. ')}. {hints[0]}"
     return f"{trace}error: {beat.who()} failed {beat.when()}: {summary}"
 
 

@@ -1,13 +1,19 @@
-"""Joining the process group. It comes before Lightning, so that ranks first agree on one run directory."""
+"""Joining the other ranks: first in a store, in which they agree on a run directory and on GPUs, then in a group.
+
+It all comes before Lightning. The store comes first so that a log and the watchdog are there when NCCL starts.
+"""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from datetime import timedelta
+from itertools import count
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins import environments
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from samestep.distributed.settings import WatchdogSettings
 from samestep.distributed.topology import RENDEZVOUS, Topology
@@ -16,26 +22,13 @@ from samestep.errors import UserError
 LEAST_PATIENCE = 120  # seconds; ranks can be this far apart after importing from a cold shared disk
 FOR_EVER = timedelta(days=20)
 _store: dist.Store | None = None
+_exchanges = count()
 
 
-def environment(topology: Topology) -> environments.ClusterEnvironment:
-    if topology.launcher == "slurm":
-        return environments.SLURMEnvironment(auto_requeue=False)
-    if topology.launcher == "torchrun" and environments.TorchElasticEnvironment.detect():
-        return environments.TorchElasticEnvironment()
-    return environments.LightningEnvironment()
-
-
-def join(topology: Topology, device: torch.device, watchdog: WatchdogSettings, needs_group: bool) -> None:
+def meet(topology: Topology, watchdog: WatchdogSettings) -> None:
     global _store
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # NCCL's flight recorder
-    if not needs_group:
-        return
     if topology.launcher == "slurm":
-        cluster = environment(topology)
-        os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+        _name_the_first_node()
     patience = timedelta(seconds=max(watchdog.timeout or watchdog.collective_timeout, LEAST_PATIENCE))
     store: dist.Store = dist.HashStore()
     try:
@@ -54,13 +47,42 @@ def join(topology: Topology, device: torch.device, watchdog: WatchdogSettings, n
             "Check that every node started the job and can reach the first one."
         ) from error
     _store = store
+
+
+def _name_the_first_node() -> None:
+    """Of the step, which may have only some of the job's nodes, and may run beside other steps."""
+    env = os.environ
+    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_NODELIST", "127.0.0.1")
+    port = 15000 + (int(env.get("SLURM_JOB_ID", 0)) + 997 * int(env.get("SLURM_STEP_ID", 0))) % 10000
+    env.setdefault("MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(nodes))
+    env.setdefault("MASTER_PORT", str(port))
+
+
+def exchange(topology: Topology, value: Any) -> list[Any]:
+    """Every rank's `value`, which JSON can hold, without a collective."""
+    if _store is None:
+        return [value]
+    number = next(_exchanges)
+    keys = [f"exchange{number}/{rank}" for rank in range(topology.size)]
+    _store.set(keys[topology.rank], json.dumps(value))
+    values = [json.loads(found) for found in _store.multi_get(keys)]
+    _store.set(f"{keys[topology.rank]}/read", "")
+    if topology.rank == 0:  # The store may be in this process, and what was read may make it exit.
+        _store.wait([f"{key}/read" for key in keys])
+    return values
+
+
+def connect(topology: Topology, device: torch.device, watchdog: WatchdogSettings) -> None:
+    """Make the process group. Given its device, NCCL connects at once."""
+    if device.type != "cpu":
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # NCCL's flight recorder
     dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=store,
+        dist.get_default_backend_for_device(device),
+        store=_store,
         rank=topology.rank,
         world_size=topology.size,
         timeout=timedelta(seconds=watchdog.collective_timeout),
-        device_id=device if device.type == "cuda" else None,
+        device_id=None if device.type == "cpu" else device,
     )
 
 

@@ -1,69 +1,103 @@
-"""This rank's device, and its share of the node's cores."""
+"""Which device each rank takes. All but CUDA's own checks go through `torch.accelerator`."""
 
-import contextlib
-import math
-import os
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from samestep.distributed import builds
 from samestep.distributed.settings import DeviceSettings
 from samestep.distributed.topology import Topology
 from samestep.errors import UserError
-from samestep.settings import Auto
 
-MOST_WORKERS = 12
+UNUSED = ("mps", "xpu", "mtia")  # The step needs float64 and collectives, which these lack or may lack.
+ON_THE_CPU = "To train on the CPU, set trainer.accelerator=cpu."
 
 
 def gpus(trainer: DeviceSettings) -> int:
-    """How many GPUs the run may use on this node. Apple's MPS has no collectives and no float64, and is not used."""
-    count = 0 if trainer.accelerator == "cpu" else torch.cuda.device_count()
-    if count and torch.cuda.is_available():
-        return count
-    if trainer.accelerator in ("gpu", "cuda") or isinstance(trainer.devices, list):
+    """How many GPUs this process may use."""
+    kind = torch.accelerator.current_accelerator()
+    wanted = trainer.accelerator != "cpu" and kind is not None and kind.type not in UNUSED
+    count = torch.accelerator.device_count() if wanted else 0
+    if count and not torch.accelerator.is_available():  # The driver counts them even if it is too old for torch.
+        raise _refusal(f"{builds.installed()}, counts {count} GPUs and can use none")
+    if not count and (trainer.accelerator in ("gpu", "cuda") or isinstance(trainer.devices, list)):
         raise UserError(
             f"trainer.accelerator={trainer.accelerator} trainer.devices={trainer.devices} asks for GPUs, "
             "but this machine shows 0. Check nvidia-smi, or use CPU ranks: trainer.accelerator=cpu and a count."
         )
-    return 0
+    return count
 
 
-def pick_device(trainer: DeviceSettings, topology: Topology) -> torch.device:
-    count = gpus(trainer)
-    if not count:
+def pick_device(
+    trainer: DeviceSettings, topology: Topology, exchange: Callable[[Any], list[Any]] | None = None
+) -> torch.device:
+    """`exchange` gives every rank's value. Without it, all ranks of a node are taken to see the same GPUs."""
+    count, kind = gpus(trainer), torch.accelerator.current_accelerator()
+    chosen = trainer.devices if isinstance(trainer.devices, list) else None
+    if chosen and max(chosen) >= count:
+        raise _too_few(trainer, topology, max(chosen) + 1, count)
+    indices = [chosen[topology.local_rank]] if chosen else list(range(count))
+    if exchange and topology.size > 1:
+        names = [str(torch.get_device_module(kind).get_device_properties(index).uuid) for index in indices]
+        everyone = exchange(names)
+        if any(everyone) and not all(everyone):
+            raise UserError(f"rank {everyone.index([])} sees no GPU, and other ranks do. Give each task one.")
+        first = topology.rank - topology.local_rank
+        on_this_node, place = everyone[first : first + topology.local_size], topology.local_rank
+    else:
+        names = [str(index) for index in indices]
+        on_this_node, place = ([names], 0) if chosen else ([names] * topology.local_size, topology.local_rank)
+    if not count or kind is None:
         return torch.device("cpu")
-    devices = trainer.devices
-    indices = devices if isinstance(devices, list) else range(topology.local_size)
-    if max(indices) >= count:
-        raise UserError(
-            f"trainer.devices={devices} needs {max(indices) + 1} GPUs, but this machine shows {count}. "
-            f"Use trainer.devices={count}, or trainer.accelerator=cpu."
-        )
-    return torch.device("cuda", indices[topology.local_rank])
+    taken = _share_out(on_this_node)
+    if len(taken) < len(on_this_node):
+        raise _too_few(trainer, topology, len(on_this_node), len(taken))
+    return torch.device(kind.type, indices[names.index(taken[place])])
 
 
-def cores_per_rank(topology: Topology) -> int:
-    if topology.launcher == "slurm" and "SLURM_CPUS_PER_TASK" in os.environ:
-        return int(os.environ["SLURM_CPUS_PER_TASK"])
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # a container's quota, unless it is "max"
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return max(1, cores // topology.local_size)
+def use_device(device: torch.device) -> None:
+    """Make it this process's own, before any tensor or collective needs one."""
+    if device.type == "cpu":
+        return
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        if not builds.has_kernels(10 * major + minor):
+            raise _refusal(f"{builds.installed()}, has no kernels for compute capability {major}.{minor}")
+    torch.accelerator.set_device_index(device.index)
 
 
-def crowded(topology: Topology, device: torch.device) -> bool:
-    return device.type == "cpu" and topology.launcher != "slurm" and topology.local_size > cores_per_rank(Topology())
+def device_name(device: torch.device) -> str:
+    return torch.get_device_module(device).get_device_properties(device).name
 
 
-def threads(topology: Topology) -> int:
-    """It never depends on the worker count: threads decide the order of float additions on a CPU."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return int(asked) if asked.isdigit() and int(asked) else cores_per_rank(topology)
+def _share_out(seen: list[list[str]]) -> dict[int, str]:
+    """A GPU for as many ranks as there are any, given those that each sees.
+
+    SLURM's binding shows a rank one GPU or a few, and numbers them from 0 in each, so they are told apart by UUID.
+    """
+    taken: dict[int, str] = {}
+    for rank in sorted(range(len(seen)), key=lambda rank: len(seen[rank])):
+        free = [name for name in seen[rank] if name not in taken.values()]
+        if free:
+            taken[rank] = free[0]
+    return taken
 
 
-def workers(asked: int | Auto, topology: Topology, device: torch.device) -> int:
-    """On a CPU the model needs every core, and a worker would only take from it."""
-    if asked != "auto":
-        return asked
-    return 0 if device.type == "cpu" else min(max(cores_per_rank(topology) - 1, 1), MOST_WORKERS)
+def _too_few(trainer: DeviceSettings, topology: Topology, needed: int, found: int) -> UserError:
+    if isinstance(trainer.devices, list):
+        fix = "Name each GPU once, counting from 0 among those that a rank sees"
+    elif topology.launcher == "slurm":
+        fix = f"Add --gpus-per-task=1, or start --ntasks-per-node={found}"
+    elif topology.launcher == "torchrun":
+        fix = f"Start --nproc-per-node={found}"
+    else:
+        fix = f"Use trainer.devices={found}"
+    return UserError(
+        f"trainer.devices={trainer.devices} needs {needed} GPUs, but this machine shows {found}. {fix}. {ON_THE_CPU}"
+    )
+
+
+def _refusal(symptom: str) -> UserError:
+    card = next(filter(builds.mismatch, builds.cards()), None)
+    return UserError(f"{builds.mismatch(card) if card else symptom}. {builds.remedy(card)}. {ON_THE_CPU}")

@@ -1,13 +1,15 @@
 """What `samestep doctor` learns by looking at one machine."""
 
 import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
+
+from samestep.distributed import builds
+from samestep.distributed.hardware import device_name
 
 GIB = 2**30
 
@@ -19,11 +21,12 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-def inspect_machine(device: torch.device, nodes: int) -> Iterator[Finding]:
+def inspect_machine(device: torch.device, nodes: int, wants_gpus: bool) -> Iterator[Finding]:
     memory = psutil.virtual_memory()
     yield Finding("ok", "host", f"{psutil.cpu_count()} cores, {memory.total / GIB:.0f} GiB of memory")
+    yield from _build(device, wants_gpus)
     yield from _gpus(device)
-    yield from _infiniband(device.type == "cuda" and nodes > 1)
+    yield from _infiniband(device.type != "cpu" and nodes > 1)
     free = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else None
     if free is None:
         yield Finding("absent", "shared memory", "no /dev/shm")
@@ -34,11 +37,21 @@ def inspect_machine(device: torch.device, nodes: int) -> Iterator[Finding]:
         yield Finding("ok", "shared memory", f"{free / GIB:.0f} GiB free in /dev/shm")
 
 
+def _build(device: torch.device, wants_gpus: bool) -> Iterator[Finding]:
+    cards = builds.cards()
+    card = next(filter(builds.mismatch, cards), None)
+    if card:  # A job that has its GPU all the same does not use that one.
+        status = "FAILED" if wants_gpus and device.type == "cpu" else "warning"
+        yield Finding(status, "torch build", str(builds.mismatch(card)), f"{builds.remedy(card)}.")
+    elif cards:
+        yield Finding("ok", "torch build", f"{builds.installed()}, suits driver {cards[0].driver}")
+
+
 def _gpus(device: torch.device) -> Iterator[Finding]:
-    topology = _output("nvidia-smi", "topo", "-m")
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        text = f"{torch.cuda.get_device_name(device)}, {free / GIB:.0f} of {total / GIB:.0f} GiB free"
+    topology = builds.nvidia_smi("topo", "-m")
+    if device.type != "cpu":
+        free, total = torch.get_device_module(device).mem_get_info(device)
+        text = f"{device_name(device)}, {free / GIB:.0f} of {total / GIB:.0f} GiB free"
         fix = "Another process holds memory on it: see nvidia-smi." if free < 0.8 * total else ""
         yield Finding("warning" if fix else "ok", "GPU", text, fix)
     elif topology:
@@ -61,15 +74,15 @@ def _infiniband(needed: bool, root: Path = Path("/sys/class/infiniband")) -> Ite
         fix = "NCCL will use TCP between nodes: choose the fastest interface with NCCL_SOCKET_IFNAME." if needed else ""
         yield Finding("absent", "InfiniBand", "no adapter", fix)
     for port in ports:
-        state, rate = ((port / name).read_text().split(":")[-1].strip() for name in ("state", "rate"))
+        state, rate = (_read_port(port / name) for name in ("state", "rate"))
         fix = "Check its cable and the subnet manager, or leave it out with NCCL_IB_HCA." if state != "ACTIVE" else ""
         yield Finding(
             "warning" if fix else "ok", "InfiniBand", f"{port.parents[1].name}/{port.name} {state}, {rate}", fix
         )
 
 
-def _output(*command: str) -> str:
+def _read_port(file: Path) -> str:
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""
+        return file.read_text().split(":")[-1].strip()
+    except OSError:  # A port without a cable has no rate, and the kernel answers EINVAL.
+        return f"no {file.name}"

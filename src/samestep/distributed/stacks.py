@@ -15,6 +15,8 @@ from pathlib import Path
 
 import torch
 
+FLIGHT_RECORD_SECONDS = 3
+
 
 def main_stack(depth: int = 12) -> str:
     """The main thread's innermost frames. It reads no source file, so it is cheap enough for every beat."""
@@ -37,8 +39,8 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def dump_stacks(log: Path) -> None:
-    """Write every thread's stack to this rank's stderr, which is `log`, and NCCL's recent collectives beside it."""
+def dump_stacks() -> None:
+    """Write every thread's stack to this rank's stderr, which is its log."""
     spied = False
     spy = shutil.which("py-spy", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
     if spy:
@@ -48,5 +50,14 @@ def dump_stacks(log: Path) -> None:
             spied = subprocess.run(command, stdout=2, timeout=3).returncode == 0
     if not spied:
         faulthandler.dump_traceback(2)
+
+
+def dump_flight_record(log: Path) -> None:
+    """Write NCCL's recent collectives beside `log`. This must be a failed rank's last act.
+
+    It asks the GPU which of them have finished, and can block on one that hangs while it holds the GIL. No Python
+    thread could then step in, so the interpreter's own timer ends the process.
+    """
     if torch.distributed.is_initialized() and torch.distributed.get_backend() == "nccl":
+        faulthandler.dump_traceback_later(FLIGHT_RECORD_SECONDS, exit=True, file=2)
         log.with_suffix(".nccl").write_bytes(torch._C._distributed_c10d._dump_nccl_trace())  # type: ignore[attr-defined]

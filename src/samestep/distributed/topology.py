@@ -1,8 +1,11 @@
 """Which rank this process is, who started it, and whether that is what the config asked for."""
 
+import contextlib
 import os
 import re
 from typing import NamedTuple
+
+import psutil
 
 from samestep.distributed.settings import DeviceSettings
 from samestep.errors import UserError
@@ -31,16 +34,32 @@ def find_topology() -> Topology:
         return Topology(
             launcher, int(env.get("RANK", local_rank)), local_rank, int(env.get("LOCAL_WORLD_SIZE", size)), size
         )
-    # A batch script or an interactive shell has SLURM's variables too, but is no task of a job step.
-    if "SLURM_STEP_NUM_TASKS" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
+    if "SLURM_STEP_NUM_TASKS" in env and not _typed_into_a_shell():  # A batch script is in no step.
         per_node = [int(count) for count in re.findall(r"(?:^|,)(\d+)", env["SLURM_STEP_TASKS_PER_NODE"])]
         if len(set(per_node)) > 1:
             raise UserError(
                 f"SLURM spread the tasks unevenly ({env['SLURM_STEP_TASKS_PER_NODE']}). Set --ntasks-per-node."
             )
-        ids = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
-        return Topology("slurm", *ids, per_node[0], int(env["SLURM_STEP_NUM_TASKS"]))
+        rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
+        if "SLURM_NODEID" in env:  # A node's ranks must be neighbours, and --distribution=cyclic deals them out.
+            rank = int(env["SLURM_NODEID"]) * per_node[0] + local_rank
+        return Topology("slurm", rank, local_rank, per_node[0], int(env["SLURM_STEP_NUM_TASKS"]))
     return Topology()
+
+
+def _typed_into_a_shell() -> bool:
+    """`srun --pty bash` is a step too, in which a command starts its own ranks.
+
+    The job's name tells nothing of a step with several tasks: after `salloc`, every step is named "interactive".
+    """
+    env = os.environ
+    if env["SLURM_STEP_NUM_TASKS"] == "1" and env.get("SLURM_JOB_NAME") in ("bash", "interactive"):
+        return True
+    task = int(env.get("SLURM_TASK_PID", os.getpid()))
+    # An `srun` that is typed into such a shell inherits SLURM_PTY_PORT, but its tasks have no terminal.
+    with contextlib.suppress(psutil.Error):
+        return "SLURM_PTY_PORT" in env and task != os.getpid() and psutil.Process(task).terminal() is not None
+    return False
 
 
 def asked_devices(trainer: DeviceSettings) -> int | None:

@@ -1,23 +1,24 @@
 """A thread on every rank that ends the job when a rank fails or none makes progress. It runs no collective."""
 
+import contextlib
 import faulthandler
 import os
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-import psutil
 import torch.distributed as dist
 
 from samestep.distributed import diagnosis
 from samestep.distributed.heartbeats import BATCH_PHASES, Activity, Heartbeat, Heartbeats
 from samestep.distributed.stacks import dump_stacks, main_stack
+from samestep.distributed.traffic import Traffic
 
 BEAT = 0.5  # seconds. Waits are counted in beats, so a job that is suspended whole has not hung.
 SILENCE = 3.0  # seconds without a beat, after a lost connection, that mark a rank as dead
-BUSY_BYTES = 64 * 1024  # read or written within a beat
 
 
 class Watchdog:
@@ -28,10 +29,11 @@ class Watchdog:
         ranks: int,
         timeout: float | None,
         leave: Callable[[str, bool], NoReturn],
+        activity: Activity | None = None,
     ) -> None:
         """`leave(failure, first)` ends the process. `first` is true on the rank that found the cause."""
         self.heartbeats, self.rank, self.ranks, self.timeout, self.leave = heartbeats, rank, ranks, timeout, leave
-        self.activity, self.beats = Activity(), 0
+        self.activity, self.beats = activity or Activity(), 0
         self.leaving, self.done = threading.Lock(), threading.Event()
         self.thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
 
@@ -47,20 +49,22 @@ class Watchdog:
     def fail(self, error: BaseException) -> NoReturn:
         if self.ranks == 1 or not diagnosis.lost_contact(error):
             self._end(diagnosis.raised(self._beat(), error, self.ranks))
+        with contextlib.suppress(OSError):
+            traceback.print_exception(error)  # to the log, because the console gets only the culprit's
         before = self._everyone()
         time.sleep(SILENCE)  # Meanwhile the thread ends this rank if the culprit speaks for itself.
         beats = self._everyone()
         dead = [beat for beat, old in zip(beats, before, strict=True) if beat.number == old.number]
         if dead:
             self._end(diagnosis.died(self.heartbeats, dead[0].rank))
-        symptom = f"rank {self.rank} lost contact with the others ({str(error).splitlines()[0][:200]})."
+        symptom = f"rank {self.rank} lost contact with the others ({diagnosis.cause(error)[:200]})."
         self._end(diagnosis.stalled(self.heartbeats, beats, [], symptom))
 
     def _run(self) -> None:
         ticks, idle, quiet = -1, 0.0, 0.0  # seconds without progress: here, and on all ranks
         seen: list[Heartbeat] = []
         silence = [0.0] * self.ranks
-        stack, traffic = "", 0
+        stack, traffic = "", Traffic(self.ranks)
         while not self.done.wait(BEAT):
             failure = self.heartbeats.failure()
             if failure:
@@ -74,8 +78,7 @@ class Watchdog:
             faulthandler.dump_traceback_later(max(self.timeout, 10 * BEAT), file=2)
             if beat.phase not in BATCH_PHASES:
                 # There are no batches to count, so a stack that changes or bytes that move stand for progress.
-                before, traffic = traffic, _traffic()
-                if beat.stack != stack or traffic - before > BUSY_BYTES + 4096 * self.ranks:
+                if traffic.moves() or beat.stack != stack:
                     self.activity.ticks += 1
                 stack = beat.stack
             idle = idle + BEAT if beat.ticks == ticks else 0.0
@@ -107,12 +110,6 @@ class Watchdog:
         failure = self.heartbeats.failure() or failure
         try:
             if threading.current_thread() is self.thread or not first:
-                dump_stacks(self.heartbeats.log(self.rank))
+                dump_stacks()
         finally:
             self.leave(failure, first)
-
-
-def _traffic() -> int:
-    """Bytes this process has read and written, where the system tells."""
-    counters = getattr(psutil.Process(), "io_counters", lambda: None)()
-    return getattr(counters, "read_chars", 0) + getattr(counters, "write_chars", 0)

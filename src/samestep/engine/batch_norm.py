@@ -7,6 +7,9 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from samestep.batching.loader import MicroBatch
+from samestep.engine.sync_batch_norm import abstaining, samples_on_all_ranks
+
 
 def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, _BatchNorm) for module in model.modules())
@@ -17,6 +20,9 @@ class RunningStatistics:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.layers = [module for module in model.modules() if isinstance(module, _NormBase)]
+        batch_norms = [layer for layer in self.layers if isinstance(layer, _BatchNorm)]
+        self.synchronised: list[nn.Module] = [layer for layer in batch_norms if isinstance(layer, nn.SyncBatchNorm)]
+        self.alone: list[nn.Module] = [layer for layer in batch_norms if not isinstance(layer, nn.SyncBatchNorm)]
         self.nothing = torch.zeros(0, dtype=torch.float64, device=device)
         by_type: dict[torch.dtype, list[torch.Tensor]] = {}
         for layer in self.layers:
@@ -33,11 +39,15 @@ class RunningStatistics:
             torch._foreach_copy_(buffers, part.to(buffers[0].dtype).split(sizes))
 
     @contextlib.contextmanager
-    def frozen(self, freeze: bool) -> Iterator[None]:
-        """Normalise with the running statistics: a lone sample has none of its own."""
-        layers = [layer for layer in self.layers if layer.training and isinstance(layer, _BatchNorm)] if freeze else []
-        for layer in layers:
+    def taken_for(self, micro: MicroBatch) -> Iterator[None]:
+        """A lone sample has no statistics of its own, and is normalised with the running ones."""
+        frozen = self.alone if len(micro.samples) == 1 else []
+        if self.synchronised and samples_on_all_ranks(len(micro.samples) if micro.real else 0, self.nothing.device) < 2:
+            frozen = [*frozen, *self.synchronised]
+        frozen = [layer for layer in frozen if layer.training]
+        for layer in frozen:
             layer.eval()
-        yield
-        for layer in layers:
+        with abstaining([] if micro.real else self.synchronised):
+            yield
+        for layer in frozen:
             layer.train()

@@ -16,7 +16,7 @@ class Clock:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.cuda, self.skip_next = device.type == "cuda", True
+        self.on_gpu, self.skip_next = device.type != "cpu", True
         self.running = False  # The speed monitor, which collects the marks, starts it.
         self.marks: deque[tuple[str | None, Any]] = deque()
         self.seconds: dict[str, float] = defaultdict(float)
@@ -25,8 +25,8 @@ class Clock:
         """The time since the last mark belongs to `part`."""
         if not self.running:
             return
-        moment: Any = torch.cuda.Event(enable_timing=True) if self.cuda else time.perf_counter()
-        if self.cuda:
+        moment: Any = torch.Event(self.device, enable_timing=True) if self.on_gpu else time.perf_counter()
+        if self.on_gpu:
             moment.record()
         self.marks.append((None if self.skip_next else part, moment))
         self.skip_next = False
@@ -38,18 +38,18 @@ class Clock:
 
     def settle(self, wait: bool = False) -> None:
         """Add up the marks that the device has passed."""
-        if wait and self.cuda:
-            torch.cuda.synchronize()
-        while len(self.marks) > 1 and (not self.cuda or self.marks[1][1].query()):
+        if wait and self.on_gpu:
+            torch.accelerator.synchronize(self.device)
+        while len(self.marks) > 1 and (not self.on_gpu or self.marks[1][1].query()):
             (_, start), (part, end) = self.marks.popleft(), self.marks[0]
             if part:
-                self.seconds[part] += start.elapsed_time(end) / 1000 if self.cuda else end - start
+                self.seconds[part] += start.elapsed_time(end) / 1000 if self.on_gpu else end - start
 
     @contextlib.contextmanager
     def labelled(self, name: str) -> Iterator[None]:
         """A range in PyTorch's profiler and, through NVTX, in Nsight Systems."""
         with (
             torch.profiler.record_function(name) if is_profiling() else contextlib.nullcontext(),
-            torch.cuda.nvtx.range(name) if self.cuda else contextlib.nullcontext(),
+            torch.cuda.nvtx.range(name) if self.device.type == "cuda" else contextlib.nullcontext(),
         ):
             yield

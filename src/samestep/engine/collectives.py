@@ -1,5 +1,6 @@
 """The few collectives we add to DDP's. Each is a no-op on one rank."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class Sum:
 
     def __init__(self, values: torch.Tensor) -> None:
         self.values = values
-        self.written = torch.cuda.current_stream().record_event() if values.is_cuda else None
+        self.written = None if values.is_cpu else torch.accelerator.current_stream().record_event()
         self.work = dist.all_reduce(values, async_op=True) if ranks() > 1 else None
 
     def tensor(self) -> torch.Tensor:
@@ -41,6 +42,15 @@ class Sum:
         """The first sums, on the host. A side stream reads them, so that a GPU's queue is not drained."""
         if self.written is None:
             return self.tensor()[:count].tolist()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            self.written.wait()
+        with _side_stream(self.values.device) as stream:
+            stream.wait_event(self.written)
             return self.tensor()[:count].tolist()
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    """torch deals its streams out of a pool of 32, in turn, so one of many new ones would be NCCL's own.
+
+    The read would then wait for the gradient's all-reduce. Those of high priority are in another pool than NCCL's.
+    """
+    return torch.Stream(device, priority=-1)

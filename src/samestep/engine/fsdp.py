@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from samestep.engine.blocks import blocks
@@ -26,8 +26,13 @@ def without_weights() -> Iterator[None]:
         yield
 
 
-def apply_fsdp(model: nn.Module, device: torch.device) -> None:
-    """Hand out rank 0's weights a block at a time, so that no other rank ever holds them all."""
+def apply_fsdp(model: nn.Module, device: torch.device, bfloat16: bool = False) -> None:
+    """Hand out rank 0's weights a block at a time, so that no other rank ever holds them all.
+
+    With `bfloat16`, blocks are gathered in that type. Autocast would otherwise make a copy of each gathered weight,
+    which FSDP knows nothing of and autograd keeps, until every rank holds the whole model.
+    """
+    halved = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
     mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
     for unit in (*blocks(model), model):
         for weight in unit.parameters():
@@ -38,10 +43,32 @@ def apply_fsdp(model: nn.Module, device: torch.device) -> None:
                 torch.utils.swap_tensors(weight, nn.Parameter(empty, weight.requires_grad))
             weight.data = weight.data.to(device).contiguous()  # FSDP takes no channels-last weights.
             dist.broadcast(weight.data, 0)
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+        policy = halved if bfloat16 and unit is not model else MixedPrecisionPolicy()
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+        if policy is halved:
+            _widen_where_autocast_would_not_narrow(unit, device)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device).contiguous()
         dist.broadcast(buffer, 0)
+
+
+def _widen_where_autocast_would_not_narrow(block: nn.Module, device: torch.device) -> None:
+    """Norm layers, and any layer that runs with autocast off, expect float32 weights. They get copies for the call."""
+
+    def widen(layer: nn.Module, _: Any) -> None:
+        own = dict(layer.named_parameters(recurse=False))
+        is_norm = isinstance(layer, nn.LayerNorm) or all(weight.ndim < 2 for weight in own.values())
+        if is_norm or not torch.is_autocast_enabled(device.type):
+            vars(layer).update({name: weight.float() for name, weight in own.items()})  # It hides the parameter.
+
+    def restore(layer: nn.Module, *_: Any) -> None:
+        for name, _weight in layer.named_parameters(recurse=False):
+            vars(layer).pop(name, None)
+
+    for layer in block.modules():
+        if layer is not block and list(layer.parameters(recurse=False)):
+            layer.register_forward_pre_hook(widen)
+            layer.register_forward_hook(restore, always_call=True)
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

@@ -62,6 +62,8 @@ def build_optimizer(
     kind, options = _class_and_arguments(settings)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     fusable = kind in (torch.optim.Adam, torch.optim.AdamW) or not any(map(is_sharded, trained))
+    if kind is torch.optim.Adagrad and not all(weight.is_cpu for weight in trained):
+        fusable = False  # torch 2.9 has that kernel only for CPUs.
     if fusable and kind.__module__.startswith("torch.") and "fused" in inspect.signature(kind).parameters:
         options.setdefault("fused", not options.get("foreach"))
     if settings.get("_target_"):

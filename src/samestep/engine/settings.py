@@ -90,6 +90,9 @@ class StrategySettings(Settings):
 
 class StepSettings(LengthSettings):
     precision: Precision = key("32-true", "The precision of weights and arithmetic")
+    tf32: bool | None = key(
+        None, "GPUs: multiply float32 as TF32, which is faster and coarser. null: convolutions only"
+    )
     gradient_clip_val: Number | None = key(None, "The limit for the gradient of a whole step")
     gradient_clip_algorithm: Literal["norm", "value"] = key("norm", "Whether its norm or each value is limited")
     deterministic: bool | Literal["warn"] | None = key(

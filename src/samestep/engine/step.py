@@ -2,7 +2,7 @@
 
 A mean over each micro-batch would weigh a sample by the size of the micro-batch that it fell into, and so by the
 layout. Sums do not. The whole weight is known only once every rank has measured its last micro-batch, so each loss is
-first divided by the step's sample count, which keeps it in range for float16, and the gradient is corrected afterwards.
+first divided by the step's `divisor`, which keeps it in range for float16, and the gradient is corrected afterwards.
 """
 
 import math
@@ -19,6 +19,7 @@ from samestep.engine.clock import Clock
 from samestep.engine.ema import EMA
 from samestep.engine.fsdp import local, total_norm
 from samestep.engine.logs import Logs
+from samestep.engine.out_of_memory import working_on
 from samestep.engine.schedules import Schedule
 from samestep.engine.settings import StepSettings, TaskConfig, has_fixed_order
 from samestep.engine.step_sums import RankSums, TreeSums
@@ -33,6 +34,11 @@ class Outcome(NamedTuple):
     weight: float | torch.Tensor  # what it was summed over: samples, or target tokens
     predictions: Any = None  # with `targets`, the arguments of each metric's `update`
     targets: Any = None
+
+
+def at_least_float32(logits: torch.Tensor) -> torch.Tensor:
+    """For a loss. CUDA's autocast leaves the log-softmax inside `cross_entropy` in half precision."""
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 class WeightedStep(LightningModule):
@@ -129,8 +135,8 @@ class WeightedStep(LightningModule):
         for position, micro in enumerate(step.micro_batches):
             if position:
                 statistics.write(before)
-            reseed(config.seed, "model", done, micro.number, cuda=self.device.type == "cuda")
-            with sums.micro_batch(position), statistics.frozen(len(micro.samples) == 1):
+            reseed(config.seed, "model", done, micro.number, cuda=self.device.type != "cpu")
+            with sums.micro_batch(position), statistics.taken_for(micro), working_on(micro, config, training=True):
                 with clock.labelled("forward"):
                     outcome = self.measure_micro_batch(micro, step.size)
                 if micro.real:
@@ -161,9 +167,9 @@ class WeightedStep(LightningModule):
         if broken:  # The loss scaler skips a step by its gradient, which can be finite where the loss is not.
             next(weight.grad for weight in self.parameters() if weight.grad is not None).mul_(math.nan)
 
-        # 3. Divide the gradient by the whole weight instead of the sample count, and clip it.
+        # 3. Divide the gradient by the whole weight instead of the divisor, and clip it.
         logged = self.is_logged(done + 1)
-        norm = self.finish_gradient(step.size / whole_weight, logged)
+        norm = self.finish_gradient(step.divisor / whole_weight, logged)
 
         # 4. Update the weights, their moving average and the learning rates.
         self.rate_schedule.set_rates(done, config.optimizer.lr)
@@ -176,6 +182,7 @@ class WeightedStep(LightningModule):
         clock.mark("optimizer")
 
         line = {"train/loss": sum(all_losses) / whole_weight, **rates, "skipped": int(all_skipped)}
+        line["excess"] = whole_weight / step.divisor  # how much larger the backward pass was than that of a mean
         return line | {"train/grad_norm": float(norm)} if logged and norm is not None else line
 
 

@@ -46,9 +46,9 @@ class RankSums:
         return block() if block and not self._is_last(position) else contextlib.nullcontext()
 
     def add(self, position: int, tally: torch.Tensor, loss: torch.Tensor) -> None:
-        """Runs the backward pass, of the summed `loss` divided by the step's sample count."""
+        """Runs the backward pass, of the summed `loss` divided by the step's divisor."""
         real = self.step.micro_batches[position].real
-        loss = loss * (ranks() / self.step.size if real else 0.0)  # DDP divides by the ranks again.
+        loss = loss * (ranks() / self.step.divisor if real else 0.0)  # DDP divides by the ranks again.
         if self._is_last(position):
             self.tally = Sum(tally)  # It travels during the last backward pass.
             self.task.clock.mark_backward(loss, "compute")
@@ -117,7 +117,7 @@ class TreeSums(RankSums):
         if self.gradients.own:
             real = self.step.micro_batches[position].real  # It is not if none of its samples could be read.
             with self.gradients.leaf(position):
-                self._backward(loss * (1 / self.step.size if real else 0.0))
+                self._backward(loss * (1 / self.step.divisor if real else 0.0))
 
     def finish(self, count: int) -> tuple[list[float], torch.Tensor]:
         task = self.task
@@ -130,7 +130,7 @@ class TreeSums(RankSums):
         self._warn_of_changed_buffers()
         del self.step
         # What an optimizer or a callback draws must not follow from this rank's last micro-batch.
-        reseed(task.config.seed, "update", task.global_step, cuda=task.device.type == "cuda")
+        reseed(task.config.seed, "update", task.global_step, cuda=task.device.type != "cpu")
         return tally[:count].tolist(), tally[count:]
 
     def _trained(self) -> dict[str, torch.nn.Parameter]:

@@ -16,20 +16,31 @@ from samestep.engine.settings import StrategySettings, TaskConfig, has_fixed_ord
 
 def build_strategy(config: TaskConfig, device: torch.device) -> Strategy:
     if not torch.distributed.is_initialized():
-        return SingleDeviceStrategy(device)
+        return Alone(device)
     if config.strategy.name == "fsdp":
         return Sharded(config.trust_checkpoint)
     return Unwrapped() if has_fixed_order(config) else Replicated(config.strategy)
 
 
-class Unwrapped(DDPStrategy):
+class StaysOnDevice(Strategy):
+    def teardown(self) -> None:
+        """Lightning copies each rank's model and optimizer to the host, which may not have room for them all."""
+        self.precision_plugin.teardown()
+        self.checkpoint_io.teardown()
+
+
+class Alone(SingleDeviceStrategy, StaysOnDevice):
+    pass
+
+
+class Unwrapped(DDPStrategy, StaysOnDevice):
     """Replicas without DistributedDataParallel, for a step that exchanges the gradient itself, in the fixed order."""
 
     def configure_ddp(self) -> None:
         copy_first_rank(self.model)
 
 
-class Replicated(DDPStrategy):
+class Replicated(DDPStrategy, StaysOnDevice):
     def __init__(self, config: StrategySettings) -> None:
         self.compression = config.compression
         super().__init__(
@@ -40,6 +51,9 @@ class Replicated(DDPStrategy):
             # make a resumed run add its gradients in another order.
             find_unused_parameters=True,
         )
+
+    def determine_ddp_device_ids(self) -> None:
+        """Given its device, DDP would move each batch there before a module's own transfer hooks have seen it."""
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)

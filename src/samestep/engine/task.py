@@ -20,13 +20,17 @@ from samestep.data.samples import Samples
 from samestep.engine import fsdp
 from samestep.engine.blocks import recompute_activations
 from samestep.engine.clock import Clock
+from samestep.engine.deterministic import pool_by_slices
 from samestep.engine.ema import EMA
 from samestep.engine.evaluation import Evaluation
+from samestep.engine.hub_kernels import turn_off_hub_kernels
 from samestep.engine.logs import Logs
 from samestep.engine.optimizers import build_optimizer
+from samestep.engine.out_of_memory import working_on
 from samestep.engine.schedules import Schedule
 from samestep.engine.settings import TaskConfig, has_fixed_order
 from samestep.engine.step import Outcome, WeightedStep
+from samestep.engine.sync_batch_norm import synchronise
 from samestep.engine.weight_files import load_file
 from samestep.engine.weights import load_weights
 from samestep.errors import UserError
@@ -72,7 +76,7 @@ class Task(WeightedStep):
         """
         config, sharded = self.config, self.config.strategy.name == "fsdp"
         hollow = sharded and dist.get_rank() > 0  # Its slices come from rank 0.
-        reseed(config.seed, "weights")
+        reseed(config.seed, "weights", cuda=device.type != "cpu")
         with fsdp.without_weights() if hollow else contextlib.nullcontext():
             self.model = self.build_model(pretrained and not hollow)
         if pretrained:
@@ -83,13 +87,17 @@ class Task(WeightedStep):
         if config.trainer.precision == "64-true":
             self.double()  # Lightning converts only after a checkpoint is loaded, and so would round it.
         if config.trainer.sync_batchnorm:
-            if device.type != "cuda":
+            if device.type == "cpu":
                 raise UserError("trainer.sync_batchnorm needs GPUs. Leave it false on a CPU.")
-            self.model = nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
+            self.model = synchronise(self.model)
+        if config.trainer.deterministic and device.type != "cpu":
+            pool_by_slices(self.model)
+        if device.type != "cpu":
+            turn_off_hub_kernels(self)
         if config.strategy.activation_checkpointing and not recompute_activations(self.model):
             raise UserError("strategy.activation_checkpointing found no blocks in an nn.Sequential or nn.ModuleList.")
         if sharded:
-            fsdp.apply_fsdp(self.model, device)
+            fsdp.apply_fsdp(self.model, device, config.trainer.precision == "bf16-mixed")
             loose = [name for name, weight in self.named_parameters() if not fsdp.is_sharded(weight)]
             if loose:
                 raise UserError(f"strategy=fsdp shards what build_model returns, and {loose[0]} is outside it.")
@@ -186,6 +194,9 @@ class Task(WeightedStep):
 
     # What the runner calls.
 
+    def continue_from(self, card: dict[str, Any]) -> None:
+        """On a resume, before the data is read. `card` is the checkpoint's."""
+
     def prepare_on_node(self, first_of_job: bool) -> None:
         """On each node's first rank, before any rank reads. Only if the task `brings_loaders`."""
 
@@ -239,8 +250,8 @@ class Task(WeightedStep):
     def validation_step(self, step: Step) -> None:
         (micro,) = step.micro_batches
         if self.logged_values.exact:
-            reseed(self.config.seed, "evaluation", micro.number, cuda=self.device.type == "cuda")
-        with self._averaged():
+            reseed(self.config.seed, "evaluation", micro.number, cuda=self.device.type != "cpu")
+        with self._averaged(), working_on(micro, self.config, training=False):
             outcome = self.measure_micro_batch(micro._replace(number=FILLER) if step.again else micro, None)
         if step.again:
             self.evaluation.add_again(outcome, micro.real)
@@ -266,7 +277,7 @@ class Task(WeightedStep):
 
     def predict_step(self, step: Step) -> dict[str, list[Any]]:
         (micro,) = step.micro_batches
-        with self._averaged():
+        with self._averaged(), working_on(micro, self.config, training=False):
             columns = self.predict(micro.batch)
         return {"id": micro.samples.tolist(), **columns} if micro.real else {}
 

@@ -61,7 +61,8 @@ class TreeGradients:
         """On every rank at once. A parameter that no micro-batch has used stays without a gradient."""
         for each, index in self.places[self.complete :]:
             each.send(index + 1)
-        kinds = Sum(torch.tensor([self.dense, self.sparse], dtype=torch.int32).to(self.weights[0].device))
+        own = torch.tensor([self.dense, self.sparse], dtype=torch.int32)
+        kinds = Sum(own.to(self.weights[0].device, non_blocking=True))
         totals = [total for each in self.sums for total in each.finish()]
         found = kinds.tensor()
         dense, sparse = (self.dense, self.sparse) if all(self.dense) else found.tolist()  # A GPU is seldom waited for.

@@ -1,7 +1,7 @@
 """The keys of `model` that the builders take."""
 
 from samestep.engine.settings import ModelSettings
-from samestep.settings import Name, Options, key
+from samestep.settings import FREE, Name, Options, key
 
 
 class BuilderSettings(ModelSettings):
@@ -15,5 +15,6 @@ class ImageModelSettings(BuilderSettings):
 
 
 class TextModelSettings(BuilderSettings):
+    trust_remote_code: bool = key(False, "Run the code that comes with a Hugging Face model", FREE)
     lora: bool = key(False, "Train only LoRA adapters, and a classifier's head")
     lora_options: Options = key({}, "The arguments of peft's LoraConfig", only="model.lora=True")

@@ -37,38 +37,65 @@ def count_truncated(found: Any, limit: int | None) -> int:
     return sum(len(tokens) == limit for tokens in found["input_ids"])
 
 
+def _files_of(parts: tuple[Any, ...]) -> dict[str, bytes]:
+    """What they save, by path. A tokenizer keeps its further chat templates in a folder of their own."""
+    with tempfile.TemporaryDirectory() as folder:
+        for part in parts:
+            part.save_pretrained(folder)
+        files = filter(Path.is_file, Path(folder).rglob("*"))
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+@contextlib.contextmanager
+def _folder_of(files: dict[str, bytes]) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            path = Path(folder, name)
+            if not path.resolve().is_relative_to(Path(folder).resolve()):  # A card is not trusted to choose where.
+                path = Path(folder, path.name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        yield folder
+
+
 class TextModel:
     def __init__(
         self, model: TextModelSettings, card: dict[str, Any], generates: bool = False, trust: bool = False
     ) -> None:
-        """`trust` lets a card's files name code on the hub, which transformers then fetches and runs."""
+        """`trust` lets a card's files name code, which transformers then runs. A stored config cannot allow that."""
         if not isinstance(model.name, str):
             raise UserError(f"model.name={model.name} is not allowed. Give a Hugging Face id, or a folder.")
-        self.name = model.name
-        self.remote_code = False if "files" in card else None  # None has transformers ask the user.
+        self.name, stored = model.name, "files" in card
+        self.remote_code = False
         self.tuner: Any = None
         self.lora = model.lora_options.plain()
         self.peft: Any = require("peft", "lora") if model.lora else None
         transformers.logging.disable_progress_bar()
         transformers.logging.disable_default_handler()  # Its notes go to the rank's log.
         transformers.logging.enable_propagation()
-        with tempfile.TemporaryDirectory() as folder:
-            if "files" not in card:
-                with self._fetching():
-                    for part in self._load(self.name):
-                        part.save_pretrained(folder)
-                card["files"] = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
-            for name, content in card["files"].items():
-                (Path(folder) / Path(name).name).write_bytes(content)
+        untrusted = Untrusted("the checkpoint", f"custom code for {self.name}", "under auto_map")
+        if not stored:
+            self.remote_code = bool(model.get("trust_remote_code"))
+            with self._fetching():
+                card["files"] = _files_of(self._load(self.name))
+            if self.remote_code and any(b'"auto_map"' in content for content in card["files"].values()):
+                card["remote_code"] = True
+        elif card.get("remote_code"):
+            if not trust:
+                raise untrusted
+            self.remote_code = True
+        with _folder_of(card["files"]) as folder:
             try:
                 self.config, self.tokenizer = self._load(folder)
             except ValueError as error:
                 if "trust_remote_code" not in str(error):
                     raise
                 if not trust:
-                    raise Untrusted("the checkpoint", f"custom code for {self.name}", "under auto_map") from error
+                    raise untrusted from error
                 self.remote_code = True
                 self.config, self.tokenizer = self._load(folder)
+        if self.remote_code:
+            self.config.name_or_path = self.name  # The model's code is read from there.
         self.digest = digest(sorted(card["files"].items()))
         if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
             raise UserError(f"model.name={self.name} has no tokenizer files. Save its tokenizer there too.")
@@ -93,10 +120,16 @@ class TextModel:
         """In float32 and in training mode: `from_pretrained` alone keeps the saved dtype and turns dropout off."""
         self.config.update(fields)
         builder = getattr(transformers, auto_class)
-        if type(self.config) not in builder._model_mapping:
+        custom = auto_class in getattr(self.config, "auto_map", ())
+        if type(self.config) not in builder._model_mapping and not (custom and self.remote_code):
+            if custom:
+                raise self._has_own_code()
             raise UserError(f"model.name={self.name} is no model for this task: {auto_class} does not take it.")
         self.builder = builder
-        model = self._pretrained(builder) if pretrained else builder.from_config(self.config, dtype=torch.float32)
+        if pretrained:
+            model = self._pretrained(builder)
+        else:
+            model = builder.from_config(self.config, dtype=torch.float32, trust_remote_code=self.remote_code)
         if self.stops:
             padding = self.tokenizer.pad_token_id
             model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=padding)
@@ -111,7 +144,8 @@ class TextModel:
         model.float().save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         inputs = self._load(str(folder))[1](PROBES, padding=True, truncation=True, return_tensors="pt")
-        return Outputs(expected, {"model.safetensors": self.builder.from_pretrained(folder)(**inputs).logits})
+        copy = self.builder.from_pretrained(folder, trust_remote_code=self.remote_code, use_kernels=False)
+        return Outputs(expected, {"model.safetensors": copy(**inputs).logits})
 
     def _add_lora(self, model: Any) -> None:
         """In place, so that the model keeps its class. A classifier's new head is trained whole."""
@@ -144,6 +178,8 @@ class TextModel:
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,  # a head for other labels is replaced
                 output_loading_info=True,
+                trust_remote_code=self.remote_code,
+                use_kernels=False,  # or a GPU fetches some from the hub, which a model from `from_config` lacks
             )
         for key, *_ in report["mismatched_keys"]:
             if key.startswith(f"{model.base_model_prefix}."):
@@ -154,11 +190,19 @@ class TextModel:
         kinds = (transformers.AutoConfig, transformers.AutoTokenizer)
         return tuple(kind.from_pretrained(source, trust_remote_code=self.remote_code) for kind in kinds)
 
+    def _has_own_code(self) -> UserError:
+        return UserError(
+            f"model.name={self.name} comes with Python code of its own, which would run with your rights. "
+            "If you trust its source, set model.trust_remote_code=true."
+        )
+
     @contextlib.contextmanager
     def _fetching(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                raise self._has_own_code() from error
             raise UserError(
                 f"cannot load model.name={self.name}: {str(error).splitlines()[0]} "
                 "Give a Hugging Face id that this machine can reach, or a folder."

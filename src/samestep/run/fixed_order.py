@@ -83,7 +83,7 @@ def remarks(job: Job, resumed: bool, had: int | None) -> Iterator[str]:
         yield f"note     threads change the bits, so trainer.threads={threads} holds and not OMP_NUM_THREADS={asked}"
     if config.strategy.compile:
         yield "warning: strategy.compile chooses kernels by the shapes that a rank meets, which can change the bits."
-    if config.trainer.get("benchmark") and job.device.type == "cuda":
+    if config.trainer.get("benchmark") and job.device.type != "cpu":
         yield "warning: trainer.benchmark chooses kernels by their speed, which can change the bits. Set it to false."
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from samestep.config.schema import Config
+from samestep.distributed.hardware import device_name
 from samestep.distributed.topology import Topology
 from samestep.distributed.watchdog import Watchdog
 from samestep.engine.settings import has_fixed_order
@@ -54,12 +55,12 @@ class Job(NamedTuple):
         return f"global batch {size} = {ranks} x {self.accumulation} x {self.micro_batch_size:.4g}"
 
     def describe_ranks(self) -> str:
-        cuda = self.device.type == "cuda"
-        text = counted(self.topology.size, "GPU rank" if cuda else "CPU rank")
+        on_gpus = self.device.type != "cpu"
+        text = counted(self.topology.size, "GPU rank" if on_gpus else "CPU rank")
         if self.topology.size > 1:
-            text += " on NCCL" if cuda else " on gloo"
-        if cuda:
-            text += f" ({torch.cuda.get_device_name(self.device)})"
+            text += f" on {torch.distributed.get_default_backend_for_device(self.device).replace('nccl', 'NCCL')}"
+        if on_gpus:
+            text += f" ({device_name(self.device)})"
         else:
             text += f", {counted(torch.get_num_threads(), 'thread')} each"
         if self.topology.nodes > 1:

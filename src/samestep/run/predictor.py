@@ -1,10 +1,13 @@
 """A trained model in your own Python process."""
 
+import contextlib
+import warnings
 from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
 import torch
+from torchmetrics import Metric
 
 from samestep.config.saved import saved_config
 from samestep.config.schema import Config
@@ -13,11 +16,21 @@ from samestep.run.tasks import restore_task
 
 class Predictor:
     def __init__(self, config: Config, device: str = "cpu") -> None:
-        with torch.random.fork_rng(devices=[]):  # Building a model seeds the caller's generator.
-            self.task, _ = restore_task(config.replace({"strategy.name": "auto"}), torch.device("cpu"))
+        target = torch.empty(0, device=device).device
+        current = contextlib.nullcontext() if target.type == "cpu" else torch.accelerator.device_index(target.index)
+        # Building a model seeds the caller's generators.
+        with current, torch.random.fork_rng([] if target.type == "cpu" else [target], device_type=target.type):
+            self.task, _ = restore_task(config.replace({"strategy.name": "auto"}), target)
         if self.task.average:
             self.task.average.swap(self.task.model)
-        self.task.to(device).eval()
+        if not _has_float64(target):
+            if config.trainer.precision == "64-true":
+                warnings.warn(f"{device} has no float64, so this 64-true model runs in float32.", stacklevel=3)
+            self.task.float()
+            for part in self.task.modules():
+                if isinstance(part, Metric):  # It ignores `float`, and samestep keeps its sums in float64.
+                    part.set_dtype(torch.float32)
+        self.task.to(target).eval()
 
     @torch.no_grad()
     def predict(self, items: Sequence[Any]) -> list[dict[str, Any]]:
@@ -30,6 +43,15 @@ class Predictor:
             columns = task.predict(task.transfer_batch_to_device(batch, task.device, 0))
             rows += [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         return rows
+
+
+def _has_float64(device: torch.device) -> bool:
+    """Apple's MPS has none."""
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
 
 
 def load(path: str | PathLike[str], device: str = "cpu", trust: bool = False) -> Predictor:

@@ -17,9 +17,12 @@ import torch
 import torch.distributed as dist
 
 from samestep.config.schema import Config
+from samestep.data.digests import digest
 from samestep.data.storage.shared import share_in
-from samestep.distributed import group, hardware
-from samestep.distributed.requeue import requeue
+from samestep.distributed import cores, group, hardware, torchrun
+from samestep.distributed.heartbeats import Activity
+from samestep.distributed.requeue import may_be_requeued, requeue
+from samestep.distributed.stacks import dump_flight_record
 from samestep.distributed.topology import Topology
 from samestep.distributed.watchdog import Watchdog
 from samestep.engine.collectives import gather
@@ -29,35 +32,45 @@ from samestep.processes import INTERRUPTED, SIGNAL, Interrupted, StopRequest, fo
 from samestep.report import console
 from samestep.run.directory import RunDirectory, fresh_run_dir
 from samestep.run.job import Job
+from samestep.run.precision import set_tf32
 
 log = logging.getLogger(__name__)
 
 
 def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest) -> int:
+    activity = Activity()
     if topology.launcher == "torchrun":
-        follow_parent(os.getppid())
+        follow_parent(os.getppid(), first=partial(torchrun.stop_without_it, stop, activity))
     os.register_at_fork(before=partial(hold_stop_signals, True), after_in_parent=partial(hold_stop_signals, False))
     needs_group = topology.size > 1 or config.strategy.name != "auto"
     if topology.launcher != "samestep":
-        group.join(topology, hardware.pick_device(config.trainer, topology), config.watchdog, needs_group)
+        if topology.size == 1:  # Its refusal then leaves no run directory behind.
+            hardware.pick_device(config.trainer, topology)
+        if needs_group:
+            group.meet(topology, config.watchdog)
         config = config.replace({"run_dir": _agree_on_directory(module.rpartition(".")[2], config, topology)})
     directory = RunDirectory(config.run_dir)
     share_in(directory.heartbeats.folder)
     errors = console.redirect(directory.heartbeats.log(topology.rank), topology.rank)
     leave = partial(_leave, directory, topology, errors)
-    watchdog = Watchdog(directory.heartbeats, topology.rank, topology.size, config.watchdog.timeout, leave)
+    watchdog = Watchdog(directory.heartbeats, topology.rank, topology.size, config.watchdog.timeout, leave, activity)
     try:
-        device = hardware.pick_device(config.trainer, topology)
-        if topology.launcher == "samestep":
-            group.join(topology, device, config.watchdog, needs_group)
-        else:
+        if topology.launcher != "samestep":
             stop.on_insisting = partial(leave, "error: stopped by a second Ctrl-C, without saving.", True)
-        real = len(gather(None))
+        elif needs_group:
+            group.meet(topology, config.watchdog)
+        watchdog.start()
+        with activity.during("connecting"):
+            device = hardware.pick_device(config.trainer, topology, partial(group.exchange, topology))
+            hardware.use_device(device)
+            if needs_group:
+                group.connect(topology, device, config.watchdog)
+            real = len(gather(None))
         if real != topology.size:
             raise UserError(f"the process group has {real} ranks, not the {topology.size} that were asked for.")
-        watchdog.start()
-        threads = config.trainer.threads or (1 if has_fixed_order(config) else hardware.threads(topology))
+        threads = config.trainer.threads or (1 if has_fixed_order(config) else cores.threads(topology))
         torch.set_num_threads(min(gather(threads)))
+        set_tf32(config.trainer)
         code = _run(module, Job(config, topology, device, directory, watchdog, stop))
         gather(None)  # A launcher may end all ranks when one exits, so none does before the result is written.
         _end_workers()
@@ -81,34 +94,51 @@ def _run(module: str, job: Job) -> int:
             again = " Nothing is saved, because of trainer.enable_checkpointing=false."
         signalled = interruption.reason == SIGNAL
         log.info(f"interrupted at step {step}{'' if signalled else f' by {interruption.reason}'}.{again}")
-        if signalled and training and job.topology.launcher == "slurm" and job.topology.rank == 0:
+        if signalled and training and _is_for_requeueing(job) and job.topology.rank == 0:
             requeue()
         return INTERRUPTED
     return 0
 
 
+def _is_for_requeueing(job: Job) -> bool:
+    """On every rank at once. torchrun sends SIGTERM for reasons of its own, so there only SLURM's warning counts."""
+    if job.topology.launcher == "torchrun":
+        return any(gather(job.stop.signal in (signal.SIGUSR1, signal.SIGUSR2))) and "SLURM_JOB_ID" in os.environ
+    return job.topology.launcher == "slurm"
+
+
+def _name_in_slurm(command: str, config: Config, topology: Topology) -> str | None:
+    """The run directory of a job that may be requeued. The steps that follow `salloc` are runs of their own."""
+    if topology.launcher == "slurm" and (os.environ.get("SLURM_STEP_ID", "0") == "0" or may_be_requeued()):
+        return f"slurm_{os.environ['SLURM_JOB_ID']}_{command}"
+    if topology.launcher == "torchrun" and may_be_requeued():  # One script may call it with several settings.
+        return f"slurm_{os.environ['SLURM_JOB_ID']}_{command}_{digest(repr(config))[:4]}"
+    return None
+
+
 def _agree_on_directory(command: str, config: Config, topology: Topology) -> str:
     """Rank 0 chooses and locks it. A name must survive a restart, so a restartable job gets no timestamp."""
     path, refusal = config.run_dir, None
-    if not path and topology.launcher == "slurm":
-        path = str(Path("runs", f"slurm_{os.environ['SLURM_JOB_ID']}_{command}").absolute())
     if not path and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         raise UserError("a job that torchrun may restart must know where to resume. Set run_dir.")
-    path, token = path or fresh_run_dir(command), os.urandom(8).hex()
+    token = os.urandom(8).hex()
     if topology.rank == 0:
+        if not path:
+            name = _name_in_slurm(command, config, topology)
+            path = str(Path("runs", name).absolute()) if name else fresh_run_dir(command)
         try:
             RunDirectory(path).claim()
             (RunDirectory(path).heartbeats.folder / token).touch()
         except UserError as error:
             refusal = str(error)
-    path, token, refusal = gather((path, token, refusal))[0]
+    path, token, refusal = group.exchange(topology, (path, token, refusal))[0]
     if refusal:
         raise UserError(refusal)
     mark = RunDirectory(path).heartbeats.folder / token
     deadline = time.monotonic() + 65  # NFS caches for up to 60 s
     while not mark.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
-    seen = gather(mark.exists())
+    seen = group.exchange(topology, mark.exists())
     if not all(seen):
         raise UserError(f"rank {seen.index(False)} cannot see {path}. Put run_dir on storage that all nodes share.")
     return path
@@ -132,6 +162,7 @@ def _leave(directory: RunDirectory, topology: Topology, errors: TextIO, failure:
             extra = {"py_callstack": failure, "timestamp": str(int(time.time()))}
             Path(path).write_text(json.dumps({"message": {"message": failure, "extraInfo": extra}}))
         _end_workers()
+        dump_flight_record(directory.heartbeats.log(topology.rank))
     finally:
         os._exit(1)
 

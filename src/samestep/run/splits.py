@@ -10,7 +10,7 @@ from samestep.data.digests import digest
 from samestep.data.samples import Samples, as_samples, spread
 from samestep.data.storage.filesystem import is_url
 from samestep.data.subsets import Subset, hold_out
-from samestep.distributed import hardware
+from samestep.distributed import cores
 from samestep.engine.batch_norm import has_batch_norm
 from samestep.engine.evaluation import passes
 from samestep.engine.settings import has_fixed_order
@@ -54,7 +54,7 @@ def limited(samples: Samples, limit: float, data: BatchSettings) -> Samples:
 def build_data(job: Job, task: Task, splits: dict[str, Samples]) -> DataModule:
     fixed = job.micro_batches if has_fixed_order(job.config) else None
     layout = Layout(job.topology.size, job.accumulation, 2 if has_batch_norm(task.model) else 1, fixed)
-    workers = hardware.workers(job.config.data.num_workers, job.topology, job.device)
+    workers = cores.workers(job.config.data.num_workers, job.topology, job.device)
     return DataModule(
         splits, job.config.data, job.config.seed, layout, workers, lambda size: passes(task.metrics(), size)
     )

@@ -22,7 +22,7 @@ from samestep.callbacks.stopping import Stopping
 from samestep.config.schema import Config
 from samestep.data.overview import overview
 from samestep.data.samples import Samples
-from samestep.distributed import group, hardware
+from samestep.distributed import cores, group
 from samestep.engine import checkpoint
 from samestep.engine.collectives import gather
 from samestep.engine.digest import weights_digest
@@ -38,6 +38,7 @@ from samestep.run import fixed_order
 from samestep.run.directory import Inputs
 from samestep.run.job import Job
 from samestep.run.loggers.choice import build_logger, close_logger
+from samestep.run.machine_remarks import machine_remarks
 from samestep.run.own_callbacks import own_callbacks
 from samestep.run.rerun import resume
 from samestep.run.rerun.changes import Change, check_allowed_names, check_unchanged, input_changes, setting_changes
@@ -63,6 +64,8 @@ def run(job: Job) -> None:
         resume.check_settings(start, config)
 
     task = build_task(config, None, job.topology)
+    if start:
+        task.continue_from(start.card)
     if not task.has_own_optimizer:  # A task's own may take any name and argument.
         check_optimizer(config.optimizer)
         check_scheduler(config.scheduler)
@@ -85,6 +88,8 @@ def run(job: Job) -> None:
 
     data = build_data(job, task, splits)
     data.plan_training(config.sampler, config.trainer, step)
+    # In other precisions the divisor only decides the rounding, which must stay that of earlier runs.
+    data.divides_by_weight = config.trainer.precision == "16-mixed" and (not start or start.divides_by_weight)
     state = resume.continued_state(start, changes) if start else dict(FIRST_STATE)
     if state["stopped"]:
         data.end_early(step)
@@ -187,10 +192,12 @@ def _train(
     journal, skipped = Journal(directory.path, activity), SkippedSteps()
     folder = directory.checkpoints if config.trainer.enable_checkpointing else None
     about = {"config": config.plain(), "data": inputs["train"], **facts}
+    if data.divides_by_weight:
+        about["divides_by_weight"] = True
     checkpoints = Checkpoints(config.checkpoint, folder, config.trust_checkpoint, activity, about, state)
     if start and start.own and not changes:
         checkpoints.saved = step, state["validated"]
-    crowded = hardware.crowded(job.topology, job.device)
+    crowded = cores.crowded(job.topology, job.device)
     monitor = SpeedMonitor(directory.path, config.monitor.grad_norm_every_n_steps, config.sampler.pool > 0, crowded)
     task.logged_values.every_step = any(is_overridden("on_train_batch_end", each, Callback) for each in own.values())
     own = task.adopt_callbacks(own)
@@ -267,6 +274,8 @@ def _introduce(job: Job, task: Task, data: DataModule, remarks: list[str], start
         log.info(remark)
     log.info(f"model    {describe_model(task)}, {size}")
     log.info(f"devices  {job.describe_ranks()}")
+    for remark in machine_remarks(job, parameters):
+        log.info(remark)
     optimizer = f", {config.optimizer.name} at {config.optimizer.lr:g}" if task.has_plain_optimizer else ""
     log.info(f"steps    {data.total_steps:,} of {job.describe_batch()}{optimizer}")
     for remark in fixed_order.remarks(job, bool(start), start.micro_batches if start else None):

@@ -7,21 +7,22 @@ import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.plugins import DoublePrecision, MixedPrecision
 
 from samestep.callbacks.first_batch import AfterFirstBatch
 from samestep.callbacks.logged import Logged
 from samestep.callbacks.phases import Phases
 from samestep.callbacks.progress import Progress
 from samestep.config.schema import TrainerSettings
-from samestep.distributed import group
+from samestep.distributed.for_lightning import Joined, placement
 from samestep.distributed.settings import DeviceSettings
 from samestep.engine import checkpoint
+from samestep.engine.deterministic import count_with_bincount
 from samestep.engine.internals import disarm_signal_handling
 from samestep.engine.settings import StepSettings, has_fixed_order
 from samestep.engine.strategies import build_strategy
 from samestep.errors import UserError, did_you_mean
 from samestep.run.job import Job
+from samestep.run.precision import precision_plugin
 from samestep.settings import declarations
 
 OURS = {  # Lightning's keys that the engine carries out itself, or that the job has settled
@@ -58,23 +59,14 @@ def trainer_options(settings: TrainerSettings) -> dict[str, Any]:
 def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = False, **options: Any) -> Trainer:
     """`callbacks` run in order, after the ones that every job has."""
     config, topology, device = job.config, job.topology, job.device
-    plugins: list[Any] = [checkpoint.AtomicIO(config.trust_checkpoint), group.environment(topology)]
-    if config.trainer.precision == "16-mixed":  # On a CPU, Lightning would quietly run bf16 instead.
-        plugins.append(MixedPrecision("16-mixed", device.type, torch.amp.GradScaler(device.type)))
-    elif config.trainer.precision == "64-true":  # By name, Lightning refuses it under FSDP.
-        plugins.append(DoublePrecision())
-    else:
-        options["precision"] = config.trainer.precision
-    chosen_gpus = config.trainer.devices if isinstance(config.trainer.devices, list) else None
+    precision = precision_plugin(config.trainer.precision, device)
     if config.strategy.name == "fsdp":
         options["inference_mode"] = False  # FSDP refills its parameters in place.
     trainer = Trainer(
         **trainer_options(config.trainer) | options,
-        accelerator=device.type,
-        devices=chosen_gpus or topology.local_size,
-        num_nodes=topology.nodes,
+        **placement(topology, device),
         strategy=build_strategy(config, device),
-        plugins=plugins,
+        plugins=[checkpoint.AtomicIO(config.trust_checkpoint), Joined(topology), precision],
         logger=logger,
         callbacks=[
             Logged(),
@@ -90,4 +82,6 @@ def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = F
     disarm_signal_handling(trainer)
     # With deterministic kernels, torch would first fill each new tensor with NaN, which only a faulty program reads.
     torch.utils.deterministic.fill_uninitialized_memory = not has_fixed_order(config)  # type: ignore[attr-defined]
+    if config.trainer.deterministic:
+        count_with_bincount()
     return trainer

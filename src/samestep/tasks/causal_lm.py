@@ -1,6 +1,6 @@
 """Finetuning a Hugging Face decoder. The loss is a sum over target tokens, so each counts the same in any batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,10 @@ from samestep.data.digests import digest
 from samestep.data.embedded import docstrings
 from samestep.data.samples import Samples
 from samestep.data.tables import Table
-from samestep.data.text.causal import Encoder, Targets, find_format, read_rows
+from samestep.data.text.causal import DATE, Encoder, Targets, find_format, read_rows
 from samestep.data.text.samples import Texts, list_source
 from samestep.data.text.tokens import Source
-from samestep.engine.step import Outcome
+from samestep.engine.step import Outcome, at_least_float32
 from samestep.engine.task import Outputs, Task
 from samestep.metrics.perplexity import Perplexity
 from samestep.models.text import TextModel
@@ -35,7 +35,25 @@ class CausalLM(Task):
     def encoder(self) -> Encoder:
         limit = self.source.limit(self.config.data.max_length)
         room = self.source.limit(None)
-        return Encoder(self.source.tokenizer, limit, room and max(room - self.config.task.max_new_tokens, room // 2))
+        for_prompts = room and max(room - self.config.task.max_new_tokens, room // 2)
+        date = self.card.setdefault("date", DATE) if self._prints_a_date() else None
+        return Encoder(self.source.tokenizer, limit, for_prompts, date)
+
+    def _prints_a_date(self) -> bool:
+        return "strftime_now" in str(self.source.tokenizer.chat_template)
+
+    def continue_from(self, card: dict[str, Any]) -> None:
+        """A run from before the date was fixed goes on with the tokens that it has in the cache."""
+        if "date" in card or ("files" in card and self._prints_a_date()):
+            self.card["date"] = card.get("date")
+
+    def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
+        if self.card.get("date") and self.card.get("format") == "chat":
+            yield f"note     the chat template prints a date, which is always {self.card['date']}"
+
+    def _key(self, rows: Source, *more: object) -> str:
+        """Of the token cache."""
+        return digest(rows.key, self.source.digest, *more, *filter(None, [self.encoder.date]))
 
     def read(self, split: str) -> Samples | None:
         data = self.config.data
@@ -52,7 +70,7 @@ class CausalLM(Task):
     def tokenise(self, rows: Source, form: str) -> Samples:
         """`form` says what a row holds: one `text`, `pairs` of prompt and completion, a `chat`, or `running` text."""
         self.card.setdefault("format", form)
-        rows = rows._replace(key=digest(rows.key, self.source.digest, self.encoder.limit, form))
+        rows = rows._replace(key=self._key(rows, self.encoder.limit, form))
         return Targets(
             rows, getattr(self.encoder, form), self.source.tokenizer, self.config.data.cache_dir, pad_left=False
         )
@@ -67,7 +85,7 @@ class CausalLM(Task):
     def read_inputs(self, path: str) -> Samples:
         data, chat = self.config.data, self.card["format"] == "chat"
         rows = read_rows(Table(path, data), data, "prompts")
-        rows = rows._replace(key=digest(rows.key, self.source.digest, self.encoder.prompt_limit, "prompts", chat))
+        rows = rows._replace(key=self._key(rows, self.encoder.prompt_limit, "prompts", chat))
         encode = lambda chunk: self.encoder.prompts([row[0] for row in chunk], chat)  # noqa: E731
         return Texts(rows, encode, self.source.tokenizer, data.cache_dir, pad_left=True)
 
@@ -80,7 +98,7 @@ class CausalLM(Task):
 
     def measure(self, batch: Any) -> Outcome:
         inputs, targets = batch
-        logits = self.model(**inputs, use_cache=False).logits
+        logits = at_least_float32(self.model(**inputs, use_cache=False).logits)
         loss, count = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum"), (targets >= 0).sum()
         return Outcome(loss, count, loss.detach(), count)
 

@@ -12,7 +12,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from samestep.data.labels import label_indices, label_names
 from samestep.data.samples import Samples
-from samestep.engine.step import Outcome
+from samestep.engine.step import Outcome, at_least_float32
 from samestep.engine.task import Task
 from samestep.engine.weight_files import read_tensors
 from samestep.errors import UserError
@@ -68,7 +68,7 @@ class Classification(Task):
     def measure(self, batch: Any) -> Outcome:
         """In training, `classes` may also hold each sample's share of every class."""
         inputs, classes = batch
-        logits = self(inputs)
+        logits = at_least_float32(self(inputs))
         smoothing, weights = (self.config.task.label_smoothing, self.class_weights) if self.training else (0.0, None)
         loss = F.cross_entropy(logits, classes, weights, reduction="sum", label_smoothing=smoothing)
         return Outcome(loss, self.weight_of(classes), logits.detach().double().softmax(1), classes)
@@ -120,6 +120,6 @@ class Classification(Task):
         return torch.column_stack([confidence * (said != outcome.targets), said, outcome.targets])
 
     def predict(self, batch: Any) -> dict[str, list[Any]]:
-        confidence, best = self(batch[0]).double().softmax(1).max(1)
+        confidence, best = self(batch[0]).cpu().double().softmax(1).max(1)  # Apple's MPS has no float64.
         names = [self.card["labels"][index] for index in best.tolist()]
         return {"prediction": names, "confidence": confidence.tolist()}

@@ -65,7 +65,7 @@ class Run:
         if path.is_dir():
             dcp_to_torch_save(path, self.path / "gathered.pt")
             path = self.path / "gathered.pt"
-        return torch.load(path, weights_only=True)
+        return torch.load(path, "cpu", weights_only=True)
 
     @property
     def weights(self) -> dict[str, torch.Tensor]:

@@ -4,8 +4,11 @@ Each becomes token ids, and a flag for each token that says whether it is a targ
 """
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -23,6 +26,7 @@ from samestep.data.text.tokens import Encoded, Source, file_digest
 from samestep.errors import UserError
 
 IGNORED = -100  # cross_entropy's ignore_index
+DATE = "2025-01-01"  # for chat templates that print one. With the real date, the tokens would change overnight
 BLOCK = 2**18  # characters of running text that are tokenised together
 
 
@@ -82,6 +86,7 @@ class Encoder:
     tokenizer: Any
     limit: int | None
     prompt_limit: int | None
+    date: str | None = None  # what a chat template prints as today's. None: the real one
 
     def running(self, rows: list[list[str]]) -> Encoded:
         """Windows overlap by one token, as nothing predicts a window's first."""
@@ -143,9 +148,18 @@ class Encoder:
         if not self.tokenizer.chat_template:
             raise UserError("model.name has no chat template. Choose an instruct model, or prompt/completion pairs.")
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+            options = {"chat_template": self._dated_template, "add_generation_prompt": prompt}
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except (TemplateError, TypeError, ValueError) as error:
             raise UserError(f"the chat template refuses {str(messages)[:120]}: {error}. Mend that chat.") from error
+
+    @cached_property
+    def _dated_template(self) -> str | None:
+        """The date is written into the template's text, because transformers passes it no function of ours."""
+        if not self.date:
+            return None
+        day, call = datetime.fromisoformat(self.date), r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
+        return re.sub(call, lambda found: repr(day.strftime(found[2])), self.tokenizer.get_chat_template())
 
     def _ids(self, texts: Sequence[str], special: bool = True, keep_end: bool = False) -> list[list[int]]:
         """Of a very long text, only the beginning that a row keeps, or the end that a prompt keeps, and some more."""
@@ -193,6 +207,10 @@ class Targets(Texts):
         inputs, _ = super().collate(samples)
         targets = inputs["input_ids"].masked_fill(inputs.pop("token_type_ids") == 0, IGNORED)
         return inputs, torch.nn.functional.pad(targets[:, 1:], (0, 1), value=IGNORED)
+
+    def expected_weight(self, indices: np.ndarray) -> float:
+        spans = (self.load(index, augment=False)[0] for index in indices)
+        return float(sum(np.count_nonzero(self.arrays["types"][span]) for span in spans))
 
     def notes(self) -> list[str]:
         idle = f"{self.idle:,} rows of {self.source_name} have no answer within data.max_length, and teach nothing"

@@ -36,6 +36,8 @@ class Start(NamedTuple):
     has_best: bool  # the run directory holds best.ckpt
     steps_schedulers: bool  # The first release saved a task's own scheduler, and never stepped it.
     micro_batches: int | None  # its K, if that can be told
+    card: dict[str, Any]
+    divides_by_weight: bool  # False if its loss scale was found for losses that are divided by the sample count
 
 
 def find_start(job: Job) -> Start | None:
@@ -62,7 +64,9 @@ def _find_start(config: Config, folder: Path) -> Start | None:
     history, names = about.get("changes", []), output_names(about["card"])
     has_best = (folder / BEST).exists()
     step, k = saved["global_step"], recorded_micro_batches(path, about)
-    return Start(path, step, earlier, state, history, names, sizes, own, has_best, "Logged" in states, k)
+    by_weight = about.get("divides_by_weight") or earlier.config.trainer.precision != "16-mixed"
+    more = "Logged" in states, k, about["card"], by_weight
+    return Start(path, step, earlier, state, history, names, sizes, own, has_best, *more)
 
 
 def time_limit(trainer: TrainerSettings) -> float:

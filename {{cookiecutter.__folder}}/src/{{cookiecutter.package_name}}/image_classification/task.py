@@ -7,7 +7,7 @@ from torch import nn
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassRecall
 
-from samestep import Outcome, Samples
+from samestep import Outcome, Samples, at_least_float32
 from samestep.tasks.image_classification import ImageClassification
 
 from .data import read_images
@@ -24,7 +24,7 @@ class ImageClassifier(ImageClassification):
     def measure(self, batch: Any) -> Outcome:
         """One micro-batch, in training and in evaluation. The loss is a sum: samestep divides it."""
         pixels, classes = self.mixed(batch)  # task.mixup and task.cutmix
-        logits = self(pixels)
+        logits = at_least_float32(self(pixels))
         if self.training:
             smoothing = self.config.task.label_smoothing
             loss = F.cross_entropy(logits, classes, self.class_weights, reduction="sum", label_smoothing=smoothing)

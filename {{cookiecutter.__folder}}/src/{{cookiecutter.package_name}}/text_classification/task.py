@@ -7,7 +7,7 @@ from torch import nn
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassRecall
 
-from samestep import Outcome, Samples
+from samestep import Outcome, Samples, at_least_float32
 from samestep.tasks.text_classification import TextClassification
 
 from .data import read_rows
@@ -25,7 +25,7 @@ class TextClassifier(TextClassification):
     def measure(self, batch: Any) -> Outcome:
         """One micro-batch, in training and in evaluation. The loss is a sum: samestep divides it."""
         tokens, classes = batch
-        logits = self(tokens)
+        logits = at_least_float32(self(tokens))
         if self.training:
             smoothing = self.config.task.label_smoothing
             loss = F.cross_entropy(logits, classes, self.class_weights, reduction="sum", label_smoothing=smoothing)

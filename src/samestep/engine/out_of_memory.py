@@ -1,0 +1,59 @@
+"""Saying what a rank was doing when its memory ran out, and which keys would help."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from lightning_utilities import apply_to_collection
+
+from samestep.batching.loader import MicroBatch
+from samestep.engine.collectives import ranks
+from samestep.engine.settings import TaskConfig
+
+FOR_THE_WEIGHTS = (
+    "The weights, their gradients and the optimizer's state must fit. "
+    "Set strategy=fsdp on several devices, train less with model.lora=true, or choose a smaller model.name."
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator, cuBLAS and cuDNN raise a plain RuntimeError."""
+    signs = ("can't allocate memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or (
+        type(error) in (RuntimeError, torch.AcceleratorError) and any(sign in str(error) for sign in signs)
+    )
+
+
+def advice(error: BaseException) -> str:
+    return getattr(error, "advice", FOR_THE_WEIGHTS)
+
+
+@contextlib.contextmanager
+def working_on(micro: MicroBatch, config: TaskConfig, training: bool) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            shapes: dict[str, None] = {}
+            apply_to_collection(micro.batch, torch.Tensor, lambda each: shapes.setdefault(str(list(each.shape))))
+            size = len(micro.samples)
+            found = f"The micro-batch has {size} sample{'s' if size > 1 else ''}, in tensors of {', '.join(shapes)}"
+            error.advice = f"{found}. Try {', or '.join(_keys(config, size, training))}."  # type: ignore[attr-defined]
+        raise
+
+
+def _keys(config: TaskConfig, size: int, training: bool) -> Iterator[str]:
+    """Those that change the run least come first."""
+    each = config.trainer.get("accumulate_grad_batches", 1)
+    if size > 1 and not training:
+        yield f"data.eval_batch_size={size // 2}"
+    elif size > 1:
+        yield f"trainer.accumulate_grad_batches={2 * each}" if each > 1 else f"data.micro_batch_size={size // 2}"
+    if training and not config.strategy.activation_checkpointing:
+        yield "strategy.activation_checkpointing=true"
+    if config.trainer.precision in ("32-true", "64-true"):
+        yield "trainer.precision=bf16-mixed"
+    if config.strategy.name != "fsdp":
+        yield "strategy=fsdp" if ranks() > 1 else "strategy=fsdp on several devices"
+    smaller = [f"data.{name}" for name in ("max_length", "image_size") if name in config.data]
+    yield f"a lower {smaller[0]}" if smaller else "smaller samples"

@@ -1,0 +1,173 @@
+"""Callbacks, tasks and models for the tests on a GPU, real or stand-in."""
+
+import json
+import warnings
+from pathlib import Path
+
+import lightning as L
+import torch
+import transformers
+from ordinary_modules import Autoencoder
+from torch import nn
+
+import samestep
+from samestep.tasks.causal_lm import CausalLM
+from samestep.tasks.text_classification import TextClassification
+
+
+def probe(name):
+    return f"+callbacks.{name}={{_target_:gpu_probes.{name}}}"
+
+
+def seen(run, name, rank=0):
+    return json.loads((run.path / f"{name}{rank}.json").read_text())
+
+
+class Probe(L.Callback):
+    def keep(self, trainer, value):
+        Path(trainer.default_root_dir, f"{type(self).__name__}{trainer.global_rank}.json").write_text(json.dumps(value))
+
+
+class Placement(Probe):
+    def on_fit_start(self, trainer, task):
+        self.pinned, move = set(), task.transfer_batch_to_device
+
+        def watched(step, *more):
+            self.pinned |= {micro.batch[1].is_pinned() for micro in step.micro_batches}
+            return move(step, *more)
+
+        task.transfer_batch_to_device = watched
+
+    def teardown(self, trainer, task, stage):
+        """Lightning has torn its strategy down by now."""
+        states = [value for state in trainer.optimizers[0].state.values() for value in state.values() if value.ndim]
+        module = torch.get_device_module(trainer.strategy.root_device)
+        found = {
+            "pinned": sorted(self.pinned),
+            "workers": trainer.train_dataloader.num_workers,
+            "on_cpu_at_the_end": any(tensor.is_cpu for tensor in (*task.parameters(), *states)),
+            "uuid": str(module.get_device_properties(trainer.strategy.root_device).uuid),
+            "backend": torch.distributed.get_backend() if torch.distributed.is_initialized() else None,
+            "tf32": [torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32],
+            "fused": trainer.optimizers[0].param_groups[0].get("fused"),
+        }
+        self.keep(trainer, found)
+
+
+class Syncs(Probe):
+    """Keeps the lines at which the host waits for the GPU, from the start of step 3 to the start of step 4."""
+
+    def on_train_batch_start(self, trainer, task, *_):
+        module = torch.get_device_module(task.device)
+        if trainer.global_step == 2:
+            self.catching = warnings.catch_warnings(record=True, action="always")
+            self.caught = self.catching.__enter__()
+            module.set_sync_debug_mode("warn")
+        elif trainer.global_step == 3:
+            module.set_sync_debug_mode("default")
+            self.catching.__exit__()
+            places = [
+                (Path(each.filename), each.lineno) for each in self.caught if "synchronizing" in str(each.message)
+            ]
+            ours = Path(samestep.__file__).parent
+            self.keep(trainer, [[path.is_relative_to(ours), f"{path.name}:{line}"] for path, line in places])
+
+
+class HeldForBackward(Probe):
+    """Keeps the bytes that the last forward pass leaves on the GPU, and those of the whole model in float32."""
+
+    def on_train_batch_start(self, *_):
+        self.before = torch.accelerator.memory_allocated()
+
+    def on_before_backward(self, trainer, task, loss):
+        whole = sum(4 * weight.numel() for weight in task.parameters())
+        self.keep(trainer, [torch.accelerator.memory_allocated() - self.before, whole])
+
+
+class Activations(Probe):
+    """Keeps how many activations a forward pass runs."""
+
+    def on_train_start(self, trainer, task):
+        self.count = 0
+        for layer in task.modules():
+            if isinstance(layer, nn.SiLU):
+                layer.register_forward_hook(lambda *_: setattr(self, "count", self.count + 1))
+
+    def on_before_backward(self, trainer, *_):
+        self.keep(trainer, self.count)
+
+
+class Streams(Probe):
+    def on_train_end(self, trainer, task):
+        self.keep(trainer, torch.standin.variable("streams").value)
+
+
+class HubKernels(Probe):
+    def on_validation_start(self, trainer, task):
+        self.keep(trainer, [task.model.use_kernels])
+
+
+class OwnLoading(CausalLM):
+    def build_model(self, pretrained):
+        return transformers.AutoModelForCausalLM.from_pretrained(self.config.model.name).train()
+
+
+class Greedy(TextClassification):
+    """Asks for 16 TB in the part of the work that `task.greedy_in` names."""
+
+    def ask(self, part):
+        if self.config.task.greedy_in == part and self.global_rank == self.trainer.world_size - 1:
+            torch.empty(2**42, device=self.device)
+
+    def measure(self, batch):
+        self.ask("training" if self.training else "evaluation")
+        return super().measure(batch)
+
+    def apply_optimizer(self, optimizer):
+        self.ask("update")
+        super().apply_optimizer(optimizer)
+
+
+class LossInFloat64:
+    """Logs how far the task's loss is from that of the same logits in float64."""
+
+    def measure(self, batch):
+        logits = []
+        with self.model.register_forward_hook(lambda _, __, output: logits.append(output.logits.detach().double())):
+            outcome = super().measure(batch)
+        exact = nn.functional.cross_entropy(logits[0].flatten(0, -2), batch[1].flatten(), reduction="sum")
+        self.log("loss_error", (outcome.loss.detach() / exact - 1).abs(), reduce_fx="max")
+        return outcome
+
+
+class CheckedText(LossInFloat64, TextClassification):
+    pass
+
+
+class CheckedLM(LossInFloat64, CausalLM):
+    pass
+
+
+class Moving(Autoencoder):
+    """Lightning promises that a batch is still on the host in the first of its transfer hooks."""
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        assert batch[0].is_cpu
+        return batch
+
+
+def wide_blocks(num_classes):
+    """Its weights are far larger than its activations."""
+    blocks = [nn.Sequential(nn.Linear(512, 512), nn.BatchNorm1d(512), nn.LayerNorm(512), nn.ReLU()) for _ in range(8)]
+    ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 512)
+    return nn.Sequential(*ends, *blocks, nn.Linear(512, num_classes))
+
+
+def sampling(num_classes):
+    """It has a kernel with no deterministic backward pass on CUDA, and no way round it."""
+
+    class Warp(nn.Module):
+        def forward(self, maps):
+            return nn.functional.grid_sample(maps, maps.new_zeros(len(maps), 1, 1, 2), align_corners=False).flatten(1)
+
+    return nn.Sequential(nn.Conv2d(3, num_classes, 1), Warp())

@@ -1,0 +1,142 @@
+"""What only the stand-in GPU can show: that it catches faults, how a broken machine is reported, and `bench-gpu`."""
+
+import inspect
+import re
+import sys
+import textwrap
+from functools import partial
+from pkgutil import resolve_name
+
+import gpu_probes
+import launching
+import ordinary_modules
+import pytest
+import stand_in
+import torch
+from launching import ROOT, command, forked, train
+from probes import probe
+
+import samestep
+from samestep import cli
+
+pytestmark = pytest.mark.slow
+SHARED_MEMORY = (  # as torch words it
+    "NCCL error in: NCCLUtils.cpp:93, unhandled system error (run with NCCL_DEBUG=INFO for details)\n"
+    "ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error. \n"
+    "Last error:\nError while creating shared memory segment /dev/shm/nccl-a1b2c3 (size 9637888)"
+)
+PLANTED = {  # a function, what is changed in its source, and the stand-in's complaint
+    "step": ("engine.batch_norm:RunningStatistics.__init__", ", device=device)", ")", "on the same device"),
+    "evaluation": ("engine.evaluation:Evaluation.__init__", "metric.to(device)", "metric", "on the same device"),
+    "metric": ("metrics.classes:PresentAUROC.start_second_pass", "values.to(self.device)", "values", "same device"),
+    "votes": ("callbacks.signals:Signals._vote", ".to(task.device, non_blocking=True)", "", "No backend type"),
+    "fsdp": ("engine.fsdp:apply_fsdp", "weight.data.to(device)", "weight.data", "No backend type"),
+    "rank": ("engine.tree_gradients:TreeGradients.finish", "self.weights[0].device", "'standin:0'", "on standin:0"),
+}
+
+
+def _with_fault(name, arguments):
+    target, old, new, _ = PLANTED[name]
+    function = resolve_name(f"samestep.{target}")
+    source, found = textwrap.dedent(inspect.getsource(function)), {}
+    assert source.count(old) == 1
+    exec(source.replace(old, new), function.__globals__, found)
+    function.__code__ = found[function.__name__].__code__
+    cli.main(arguments)
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_placement_fault_is_caught(image, name, tmp_path):
+    """CPU ranks notice none of the first five. The last puts a tensor on another rank's GPU."""
+    job = [*image, "trainer.max_steps=1", "data.num_workers=0", "logger=none"]
+    job += {"fsdp": ["strategy=fsdp"], "rank": ["trainer.deterministic=true"]}.get(name, [])
+    launch = partial(forked, "train", *job, ranks=2, main=partial(_with_fault, name))
+    caught = launch(path=tmp_path / "gpu", env=stand_in.environment(2))
+    assert caught.code == 1 and PLANTED[name][3] in caught.last_line, caught.output
+    if name != "rank":
+        launch(path=tmp_path / "cpu").ok()
+
+
+def test_an_error_as_nccl_starts_is_named_and_kept(text, tmp_path):
+    env = stand_in.environment(2, connect=SHARED_MEMORY)
+    outside = train(tmp_path / "outside", *text, layout=(2, 1), env=env)
+    own = command(*text, "trainer.devices=2", path=tmp_path / "own", env=env)
+    for run in (outside, own):
+        assert run.code == 1 and run.last_line.startswith("error: rank 1 on"), run.output
+        assert "while connecting" in run.last_line and "/dev/shm/nccl-a1b2c3" in run.result["error"]
+        assert "--shm-size" in run.last_line and "ncclSystemError" in (run.path / "logs/rank1.log").read_text()
+
+
+def test_a_hang_as_nccl_starts_is_ended(text, tmp_path):
+    run = train(tmp_path, *text, "watchdog.timeout=3", layout=(2, 1), env=stand_in.environment(2, connect="hang"))
+    assert run.code == 1 and "while connecting. Check the network" in run.last_line, run.output
+
+
+def test_gpus_that_torch_cannot_use_or_that_are_too_few_are_refused(text, tmp_path):
+    old = stand_in.environment(4, driver="old")
+    run = train(tmp_path / "old", *text, "trainer.devices=2", layout=(2, 1), env=old)
+    assert run.code and "counts 4 GPUs and can use none" in run.last_line and not run.result["step"]
+    assert "CPU rank" in train(tmp_path / "cpu", *text, "trainer.accelerator=cpu", env=old).ok().output
+    few = train(tmp_path / "few", *text, layout=(2, 1), env=stand_in.environment(1))
+    assert "needs 2 GPUs, but this machine shows 1. Start --nproc-per-node=1" in few.last_line
+
+
+def test_a_list_of_gpus_and_one_side_stream(text, tmp_path):
+    job = [*text, "trainer.devices=[3,1]", gpu_probes.probe("Placement"), gpu_probes.probe("Streams")]
+    run = train(tmp_path, *job, layout=(2, 1), env=stand_in.environment(4)).ok()
+    assert [gpu_probes.seen(run, "Placement", rank)["uuid"] for rank in range(2)] == ["here-3", "here-1"]
+    assert gpu_probes.seen(run, "Streams") == 1
+
+
+def test_gpus_without_a_rank_draw_a_note(text, tmp_path):
+    run = train(tmp_path, *text, "trainer.max_steps=1", layout=(2, 1), env=stand_in.environment(4)).ok()
+    assert "rank 0 sees 4 GPUs, and its node has 2 ranks" in run.output
+
+
+def test_no_model_asks_the_hub_for_kernels(gpt, lm, tmp_path):
+    """Not ours, and not one that the user's own code has loaded."""
+    env, watch = stand_in.environment(1), gpu_probes.probe("HubKernels")
+    ours = train(tmp_path / "ours", *lm, "trainer.max_steps=1", watch, env=env).ok()
+    own = train(tmp_path / "own", *lm, "trainer.max_steps=1", watch, "task._target_=gpu_probes.OwnLoading", env=env)
+    assert gpu_probes.seen(ours, "HubKernels") == gpu_probes.seen(own.ok(), "HubKernels") == [False]
+    assert "USE_HUB_KERNELS=YES" in own.output and "USE_HUB_KERNELS" not in ours.output
+
+
+def _load_without_float64(path, items):
+    there, here = (samestep.load(path, device).predict(items) for device in (stand_in.NAME, "cpu"))
+    assert there == [pytest.approx(row, abs=1e-5) for row in here]
+
+
+def test_load_on_a_device_without_float64(text, tmp_path):
+    """As Apple's MPS is. The module's metrics have sums that samestep keeps in float64."""
+    env = stand_in.environment(1, float64=0)
+    jobs = {"text": (text, ["w1 w2"]), "module": (ordinary_modules.job("classifier"), [[torch.ones(1, 8, 8), 0]])}
+    for name, (job, items) in jobs.items():
+        path = train(tmp_path / name, *job, "trainer.max_steps=1").ok().path
+        launching._fork(partial(_load_without_float64, path, items), None, 1, env).ok()
+
+
+def test_a_failure_on_one_gpu_is_named(text, tmp_path):
+    run = train(
+        tmp_path, *text, probe("Fault", action="SIGKILL", step=2, rank=1), layout=(2, 1), env=stand_in.environment(2)
+    )
+    assert run.last_line.startswith("error: rank 1 on") and "died" in run.last_line
+
+
+def test_bench_gpu_writes_its_table(tmp_path):
+    start = "import gpu; gpu.PRELOADED.append('stand_in.for_stock_lightning'); gpu.main()"
+    arguments = ["--small", "--rounds=1", "--steps=2", f"--output={tmp_path / 'table.md'}"]
+    command(
+        *arguments, program=(sys.executable, "-c", start), cwd=ROOT / "benchmarks", env=stand_in.environment(2)
+    ).ok()
+    table = (tmp_path / "table.md").read_text()
+    assert table.startswith("2 x stand-in GPU; ") and torch.__version__ in table
+    for name in ("samestep", "samestep, fixed order", "stock Lightning", "tuned loop"):
+        assert len(re.findall(rf"(?m)^\| 1 \| {name} \| \d", table)) == 2
+        assert len(re.findall(rf"(?m)^\| 2 \| {name} \| \d.*%\) \|$", table)) == 2
+
+
+def test_without_a_gpu_both_targets_say_so():
+    for target in ("test-gpu", "bench-gpu"):
+        run = command(target, f"BIN={sys.exec_prefix}/bin", "READY=", program=("make",), cwd=ROOT)
+        assert run.code and "torch finds no GPU here" in run.output, run.output
