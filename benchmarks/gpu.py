@@ -1,0 +1,165 @@
+"""samestep on this machine's GPUs, beside stock Lightning and a tuned loop. It makes its own data and models.
+
+python benchmarks/gpu.py [images] [texts] [--rounds 3] [--steps 40] [--output runs/bench-gpu.md]
+
+Each GPU keeps its batch as GPUs are added. Contenders take turns. A ratio is taken within each round, and a figure is
+the median of the rounds, with their least and greatest.
+"""
+
+import argparse
+import csv
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import gpu_peers
+import numpy as np
+import psutil
+import torch
+import transformers
+from compare import SERVER, launch
+from photos import write_photos
+
+from samestep import cli
+from samestep.distributed import builds, cores, hardware
+from samestep.distributed.settings import DeviceSettings
+from samestep.distributed.topology import Topology
+from samestep.errors import UserError
+from samestep.run.directory import versions
+
+PRELOADED = ["gpu_peers", "samestep.run.train", "transformers.models.bert.modeling_bert"]
+Job = gpu_peers.Images | gpu_peers.Texts
+Speeds = dict[tuple[str, int], list[float]]  # samples a second in each round, by contender and GPUs
+OURS = "samestep"
+
+
+def samestep(job: Job, *settings: str) -> float:
+    """With its defaults: monitor, watchdog and TensorBoard."""
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    data = [f"data.root={job.root}", f"data.global_batch_size={job.batch * ranks}", f"data.num_workers={job.workers}"]
+    trainer = ["precision=bf16-mixed", "max_epochs=2", "limit_val_batches=0", "enable_checkpointing=false"]
+    trainer += ["accelerator=gpu", f"devices={ranks}", "gradient_clip_val=null"]
+    own = ["run_dir=run", "+callbacks.ends._target_=gpu_peers.EpochEnds", *(f"trainer.{each}" for each in trainer)]
+    code = cli.run(["train", *job.settings(), *data, *own, *settings])
+    if code:
+        sys.exit(code)
+    return gpu_peers.EpochEnds.seconds()
+
+
+CONTENDERS: dict[str, Callable[[Job], float]] = {
+    OURS: samestep,
+    "samestep, fixed order": lambda job: samestep(job, "trainer.deterministic=true"),
+    "stock Lightning": gpu_peers.stock_lightning,
+    "tuned loop": gpu_peers.tuned_loop,
+}
+
+
+def _contend(name: str, job: Job) -> float:
+    return CONTENDERS[name](job)
+
+
+def images(folder: Path, gpus: int, steps: int, small: bool) -> Job:
+    """256 JPEG files of ImageNet's usual size, each under as many names as an epoch needs."""
+    workers = cores.workers("auto", Topology(local_size=gpus, size=gpus), torch.accelerator.current_accelerator())
+    job = gpu_peers.Images(folder, *(("resnet18", 32, 2, 0) if small else ("resnet152", 224, 64, workers)))
+    photos = sorted(write_photos(folder / "val", 4 if small else 256).glob("*/*"))
+    for number in range(steps * job.batch * gpus):
+        path = folder / "train" / f"class{number % 2}" / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.hardlink_to(photos[number % len(photos)])
+    return job
+
+
+def texts(folder: Path, gpus: int, steps: int, small: bool) -> Job:
+    """BERT-base with random weights. The rows' lengths are log-normal around 80 tokens, and are cut at 256."""
+    job = gpu_peers.Texts(folder, folder / "model", 2 if small else 64)
+    tiny = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.BertConfig(**(tiny if small else {}))
+    config.save_pretrained(job.model)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{number}" for number in range(config.vocab_size - 5))]
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(job.model)
+    rng = np.random.default_rng(0)
+    for split, count in [("train", steps * job.batch * gpus), ("val", 2)]:
+        lengths = np.ceil(rng.lognormal(np.log(80), 0.7, count)).astype(int)
+        rows = [" ".join(words[index] for index in rng.integers(5, len(words), length)) for length in lengths]
+        with (folder / f"{split}.csv").open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([("text", "label"), *((row, number % 2) for number, row in enumerate(rows))])
+    return job
+
+
+def race(make: Callable[..., Job], counts: list[int], args: argparse.Namespace) -> Speeds:
+    """All contenders run on one GPU and on all of them, and samestep also on the counts in between."""
+    speeds: Speeds = {}
+    for gpus in counts:
+        names = list(CONTENDERS) if gpus in (counts[0], counts[-1]) else [OURS]
+        speeds |= {(name, gpus): [] for name in names}
+        with tempfile.TemporaryDirectory() as folder:
+            job = make(Path(folder), gpus, args.steps, args.small)
+            for turn in range(args.rounds):
+                for name in names[turn % len(names) :] + names[: turn % len(names)]:
+                    speed = launch(partial(_contend, name, job), args.steps * job.batch * gpus, gpus)
+                    speeds[name, gpus].append(speed)
+                    print(f"{make.__name__} on {gpus}, round {turn + 1}, {name}: {speed:,.1f} samples/s", flush=True)
+    return speeds
+
+
+def table(speeds: Speeds) -> str:
+    def spread(values: list[float], form: str) -> str:
+        return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+    lines = ["| GPUs | Contender | Samples/s | samestep / this | Speed-up over one GPU |", "|---|---|---|---|---|"]
+    for (name, gpus), found in speeds.items():
+        ratios = [ours / theirs for ours, theirs in zip(speeds[OURS, gpus], found, strict=True)]
+        gain = median(found) / median(speeds[name, 1])
+        cells = [gpus, name, spread(found, ",.0f"), "" if name == OURS else spread(ratios, ".2f")]
+        lines.append(f"| {' | '.join(map(str, cells))} | {f'{gain:.2f} ({gain / gpus:.0%})' if gpus > 1 else ''} |")
+    return "\n".join(lines)
+
+
+def describe_machine(count: int) -> str:
+    kind = torch.accelerator.current_accelerator().type
+    names = sorted({hardware.device_name(torch.device(kind, index)) for index in range(count)})
+    drivers = [f"driver {card.driver}" for card in builds.cards()[:1]]
+    memory = psutil.virtual_memory().total / 2**30
+    host = f"{cores.cores_per_rank(Topology())} {platform.machine()} cores, {memory:.0f} GiB"
+    libraries = [f"{name} {versions()[name]}" for name in ("lightning", "transformers")]
+    return "; ".join([f"{count} x {' and '.join(names)}", *drivers, host, builds.installed(), *libraries])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("jobs", nargs="*", default=["images", "texts"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=40, help="in an epoch")
+    parser.add_argument("--small", action="store_true", help="tiny models, which only show that it runs")
+    parser.add_argument("--output", type=Path, default=Path("runs/bench-gpu.md"))
+    args = parser.parse_args()
+    jobs = {"images": (images, "ResNet152 at 224 px, 64 images a GPU"), "texts": (texts, "BERT-base, 64 rows a GPU")}
+    if set(args.jobs) - set(jobs):
+        parser.error(f"the jobs are {' and '.join(jobs)}")
+    # Ranks are forked, so the libraries that they import must not start CUDA.
+    os.environ |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    SERVER.set_forkserver_preload(PRELOADED)
+    try:
+        most = hardware.gpus(DeviceSettings({}))
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    if not most:
+        sys.exit("error: torch finds no GPU here. `make bench` measures on the CPU.")
+    counts = sorted({most, *(2**power for power in range(most.bit_length()))})
+    parts = [f"{describe_machine(most)}. In bf16-mixed, over {args.rounds} rounds of {args.steps} steps."]
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    for name in args.jobs:
+        make, title = jobs[name]
+        parts += [f"**{f'Tiny {name}' if args.small else title}**", table(race(make, counts, args))]
+        args.output.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    print("", *parts, f"written to {args.output}", sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
