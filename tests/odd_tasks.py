@@ -35,6 +35,14 @@ class PerToken(TextClassification):
         return super().measure(batch)._replace(loss=(losses * tokens).sum(), weight=tokens.sum())
 
 
+class Heavy(TextClassification):
+    """The same mean loss, as a sum over a thousand times as much."""
+
+    def measure(self, batch):
+        outcome = super().measure(batch)
+        return outcome._replace(loss=1000 * outcome.loss, weight=1000 * outcome.weight)
+
+
 class Worsening(TextClassification):
     """Its validation loss is lowest after the second epoch of three steps."""
 

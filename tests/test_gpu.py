@@ -14,6 +14,7 @@ import ordinary_modules
 import pytest
 import stand_in
 import torch
+from conftest import write_images
 from gpu_probes import seen
 from launching import assert_same_run, command, forked, train
 from probes import probe
@@ -210,6 +211,19 @@ def test_sync_batchnorm_takes_the_step_of_one_large_batch(gpus, image, size, tmp
     if gpus.ranks == 1:
         pytest.skip("it needs two GPUs")
     job = [*image, *EXACT, "model.options.drop_rate=0.0", f"data.global_batch_size={size}", "optimizer=sgd"]
+    spread = gpus.spread(tmp_path / "spread", *job, "trainer.sync_batchnorm=true", accumulation=1).ok()
+    assert_same_run(spread, gpus.alone(tmp_path / "alone", *job, accumulation=1).ok(), 1e-9)
+
+
+def test_sync_batchnorm_on_a_rank_that_is_left_with_one_sample(gpus, image, tmp_path):
+    """It must still join the layers' collectives."""
+    if gpus.ranks == 1:
+        pytest.skip("it needs two GPUs")
+    for split in ("train", "val"):
+        write_images(tmp_path / split, 2 * gpus.ranks, 0, ("cat", "dog"))
+    (tmp_path / "train/dog/01.png").write_bytes(b"no image")
+    job = [*image, *EXACT, f"data.root={tmp_path}", f"data.global_batch_size={2 * gpus.ranks}", "trainer.max_steps=2"]
+    job += ["model.options.drop_rate=0.0", "optimizer=sgd", "data.skip_bad_images=true", "watchdog.timeout=60"]
     spread = gpus.spread(tmp_path / "spread", *job, "trainer.sync_batchnorm=true", accumulation=1).ok()
     assert_same_run(spread, gpus.alone(tmp_path / "alone", *job, accumulation=1).ok(), 1e-9)
 

@@ -111,7 +111,7 @@ def test_float16_skips_no_more_steps_for_a_loss_over_tokens_than_for_its_mean(lm
     still = "+callbacks.still={_target_:samestep.commands.verify.WithoutNoise}"
     run = train(tmp_path / "lm", *lm, *half, still, probe("Batches")).ok()
     assert run.result["train/skipped_steps"] == _skipped_by_a_plain_loop(run, gpt)
-    tasks = {"rows": [], "tokens": ["task._target_=odd_tasks.PerToken"]}
+    tasks = {"rows": [], "tokens": ["task._target_=odd_tasks.Heavy"]}
     rows, tokens = (train(tmp_path / name, *text, *half, still, *task).ok() for name, task in tasks.items())
     assert tokens.result["train/skipped_steps"] <= rows.result["train/skipped_steps"] + 1
 
