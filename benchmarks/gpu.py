@@ -144,6 +144,7 @@ def main() -> None:
         parser.error(f"the jobs are {' and '.join(jobs)}")
     # Ranks are forked, so the libraries that they import must not start CUDA.
     os.environ |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    os.environ.pop("SLURM_STEP_NUM_TASKS", None)  # Even under srun, it starts its own ranks.
     SERVER.set_forkserver_preload(PRELOADED)
     try:
         most = hardware.gpus(DeviceSettings({}))

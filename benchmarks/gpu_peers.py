@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import torchvision
 import transformers
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 from torchvision import transforms
@@ -157,6 +158,7 @@ def stock_lightning(job: Images | Texts) -> float:
         precision="bf16-mixed",
         max_epochs=2,
         callbacks=[EpochEnds()],
+        plugins=[LightningEnvironment()],  # In a SLURM job, it would take these ranks for SLURM's.
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,

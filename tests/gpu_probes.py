@@ -67,7 +67,9 @@ class Syncs(Probe):
             module.set_sync_debug_mode("default")
             self.catching.__exit__()
             places = [
-                (Path(each.filename), each.lineno) for each in self.caught if "synchronizing" in str(each.message)
+                (Path(each.filename), each.lineno)
+                for each in self.caught
+                if "called a synchronizing" in str(each.message)
             ]
             ours = Path(samestep.__file__).parent
             self.keep(trainer, [[path.is_relative_to(ours), f"{path.name}:{line}"] for path, line in places])
@@ -154,6 +156,33 @@ class Moving(Autoencoder):
     def on_before_batch_transfer(self, batch, dataloader_idx):
         assert batch[0].is_cpu
         return batch
+
+
+class Routed(nn.Module):
+    """A block that reads weights in float32, as the router of a mixture of experts does."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.router, self.expert = nn.Parameter(torch.ones(3)), nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, hidden):
+        hidden = nn.functional.layer_norm(hidden.float(), (3,), self.gain)
+        with torch.autocast(hidden.device.type, enabled=False):
+            shares = nn.functional.linear(hidden, self.router.weight, self.router.bias).softmax(1)
+        return self.expert(hidden) * shares
+
+
+class Unaware(Routed):
+    """It takes the weight while autocast is still on."""
+
+    def forward(self, hidden):
+        weight = self.router.weight
+        with torch.autocast(hidden.device.type, enabled=False):
+            return self.expert(hidden.float() @ weight) * self.gain
+
+
+def routed(num_classes, aware=True):
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), Routed() if aware else Unaware())
 
 
 def wide_blocks(num_classes):

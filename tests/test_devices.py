@@ -50,14 +50,15 @@ def nvidia_smi(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cuda(monkeypatch):
-    """Has torch.cuda answer as the pinned build does."""
+    """Has NVML and CUDA's runtime answer as they do for the pinned build. NVML counts GPUs on any driver."""
 
     def answer(count, available=True):
         monkeypatch.setattr(torch.version, "cuda", "13.0")
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"))
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
-        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90", "sm_120"] * available)
+        monkeypatch.setenv(builds.ASK_NVML, "1")  # as Lightning does
+        monkeypatch.setattr(torch.cuda, "_device_count_nvml", lambda: count)
+        monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: count * available)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90", "sm_120"])
 
     return answer
 
@@ -249,6 +250,16 @@ def test_sync_batchnorm_refuses_a_layer_whose_forward_it_would_drop():
 
     with pytest.raises(UserError, match="forward method of 1, a WithReLU"):
         synchronise(nn.Sequential(nn.BatchNorm2d(2), WithReLU(2)))
+
+
+def test_sync_batchnorm_converts_a_shared_layer_in_all_its_places():
+    shared = nn.BatchNorm1d(2)
+    model = synchronise(nn.Sequential(shared, nn.Sequential(shared)))
+    assert model[0] is model[1][0] and isinstance(model[0], nn.SyncBatchNorm)
+
+
+def test_a_lost_store_is_the_echo_of_its_host():
+    assert diagnosis.lost_contact(torch.distributed.DistNetworkError("Failed to recv, got 0 bytes."))
 
 
 def test_verify_leaves_recurrent_layers_in_the_mode_that_cudnn_can_train():

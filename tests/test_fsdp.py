@@ -127,3 +127,16 @@ def test_compression_rounds_and_bucket_size_does_not(text, tmp_path):
 def test_blocks_are_found(name, count):
     with torch.device("meta"):
         assert len(blocks(torchvision.models.get_model(name))) == count
+
+
+@pytest.mark.slow
+def test_code_that_expects_float32_weights_works_on_blocks_in_bfloat16(folders, tmp_path):
+    job = ["model._target_=gpu_probes.routed", f"data.root={folders}", "data.image_size=8", "trainer.max_steps=2"]
+    job += ["trainer.precision=bf16-mixed", "data.global_batch_size=8"]
+    replicated, job = train(tmp_path / "ddp", *job, layout=(2, 1)).ok(), [*job, "strategy=fsdp"]
+    for more in ("strategy.activation_checkpointing=true", "strategy.compile=aot_eager"):
+        sharded = train(tmp_path / more, *job, more, layout=(2, 1)).ok()
+        assert dict(sharded.series()) == pytest.approx(dict(replicated.series()), rel=0.01)
+    job.append("model.options.aware=false")
+    assert "strategy.gather_in_bf16=false" in train(tmp_path / "refused", *job, layout=(2, 1)).last_line
+    train(tmp_path / "whole", *job, "strategy.gather_in_bf16=false", layout=(2, 1)).ok()

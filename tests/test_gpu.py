@@ -55,7 +55,8 @@ class Gpus(NamedTuple):
 @pytest.fixture(scope="module")
 def gpus(pytestconfig):
     if not pytestconfig.getoption("--real-gpu"):
-        return Gpus(stand_in.environment(2), 2, real=False)
+        count = pytestconfig.getoption("--stand-ins")
+        return Gpus(stand_in.environment(count), count, real=False)
     count = torch.cuda.device_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
     return Gpus({"CUDA_VISIBLE_DEVICES": visible}, max(n for n in (1, 2, 4) if n <= count), real=True)

@@ -1,11 +1,13 @@
 """Whether the installed build of torch suits this machine's NVIDIA driver and GPUs, and which build would."""
 
+import os
 import re
 import subprocess
 from typing import NamedTuple
 
 import torch
 
+ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
 BUILDS = {"cu130": (13, range(75, 130)), "cu126": (12, range(50, 100))}  # their CUDA, and their compute capabilities
 
@@ -31,6 +33,15 @@ def cards() -> list[Card]:
     return [Card(name, driver, int(major + minor)) for name, driver, major, minor in rows]
 
 
+def driver_works() -> bool:
+    """Importing Lightning has torch ask NVML whether CUDA is available, and NVML says yes on any driver."""
+    before, os.environ[ASK_NVML] = os.environ.get(ASK_NVML, "0"), "0"
+    try:
+        return torch.accelerator.is_available()
+    finally:
+        os.environ[ASK_NVML] = before
+
+
 def installed() -> str:
     return f"torch {torch.__version__}, built for {f'CUDA {torch.version.cuda}' if torch.version.cuda else 'no CUDA'}"
 
@@ -40,7 +51,7 @@ def mismatch(card: Card) -> str | None:
     if not torch.version.cuda:
         return f"{installed()}, cannot use the {card.name}"
     least = LEAST_DRIVER.get(int(torch.version.cuda.partition(".")[0]), 0)
-    if _major(card.driver) < least and not torch.cuda.is_available():  # NVIDIA's compatibility package lifts the limit.
+    if _major(card.driver) < least and not driver_works():  # NVIDIA's compatibility package lifts the limit.
         return f"{installed()}, needs driver {least} or newer, and this machine has {card.driver}"
     if not has_kernels(card.capability):
         return f"{installed()}, has no kernels for the {card.name} (compute capability {card.capability / 10})"

@@ -4,6 +4,8 @@ import re
 import signal
 import traceback
 
+import torch
+
 from samestep.distributed.heartbeats import Heartbeat, Heartbeats
 from samestep.engine.out_of_memory import advice, is_out_of_memory
 from samestep.errors import UserError
@@ -21,12 +23,15 @@ ERROR_HINTS = {  # by a pattern in the error's text. The first that matches coun
     r"(?s)NCCL.*invalid device ordinal": "If SLURM hides the other tasks' GPUs, add --gpu-bind=none.",
     r"NCCL error": "NCCL_DEBUG=INFO has NCCL say more, in each rank's log.",
     r"does not have a deterministic implementation": "Replace that operation, or set trainer.deterministic=warn.",
+    r"BFloat16|mixed dtype": "If this is FSDP in bf16-mixed, set strategy.gather_in_bf16=false.",
     r"CUDA error": "CUDA reports errors late: CUDA_LAUNCH_BLOCKING=1 makes the traceback show the call that failed.",
 }
 
 
 def lost_contact(error: BaseException) -> bool:
     """Whether this is the echo of another rank's trouble. NCCL's other errors are this rank's own."""
+    if isinstance(error, torch.distributed.DistNetworkError):  # The store is gone with the rank that held it.
+        return True
     return isinstance(error, RuntimeError) and bool(LOST_CONTACT.search(str(error)))
 
 

@@ -19,7 +19,7 @@ def gpus(trainer: DeviceSettings) -> int:
     kind = torch.accelerator.current_accelerator()
     wanted = trainer.accelerator != "cpu" and kind is not None and kind.type not in UNUSED
     count = torch.accelerator.device_count() if wanted else 0
-    if count and not torch.accelerator.is_available():  # The driver counts them even if it is too old for torch.
+    if count and not builds.driver_works():  # The driver counts them even if it is too old for torch.
         raise _refusal(f"{builds.installed()}, counts {count} GPUs and can use none")
     if not count and (trainer.accelerator in ("gpu", "cuda") or isinstance(trainer.devices, list)):
         raise UserError(

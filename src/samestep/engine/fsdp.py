@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -43,32 +44,36 @@ def apply_fsdp(model: nn.Module, device: torch.device, bfloat16: bool = False) -
                 torch.utils.swap_tensors(weight, nn.Parameter(empty, weight.requires_grad))
             weight.data = weight.data.to(device).contiguous()  # FSDP takes no channels-last weights.
             dist.broadcast(weight.data, 0)
-        policy = halved if bfloat16 and unit is not model else MixedPrecisionPolicy()
+        policy = MixedPrecisionPolicy()
+        if bfloat16 and unit is not model and all(weight.dtype == torch.float32 for weight in unit.parameters()):
+            policy = halved
+            for layer in unit.modules():
+                if list(layer.parameters(recurse=False)) and not isinstance(layer, Widening):
+                    kind: type = type(layer)
+                    layer.__class__ = _widening(kind)
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
-        if policy is halved:
-            _widen_where_autocast_would_not_narrow(unit, device)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device).contiguous()
         dist.broadcast(buffer, 0)
 
 
-def _widen_where_autocast_would_not_narrow(block: nn.Module, device: torch.device) -> None:
-    """Norm layers, and any layer that runs with autocast off, expect float32 weights. They get copies for the call."""
+class Widening(nn.Module):
+    """Mixed into the layers of a block that is gathered in bfloat16, whose code was written for float32 weights.
 
-    def widen(layer: nn.Module, _: Any) -> None:
-        own = dict(layer.named_parameters(recurse=False))
-        is_norm = isinstance(layer, nn.LayerNorm) or all(weight.ndim < 2 for weight in own.values())
-        if is_norm or not torch.is_autocast_enabled(device.type):
-            vars(layer).update({name: weight.float() for name, weight in own.items()})  # It hides the parameter.
+    Where autocast would not have narrowed a weight, in a norm layer or while it is off, the code gets a float32 copy.
+    """
 
-    def restore(layer: nn.Module, *_: Any) -> None:
-        for name, _weight in layer.named_parameters(recurse=False):
-            vars(layer).pop(name, None)
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if not isinstance(value, nn.Parameter) or value.dtype != torch.bfloat16:
+            return value
+        in_a_norm = isinstance(self, nn.LayerNorm) or (value.ndim < 2 and not isinstance(self, nn.Linear))
+        return value.float() if in_a_norm or not torch.is_autocast_enabled(value.device.type) else value
 
-    for layer in block.modules():
-        if layer is not block and list(layer.parameters(recurse=False)):
-            layer.register_forward_pre_hook(widen)
-            layer.register_forward_hook(restore, always_call=True)
+
+@cache
+def _widening(kind: type) -> type:
+    return Widening if kind is nn.Module else type(kind.__name__, (kind, Widening), {})
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

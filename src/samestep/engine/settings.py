@@ -85,6 +85,9 @@ class StrategySettings(Settings):
     activation_checkpointing: bool = key(False, "Recompute each block in the backward pass, to save memory", FREE)
     compile: bool | str = key(False, "Use torch.compile, for any batch shape: true, or a backend's name")
     bucket_cap_mb: Positive = key(25, "The size of the gradient's buckets", FREE, only="strategy.name=auto|ddp")
+    gather_in_bf16: bool = key(
+        True, "In bf16-mixed, gather blocks in bfloat16, to save memory", only="strategy.name=fsdp"
+    )
     compression: Literal["fp16", "bf16"] | None = key(None, "Halves DDP's traffic; its rounding depends on the layout")
 
 

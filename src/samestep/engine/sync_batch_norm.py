@@ -24,10 +24,11 @@ def synchronise(model: nn.Module) -> nn.Module:
                 f"trainer.sync_batchnorm would drop the forward method of {name}, a {type(layer).__name__}. "
                 "Make it a plain BatchNorm layer followed by the rest, or leave the key false."
             )
-    for name, layer in list(model.named_modules()):
+    converted: dict[nn.Module, nn.Module] = {}  # A layer can stand in several places.
+    for name, layer in list(model.named_modules(remove_duplicate=False)):
         if isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm):
             convert = timm if timm and isinstance(layer, timm.BatchNormAct2d) else nn.SyncBatchNorm
-            model.set_submodule(name, convert.convert_sync_batchnorm(layer))
+            model.set_submodule(name, converted.setdefault(layer, convert.convert_sync_batchnorm(layer)))
     return model
 
 

@@ -97,7 +97,8 @@ class Task(WeightedStep):
         if config.strategy.activation_checkpointing and not recompute_activations(self.model):
             raise UserError("strategy.activation_checkpointing found no blocks in an nn.Sequential or nn.ModuleList.")
         if sharded:
-            fsdp.apply_fsdp(self.model, device, config.trainer.precision == "bf16-mixed")
+            bfloat16 = config.trainer.precision == "bf16-mixed" and config.strategy.gather_in_bf16
+            fsdp.apply_fsdp(self.model, device, bfloat16)
             loose = [name for name, weight in self.named_parameters() if not fsdp.is_sharded(weight)]
             if loose:
                 raise UserError(f"strategy=fsdp shards what build_model returns, and {loose[0]} is outside it.")
