@@ -21,6 +21,13 @@ class Untrusted(UserError):
         )
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's errors are known by name here, to import no torch. The CPU's allocator and cuBLAS raise a plain one."""
+    kind, signs = type(error).__name__, ("can't allocate memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+    plain = kind in ("RuntimeError", "AcceleratorError")
+    return kind == "OutOfMemoryError" or (plain and any(sign in str(error) for sign in signs))
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

@@ -1,14 +1,11 @@
-"""Putting a failure into words that name the first culprit."""
+"""Putting a failure into words that name the first culprit. The launcher uses this too, and imports no torch."""
 
 import re
 import signal
 import traceback
 
-import torch
-
 from samestep.distributed.heartbeats import Heartbeat, Heartbeats
-from samestep.engine.out_of_memory import advice, is_out_of_memory
-from samestep.errors import UserError
+from samestep.errors import UserError, is_out_of_memory
 
 LOST_CONTACT = re.compile(
     r"gloo|Connection (closed|reset)|Timed out waiting|Application timeout|ncclRemoteError|retrieving ncclUniqueId"
@@ -18,6 +15,10 @@ SIGNAL_HINTS = {
     signal.SIGKILL: " If nobody sent it, the machine ran out of memory: lower data.micro_batch_size.",
     signal.SIGBUS: " Shared memory may be full: enlarge /dev/shm, or set data.num_workers=0.",
 }
+FOR_THE_WEIGHTS = (  # Within a micro-batch, engine/out_of_memory.py gives other advice.
+    "The weights, their gradients and the optimizer's state must fit. "
+    "Set strategy=fsdp on several devices, train less with model.lora=true, or choose a smaller model.name."
+)
 ERROR_HINTS = {  # by a pattern in the error's text. The first that matches counts
     r"(?s)NCCL.*(/dev/shm|shared memory)": "Enlarge /dev/shm, as with Docker's --shm-size=8g.",
     r"(?s)NCCL.*invalid device ordinal": "If SLURM hides the other tasks' GPUs, add --gpu-bind=none.",
@@ -30,7 +31,7 @@ ERROR_HINTS = {  # by a pattern in the error's text. The first that matches coun
 
 def lost_contact(error: BaseException) -> bool:
     """Whether this is the echo of another rank's trouble. NCCL's other errors are this rank's own."""
-    if isinstance(error, torch.distributed.DistNetworkError):  # The store is gone with the rank that held it.
+    if type(error).__name__ == "DistNetworkError":  # The store is gone with the rank that held it.
         return True
     return isinstance(error, RuntimeError) and bool(LOST_CONTACT.search(str(error)))
 
@@ -52,7 +53,9 @@ def raised(beat: Heartbeat, error: BaseException, ranks: int) -> str:
         return f"error: {message}" + (f" (Found by {beat.who()} {beat.when()}.)" if ranks > 1 else "")
     trace = "".join(traceback.format_exception(error))
     if is_out_of_memory(error):
-        return f"{trace}error: {beat.who()} ran out of memory {beat.when()}. {advice(error)}"
+        return (
+            f"{trace}error: {beat.who()} ran out of memory {beat.when()}. {getattr(error, 'advice', FOR_THE_WEIGHTS)}"
+        )
     summary = f"{type(error).__name__}: {cause(error)}"
     hints = [hint for pattern, hint in ERROR_HINTS.items() if re.search(pattern, str(error))]
     if hints:

@@ -9,23 +9,7 @@ from lightning_utilities import apply_to_collection
 from samestep.batching.loader import MicroBatch
 from samestep.engine.collectives import ranks
 from samestep.engine.settings import TaskConfig
-
-FOR_THE_WEIGHTS = (
-    "The weights, their gradients and the optimizer's state must fit. "
-    "Set strategy=fsdp on several devices, train less with model.lora=true, or choose a smaller model.name."
-)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator, cuBLAS and cuDNN raise a plain RuntimeError."""
-    signs = ("can't allocate memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError) or (
-        type(error) in (RuntimeError, torch.AcceleratorError) and any(sign in str(error) for sign in signs)
-    )
-
-
-def advice(error: BaseException) -> str:
-    return getattr(error, "advice", FOR_THE_WEIGHTS)
+from samestep.errors import is_out_of_memory
 
 
 @contextlib.contextmanager
