@@ -23,7 +23,8 @@ from samestep.distributed.heartbeats import Heartbeats
 
 pytestmark = pytest.mark.cluster
 PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-TWO_NODES = ["cluster=slurm", "trainer.num_nodes=2", "trainer.devices=1"]
+ON_CPUS = ["cluster=slurm", "trainer.accelerator=cpu"]  # With GPUs, a rank would ask for more cores than a node has.
+TWO_NODES = [*ON_CPUS, "trainer.num_nodes=2", "trainer.devices=1"]
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +110,7 @@ def test_a_sweep_over_layouts_finishes(slurm, tmp_path, tmp_path_factory):
     """Its task is an ordinary LightningModule."""
     job = [*ordinary_modules.job("classifier", noisy=True), "trainer.log_every_n_steps=1", "logger=none"]
     reference = train(tmp_path_factory.mktemp("reference"), *job, layout=(2, 1)).ok()
-    settings = ["cluster=slurm", "trainer.devices=1,2", "hydra.launcher.timeout_min=9", f"hydra.sweep.dir={tmp_path}"]
+    settings = [*ON_CPUS, "trainer.devices=1,2", "hydra.launcher.timeout_min=9", f"hydra.sweep.dir={tmp_path}"]
     command("-m", *job, *settings, program=(*slurm, sys.executable, ROOT / "train.py")).ok()
     assert [row["status"] for row in csv.DictReader((tmp_path / "summary.csv").open())] == ["finished"] * 2
     assert [Run(0, "", tmp_path / name).result["world_size"] for name in "01"] == [1, 2]
