@@ -58,6 +58,10 @@ def mismatch(card: Card) -> str | None:
     return None
 
 
+def first_unusable(found: list[Card]) -> Card | None:
+    return next(filter(mismatch, found), None)
+
+
 def has_kernels(capability: int) -> bool:
     """Machine code runs on later GPUs of the same generation, and PTX on all later ones. ROCm's list has neither."""
     listed = torch.cuda.get_arch_list() or torch._C._cuda_getArchFlags()  # The first is empty while no GPU is usable.

@@ -99,5 +99,5 @@ def _too_few(trainer: DeviceSettings, topology: Topology, needed: int, found: in
 
 
 def _refusal(symptom: str) -> UserError:
-    card = next(filter(builds.mismatch, builds.cards()), None)
+    card = builds.first_unusable(builds.cards())
     return UserError(f"{builds.mismatch(card) if card else symptom}. {builds.remedy(card)}. {ON_THE_CPU}")

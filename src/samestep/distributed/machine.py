@@ -39,7 +39,7 @@ def inspect_machine(device: torch.device, nodes: int, wants_gpus: bool) -> Itera
 
 def _build(device: torch.device, wants_gpus: bool) -> Iterator[Finding]:
     cards = builds.cards()
-    card = next(filter(builds.mismatch, cards), None)
+    card = builds.first_unusable(cards)
     if card:  # A job that has its GPU all the same does not use that one.
         status = "FAILED" if wants_gpus and device.type == "cpu" else "warning"
         yield Finding(status, "torch build", str(builds.mismatch(card)), f"{builds.remedy(card)}.")

@@ -8,13 +8,12 @@ import torch
 from torch import nn
 
 POOLS: dict[type, tuple[int, bool]] = {  # the dimensions that each pools, and whether it takes the maximum
-    **{
-        kind: (1 + n, False)
-        for n, kind in enumerate((nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d))
-    },
-    **{
-        kind: (1 + n, True) for n, kind in enumerate((nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d, nn.AdaptiveMaxPool3d))
-    },
+    nn.AdaptiveAvgPool1d: (1, False),
+    nn.AdaptiveAvgPool2d: (2, False),
+    nn.AdaptiveAvgPool3d: (3, False),
+    nn.AdaptiveMaxPool1d: (1, True),
+    nn.AdaptiveMaxPool2d: (2, True),
+    nn.AdaptiveMaxPool3d: (3, True),
 }
 
 

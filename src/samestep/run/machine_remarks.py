@@ -22,7 +22,8 @@ def _on_the_device(job: Job) -> Iterator[str]:
         if trainer.tf32:
             yield "warning: trainer.tf32 has no effect on a CPU."
         if trainer.accelerator == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-            for card in list(filter(builds.mismatch, builds.cards()))[:1]:
+            card = builds.first_unusable(builds.cards())
+            if card:
                 yield f"warning: this run is on the CPU, as {builds.mismatch(card)}. {builds.remedy(card)}."
         return
     seen, ranks = hardware.gpus(trainer), job.topology.local_size
