@@ -1,23 +1,26 @@
 """Tables as people save them give the clean file's rows, or a message that names the cause."""
 
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
+import zipfile
+from unittest import mock
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sentences import SENTENCES
 
 from samestep.data import tables
-from samestep.data.splits import find_table
-from samestep.data.tables import Table, delimited
+from samestep.data.tables import Table, delimited, json_rows
 from samestep.errors import UserError
 
 PLAIN = [["null", "NA"], ["None", "007"], ['a, "b"; c\td', "1.0"], ["two\nlines", "=1+1"], ["<b>x</b>", "null"]]
-WESTERN = [["Très déçu, l\u2019écran coûte 30 €", "négatif"], ["Größe paßt \u2013 schön", "gut"], ["¿Qué año?", "sí"]]
-CHINESE = [["这个手机的质量非常好。我很喜欢", "好评"], ["物流太慢了、不满意", "差评"]]
 
 
 def saved(rows, header=("text", "label"), **options):
@@ -60,38 +63,103 @@ def test_whatever_a_spreadsheet_saves_is_read_back(
         assert separator == "\t" and "data.quoted" in str(error)
 
 
-@pytest.mark.parametrize(
-    ("rows", "encoding"),
-    [(PLAIN, "ascii"), *(([row], "cp1252") for row in WESTERN), (WESTERN, "cp1252"), (CHINESE, "gb18030")],
-)
-def test_windows_encodings(read, rows, encoding):
+@pytest.mark.parametrize(("encoding", "texts"), SENTENCES, ids=[encoding for encoding, _ in SENTENCES])
+def test_windows_code_pages_are_read_and_named(encoding, texts, read, tmp_path):
+    rows = [[text, "a"] for text in texts.split("|")]
     assert read(saved(rows, delimiter=";").encode(encoding)) == rows
     lines = [json.dumps({"Label": label, "id": 1, "TEXT": text}, ensure_ascii=False) for text, label in rows]
     assert read("\r\n\r\n".join(lines).encode(encoding), "t.jsonl") == rows
+    assert read(gzip.compress(f"[{','.join(lines)}]".encode(encoding)), "t.json.gz") == rows
+    (tmp_path / "t.csv").write_bytes(saved(rows).encode(encoding))
+    (note,) = Table(tmp_path / "t.csv").notes()
+    assert note.startswith("t.csv is read as ") and "data.encoding" in note
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_late_accent_decides_the_encoding(encoding, read):
+    rows = [*[["plain words " * 9, "a"]] * 5000, ["We met at the café on the corner", "b"]]
+    assert read(saved(rows).encode(encoding)) == rows
+
+
+def test_the_console_shows_what_a_stray_byte_does_to_utf8_and_the_key_overrides_it(read, tmp_path):
+    content = "text,label\nLe café était fermé,a\n".encode() + b"Un th\xe9,b\n"
+    (tmp_path / "t.csv").write_bytes(content)
+    table = Table(tmp_path / "t.csv")
+    assert f"read as {table.encoding}, as in '{'Le café'.encode().decode(table.encoding)}" in table.notes()[0]
+    with pytest.raises(UserError, match="line 3: not utf-8"):
+        read(content, encoding="utf-8")
+    assert read(saved([["Größe für Männer", "a"]]).encode("cp850"), encoding="cp850") == [["Größe für Männer", "a"]]
+
+
+def packed(content, suffix):
+    file = io.BytesIO()
+    if suffix == ".zip":
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("t.csv", content)
+            archive.writestr("__MACOSX/._t.csv", "")
+        return file.getvalue()
+    if suffix in (".zst", ".lz4"):
+        return pyarrow.compress(content, {".zst": "zstd", ".lz4": "lz4"}[suffix], asbytes=True)
+    return {".gz": gzip, ".bz2": bz2, ".xz": lzma}[suffix].compress(content)
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip"])
+def test_a_compressed_file_is_read_and_one_that_is_cut_short_is_refused(suffix, read):
+    rows = [*PLAIN, *([f"é {number**7}", "a"] for number in range(500))]
+    content = packed(saved(rows).encode(), suffix)
+    assert read(content, f"t.csv{suffix}") == rows
+    with pytest.raises(UserError, match=r"cannot read .*Fetch it again"):
+        read(content[: len(content) // 2], f"t.csv{suffix}")
+
+
+@given(
+    rows=st.lists(
+        st.lists(st.text('a ,]}[{"\\\né\ufeff', min_size=1).filter(str.strip), min_size=2, max_size=2), min_size=1
+    ),
+    indent=st.sampled_from([None, 0, 2]),
+    piece=st.integers(1, 60),
+)
+def test_a_json_array_is_read_wherever_its_pieces_end(read, rows, indent, piece):
+    content = json.dumps([{"text": text, "label": label} for text, label in rows], indent=indent, ensure_ascii=False)
+    with mock.patch.object(json_rows, "PIECE", piece):
+        assert read(f"\n {content}\n", "t.json") == rows
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
+    ("content", "name"),
     [
-        ("Zażółć gęślą jaźń", "cp1250"),
-        ("Příliš žluťoučký kůň", "cp1250"),
-        ("Nagyon jó minőségű, öröm", "cp1250"),
-        ("Çok güzel bir ürün, beğendim", "cp1254"),
-        ("Очень хороший товар", "cp1251"),
-        ("Πολύ καλό προϊόν", "cp1253"),
-        ("這個手機的品質非常好我很喜歡", "big5"),
-        ("この商品はとても良いです", "shift_jis"),
-        ("この商品はとても良いです", "euc_jp"),
-        ("이 제품은 정말 좋습니다 추천합니다", "euc_kr"),
-        ("Très déçu du café", "mac_roman"),
-        ("Größe für Männer", "cp850"),
+        ('a, b\t0\nc "d", e\t1\n', "t.txt"),
+        ('"a, b",0\r\n\r\n"c ""d"", e",1\r\n', "t.csv"),
+        ('"a, b";0\n"c ""d"", e";1\n', "t.csv"),
+        ('["a, b", 0]\n["c \\"d\\", e", 1]\n', "t.jsonl"),
+        ('[["a, b", 0], ["c \\"d\\", e", 1]]', "t.json"),
     ],
 )
-def test_other_encodings_are_never_guessed_wrong(read, text, encoding):
-    content = saved([[text, "a"]]).encode(encoding)
-    with pytest.raises(UserError, match=r"data\.encoding"):
-        read(content)
-    assert read(content, encoding=encoding) == [[text, "a"]]
+def test_without_a_header_columns_are_positions(read, content, name):
+    assert read(content, name, ("1", 0), header=False) == [["0", "a, b"], ["1", 'c "d", e']]
+
+
+def test_what_is_unclear_without_a_header_is_named(read, tmp_path):
+    assert read('0, "a, b"\n1, c\n', columns=(1, 0), header=False) == [["a, b", "0"], ["c", "1"]]
+    for content, columns, words in [
+        ("a,b;0\nc,d;1\n", (0, 1), "Set data.separator"),
+        ("a,0\nb,c,1\nd,1\n", (0,), "line 2: 3 cells where other rows have 2"),
+        ("a,0\n", ("text",), "Give data.text_column"),
+    ]:
+        with pytest.raises(UserError, match=words):
+            read(content, columns=columns, header=False)
+    assert read("0,1\n0,1\n", columns=(0, 1), header=False) == [["0", "1"]] * 2
+    (tmp_path / "t.csv").write_text("text,label\na,b\n")
+    assert "looks like a header" in Table(tmp_path / "t.csv", {"header": False}).notes()[0]
+
+
+def test_several_files_are_one_table_whatever_the_order_of_their_columns(tmp_path):
+    (tmp_path / "a.csv").write_text("Reviews\ntext,id,label\na,1,x\ntext,id,label\nb,2,y\n")
+    (tmp_path / "b.jsonl").write_text('{"label": "z", "text": "c", "source": 1}')
+    table = Table([tmp_path / "a.csv", tmp_path / "b.jsonl"])
+    assert list(table.rows("text", "label")) == [["a", "x"], ["b", "y"], ["c", "z"]]
+    left_out = {"above the header": 1, "a repeat of the header": 1}
+    assert table.account() == (table.paths, ["text", "label"], ["id", "source"], left_out, [])
 
 
 @pytest.mark.parametrize(
@@ -116,6 +184,7 @@ def test_commas_in_a_table_of_one_column_are_text(read):
 
 def test_numbers_stay_as_typed(read, tmp_path):
     assert read('{"text": 1.50, "label": true}', "t.jsonl") == [["1.50", "true"]]
+    assert read('[{"text": 1e3, "label": 7}]', "t.json") == [["1e3", "7"]]
     pyarrow.parquet.write_table(pyarrow.table({"Text": ["NA", "b"], "label": [7, 8]}), tmp_path / "t.parquet")
     assert list(Table(tmp_path / "t.parquet").rows("text", "label")) == [["NA", "7"], ["b", "8"]]
 
@@ -131,10 +200,16 @@ def test_numbers_stay_as_typed(read, tmp_path):
         ("text,label,label\na,b,c\n", "t.csv", "2 columns named 'label'"),
         ("text,label\n", "t.csv", "has no rows"),
         ("", "t.csv", "has no rows"),
-        ("text,label\néé,a\n".encode() + b"\xe9,b\n", "t.csv", "line 3: not utf-8"),
-        (b"PK\3\4....", "t.csv", "workbook"),
+        (packed(b"text,label", ".zip"), "t.csv", "workbook"),
+        (gzip.compress(b"text,label", mtime=0), "t.csv", "the suffix of its compression"),
+        ("a\t0\nb\t1\n", "t.txt", "data.header=false"),
         ("", "t.xlsx", "Save it as one of"),
-        ('[{"text": "a", "label": "b"}]', "t.json", "line 1: not one JSON object"),
+        ('{\n"data": []\n}', "t.json", "line 1: not one JSON object"),
+        ('[{"text": "a", "label": "b"}, {"text": "c", "lab', "t.json", "item 2: not one JSON object"),
+        ('[{"text": "a", "label": "b"}', "t.json", "after item 1: a comma or the array's end is missing"),
+        ('[{"text": "a", "label": "b"}]\n[{"text": "c", "label": "d"}]', "t.json", "more follows it"),
+        ("[]", "t.json", "has no rows"),
+        ("version https://git-lfs.github.com/spec/v1", "t.parquet", "git lfs pull"),
         ('{"text": "a", "label": "b"}\n{"text": "c"}', "t.jsonl", "line 2, has no column 'label'"),
         ('{"text": "a", "label": NaN}', "t.jsonl", "is empty"),
         ('{"text": "\\ud83d", "label": 1}', "t.jsonl", "half of a character"),
@@ -142,7 +217,7 @@ def test_numbers_stay_as_typed(read, tmp_path):
         ("[" * 100_000, "t.jsonl", "not one JSON object"),
         ("text,label\n", "t.parquet", "cannot be read as Parquet"),
     ],
-    ids=lambda value: repr(value)[:30],
+    ids=lambda value: repr(value[:4] if isinstance(value, bytes) else value)[:30],
 )
 def test_a_refusal_names_the_cause(read, content, name, words):
     with pytest.raises(UserError, match=name) as refusal:
@@ -156,20 +231,3 @@ def test_limits_lie_above_a_book_and_refuse_beyond(read):
         read(f"text,label\n{'x' * (delimited.FIELD_LIMIT + 1)},a")
     with pytest.raises(UserError, match="line 1: longer than"):
         read("x" * tables.LINE_LIMIT, "t.jsonl")
-
-
-@pytest.mark.parametrize(
-    ("names", "train", "val"),
-    [
-        ("Train.CSV dev.tsv .val.csv ~$val.csv notes.txt", "Train.CSV", "dev.tsv"),
-        ("train.jsonl validation.parquet", "train.jsonl", "validation.parquet"),
-        ("reviews.csv README.txt", "reviews.csv", None),
-        ("train.csv train.xlsx valid.xlsx", "train.csv", "valid.xlsx"),
-    ],
-)
-def test_splits_are_found(names, train, val, tmp_path):
-    for name in names.split():
-        (tmp_path / name).touch()
-    assert [find_table(str(tmp_path), split) for split in ("train", "val")] == [
-        name and str(tmp_path / name) for name in (train, val)
-    ]

@@ -6,6 +6,7 @@ from samestep.callbacks.journal import Journal
 from samestep.callbacks.signals import Signals
 from samestep.config.saved import restored
 from samestep.data.samples import Samples, as_samples
+from samestep.data.sources import describe_sources
 from samestep.data.subsets import hold_out
 from samestep.distributed.group import in_turn
 from samestep.engine.task import Task, numbers
@@ -42,6 +43,8 @@ def run(job: Job) -> None:
     own = task.adopt_callbacks({}).values()
     trainer = build_trainer(job, [beginning(job, job.describe_ranks()), journal, *own, Signals(job.stop, None)])
     log.info(f"data     {config.data.root or config.data._target_ or 'embedded'}: {len(samples):,} {split}")
+    for line in describe_sources({split: samples}, config.data.root):
+        log.info(line)
     for note in samples.notes():
         log.info(f"note     {note}")
     log.info(f"devices  {job.describe_ranks()}")

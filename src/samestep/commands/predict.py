@@ -7,6 +7,7 @@ from typing import Any
 from samestep.callbacks.signals import Signals
 from samestep.config.saved import restored
 from samestep.data.samples import as_samples
+from samestep.data.sources import describe_sources
 from samestep.distributed.group import in_turn
 from samestep.engine.collectives import gather
 from samestep.errors import UserError
@@ -38,6 +39,8 @@ def run(job: Job) -> None:
     step = saved["global_step"] if saved else 0
     with in_turn(job.topology):
         inputs: Any = as_samples(task.read_inputs(config.input or ""))
+    for line in describe_sources({"input": inputs}, None):
+        log.info(line)
     for note in inputs.notes():
         log.info(f"note     {note}")
     data = build_data(job, task, {"predict": inputs})

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from samestep import released
+from samestep.data.account import Account
 
 
 class Extras:
@@ -13,6 +14,10 @@ class Extras:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         released.link_method_names(cls)
+
+    def account(self) -> Account | None:
+        """The files and columns that the samples come from, for the console."""
+        return None
 
     def preview(self, index: int) -> dict[str, str]:
         """The sample for the report: as `text`, or as a `jpeg` in base64."""

@@ -16,6 +16,16 @@ def label_names(found: Iterable[str], source: object) -> list[str]:
     return sorted(names, key=int) if all(re.fullmatch(r"-?\d{1,18}", name) for name in names) else names
 
 
+def named_labels(numbers: Sequence[str], names: Sequence[str], source: object) -> list[str]:
+    known = {name: name for name in names} | {str(number): name for number, name in enumerate(names)}
+    for number in numbers:
+        if number not in known:
+            raise UserError(
+                f"{source} has the label {number}, but its metadata names only {len(names)}. Mend those rows."
+            )
+    return [known[number] for number in numbers]
+
+
 def label_indices(found: Sequence[str], labels: Sequence[str], source: object) -> np.ndarray:
     index = {name: number for number, name in enumerate(labels)}
     unseen = sorted(set(found) - set(index))

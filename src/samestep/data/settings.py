@@ -24,6 +24,7 @@ def _a_size(size: object) -> object:
 
 Size = Annotated[int | float | str, AfterValidator(_a_size), "a size such as 500GB"]
 Separator = Annotated[str, Field(pattern=r"^(.|tab|\\t)$"), "one character or tab"]
+Patterns = Annotated[str | list[str], "a pattern such as train-*.csv, or a list of them"]
 
 
 OUR_CROP = "data.train_transform._target_=None"
@@ -36,6 +37,10 @@ class SourceSettings(Settings):
     separator: Separator | None = key(None, "What separates a table's cells. null: detected", FREE)
     quoted: bool | None = key(None, "Whether quotes enclose cells. null: yes in a CSV, detected in a TSV", FREE)
     label_column: Name = key("label", "The column that holds the label")
+    header: bool = key(True, "Whether a table has a header. If not, the column keys take positions, from 0", FREE)
+    train_files: Patterns | None = key(None, "The training tables within data.root. null: found by name", FREE)
+    val_files: Patterns | None = key(None, "The same for validation. []: none, so some samples are held out", FREE)
+    test_files: Patterns | None = key(None, "The same for the test split", FREE)
 
 
 class AugmentationSettings(Settings):

@@ -1,21 +1,26 @@
 """Finding a split under `data.root`."""
 
+import fnmatch
 import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
+from samestep.data.file_names import ALSO as ALSO
+from samestep.data.file_names import BOOKKEEPING, COMPRESSED, FileName, in_order, parse, starts_with_split
+from samestep.data.file_names import FORMATS as FORMATS
+from samestep.data.file_names import NAMES as NAMES
+from samestep.data.file_names import SPLIT_OF as SPLIT_OF
+from samestep.data.file_names import UNREAD as UNREAD
+from samestep.data.file_names import table_suffix as table_suffix
 from samestep.data.storage import filesystem
 from samestep.errors import UserError
 
-FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
-ALSO = (".txt", ".tab", ".json", ".ndjson")  # read when named, but never taken for a lone table
-NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev"), "test": ("test", "testing")}
-SPLIT_OF = {name: split for split, names in NAMES.items() for name in names}
-UNREAD = (".xlsx", ".xls", ".ods", ".numbers", ".gz", ".zip")  # A split in one of these must not go unnoticed.
+TABLES = (*FORMATS, ".json", ".ndjson", ".arrow")  # A .txt file is taken for a table only if it has a split's name.
+MOST_FOLDERS = 8  # that are searched for a data set. More than these are classes, or subsets to choose from.
 
-
-def _only(root: str, found: list[str], split: str) -> str | None:
-    if len(found) > 1:
-        raise UserError(f"in {root}, {' and '.join(found[:5])} could each be the {split} split. Keep or name one.")
-    return filesystem.join(root, found[0]) if found else None
+Family = list[FileName]  # a file, or the numbered parts of one
 
 
 def find_folder(root: str, split: str) -> str | None:
@@ -26,22 +31,178 @@ def find_folder(root: str, split: str) -> str | None:
     splits = {name: SPLIT_OF[name.lower()] for name in inside if inside[name] and name.lower() in SPLIT_OF}
     if not splits:
         return root if split == "train" else None
-    return _only(root, [name for name in splits if splits[name] == split], split)
+    found = [name for name in splits if splits[name] == split]
+    if len(found) > 1:
+        raise UserError(f"in {root}, {' and '.join(found)} could each be the {split} split. Keep one.")
+    return filesystem.join(root, found[0]) if found else None
+
+
+def find_tables(root: str, split: str, data: Mapping[str, Any] | None = None) -> list[str]:
+    """The files of a split, in order. A lone table, or a root that is one, is the training split."""
+    patterns = (data or {}).get(f"{split}_files")
+    inside = filesystem.children(root)
+    if patterns is not None:
+        folder = posixpath.dirname(root) if inside is None else root
+        return _chosen(folder, [patterns] if isinstance(patterns, str) else patterns, f"data.{split}_files")
+    if inside is None:
+        return [root] if split == "train" else []
+    home = _home(root, inside)
+    found = _splits_in(home, inside if home == root else filesystem.children(home) or {}).get(split, [])
+    if len(found) > 1:
+        shown = " and ".join(posixpath.relpath(paths[0], home) for paths in found[:5])
+        raise UserError(f"in {home}, {shown} could each be the {split} split. Choose with data.{split}_files.")
+    given = [other for other in NAMES if (data or {}).get(f"{other}_files")]
+    taken = {path for other in given for path in find_tables(root, other, data)}  # No file is in two splits.
+    return [path for paths in found for path in paths if path not in taken]
 
 
 def find_table(root: str, split: str) -> str | None:
-    """The split's table. A lone table, or a root that is one, is the training split."""
-    inside = filesystem.children(root)
+    """The split's table, if it is one file. `Table.find` also reads a split of several."""
+    found = find_tables(root, split)
+    if len(found) > 1:
+        raise UserError(f"the {split} split in {root} is {len(found)} files. Read it with Table.find(data, split).")
+    return found[0] if found else None
+
+
+def input_tables(path: str) -> list[str]:
+    """The tables that `path` stands for: itself, those that it matches as a pattern, or those in it."""
+    try:
+        inside = filesystem.children(path)
+    except filesystem.Unreadable:
+        folder, pattern = posixpath.split(path)
+        if not re.search(r"[*?\[]", pattern):
+            raise
+        return _chosen(folder, [pattern], "input")
     if inside is None:
-        return root if split == "train" else None
-    files = {name: posixpath.splitext(name.lower()) for name in inside if not inside[name]}
-    if not any(stem in SPLIT_OF and suffix in FORMATS + ALSO for stem, suffix in files.values()):
-        lone = [name for name, (_, suffix) in files.items() if suffix in FORMATS]
-        if lone:
-            return _only(root, lone, split) if split == "train" else None
-    for kinds in (FORMATS, ALSO, UNREAD):
-        named = [name for name, (stem, suffix) in files.items() if suffix in kinds]
-        found = [name for name in named if SPLIT_OF.get(name.lower().partition(".")[0]) == split]
-        if found:
-            return _only(root, found, split)
-    return None
+        return [path] if table_suffix(path) in FORMATS + ALSO else []
+    return _tables_in(path, inside)
+
+
+def _chosen(root: str, patterns: list[str], key: str) -> list[str]:
+    paths = []
+    for pattern in patterns:
+        if filesystem.is_url(pattern) or pattern.startswith("/"):
+            found = _matches(*posixpath.split(pattern.rstrip("/")))
+        else:
+            found = [root]
+            for part in pattern.rstrip("/").split("/"):
+                found = [path for folder in found for path in _matches(folder, part)]
+        files = [file for path in found for file in input_tables(path) or [path]]
+        if not files:
+            raise UserError(f"{key}={pattern} matches nothing in {root}. Check the name.")
+        paths += files
+    return list(dict.fromkeys(paths))
+
+
+def _matches(folder: str, pattern: str) -> list[str]:
+    if pattern in (".", ".."):
+        return [folder if pattern == "." else posixpath.dirname(folder.rstrip("/"))]
+    names = filesystem.children(folder) or {}
+    found = [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+    return [filesystem.join(folder, name) for name in in_order(found)]
+
+
+def _home(root: str, inside: dict[str, bool]) -> str:
+    """The root, or else its one folder that holds a data set, as the hub's `data` and `plain_text` do."""
+    folders = [name for name in inside if inside[name]]
+    if _splits_in(root, inside) or any(name.lower() in SPLIT_OF for name in folders):
+        return root
+    homes = []
+    for name in ["data"] if "data" in folders else folders[:MOST_FOLDERS]:
+        folder = filesystem.join(root, name)
+        within = filesystem.children(folder) or {}
+        named = any(parse(other).split for other in within) or len(folders) == 1 or name == "data"
+        if named and "train" in _splits_in(folder, within):
+            homes.append(folder)
+    if len(homes) > 1:
+        shown = ", ".join(folders[:MOST_FOLDERS]) + (", ..." if len(folders) > MOST_FOLDERS else "")
+        raise UserError(f"{root} holds several data sets: {shown}. Choose one, as in data.root={homes[0]}")
+    return homes[0] if homes else root
+
+
+def _splits_in(folder: str, inside: dict[str, bool]) -> dict[str, list[list[str]]]:
+    """For each split that a folder has, the paths of each candidate."""
+    families = _families([parse(name) for name in _files(inside, FORMATS + ALSO + UNREAD)])
+    split_folders = [name for name in inside if inside[name] and starts_with_split(name)]
+    chosen = _lone(families, bool(split_folders)) or _by_name(families)
+    found = {
+        split: [[filesystem.join(folder, file.name) for file in family] for family in candidates]
+        for split, candidates in chosen.items()
+    }
+    for split in NAMES:
+        if split not in chosen or chosen[split][0][0].suffix in UNREAD:
+            paths = [filesystem.join(folder, name) for name in split_folders if parse(name).split == split]
+            tables = [_tables_in(path, filesystem.children(path) or {}) for path in paths]
+            if any(tables):
+                found[split] = [each for each in tables if each]
+            elif paths:
+                found.pop(split, None)  # train.zip has been unpacked into train/.
+    return found
+
+
+def _tables_in(folder: str, inside: dict[str, bool]) -> list[str]:
+    tables = [name for name in _files(inside, TABLES + COMPRESSED) if table_suffix(name) in TABLES]
+    return [filesystem.join(folder, name) for name in in_order(tables)]
+
+
+def _files(inside: dict[str, bool], suffixes: tuple[str, ...]) -> list[str]:
+    names = (name for name in inside if not inside[name] and name.lower().endswith(suffixes))
+    return [name for name in names if not BOOKKEEPING.fullmatch(name)]
+
+
+def _families(files: list[FileName]) -> list[Family]:
+    """train_2.csv continues train.csv. But train_1000.csv is more likely a sample of it, and stands alone."""
+    groups = defaultdict(list)
+    for file in sorted(files, key=lambda file: (file.number is not None, file.number, file.name)):
+        groups[file.family, file.suffix, file.compression, file.total].append(file)
+    families = []
+    for group in groups.values():
+        numbers = [file.number for file in group if file.number is not None]
+        whole = [file for file in group if file.number is None]
+        follow = numbers and numbers[0] <= 2 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+        if not whole or (len(whole) == 1 and follow):
+            families.append(group)
+        else:
+            families += [[file] for file in whole]
+    return families
+
+
+def _lone(families: list[Family], has_split_folders: bool) -> dict[str, list[Family]]:
+    """Tables that do not name their splits. One is the training split, and of several the user must choose."""
+    readable = [family for family in families if family[0].suffix not in UNREAD]
+    if any(family[0].family in SPLIT_OF and family[0].number is None for family in readable):
+        return {}
+    tables = [family for family in readable if family[0].suffix in TABLES and "submission" not in family[0].family]
+    plain = [family for family in tables if family[0].suffix in FORMATS and not family[0].compression]
+    tables = plain or tables
+    named = [family for family in readable if family[0].split]
+    if not tables or (named and (len(tables) > 1 or has_split_folders or not plain)):
+        return {}
+    return {"train": tables}
+
+
+def _by_name(families: list[Family]) -> dict[str, list[Family]]:
+    """A name with further words counts if the training split's has the same, as with train_sft and test_sft."""
+    found: dict[str, list[Family]] = {}
+    for split in NAMES:
+        candidates = []
+        for family in families:
+            file = family[0]
+            if starts_with_split(file.name):
+                fits = SPLIT_OF[file.name.lower().partition(".")[0]] == split
+            else:
+                allowed = [(), *(other[0].other_words for other in found.get("train", ()))]
+                fits = file.split == split and (split == "train" or file.other_words in allowed)
+            if fits:
+                candidates.append(family)
+        if candidates:
+            best = min(map(_rank, candidates))
+            found[split] = [family for family in candidates if _rank(family) == best]
+    return found
+
+
+def _rank(family: Family) -> tuple[bool, ...]:
+    """The lowest is the likeliest to be meant."""
+    file = family[0]
+    is_plain = starts_with_split(file.name)
+    return file.suffix in UNREAD, not is_plain, bool(file.compression), file.suffix in ALSO, bool(file.other_words)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from samestep.data.account import Account
 from samestep.data.digests import digest
 from samestep.data.samples import Samples
 from samestep.errors import UserError
@@ -38,6 +39,9 @@ class Subset(Samples):
 
     def notes(self) -> list[str]:
         return self.whole.notes()
+
+    def account(self) -> Account | None:
+        return self.whole.account()
 
     def preview(self, index: int) -> dict[str, str]:
         return self.whole.preview(int(self.indices[index]))

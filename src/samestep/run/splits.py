@@ -1,13 +1,19 @@
 """From a task's splits to the data module."""
 
+import shlex
 from pathlib import Path
 
 from samestep.batching.cut import Layout
 from samestep.batching.loader import DataModule, eval_batch_size
 from samestep.batching.settings import BatchSettings
 from samestep.batching.timeline import count
+from samestep.config import project
+from samestep.data.account import NoLabels
 from samestep.data.digests import digest
+from samestep.data.file_names import NAMES
+from samestep.data.overview import overview
 from samestep.data.samples import Samples, as_samples, spread
+from samestep.data.sources import describe_sources, describe_unused
 from samestep.data.storage.filesystem import is_url
 from samestep.data.subsets import Subset, hold_out
 from samestep.distributed import cores
@@ -19,21 +25,31 @@ from samestep.errors import UserError
 from samestep.run.job import Job
 
 
-def read_splits(task: Task) -> tuple[dict[str, Samples], str]:
+class Splits(dict[str, Samples]):
+    unlabelled: NoLabels | None = None  # why the test split is not among them
+
+
+def read_splits(task: Task) -> tuple[Splits, str]:
     """The splits, and the fingerprint of the training split before any hold-out."""
     data, trainer = task.config.data, task.config.trainer
     if data.root and not is_url(data.root) and not Path(data.root).exists():
         raise UserError(f"data.root={data.root} does not exist on this node. Mount or copy it there.")
     whole = as_samples(task.read("train"))
     if not whole:
-        raise UserError(f"data.root={data.root} has no training split. It needs train/<class>/ folders, or train.csv.")
+        raise UserError(
+            f"data.root={data.root} has no training split. It needs train/<class>/ folders, a table such as "
+            "train.csv, or data.train_files."
+        )
     train, val = whole, as_samples(task.read("val"))
     if not val and not task.brings_loaders:
         train, val = hold_out(whole, data.val_fraction, data.split_seed)
-    splits = {"train": train}
+    splits = Splits(train=train)
     if val:
         splits["val"] = limited(val, trainer.limit_val_batches, data)
-    test = as_samples(task.read("test")) if trainer.limit_test_batches else None
+    try:
+        test = as_samples(task.read("test")) if trainer.limit_test_batches else None
+    except NoLabels as error:
+        test, splits.unlabelled = None, error
     if test:
         splits["test"] = limited(test, trainer.limit_test_batches or 0, data)
     return splits, fingerprint(task, whole)
@@ -58,6 +74,22 @@ def build_data(job: Job, task: Task, splits: dict[str, Samples]) -> DataModule:
     return DataModule(
         splits, job.config.data, job.config.seed, layout, workers, lambda size: passes(task.metrics(), size)
     )
+
+
+def describe_data(task: Task, splits: dict[str, Samples]) -> list[str]:
+    """All that the console says of the data before training."""
+    root, unlabelled = task.config.data.root, getattr(splits, "unlabelled", None)
+    lines = list(describe_sources(splits, root))
+    if unlabelled:
+        run = task.config.get("run_dir") or "RUN_DIR"
+        keys = shlex.join([f"ckpt_path={run}", f"input={unlabelled.path}", "output=predictions.csv"])
+        lines.append(f"test     has no labels, so it is not scored. To predict it: {project.command} predict {keys}")
+    accounts = [samples.account() for samples in splits.values()]
+    lines += describe_unused(accounts, root, [unlabelled.path] if unlabelled else [])
+    for split in NAMES:
+        if task.config.data[f"{split}_files"] and not any(accounts):
+            lines.append(f"warning: data.{split}_files has no effect, unless the task reads it with Table.find.")
+    return [*lines, *task.describe_data(splits), *overview(splits)]
 
 
 def describe_splits(splits: dict[str, Samples]) -> str:

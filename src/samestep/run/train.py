@@ -20,7 +20,6 @@ from samestep.callbacks.signals import Signals
 from samestep.callbacks.skipped_steps import SkippedSteps
 from samestep.callbacks.stopping import Stopping
 from samestep.config.schema import Config
-from samestep.data.overview import overview
 from samestep.data.samples import Samples
 from samestep.distributed import cores, group
 from samestep.engine import checkpoint
@@ -44,7 +43,7 @@ from samestep.run.rerun import resume
 from samestep.run.rerun.changes import Change, check_allowed_names, check_unchanged, input_changes, setting_changes
 from samestep.run.rerun.inputs import fingerprints
 from samestep.run.rerun.resume import Start
-from samestep.run.splits import build_data, describe_splits, read_splits
+from samestep.run.splits import build_data, describe_data, describe_splits, read_splits
 from samestep.run.tasks import assemble_new, build_task, describe_model, weights_file
 from samestep.run.trainer import beginning, build_trainer, trainer_options
 
@@ -73,7 +72,7 @@ def run(job: Job) -> None:
         find_file(config.model.weights)
     own, seconds = own_callbacks(config)
     splits, inputs, remarks = _read(job, task)
-    changes = resume.check_inputs(start, config, task, inputs) if start else []
+    changes = resume.check_inputs(start, config, task, inputs, splits) if start else []
     if start:
         task.assemble(False, job.device, None)
     else:
@@ -120,7 +119,7 @@ def _read(job: Job, task: Task) -> tuple[dict[str, Samples], Inputs, list[str]]:
         splits, fingerprint = read_splits(task)
         if job.topology.rank == 0:
             inputs = fingerprints(config, splits, fingerprint)
-            remarks = [*task.describe_data(splits), *overview(splits)]
+            remarks = describe_data(task, splits)
     for rank, theirs in enumerate(gather(fingerprint)):
         if theirs != fingerprint:
             raise UserError(f"rank {rank} reads other data at {config.data.root}: {theirs}, not {fingerprint}.")

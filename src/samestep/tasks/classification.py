@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 
-from samestep.data.labels import label_indices, label_names
+from samestep.data.labels import label_indices, label_names, named_labels
 from samestep.data.samples import Samples
 from samestep.engine.step import Outcome, at_least_float32
 from samestep.engine.task import Task
@@ -25,12 +25,29 @@ class Classification(Task):
 
     config: BuiltInConfig
     class_weights: torch.Tensor | None = None  # for the training loss
+    _keeps_numbers = False
 
-    def classes_of(self, labels: list[str], source: object) -> np.ndarray:
-        """Each label's index. The first split to be read, which is the training split, fixes the names."""
+    def classes_of(self, labels: list[str], source: object, names: list[str] | None = None) -> np.ndarray:
+        """Each label's index. The first split to be read, which is the training split, fixes the names.
+
+        With `names`, from a file's metadata, the labels are positions in that list.
+        """
         if "labels" not in self.card:
-            self.card["labels"] = label_names(labels, source)
+            if names and not self._keeps_numbers:
+                label_names(named_labels(labels, names, source), source)  # It refuses a single class.
+                self.card["labels"], self.card["label_numbers"] = list(dict.fromkeys(names)), names
+            else:
+                self.card["labels"] = label_names(labels, source)
+        numbered = self.card.get("label_numbers")
+        if names and (numbered or not set(labels) <= set(self.card["labels"])):
+            labels = named_labels(labels, names, source)
+        elif numbered and set(labels) <= {str(number) for number in range(len(numbered))}:
+            labels = named_labels(labels, numbered, source)  # a split with the same numbers, and no metadata
         return label_indices(labels, self.card["labels"], source)
+
+    def continue_from(self, card: dict[str, Any]) -> None:
+        """A run that began with numbers for labels goes on with them, whatever names the metadata has."""
+        self._keeps_numbers = "label_numbers" not in card
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         labels = self.card["labels"]

@@ -12,13 +12,15 @@ from samestep import released
 from samestep.data.digests import digest
 from samestep.data.embedded import docstrings
 from samestep.data.samples import Samples
-from samestep.data.tables import Table
+from samestep.data.text.labelled import find_inputs, find_labelled, text_columns
 from samestep.data.text.long_texts import shortened_row
-from samestep.data.text.samples import Texts, list_source, table_source
+from samestep.data.text.samples import Texts, list_source
 from samestep.data.text.tokens import Encoded, Source
 from samestep.engine.task import Outputs
 from samestep.models.text import TextModel, count_truncated, keep_first_token
 from samestep.tasks.classification import Classification
+
+READING = 2  # in the token cache's key. Raise it when the same file must give other tokens or notes
 
 
 class TextClassification(Classification):
@@ -37,14 +39,10 @@ class TextClassification(Classification):
 
     def read(self, split: str) -> Samples | None:
         data = self.config.data
-        table = Table.find(data, split)
-        if data.root is None and split == "train":
-            rows = list_source("the embedded data", docstrings())
-        elif table:
-            rows = table_source(table, *self._columns(), data.label_column)
-        else:
-            return None
-        return self.tokenise(rows)
+        if data.root is None:
+            return self.tokenise(list_source("the embedded data", docstrings())) if split == "train" else None
+        rows = find_labelled(data, split)
+        return self.tokenise(rows) if rows else None
 
     def tokenise(self, rows: Source) -> Samples:
         """Each row is a text, or a pair of texts, and then its label."""
@@ -53,17 +51,16 @@ class TextClassification(Classification):
         return texts
 
     def read_inputs(self, path: str) -> Samples:
-        return self._tokenise(table_source(Table(path, self.config.data), *self._columns()), labelled=False)
+        return self._tokenise(find_inputs(self.config.data, path), labelled=False)
 
     def batch_of(self, items: Sequence[Any]) -> Any:
-        columns = self._shortened([list(item) if len(self._columns()) == 2 else [item] for item in items])
+        columns = self._shortened(
+            [list(item) if len(text_columns(self.config.data)) == 2 else [item] for item in items]
+        )
         found = self.source.tokenizer(
             *columns, padding=True, truncation=True, max_length=self.limit, return_tensors="pt"
         )
         return dict(found), None
-
-    def _columns(self) -> list[str]:
-        return [column for column in (self.config.data.text_column, self.config.data.text_pair_column) if column]
 
     def _shortened(self, rows: list[list[str]]) -> list[list[str]]:
         """The rows' texts as columns, without the parts that truncation would drop anyway."""
@@ -78,9 +75,9 @@ class TextClassification(Classification):
             labels = [row[-1].strip() for row in rows] if labelled else None
             found = tokenizer(*columns, truncation=True, max_length=limit, return_attention_mask=False)
             types = found.get("token_type_ids") if len(columns) == 2 else None
-            return Encoded(found["input_ids"], count_truncated(found, limit), types, labels)
+            return Encoded(found["input_ids"], count_truncated(found, limit), types, labels, _dropped(found))
 
-        key = digest(source.key, self.source.digest, limit, labelled)
+        key = digest(source.key, self.source.digest, limit, labelled, READING)
         return Texts(
             source._replace(key=key), encode, tokenizer, self.config.data.cache_dir, tokenizer.padding_side == "left"
         )
@@ -98,6 +95,19 @@ class TextClassification(Classification):
     def export(self, folder: Path) -> Outputs:
         self.source.tokenizer.model_max_length = self.limit or 10**9
         return self.source.export(self.model, folder)
+
+
+def _dropped(found: Any) -> list[list[int]] | None:
+    """The first tokens that truncation took from each text. Only the tokenizers written in Rust tell."""
+    if not found.encodings:
+        return None
+    rests = (encoding.overflowing[:1] for encoding in found.encodings)
+    return [
+        [token for part in rest for token, text in zip(part.ids, part.sequence_ids, strict=True) if text is not None][
+            :64
+        ]
+        for rest in rests
+    ]
 
 
 __getattr__ = released.moved_names(__name__)

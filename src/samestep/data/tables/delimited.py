@@ -1,11 +1,12 @@
 """CSV and TSV as people save them: any usual separator, title rows above the header, blank rows."""
 
 import csv
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from samestep.data.tables.columns import Column, Rows, find_columns, matching
+from samestep.data.tables.columns import Column, Rows, find_columns, matching, positions_as_headings
 from samestep.errors import UserError
 
 SEPARATORS = ",;\t|"
@@ -17,26 +18,74 @@ Lines = Callable[[], Iterator[str]]  # a new pass over the file
 
 
 class Header(NamedTuple):
-    line: int
+    line: int  # 0 if the file has none
     separator: str
     cells: list[str]
+
+
+class Delimited:
+    def __init__(
+        self,
+        name: str,
+        lines: Lines,
+        columns: Sequence[Column],
+        separator: str | None,
+        quoted: bool | None,
+        has_header: bool,
+    ) -> None:
+        csv.field_size_limit(FIELD_LIMIT)
+        self.name, self.lines, self.quoted = name, lines, quoted
+        self.top = list(islice(lines(), HEADER_WITHIN))
+        separator = "\t" if separator in ("tab", "\\t") else separator
+        if has_header:
+            self.header = _find_header(name, self.top, columns, separator)
+        else:
+            self.header = _without_header(name, self.top, separator, quoted)
+
+    def rows(self, left_out: Counter[str]) -> Iterator[tuple[int, list[str]]]:
+        """Each row's line and cells. Lines that are not blank and give no row are counted in `left_out`."""
+        quoted = self.quoted
+        if quoted is None:
+            quoted = self.header.separator != "\t" or _has_quoting(self.name, self.lines, self.header)
+        titles = [line for line in self.top[: max(self.header.line - 1, 0)] if line.strip(f"{SEPARATORS} \n")]
+        if titles:
+            left_out["above the header"] += len(titles)
+        return _rows(self.name, self.lines, self.header, quoted, left_out)
 
 
 def read_delimited(
     name: str, lines: Lines, columns: Sequence[Column], separator: str | None, quoted: bool | None
 ) -> Rows:
-    csv.field_size_limit(FIELD_LIMIT)
-    header = _find_header(name, list(islice(lines(), HEADER_WITHIN)), columns, separator)
-    wanted = find_columns(columns, header.cells, name)
-    if quoted is None:
-        quoted = header.separator != "\t" or _has_quoting(name, lines, header)
-    for line, row in _rows(name, lines, header, quoted):
+    file = Delimited(name, lines, columns, separator, quoted, has_header=True)
+    wanted = find_columns(columns, file.header.cells, name)
+    for line, row in file.rows(Counter()):
         yield f"line {line}", [row[position] for position in wanted]
+
+
+def _without_header(name: str, top: list[str], separator: str | None, quoted: bool | None) -> Header:
+    """The separator is the one that gives the first rows equally many cells. Texts seldom hold a tab, so it leads."""
+    widths = {}
+    for choice in separator or SEPARATORS:
+        encloses = choice != "\t" if quoted is None else quoted
+        reader = csv.reader(
+            top, delimiter=choice, quoting=csv.QUOTE_MINIMAL if encloses else csv.QUOTE_NONE, skipinitialspace=True
+        )
+        rows = [row for row in reader if _width(row)]
+        if not rows:
+            raise UserError(f"{name} has no rows.")
+        widths[choice] = [len(row) for row in (rows[:-1] if len(top) == HEADER_WITHIN and rows[1:] else rows)]
+    usual = {choice: Counter(found).most_common(1)[0][0] for choice, found in widths.items()}
+    parting = [choice for choice in widths if usual[choice] > 1]
+    even = [choice for choice in parting if len(set(widths[choice])) == 1]
+    fitting = [separator] if separator else ["\t"] if "\t" in parting else even or parting or [NO_SEPARATOR]
+    if len(fitting) > 1:
+        raise UserError(f"{name} could be separated by {' or '.join(map(repr, fitting))}. Set data.separator.")
+    return Header(0, fitting[0], positions_as_headings(usual.get(fitting[0], 1)))
 
 
 def _find_header(name: str, top: list[str], columns: Sequence[Column], separator: str | None) -> Header:
     """The first line that names the columns. Failing that, the likeliest one, for the error to list."""
-    choices = "\t" if separator in ("tab", "\\t") else separator or SEPARATORS
+    choices = separator or SEPARATORS
     readings = (
         Header(number, choice, next(csv.reader([line[:100_000]], delimiter=choice, skipinitialspace=True), []))
         for number, line in enumerate(top, 1)
@@ -55,23 +104,29 @@ def _find_header(name: str, top: list[str], columns: Sequence[Column], separator
     return best._replace(cells=next(csv.reader([top[best.line - 1]], delimiter=best.separator, skipinitialspace=True)))
 
 
-def _rows(name: str, lines: Lines, header: Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    name: str, lines: Lines, header: Header, quoted: bool, left_out: Counter[str] | None = None
+) -> Iterator[tuple[int, list[str]]]:
     source = lines()
-    (top,) = islice(source, header.line - 1, header.line)
+    top = islice(source, header.line - 1, header.line) if header.line else islice(lines(), HEADER_WITHIN)
     reader = csv.reader(
         source,
         delimiter=header.separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=f"{header.separator} " in top,  # typed by hand
+        skipinitialspace=all(f"{header.separator} " in line for line in top if line.strip()),  # typed by hand
         strict=True,
     )
     width, line = _width(header.cells), header.line + 1
     try:
         for row in reader:
             filled = _width(row)
-            if filled and row != header.cells:  # Joined files repeat their header.
+            if header.line and row == header.cells:  # as in files that were joined
+                if left_out is not None:
+                    left_out["a repeat of the header"] += 1
+            elif filled:
                 if len(row) != len(header.cells) and not filled <= width <= len(row):
-                    raise csv.Error(f"{len(row)} cells under a header of {len(header.cells)}")
+                    others = "under a header of" if header.line else "where other rows have"
+                    raise csv.Error(f"{len(row)} cells {others} {len(header.cells)}")
                 yield line, row
             line = header.line + reader.line_num + 1
     except csv.Error as error:

@@ -1,136 +1,213 @@
-"""Reading columns of a CSV, TSV, JSONL or Parquet file, a row at a time. Cells stay the text that was typed."""
+"""Reading columns of a table, a row at a time. It may be several files. Cells stay the text that was typed."""
 
-import codecs
-import io
-import json
 import posixpath
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from samestep.data.splits import ALSO, FORMATS, find_table
-from samestep.data.storage import filesystem
-from samestep.data.tables import encodings
-from samestep.data.tables.columns import Column, Rows, find_columns, first_name
-from samestep.data.tables.delimited import read_delimited
+from samestep.data.account import Account, NoLabels
+from samestep.data.file_names import ALSO, FORMATS, table_suffix
+from samestep.data.splits import find_tables
+from samestep.data.tables import arrow
+from samestep.data.tables.columns import (
+    Column,
+    MissingColumn,
+    find_columns,
+    first_name,
+    matching,
+    positions_as_headings,
+)
+from samestep.data.tables.delimited import Delimited
+from samestep.data.tables.json_rows import json_rows
+from samestep.data.tables.text_file import LINE_LIMIT as LINE_LIMIT
+from samestep.data.tables.text_file import TextFile
 from samestep.errors import UserError
 
 DIALECT = ("encoding", "separator", "quoted")  # keys of `data` that settle how a file is read
-LINE_LIMIT = 2**26  # characters
+USUAL_HEADINGS = ("text", "label", "image", "prompt", "id")
+UNLABELLED = "unlabelled (-1 or null)"
+
+
+class Record(NamedTuple):
+    where: str  # the file and the line
+    cells: list[Any]
 
 
 class Table:
-    def __init__(self, place: str | Path, data: Mapping[str, Any] | None = None) -> None:
-        """`place` is a path or a URL, and `data` is the config's section of that name."""
-        self.path = self.place = str(place)
+    def __init__(self, place: str | Path | Sequence[str | Path], data: Mapping[str, Any] | None = None) -> None:
+        """`place` is a path or a URL, or a list of them, and `data` is the config's section of that name."""
+        self.paths = [str(place)] if isinstance(place, str | Path) else [str(path) for path in place]
+        self.path = self.place = self.paths[0]
         self.dialect = {key: (data or {}).get(key) for key in DIALECT}
-        self.suffix = posixpath.splitext(self.path)[1].lower()
-        if self.suffix not in FORMATS + ALSO:
-            raise UserError(f"{place} is not a table that can be read. Save it as one of: {', '.join(FORMATS)}.")
+        self.header = (data or {}).get("header") is not False
+        if not self.header:
+            self.dialect["header"] = False
+        self.suffix = table_suffix(self.path)
+        for path in self.paths:
+            if table_suffix(path) not in FORMATS + ALSO:
+                raise UserError(f"{path} is not a table that can be read. Save it as one of: {', '.join(FORMATS)}.")
+        self._files = {path: TextFile(path, self.dialect["encoding"]) for path in self.paths}
+        self._columns: dict[str, bool] = {}  # those that were seen, and whether each was used
+        self._left_out: Counter[str] = Counter()
 
     @classmethod
     def find(cls, data: Mapping[str, Any], split: str) -> Self | None:
-        """The split's table under `data.root`, such as train.csv or dev.jsonl. None if there is none."""
-        path = find_table(data["root"], split) if data["root"] else None
-        return cls(path, data) if path else None
+        """The split's table under `data.root`, such as train.csv or dev-*.parquet. None if there is none."""
+        paths = find_tables(data["root"], split, data) if data["root"] else []
+        return cls(paths, data) if paths else None
 
-    @cached_property
+    @property
+    def input(self) -> str:
+        """The path, or a pattern for the files, as `predict` takes it."""
+        if len(self.paths) == 1:
+            return self.path
+        start = posixpath.commonprefix(self.paths).rstrip("0123456789")
+        return f"{start}*{self.path[self.path.lower().rindex(self.suffix) :]}"
+
+    name = input
+
+    @property
     def encoding(self) -> str:
-        chosen = self.dialect["encoding"]
-        if chosen:
-            try:
-                return codecs.lookup(chosen).name
-            except LookupError:
-                raise UserError(f"data.encoding={chosen} is unknown. Try {encodings.OTHERS}.") from None
-        with self._open() as file:
-            return "utf-8" if self.suffix == ".parquet" else encodings.detect(file, self.path)
+        return "utf-8" if self.suffix in arrow.SUFFIXES else self._files[self.path].encoding
 
-    def notes(self) -> list[str]:
-        guessed = not self.dialect["encoding"] and not self.encoding.startswith("utf")
-        return [f"{self.path} is read as {self.encoding}. If that is wrong, set data.encoding."] if guessed else []
+    def parts(self) -> list["Table"]:
+        return [Table(path, self.dialect) for path in self.paths]
+
+    def lines(self) -> Iterator[str]:
+        for file in self._files.values():
+            yield from file.lines()
+
+    def headings(self, *expected: Column) -> list[str]:
+        """Of the first file, or of its first row if it is JSON. Columns that are `expected` tell a title from them."""
+        if self.suffix in arrow.SUFFIXES:
+            return arrow.schema(self.path).names
+        if "json" in self.suffix:
+            return next((list(row) for _, row in json_rows(self._files[self.path], self.header)), [])
+        return self._delimited(self.path, expected).header.cells
+
+    def label_names(self, column: Column) -> list[str] | None:
+        """What the column's numbers stand for, if the metadata that Hugging Face's `datasets` writes says so."""
+        found = {}
+        for path in self.paths:
+            features = arrow.features(path) if table_suffix(path) in arrow.SUFFIXES else {}
+            about = [list(features.values())[position] for position in matching(column, list(features))]
+            if about and isinstance(about[0], dict) and about[0].get("_type") == "ClassLabel" and about[0].get("names"):
+                found[tuple(map(str, about[0]["names"]))] = path
+        if len(found) > 1:
+            raise UserError(f"{' and '.join([*found.values()][:2])} name their labels differently. Keep one data set.")
+        return [*next(iter(found))] if found else None
 
     def rows(self, *columns: Column, nested: bool = False) -> Iterator[list[Any]]:
         """Each row's cells in `columns`, as text. With `nested`, a cell may also be a list."""
-        if self.suffix == ".parquet":
-            source = self._parquet(columns)
-        elif "json" in self.suffix:
-            source = self._jsonl(columns)
-        else:
-            source = read_delimited(self.path, self.lines, columns, self.dialect["separator"], self.dialect["quoted"])
-        where = None
-        for where, cells in source:
+        for where, cells in self.records(*columns):
             yield [
-                cell if nested and cell and isinstance(cell, list) else self._text(cell, column, where)
+                cell if nested and cell and isinstance(cell, list) else self.text(cell, column, where)
                 for column, cell in zip(columns, cells, strict=True)
             ]
-        if where is None:
-            raise UserError(f"{self.path} has no rows.")
 
-    def _text(self, cell: Any, column: Column, where: str) -> str:
+    def labelled(self, *columns: Column) -> Iterator[list[str]]:
+        """As `rows`, where the last column is the label. Rows that the metadata marks as unlabelled are left out."""
+        named, kept = self.label_names(columns[-1]) is not None, 0
+        try:
+            for where, cells in self.records(*columns):
+                if named and cells[-1] in (None, -1):
+                    self._left_out[UNLABELLED] += 1
+                    continue
+                if not kept and _is_empty(cells[-1]) and all(_is_empty(row[-1]) for _, row in self.records(*columns)):
+                    break
+                yield [self.text(cell, column, where) for column, cell in zip(columns, cells, strict=True)]
+                kept += 1
+        except MissingColumn as error:
+            if kept or error.column != columns[-1]:
+                raise
+            raise NoLabels(self.input, str(error)) from None
+        if not kept:
+            raise NoLabels(self.input)
+
+    def records(self, *columns: Column, optional: Sequence[Column] = ()) -> Iterator[Record]:
+        """Each row's cells as they are stored, and then those in `optional`, which are None where they are absent."""
+        self._left_out.clear()
+        empty = True
+        for path in self.paths:
+            keys: list[str] | None = None
+            for where, headings, cells in self._cells(path, columns, optional):
+                if headings != keys:
+                    source = f"{path}, {where}," if "json" in table_suffix(path) else path
+                    keys, wanted = headings, self._positions(headings, columns, optional, source)
+                empty = False
+                yield Record(f"{path}, {where}", [None if at is None else cells[at] for at in wanted])
+        if empty:
+            raise UserError(f"{self.name} has no rows.")
+
+    def text(self, cell: Any, column: Column, where: str) -> str:
         problem = f"holds a {type(cell).__name__}, not one value" if isinstance(cell, list | dict | bytes) else ""
         text = str(cell).lower() if isinstance(cell, bool) else str(cell)
-        if cell is None or cell != cell or not text.strip():
+        if _is_empty(cell):
             problem = "is empty"
         elif not text.isascii() and len(text.encode(errors="ignore").decode()) < len(text):
             problem = "holds half of a character"
         if problem:
-            raise UserError(f"{self.path}, {where}: the {first_name(column)!r} cell {problem}. Mend or remove the row.")
+            raise UserError(f"{where}: the {first_name(column)!r} cell {problem}. Mend or remove the row.")
         return text
 
-    def _open(self) -> Any:
-        return filesystem.with_retries(self.path, lambda: filesystem.open_file(self.path))
+    def notes(self) -> list[str]:
+        guesses = {path: file.guess() for path, file in self._files.items() if table_suffix(path) not in arrow.SUFFIXES}
+        notes = [
+            f"{posixpath.basename(path)} is read as {guess}. If that is wrong, set data.encoding."
+            for path, guess in guesses.items()
+            if guess
+        ]
+        if not self.header:
+            name, headings = posixpath.basename(self.path), self.headings()
+            if headings != positions_as_headings(len(headings)):
+                notes.append(f"data.header=false has no effect on {name}, which names its columns.")
+            elif matching(USUAL_HEADINGS, [str(cell) for cell in next(self._cells(self.path, (), ()))[2]]):
+                notes.append(f"the first row of {name} looks like a header, and data.header=false makes it a sample.")
+        return notes
 
-    def lines(self) -> Iterator[str]:
-        number, encoding = 0, self.encoding
-        errors = "strict" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-        try:
-            with io.TextIOWrapper(self._open(), encoding, errors) as file:
-                for line in iter(partial(file.readline, LINE_LIMIT), ""):
-                    if len(line) == LINE_LIMIT:
-                        raise UserError(f"{self.path}, line {number + 1}: longer than {LINE_LIMIT:,} characters.")
-                    line.encode()  # fails on a byte that the encoding had no meaning for
-                    number += 1
-                    yield line.removeprefix("\ufeff")
-        except UnicodeError as error:
-            raise UserError(
-                f"{self.path}, line {number + 1}: not {encoding} text. Mend the line, or set data.encoding."
-            ) from error
+    def account(self) -> Account:
+        """It is complete once the rows have been read."""
+        used, others = ([name for name, is_used in self._columns.items() if is_used == side] for side in (True, False))
+        corrections = ["rows whose label is -1 are left out, and are no class"] if self._left_out[UNLABELLED] else []
+        for guessed in {file.encoding for file in self._files.values() if file.is_guessed}:
+            corrections.append(f"chardet takes the encoding for {guessed}, which data.encoding overrides")
+        return Account(self.paths, used, others, dict(self._left_out), corrections)
 
-    def _jsonl(self, columns: Sequence[Column]) -> Rows:
-        keys, wanted = None, []
-        for number, line in enumerate(self.lines(), 1):
-            if not line.strip():
-                continue
-            try:
-                row = json.loads(line, parse_int=str, parse_float=str, strict=False)
-            except (ValueError, RecursionError):
-                row = None
-            if not isinstance(row, dict):
-                raise UserError(f"{self.path}, line {number}: not one JSON object. JSONL has one {{...}} on each line.")
-            if list(row) != keys:
-                keys = list(row)
-                wanted = [keys[position] for position in find_columns(columns, keys, f"{self.path}, line {number},")]
-            yield f"line {number}", [row[key] for key in wanted]
+    def _positions(
+        self, headings: list[str], columns: Sequence[Column], optional: Sequence[Column], source: str
+    ) -> list[int | None]:
+        found: list[int | None] = [*find_columns(columns, headings, source)]
+        for column in optional:
+            found.append(find_columns([column], headings, source)[0] if matching(column, headings) else None)
+        for position, heading in enumerate(headings):
+            if heading.strip():
+                self._columns[heading] = self._columns.get(heading, False) or position in found
+        return found
 
-    def _parquet(self, columns: Sequence[Column]) -> Rows:
-        import pyarrow
-        import pyarrow.parquet
+    def _cells(
+        self, path: str, columns: Sequence[Column], optional: Sequence[Column]
+    ) -> Iterator[tuple[str, list[str], list[Any]]]:
+        """Where each row of a file is, its headings, and its cells."""
+        suffix = table_suffix(path)
+        if suffix in arrow.SUFFIXES:
+            headings = arrow.schema(path).names
+            wanted = [headings[at] for at in self._positions(headings, columns, optional, path) if at is not None]
+            for number, row in enumerate(arrow.rows(path, wanted)):
+                yield f"row {number}", headings, [row.get(heading) for heading in headings]
+        elif "json" in suffix:
+            for where, row in json_rows(self._files[path], self.header):
+                yield where, list(row), list(row.values())
+        else:
+            file = self._delimited(path, columns)
+            self._positions(file.header.cells, columns, optional, path)  # A missing column comes before a bad row.
+            for line, cells in file.rows(self._left_out):
+                yield f"line {line}", file.header.cells, cells
 
-        try:
-            with self._open() as source:
-                file = pyarrow.parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
-                names = file.schema_arrow.names
-                wanted = [names[position] for position in find_columns(columns, names, self.path)]
-                batches = file.iter_batches(_rows_at_once(file.metadata), columns=list(dict.fromkeys(wanted)))
-                for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-                    yield f"row {number}", [row[name] for name in wanted]
-        except (pyarrow.ArrowException, OSError) as error:
-            raise UserError(f"{self.path} cannot be read as Parquet: {error}") from error
+    def _delimited(self, path: str, columns: Sequence[Column]) -> Delimited:
+        lines = self._files[path].lines
+        return Delimited(path, lines, columns, self.dialect["separator"], self.dialect["quoted"], self.header)
 
 
-def _rows_at_once(metadata: Any) -> int:
-    """Of a Parquet file: 2,048, or fewer where rows are large."""
-    groups = (metadata.row_group(number) for number in range(metadata.num_row_groups))
-    largest = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-    return max(1, min(2048, 2**24 // max(largest, 1)))
+def _is_empty(cell: Any) -> bool:
+    return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())

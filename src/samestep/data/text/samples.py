@@ -1,21 +1,33 @@
 """Texts, tokenised once and padded per micro-batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
+from samestep.data.account import Account
 from samestep.data.digests import digest
 from samestep.data.samples import Samples
 from samestep.data.tables import Table
 from samestep.data.tables.columns import Column
+from samestep.data.text.folders import folder_source as folder_source
 from samestep.data.text.tokens import Encoded, Source, cached_tokens, file_digest
 
 
-def table_source(table: Table, *columns: Column, nested: bool = False) -> Source:
-    key = digest(file_digest(table.path), table.suffix, repr((columns, table.dialect)))
-    return Source(table.path, key, lambda: table.rows(*columns, nested=nested), table.notes)
+def table_source(
+    table: Table, *columns: Column, nested: bool = False, rows: Callable[[], Iterator[list[Any]]] | None = None
+) -> Source:
+    """`rows` reads the table in another way than `table.rows`."""
+    key = digest(*map(file_digest, table.paths), table.suffix, repr((columns, table.dialect)))
+    return Source(table.name, key, rows or (lambda: table.rows(*columns, nested=nested)), table.notes, table.account)
+
+
+def labelled_source(table: Table, *columns: Column) -> Source:
+    """The last column is the label. Its names, and the rows that have none, are taken from the table's metadata."""
+    source = table_source(table, *columns, rows=lambda: table.labelled(*columns))
+    return source._replace(key=digest(source.key, "labelled"), label_names=table.label_names(columns[-1]))
 
 
 def list_source(name: str, rows: list[list[Any]]) -> Source:
@@ -35,16 +47,35 @@ class Texts(Samples):
         cache_dir: str | None,
         pad_left: bool,
     ) -> None:
-        self.source_name = source.name
+        self.source_name, self.label_names = source.name, source.label_names
+        self.names = source.names
+        self.files = source.account().files if source.account else None
+        self.source, self.encode, self.tokenizer = source, encode, tokenizer
         self.arrays, self.about = cached_tokens(source, encode, cache_dir)
         self.lengths = self.arrays["lengths"]
+        self.first_cut: int | None = self.about.get("first_cut")
         self.padding, self.pad_left = tokenizer.pad_token_id, pad_left
 
-    def number_labels(self, classes_of: Callable[[list[str], object], np.ndarray]) -> None:
-        self.classes = classes_of(self.about["labels"], self.source_name)[self.arrays["codes"]]
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's worker that is spawned needs the tokens alone."""
+        return {name: value for name, value in vars(self).items() if name not in ("source", "encode", "tokenizer")}
+
+    def number_labels(self, classes_of: Callable[..., np.ndarray]) -> None:
+        names = [self.label_names] if self.label_names else []
+        self.classes = classes_of(self.about["labels"], self.source_name, *names)[self.arrays["codes"]]
+
+    def cut_off(self, indices: Sequence[int]) -> list[list[int]]:
+        """The first tokens that data.max_length took from each of these rows, which are read again to tell."""
+        wanted = {int(index) for index in indices if self.first_cut is not None and index >= self.first_cut}
+        rows = enumerate(islice(self.source.rows(), max(wanted, default=-1) + 1))
+        dropped = {index: self.encode([row]).dropped for index, row in rows if index in wanted}
+        return [(dropped.get(int(index)) or [[]])[0] for index in indices]
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def name(self, index: int) -> str:
+        return self.names[index] if self.names else str(index)
 
     def load(self, index: int, augment: bool) -> tuple[slice, int]:
         end = int(self.arrays["ends"][index])
@@ -70,6 +101,9 @@ class Texts(Samples):
     def sample_hashes(self) -> np.ndarray:
         return self.arrays["marks"]
 
+    def account(self) -> Account | None:
+        return Account(**self.about.get("account", {}) | {"files": self.files}) if self.files else None
+
     def preview(self, index: int) -> dict[str, str]:
         ends = self.arrays["opening_ends"]
         return {"text": self.arrays["openings"][ends[index - 1] if index else 0 : ends[index]].tobytes().decode()}
@@ -77,4 +111,5 @@ class Texts(Samples):
     def notes(self) -> list[str]:
         count, name = self.about["truncated"], self.source_name.rpartition("/")[2]
         cut = f" to {self.lengths.max()} tokens (data.max_length)" if count else ""
-        return [*self.about["notes"], f"{count:,} of {len(self):,} texts in {name} are truncated{cut}"]
+        remarks = [f"{rows:,} rows of {name} {words}" for words, rows in self.about.get("remarks", {}).items()]
+        return [*self.about["notes"], *remarks, f"{count:,} of {len(self):,} texts in {name} are truncated{cut}"]

@@ -8,7 +8,8 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samestep import atomic
+from samestep.data.account import Account
 from samestep.data.digests import digest
 from samestep.data.storage import filesystem
 from samestep.data.storage.shared import compute_once, locked
@@ -47,6 +49,9 @@ class Encoded(NamedTuple):
     truncated: int  # rows
     types: list[list[int]] | None = None  # a small number for each token, such as its sentence
     labels: list[str] | None = None
+    dropped: list[list[int]] | None = None  # each row's tokens that data.max_length cut off, or the first of them
+    corrections: Collection[str] = ()  # as in Account
+    remarks: Mapping[str, int] = {}  # rows, by words that complete "3 rows of train.jsonl ..."
 
 
 class Source(NamedTuple):
@@ -54,6 +59,9 @@ class Source(NamedTuple):
     key: str  # covers the content, and all that decides how it is read and encoded
     rows: Callable[[], Iterator[list[Any]]]
     notes: Callable[[], list[str]] = list
+    account: Callable[[], Account] | None = None  # Only its files are known before the rows have been read.
+    label_names: list[str] | None = None  # what the labels stand for, if they are numbers
+    names: list[str] | None = None  # each row's `id` in predictions, in place of its number
 
 
 def file_digest(path: str) -> str:
@@ -112,6 +120,9 @@ def _clear_away(home: Path, folder: Path) -> None:
 def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Encoded]) -> dict[str, Any]:
     labels: dict[str, int] = {}
     rows = truncated = end = 0
+    remarks: Counter[str] = Counter()
+    corrections: dict[str, None] = {}
+    first_cut = None
     hashers, reported = {name: hashlib.sha256() for name in FILES}, time.monotonic()
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
@@ -136,17 +147,25 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
                 content = np.fromiter(values[name], kind).tobytes()
                 files[name].write(content)
                 hashers[name].update(content)
+            remarks.update(encoded.remarks)
+            corrections |= dict.fromkeys(encoded.corrections)
+            if first_cut is None:
+                first_cut = next((rows + row for row, tokens in enumerate(encoded.dropped or ()) if tokens), None)
             rows, truncated, end = rows + len(chunk), truncated + encoded.truncated, end + sum(lengths)
             if time.monotonic() - reported > REPORT_EVERY:
                 log.info(f"tokens   {rows:,} rows of {source.name} done")
                 reported = time.monotonic()
     if not end:
         raise UserError(f"{source.name} holds no text.")
+    account = source.account() if source.account else Account(())
     about = {
         "format": FORMAT,
         "labels": list(labels),
         "truncated": truncated,
+        "first_cut": first_cut,
         "notes": source.notes(),
+        "remarks": remarks,
+        "account": account._replace(files=(), corrections=[*account.corrections, *corrections])._asdict(),
         "fingerprint": digest([*labels], *(hashers[name].digest() for name in ("tokens", "types", "lengths", "codes"))),
         "sizes": {name: (folder / name).stat().st_size for name in FILES},
     }

@@ -30,11 +30,12 @@ class Change(NamedTuple):
     now: Any
     rule: Rule
     words: str = ""  # for an input, which is no setting
+    why: str = ""
 
     def __str__(self) -> str:
         was, now = ("unset" if value is None else value for value in (self.was, self.now))
         if self.words:
-            return f"{self.words} changed (it was {was}, and is now {now})"
+            return f"{self.words} changed (it was {was}, and is now {now}){self.why}"
         return f"{self.key} was {was} and is now {now}"
 
     def differs(self) -> bool:

@@ -35,7 +35,7 @@ def has_finished(config: Config) -> bool:
         return False  # The mode was given then and is `auto` now, which only the task's metric can settle.
     with importing():
         from samestep.engine import checkpoint
-        from samestep.run.rerun import inputs
+        from samestep.run.rerun import inputs, readings
         from samestep.run.splits import read_splits
         from samestep.run.tasks import build_task
 
@@ -50,8 +50,11 @@ def has_finished(config: Config) -> bool:
     size = config.data.eval_batch_size or earlier.config.data.eval_batch_size
     config = config.replace({"data.eval_batch_size": size})
     task = build_task(config)  # Reading its loader may settle the batch size.
-    current = inputs.fingerprints(config, *read_splits(task))
-    found = changes.input_changes(earlier, config, current) + changes.setting_changes(earlier, config)
+    if whole:
+        task.continue_from(next(iter(whole.values()))["samestep"]["card"])
+    splits, fingerprint = read_splits(task)
+    found = changes.input_changes(earlier, config, inputs.fingerprints(config, splits, fingerprint))
+    found = readings.with_reasons(found, earlier, config, splits) + changes.setting_changes(earlier, config)
     changes.check_unchanged(found, config.run_dir, step)
 
     # People delete checkpoints to save space. But what damage took is made again, however often that is cut short.

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import Timer
 from samestep.batching.timeline import Timeline
 from samestep.callbacks.checkpoints import FIRST_STATE, check_monitor
 from samestep.config.schema import Config, TrainerSettings
+from samestep.data.samples import Samples
 from samestep.engine import checkpoint
 from samestep.engine.checkpoint import BEST, LAST
 from samestep.engine.collectives import gather
@@ -20,6 +21,7 @@ from samestep.run.fixed_order import recorded_micro_batches
 from samestep.run.job import Job
 from samestep.run.rerun import changes, recovery
 from samestep.run.rerun.changes import Change
+from samestep.run.rerun.readings import with_reasons
 
 
 class Start(NamedTuple):
@@ -92,8 +94,8 @@ def check_settings(start: Start, config: Config) -> list[Change]:
     return found
 
 
-def check_inputs(start: Start, config: Config, task: Task, inputs: Inputs) -> list[Change]:
-    found = changes.input_changes(start.earlier, config, inputs)
+def check_inputs(start: Start, config: Config, task: Task, inputs: Inputs, splits: dict[str, Samples]) -> list[Change]:
+    found = with_reasons(changes.input_changes(start.earlier, config, inputs), start.earlier, config, splits)
     changes.check_allowed(found, config, start.path)
     if start.output_names != output_names(task.card):
         raise UserError(

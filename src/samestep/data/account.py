@@ -1,0 +1,23 @@
+"""What a split was made from, and what was left out of it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from samestep.errors import UserError
+
+
+class Account(NamedTuple):
+    files: Sequence[str]  # every file that is read. A folder stands for all that is in it
+    columns: Sequence[str] = ()
+    other_columns: Sequence[str] = ()  # those that nothing reads
+    left_out: Mapping[str, int] = {}  # rows, by a reason that completes "3 rows of train left out: ..."
+    corrections: Sequence[str] = ()  # how this data is read otherwise than by the first release, for a refused resume
+
+
+class NoLabels(UserError):
+    """A split has no labels at all. Training goes on without such a test split, and says so."""
+
+    def __init__(self, path: str, message: str | None = None) -> None:
+        """`path` is what `predict` takes as its input."""
+        self.path = path
+        super().__init__(message or f"{path} has no labels. Add them, or give it to `predict` as input={path}")

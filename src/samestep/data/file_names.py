@@ -1,0 +1,70 @@
+"""What a data file's name says: its format, its split, and its place among numbered parts."""
+
+import posixpath
+import re
+from typing import NamedTuple
+
+FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
+ALSO = (".txt", ".tab", ".json", ".ndjson", ".arrow")  # These give way to a file of the same name in FORMATS.
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
+UNREAD = (".xlsx", ".xls", ".ods", ".numbers", *COMPRESSED)  # A split in one of these must not go unnoticed.
+NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev"), "test": ("test", "testing")}
+SPLIT_OF = {name: split for split, names in NAMES.items() for name in names}
+FILLERS = ("set", "data", "dataset", "split")  # test_set.csv is test.csv
+# What the Hugging Face hub, `save_to_disk` and Kaggle put beside the data.
+BOOKKEEPING = re.compile(
+    r"(state|dataset_(dict|infos?)|dataset-metadata)\.json|(cache-.*|indices)\.arrow|(readme|licen[cs]e)(\..*)?",
+    re.IGNORECASE,
+)
+PART = re.compile(
+    rf"(?P<family>|.*?(?:{'|'.join(SPLIT_OF)})|.*?(?=[-_. ]))[-_. ]?(?:part|shard|chunk)?[-_.]?(?P<number>\d{{1,9}})"
+    r"(?:[-_]of[-_](?P<total>\d{1,9})(?:-[0-9a-f]+)?)?"
+)
+
+
+class FileName(NamedTuple):
+    name: str
+    suffix: str  # of the format
+    compression: str
+    family: str  # the stem without the number of a part
+    number: int | None
+    total: int | None  # from train-00000-of-00004
+    split: str | None
+    other_words: tuple[str, ...]  # beside the split's, as `sft` in train_sft
+
+
+def parse(name: str) -> FileName:
+    stem, suffix = posixpath.splitext(re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", posixpath.basename(name)).lower())
+    compression = ""
+    if suffix in COMPRESSED and stem.endswith(FORMATS + ALSO):
+        compression = suffix
+        stem, suffix = posixpath.splitext(stem)
+    part = PART.fullmatch(stem)
+    family = part["family"] if part else stem
+    number, total = (int(part[group]) if part and part[group] else None for group in ("number", "total"))
+    words = re.findall(r"[^\W_]+", family)
+    splits = {SPLIT_OF[word] for word in words if word in SPLIT_OF}
+    others = tuple(word for word in words if word not in SPLIT_OF and word not in FILLERS)
+    return FileName(
+        name, suffix, compression, family, number, total, splits.pop() if len(splits) == 1 else None, others
+    )
+
+
+def table_suffix(name: str) -> str:
+    """The format's suffix, such as .jsonl for train.jsonl.gz."""
+    return parse(name).suffix
+
+
+def starts_with_split(name: str) -> bool:
+    """As train.csv and dev.en.tsv do."""
+    return name.lower().partition(".")[0] in SPLIT_OF
+
+
+def in_order(names: list[str]) -> list[str]:
+    """part2 comes before part10, and train.csv before train-2.csv."""
+
+    def key(name: str) -> tuple[str, str, int, str]:
+        found = parse(name)
+        return posixpath.dirname(name), found.family, -1 if found.number is None else found.number, name
+
+    return sorted(names, key=key)

@@ -1,0 +1,106 @@
+"""Telling which files and columns make each split, and which files are left over."""
+
+import contextlib
+import fnmatch
+import posixpath
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from samestep.data.account import Account
+from samestep.data.file_names import ALSO, BOOKKEEPING, FORMATS, UNREAD, in_order, parse
+from samestep.data.images.listing import SUFFIXES
+from samestep.data.samples import Samples
+from samestep.data.storage import filesystem
+from samestep.data.subsets import origin
+from samestep.errors import UserError
+
+DATA = (*FORMATS, *ALSO, *UNREAD, *SUFFIXES, ".tar", ".tgz", ".7z", ".feather", ".npy", ".npz", ".h5", ".pkl", ".xml")
+DEPTH = 4  # of the folders in which a file that looks like data is sought
+
+
+def describe_sources(splits: dict[str, Samples], root: str | None) -> Iterator[str]:
+    """For each split, its files and columns, and the rows that were left out."""
+    for split, samples in splits.items():
+        account = samples.account()
+        if not account:
+            continue
+        if split != "train" and "train" in splits and origin(samples) is origin(splits["train"]):
+            yield f"{split:<9}held out from train (data.val_fraction)"
+            continue
+        parts = [_listed(account.files, root)]
+        if account.columns:
+            parts.append(f"uses {', '.join(account.columns)}")
+        if account.other_columns:
+            more = f" and {len(account.other_columns) - 20:,} more" if account.other_columns[20:] else ""
+            parts.append(f"ignores {', '.join(account.other_columns[:20])}{more}")
+        yield f"{split:<9}{'; '.join(parts)}"
+        for reason, count in account.left_out.items():
+            yield f"note     {count:,} {'row' if count == 1 else 'rows'} of {split} left out: {reason}"
+        numbered = [name for name in map(parse, account.files) if name.total]
+        if numbered and len(numbered) < (numbered[0].total or 0):
+            yield f"warning: {split} has {len(numbered):,} of its {numbered[0].total:,} numbered files."
+
+
+def describe_unused(accounts: Sequence[Account | None], root: str | None, also_known: Sequence[str]) -> Iterator[str]:
+    """`also_known` are paths or patterns that the console names elsewhere. Without every account, nothing is known."""
+    if root and all(accounts):
+        used = {_normal(path) for account in accounts if account for path in account.files}
+        holding = {folder for path in [*used, *map(_normal, also_known)] for folder in _above(path)}
+
+        def is_known(path: str) -> bool:
+            return path in used or any(
+                path == _normal(known) or fnmatch.fnmatchcase(path, known) for known in also_known
+            )
+
+        def unused(folder: str) -> Iterator[str]:
+            for name, is_folder in (filesystem.children(folder) or {}).items():
+                path = _normal(filesystem.join(folder, name))
+                if is_known(path):
+                    continue
+                if is_folder and path in holding:
+                    yield from unused(path)
+                elif _holds_data(path, DEPTH) if is_folder else _is_data(name):
+                    yield f"{path}/" if is_folder else path
+
+        found = [] if is_known(_normal(root)) else list(unused(root))
+        if found:
+            yield f"warning: these look like data, and are not used: {_listed(found, root)}"
+
+
+def _listed(paths: Sequence[str], root: str | None) -> str:
+    """Relative to `root`. Of many files that differ only in a number, or of many images, the first and the last."""
+    start = f"{_normal(root)}/" if root else ""
+    names = in_order([path.removeprefix(start) if path != root else posixpath.basename(path) or path for path in paths])
+
+    def kind(name: str) -> tuple[str, ...]:
+        found = parse(name)
+        return posixpath.dirname(name), *(["images"] if found.suffix in SUFFIXES else [found.family, found.suffix])
+
+    groups = [list(group) for _, group in groupby(sorted(names, key=kind), kind)]
+    return ", ".join(
+        ", ".join(group) if len(group) <= 4 else f"{group[0]} to {group[-1]} ({len(group):,} files)" for group in groups
+    )
+
+
+def _is_data(name: str) -> bool:
+    return name.lower().endswith(DATA) and not BOOKKEEPING.fullmatch(name)
+
+
+def _holds_data(folder: str, depth: int) -> bool:
+    with contextlib.suppress(UserError):  # It may not be ours to read.
+        inside = filesystem.children(folder) or {}
+        if any(_is_data(name) for name in inside if not inside[name]):
+            return True
+        folders = [filesystem.join(folder, name) for name in inside if inside[name]]
+        return depth > 1 and any(_holds_data(path, depth - 1) for path in folders)
+    return False
+
+
+def _normal(path: str) -> str:
+    return path.rstrip("/") if filesystem.is_url(path) else posixpath.normpath(path)
+
+
+def _above(path: str) -> Iterator[str]:
+    while "/" in path:
+        path = path.rpartition("/")[0]
+        yield path

@@ -1,0 +1,77 @@
+"""A folder with one text in each .txt file, as IMDB's reviews are published. Its folders are the classes."""
+
+import posixpath
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from samestep.data.account import Account, NoLabels
+from samestep.data.digests import digest
+from samestep.data.file_names import BOOKKEEPING, table_suffix
+from samestep.data.splits import find_folder
+from samestep.data.storage import filesystem
+from samestep.data.tables.text_file import TextFile
+from samestep.data.text.tokens import Source
+from samestep.errors import UserError
+
+UNLABELLED = ("unsup", "unsupervised", "unlabeled", "unlabelled")  # folders that lie beside the classes, and are none
+
+
+def text_folder(root: str, split: str) -> str | None:
+    """The split's folder, if it holds .txt files."""
+    folder = find_folder(root, split)
+    return folder if folder and any(_is_text(file.name) for file in filesystem.walk(folder)) else None
+
+
+def folder_source(folder: str, labelled: bool = False, encoding: str | None = None) -> Source:
+    """Each row is a file's text and, if it is `labelled`, the first folder on its path.
+
+    Where there are folders, the files that lie beside them are lists and notes, and are left out.
+    """
+    everything = sorted(filesystem.walk(folder))
+    texts = [file for file in everything if _is_text(file.name)]
+    nested = [file for file in texts if "/" in file.name]
+    if not texts:
+        raise UserError(f"{folder} holds no table and no .txt file.")
+    if labelled and not nested:
+        raise NoLabels(folder, f"{folder} has no labels. Put each text in {folder}/<class>/, or in a table.")
+    files = nested or texts
+    unlabelled = [file for file in files if labelled and file.name.partition("/")[0].lower() in UNLABELLED]
+    used = set(files) - set(unlabelled)
+    files = [file for file in files if file in used]
+    if not files:
+        raise NoLabels(folder)
+    others = sorted(set(everything) - used - set(unlabelled))
+    left_out: Counter[str] = Counter()
+    guesses: dict[str, list[str]] = defaultdict(list)
+
+    def rows() -> Iterator[list[str]]:
+        left_out.clear()
+        guesses.clear()
+        for file in unlabelled:
+            left_out[f"unlabelled (in {file.name.partition('/')[0]}/)"] += 1
+        for file in files:
+            source = TextFile(filesystem.join(folder, file.name), encoding)
+            text, guess = "".join(source.lines()).rstrip("\n"), source.guess()
+            if not text.strip():
+                raise UserError(f"{source.path} is empty. Fill or remove it.")
+            if guess:
+                guesses[source.encoding].append(f"{file.name} is read as {guess}")
+            yield [text, file.name.partition("/")[0]] if labelled else [text]
+
+    def notes() -> list[str]:
+        found = [
+            f"{first}{f', and so are {len(more):,} more files' if more else ''}. If that is wrong, set data.encoding."
+            for first, *more in guesses.values()
+        ]
+        if others:
+            shown = ", ".join(file.name for file in others[:5]) + (", ..." if others[5:] else "")
+            found.append(f"{len(others):,} other files in {posixpath.basename(folder)}/ are not used: {shown}")
+        return found
+
+    key = digest(folder, everything, labelled, encoding)  # Sizes and times stand for the content of so many files.
+    account = lambda: Account([folder], left_out=dict(left_out))  # noqa: E731
+    return Source(folder, key, rows, notes, account, names=None if labelled else [file.name for file in files])
+
+
+def _is_text(name: str) -> bool:
+    return table_suffix(name) == ".txt" and not BOOKKEEPING.fullmatch(name)

@@ -1,0 +1,36 @@
+"""Finding the texts to classify: in a table, or one in each file."""
+
+from samestep.data.settings import TextSettings
+from samestep.data.splits import input_tables
+from samestep.data.storage import filesystem
+from samestep.data.tables import Table
+from samestep.data.text.folders import folder_source, text_folder
+from samestep.data.text.samples import labelled_source, table_source
+from samestep.data.text.tokens import Source
+from samestep.errors import UserError
+
+
+def text_columns(data: TextSettings) -> list[str]:
+    return [data.text_column] if data.text_pair_column in (None, "") else [data.text_column, str(data.text_pair_column)]
+
+
+def find_labelled(data: TextSettings, split: str) -> Source | None:
+    """The split under `data.root`. Each row is a text, or a pair of texts, and then its label."""
+    table = Table.find(data, split)
+    if table:
+        return labelled_source(table, *text_columns(data), data.label_column)
+    folder = text_folder(str(data.root), split) if data.get(f"{split}_files") is None else None
+    return _files(folder, data, labelled=True) if folder else None
+
+
+def find_inputs(data: TextSettings, path: str) -> Source:
+    tables = input_tables(path)
+    if tables or filesystem.children(path) is None:
+        return table_source(Table(tables or path, data), *text_columns(data))
+    return _files(path, data, labelled=False)
+
+
+def _files(folder: str, data: TextSettings, labelled: bool) -> Source:
+    if len(text_columns(data)) > 1:
+        raise UserError(f"{folder} holds one text in each file, so it has no pairs. Unset data.text_pair_column.")
+    return folder_source(folder, labelled, data.encoding)

@@ -1,0 +1,45 @@
+"""Why data that has not changed may be other data than in a run of the first release, which misread some."""
+
+import posixpath
+from collections.abc import Sequence
+
+from samestep.config.schema import Config
+from samestep.data.file_names import starts_with_split
+from samestep.data.samples import Samples
+from samestep.data.splits import find_tables
+from samestep.run.directory import Earlier
+from samestep.run.rerun.changes import Change
+from samestep.settings import Rule
+
+
+def with_reasons(changes: list[Change], earlier: Earlier, config: Config, splits: dict[str, Samples]) -> list[Change]:
+    """The changes, with what is read otherwise now. Only the first release kept no fingerprint of validation data."""
+    account = splits["train"].account()
+    if "val" in earlier.inputs or not account:
+        return changes
+    reasons = list(account.corrections)
+    if len(account.files) > 1 and _was_found(account.files, "train", config):
+        first = posixpath.basename(account.files[0])
+        reasons.append(f"all {len(account.files)} files of the split are read. data.train_files={first} reads one")
+    why = f", as this version reads it otherwise than the run's did ({'; '.join(reasons)})" if reasons else ""
+    changes = [change._replace(why=why) if change.key == "data.root" else change for change in changes]
+    val = splits["val"].account() if "val" in splits else None
+    if val and val.columns and _was_found(val.files, "val", config) and not _is_plain(val.files[0], config):
+        now = posixpath.relpath(val.files[0], str(config.data.root))
+        why = ", as the run's version overlooked that file. 'data.val_files=[]' goes on as before"
+        changes.append(Change("data.root", "held out from train", now, Rule.REFUSED, "the validation data", why))
+    return changes
+
+
+def _was_found(files: Sequence[str], split: str, config: Config) -> bool:
+    """By their names, and not through a key or by a task's own code."""
+    root = config.data.root
+    return (
+        bool(root) and config.data[f"{split}_files"] is None and [*files] == find_tables(str(root), split, config.data)
+    )
+
+
+def _is_plain(path: str, config: Config) -> bool:
+    """Whether the first release would have found it."""
+    name = posixpath.relpath(path, str(config.data.root))
+    return "/" not in name and starts_with_split(name)
