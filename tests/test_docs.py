@@ -11,7 +11,7 @@ import sys
 
 import pytest
 from conftest import random_pairs, write_images
-from launching import ROOT, start_forked
+from launching import ROOT, forked, start_forked
 
 from samestep import cli
 from samestep.config import project
@@ -70,11 +70,14 @@ def shell(tables, bert, gpt, tmp_path, monkeypatch, request):
             assert (ROOT / words[1]).exists()
         else:
             name, *rest = ["train", *words[2:]] if words[:2] == ["python", "train.py"] else words[1:]
-            if name in ("train", "scale", "verify"):
+            if name in ("train", "preview", "scale", "verify"):
                 rest += small[expand(settings)[0].config.task._target_.rpartition(".")[2]]
                 if not any(word.startswith("trainer.max_steps=") for word in rest):
                     rest.append("trainer.max_steps=3")
-            assert cli.run([name, *rest]) == 0, words
+            if name == "preview":  # It works in the process that calls it, whose signals and logging it sets.
+                forked(name, *rest).ok()
+            else:
+                assert cli.run([name, *rest]) == 0, words
 
     return run
 

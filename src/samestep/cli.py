@@ -26,6 +26,13 @@ COMMANDS = {  # Each is the module of that name in samestep.commands, with its h
 
 A run_dir that holds a checkpoint is resumed. init_from=PATH starts a new run from weights alone.
 A setting that defines the run changes on a resume only if it is named, as in resume.allow=[optimizer.lr].""",
+    "preview": """Show what the model will get, without training.
+
+  samestep preview [the settings you would give to train] [split=val] [preview.rows=N] [output=SHEET.png]
+
+Texts and chats are decoded, with their labels or their target tokens, and with what data.max_length cuts off.
+Images go on a sheet, augmented as in the run's first steps. Of any other task, it lists what a batch holds.
+It is one process on the CPU, which loads no weights and leaves run_dir alone.""",
     "eval": """Score a checkpoint on the validation split, into RUN_DIR/result.json.
 
   samestep eval ckpt_path=PATH [data.root=DIR] [split=test] [run_dir=DIR] [trainer.devices=N]

@@ -109,6 +109,8 @@ def compose(arguments: list[str]) -> Config:
 def checked(command: str, job: Composed, *must_exist: str) -> Composed:
     """The job with its config checked. Keys that nothing reads are named on the console, once."""
     config = check(job.config, must_exist)
+    if command == "eval" and config.split == "train":
+        raise UserError("split=train is for `preview`. eval scores split=val or split=test.")
     if find_topology().rank == 0:
         for warning in unread_keys(command, config, job.origins):
             _warn_once(warning)

@@ -28,6 +28,7 @@ from samestep.tasks.settings import BuiltInConfig, BuiltInModelSettings, BuiltIn
 
 Duration = Annotated[str, Field(pattern=r"^ *\d+:\d+:\d+:\d+ *$"), "DD:HH:MM:SS"]
 Keys = Annotated[list[str], "a list of keys, such as [optimizer.lr]"]
+Split = Literal["train", "val", "test"]
 
 
 class TrainerSettings(StepSettings, DeviceSettings, Options):
@@ -42,6 +43,10 @@ class TrainerSettings(StepSettings, DeviceSettings, Options):
 
 class ResumeSettings(Settings):
     allow: Keys = key([], "Keys that define the run and may differ on this resume. data.root stands for the data")
+
+
+class PreviewSettings(Settings):
+    rows: Count | None = key(None, "The samples to show. null: 8 texts, or 32 images")
 
 
 class LoggerSettings(Options):
@@ -68,9 +73,9 @@ class Config(BuiltInConfig):
     ckpt_path: Location | None = key(None, "A checkpoint or run directory to continue, score or predict with", REFUSED)
     init_from: Location | None = key(None, "A checkpoint or run directory whose weights start a new run", REFUSED)
     trust_checkpoint: bool = key(False, "Let a checkpoint name any code, which then runs", FREE)
-    split: Literal["val", "test"] = key("val", "The split to score", FREE, only="command=eval")
+    split: Split = key("val", "The split to score, or to show. preview starts from train", FREE, "command=eval|preview")
     input: Location | None = key(None, "What to read", FREE, only="command=predict|shard")
-    output: Location | None = key(None, "What to write", FREE, only="command=predict|shard|export")
+    output: Location | None = key(None, "What to write", FREE, only="command=predict|shard|export|preview")
     resume: ResumeSettings = key({}, "Running again with other settings", FREE)
     task: BuiltInTaskSettings = key({}, "The task. A task of your own may add keys here", REFUSED)
     model: BuiltInModelSettings = key({}, "The model. A task of your own may add keys here", REFUSED)
@@ -86,6 +91,7 @@ class Config(BuiltInConfig):
     monitor: MonitorSettings = key({}, "The speed monitor", FREE)
     watchdog: WatchdogSettings = key({}, "Noticing a rank that hangs or drifts", FREE)
     shard: PackingSettings = key({}, "Packing images into shards", FREE, only="command=shard")
+    preview: PreviewSettings = key({}, "Looking at what the model gets", FREE, only="command=preview")
     sweep: SearchSettings = key({}, "An Optuna search, chosen with sweep=optuna", FREE)
     cluster: ClusterSettings = key({}, "Set by cluster=slurm. Other keys go to hydra-submitit-launcher", FREE)
 

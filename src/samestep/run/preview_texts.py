@@ -1,0 +1,92 @@
+"""`samestep preview` for texts and chats: rows decoded from the batches that the model gets."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep.data.samples import Samples
+from samestep.data.subsets import Subset, origin
+from samestep.data.text.causal import IGNORED, Targets
+from samestep.data.text.samples import Texts
+from samestep.report.marked_text import brackets, indented, marked, visible
+from samestep.run.first_samples import Row, plain_rows
+from samestep.run.job import counted
+
+MOST_TRIED = 32  # rows of the greatest length, among which one that was cut is looked for
+
+
+def holds_texts(samples: Samples, batch: Any) -> bool:
+    """A subclass may have given its batches another shape."""
+    match batch:
+        case ({"input_ids": torch.Tensor(), "attention_mask": torch.Tensor()}, torch.Tensor()):
+            return isinstance(origin(samples), Texts)
+    return False
+
+
+def text_lines(samples: Samples, rows: list[Row], labels: list[str] | None) -> Iterator[str]:
+    """The `rows`, and then one that is cut and one without a target, if there are such and `rows` has none."""
+    whole, members = origin(samples), _members(samples)
+    assert isinstance(whole, Texts)
+    shown = [(int(members[row.sample]), row, _step_of(row)) for row in rows]
+    chosen = [index for index, _, _ in shown]
+
+    def add(index: int, why: str) -> None:
+        where = "" if index in members else ", from the part of the data that is not in this split"
+        shown.append((index, plain_rows(whole, np.array([index]))[0], f"added to show {why}{where}"))
+
+    idle = _without_target(whole)
+    is_target_missing = len(idle) and not np.isin(chosen, idle).any()
+    idle_row = [int(next(iter(np.intersect1d(idle, members)), idle[0]))] if is_target_missing else []
+    cut_off: dict[int, list[int]] = {}
+    if whole.first_cut is not None:
+        longest = members[whole.lengths[members] >= whole.lengths[whole.first_cut]][:MOST_TRIED].tolist()
+        asked = sorted({*chosen, *idle_row, *longest, whole.first_cut})
+        cut_off = dict(zip(asked, whole.cut_off(asked), strict=True))
+        if not any(cut_off[index] for index in [*chosen, *idle_row]):
+            add(next((index for index in longest if cut_off[index]), whole.first_cut), "a cut")
+    if idle_row:
+        add(idle_row[0], "a row without a target")
+
+    marks = brackets(sys.stdout.encoding)
+    if isinstance(whole, Targets):
+        yield f"targets  the model learns to write what is between {marks[0]} and {marks[1]}"
+    for index, row, remark in shown:
+        tokens, targets, about = _unpacked(row, labels)
+        text, rest = marked(whole.tokenizer, tokens, targets, cut_off.get(index, []), marks)
+        title = f"sample {whole.name(index)}" + (f" ({remark})" if remark else "")
+        yield f"\n{title}: {counted(len(tokens), 'token')}, {about}"
+        yield indented(text, marks[1])
+        if cut_off.get(index):
+            yield "  cut off by data.max_length, beginning with:"
+            yield indented(rest, marks[1])
+
+
+def _step_of(row: Row) -> str:
+    return "" if row.loaded.step is None else f"step {row.loaded.step + 1}"
+
+
+def _unpacked(row: Row, labels: list[str] | None) -> tuple[list[int], list[bool], str]:
+    """The row's tokens without padding, which of them are targets, and its label or the count of its targets."""
+    inputs, answers = row.loaded.batch
+    real, answer = inputs["attention_mask"][row.position].bool(), answers[row.position]
+    tokens = inputs["input_ids"][row.position][real].tolist()
+    if answer.ndim and answer.shape == real.shape:  # Each position holds the token that follows it.
+        targets = [False, *(answer[real][:-1] != IGNORED).tolist()]
+        return tokens, targets, counted(sum(targets), "target") if any(targets) else "no target, so it teaches nothing"
+    if answer.ndim or not labels:
+        return tokens, [], f"label {answer.tolist()}"
+    return tokens, [], f"label {visible(labels[answer])}" if answer >= 0 else "no label"
+
+
+def _members(samples: Samples) -> np.ndarray:
+    """Each sample's index in the whole data set."""
+    return _members(samples.whole)[samples.indices] if isinstance(samples, Subset) else np.arange(len(samples))
+
+
+def _without_target(texts: Texts) -> np.ndarray:
+    if not isinstance(texts, Targets):
+        return np.zeros(0, np.int64)
+    return np.flatnonzero(np.maximum.reduceat(texts.arrays["types"], texts.arrays["ends"] - texts.lengths) == 0)
