@@ -108,7 +108,7 @@ def test_running_text_is_cut_into_windows_and_loses_no_token(lm, tmp_path):
     ("row", "words"),
     [
         ({"question": "w1", "answer": "w2"}, "It has: 'question', 'answer'"),
-        ({"messages": [{"from": "human", "value": "w1"}]}, "is not a list of"),
+        ({"messages": [{"speaker": "human", "said": "w1"}]}, "is not a list of"),
         ({"messages": MESSAGES[:1]}, "no answer to learn from"),
         ({"prompt": "w1 " * 200, "completion": "w2"}, "raise data.max_length"),
     ],

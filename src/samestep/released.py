@@ -51,7 +51,7 @@ MOVED = {  # a module of the first release, and those that now hold its names
     "run.models": "run.tasks",
     "run.place": "distributed.topology",
     "run.verify": "commands.verify",
-    "tasks.causal_formats": "data.text.causal",
+    "tasks.causal_formats": "data.text.causal data.text.causal_formats",
     "tasks.image_convolutions": "models.small_maps",
     "tasks.image_export": "models.image_export",
     "tasks.image_models": "models.images",

@@ -34,7 +34,9 @@ class Closing(Checkpoint):
             logged = logs.close_step(task.wants_logs(trainer.global_step))
         if "train/grad_norm" in outputs:
             ours = {name: value for name, value in outputs.items() if name.startswith("train/")}
-            if "train/loss" in logs.by_epoch_only:  # The task's own value keeps its name.
+            if outputs["empty"]:  # A mean over nothing has no value.
+                del ours["train/loss"]
+            elif "train/loss" in logs.by_epoch_only:  # The task's own value keeps its name.
                 ours["train/loss_step"] = ours.pop("train/loss")
             self.journal.write(trainer, ours | logged)
         if task.rate_schedule.schedulers and "train/loss" not in logs.by_epoch_only:

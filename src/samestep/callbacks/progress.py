@@ -36,7 +36,8 @@ class Progress(Callback):
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
         if not outputs:
             return
-        epoch, note = f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}", f"loss {outputs['train/loss']:.4f}"
+        epoch = f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}"
+        note = "nothing to learn in this step" if outputs["empty"] else f"loss {outputs['train/loss']:.4f}"
         self.bar.update(self.line, completed=trainer.global_step, description=epoch, note=note)
         if self.bar.disable and time.monotonic() - self.printed > LINE_EVERY:
             self._print(trainer, task, note)

@@ -35,7 +35,7 @@ class SkippedSteps(Callback):
         skipped = loss_scale(task) < self.scale
         self.count, self.streak = self.count + skipped, (self.streak + 1) * skipped
         self.longest = torch.maximum(self.streak, self.longest)
-        step, loss = trainer.global_step, outputs["train/loss"]
+        step, loss = trainer.global_step, 0.0 if outputs["empty"] else outputs["train/loss"]
         if step == 1 and outputs["excess"] >= 2 and skipped:
             # The loss is summed over more than its samples. Halving step by step would skip as many more.
             scaler = trainer.precision_plugin.scaler  # type: ignore[attr-defined]

@@ -150,6 +150,7 @@ class WeightedStep(LightningModule):
                 sums.add(position, tally, outcome.loss)
         del outcome  # The predictions and the graph would otherwise hold their memory through the update.
         (whole_weight, micro_batches, all_skipped, all_logging, *all_losses), all_moved = sums.finish(4 + places)
+        empty = not whole_weight  # as when data.max_length has cut the answer off every row
         whole_weight = whole_weight or 1.0
         self.logged_values.shared |= bool(all_logging)
         clock.mark("waiting" if ranks > 1 else "compute")
@@ -181,7 +182,8 @@ class WeightedStep(LightningModule):
             self.average.update(self.model, done + 1)
         clock.mark("optimizer")
 
-        line = {"train/loss": sum(all_losses) / whole_weight, **rates, "skipped": int(all_skipped)}
+        mean_loss = math.nan if empty else sum(all_losses) / whole_weight
+        line = {"train/loss": mean_loss, **rates, "skipped": int(all_skipped), "empty": empty and not broken}
         line["excess"] = whole_weight / step.divisor  # how much larger the backward pass was than that of a mean
         return line | {"train/grad_norm": float(norm)} if logged and norm is not None else line
 

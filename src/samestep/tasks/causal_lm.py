@@ -1,7 +1,7 @@
 """Finetuning a Hugging Face decoder. The loss is a sum over target tokens, so each counts the same in any batch."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from torchmetrics import Metric
 from samestep.data.digests import digest
 from samestep.data.embedded import docstrings
 from samestep.data.samples import Samples
-from samestep.data.tables import Table
-from samestep.data.text.causal import DATE, Encoder, Targets, find_format, read_rows
+from samestep.data.text.causal import DATE, READING, Encoder, Targets
+from samestep.data.text.causal_formats import read_inputs, read_split
 from samestep.data.text.samples import Texts, list_source
 from samestep.data.text.tokens import Source
 from samestep.engine.step import Outcome, at_least_float32
@@ -52,45 +52,55 @@ class CausalLM(Task):
             yield f"note     the chat template prints a date, which is always {self.card['date']}"
 
     def _key(self, rows: Source, *more: object) -> str:
-        """Of the token cache."""
-        return digest(rows.key, self.source.digest, *more, *filter(None, [self.encoder.date]))
+        """Of the token cache. A run from before the date was fixed keeps its key, as its tokens are only there."""
+        if "date" in self.card and self.card["date"] is None:
+            return digest(rows.key, self.source.digest, *more)
+        return digest(rows.key, self.source.digest, *more, self.encoder.date, READING)
 
     def read(self, split: str) -> Samples | None:
         data = self.config.data
-        table = Table.find(data, split)
         if data.root is None and split == "train":
-            form, rows = "text", list_source("the embedded data", [[text] for text, _ in docstrings()])
-        elif table:
-            form = find_format(table, data, self.config.task.format)
-            rows = read_rows(table, data, form)
-        else:
-            return None
-        return self.tokenise(rows, form)
+            return self.tokenise(list_source("the embedded data", [[text] for text, _ in docstrings()]), "text")
+        found = read_split(data, split, self.config.task.format)
+        return self.tokenise(*found) if found else None
 
     def tokenise(self, rows: Source, form: str) -> Samples:
-        """`form` says what a row holds: one `text`, `pairs` of prompt and completion, a `chat`, or `running` text."""
-        self.card.setdefault("format", form)
+        """`form` says what a row holds: one `text`, `pairs` of prompt and completion, a `chat`, or `running` text.
+
+        Alpaca's `instructions` are chats if the model has a chat template.
+        """
+        if form == "instructions" and self.source.tokenizer.chat_template and self.config.task.format != "pairs":
+            form = "chat"
+        if "format" not in self.card:
+            self._settle_format(form)
         rows = rows._replace(key=self._key(rows, self.encoder.limit, form))
         return Targets(
             rows, getattr(self.encoder, form), self.source.tokenizer, self.config.data.cache_dir, pad_left=False
         )
 
+    def _settle_format(self, form: str) -> None:
+        """Generation must stop at the marker with which the model learns to end an answer."""
+        self.card["format"] = form
+        if form == "chat":
+            stops = self.source.stops or []
+            self.source.stops = self.card["stops"] = sorted({*stops, *self.encoder.template.stops(stops)})
+
     def prepare_baseline(self, with_data: bool) -> list[str]:
         """Without data to tell the format, prompts go through the chat template if the model has one."""
         if not (with_data and any(self.read(split) for split in ("train", "val", "test"))):
-            form = self.config.task.format
-            self.card["format"] = form if form != "auto" else "chat" if self.source.tokenizer.chat_template else "pairs"
+            usual = "chat" if self.source.tokenizer.chat_template else "pairs"
+            self._settle_format(usual if self.config.task.format == "auto" else self.config.task.format)
         return []
 
     def read_inputs(self, path: str) -> Samples:
-        data, chat = self.config.data, self.card["format"] == "chat"
-        rows = read_rows(Table(path, data), data, "prompts")
-        rows = rows._replace(key=self._key(rows, self.encoder.prompt_limit, "prompts", chat))
-        encode = lambda chunk: self.encoder.prompts([row[0] for row in chunk], chat)  # noqa: E731
+        data, form = self.config.data, self.card["format"]
+        rows = read_inputs(data, path, form)
+        rows = rows._replace(key=self._key(rows, self.encoder.prompt_limit, "prompts", form))
+        encode = partial(self.encoder.prompt_rows, trained_on=form)
         return Texts(rows, encode, self.source.tokenizer, data.cache_dir, pad_left=True)
 
     def batch_of(self, items: Sequence[Any]) -> Any:
-        tokens = self.encoder.prompts(items, self.card["format"] == "chat").tokens
+        tokens = self.encoder.prompt_rows([[item] for item in items], self.card["format"]).tokens
         return dict(self.source.tokenizer.pad({"input_ids": tokens}, padding_side="left", return_tensors="pt")), None
 
     def build_model(self, pretrained: bool) -> nn.Module:

@@ -1,82 +1,54 @@
-"""What a language model learns from: running text, rows of text, prompt/completion pairs, or chats.
+"""What a language model learns from: running text, rows of text, prompt/completion pairs, instructions, or chats.
 
 Each becomes token ids, and a flag for each token that says whether it is a target.
 """
 
-import json
-import re
-from collections.abc import Iterator, Sequence
+import contextlib
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
-from itertools import takewhile
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
-from jinja2 import TemplateError
 
-from samestep.data.digests import digest
-from samestep.data.settings import ChatSettings
-from samestep.data.tables import Table
-from samestep.data.tables.columns import MissingColumn
+from samestep.data.text.causal_formats import BLOCK
+from samestep.data.text.causal_formats import find_format as find_format
+from samestep.data.text.causal_formats import read_rows as read_rows
+from samestep.data.text.causal_formats import read_split as read_split
+from samestep.data.text.chat_template import ChatTemplate
+from samestep.data.text.chats import ONE_START, PARAGRAPH, Chat, holds_messages, read_chat
 from samestep.data.text.long_texts import all_token_ids, shortened
-from samestep.data.text.samples import Texts, table_source
-from samestep.data.text.tokens import Encoded, Source, file_digest
+from samestep.data.text.samples import Texts
+from samestep.data.text.tokens import Encoded
 from samestep.errors import UserError
 
 IGNORED = -100  # cross_entropy's ignore_index
 DATE = "2025-01-01"  # for chat templates that print one. With the real date, the tokens would change overnight
-BLOCK = 2**18  # characters of running text that are tokenised together
+READING = 2  # It is in the token cache's key. Raise it whenever some row gets other tokens or targets than before.
+DROPPED = 64  # the most tokens to keep of those that the length limit cuts off a row
 
 
-def _columns(data: ChatSettings) -> dict[str, list[Any]]:
-    return {
-        "chat": [data.messages_column],
-        "pairs": [data.prompt_column, data.completion_column],
-        "text": [data.text_column],
-        "prompts": [(data.messages_column, data.prompt_column, data.text_column)],
-    }
+class _Findings:
+    """What there is to say about some rows, as in `Encoded`."""
 
+    def __init__(self) -> None:
+        self.remarks: Counter[str] = Counter()
+        self.corrections: set[str] = set()
 
-def find_format(table: Table, data: ChatSettings, chosen: str) -> str:
-    """The first whose columns the table has."""
-    forms = ("chat", "pairs", "text")
-    if chosen not in ("auto", *forms):
-        raise UserError(f"task.format={chosen} is not allowed. It must be auto, {', '.join(forms)}.")
-    if table.suffix == ".txt" and chosen in ("auto", "text"):
-        return "running"
-    for form in forms if chosen == "auto" else [chosen]:
-        try:
-            next(table.rows(*_columns(data)[form], nested=form == "chat"))
-            return form
-        except MissingColumn as error:
-            found = error.found
-    raise UserError(
-        f"{table.path} needs a column {data.messages_column!r}, or {data.prompt_column!r} and "
-        f"{data.completion_column!r}, or {data.text_column!r}. It has: {found}. Choose with data.messages_column, "
-        "data.prompt_column, data.completion_column or data.text_column."
-    )
+    def add(self, chat: Chat) -> None:
+        self.remarks.update(sorted(chat.remarks))
+        self.corrections |= chat.corrections
 
+    def add_second_start(self) -> None:
+        self.remarks["have a start token of their own, so the second one is dropped"] += 1
+        self.corrections.add(ONE_START)
 
-def read_rows(table: Table, data: ChatSettings, form: str) -> Source:
-    """A .txt file is running text to learn from, or a prompt on each line."""
-    if table.suffix == ".txt" and form in ("running", "prompts"):
-        lines = lambda: ([line.rstrip("\n")] for line in table.lines() if line.strip())  # noqa: E731
-        key = digest(file_digest(table.path), repr(table.dialect))
-        return Source(table.path, key, lines if form == "prompts" else lambda: _blocks(table), table.notes)
-    return table_source(table, *_columns(data)[form], nested=form in ("chat", "prompts"))
-
-
-def _blocks(table: Table) -> Iterator[list[str]]:
-    block = ""
-    for line in table.lines():
-        block += line
-        if len(block) > BLOCK:
-            yield [block]
-            block = ""
-    if block.strip():
-        yield [block]
+    def attached_to(self, encoded: Encoded) -> Encoded:
+        return encoded._replace(remarks=dict(self.remarks), corrections=sorted(self.corrections))
 
 
 @dataclass
@@ -88,110 +60,186 @@ class Encoder:
     prompt_limit: int | None
     date: str | None = None  # what a chat template prints as today's. None: the real one
 
-    def running(self, rows: list[list[str]]) -> Encoded:
-        """Windows overlap by one token, as nothing predicts a window's first."""
-        size, blocks = self.limit or BLOCK, (all_token_ids(self.tokenizer, text) for (text,) in rows)
-        windows = [tokens[start : start + size] for tokens in blocks for start in range(0, len(tokens) - 1, size - 1)]
-        flags = {length: [0, *[1] * (length - 1)] for length in set(map(len, windows))}
-        return Encoded(windows, 0, [flags[len(window)] for window in windows])
-
-    def text(self, rows: list[list[str]]) -> Encoded:
-        texts = [self._ended(tokens) for tokens in self._ids([text for (text,) in rows])]
-        return self._cut(texts, [[1] * len(tokens) for tokens in texts])
-
-    def pairs(self, rows: list[list[str]]) -> Encoded:
-        """The two are tokenised apart, so that a prompt is the same tokens here and in `predict`."""
-        prompts = self.prompts([row[0] for row in rows], chat=False, whole=True).tokens
-        answers = [self._ended(tokens) for tokens in self._ids([row[1] for row in rows], special=False)]
-        both = list(zip(prompts, answers, strict=True))
-        return self._cut([p + a for p, a in both], [[0] * len(p) + [1] * len(a) for p, a in both])
-
-    def chat(self, rows: list[list[Any]]) -> Encoded:
-        chats = [_messages(cell) for (cell,) in rows]
-        texts = [self._render(messages) for messages in chats]
-        beginnings = [shortened(self.tokenizer, text, self.limit) for text in texts]
-        found = self.tokenizer(beginnings, add_special_tokens=False, return_offsets_mapping=True)
-        flags = []
-        for messages, text, offsets in zip(chats, texts, found["offset_mapping"], strict=True):
-            turns = [turn for turn, message in enumerate(messages) if turn and message["role"] == "assistant"]
-            spans = [self._answer(messages, turn, text) for turn in turns]
-            flags.append([int(any(start < last and first < end for start, end in spans)) for first, last in offsets])
-        return self._cut(found["input_ids"], flags)
-
-    def prompts(self, cells: Sequence[Any], chat: bool, whole: bool = False) -> Encoded:
-        """A chat's last answer is left out. A prompt that is too long keeps its end."""
-        end = not whole
-        if chat or not all(isinstance(cell, str) for cell in cells):
-            chats = [_messages(cell, or_question=True) for cell in cells]
-            asked = [messages[:-1] if messages[-1]["role"] == "assistant" else messages for messages in chats]
-            prompts = self._ids([self._render(messages, prompt=True) for messages in asked], False, keep_end=end)
-        else:
-            found = self._ids(cells, keep_end=end)
-            prompts = [ids[:-1] if ids[1:][-1:] == [self.tokenizer.eos_token_id] else ids for ids in found]
-        kept = prompts if whole or not self.prompt_limit else [tokens[-self.prompt_limit :] for tokens in prompts]
-        return Encoded(kept, sum(len(a) < len(b) for a, b in zip(kept, prompts, strict=True)))
-
-    def _answer(self, messages: list[dict[str, Any]], turn: int, text: str) -> tuple[int, int]:
-        """Where a turn's answer and its end marker lie in the rendered chat."""
-        before, through = self._render(messages[:turn], prompt=True), self._render(messages[: turn + 1])
-        if text.startswith(through) and through.startswith(before):
-            return len(before), len(through)
-        # Some templates render a turn differently once another follows it.
-        content = (messages[turn].get("content") or "").strip()
-        start = text.find(content, len(before[: _shared(before, text)].rstrip()))
-        if start < 0 or not content:
-            raise UserError(f"the chat template changes the answer {content[:60]!r}. Use prompt/completion pairs.")
-        end = start + len(content)
-        return start, end + _shared(through.rpartition(content)[2], text[end:])
-
-    def _render(self, messages: list[dict[str, Any]], prompt: bool = False) -> str:
-        if not self.tokenizer.chat_template:
-            raise UserError("model.name has no chat template. Choose an instruct model, or prompt/completion pairs.")
-        try:
-            options = {"chat_template": self._dated_template, "add_generation_prompt": prompt}
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise UserError(f"the chat template refuses {str(messages)[:120]}: {error}. Mend that chat.") from error
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.date)
 
     @cached_property
-    def _dated_template(self) -> str | None:
-        """The date is written into the template's text, because transformers passes it no function of ours."""
-        if not self.date:
-            return None
-        day, call = datetime.fromisoformat(self.date), r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
-        return re.sub(call, lambda found: repr(day.strftime(found[2])), self.tokenizer.get_chat_template())
+    def start(self) -> int | None:
+        """The token that the tokenizer puts before each text, if it does."""
+        added, plain = (self.tokenizer("a", add_special_tokens=special)["input_ids"] for special in (True, False))
+        return added[0] if plain and added[0] != plain[0] else None
+
+    def running(self, rows: list[list[str]]) -> Encoded:
+        windows = [window for (text,) in rows for window in self._windows(all_token_ids(self.tokenizer, text))]
+        flags = {length: [0, *[1] * (length - 1)] for length in set(map(len, windows))}
+        corrections = [] if self.start is None else ["each window of running text begins with the start token"]
+        return Encoded(windows, 0, [flags[len(window)] for window in windows], corrections=corrections)
+
+    def text(self, rows: list[list[str]]) -> Encoded:
+        findings = _Findings()
+        texts = [self._ended(self._started_once(tokens, findings)) for tokens in self._ids([text for (text,) in rows])]
+        return findings.attached_to(self._cut(texts, [[1] * len(tokens) for tokens in texts]))
+
+    def pairs(self, rows: list[list[Any]]) -> Encoded:
+        """A prompt is a text, or a dict with an instruction and the columns that go with it."""
+        findings, prompts = _Findings(), []
+        for row in rows:
+            with _naming(row):
+                prompts.append(row[0] if isinstance(row[0], str) else _plain_prompt(read_chat(row[0]), findings))
+        return self._joined(prompts, [row[1] for row in rows], findings)
+
+    def instructions(self, rows: list[list[Any]]) -> Encoded:
+        """Alpaca's rows without a chat template. The output follows its prompt after an empty line."""
+        findings, prompts, answers = _Findings(), [], []
+        for row in rows:
+            with _naming(row):
+                chat = read_chat(row[0])
+                answers.append(chat.messages.pop()["content"])
+                prompts.append(_plain_prompt(chat, findings) + PARAGRAPH)
+        encoded = self._joined(prompts, answers, findings)
+        both = zip(encoded.types or (), answers, strict=True)
+        return encoded._replace(types=[flags if answer else [0] * len(flags) for flags, answer in both])
+
+    def chat(self, rows: list[list[Any]]) -> Encoded:
+        findings, template, rendered = _Findings(), self.template, []
+        for row in rows:
+            with _naming(row):
+                chat = read_chat(row[0], getattr(row, "padded", ()))
+                rendered.append(template.with_answers(chat))
+                rendered[-1].text.encode()
+            findings.add(chat)
+        beginnings = [shortened(self.tokenizer, text, self.limit) for text, _ in rendered]
+        found = self.tokenizer(beginnings, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        flags = [_flags(offsets, spans) for offsets, (_, spans) in zip(found["offset_mapping"], rendered, strict=True)]
+        return findings.attached_to(self._cut(found["input_ids"], flags))
+
+    def prompts(self, cells: Sequence[Any], chat: bool, whole: bool = False) -> Encoded:
+        """`chat` says whether a plain text is a user's turn. A prompt that is not kept `whole` keeps its end."""
+        return self.prompt_rows([[cell] for cell in cells], "chat" if chat else "pairs", whole)
+
+    def prompt_rows(self, rows: list[list[Any]], trained_on: str, whole: bool = False) -> Encoded:
+        """The tokens that come before the answer in a row of the format `trained_on`. A last answer is left out."""
+        findings, texts, templated = _Findings(), [], []
+        for row in rows:
+            with _naming(row):
+                text, is_chat = self._prompt(row, trained_on, findings)
+                text.encode()
+            texts.append(text)
+            templated.append(is_chat)
+        plain = [text for text, is_chat in zip(texts, templated, strict=True) if not is_chat]
+        chats = [text for text, is_chat in zip(texts, templated, strict=True) if is_chat]
+        of_plain, of_chats = iter(self._opened(plain, findings, not whole)), iter(self._ids(chats, False, not whole))
+        prompts, truncated, limit = [], 0, None if whole else self.prompt_limit
+        for text, is_chat in zip(texts, templated, strict=True):
+            tokens = next(of_chats if is_chat else of_plain)
+            if limit and len(tokens) > limit:
+                tokens, truncated = tokens[-limit:], truncated + 1
+                if self.start is not None and (not is_chat or text.startswith(self.tokenizer.bos_token or ())):
+                    tokens[0] = self.start
+            prompts.append(tokens)
+        return findings.attached_to(Encoded(prompts, truncated))
+
+    def _prompt(self, row: list[Any], trained_on: str, findings: _Findings) -> tuple[str, bool]:
+        """The text, and whether the chat template wrote it."""
+        cell, ending = row[0], PARAGRAPH if trained_on == "instructions" else ""
+        if isinstance(cell, Mapping) and list(cell) == ["prompt"]:
+            cell = cell["prompt"]
+        if isinstance(cell, str) and trained_on != "chat":
+            return cell + ending, False
+        if isinstance(cell, str) and not holds_messages(cell):
+            cell = {"prompt": cell}
+        chat = read_chat(cell, getattr(row, "padded", ()))
+        chat.drop_last_answer()
+        if trained_on != "chat" and isinstance(cell, Mapping) and "instruction" in cell:
+            return _plain_prompt(chat, findings) + ending, False
+        text = self.template.prompt(chat)
+        findings.add(chat)
+        return text, True
+
+    def _windows(self, tokens: list[int]) -> Iterator[list[int]]:
+        """Nothing predicts a window's first token. That is the start token, or else the last of the window before."""
+        size = self.limit or BLOCK
+        if self.start is None:
+            yield from (tokens[first : first + size] for first in range(0, len(tokens) - 1, size - 1))
+            return
+        first = 0
+        while first < len(tokens):
+            if tokens[first] == self.start:
+                first += 1
+            else:
+                yield [self.start, *tokens[first : first + size - 1]]
+                first += size - 1
+
+    def _joined(self, prompts: list[str], completions: list[str], findings: _Findings) -> Encoded:
+        """The two are tokenised apart, so that a prompt is the same tokens here and in `predict`."""
+        rows, flags = [], []
+        for asked, answer in zip(self._opened(prompts, findings), self._ids(completions, special=False), strict=True):
+            if answer[:1] == [self.start] and answer[1:]:
+                findings.add_second_start()
+                del answer[0]
+            rows.append(asked + self._ended(answer))
+            flags.append([0] * len(asked) + [1] * (len(rows[-1]) - len(asked)))
+        return findings.attached_to(self._cut(rows, flags))
+
+    def _opened(self, prompts: list[str], findings: _Findings, keep_end: bool = False) -> list[list[int]]:
+        """Plain prompts, without the end-of-text token that some tokenizers add."""
+        found = (self._started_once(tokens, findings) for tokens in self._ids(prompts, keep_end=keep_end))
+        return [tokens[:-1] if tokens[1:][-1:] == [self.tokenizer.eos_token_id] else tokens for tokens in found]
 
     def _ids(self, texts: Sequence[str], special: bool = True, keep_end: bool = False) -> list[list[int]]:
         """Of a very long text, only the beginning that a row keeps, or the end that a prompt keeps, and some more."""
+        if not texts:
+            return []
         limit = self.prompt_limit if keep_end else self.limit
         parts = [shortened(self.tokenizer, text, limit, keep_end) for text in texts]
         return self.tokenizer(parts, add_special_tokens=special, return_attention_mask=False)["input_ids"]
+
+    def _started_once(self, tokens: list[int], findings: _Findings) -> list[int]:
+        """A text that was written with a chat template already has the start token that the tokenizer adds."""
+        starts = next((position for position, token in enumerate(tokens) if token != self.start), 0)
+        if starts < 2:
+            return tokens
+        findings.add_second_start()
+        return tokens[starts - 1 :]
 
     def _ended(self, tokens: list[int]) -> list[int]:
         end = self.tokenizer.eos_token_id
         return tokens if end is None or tokens[-1:] == [end] else [*tokens, end]
 
     def _cut(self, rows: list[list[int]], flags: list[list[int]]) -> Encoded:
-        truncated = sum(len(tokens) > self.limit for tokens in rows) if self.limit else 0
-        return Encoded([row[: self.limit] for row in rows], truncated, [[0, *row[1 : self.limit]] for row in flags])
+        limit = self.limit
+        dropped = [tokens[limit : limit + DROPPED] if limit else [] for tokens in rows]
+        kept, kept_flags = [tokens[:limit] for tokens in rows], [[0, *row[1:limit]] for row in flags]
+        return Encoded(kept, sum(map(bool, dropped)), kept_flags, dropped=dropped)
 
 
-def _shared(first: str, second: str) -> int:
-    """The length of their common beginning."""
-    return sum(1 for _ in takewhile(bool, map(str.__eq__, first, second)))
+def _plain_prompt(chat: Chat, findings: _Findings) -> str:
+    """An instruction, behind its system message and its history, as paragraphs."""
+    if chat.tools or chat.options:
+        raise UserError("tools and chat_template_kwargs need a chat template. Use an instruct model, task.format=chat.")
+    findings.add(chat)
+    return PARAGRAPH.join(message["content"] for message in chat.messages)
 
 
-def _messages(cell: Any, or_question: bool = False) -> list[dict[str, Any]]:
-    """From a list, or from its JSON in a CSV cell."""
+def _flags(offsets: list[tuple[int, int]], spans: list[tuple[int, int]]) -> list[int]:
+    """1 for each token that has a character in one of the spans."""
+    flags = [0] * len(offsets)
+    for start, end in spans:
+        first, last = bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0))
+        flags[first:last] = [1] * (last - first)
+    return flags
+
+
+@contextlib.contextmanager
+def _naming(row: list[Any]) -> Iterator[None]:
+    """An error says which row it is about: by its file and line, or else by how it begins."""
     try:
-        messages = json.loads(cell) if isinstance(cell, str) else cell
-        if isinstance(messages, list) and messages and all("content" in turn and turn["role"] for turn in messages):
-            return [{key: value for key, value in turn.items() if value is not None} for turn in messages]
-    except (ValueError, TypeError, KeyError):
-        pass
-    if or_question and isinstance(cell, str):
-        return [{"role": "user", "content": cell}]
-    raise UserError(f'the chat {str(cell)[:120]} is not a list of {{"role": ..., "content": ...}}. Mend that row.')
+        yield
+    except (UserError, UnicodeEncodeError) as error:
+        where = getattr(row, "where", "") or f"the row {ascii(row[0])[:80]}"
+        cause = error if isinstance(error, UserError) else "it holds half of a character. Mend or remove the row."
+        raise UserError(f"{where}: {cause}") from error
 
 
 class Targets(Texts):

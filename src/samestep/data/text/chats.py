@@ -1,0 +1,324 @@
+"""Reading one chat, from any shape in which chats are published, into the messages that a chat template takes."""
+
+import ast
+import contextlib
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from samestep.errors import UserError
+
+Message = dict[str, Any]
+
+ROLES = {
+    "system": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "tool": "tool",
+    "function": "tool",
+    "function_response": "tool",
+}
+RARE_ROLES = {"developer": "system", "observation": "tool", "ipython": "tool"}  # Some templates know these names.
+REASONING = ("reasoning_content", "thinking", "reasoning")
+TEXT_PARTS = ("text", "input_text", "output_text")
+PARAGRAPH = "\n\n"
+ONE_START = "a row has one start token"  # a correction
+
+
+@dataclass
+class Chat:
+    messages: list[Message] = field(default_factory=list)
+    learnt: list[int] = field(default_factory=list)  # the positions of the turns that count in the loss
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)  # further variables of the template
+    remarks: set[str] = field(default_factory=set)  # as in Encoded
+    corrections: set[str] = field(default_factory=set)
+
+    def drop_last_answer(self) -> None:
+        """What is left is the prompt of that answer."""
+        if self.messages[-1]["role"] == "assistant":
+            self.messages.pop()
+        if not self.messages:
+            raise UserError("the chat has nothing to answer. Add a user's turn.")
+
+
+def read_chat(cell: Any, padded: Collection[str] = ()) -> Chat:
+    """`cell` is a list of messages or its JSON, or a dict with the columns of a row under their usual names.
+
+    `padded` names the columns in which each dict has the fields of all others too, as nulls, as Parquet stores them.
+    """
+    row = dict(cell) if isinstance(cell, Mapping) else {"messages": cell}
+    reader = _Reader(padded=any(name in padded for name in ("messages", "prompt", "completion")))
+    if "messages" in row or "conversations" in row:
+        reader.add_turns(row.get("messages", row.get("conversations")))
+    elif "prompt" in row:
+        reader.add_pair(row["prompt"], row.get("completion"))
+    elif "instruction" in row:
+        reader.add_instruction(row)
+    else:
+        raise UserError(f"{_brief(cell)} is no chat. It needs the key messages, conversations, prompt or instruction.")
+    reader.add_system(row.get("system"))
+    reader.padded = "tools" in padded or "functions" in padded
+    reader.add_tools(row.get("tools"), row.get("functions"))
+    reader.add_options(row.get("chat_template_kwargs"))
+    chat = reader.chat
+    if chat.learnt[:1] == [0]:
+        chat.learnt.pop(0)
+        chat.remarks.add("open with an assistant turn, which answers nothing and is context only")
+    return chat
+
+
+def holds_messages(cell: Any) -> bool:
+    turns = parsed(cell)
+    first = parsed(turns[0]) if isinstance(turns, list | tuple) and turns else None
+    return isinstance(first, Mapping) and ("role" in first or "from" in first)
+
+
+def parsed(cell: Any) -> Any:
+    """The list or dict that a text spells, as JSON or as pandas writes it into a CSV. Any other value as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(cell, strict=False)
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(cell.strip())
+    return cell
+
+
+def is_blank(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or cell == [] or cell != cell  # pandas writes NaN for a missing value
+
+
+def function_of(entry: dict[str, Any]) -> dict[str, Any]:
+    """The name and arguments of a tool or a call, which lie in the entry itself or under its key `function`."""
+    return entry["function"] if isinstance(entry.get("function"), dict) else entry
+
+
+def wrapped(entry: dict[str, Any]) -> dict[str, Any]:
+    """A tool or a call in OpenAI's shape."""
+    if function_of(entry) is not entry:
+        return entry
+    outside = {"id": entry["id"]} if "id" in entry else {}
+    inside = {key: value for key, value in entry.items() if key not in ("id", "type")}
+    return {**outside, "type": "function", "function": inside}
+
+
+class _Reader:
+    """It builds a chat up from the columns of a row."""
+
+    def __init__(self, padded: bool) -> None:
+        self.chat, self.padded = Chat(), padded
+
+    def add_turns(self, cell: Any, learn: bool = True) -> None:
+        turns = parsed(cell)
+        if not holds_messages(turns):
+            raise _no_messages(cell)
+        for turn in map(parsed, turns):
+            if not isinstance(turn, Mapping):
+                raise _no_messages(cell)
+            self._add_turn(_present(turn), learn)
+
+    def add_pair(self, prompt: Any, completion: Any) -> None:
+        """Either may be a text, which is then one turn."""
+        if isinstance(prompt, str) and not holds_messages(prompt):
+            self._add_turn({"role": "user", "content": prompt})
+        else:
+            self.add_turns(prompt, learn=False)
+            self.chat.corrections.add("a prompt and a completion that are lists of messages are read as a chat")
+        if isinstance(completion, Mapping):
+            self.add_turns([completion])
+        elif isinstance(completion, list) or holds_messages(completion):
+            self.add_turns(completion)
+        elif completion is not None:
+            self._add_turn({"role": "assistant", "content": completion})
+
+    def add_instruction(self, row: dict[str, Any]) -> None:
+        """Alpaca's shape."""
+        history = [] if is_blank(row.get("history")) else parsed(row["history"])
+        if not isinstance(history, list) or not all(isinstance(x, list | tuple) and len(x) == 2 for x in history):
+            raise UserError(f"the history {_brief(history)} is not a list of [question, answer]. Mend that row.")
+        for question, answer in history:
+            self._add_turn({"role": "user", "content": question})
+            self._add_turn({"role": "assistant", "content": answer})
+        asked = [self._text(row[name], name) for name in ("instruction", "input") if not is_blank(row.get(name))]
+        if not asked:
+            raise UserError("the instruction is empty. Mend or remove the row.")
+        if history or not is_blank(row.get("input")):
+            self.chat.corrections.add("the input and the history of an instruction are part of its prompt")
+        self._add_turn({"role": "user", "content": PARAGRAPH.join(asked)})
+        if "output" in row:
+            empty = is_blank(row["output"])
+            self._add_turn({"role": "assistant", "content": "" if empty else row["output"]}, learn=not empty)
+            if empty:
+                self.chat.remarks.add("have an empty output, which is not learnt")
+
+    def add_system(self, cell: Any) -> None:
+        if is_blank(cell):
+            return
+        chat, content = self.chat, self._text(cell, "the system column")
+        if chat.messages[0]["role"] != "system":
+            chat.messages.insert(0, {"role": "system", "content": content})
+            chat.learnt = [turn + 1 for turn in chat.learnt]
+            chat.corrections.add("the column system is the chat's system message")
+        elif chat.messages[0]["content"].strip() != content.strip():
+            chat.remarks.add("have a system message of their own, which is used in place of the column system")
+
+    def add_tools(self, tools: Any, functions: Any) -> None:
+        """`functions` is OpenAI's earlier name for them."""
+        self.chat.tools = [*self._entries(tools, "tools"), *map(wrapped, self._entries(functions, "functions"))]
+        if self.chat.tools:
+            self.chat.corrections.add("the chat template is given the row's tools")
+
+    def add_options(self, cell: Any) -> None:
+        options = {} if is_blank(cell) else parsed(cell)
+        if not isinstance(options, Mapping):
+            raise UserError(f"chat_template_kwargs is {_brief(cell)}, and must be a JSON object. Mend that row.")
+        self.chat.options = _present(options)
+        if self.chat.options:
+            self.chat.corrections.add("the chat template is given the row's chat_template_kwargs")
+
+    def _add_turn(self, message: Message, learn: bool = True) -> None:
+        chat = self.chat
+        where = f"turn {len(chat.messages) + 1}"
+        self._settle_role(message, where)
+        self._settle_calls(message, where)
+        self._settle_content(message, where)
+        weight = message.pop("weight", None)
+        if weight not in (None, 0, 1):
+            raise UserError(f"{where} has the weight {weight!r}. Give 1 to learn the turn, or 0 for context only.")
+        if message["role"] != "assistant":
+            if weight == 1:
+                chat.remarks.add("give the weight 1 to a turn that is not the assistant's, which stays context only")
+        elif weight == 0:
+            chat.corrections.add("a turn with weight 0 is context only")
+        elif learn:
+            chat.learnt.append(len(chat.messages))
+            if not ("tool_calls" in message or message["content"].strip()):
+                chat.remarks.add("have an empty answer, from which the model learns to stop at once")
+        chat.messages.append(message)
+
+    def _settle_role(self, message: Message, where: str) -> None:
+        if "role" in message:
+            given = message["role"]
+            message["role"] = ROLES.get(str(given).lower(), given)
+            if message["role"] != given:
+                self.chat.corrections.add(f"the role {given} is read as {message['role']}")
+        else:  # ShareGPT's shape
+            given = message.pop("from", None)
+            message["role"] = (ROLES | RARE_ROLES).get(str(given).lower())
+        if not (message["role"] and isinstance(message["role"], str)):
+            raise UserError(f"{where} is from {given!r}, which is no role. Use system, user, assistant or tool.")
+        if "content" not in message and "value" in message:
+            message["content"] = message.pop("value")
+        if given == "function_call" and "function_call" not in message:
+            message["function_call"] = message.pop("content", None)
+
+    def _settle_calls(self, message: Message, where: str) -> None:
+        if "tool_calls" not in message and "function_call" not in message:
+            return
+        calls = self._entries(message.pop("tool_calls", None), f"the tool calls of {where}")
+        calls += map(wrapped, self._entries(message.pop("function_call", None), f"the function call of {where}"))
+        for function in map(function_of, calls):
+            if is_blank(function.get("arguments")):
+                function["arguments"] = function.pop("parameters", {})
+        if calls:
+            message["tool_calls"] = calls
+            self.chat.corrections.add("a tool call is rendered whole, with its numbers as numbers and no added quotes")
+
+    def _settle_content(self, message: Message, where: str) -> None:
+        """Afterwards the content is a text. Only a turn that calls a tool may have none."""
+        if "content" not in message and "refusal" in message:  # Where OpenAI's models decline, this is the answer.
+            message["content"] = message.pop("refusal")
+            self.chat.corrections.add("a refusal is the content of its turn")
+        content = message.get("content")
+        if isinstance(content, dict | list) and message["role"] == "tool" and not _are_parts(content):
+            message["content"] = json.dumps(self._unpadded(content), ensure_ascii=False, default=str)
+            self.chat.corrections.add("a tool's result that is an object is given to the chat template as JSON")
+        elif content is not None:
+            message["content"] = self._text(content, where)
+        elif "tool_calls" not in message:
+            others = message.keys() - {"role", "weight", "name", "tool_call_id", *REASONING}
+            if others:
+                raise UserError(f"{where} has no 'content', only {min(others)!r}. Put its text under 'content'.")
+            message["content"] = ""
+        thoughts = {self._text(message.pop(key), where) for key in REASONING if key in message} - {""}
+        if len(thoughts) > 1:
+            raise UserError(f"{where} has different reasoning under two of {', '.join(REASONING)}. Keep one.")
+        if thoughts:  # Templates differ in the name that they look for.
+            message.update(dict.fromkeys(REASONING, thoughts.pop()))
+
+    def _text(self, content: Any, where: str) -> str:
+        if isinstance(content, str):
+            return content
+        if isinstance(content, int | float):
+            return json.dumps(content)
+        self.chat.corrections.add("content in parts is read as the text of its parts")
+        texts = []
+        for part in content if isinstance(content, list) else [content]:
+            if isinstance(part, str):
+                texts.append(part)
+            elif not isinstance(part, Mapping):
+                raise UserError(f"{where} holds {_brief(part)}, which is no text. Mend that row.")
+            elif (part.get("type") or "text") in TEXT_PARTS and isinstance(part.get("text"), str):
+                texts.append(part["text"])
+            else:
+                kind = f"of type {part['type']!r}" if part.get("type") else _brief(part)
+                raise UserError(f"{where} has a part {kind}, and only text parts are read. Remove it or make it text.")
+        return "".join(texts)
+
+    def _entries(self, cell: Any, what: str) -> list[dict[str, Any]]:
+        """Copies of the tools or calls in `cell`, which holds one or a list, or the JSON of either."""
+        if is_blank(cell) or cell == "null":
+            return []
+        found = parsed(self._unpadded(cell))
+        entries = []
+        for given in map(parsed, found if isinstance(found, list | tuple) else [found]):
+            entry = _present(given) if isinstance(given, Mapping) else {}
+            if isinstance(entry.get("function"), Mapping):
+                entry["function"] = dict(entry["function"])
+            if not isinstance(function_of(entry).get("name"), str):
+                raise UserError(f"{what}: {_brief(given)} is not a JSON object with a 'name'. Mend that row.")
+            entries.append(entry)
+        return entries
+
+    def _unpadded(self, value: Any) -> Any:
+        if not self.padded:
+            return value
+        kept = _without_nulls(value)
+        if kept != value:
+            self.chat.remarks.add("have null fields in tools or calls, which are dropped as the padding of the format")
+        return kept
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in _present(value).items()}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
+def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _are_parts(content: Any) -> bool:
+    """Whether a tool's result is content in parts, and not data that happens to be a list."""
+    kinds = (*TEXT_PARTS, "image", "image_url", "input_image", "audio", "input_audio", "file")
+    return isinstance(content, list) and any(isinstance(x, Mapping) and x.get("type") in kinds for x in content)
+
+
+def _brief(value: Any) -> str:
+    return repr(value)[:120]
+
+
+def _no_messages(cell: Any) -> UserError:
+    return UserError(f'the chat {_brief(cell)} is not a list of {{"role": ..., "content": ...}}. Mend that row.')
