@@ -17,10 +17,13 @@ from joblib import Parallel, cpu_count, delayed
 from samestep import atomic
 from samestep.config.compose import checked, one_job
 from samestep.config.schema import Config
+from samestep.data.account import NoLabels
 from samestep.data.digests import digest
 from samestep.data.image_sources import find_images
-from samestep.data.images.listing import SUFFIXES, Listing
-from samestep.data.labels import label_indices, label_names
+from samestep.data.images.folders import is_image
+from samestep.data.images.listing import Listing
+from samestep.data.images.unused import unused_notes
+from samestep.data.labels import label_indices, label_names, named_labels
 from samestep.data.settings import ImageSettings, parse_size
 from samestep.data.shards.index import INDEX, UNFINISHED, index_shard, write_index
 from samestep.data.shards.packing import assign, pack
@@ -35,18 +38,17 @@ Work = dict[str, list[Callable[[], dict[str, Any]]]]  # for each split's folder,
 def main(arguments: list[str], stop: StopRequest) -> int:
     config = checked("shard", one_job(arguments), "input").config
     if not config.input:
-        raise UserError("shard needs input=<class folders, or tar shards> and output=<a folder>.")
+        raise UserError("shard needs input=<class folders, tables or tar shards> and output=<a folder>.")
     tars = _tars(config.input)
     output = config.output or (config.input if tars else None)
     if not output or filesystem.is_url(output):
         raise UserError("shard needs output=<a local folder>. It can be copied to object storage afterwards.")
     if not tars and Path(output).is_relative_to(config.input):
         raise UserError(f"output={output} lies within the input. Choose a folder beside it.")
-    work, key = (
-        _indexing(config.input, tars, Path(output), config.data)
-        if tars
-        else _packing(config.input, Path(output), config)
-    )
+    if tars:
+        work, key, names = _indexing(config.input, tars, Path(output), config.data), None, None
+    else:
+        work, key, names = _packing(config.input, Path(output), config)
     with _claimed(Path(output), key, work):
         workers = cpu_count() if config.shard.workers == "auto" else config.shard.workers
         for folder, jobs in work.items():
@@ -60,7 +62,7 @@ def main(arguments: list[str], stop: StopRequest) -> int:
             if len(shards) < len(jobs):
                 print("interrupted. The same command continues.")
                 return INTERRUPTED
-            write_index(Path(output, folder), shards, config.input if tars and output != config.input else None)
+            write_index(Path(output, folder), shards, config.input if tars and output != config.input else None, names)
             samples, size = (sum(done[key] for done in shards) for key in ("samples", "bytes"))
             print(f"{folder}: {samples:,} images in {len(shards):,} shards, {size / 1e6:,.1f} MB")
     print(f"train on them with data.root={output}")
@@ -71,14 +73,14 @@ def _tars(folder: str) -> list[str]:
     """The shards in `folder`, if it holds no loose images."""
     tars = []
     for file in filesystem.walk(folder) if filesystem.children(folder) else ():
-        if file.name.lower().endswith(SUFFIXES):
+        if is_image(file.name):
             return []
         if file.name.endswith((".tar", ".tar.gz", ".tgz")):
             tars.append(file.name)
     return sorted(tars)
 
 
-def _indexing(source: str, tars: list[str], output: Path, data: ImageSettings) -> tuple[Work, str | None]:
+def _indexing(source: str, tars: list[str], output: Path, data: ImageSettings) -> Work:
     """A shard's split is named somewhere in its path, as in val/0.tar or imagenet-validation-0000.tar."""
     work: Work = {}
     for path in tars:
@@ -86,16 +88,44 @@ def _indexing(source: str, tars: list[str], output: Path, data: ImageSettings) -
         top = path.partition("/")[0]
         folder = top if top.lower() in SPLIT_OF else split
         table = output / folder / f"{path.removeprefix(f'{folder}/').replace('/', '_').removesuffix('.tar')}.npz"
-        work.setdefault(folder, []).append(partial(_index, source, path, table, data.label_column))
-    return work, None
+        work.setdefault(folder, []).append(partial(_index, source, path, table, str(data.label_column)))
+    return work
 
 
-def _packing(source: str, output: Path, config: Config) -> tuple[Work, str]:
-    found = {split: find_images(source, split, config.data) for split in NAMES}
-    splits = {split: files for split, files in found.items() if isinstance(files, Listing)}
+def _labelled_splits(source: str, data: ImageSettings) -> dict[str, Listing]:
+    splits = {}
+    for split in NAMES:
+        try:
+            found = find_images(source, split, data)
+        except NoLabels as error:
+            if split != "test":
+                raise
+            print(f"note     {error.path} has no labels, and is not packed. Give it to `predict` as it is.")
+            continue
+        if isinstance(found, Listing):
+            splits[split] = found
+            for note in found.notes.tolist():
+                print(f"note     {note}")
+            for reason, count in found.account.left_out.items():
+                print(f"note     {count:,} {split} rows are left out: {reason}")
     if "train" not in splits:
-        raise UserError(f"input={source} has no training split. It needs train/<class>/ folders.")
-    labels = label_names(splits["train"].class_names(), source)
+        raise UserError(f"input={source} has no training split. It needs train/<class>/ folders, or a table.")
+    for note in unused_notes(list(splits.values())):
+        print(f"note     {note}")
+    return splits
+
+
+def _with_names(files: Listing, names: list[str] | None) -> Listing:
+    """Shards hold a label's name, where a table's metadata has one for its number."""
+    return files._replace(labels=np.array(named_labels(files.class_names(), names, files.folder))) if names else files
+
+
+def _packing(source: str, output: Path, config: Config) -> tuple[Work, str, list[str] | None]:
+    """The jobs, a key for what they pack, and the label names from the training table's metadata."""
+    splits = _labelled_splits(source, config.data)
+    names = splits["train"].label_names
+    splits = {split: _with_names(files, files.label_names or names) for split, files in splits.items()}
+    labels = names or label_names(splits["train"].class_names(), source)
     work: Work = {split: [] for split in splits}
     for split, files in splits.items():
         classes = label_indices(files.class_names(), labels, files.folder).tolist()
@@ -106,7 +136,7 @@ def _packing(source: str, output: Path, config: Config) -> tuple[Work, str]:
         for files in splits.values()
         for part in (files.names, files.sizes, files.stamps, files.labels[files.codes])
     ]
-    return work, digest(*parts, parse_size(config.shard.size))
+    return work, digest(*parts, parse_size(config.shard.size)), names
 
 
 def _index(source: str, path: str, table: Path, label_key: str) -> dict[str, Any]:

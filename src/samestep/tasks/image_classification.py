@@ -15,9 +15,11 @@ from samestep.data.images.digits import DIGITS, Digits
 from samestep.data.images.own_transforms import OwnTransform, own_transform, stack
 from samestep.data.images.samples import ImageFiles
 from samestep.data.images.transforms import Preprocessing, prepare
+from samestep.data.images.unused import unused_notes
 from samestep.data.samples import Samples
 from samestep.data.shards.index import read_index
 from samestep.data.shards.samples import ImageShards
+from samestep.data.subsets import origin
 from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
 from samestep.errors import UserError
@@ -43,6 +45,9 @@ class ImageClassification(Classification):
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         yield from super().describe_data(splits)
+        wholes = [origin(samples) for samples in splits.values()]
+        for note in unused_notes([whole.files for whole in wholes if isinstance(whole, ImageFiles)]):
+            yield f"note     {note}"
         data, model = self.config.data, self.config.model
         if bool(data.train_transform) != bool(data.eval_transform):
             unset, use = ("eval", "evaluation") if data.train_transform else ("train", "training")
@@ -58,16 +63,20 @@ class ImageClassification(Classification):
             self.classes_of(DIGITS, "the embedded data")
             return Digits(how, data) if split == "train" else None
         found = find_images(data.root, split, data)
+        if found is None:
+            return None
+        classes = self.classes_of(found.class_names(), found.source, found.label_names)
         if isinstance(found, Sharded):
-            return ImageShards(*found, self.classes_of([*found.contents["counts"]], found.folder).tolist(), how, data)
-        return ImageFiles(found, self.classes_of(found.class_names(), found.folder), how, data) if found else None
+            return ImageShards(*found, classes.tolist(), how, data)
+        return ImageFiles(found, classes, how, data)
 
     def read_inputs(self, path: str) -> Samples:
         data = self.config.data
-        index = read_index(path)
+        by_row = is_table(path)
+        index = None if by_row else read_index(path)
         if index:
             return ImageShards(path, index, [0] * len(index["counts"]), self.preprocessing, data)
-        return ImageFiles(list_inputs(path, data), None, self.preprocessing, data, by_row=is_table(path))
+        return ImageFiles(list_inputs(path, data), None, self.preprocessing, data, by_row)
 
     def batch_of(self, items: Sequence[Any]) -> Any:
         opened = (item if isinstance(item, Image.Image) else Image.open(item) for item in items)

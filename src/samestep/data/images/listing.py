@@ -1,24 +1,33 @@
-"""Which image files a split has: from class folders, or from a table of paths. Lists are held in arrays."""
+"""Which images a split has: from class folders, or from a table. Lists are held in arrays."""
 
+import json
 import os
 import posixpath
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from samestep.data.account import Account
+from samestep.data.file_names import FORMATS, table_suffix
+from samestep.data.images.folders import SUFFIXES as SUFFIXES
+from samestep.data.images.folders import is_image
+from samestep.data.images.paths import Finder
+from samestep.data.images.stored import copy_of, read_copy
+from samestep.data.images.table_rows import PATH_COLUMNS as PATH_COLUMNS
+from samestep.data.images.table_rows import ImageTable, Row, holds_bytes
+from samestep.data.images.unused import Usage, is_clutter, some_files
 from samestep.data.storage import filesystem
 from samestep.data.storage.shared import Arrays, compute_once
 from samestep.data.tables import Table
+from samestep.data.tables.columns import Column
 from samestep.errors import UserError
 from samestep.seeds import derive
 
-SUFFIXES = tuple(f".{kind}" for kind in "jpg jpeg jpe jfif png bmp gif webp avif tif tiff ppm pgm".split())  # noqa: SIM905
 UNREAD = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".psd", ".svg", ".dcm")
-PATH_COLUMNS = ("image", "path", "file", "filename", "file_name", "filepath", "file_path", "image_path")
-CHUNK = 100_000
+CHUNK = 20_000
 
 
 class Listing(NamedTuple):
@@ -29,109 +38,193 @@ class Listing(NamedTuple):
     codes: np.ndarray  # each file's place in `labels`
     labels: np.ndarray  # "" stands for a file in no class folder
     notes: np.ndarray
+    account: Account = Account([])
+    label_names: list[str] | None = None  # what the labels stand for, if they are numbers and the metadata says
+    unused: np.ndarray = np.array([], bytes)  # the files that lie among a table's images, and are in none of its rows
+    # Images that a table holds as bytes are read from a copy, which stored.py makes.
+    copy: str | None = None
+    offsets: np.ndarray = np.array([], np.int64)  # within the copy, or -1 for a row that has only a path
+    rows: np.ndarray = np.array([], bytes)  # the table and the row that each came from
+
+    @property
+    def source(self) -> str:
+        """The folder, or the first file of the table, for messages."""
+        return self.account.files[0] if self.account.files else self.folder
 
     def name(self, index: int) -> str:
         return os.fsdecode(self.names[index])
 
+    def is_copied(self, index: int) -> bool:
+        return self.copy is not None and self.offsets[index] >= 0
+
     def path(self, index: int) -> str:
-        return filesystem.join(self.folder, self.name(index))
+        """Where a person finds the image."""
+        name = os.fsdecode(self.rows[index]) if self.is_copied(index) else self.name(index)
+        return filesystem.join(self.folder, name)
+
+    def read(self, index: int) -> bytes:
+        if self.is_copied(index):
+            return read_copy(str(self.copy), int(self.offsets[index]), int(self.sizes[index]))
+        return filesystem.read(self.path(index))
 
     def class_names(self) -> list[str]:
         labels = self.labels.tolist()
         if "" in labels:
             loose = self.path(int(np.argmax(self.codes == labels.index(""))))
-            raise UserError(f"{loose} is in no class folder. Images belong in {self.folder}/<class>/.")
+            raise UserError(
+                f"{loose} is in no class folder. Images belong in {self.folder}/<class>/. "
+                "To label them by a table, name it in data.train_files, data.val_files or data.test_files."
+            )
         return labels
+
+    def corrected(self, sentence: str) -> "Listing":
+        return self._replace(account=self.account._replace(corrections=[*self.account.corrections, sentence]))
 
 
 def list_folder(folder: str, skip_bad: bool = False) -> Listing:
     """The images at any depth, in an order that every machine agrees on. A label is the first folder on the path."""
 
     def compute() -> Arrays:
-        others: Counter[str] = Counter()
+        others: list[str] = []
         loops: list[str] = []
 
-        def images() -> Iterator[tuple[filesystem.File, str]]:
+        def images() -> Iterator[dict[str, Any]]:
             for file in filesystem.walk(folder, loops if skip_bad else None):
-                if file.name.lower().endswith(SUFFIXES):
-                    yield file, file.name.partition("/")[0] if "/" in file.name else ""
-                else:
-                    others[posixpath.splitext(file.name.lower())[1]] += 1
+                if is_image(file.name):
+                    yield _fields(file, file.name.partition("/")[0] if "/" in file.name else "")
+                elif not is_clutter(file.name):
+                    others.append(file.name)
 
         arrays = _arrays(images())
         if not arrays:
-            fix = f"Index its shards with: samestep shard input={folder}" if others[".tar"] else ""
+            has_shards = any(name.lower().endswith(".tar") for name in others)
+            fix = f"Index its shards with: samestep shard input={folder}" if has_shards else ""
             raise UserError(f"{folder} holds no images. {fix or 'These are read: ' + ', '.join(SUFFIXES) + '.'}")
         order = np.argsort(arrays["names"])
-        notes = [
-            f"{others[kind]:,} {kind} files in {folder} are left out. Convert them to JPEG."
-            for kind in UNREAD
-            if others[kind]
-        ]
+        notes = [*_about_others(folder, others)]
         notes += [f"{loop} links back to a folder that holds it, and is skipped." for loop in sorted(loops)]
         ordered = {key: array if key == "labels" else array[order] for key, array in arrays.items()}
         return ordered | {"notes": np.array(notes, str)}
 
-    return Listing(folder, **compute_once(f"list {folder}", compute))
+    arrays: Any = compute_once(f"list {folder}", compute)
+    return Listing(folder, **arrays, account=Account([folder]))
+
+
+def _about_others(folder: str, names: list[str]) -> Iterator[str]:
+    kinds = Counter(posixpath.splitext(name.lower())[1] for name in names)
+    for kind in UNREAD:
+        if kinds[kind]:
+            yield f"{kinds[kind]:,} {kind} files in {folder} are left out. Convert them to JPEG."
+    tables = {name for name in names if "/" not in name and table_suffix(name) in FORMATS}
+    if tables:
+        yield (
+            f"{some_files(tables, folder)} not used, because folders come before tables. "
+            "To take labels from a table, name it in data.train_files, data.val_files or data.test_files."
+        )
+    rest = [name for name in names if name not in tables and not name.lower().endswith(UNREAD)]
+    if rest:
+        yield f"{some_files(rest, folder)} not used, because only images are read there."
 
 
 def list_file(path: str) -> Listing:
     folder, name = posixpath.split(path)
-    return Listing(folder, **_arrays([(filesystem.stat(path)._replace(name=name), "")]), notes=np.array([], str))
+    arrays: Any = _arrays([_fields(filesystem.stat(path)._replace(name=name), "")])
+    return Listing(folder, **arrays, notes=np.array([], str), account=Account([path]))
 
 
-def list_table(table: Table, image_column: str | None, label_column: str | None, skip_bad: bool = False) -> Listing:
-    """Paths start at the table's folder, or at the folder beside it that is named like it or `images`.
+def list_table(
+    table: Table,
+    image_column: Column | None,
+    label_column: Column | None,
+    skip_bad: bool = False,
+    root: str | None = None,
+    split: str | None = None,
+    cache_dir: str | None = None,
+) -> Listing:
+    """The images that a table holds or names. paths.py says where within `root` those of a `split` are looked for.
 
     With `skip_bad`, a file that is not there is listed all the same, and is skipped and counted when it is read.
     """
-    folder, stem = posixpath.split(posixpath.splitext(table.path)[0])
-    columns = [image_column or PATH_COLUMNS, *filter(None, [label_column])]
+    table = ImageTable(table, image_column, label_column)
+    top = _top(table, root)
+    copy = copy_of(table, cache_dir) if holds_bytes(table, table.image_column) else None
 
-    def images() -> Iterator[tuple[filesystem.File, str]]:
-        starts = ["", stem, "images"]
-        for listed, *label in table.rows(*columns):
-            listed = listed.strip().replace("\\", "/")
-            for start in starts:
-                name = filesystem.join(start, listed)
-                try:
-                    found = filesystem.stat(filesystem.join(folder, name))
-                except filesystem.Unreadable:
-                    continue
-                starts = [start]
-                yield found._replace(name=name), "".join(label).strip()
-                break
-            else:
-                name = filesystem.join(starts[0], listed)
-                if not skip_bad:
-                    raise UserError(
-                        f"{table.path} lists {listed}, but there is no {filesystem.join(folder, name)}. "
-                        "Mend or remove the row, or set data.skip_bad_images=true."
-                    )
-                yield filesystem.File(name, 0, ""), "".join(label).strip()
-        if len(starts) > 1:  # Each file that is found leaves one.
-            raise UserError(f"none of the files that {table.path} lists is in {folder}, {stem}/ or images/.")
+    def compute() -> Arrays:
+        finders = {path: Finder(top, path, split) for path in table.paths}
+        usage = Usage(top, is_root=top == root)
 
-    return Listing(
-        folder,
-        **compute_once(f"list {table.path}", lambda: _arrays(images()) | {"notes": np.array(table.notes(), str)}),
+        def images() -> Iterator[dict[str, Any]]:
+            for number, row in enumerate(copy.rows() if copy else table.path_rows()):
+                if row.offset < 0:
+                    file = _named_file(row, finders[row.table], skip_bad)
+                    usage.add(file.name, finders[row.table].start)
+                elif row.size or skip_bad:
+                    file = filesystem.File(row.path or str(number), row.size, str(row.checksum))
+                else:
+                    raise UserError(f"{row.where} has no image. Remove the row, or set data.skip_bad_images=true.")
+                where = os.fsencode(row.where.removeprefix(top).lstrip("/"))
+                yield _fields(file, row.label) | ({"offsets": row.offset, "rows": where} if copy else {})
+
+        arrays = _arrays(images())
+        for finder in finders.values():
+            if finder.misses and finder.start is None:
+                raise UserError(f"none of the files that {finder.table} lists is in {finder.searched()}.")
+        account = copy.account if copy else table.account()
+        corrections = [*account.corrections]
+        if skip_bad and any(finder.added_extensions for finder in finders.values()):
+            corrections.append("an id without an extension now finds its image, which was skipped before")
+        account = account._replace(files=[*table.paths, *usage.folders()], corrections=corrections)
+        unused = [] if label_column is None else usage.unused(table.paths)
+        return arrays | {
+            "notes": np.array(table.notes(), str),
+            "unused": np.array([os.fsencode(name) for name in unused], bytes),
+            "account": np.array([json.dumps(account)]),
+        }
+
+    arrays: Any = compute_once(f"list {table.paths} {image_column} {label_column} {split}", compute)
+    account = Account(*json.loads(arrays.pop("account")[0]))
+    names = None if label_column is None else table.label_names(label_column)
+    return Listing(top, **arrays, account=account, label_names=names, copy=copy.images if copy else None)
+
+
+def _top(table: Table, root: str | None) -> str:
+    """The folder at which the listing's names start: the root, if all of the table lies within it."""
+    if root and all(path.startswith(f"{root.rstrip('/')}/") for path in table.paths):
+        return root
+    return posixpath.dirname(posixpath.commonprefix(table.paths))
+
+
+def _named_file(row: Row, finder: Finder, skip_bad: bool) -> filesystem.File:
+    listed = row.path.strip().replace("\\", "/")
+    found = finder.find(listed)
+    if found:
+        return found
+    name = finder.expected(listed)
+    if skip_bad:
+        return filesystem.File(name, 0, "")
+    if finder.start is None:
+        raise UserError(
+            f"{row.table} lists {listed}, but no such image is in {finder.searched()}. "
+            "Check data.image_column, mend or remove the row, or set data.skip_bad_images=true."
+        )
+    raise UserError(
+        f"{row.table} lists {listed}, but there is no {filesystem.join(finder.top, name)}. "
+        "Mend or remove the row, or set data.skip_bad_images=true."
     )
 
 
-def _arrays(images: Iterable[tuple[filesystem.File, str]]) -> Arrays:
+def _fields(file: filesystem.File, label: str) -> dict[str, Any]:
+    return {"names": os.fsencode(file.name), "sizes": file.size, "stamps": derive(file.stamp), "codes": label}
+
+
+def _arrays(images: Iterable[dict[str, Any]]) -> Arrays:
+    """An array for each field. The labels in `codes` are replaced by their numbers."""
     labels: dict[str, int] = {}
     chunks, images = [], iter(images)
     for chunk in iter(lambda: list(islice(images, CHUNK)), []):
-        chunks.append(
-            {
-                "names": np.array([os.fsencode(file.name) for file, _ in chunk]),
-                "sizes": np.array([file.size for file, _ in chunk]),
-                "stamps": np.array([derive(file.stamp) for file, _ in chunk]),
-                "codes": np.array([labels.setdefault(label, len(labels)) for _, label in chunk], np.int32),
-            }
-        )
+        codes = np.array([labels.setdefault(image.pop("codes"), len(labels)) for image in chunk], np.int32)
+        chunks.append({key: np.array([image[key] for image in chunk]) for key in chunk[0]} | {"codes": codes})
     if not chunks:
         return {}
-    return {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]} | {
-        "labels": np.array([*labels])
-    }
+    joined = {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
+    return joined | {"labels": np.array([*labels])}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image, UnidentifiedImageError
 
+from samestep.data.account import Account
 from samestep.data.digests import digest
 from samestep.data.images.listing import Listing
 from samestep.data.images.own_transforms import Pixels, own_transform, stack
@@ -122,12 +123,14 @@ class ImageFiles(Images):
         return self.files.path(index)
 
     def content(self, index: int) -> bytes:
+        if self.files.is_copied(index):
+            return self.files.read(index)
         if not self.files.sizes[index] and not filesystem.is_url(self.path(index)) and Path(self.path(index)).exists():
             return b""  # It may be a pipe or a device, which would never end.
         return self.cache.file(*self._version(index)) if self.cache else filesystem.read(self.path(index))
 
     def lookahead(self, step_size: int) -> int:
-        return 8 if self.cache else 0
+        return 8 if self.cache and not self.files.copy else 0
 
     def prefetch(self, indices: np.ndarray) -> None:
         assert self.cache
@@ -158,3 +161,6 @@ class ImageFiles(Images):
 
     def notes(self) -> list[str]:
         return self.files.notes.tolist()
+
+    def account(self) -> Account:
+        return self.files.account

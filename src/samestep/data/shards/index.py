@@ -18,7 +18,7 @@ from typing import IO, Any
 import numpy as np
 
 from samestep import atomic
-from samestep.data.images.listing import SUFFIXES
+from samestep.data.images.folders import SUFFIXES
 from samestep.data.storage import filesystem
 from samestep.errors import UserError, check_format
 
@@ -94,8 +94,10 @@ def _members(file: IO[bytes], path: str) -> Iterator[tuple[str, str, int, bytes]
         raise UserError(f"{path} is damaged, or is no uncompressed tar file ({error}).") from error
 
 
-def write_index(folder: Path, shards: list[dict[str, Any]], source: str | None) -> None:
-    """A shard's `path` starts at `source`, or else at the parent of `folder`."""
+def write_index(
+    folder: Path, shards: list[dict[str, Any]], source: str | None, label_names: list[str] | None = None
+) -> None:
+    """A shard's `path` starts at `source`, or else at the parent of `folder`. `label_names` fix the classes' order."""
     counts: Counter[str] = Counter()
     pairs = alike = 0
     for shard in shards:
@@ -106,13 +108,15 @@ def write_index(folder: Path, shards: list[dict[str, Any]], source: str | None) 
     # The classes are mixed if two samples of one shard share their class little more often than any two do.
     by_chance = sum((count / counts.total()) ** 2 for count in counts.values())
     mixed = alike <= pairs * (by_chance + min(by_chance, 1 - by_chance) / 2 + 0.01)
-    index = {
+    index: dict[str, Any] = {
         "format": FORMAT,
         "source": source,
         "mixed": mixed,
         "counts": dict(sorted(counts.items())),
         "shards": shards,
     }
+    if label_names:
+        index["label_names"] = label_names
     atomic.write_text(folder / INDEX, json.dumps(index, indent=1) + "\n")
     (folder / UNFINISHED).unlink(missing_ok=True)
 

@@ -1,5 +1,6 @@
 """Packing listed images into WebDataset shards."""
 
+import contextlib
 import io
 import json
 import posixpath
@@ -7,10 +8,11 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from samestep import atomic
+from samestep.data.images.folders import is_image
 from samestep.data.images.listing import Listing
-from samestep.data.storage import filesystem
 from samestep.seeds import generator
 
 OVERHEAD = 3072  # bytes of headers, padding and labels for each image
@@ -29,9 +31,9 @@ def pack(files: Listing, indices: np.ndarray, classes: list[int], target: Path) 
     """A sample is its image's own bytes, its class in .cls, and its label and former path in .json."""
     with atomic.replacing(target) as staged, tarfile.open(staged, "w", format=tarfile.GNU_FORMAT) as archive:
         for index in indices.tolist():
-            name, code = files.name(index), files.codes[index]
+            name, code, image = files.name(index), files.codes[index], files.read(index)
             parts = {
-                posixpath.splitext(name)[1].lower(): filesystem.read(files.path(index)),
+                _suffix(name, image): image,
                 ".cls": b"%d" % classes[code],
                 ".json": json.dumps({"label": str(files.labels[code]), "path": name}).encode(),
             }
@@ -39,3 +41,14 @@ def pack(files: Listing, indices: np.ndarray, classes: list[int], target: Path) 
                 member = tarfile.TarInfo(f"{index:09}{suffix}")
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
+
+
+def _suffix(name: str, image: bytes) -> str:
+    """WebDataset knows an image by its suffix, and one from a table may have come without a name."""
+    if is_image(name):
+        return posixpath.splitext(name)[1].lower()
+    with contextlib.suppress(OSError, Image.DecompressionBombError), Image.open(io.BytesIO(image)) as opened:
+        suffix = f".{opened.format}".lower()
+        if is_image(suffix):
+            return suffix
+    return ".jpg"  # We decode by content, and name a damaged image when it is read.

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from samestep.data.account import Account
 from samestep.data.digests import digest
 from samestep.data.images.samples import Images
 from samestep.data.images.transforms import Preprocessing
+from samestep.data.images.unused import is_clutter, some_files
 from samestep.data.samples import ShardLayout
 from samestep.data.settings import ImageSettings
-from samestep.data.shards.index import read_table
+from samestep.data.shards.index import INDEX, read_table
 from samestep.data.storage import filesystem
 from samestep.data.storage.cache import in_background
 from samestep.data.storage.shared import compute_once
@@ -46,7 +48,7 @@ class ImageShards(Images):
         self.edges = np.concatenate([[0], np.cumsum(counts)])
         self.tables: dict[int, np.ndarray] = {}
         self.steps_ahead, self.asked, self.last_asked = 0, 0, np.full(len(counts), -(2**62))
-        compute_once(f"check {folder}", self._check_sizes)
+        self.unused: list[str] = compute_once(f"check {folder}", self._check_files)["unused"].tolist()
 
     def __len__(self) -> int:
         return int(self.edges[-1])
@@ -112,7 +114,14 @@ class ImageShards(Images):
 
     def notes(self) -> list[str]:
         note = f"the shards of {self.folder} are sorted by class, so every node must read them all. Repack them mixed."
-        return [] if self.index["mixed"] else [note]
+        notes = [] if self.index["mixed"] else [note]
+        if self.unused:
+            notes.append(f"{some_files(self.unused, self.folder)} not used, because {INDEX} lists no such shard.")
+        return notes
+
+    def account(self) -> Account:
+        tars = map(self._tar, range(len(self.shards)))
+        return Account([self.folder, *(tar for tar in tars if not tar.startswith(f"{self.folder}/"))])
 
     def _locate(self, index: int) -> tuple[int, int]:
         number = int(self.edges.searchsorted(index, "right")) - 1
@@ -146,15 +155,20 @@ class ImageShards(Images):
             self.tables[number] = np.stack([stored["offsets"], stored["sizes"], stored["checksums"], classes], 1)
         return self.tables[number]
 
-    def _check_sizes(self) -> dict[str, np.ndarray]:
-        folders = {posixpath.dirname(self._tar(number)) for number in range(len(self.shards))}
+    def _check_files(self) -> dict[str, np.ndarray]:
+        """Every shard must have its size. Returns the other files in the split's folder."""
+        tars = {self._tar(number) for number in range(len(self.shards))}
+        folders = {self.folder, *map(posixpath.dirname, tars)}
         sizes = {
             filesystem.join(folder, file.name): file.size for folder in folders for file in filesystem.walk(folder)
         }
         for number, shard in enumerate(self.shards):
             if sizes.get(self._tar(number)) != shard["bytes"]:
                 raise UserError(f"{self._tar(number)} is missing or has changed. Restore it, or run `samestep shard`.")
-        return {}
+        inside = filesystem.join(self.folder, "")
+        known = {INDEX, *(shard["table"] for shard in self.shards)}
+        names = (path.removeprefix(inside) for path in sizes if path.startswith(inside) and path not in tars)
+        return {"unused": np.array([name for name in names if name not in known and not is_clutter(name)], str)}
 
 
 def arrange(counts: np.ndarray, mixed: bool, streams: int | str, window: int | str) -> ShardLayout:

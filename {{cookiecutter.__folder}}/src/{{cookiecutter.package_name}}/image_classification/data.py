@@ -12,11 +12,11 @@ from samestep.data.images.transforms import Preprocessing
 from samestep.data.settings import ImageSettings
 from samestep.data.shards.samples import ImageShards
 
-Numbering = Callable[[list[str], object], np.ndarray]  # from label names, and where they were found, to classes
+Numbering = Callable[..., np.ndarray]  # from labels, where they were found, and any names for them, to classes
 
 
 def read_images(split: str, data: ImageSettings, how: Preprocessing, classes_of: Numbering) -> Samples | None:
-    """Class folders, a table of paths or shards under `data.root`. Without one, scikit-learn's digits.
+    """Class folders, a table or shards under `data.root`. Without one, scikit-learn's digits.
 
     For another source, return a torch Dataset of (height x width x 3 bytes, class), and pass its labels to
     `classes_of`, which keeps their names for predictions.
@@ -27,7 +27,7 @@ def read_images(split: str, data: ImageSettings, how: Preprocessing, classes_of:
     found = find_images(data.root, split, data)
     if found is None:
         return None
+    classes = classes_of(found.class_names(), found.source, found.label_names)
     if isinstance(found, Sharded):
-        classes = classes_of(list(found.contents["counts"]), found.folder)
         return ImageShards(found.folder, found.contents, classes.tolist(), how, data)
-    return ImageFiles(found, classes_of(found.class_names(), found.folder), how, data)
+    return ImageFiles(found, classes, how, data)

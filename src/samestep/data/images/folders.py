@@ -1,0 +1,101 @@
+"""What a folder of images is: a split, a class, or a wrapping such as `images/` or the second of `train/train/`."""
+
+import contextlib
+import posixpath
+import re
+from collections.abc import Collection
+
+from samestep.data.splits import SPLIT_OF, find_folder
+from samestep.data.storage import filesystem
+
+SUFFIXES = tuple(f".{kind}" for kind in "jpg jpeg jpe jfif png bmp gif webp avif tif tiff ppm pgm".split())  # noqa: SIM905
+IMAGE_WORDS = {"image", "images", "img", "imgs", "photos", "pictures", "jpg", "jpeg", "png", "data"}
+FILLER_WORDS = {"set", "dataset", "files", "unknown", "unlabeled", "unlabelled"}
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def words(name: str) -> set[str]:
+    """Of train_labels, train-labels2 and trainLabels alike."""
+    return {word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)}
+
+
+def splits_named(name: str) -> set[str]:
+    return {SPLIT_OF[word] for word in words(name) if word in SPLIT_OF}
+
+
+def is_wrapping(name: str) -> bool:
+    """Whether the name says only that there are images inside, or which split they are."""
+    return name.isascii() and bool(words(name)) and words(name) <= {*IMAGE_WORDS, *FILLER_WORDS, *SPLIT_OF}
+
+
+def subfolders(folder: str) -> list[str]:
+    return [name for name, is_folder in (filesystem.children(folder) or {}).items() if is_folder]
+
+
+def holds_images(folder: str) -> bool:
+    with contextlib.suppress(filesystem.Unreadable):
+        return any(is_image(file.name) for file in filesystem.walk(folder, loops=[]))
+    return False
+
+
+def has_class_folders(folder: str, least: int = 2) -> bool:
+    """Whether at least so many of its folders hold images, and not all of those are named like wrappings."""
+    names = subfolders(folder)
+    if all(map(is_wrapping, names)):
+        return False
+    filled = []
+    for name in names:
+        if holds_images(filesystem.join(folder, name)):
+            filled.append(name)
+            if len(filled) >= least and not all(map(is_wrapping, filled)):
+                return True
+    return False
+
+
+def split_folder(root: str, split: str) -> str | None:
+    """The folder in which a split's images, or their class folders, begin."""
+    home = _home(root)
+    train = _named(home, "train")
+    if train:
+        train = _unwrapped(train, [])
+    if split == "train":
+        return train
+    folder = _named(home, split)
+    return folder and _unwrapped(folder, subfolders(train) if train and has_class_folders(train) else None)
+
+
+def _home(root: str) -> str:
+    """The root, or else the folder in it that has the splits' folders, as the hub's `data` has."""
+    names = subfolders(root)
+    if _named(root, "train") == root and (len(names) == 1 or ("data" in names and not has_class_folders(root))):
+        inner = filesystem.join(root, names[0] if len(names) == 1 else "data")
+        if _named(inner, "train") != inner and not any(map(is_image, filesystem.children(root) or {})):
+            return inner
+    return root
+
+
+def _named(root: str, split: str) -> str | None:
+    """Folders such as seg_train and seg_test are splits if they come as a pair. Alone, each could be a class."""
+    if find_folder(root, "train") == root:
+        names = subfolders(root)
+        for train in (name for name in names if splits_named(name) == {"train"}):
+            alike = [name for name in names if words(name) - {*SPLIT_OF} == words(train) - {*SPLIT_OF}]
+            found = {SPLIT_OF[word]: name for name in alike for word in words(name) if word in SPLIT_OF}
+            if len(found) > 1 and len(found) == len([name for name in alike if splits_named(name)]):
+                return filesystem.join(root, found[split]) if split in found else None
+    return find_folder(root, split)
+
+
+def _unwrapped(folder: str, classes: Collection[str] | None) -> str:
+    """None of `classes` is a wrapping. If they are not known, only a folder's name can show that it is one."""
+    inside = filesystem.children(folder) or {}
+    names = [name for name in inside if inside[name]]
+    if len(names) != 1 or names[0] in (classes or ()) or any(map(is_image, inside)):
+        return folder
+    inner = filesystem.join(folder, names[0])
+    if is_wrapping(names[0]) or names[0] == posixpath.basename(folder.rstrip("/")):
+        return _unwrapped(inner, classes) if holds_images(inner) else folder
+    return inner if classes is not None and has_class_folders(inner) else folder

@@ -1,0 +1,113 @@
+"""From a path or an id in a table to the image file that it means."""
+
+import contextlib
+import posixpath
+from collections import defaultdict
+from functools import cached_property
+
+from samestep.data.images.folders import IMAGE_WORDS, is_image, splits_named, subfolders, words
+from samestep.data.storage import filesystem
+from samestep.errors import UserError
+
+DEPTH = 2  # as in train/train/ and images/train/
+
+
+class Finder:
+    """The first of a table's files to be found settles the folder in which all its paths start.
+
+    Every folder and name here is relative to `top`, which holds the table at some depth.
+    """
+
+    def __init__(self, top: str, table: str, split: str | None) -> None:
+        self.top, self.table, self.split = top, table, split
+        self.home, name = posixpath.split(table.removeprefix(top).lstrip("/"))
+        self.usual = [self.home, *(posixpath.join(self.home, part) for part in (_stem(name), "images"))]
+        self.start: str | None = None
+        self.added_extensions = False
+        self.misses = 0  # before the start was settled
+        self._by_stem: dict[str, dict[str, list[str]]] = {}
+
+    def find(self, listed: str) -> filesystem.File | None:
+        if self.start is not None:
+            return self._file(self.start, listed)
+        for start in self.usual:
+            found = self._file(start, listed)
+            if found:
+                self.start = start
+                return found
+        hits = {start: self._file(start, listed) for start in self._other_starts}
+        starts = [start for start, hit in hits.items() if hit]
+        if len(starts) > 1:
+            raise UserError(
+                f"{self.table} lists {listed}, which both {starts[0]}/ and {starts[1]}/ in {self.top} hold. "
+                "Move one of the folders away, or put the folder into the table's paths."
+            )
+        if starts:
+            self.start = starts[0]
+            return hits[self.start]
+        self.misses += 1
+        return None
+
+    def expected(self, listed: str) -> str:
+        """The name of a file that was not found."""
+        return filesystem.join(self.home if self.start is None else self.start, listed)
+
+    def searched(self) -> str:
+        starts = dict.fromkeys([*self.usual, *self._other_starts])
+        return ", ".join(f"{start}/" if start else self.top for start in starts)
+
+    @cached_property
+    def _other_starts(self) -> list[str]:
+        starts = ["", *self._folders_of(self.split, self.home), *self._folders_of(self.split, "")]
+        if self.split == "val" and not any("val" in splits_named(start) for start in starts):
+            starts += self._folders_of("train", "")  # People divide train.csv in two, and leave the images alone.
+        return [start for start in dict.fromkeys(starts) if start not in self.usual]
+
+    def _folders_of(self, split: str | None, parent: str, depth: int = DEPTH) -> list[str]:
+        """Never another split's folder, because the same ids often stand for other images there."""
+        found = []
+        with contextlib.suppress(filesystem.Unreadable):
+            for name in subfolders(filesystem.join(self.top, parent)) if depth else ():
+                named = splits_named(name)
+                if named == {split} or (not named and words(name) & IMAGE_WORDS):
+                    folder = posixpath.join(parent, name)
+                    found += [folder, *self._folders_of(split, folder, depth - 1)]
+        return found
+
+    def _file(self, start: str, listed: str) -> filesystem.File | None:
+        name = filesystem.join(start, listed)
+        if not is_image(name):
+            name = self._with_extension(name)
+        try:
+            return filesystem.stat(filesystem.join(self.top, name))._replace(name=name)
+        except filesystem.Unreadable:
+            return None
+
+    def _with_extension(self, name: str) -> str:
+        folder, stem = posixpath.split(name)
+        if folder not in self._by_stem:
+            self._by_stem[folder] = _files_by_stem(filesystem.join(self.top, folder))
+        files = self._by_stem[folder].get(stem, [stem])
+        if stem in files:
+            return name
+        if len(files) > 1:
+            raise UserError(
+                f"{self.table} lists {stem}, which could be {' or '.join(files)} in "
+                f"{filesystem.join(self.top, folder)}. Remove all but one, or write the extensions into the table."
+            )
+        self.added_extensions = True
+        return posixpath.join(folder, files[0])
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(name)[0]
+
+
+def _files_by_stem(folder: str) -> dict[str, list[str]]:
+    """Each image under its name without the extension, and any other file under its whole name."""
+    found = defaultdict(list)
+    with contextlib.suppress(filesystem.Unreadable):
+        for name, is_folder in (filesystem.children(folder) or {}).items():
+            if not is_folder:
+                found[_stem(name) if is_image(name) else name].append(name)
+    return found
