@@ -164,6 +164,15 @@ def test_every_shape_of_a_plain_chat_gives_the_same_row(read, tmp_path):
     assert shown(read(write_table(tmp_path / "train.csv", cells, ("prompt", "completion")))) == [HELLO]
 
 
+def test_a_template_that_renders_only_parts_is_given_parts(read):
+    template = """{% for m in messages %}<open>{{ m.role }}
+{% for part in m.content %}{{ part.text }}{% endfor %}<close>
+{% endfor %}{% if add_generation_prompt %}<open>assistant
+{% endif %}"""
+    parts = [turn([{"type": "text", "text": text}]) for turn, text in [(user, "Hi"), (assistant, "Hello")]]
+    assert shown(read([{"messages": parts}, {"messages": [user("Hi"), assistant("Hello")]}], template)) == [HELLO] * 2
+
+
 def test_a_turn_with_weight_zero_or_in_the_prompt_is_context_only(read):
     turns = [user("2+2?"), assistant("5", weight=0), user("No."), assistant("4", weight=1)]
     expected = (

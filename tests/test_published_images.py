@@ -122,8 +122,8 @@ def test_parquet_images_train_and_their_unlabelled_test_split_is_predicted(image
     assert f"input={root}/data/test-*.parquet" in run.output and "not used" not in run.output
     inputs = task_at(root).read_inputs(f"{root}/data/test-*.parquet")
     assert [inputs.content(n) for n in range(len(inputs))] == [picture(number) for number in (20, 22, 21, 23)]
-    rows = predictions(run, root / "data/test-00001-of-00002.parquet")
-    assert [row["id"] for row in rows] == ["0", "1"] and {row["prediction"] for row in rows} <= {*NAMES}
+    rows = predictions(run, root / "data/test-*.parquet")
+    assert [row["id"] for row in rows] == ["0", "1", "2", "3"] and {row["prediction"] for row in rows} <= {*NAMES}
 
 
 def test_kaggle_ids_train_and_predict(image, tmp_path):
@@ -138,6 +138,17 @@ def test_a_table_labels_a_flat_folder_beside_class_folders(image, tmp_path):
     root = lay_out(tmp_path / "flat", CLASSES | {"val/x.png": 4, "val/y.png": 5, "val.csv": VAL_ROWS})
     run = train(tmp_path / "run", *image, f"data.root={root}", "trainer.max_epochs=1").ok()
     assert "4 train, 2 val" in run.output and run.result["val/samples"] == 2 and "not used" not in run.output
+
+
+@pytest.mark.parametrize(
+    ("files", "overlooked"),
+    [
+        ({"val.csv": VAL_ROWS, "images/x.png": 4, "images/y.png": 5}, True),
+        ({"val/cat/x.png": 4, "val/dog/y.png": 5}, False),
+    ],
+)
+def test_a_validation_split_that_the_first_release_overlooked_is_marked(files, overlooked, task_at, tmp_path):
+    assert task_at(lay_out(tmp_path, CLASSES | files)).read("val").account().overlooked == overlooked
 
 
 def test_tiny_imagenet_trains_as_it_is(image, task_at, tmp_path):

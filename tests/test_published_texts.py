@@ -13,6 +13,7 @@ import torch
 from conftest import random_rows, write_table
 from launching import forked, train
 
+from samestep.config.checks import check
 from samestep.config.compose import compose
 from samestep.data.tables import Table
 from samestep.errors import UserError
@@ -158,6 +159,11 @@ def test_one_text_in_each_file(read, text, tmp_path):
     assert task.read_inputs(str(root / "test")).name(0) == "4.txt"
     (root / "val/pos/3.txt").write_text("w8 w9")
     assert read(root)[0]["val"] == [("w8 w9", "pos")]
+
+
+def test_a_task_may_still_add_a_key_that_has_been_declared_since():
+    config = check(compose(["task._target_=odd_tasks.FromDataset", "+data.header=2", "+data.train_files=3"]))
+    assert (config.data.header, config.data.train_files) == (2, 3)
 
 
 def as_first_release(run):

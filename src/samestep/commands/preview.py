@@ -25,7 +25,7 @@ from samestep.run.first_samples import Row, evaluation_rows, planned_job, traini
 from samestep.run.job import Job, counted
 from samestep.run.preview_images import holds_images, write_sheet
 from samestep.run.preview_texts import holds_texts, text_lines
-from samestep.run.splits import describe_data, describe_splits, read_splits
+from samestep.run.splits import describe_data, describe_root, read_splits
 from samestep.run.tasks import build_task
 from samestep.run.trainer import trainer_options
 
@@ -75,8 +75,7 @@ def _lines(job: Job) -> Iterator[str]:
     config = job.config
     task = build_task(config, None, Topology())
     splits, _ = read_splits(task)
-    source = config.data._target_ or config.model._target_ if task.brings_loaders else config.data.root or "embedded"
-    yield f"data     {source}: {describe_splits(splits)}"
+    yield describe_root(task, splits)
     yield from describe_data(task, splits)
     if config.split not in splits:
         limit = f"trainer.limit_{config.split}_batches"

@@ -1,9 +1,10 @@
 """Refusing a bad config before anything starts. Nothing here imports torch."""
 
+import glob
 from functools import reduce
 from pathlib import Path
 
-from samestep.config.overrides import ADVICE, PATHS
+from samestep.config.overrides import ADVICE, FILE_KEYS, PATHS
 from samestep.config.schema import KEYS, Config
 from samestep.data.storage.filesystem import is_url
 from samestep.engine.settings import names_weights
@@ -30,7 +31,9 @@ def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Confi
             or (name == "data.global_batch_size" and config.task._target_ == LIGHTNING_TASK)  # its loader's
         )
         # A task for the first release may have a key of its own under a name that has been declared since.
-        its_own = name in (*OPEN_SECTIONS, "data.mirror") and not str(config.task._target_).startswith("samestep.")
+        its_own = name in (*OPEN_SECTIONS, "data.mirror", *FILE_KEYS) and not str(config.task._target_).startswith(
+            "samestep."
+        )
         if not (declared.accepts(value) or (value is None and may_be_null) or its_own):
             raise UserError(f"{name}={value} is not allowed. It must be {describe(declared.type)}.")
     _check_combinations(config)
@@ -41,7 +44,8 @@ def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Confi
                 raise UserError(f"{name}={values[name]} must be a local path. Only data.root and input take a URL.")
         elif values[name] is not None:
             absolute[name] = str(Path(values[name]).expanduser().absolute())
-            if name in must_exist and not Path(absolute[name]).exists():
+            is_pattern = name == "input" and glob.glob(absolute[name])  # noqa: PTH207
+            if name in must_exist and not (Path(absolute[name]).exists() or is_pattern):
                 raise UserError(f"{name}={values[name]} does not exist (looked for {absolute[name]}).")
     return config.replace(absolute)
 

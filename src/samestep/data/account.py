@@ -12,6 +12,7 @@ class Account(NamedTuple):
     other_columns: Sequence[str] = ()  # those that nothing reads
     left_out: Mapping[str, int] = {}  # rows, by a reason that completes "3 rows of train left out: ..."
     corrections: Sequence[str] = ()  # how this data is read otherwise than by the first release, for a refused resume
+    overlooked: bool = False  # whether the first release went on without this split
 
 
 class NoLabels(UserError):

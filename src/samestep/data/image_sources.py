@@ -48,8 +48,9 @@ def find_images(root: str, split: str, data: ImageSettings) -> Listing | Sharded
     tables = label_tables(root, split, folder, data)
     if tables:
         files = _list_tables(tables, data, root, split, labelled=True)
-        if len(tables) > 1 or _was_passed_over(root, split, tables[0]):
-            return files.corrected(f"the {split} split is now read from {Table(tables).name}")
+        overlooked = not is_chosen and _was_passed_over(root, split, tables[0])
+        if len(tables) > 1 or overlooked:
+            return files.corrected(f"the {split} split is now read from {Table(tables).name}", overlooked)
         return files
     if split == "val" and not plain_folder and has_own_table(root, "train"):
         return None  # A folder such as images/val is only where some of the training table's files may lie.
@@ -63,7 +64,9 @@ def find_images(root: str, split: str, data: ImageSettings) -> Listing | Sharded
             f"or list them in {root}/{split}.csv under the columns image and label."
             + (" Or hold out some training images with data.val_files=[]" if split == "val" else ""),
         )
-    return files if folder == plain_folder else files.corrected(f"the {split} split is now the folders in {folder}")
+    if folder == plain_folder:
+        return files
+    return files.corrected(f"the {split} split is now the folders in {folder}", overlooked=not plain_folder)
 
 
 def is_table(path: str) -> bool:

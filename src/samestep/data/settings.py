@@ -61,7 +61,7 @@ class ImageSettings(SourceSettings, AugmentationSettings):
     random_erasing: Probability = key(
         0.0, "The share of training images that lose a rectangle", TRAINING, only=OUR_CROP
     )
-    image_column: Name | None = key(None, "The column that holds an image's path. null: image, path or the like")
+    image_column: Name | None = key(None, "The column of an image's bytes, path or id. null: image, path or the like")
     skip_bad_images: bool = key(False, "Count and skip an unreadable image instead of stopping", RECORDED)
     cache_limit: Size | None = key(None, "The most images to cache. null: until the disk is nearly full", FREE)
     shard_streams: Count | Auto = key("auto", "Groups of shards read at once; best a multiple of the nodes", TRAINING)

@@ -37,7 +37,7 @@ def text_lines(samples: Samples, rows: list[Row], labels: list[str] | None) -> I
         where = "" if index in members else ", from the part of the data that is not in this split"
         shown.append((index, plain_rows(whole, np.array([index]))[0], f"added to show {why}{where}"))
 
-    idle = _without_target(whole)
+    idle = whole.without_target() if isinstance(whole, Targets) else np.zeros(0, np.int64)
     is_target_missing = len(idle) and not np.isin(chosen, idle).any()
     idle_row = [int(next(iter(np.intersect1d(idle, members)), idle[0]))] if is_target_missing else []
     cut_off: dict[int, list[int]] = {}
@@ -84,9 +84,3 @@ def _unpacked(row: Row, labels: list[str] | None) -> tuple[list[int], list[bool]
 def _members(samples: Samples) -> np.ndarray:
     """Each sample's index in the whole data set."""
     return _members(samples.whole)[samples.indices] if isinstance(samples, Subset) else np.arange(len(samples))
-
-
-def _without_target(texts: Texts) -> np.ndarray:
-    if not isinstance(texts, Targets):
-        return np.zeros(0, np.int64)
-    return np.flatnonzero(np.maximum.reduceat(texts.arrays["types"], texts.arrays["ends"] - texts.lengths) == 0)

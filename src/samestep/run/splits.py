@@ -92,5 +92,11 @@ def describe_data(task: Task, splits: dict[str, Samples]) -> list[str]:
     return [*lines, *task.describe_data(splits), *overview(splits)]
 
 
+def describe_root(task: Task, splits: dict[str, Samples]) -> str:
+    config = task.config
+    source = config.data._target_ or config.model._target_ if task.brings_loaders else config.data.root or "embedded"
+    return f"data     {source}: {describe_splits(splits)}"
+
+
 def describe_splits(splits: dict[str, Samples]) -> str:
     return ", ".join(f"{len(samples):,} {split}" for split, samples in splits.items())

@@ -43,7 +43,7 @@ from samestep.run.rerun import resume
 from samestep.run.rerun.changes import Change, check_allowed_names, check_unchanged, input_changes, setting_changes
 from samestep.run.rerun.inputs import fingerprints
 from samestep.run.rerun.resume import Start
-from samestep.run.splits import build_data, describe_data, describe_splits, read_splits
+from samestep.run.splits import build_data, describe_data, describe_root, read_splits
 from samestep.run.tasks import assemble_new, build_task, describe_model, weights_file
 from samestep.run.trainer import beginning, build_trainer, trainer_options
 
@@ -267,8 +267,7 @@ def _introduce(job: Job, task: Task, data: DataModule, remarks: list[str], start
     trained = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad)
     whole, part = (f"{count / 1e6:.1f}M" if count >= 1e6 else f"{count:,}" for count in (parameters, trained))
     size = f"{whole} parameters" + (f", {part} of them trained" if trained < parameters else "")
-    source = config.data._target_ or config.model._target_ if task.brings_loaders else config.data.root or "embedded"
-    log.info(f"data     {source}: {describe_splits(data.splits)}")
+    log.info(describe_root(task, data.splits))
     for remark in remarks:
         log.info(remark)
     log.info(f"model    {describe_model(task)}, {size}")

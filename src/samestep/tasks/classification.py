@@ -27,23 +27,23 @@ class Classification(Task):
     class_weights: torch.Tensor | None = None  # for the training loss
     _keeps_numbers = False
 
-    def classes_of(self, labels: list[str], source: object, names: list[str] | None = None) -> np.ndarray:
-        """Each label's index. The first split to be read, which is the training split, fixes the names.
-
-        With `names`, from a file's metadata, the labels are positions in that list.
-        """
+    def classes_of(self, labels: list[str], source: object) -> np.ndarray:
+        """Each label's index. The first split to be read, which is the training split, fixes the names."""
         if "labels" not in self.card:
-            if names and not self._keeps_numbers:
-                label_names(named_labels(labels, names, source), source)  # It refuses a single class.
-                self.card["labels"], self.card["label_numbers"] = list(dict.fromkeys(names)), names
-            else:
-                self.card["labels"] = label_names(labels, source)
+            self.card["labels"] = label_names(labels, source)
+        return label_indices(labels, self.card["labels"], source)
+
+    def named_classes(self, labels: list[str], source: object, names: list[str] | None = None) -> np.ndarray:
+        """The same where a file's metadata may have `names` for the classes. The labels are then positions in those."""
+        if names and "labels" not in self.card and not self._keeps_numbers:
+            label_names(named_labels(labels, names, source), source)  # It refuses a single class.
+            self.card["labels"], self.card["label_numbers"] = list(dict.fromkeys(names)), names
         numbered = self.card.get("label_numbers")
-        if names and (numbered or not set(labels) <= set(self.card["labels"])):
+        if names and (numbered or not set(labels) <= set(self.card.get("labels", labels))):
             labels = named_labels(labels, names, source)
         elif numbered and set(labels) <= {str(number) for number in range(len(numbered))}:
             labels = named_labels(labels, numbered, source)  # a split with the same numbers, and no metadata
-        return label_indices(labels, self.card["labels"], source)
+        return self.classes_of(labels, source)
 
     def continue_from(self, card: dict[str, Any]) -> None:
         """A run that began with numbers for labels goes on with them, whatever names the metadata has."""

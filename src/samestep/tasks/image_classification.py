@@ -65,7 +65,7 @@ class ImageClassification(Classification):
         found = find_images(data.root, split, data)
         if found is None:
             return None
-        classes = self.classes_of(found.class_names(), found.source, found.label_names)
+        classes = self.named_classes(found.class_names(), found.source, found.label_names)
         if isinstance(found, Sharded):
             return ImageShards(*found, classes.tolist(), how, data)
         return ImageFiles(found, classes, how, data)

@@ -1,7 +1,7 @@
 """Text classification with a Hugging Face encoder."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ class TextClassification(Classification):
     def tokenise(self, rows: Source) -> Samples:
         """Each row is a text, or a pair of texts, and then its label."""
         texts = self._tokenise(rows, labelled=True)
-        texts.number_labels(self.classes_of)
+        texts.number_labels(partial(self.named_classes, names=rows.label_names))
         return texts
 
     def read_inputs(self, path: str) -> Samples:

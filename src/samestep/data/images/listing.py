@@ -77,8 +77,9 @@ class Listing(NamedTuple):
             )
         return labels
 
-    def corrected(self, sentence: str) -> "Listing":
-        return self._replace(account=self.account._replace(corrections=[*self.account.corrections, sentence]))
+    def corrected(self, sentence: str, overlooked: bool) -> "Listing":
+        corrections = [*self.account.corrections, sentence]
+        return self._replace(account=self.account._replace(corrections=corrections, overlooked=overlooked))
 
 
 def list_folder(folder: str, skip_bad: bool = False) -> Listing:

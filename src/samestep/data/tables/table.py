@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from samestep.data.account import Account, NoLabels
-from samestep.data.file_names import ALSO, FORMATS, table_suffix
+from samestep.data.file_names import ALSO, FORMATS, starts_with_split, table_suffix
 from samestep.data.splits import find_tables
 from samestep.data.tables import arrow
 from samestep.data.tables.columns import (
@@ -35,6 +35,8 @@ class Record(NamedTuple):
 
 
 class Table:
+    overlooked = False  # as in Account
+
     def __init__(self, place: str | Path | Sequence[str | Path], data: Mapping[str, Any] | None = None) -> None:
         """`place` is a path or a URL, or a list of them, and `data` is the config's section of that name."""
         self.paths = [str(place)] if isinstance(place, str | Path) else [str(path) for path in place]
@@ -55,7 +57,11 @@ class Table:
     def find(cls, data: Mapping[str, Any], split: str) -> Self | None:
         """The split's table under `data.root`, such as train.csv or dev-*.parquet. None if there is none."""
         paths = find_tables(data["root"], split, data) if data["root"] else []
-        return cls(paths, data) if paths else None
+        if not paths:
+            return None
+        table, name = cls(paths, data), posixpath.relpath(paths[0], str(data["root"]))
+        table.overlooked = data.get(f"{split}_files") is None and ("/" in name or not starts_with_split(name))
+        return table
 
     @property
     def input(self) -> str:
@@ -172,7 +178,7 @@ class Table:
         corrections = ["rows whose label is -1 are left out, and are no class"] if self._left_out[UNLABELLED] else []
         for guessed in {file.encoding for file in self._files.values() if file.is_guessed}:
             corrections.append(f"chardet takes the encoding for {guessed}, which data.encoding overrides")
-        return Account(self.paths, used, others, dict(self._left_out), corrections)
+        return Account(self.paths, used, others, dict(self._left_out), corrections, self.overlooked)
 
     def _positions(
         self, headings: list[str], columns: Sequence[Column], optional: Sequence[Column], source: str

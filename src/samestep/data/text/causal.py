@@ -247,9 +247,12 @@ class Targets(Texts):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.idle = len(self) - int(np.maximum.reduceat(self.arrays["types"], self.arrays["ends"] - self.lengths).sum())
+        self.idle = len(self.without_target())
         if self.idle == len(self):
             raise UserError(f"{self.source_name} has no answer to learn from. Add some, or raise data.max_length.")
+
+    def without_target(self) -> np.ndarray:
+        return np.flatnonzero(np.maximum.reduceat(self.arrays["types"], self.arrays["ends"] - self.lengths) == 0)
 
     def collate(self, samples: list[Any]) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
         inputs, _ = super().collate(samples)

@@ -151,7 +151,7 @@ class ChatTemplate:
     def _render(self, chat: Chat, turns: int | None = None, prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                chat.messages[:turns],
+                _in_parts(chat.messages[:turns]) if self._needs_parts else chat.messages[:turns],
                 tools=chat.tools or None,
                 chat_template=self._source(bool(chat.tools)),
                 add_generation_prompt=prompt,
@@ -162,6 +162,17 @@ class ChatTemplate:
             raise UserError(
                 f"the chat template refuses the chat: {str(error).rstrip('.')}. Mend it, or choose another model.name."
             ) from error
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether the template renders content only as a list of parts, as some of those for images and text do."""
+
+        def renders(messages: list[Message]) -> bool:
+            with contextlib.suppress(TemplateError, TypeError, ValueError):
+                return QUESTION["content"] in self.tokenizer.apply_chat_template(messages, tokenize=False)
+            return False
+
+        return not renders([QUESTION]) and renders(_in_parts([QUESTION]))
 
     def _source(self, with_tools: bool) -> str:
         """The date is written into the template's text, because transformers passes it no function of ours."""
@@ -260,6 +271,10 @@ class ChatTemplate:
         """The marker with which the text begins, with any whitespace before it."""
         found = re.match(rf"\s*({MARKER})", text)
         return found[0] if found and self._markers(found[1]) == [found[1]] else ""
+
+
+def _in_parts(messages: list[Message]) -> list[Message]:
+    return [turn | {"content": [{"type": "text", "text": turn.get("content", "")}]} for turn in messages]
 
 
 def _spellings(chat: Chat) -> Iterator[Chat]:

@@ -47,9 +47,9 @@ class Texts(Samples):
         cache_dir: str | None,
         pad_left: bool,
     ) -> None:
-        self.source_name, self.label_names = source.name, source.label_names
+        self.source_name = source.name
         self.names = source.names
-        self.files = source.account().files if source.account else None
+        self.found = source.account() if source.account else None
         self.source, self.encode, self.tokenizer = source, encode, tokenizer
         self.arrays, self.about = cached_tokens(source, encode, cache_dir)
         self.lengths = self.arrays["lengths"]
@@ -60,9 +60,8 @@ class Texts(Samples):
         """A loader's worker that is spawned needs the tokens alone."""
         return {name: value for name, value in vars(self).items() if name not in ("source", "encode", "tokenizer")}
 
-    def number_labels(self, classes_of: Callable[..., np.ndarray]) -> None:
-        names = [self.label_names] if self.label_names else []
-        self.classes = classes_of(self.about["labels"], self.source_name, *names)[self.arrays["codes"]]
+    def number_labels(self, classes_of: Callable[[list[str], object], np.ndarray]) -> None:
+        self.classes = classes_of(self.about["labels"], self.source_name)[self.arrays["codes"]]
 
     def cut_off(self, indices: Sequence[int]) -> list[list[int]]:
         """The first tokens that data.max_length took from each of these rows, which are read again to tell."""
@@ -102,7 +101,12 @@ class Texts(Samples):
         return self.arrays["marks"]
 
     def account(self) -> Account | None:
-        return Account(**self.about.get("account", {}) | {"files": self.files}) if self.files else None
+        """The cache may have been filled from a copy of the files under other names."""
+        if not self.found:
+            return None
+        return Account(
+            **self.about.get("account", {}) | {"files": self.found.files, "overlooked": self.found.overlooked}
+        )
 
     def preview(self, index: int) -> dict[str, str]:
         ends = self.arrays["opening_ends"]

@@ -4,7 +4,6 @@ import posixpath
 from collections.abc import Sequence
 
 from samestep.config.schema import Config
-from samestep.data.file_names import starts_with_split
 from samestep.data.samples import Samples
 from samestep.data.splits import find_tables
 from samestep.run.directory import Earlier
@@ -24,9 +23,9 @@ def with_reasons(changes: list[Change], earlier: Earlier, config: Config, splits
     why = f", as this version reads it otherwise than the run's did ({'; '.join(reasons)})" if reasons else ""
     changes = [change._replace(why=why) if change.key == "data.root" else change for change in changes]
     val = splits["val"].account() if "val" in splits else None
-    if val and val.columns and _was_found(val.files, "val", config) and not _is_plain(val.files[0], config):
+    if val and val.overlooked:
         now = posixpath.relpath(val.files[0], str(config.data.root))
-        why = ", as the run's version overlooked that file. 'data.val_files=[]' goes on as before"
+        why = ", as the run's version overlooked it. 'data.val_files=[]' goes on as before"
         changes.append(Change("data.root", "held out from train", now, Rule.REFUSED, "the validation data", why))
     return changes
 
@@ -37,9 +36,3 @@ def _was_found(files: Sequence[str], split: str, config: Config) -> bool:
     return (
         bool(root) and config.data[f"{split}_files"] is None and [*files] == find_tables(str(root), split, config.data)
     )
-
-
-def _is_plain(path: str, config: Config) -> bool:
-    """Whether the first release would have found it."""
-    name = posixpath.relpath(path, str(config.data.root))
-    return "/" not in name and starts_with_split(name)

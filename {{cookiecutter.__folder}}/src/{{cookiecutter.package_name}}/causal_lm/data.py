@@ -1,6 +1,5 @@
 """What the model learns from."""
 
-from samestep import Table
 from samestep.data.embedded import docstrings
 from samestep.data.settings import ChatSettings
 from samestep.data.text import causal
@@ -17,8 +16,4 @@ def read_rows(split: str, data: ChatSettings, asked_format: str) -> tuple[Source
     if data.root is None:
         texts = [[text] for text, _ in docstrings()]
         return (list_source("the embedded data", texts), "text") if split == "train" else None
-    table = Table.find(data, split)
-    if table is None:
-        return None
-    form = causal.find_format(table, data, asked_format)
-    return causal.read_rows(table, data, form), form
+    return causal.read_split(data, split, asked_format)

@@ -16,7 +16,7 @@ from .model import build_network
 
 class ImageClassifier(ImageClassification):
     def read(self, split: str) -> Samples | None:
-        return read_images(split, self.config.data, self.preprocessing, self.classes_of)
+        return read_images(split, self.config.data, self.preprocessing, self.named_classes)
 
     def build_model(self, pretrained: bool) -> nn.Module:
         return build_network(self.config.model, len(self.card["labels"]), self.preprocessing.size, pretrained)
