@@ -12,10 +12,10 @@ from torchvision.transforms import v2
 
 from samestep.data.image_sources import Sharded, find_images, is_table, list_inputs
 from samestep.data.images.digits import DIGITS, Digits
+from samestep.data.images.listing import unused_notes
 from samestep.data.images.own_transforms import OwnTransform, own_transform, stack
 from samestep.data.images.samples import ImageFiles
 from samestep.data.images.transforms import Preprocessing, prepare
-from samestep.data.images.unused import unused_notes
 from samestep.data.samples import Samples
 from samestep.data.shards.index import read_index
 from samestep.data.shards.samples import ImageShards

@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -125,6 +125,19 @@ def _about_others(folder: str, names: list[str]) -> Iterator[str]:
     rest = [name for name in names if name not in tables and not name.lower().endswith(UNREAD)]
     if rest:
         yield f"{some_files(rest, folder)} not used, because only images are read there."
+
+
+def unused_notes(splits: Sequence[Listing]) -> Iterator[str]:
+    """Splits may share a folder, so a file is unused only if every split that covers it says so."""
+    unused = [{filesystem.join(files.folder, os.fsdecode(name)) for name in files.unused} for files in splits]
+    left = set().union(*unused)
+    for files, own in zip(splits, unused, strict=True):
+        covered = tuple(filesystem.join(path, "") for path in files.account.files)
+        left = {path for path in left if path in own or not f"{path}/".startswith(covered)}
+    if left:
+        folder = posixpath.dirname(posixpath.commonprefix([min(left), max(left)]))
+        names = [path.removeprefix(filesystem.join(folder, "")) for path in left]
+        yield f"{some_files(names, folder)} not used, because no labelled row of a table names them."
 
 
 def list_file(path: str) -> Listing:

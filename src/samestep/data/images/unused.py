@@ -2,17 +2,12 @@
 
 import contextlib
 import heapq
-import os
 import posixpath
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from samestep.data.file_names import BOOKKEEPING
 from samestep.data.images.folders import is_image
 from samestep.data.storage import filesystem
-
-if TYPE_CHECKING:
-    from samestep.data.images.listing import Listing
 
 EXAMPLES = 3
 
@@ -65,16 +60,3 @@ class Usage:
                 yield from (posixpath.join(folder, file.name) for file in files)
             else:
                 yield from filter(is_image, filesystem.children(self.top) or {})
-
-
-def unused_notes(splits: Sequence["Listing"]) -> Iterator[str]:
-    """Splits may share a folder, so a file is unused only if every split that covers it says so."""
-    unused = [{filesystem.join(files.folder, os.fsdecode(name)) for name in files.unused} for files in splits]
-    left = set().union(*unused)
-    for files, own in zip(splits, unused, strict=True):
-        covered = tuple(filesystem.join(path, "") for path in files.account.files)
-        left = {path for path in left if path in own or not f"{path}/".startswith(covered)}
-    if left:
-        folder = posixpath.dirname(posixpath.commonprefix([min(left), max(left)]))
-        names = [path.removeprefix(filesystem.join(folder, "")) for path in left]
-        yield f"{some_files(names, folder)} not used, because no labelled row of a table names them."
