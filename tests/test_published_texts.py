@@ -161,6 +161,34 @@ def test_one_text_in_each_file(read, text, tmp_path):
     assert read(root)[0]["val"] == [("w8 w9", "pos")]
 
 
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("C50train", "C50test"),
+        ("news/bydate-train", "news/bydate-test"),
+        ("imdb/train", "imdb/test"),
+        ("train/train", "test/test"),
+    ],
+)
+def test_the_folders_of_splits_and_archives_are_no_classes(train, test, read, tmp_path):
+    for name in [f"{train}/a/1.txt", f"{train}/a/2", f"{train}/b/3.txt", f"{test}/a/4.txt", f"{test}/b/5.txt"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"w{name.removesuffix('.txt')[-1]}")
+    ours, _, _ = read(tmp_path)
+    assert sorted(ours["train"] + ours["val"]) == [("w1", "a"), ("w2", "a"), ("w3", "b")]
+    assert ours["test"] == [("w4", "a"), ("w5", "b")]
+
+
+def test_a_file_that_only_resembles_a_split_stops_no_run_on_train_csv(read, tmp_path):
+    write_table(tmp_path / "train.csv", random_rows(8, 0, "ab"))
+    for name in ("val_split.txt", "test/results.json", "dev/notes.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("17\n")
+    ours, _, console = read(tmp_path)
+    assert [len(rows) for rows in ours.values()] == [6, 2] and "not used: val_split.txt, dev/, test/" in console
+    assert "what looks like a val split is not used, because" in console
+
+
 def test_a_task_may_still_add_a_key_that_has_been_declared_since():
     config = check(compose(["task._target_=odd_tasks.FromDataset", "+data.header=2", "+data.train_files=3"]))
     assert (config.data.header, config.data.train_files) == (2, 3)
@@ -195,7 +223,7 @@ def test_an_old_run_resumes_where_it_read_rightly_and_is_told_why_not_elsewhere(
     for name in ("train_2", "val_1"):
         data_set(6, 1).to_parquet(root / f"{name}.parquet")
     refusal = train(old.path, *job).last_line
-    assert "data.train_files=train.parquet reads one" in refusal and "'data.val_files=[]' goes on as before" in refusal
+    assert "train_files=train.parquet reads as before" in refusal and "'data.val_files=[]' goes on as before" in refusal
     resumed = train(old.path, *job, "data.train_files=train.parquet", "data.val_files=[]").ok()
     assert resumed.result["digest"] == whole.result["digest"]
     assert (

@@ -5,6 +5,7 @@ import pytest
 from samestep.data.account import Account
 from samestep.data.sources import describe_unused
 from samestep.data.splits import find_table, find_tables, input_tables
+from samestep.data.tables import Table
 from samestep.errors import UserError
 
 SHARDS = "train-00000-of-00002.parquet train-00001-of-00002.parquet"
@@ -26,7 +27,7 @@ def found(root, **keys):
     [
         ("Train.CSV", "dev.tsv", "", ".val.csv ~$val.csv notes.txt"),
         ("train.jsonl", "validation.parquet", "", "train.json train.jsonl.gz"),
-        ("reviews.csv", "", "", "README.txt meta.json"),
+        ("reviews.csv", "", "", "README.txt meta.json train_notes.json"),
         ("test_set.csv", "", "", ""),
         ("train.csv", "valid.xlsx", "", "train.xlsx"),
         ("train.en.csv", "val.de.csv", "", ""),
@@ -39,7 +40,13 @@ def found(root, **keys):
         ("train.parquet/part-00000-ab.snappy.parquet", "", "", "train.parquet/_SUCCESS"),
         ("train.csv train_2.csv", "val_1.csv val_2.csv", "test_set.csv", "train_old.csv test_results.csv"),
         ("train.csv", "", "", "train_1000.csv train_v2.csv validation_matched.csv"),
-        ("train1.csv train2.csv train10.csv", "", "", ""),
+        ("train9.csv train10.csv", "", "", ""),
+        ("train.csv", "", "", "test1.zip test_set.xlsx"),
+        ("reddit_submissions.csv", "", "", ""),
+        ("data.csv", "", "test.csv.gz", ""),
+        ("data/train-00000-of-00001.parquet", "", "", "config.json sample.csv"),
+        ("", "", "data/test-00000-of-00001.parquet", ""),
+        ("part-00000-9f-c000.snappy.parquet part-00001-9f-c000.snappy.parquet", "", "", ""),
         ("c4-train.00000-of-00002.json.gz c4-train.00001-of-00002.json.gz", "c4-validation.00000.json.gz", "", ""),
         ("train_sft-00000-of-00001.parquet", "", "test_sft-00000-of-00001.parquet", "test_gen-0.parquet"),
         ("train.tsv.zip", "", "test.tsv.zip", "sampleSubmission.csv"),
@@ -62,6 +69,9 @@ def test_splits_are_found(train, val, test, others, tmp_path):
         ("train_sft-0.parquet train_gen-0.parquet", "data.train_files"),
         ("train_v1.csv train_v2.csv", "data.train_files"),
         (f"{SHARDS} train-00000-of-00001.parquet", "data.train_files"),
+        ("train_fold_0.csv train_fold_1.csv", "data.train_files"),
+        ("train_100.csv train_1000.csv", "data.train_files"),
+        ("train-00000-of-00001-ab.parquet train-00000-of-00001-cd.parquet", "data.train_files"),
         ("train.csv val.csv dev.csv", "data.val_files"),
         ("cola/train-0.parquet sst2/train-0.parquet", "several data sets: cola, sst2. Choose one"),
     ],
@@ -69,6 +79,17 @@ def test_splits_are_found(train, val, test, others, tmp_path):
 def test_a_choice_is_left_to_the_user(names, words, tmp_path):
     with pytest.raises(UserError, match=words):
         found(make(tmp_path, names))
+
+
+def test_a_copy_is_no_part(tmp_path):
+    (tmp_path / "train 2.csv").touch()
+    assert found(make(tmp_path, "train.csv")) == ["train.csv", "", ""]
+
+
+def test_the_pattern_for_a_split_matches_nothing_else(tmp_path):
+    root = make(tmp_path, "train.csv test_1.csv test_2.csv test_labels.csv")
+    table = Table.find({"root": root}, "test")
+    assert input_tables(table.input) == table.paths == [f"{root}/test_1.csv", f"{root}/test_2.csv"]
 
 
 def test_keys_choose_the_files(tmp_path):

@@ -148,6 +148,7 @@ def test_what_is_unclear_without_a_header_is_named(read, tmp_path):
     ]:
         with pytest.raises(UserError, match=words):
             read(content, columns=columns, header=False)
+    assert read("a, b\nc, d\n", "t.tsv", (0,), header=False) == [["a, b"], ["c, d"]]
     assert read("0,1\n0,1\n", columns=(0, 1), header=False) == [["0", "1"]] * 2
     (tmp_path / "t.csv").write_text("text,label\na,b\n")
     assert "looks like a header" in Table(tmp_path / "t.csv", {"header": False}).notes()[0]
@@ -156,7 +157,8 @@ def test_what_is_unclear_without_a_header_is_named(read, tmp_path):
 def test_several_files_are_one_table_whatever_the_order_of_their_columns(tmp_path):
     (tmp_path / "a.csv").write_text("Reviews\ntext,id,label\na,1,x\ntext,id,label\nb,2,y\n")
     (tmp_path / "b.jsonl").write_text('{"label": "z", "text": "c", "source": 1}')
-    table = Table([tmp_path / "a.csv", tmp_path / "b.jsonl"])
+    (tmp_path / "empty.csv").touch()
+    table = Table([tmp_path / "a.csv", tmp_path / "empty.csv", tmp_path / "b.jsonl"])
     assert list(table.rows("text", "label")) == [["a", "x"], ["b", "y"], ["c", "z"]]
     left_out = {"above the header": 1, "a repeat of the header": 1}
     assert table.account() == (table.paths, ["text", "label"], ["id", "source"], left_out, [], False)

@@ -14,7 +14,7 @@ from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.report.console import result_rows, table
 from samestep.run.job import Job
-from samestep.run.splits import build_data, fingerprint, limited
+from samestep.run.splits import build_data, fingerprint, limited, read_optional
 from samestep.run.start import start
 from samestep.run.tasks import task_to_use
 from samestep.run.trainer import beginning, build_trainer
@@ -36,7 +36,7 @@ def run(job: Job) -> None:
     task, saved = task_to_use(config, job.device, job.topology, with_data=True)
     step = saved["global_step"] if saved else 0
     with in_turn(job.topology):
-        samples = as_samples(task.read(split)) or _unsplit(task, split, saved and saved["samestep"])
+        samples = read_optional(task, split) or _unsplit(task, split, saved and saved["samestep"])
         samples = limited(samples, config.trainer[f"limit_{split}_batches"] or 1.0, config.data)
     data = build_data(job, task, {split: samples})
     journal = Journal(job.directory.path, job.watchdog.activity)

@@ -13,7 +13,7 @@ SPLIT_OF = {name: split for split, names in NAMES.items() for name in names}
 FILLERS = ("set", "data", "dataset", "split")  # test_set.csv is test.csv
 # What the Hugging Face hub, `save_to_disk` and Kaggle put beside the data.
 BOOKKEEPING = re.compile(
-    r"(state|dataset_(dict|infos?)|dataset-metadata)\.json|(cache-.*|indices)\.arrow|(readme|licen[cs]e)(\..*)?",
+    r"(state|dataset_(dict|infos?)|dataset-metadata)\.json|(cache-.*|indices)\.arrow|(readme|licen[cs]e)(\.(txt|md))?",
     re.IGNORECASE,
 )
 PART = re.compile(
@@ -39,7 +39,7 @@ def parse(name: str) -> FileName:
     if suffix in COMPRESSED and stem.endswith(FORMATS + ALSO):
         compression = suffix
         stem, suffix = posixpath.splitext(stem)
-    part = PART.fullmatch(stem)
+    part = PART.fullmatch(re.sub(r"^(part-\d+)-.*", r"\1", stem))  # Spark adds an id of its job.
     family = part["family"] if part else stem
     number, total = (int(part[group]) if part and part[group] else None for group in ("number", "total"))
     words = re.findall(r"[^\W_]+", family)

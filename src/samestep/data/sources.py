@@ -14,7 +14,11 @@ from samestep.data.storage import filesystem
 from samestep.data.subsets import origin
 from samestep.errors import UserError
 
-DATA = (*FORMATS, *ALSO, *UNREAD, *SUFFIXES, ".tar", ".tgz", ".7z", ".feather", ".npy", ".npz", ".h5", ".pkl", ".xml")
+OTHER_FORMATS = tuple(
+    f".{kind}"
+    for kind in "tar tgz 7z rar feather avro orc npy npz h5 hdf5 mat pkl pickle pt tfrecord sqlite db xml".split()  # noqa: SIM905
+)
+DATA = (*FORMATS, *ALSO, *UNREAD, *SUFFIXES, *OTHER_FORMATS)
 DEPTH = 4  # of the folders in which a file that looks like data is sought
 
 

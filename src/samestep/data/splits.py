@@ -47,7 +47,7 @@ def find_tables(root: str, split: str, data: Mapping[str, Any] | None = None) ->
     if inside is None:
         return [root] if split == "train" else []
     home = _home(root, inside)
-    found = _splits_in(home, inside if home == root else filesystem.children(home) or {}).get(split, [])
+    found = _splits_in(home, inside if home == root else filesystem.children(home) or {}, home == root).get(split, [])
     if len(found) > 1:
         shown = " and ".join(posixpath.relpath(paths[0], home) for paths in found[:5])
         raise UserError(f"in {home}, {shown} could each be the {split} split. Choose with data.{split}_files.")
@@ -105,26 +105,37 @@ def _matches(folder: str, pattern: str) -> list[str]:
 def _home(root: str, inside: dict[str, bool]) -> str:
     """The root, or else its one folder that holds a data set, as the hub's `data` and `plain_text` do."""
     folders = [name for name in inside if inside[name]]
-    if _splits_in(root, inside) or any(name.lower() in SPLIT_OF for name in folders):
+    if any(name.lower() in SPLIT_OF for name in folders):
+        return root
+    here = [paths[0] for found in _splits_in(root, inside).values() for paths in found]
+    if any(parse(path).split for path in here):
         return root
     homes = []
     for name in ["data"] if "data" in folders else folders[:MOST_FOLDERS]:
         folder = filesystem.join(root, name)
         within = filesystem.children(folder) or {}
-        named = any(parse(other).split for other in within) or len(folders) == 1 or name == "data"
-        if named and "train" in _splits_in(folder, within):
+        if here:  # A table beside the hub's shards is a sample or a list of labels.
+            is_home = any(file.split == "train" and file.total for file in map(parse, _files(within, TABLES)))
+        else:
+            named = any(parse(other).split for other in within) or len(folders) == 1 or name == "data"
+            is_home = named and bool(_splits_in(folder, within, is_root=False))
+        if is_home:
             homes.append(folder)
-    if len(homes) > 1:
+    if len(homes) > 1 and not here:
         shown = ", ".join(folders[:MOST_FOLDERS]) + (", ..." if len(folders) > MOST_FOLDERS else "")
         raise UserError(f"{root} holds several data sets: {shown}. Choose one, as in data.root={homes[0]}")
-    return homes[0] if homes else root
+    return homes[0] if len(homes) == 1 else root
 
 
-def _splits_in(folder: str, inside: dict[str, bool]) -> dict[str, list[list[str]]]:
+def _splits_in(folder: str, inside: dict[str, bool], is_root: bool = True) -> dict[str, list[list[str]]]:
     """For each split that a folder has, the paths of each candidate."""
     families = _families([parse(name) for name in _files(inside, FORMATS + ALSO + UNREAD)])
     split_folders = [name for name in inside if inside[name] and starts_with_split(name)]
-    chosen = _lone(families, bool(split_folders)) or _by_name(families)
+    chosen = _by_name(families)
+    if "train" not in chosen or not _is_surely_data(chosen["train"][0][0]):
+        lone = _lone(families, is_root and not any(parse(name).split == "train" for name in split_folders))
+        if lone:
+            chosen = _by_name([family for family in families if family not in lone]) | {"train": lone}
     found = {
         split: [[filesystem.join(folder, file.name) for file in family] for family in candidates]
         for split, candidates in chosen.items()
@@ -151,34 +162,46 @@ def _files(inside: dict[str, bool], suffixes: tuple[str, ...]) -> list[str]:
 
 
 def _families(files: list[FileName]) -> list[Family]:
-    """train_2.csv continues train.csv. But train_1000.csv is more likely a sample of it, and stands alone."""
     groups = defaultdict(list)
     for file in sorted(files, key=lambda file: (file.number is not None, file.number, file.name)):
         groups[file.family, file.suffix, file.compression, file.total].append(file)
     families = []
     for group in groups.values():
-        numbers = [file.number for file in group if file.number is not None]
-        whole = [file for file in group if file.number is None]
-        follow = numbers and numbers[0] <= 2 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
-        if not whole or (len(whole) == 1 and follow):
-            families.append(group)
-        else:
-            families += [[file] for file in whole]
+        whole = [[file] for file in group if file.number is None]
+        families += [group] if _are_parts(group) else whole or [[file] for file in group]
     return families
 
 
-def _lone(families: list[Family], has_split_folders: bool) -> dict[str, list[Family]]:
+def _are_parts(files: list[FileName]) -> bool:
+    """train_2.csv continues train.csv. But train_1000.csv is a sample of it, and `train 2.csv` is macOS's copy."""
+    numbers = [file.number for file in files if file.number is not None]
+    if not numbers or len(set(numbers)) < len(numbers) or files[0].family.endswith("fold"):
+        return False
+    if files[0].total:  # One may be missing, which the console says.
+        return True
+    if len(files) > len(numbers) and (len(files) > len(numbers) + 1 or numbers[0] > 2 or " " in files[1].name):
+        return False
+    return numbers[-1] - numbers[0] == len(numbers) - 1
+
+
+def _lone(families: list[Family], by_any_name: bool) -> list[Family]:
     """Tables that do not name their splits. One is the training split, and of several the user must choose."""
-    readable = [family for family in families if family[0].suffix not in UNREAD]
-    if any(family[0].family in SPLIT_OF and family[0].number is None for family in readable):
-        return {}
-    tables = [family for family in readable if family[0].suffix in TABLES and "submission" not in family[0].family]
+    files = [family[0] for family in families if family[0].number is None and not family[0].compression]
+    if any(file.family in SPLIT_OF and file.suffix not in (*UNREAD, ".arrow") for file in files):
+        return []
+    tables = [family for family in families if family[0].suffix in TABLES]
     plain = [family for family in tables if family[0].suffix in FORMATS and not family[0].compression]
-    tables = plain or tables
-    named = [family for family in readable if family[0].split]
-    if not tables or (named and (len(tables) > 1 or has_split_folders or not plain)):
-        return {}
-    return {"train": tables}
+    if len(plain) == 1 and (by_any_name or not plain[0][0].split):
+        return plain
+    unnamed = [family for family in plain or tables if "submission" not in family[0].family]
+    return [] if any(family[0].split for family in unnamed) else unnamed
+
+
+def _is_surely_data(file: FileName) -> bool:
+    """Beside reviews.csv, train_notes.json and train_data.txt may be anything."""
+    if starts_with_split(file.name):
+        return file.suffix not in UNREAD
+    return file.suffix in FORMATS or (file.suffix in TABLES and not file.other_words)
 
 
 def _by_name(families: list[Family]) -> dict[str, list[Family]]:
@@ -192,7 +215,8 @@ def _by_name(families: list[Family]) -> dict[str, list[Family]]:
                 fits = SPLIT_OF[file.name.lower().partition(".")[0]] == split
             else:
                 allowed = [(), *(other[0].other_words for other in found.get("train", ()))]
-                fits = file.split == split and (split == "train" or file.other_words in allowed)
+                is_alike = file.other_words in allowed and file.suffix not in UNREAD
+                fits = file.split == split and (split == "train" or is_alike)
             if fits:
                 candidates.append(family)
         if candidates:

@@ -1,5 +1,7 @@
 """From a task's splits to the data module."""
 
+import contextlib
+import posixpath
 import shlex
 from pathlib import Path
 
@@ -10,10 +12,13 @@ from samestep.batching.timeline import count
 from samestep.config import project
 from samestep.data.account import NoLabels
 from samestep.data.digests import digest
-from samestep.data.file_names import NAMES
+from samestep.data.file_names import NAMES, SPLIT_OF, starts_with_split
 from samestep.data.overview import overview
+from samestep.data.plain_splits import plain_table
 from samestep.data.samples import Samples, as_samples, spread
 from samestep.data.sources import describe_sources, describe_unused
+from samestep.data.splits import find_tables
+from samestep.data.storage import filesystem
 from samestep.data.storage.filesystem import is_url
 from samestep.data.subsets import Subset, hold_out
 from samestep.distributed import cores
@@ -27,6 +32,7 @@ from samestep.run.job import Job
 
 class Splits(dict[str, Samples]):
     unlabelled: NoLabels | None = None  # why the test split is not among them
+    warnings: tuple[str, ...] = ()
 
 
 def read_splits(task: Task) -> tuple[Splits, str]:
@@ -40,19 +46,45 @@ def read_splits(task: Task) -> tuple[Splits, str]:
             f"data.root={data.root} has no training split. It needs train/<class>/ folders, a table such as "
             "train.csv, or data.train_files."
         )
-    train, val = whole, as_samples(task.read("val"))
+    splits = Splits()
+    train, val = whole, read_optional(task, "val", splits)
     if not val and not task.brings_loaders:
         train, val = hold_out(whole, data.val_fraction, data.split_seed)
-    splits = Splits(train=train)
+    splits["train"] = train
     if val:
         splits["val"] = limited(val, trainer.limit_val_batches, data)
     try:
-        test = as_samples(task.read("test")) if trainer.limit_test_batches else None
+        test = read_optional(task, "test", splits) if trainer.limit_test_batches else None
     except NoLabels as error:
         test, splits.unlabelled = None, error
     if test:
         splits["test"] = limited(test, trainer.limit_test_batches or 0, data)
     return splits, fingerprint(task, whole)
+
+
+def read_optional(task: Task, split: str, splits: Splits | None = None) -> Samples | None:
+    """Beside train.csv, a file such as test_data.csv may be anything. If it does not fit, it is left with a warning."""
+    data = task.config.data
+    try:
+        return as_samples(task.read(split))
+    except UserError as error:
+        root = data.root if data[f"{split}_files"] is None else None
+        if not root or (isinstance(error, NoLabels) and split == "test") or not _is_only_likely(root, split):
+            raise
+        if splits is not None:
+            splits.warnings += (f"warning: what looks like a {split} split is not used, because {error}",)
+        return None
+
+
+def _is_only_likely(root: str, split: str) -> bool:
+    """Whether the training table has a plain name, and this split's tables lie in a folder or have more to theirs."""
+    train = plain_table(root, "train")
+    if not train or not starts_with_split(posixpath.basename(train)):
+        return False
+    with contextlib.suppress(UserError):  # There are several.
+        names = [posixpath.relpath(path, root) for path in find_tables(root, split)]
+        return bool(names) and ("/" in names[0] or not starts_with_split(names[0]))
+    return not any(SPLIT_OF.get(name.lower().partition(".")[0]) == split for name in filesystem.children(root) or {})
 
 
 def fingerprint(task: Task, samples: Samples) -> str:
@@ -79,7 +111,7 @@ def build_data(job: Job, task: Task, splits: dict[str, Samples]) -> DataModule:
 def describe_data(task: Task, splits: dict[str, Samples]) -> list[str]:
     """All that the console says of the data before training."""
     root, unlabelled = task.config.data.root, getattr(splits, "unlabelled", None)
-    lines = list(describe_sources(splits, root))
+    lines = [*describe_sources(splits, root), *getattr(splits, "warnings", ())]
     if unlabelled:
         run = task.config.get("run_dir") or "RUN_DIR"
         keys = shlex.join([f"ckpt_path={run}", f"input={unlabelled.path}", "output=predictions.csv"])

@@ -42,7 +42,11 @@ def rows(path: str, names: Sequence[str]) -> Iterator[dict[str, Any]]:
 def features(path: str) -> dict[str, Any]:
     """How `datasets` describes each column, if it wrote the file."""
     with contextlib.suppress(KeyError, TypeError, ValueError):
-        return dict(json.loads(schema(path).metadata[b"huggingface"])["info"]["features"])
+        found = schema(path)
+        described = json.loads(found.metadata[b"huggingface"])["info"]["features"]
+        # The metadata outlives a change of the column's type, as when pandas makes floats of whole numbers.
+        stale = [field.name for field in found if str(field.type) in ("float", "double", "bool")]
+        return {name: about for name, about in dict(described).items() if name not in stale}
     return {}
 
 

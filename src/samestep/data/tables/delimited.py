@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from samestep.data.file_names import table_suffix
 from samestep.data.tables.columns import Column, Rows, find_columns, matching, positions_as_headings
 from samestep.errors import UserError
 
@@ -40,7 +41,8 @@ class Delimited:
         if has_header:
             self.header = _find_header(name, self.top, columns, separator)
         else:
-            self.header = _without_header(name, self.top, separator, quoted)
+            by_suffix = "\t" if table_suffix(name) in (".tsv", ".tab") else None  # One column of it may hold commas.
+            self.header = _without_header(name, self.top, separator or by_suffix, quoted)
 
     def rows(self, left_out: Counter[str]) -> Iterator[tuple[int, list[str]]]:
         """Each row's line and cells. Lines that are not blank and give no row are counted in `left_out`."""

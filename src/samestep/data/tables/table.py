@@ -1,5 +1,6 @@
 """Reading columns of a table, a row at a time. It may be several files. Cells stay the text that was typed."""
 
+import contextlib
 import posixpath
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from samestep.data.account import Account, NoLabels
-from samestep.data.file_names import ALSO, FORMATS, starts_with_split, table_suffix
-from samestep.data.splits import find_tables
+from samestep.data.file_names import ALSO, FORMATS, table_suffix
+from samestep.data.splits import find_tables, input_tables
 from samestep.data.tables import arrow
 from samestep.data.tables.columns import (
     Column,
@@ -35,8 +36,6 @@ class Record(NamedTuple):
 
 
 class Table:
-    overlooked = False  # as in Account
-
     def __init__(self, place: str | Path | Sequence[str | Path], data: Mapping[str, Any] | None = None) -> None:
         """`place` is a path or a URL, or a list of them, and `data` is the config's section of that name."""
         self.paths = [str(place)] if isinstance(place, str | Path) else [str(path) for path in place]
@@ -57,21 +56,26 @@ class Table:
     def find(cls, data: Mapping[str, Any], split: str) -> Self | None:
         """The split's table under `data.root`, such as train.csv or dev-*.parquet. None if there is none."""
         paths = find_tables(data["root"], split, data) if data["root"] else []
-        if not paths:
-            return None
-        table, name = cls(paths, data), posixpath.relpath(paths[0], str(data["root"]))
-        table.overlooked = data.get(f"{split}_files") is None and ("/" in name or not starts_with_split(name))
-        return table
+        return cls(paths, data) if paths else None
+
+    @property
+    def name(self) -> str:
+        """The path, or a pattern for the files."""
+        return self._pattern("*")
 
     @property
     def input(self) -> str:
-        """The path, or a pattern for the files, as `predict` takes it."""
+        """What `predict` takes for these files and no others, or else for the first."""
+        patterns = map(self._pattern, ("*", "[0-9]*")) if self.paths[1:] else ()
+        with contextlib.suppress(UserError):  # The pattern matches nothing.
+            return next((pattern for pattern in patterns if input_tables(pattern) == self.paths), self.path)
+        return self.path
+
+    def _pattern(self, wildcard: str) -> str:
         if len(self.paths) == 1:
             return self.path
         start = posixpath.commonprefix(self.paths).rstrip("0123456789")
-        return f"{start}*{self.path[self.path.lower().rindex(self.suffix) :]}"
-
-    name = input
+        return f"{start}{wildcard}{self.path[self.path.lower().rindex(self.suffix) :]}"
 
     @property
     def encoding(self) -> str:
@@ -178,7 +182,7 @@ class Table:
         corrections = ["rows whose label is -1 are left out, and are no class"] if self._left_out[UNLABELLED] else []
         for guessed in {file.encoding for file in self._files.values() if file.is_guessed}:
             corrections.append(f"chardet takes the encoding for {guessed}, which data.encoding overrides")
-        return Account(self.paths, used, others, dict(self._left_out), corrections, self.overlooked)
+        return Account(self.paths, used, others, dict(self._left_out), corrections)
 
     def _positions(
         self, headings: list[str], columns: Sequence[Column], optional: Sequence[Column], source: str
@@ -204,7 +208,7 @@ class Table:
         elif "json" in suffix:
             for where, row in json_rows(self._files[path], self.header):
                 yield where, list(row), list(row.values())
-        else:
+        elif not self.paths[1:] or any(map(str.strip, self._files[path].lines())):  # Spark leaves empty parts.
             file = self._delimited(path, columns)
             self._positions(file.header.cells, columns, optional, path)  # A missing column comes before a bad row.
             for line, cells in file.rows(self._left_out):

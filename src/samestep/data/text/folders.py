@@ -1,25 +1,56 @@
 """A folder with one text in each .txt file, as IMDB's reviews are published. Its folders are the classes."""
 
 import posixpath
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from samestep.data.account import Account, NoLabels
 from samestep.data.digests import digest
 from samestep.data.file_names import BOOKKEEPING, table_suffix
-from samestep.data.splits import find_folder
+from samestep.data.splits import SPLIT_OF, find_folder, find_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables.text_file import TextFile
 from samestep.data.text.tokens import Source
 from samestep.errors import UserError
 
+SPLIT_WORD = re.compile("|".join(sorted(SPLIT_OF, key=len, reverse=True)))
 UNLABELLED = ("unsup", "unsupervised", "unlabeled", "unlabelled")  # folders that lie beside the classes, and are none
 
 
 def text_folder(root: str, split: str) -> str | None:
-    """The split's folder, if it holds .txt files."""
+    """The split's folder, if it holds texts. Beside a training table, a folder such as dev/ is no split."""
+    if split != "train" and find_tables(root, "train"):
+        return None
+    root = _unwrapped(root)
     folder = find_folder(root, split)
-    return folder if folder and any(_is_text(file.name) for file in filesystem.walk(folder)) else None
+    if find_folder(root, "train") == root:
+        pairs = _pairs(root)
+        folder = pairs.get(split) if pairs else folder
+    if folder and any(_is_text(file.name) for file in filesystem.walk(folder)):
+        return _unwrapped(folder) if folder != root else folder
+    return None
+
+
+def _unwrapped(folder: str) -> str:
+    """An archive often unpacks into one folder, as aclImdb/ or train/train/. One that has no folders is a class."""
+    inside = filesystem.children(folder) or {}
+    folders = [name for name in inside if inside[name]]
+    if len(folders) == 1 and folders[0].lower() not in SPLIT_OF.keys() - {posixpath.basename(folder).lower()}:
+        inner = filesystem.join(folder, folders[0])
+        if sum((filesystem.children(inner) or {}).values()) > 1:
+            return _unwrapped(inner)
+    return folder
+
+
+def _pairs(root: str) -> dict[str, str]:
+    """Folders such as C50train and C50test are splits if they differ only in that word, and hold folders."""
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, is_folder in (filesystem.children(root) or {}).items():
+        word = SPLIT_WORD.search(name.lower())
+        if is_folder and word and any((filesystem.children(filesystem.join(root, name)) or {}).values()):
+            found[SPLIT_WORD.sub("", name.lower(), 1)][SPLIT_OF[word[0]]] = filesystem.join(root, name)
+    return next((splits for splits in found.values() if "train" in splits and len(splits) > 1), {})
 
 
 def folder_source(folder: str, labelled: bool = False, encoding: str | None = None) -> Source:
@@ -63,6 +94,11 @@ def folder_source(folder: str, labelled: bool = False, encoding: str | None = No
             f"{first}{f', and so are {len(more):,} more files' if more else ''}. If that is wrong, set data.encoding."
             for first, *more in guesses.values()
         ]
+        if labelled and all(file.name.count("/") > 1 for file in files):
+            found.append(
+                f"the labels are the folders directly in {folder}, and not those within them, such as "
+                f"{posixpath.dirname(files[0].name)}. If that is wrong, point data.root further down."
+            )
         if others:
             shown = ", ".join(file.name for file in others[:5]) + (", ..." if others[5:] else "")
             found.append(f"{len(others):,} other files in {posixpath.basename(folder)}/ are not used: {shown}")
@@ -74,4 +110,5 @@ def folder_source(folder: str, labelled: bool = False, encoding: str | None = No
 
 
 def _is_text(name: str) -> bool:
-    return table_suffix(name) == ".txt" and not BOOKKEEPING.fullmatch(name)
+    """The files of 20 Newsgroups are numbers without a suffix."""
+    return (table_suffix(name) == ".txt" and not BOOKKEEPING.fullmatch(name)) or posixpath.basename(name).isdigit()

@@ -49,7 +49,7 @@ class Texts(Samples):
     ) -> None:
         self.source_name = source.name
         self.names = source.names
-        self.found = source.account() if source.account else None
+        self.files = source.account().files if source.account else None
         self.source, self.encode, self.tokenizer = source, encode, tokenizer
         self.arrays, self.about = cached_tokens(source, encode, cache_dir)
         self.lengths = self.arrays["lengths"]
@@ -102,11 +102,7 @@ class Texts(Samples):
 
     def account(self) -> Account | None:
         """The cache may have been filled from a copy of the files under other names."""
-        if not self.found:
-            return None
-        return Account(
-            **self.about.get("account", {}) | {"files": self.found.files, "overlooked": self.found.overlooked}
-        )
+        return Account(**self.about.get("account", {}) | {"files": self.files}) if self.files else None
 
     def preview(self, index: int) -> dict[str, str]:
         ends = self.arrays["opening_ends"]

@@ -4,8 +4,10 @@ import posixpath
 from collections.abc import Sequence
 
 from samestep.config.schema import Config
+from samestep.data.plain_splits import plain_table
 from samestep.data.samples import Samples
 from samestep.data.splits import find_tables
+from samestep.data.tables import Table
 from samestep.run.directory import Earlier
 from samestep.run.rerun.changes import Change
 from samestep.settings import Rule
@@ -17,14 +19,16 @@ def with_reasons(changes: list[Change], earlier: Earlier, config: Config, splits
     if "val" in earlier.inputs or not account:
         return changes
     reasons = list(account.corrections)
-    if len(account.files) > 1 and _was_found(account.files, "train", config):
-        first = posixpath.basename(account.files[0])
-        reasons.append(f"all {len(account.files)} files of the split are read. data.train_files={first} reads one")
+    root = str(config.data.root)
+    plain = plain_table(root, "train") if _was_found(account.files, "train", config) else None
+    if plain and [plain] != [*account.files]:
+        name, now = posixpath.basename(plain), Table(account.files).name
+        reasons.append(f"the split is now {posixpath.relpath(now, root)}. data.train_files={name} reads as before")
     why = f", as this version reads it otherwise than the run's did ({'; '.join(reasons)})" if reasons else ""
     changes = [change._replace(why=why) if change.key == "data.root" else change for change in changes]
     val = splits["val"].account() if "val" in splits else None
-    if val and val.overlooked:
-        now = posixpath.relpath(val.files[0], str(config.data.root))
+    if val and (val.overlooked or (_was_found(val.files, "val", config) and not plain_table(root, "val"))):
+        now = posixpath.relpath(val.files[0], root)
         why = ", as the run's version overlooked it. 'data.val_files=[]' goes on as before"
         changes.append(Change("data.root", "held out from train", now, Rule.REFUSED, "the validation data", why))
     return changes
