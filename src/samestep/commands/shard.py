@@ -21,8 +21,7 @@ from samestep.data.account import NoLabels
 from samestep.data.digests import digest
 from samestep.data.image_sources import find_images
 from samestep.data.images.folders import is_image
-from samestep.data.images.listing import Listing
-from samestep.data.images.unused import unused_notes
+from samestep.data.images.listing import Listing, unused_notes
 from samestep.data.labels import label_indices, label_names, named_labels
 from samestep.data.settings import ImageSettings, parse_size
 from samestep.data.shards.index import INDEX, UNFINISHED, index_shard, write_index
