@@ -3,8 +3,10 @@
 import contextlib
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Collection
 
+from samestep.data.file_names import FORMATS, table_suffix
 from samestep.data.splits import SPLIT_OF, find_folder
 from samestep.data.storage import filesystem
 
@@ -26,9 +28,15 @@ def splits_named(name: str) -> set[str]:
     return {SPLIT_OF[word] for word in words(name) if word in SPLIT_OF}
 
 
+def is_part(name: str) -> bool:
+    """As HAM10000_images_part_1 is."""
+    return bool(words(name) & IMAGE_WORDS and re.search(r"(?<![a-z])(part|batch|chunk)[-_ ]?\d+$", name.lower()))
+
+
 def is_wrapping(name: str) -> bool:
     """Whether the name says only that there are images inside, or which split they are."""
-    return name.isascii() and bool(words(name)) and words(name) <= {*IMAGE_WORDS, *FILLER_WORDS, *SPLIT_OF}
+    is_plain = name.isascii() and bool(words(name)) and words(name) <= {*IMAGE_WORDS, *FILLER_WORDS, *SPLIT_OF}
+    return is_plain or is_part(name)
 
 
 def subfolders(folder: str) -> list[str]:
@@ -81,12 +89,27 @@ def _named(root: str, split: str) -> str | None:
     """Folders such as seg_train and seg_test are splits if they come as a pair. Alone, each could be a class."""
     if find_folder(root, "train") == root:
         names = subfolders(root)
-        for train in (name for name in names if splits_named(name) == {"train"}):
-            alike = [name for name in names if words(name) - {*SPLIT_OF} == words(train) - {*SPLIT_OF}]
-            found = {SPLIT_OF[word]: name for name in alike for word in words(name) if word in SPLIT_OF}
-            if len(found) > 1 and len(found) == len([name for name in alike if splits_named(name)]):
+        alike = defaultdict(list)
+        for name in filter(splits_named, names):
+            alike[frozenset(words(name) - {*SPLIT_OF})].append(name)
+        for group in alike.values():
+            found = {named: name for name in group for named in splits_named(name)}
+            if len(found) == len(group) > 1 and "train" in found and _could_be_a_split(root, found["train"], names):
                 return filesystem.join(root, found[split]) if split in found else None
     return find_folder(root, split)
+
+
+def _could_be_a_split(root: str, train: str, names: list[str]) -> bool:
+    """It needs class folders or a table. With bus_tickets beside it, train_tickets needs a table of its own."""
+    inside = filesystem.children(filesystem.join(root, train)) or {}
+    if is_wrapping(train) or any(is_folder or table_suffix(name) in FORMATS for name, is_folder in inside.items()):
+        return True
+    tables = [name for name in filesystem.children(root) or {} if table_suffix(name) in FORMATS]
+    if any("train" in splits_named(name) for name in tables):
+        return True
+    return bool(tables) and not any(
+        words(train) - {*SPLIT_OF} < words(name) for name in names if not splits_named(name)
+    )
 
 
 def _unwrapped(folder: str, classes: Collection[str] | None) -> str:

@@ -3,8 +3,16 @@
 import posixpath
 
 from samestep.data.file_names import ALSO, FORMATS, UNREAD, parse, starts_with_split, table_suffix
-from samestep.data.images.folders import has_class_folders, split_folder, subfolders, words
-from samestep.data.images.table_rows import image_column_of, is_annotations
+from samestep.data.images.folders import (
+    has_class_folders,
+    holds_images,
+    is_part,
+    split_folder,
+    splits_named,
+    subfolders,
+    words,
+)
+from samestep.data.images.table_rows import image_column_of, is_annotations, plain_path, unless_unfit
 from samestep.data.settings import ImageSettings
 from samestep.data.splits import SPLIT_OF, find_folder, find_tables
 from samestep.data.storage import filesystem
@@ -19,8 +27,10 @@ def label_tables(root: str, split: str, folder: str | None, data: ImageSettings)
     """The files of the table that labels a split, whose images begin in `folder`. Empty if its folders do."""
     if data.get(f"{split}_files") is not None:
         return find_tables(root, split, data)
-    by_class = trains_on_class_folders(root)
-    if folder and has_class_folders(folder, 2 if split == "train" else 1):
+    by_class = trains_on_class_folders(root, data)
+    if folder and (
+        has_class_folders(folder, 2 if split == "train" else 1) or (by_class and _has_classes(folder, root))
+    ):
         if by_class or not has_own_table(root, split):
             return _contradicting_metadata(folder, data)
     elif by_class and split == "train":
@@ -38,14 +48,37 @@ def label_tables(root: str, split: str, folder: str | None, data: ImageSettings)
     return tables
 
 
-def trains_on_class_folders(root: str) -> bool:
+def trains_on_class_folders(root: str, data: ImageSettings) -> bool:
     """A root with no split folders holds the classes itself, unless it has a table such as train.csv."""
     folder = find_folder(root, "train")
     if not folder:
         return False
     if folder == root and (any(map(starts_with_split, filesystem.children(root) or {})) or _is_from_the_hub(root)):
         return False
-    return has_class_folders(folder) and split_folder(root, "train") == folder
+    if split_folder(root, "train") != folder:
+        return False
+    return has_class_folders(folder) or _are_classes_after_all(root, folder, data)
+
+
+def _has_classes(folder: str, root: str) -> bool:
+    """Whether it has folders that the training split has too."""
+    return bool({*subfolders(folder)} & {*subfolders(str(find_folder(root, "train")))})
+
+
+def _are_classes_after_all(root: str, folder: str, data: ImageSettings) -> bool:
+    """Folders such as img001 or photos may only wrap images, but it takes a table with other labels to show that."""
+    names = {name for name in subfolders(folder) if holds_images(filesystem.join(folder, name))}
+    if len(names) < 2 or any(splits_named(name) or is_part(name) for name in names):
+        return False
+    seen: dict[str, str] = {}
+    with unless_unfit():
+        tables = _tables(root, "train", folder, False, data)
+        table = Table(tables, data) if tables else None
+        for path, label in table.rows(image_column_of(table, data.image_column), data.label_column) if table else ():
+            name = next((part for part in [*plain_path(path).split("/"), label] if part in names), None)
+            if name is None or seen.setdefault(name, label) != label:
+                return False
+    return True
 
 
 def has_own_table(root: str, split: str) -> bool:

@@ -17,7 +17,15 @@ from samestep.data.images.folders import is_image
 from samestep.data.images.paths import Finder
 from samestep.data.images.stored import copy_of, read_copy
 from samestep.data.images.table_rows import PATH_COLUMNS as PATH_COLUMNS
-from samestep.data.images.table_rows import ImageTable, Row, holds_bytes
+from samestep.data.images.table_rows import (
+    ImageTable,
+    Part,
+    Row,
+    holds_bytes,
+    image_column_of,
+    plain_path,
+    unless_unfit,
+)
 from samestep.data.images.unused import Usage, is_clutter, some_files
 from samestep.data.storage import filesystem
 from samestep.data.storage.shared import Arrays, compute_once
@@ -154,12 +162,15 @@ def list_table(
     root: str | None = None,
     split: str | None = None,
     cache_dir: str | None = None,
+    part: Part | None = None,
 ) -> Listing:
     """The images that a table holds or names. paths.py says where within `root` those of a `split` are looked for.
 
     With `skip_bad`, a file that is not there is listed all the same, and is skipped and counted when it is read.
     """
-    table = ImageTable(table, image_column, label_column)
+    if image_column in (None, "") and _has_paths_beside_bytes(table):
+        image_column = PATH_COLUMNS
+    table = ImageTable(table, image_column, label_column, part)
     top = _top(table, root)
     copy = copy_of(table, cache_dir) if holds_bytes(table, table.image_column) else None
 
@@ -187,6 +198,10 @@ def list_table(
         corrections = [*account.corrections]
         if skip_bad and any(finder.added_extensions for finder in finders.values()):
             corrections.append("an id without an extension now finds its image, which was skipped before")
+        for finder in finders.values():
+            if finder.passed_over is not None:
+                before = filesystem.join(top, finder.passed_over)
+                corrections.append(f"the images of {finder.table} are now those in {finder.start}/, not in {before}")
         account = account._replace(files=[*table.paths, *usage.folders()], corrections=corrections)
         unused = [] if label_column is None else usage.unused(table.paths)
         return arrays | {
@@ -195,10 +210,26 @@ def list_table(
             "account": np.array([json.dumps(account)]),
         }
 
-    arrays: Any = compute_once(f"list {table.paths} {image_column} {label_column} {split}", compute)
+    arrays: Any = compute_once(f"list {table.paths} {image_column} {label_column} {split} {part}", compute)
     account = Account(*json.loads(arrays.pop("account")[0]))
     names = None if label_column is None else table.label_names(label_column)
     return Listing(top, **arrays, account=account, label_names=names, copy=copy.images if copy else None)
+
+
+def _has_paths_beside_bytes(table: Table) -> bool:
+    """Whether all of its paths lead to files, which the first release read. Its runs have their fingerprint."""
+    if len(table.paths) > 1 or not holds_bytes(table, image_column_of(table, None)) or holds_bytes(table, PATH_COLUMNS):
+        return False
+
+    def compute() -> Arrays:
+        with unless_unfit():
+            finder = Finder(posixpath.dirname(table.path), table.path, None)
+            paths = (plain_path(path) for (path,) in table.rows(PATH_COLUMNS))
+            found = all(finder.find(path) and finder.start in finder.usual for path in paths)
+            return {"found": np.array([found and not finder.added_extensions])}
+        return {"found": np.array([False])}
+
+    return bool(compute_once(f"paths in {table.path}", compute)["found"][0])
 
 
 def _top(table: Table, root: str | None) -> str:
@@ -209,7 +240,7 @@ def _top(table: Table, root: str | None) -> str:
 
 
 def _named_file(row: Row, finder: Finder, skip_bad: bool) -> filesystem.File:
-    listed = row.path.strip().replace("\\", "/")
+    listed = plain_path(row.path)
     found = finder.find(listed)
     if found:
         return found

@@ -5,7 +5,8 @@ import posixpath
 from collections import defaultdict
 from functools import cached_property
 
-from samestep.data.images.folders import IMAGE_WORDS, is_image, splits_named, subfolders, words
+from samestep.data.file_names import parse
+from samestep.data.images.folders import IMAGE_WORDS, is_image, is_part, is_wrapping, splits_named, subfolders, words
 from samestep.data.storage import filesystem
 from samestep.errors import UserError
 
@@ -19,34 +20,58 @@ class Finder:
     """
 
     def __init__(self, top: str, table: str, split: str | None) -> None:
-        self.top, self.table, self.split = top, table, split
+        self.top, self.table = top, table
         self.home, name = posixpath.split(table.removeprefix(top).lstrip("/"))
         self.usual = [self.home, *(posixpath.join(self.home, part) for part in (_stem(name), "images"))]
+        # The table's name counts before its use, as with data.val_files=test.csv.
+        self.splits = [each for each in (parse(name).split or parse(self.home).split, split) if each]
         self.start: str | None = None
+        self.passed_over: str | None = None  # a usual start that has other images under the same names
         self.added_extensions = False
         self.misses = 0  # before the start was settled
         self._by_stem: dict[str, dict[str, list[str]]] = {}
 
     def find(self, listed: str) -> filesystem.File | None:
         if self.start is not None:
+            if is_part(posixpath.basename(self.start)):
+                return self._settle(self._parts, listed)
             return self._file(self.start, listed)
         for start in self.usual:
             found = self._file(start, listed)
             if found:
                 self.start = start
-                return found
-        hits = {start: self._file(start, listed) for start in self._other_starts}
-        starts = [start for start, hit in hits.items() if hit]
-        if len(starts) > 1:
+                return self._own_instead(found, listed) or found
+        found = self._settle(self._other_starts, listed)
+        self.misses += not found
+        return found
+
+    def _settle(self, starts: list[str], listed: str) -> filesystem.File | None:
+        hits = {start: hit for start in starts if (hit := self._file(start, listed))}
+        if len(hits) > 1:
+            first, second, *_ = hits
             raise UserError(
-                f"{self.table} lists {listed}, which both {starts[0]}/ and {starts[1]}/ in {self.top} hold. "
+                f"{self.table} lists {listed}, which both {first}/ and {second}/ in {self.top} hold. "
                 "Move one of the folders away, or put the folder into the table's paths."
             )
+        self.start = next(iter(hits), self.start)
+        return next(iter(hits.values()), None)
+
+    def _own_instead(self, found: filesystem.File, listed: str) -> filesystem.File | None:
+        """test_images/1.jpg comes before images/1.jpg, unless it is a copy. test_masks/1.jpg does not."""
+        if not self.splits or self.splits[0] in splits_named(posixpath.dirname(found.name)):
+            return None
+        usual = self.start
+        starts = [
+            start
+            for start in self._other_starts
+            if self.splits[0] in splits_named(start)
+            and all(map(is_wrapping, start.split("/")))
+            and (own := self._file(start, listed))
+            and self._content(own) != self._content(found)
+        ]
         if starts:
-            self.start = starts[0]
-            return hits[self.start]
-        self.misses += 1
-        return None
+            self.passed_over = usual
+        return self._settle(starts, listed)
 
     def expected(self, listed: str) -> str:
         """The name of a file that was not found."""
@@ -58,10 +83,17 @@ class Finder:
 
     @cached_property
     def _other_starts(self) -> list[str]:
-        starts = ["", *self._folders_of(self.split, self.home), *self._folders_of(self.split, "")]
-        if self.split == "val" and not any("val" in splits_named(start) for start in starts):
-            starts += self._folders_of("train", "")  # People divide train.csv in two, and leave the images alone.
+        starts = [""]
+        # People divide train.csv in two, and leave the images alone.
+        for split in [*self.splits, *(["train"] if "val" in self.splits else [])] or [None]:
+            starts += [*self._folders_of(split, self.home), *self._folders_of(split, "")]
+            if any(split in splits_named(start) for start in starts):
+                break
         return [start for start in dict.fromkeys(starts) if start not in self.usual]
+
+    @cached_property
+    def _parts(self) -> list[str]:
+        return [start for start in self._other_starts if is_part(posixpath.basename(start))]
 
     def _folders_of(self, split: str | None, parent: str, depth: int = DEPTH) -> list[str]:
         """Never another split's folder, because the same ids often stand for other images there."""
@@ -82,6 +114,12 @@ class Finder:
             return filesystem.stat(filesystem.join(self.top, name))._replace(name=name)
         except filesystem.Unreadable:
             return None
+
+    def _content(self, file: filesystem.File) -> bytes:
+        """An empty one may be a pipe."""
+        with contextlib.suppress(filesystem.Unreadable):
+            return filesystem.read(filesystem.join(self.top, file.name)) if file.size else b""
+        return b""
 
     def _with_extension(self, name: str) -> str:
         folder, stem = posixpath.split(name)

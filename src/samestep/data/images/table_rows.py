@@ -1,10 +1,12 @@
 """The column of a table that holds images or their paths, and its rows."""
 
+import contextlib
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from samestep.data.images.folders import is_image
+from samestep.data.storage import filesystem
 from samestep.data.tables import Table, arrow
 from samestep.data.tables.columns import Column, matching
 from samestep.data.tables.table import Record
@@ -22,6 +24,30 @@ class Row(NamedTuple):
     offset: int = -1
     size: int = 0
     checksum: int = 0
+
+
+class Part(NamedTuple):
+    """The rows of a table whose paths begin with one of `starts`, or else all the others."""
+
+    starts: tuple[str, ...]
+    is_within: bool
+
+    def has(self, path: Any) -> bool:
+        return plain_path(str(path)).removeprefix("./").startswith(self.starts) == self.is_within
+
+
+def plain_path(cell: str) -> str:
+    return cell.strip().replace("\\", "/")
+
+
+@contextlib.contextmanager
+def unless_unfit() -> Iterator[None]:
+    """Passes over a fault in a table, but never one of the storage or the cache, which the next try may not have."""
+    try:
+        yield
+    except UserError as error:
+        if str(error).startswith(("cannot read", "cannot copy")) and not isinstance(error, filesystem.Unreadable):
+            raise
 
 
 def image_column_of(table: Table, chosen: Column | None) -> Column:
@@ -60,11 +86,18 @@ def is_annotations(path: str) -> bool:
 class ImageTable(Table):
     """A table whose images are taken as they are stored, while its labels are read as any table's."""
 
-    def __init__(self, table: Table, image_column: Column | None, label_column: Column | None) -> None:
+    def __init__(
+        self, table: Table, image_column: Column | None, label_column: Column | None, part: Part | None = None
+    ) -> None:
         super().__init__(table.paths, table.dialect)
+        self.part = part
         self.image_column, self.label_column = image_column_of(table, image_column), label_column
         if self.image_column == label_column:
             raise UserError(f"data.image_column and data.label_column are both {label_column}. Change one.")
+
+    def records(self, *columns: Column, optional: Sequence[Column] = ()) -> Iterator[Record]:
+        records = super().records(*columns, optional=optional)
+        return (record for record in records if not self.part or self.part.has(record.cells[0]))
 
     def text(self, cell: Any, column: Column, where: str) -> Any:
         return Record(where, [cell]) if column == self.image_column else super().text(cell, column, where)

@@ -1,0 +1,58 @@
+"""A training table whose rows also name images in the other splits' folders, as the hub's metadata.csv may."""
+
+import posixpath
+from typing import NamedTuple
+
+import numpy as np
+
+from samestep.data.file_names import parse
+from samestep.data.images.folders import split_folder
+from samestep.data.images.label_tables import label_tables
+from samestep.data.images.table_rows import Part, holds_bytes, image_column_of, unless_unfit
+from samestep.data.settings import ImageSettings
+from samestep.data.splits import find_folder
+from samestep.data.storage.shared import Arrays, compute_once
+from samestep.data.tables import Table
+
+
+class SharedTable(NamedTuple):
+    paths: list[str]
+    folders: dict[str, str]  # of the other splits, if its rows name images there
+    is_divided: bool  # whether those rows go to those splits
+
+    def part(self, split: str) -> Part | None:
+        if not self.is_divided or split not in ("train", *self.folders):
+            return None
+        folders = [*self.folders.values()] if split == "train" else [self.folders[split]]
+        return Part(tuple(start for folder in folders for start in _starts(folder, self.paths[0])), split != "train")
+
+
+def shared_table(root: str, data: ImageSettings) -> SharedTable:
+    """A split that the user has chosen or turned off takes no rows."""
+    others = {split: split_folder(root, split) for split in ("val", "test") if data.get(f"{split}_files") is None}
+    folders = {split: folder for split, folder in others.items() if folder}
+    paths = label_tables(root, "train", split_folder(root, "train"), data) if folders else []
+    if not paths:
+        return SharedTable([], {}, False)
+
+    def compute() -> Arrays:
+        parts = {split: Part(_starts(folder, paths[0]), True) for split, folder in folders.items()}
+        seen = set()
+        with unless_unfit():  # The training split's reader will say what is wrong.
+            table = Table(paths, data)
+            column = image_column_of(table, data.image_column)
+            for _, (path,) in () if holds_bytes(table, column) else table.records(column):
+                seen.add(next((split for split, part in parts.items() if part.has(path)), "train"))
+        return {"splits": np.array(sorted(seen), str)}
+
+    seen = compute_once(f"splits in {paths} {folders}", compute)["splits"].tolist()
+    folders = {split: folder for split, folder in folders.items() if split in seen}
+    name = parse(paths[0])
+    is_for_all = name.family == "metadata" or (not name.split and all(find_folder(root, split) for split in folders))
+    return SharedTable(paths, folders, bool(folders) and "train" in seen and is_for_all)
+
+
+def _starts(folder: str, table: str) -> tuple[str, ...]:
+    """The ways in which the table may write the folder."""
+    relative = folder.removeprefix(f"{posixpath.dirname(table)}/")
+    return f"{folder}/", f"{relative}/", f"{relative.removeprefix('images/')}/"
