@@ -20,7 +20,7 @@ from PIL import Image
 from samestep.config.compose import compose
 from samestep.data.account import NoLabels
 from samestep.data.digests import digest
-from samestep.data.images import stored
+from samestep.data.images import folders, stored
 from samestep.errors import UserError
 from samestep.run.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
@@ -397,6 +397,168 @@ def test_the_fingerprint_of_a_table_of_paths_is_made_as_the_first_release_made_i
     samples = task_at(lay_out(tmp_path, {"train.csv": rows, "train/a.png": 0, "train/b.png": 1})).read("train")
     hashes = [digest(np.frombuffer(picture(number), np.uint8)) for number in (1, 0)]
     assert samples.fingerprint() == digest(np.array([b"train/b.png", b"train/a.png"]), np.int32([1, 0]), *hashes)
+
+
+def ids_for_test(folder):
+    return {"test.csv": IDS, **by_id(folder, 10)}
+
+
+TEST = [(number + 10, label) for number, label in TRAIN]
+
+
+def test_a_table_takes_its_own_splits_images_where_ids_repeat(task_at, tmp_path):
+    task = task_at(
+        lay_out(tmp_path, {"train.csv": IDS, **by_id("images"), **ids_for_test("test_images")}), image_column="id"
+    )
+    assert (seen(task, "train"), seen(task, "test")) == (TRAIN, TEST)
+    assert "now those in test_images/" in task.read("test").account().corrections[0]
+    assert task.read_inputs(f"{tmp_path}/test.csv").content(0) == picture(10)
+
+
+@pytest.mark.parametrize("other", [by_id("train_images"), by_id("train_masks", 10)])
+def test_a_copy_or_a_mask_does_not_displace_the_images_folder(other, task_at, tmp_path):
+    samples = task_at(lay_out(tmp_path, {"train.csv": IDS, **by_id("images"), **other}), image_column="id").read(
+        "train"
+    )
+    assert samples.path(0) == f"{tmp_path}/images/000.jpg" and not samples.account().corrections
+
+
+def test_a_test_table_that_is_chosen_for_validation_keeps_its_images(task_at, tmp_path):
+    lay_out(tmp_path, {"train.csv": IDS, **by_id("train_images"), **ids_for_test("test_images")})
+    task = task_at(tmp_path, image_column="id", val_files="test.csv")
+    assert (seen(task, "train"), seen(task, "val"), task.read("test")) == (TRAIN, TEST, None)
+
+
+SHARED = {"train/a.png": 0, "train/b.png": 1, "validation/c.png": 2, "test/d.png": 3}
+SHARED_ROWS = [("file_name", "label"), *zip(SHARED, ["cat", "dog", "dog", "cat"], strict=True)]
+
+
+@pytest.mark.parametrize("table", ["metadata.csv", "labels.csv"])
+def test_one_table_for_all_splits_is_divided_by_its_paths(table, task_at, tmp_path):
+    task = task_at(lay_out(tmp_path, SHARED | {table: SHARED_ROWS}))
+    assert [seen(task, split) for split in ("train", "val", "test")] == [
+        [(0, "cat"), (1, "dog")],
+        [(2, "dog")],
+        [(3, "cat")],
+    ]
+    assert "not used" not in console(task) and "data.test_files=[]" in task.read("train").account().corrections[-1]
+    whole = task_at(tmp_path, val_files=[], test_files=[]).read("train")
+    assert len(whole) == 4 and not whole.account().corrections
+
+
+def test_the_rows_of_a_split_with_a_chosen_table_are_not_trained_on(task_at, tmp_path):
+    lay_out(tmp_path, SHARED | {"metadata.csv": SHARED_ROWS, "lists/mine.csv": [SHARED_ROWS[0], SHARED_ROWS[3]]})
+    task = task_at(tmp_path, val_files="lists/mine.csv")
+    assert (seen(task, "train"), seen(task, "val")) == ([(0, "cat"), (1, "dog")], [(2, "dog")])
+    assert f"{tmp_path}/validation are left out, because data.val_files is set" in console(task)
+
+
+def test_a_test_folder_that_is_trained_on_is_not_scored(task_at, tmp_path):
+    files = {"images/train/cat/a.png": 0, "images/train/dog/b.png": 1, "images/test/dog/c.png": 2}
+    rows = [("image", "label"), *((name, name.split("/")[2]) for name in files)]
+    task = task_at(lay_out(tmp_path, files | {"labels.csv": rows}))
+    assert len(task.read("train")) == 3 and task.read("test") is None and "which are trained on" in console(task)
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        pytest.param([("image", "label"), ("x.png", "dog"), ("gone.png", "cat")], id="stale"),
+        pytest.param([("image", "label"), ("x.png", "dog"), ("y.png", "bird")], id="other labels"),
+        pytest.param([("image",), ("x.png",), ("y.png",)], id="unlabelled"),
+        pytest.param([("image", "label"), ("x.png", 0), ("y.png", 0)], id="placeholder"),
+    ],
+)
+def test_an_unfit_table_beside_class_folders_is_named_and_left(split, rows, task_at, tmp_path):
+    lay_out(tmp_path, CLASSES | {"images/x.png": 4, "images/y.png": 5, f"{split}.csv": rows})
+    task = task_at(tmp_path)
+    splits, _ = read_splits(task)
+    assert len(splits["train"]) + len(splits["val"]) == 4 and "test" not in splits and f"{split}.csv" in console(task)
+    chosen = task_at(tmp_path, **{f"{split}_files": f"{split}.csv"})
+    assert seen(chosen, "train") == TRAIN
+    with pytest.raises(UserError, match=rf"{split}\.csv"):
+        chosen.read(split)
+
+
+@pytest.mark.parametrize("names", [("img001", "img002"), ("photos", "unknown")])
+@pytest.mark.parametrize("table", ["notes.csv", "labels.csv"])
+def test_classes_that_are_all_named_like_wrappings_stay_classes(names, table, task_at, tmp_path):
+    first, second = names
+    files = {f"train/{first}/a.png": 0, f"train/{second}/b.png": 1}
+    rows = [("image", "label"), *zip(files, "xy", strict=True)] if table == "labels.csv" else [("note",), ("none",)]
+    task = task_at(lay_out(tmp_path, files | {f"val/{second}/c.png": 2, table: rows}))
+    assert (seen(task, "train"), seen(task, "val")) == ([(0, first), (1, second)], [(2, second)])
+
+
+@pytest.mark.parametrize("others", [{}, {"bus_tickets/c.png": 2, "notes.csv": [("note",), ("none",)]}])
+def test_classes_that_are_named_like_splits_stay_classes(others, task_at, tmp_path):
+    task = task_at(lay_out(tmp_path, {"train_tickets/a.png": 0, "test_tickets/b.png": 1} | others))
+    assert seen(task, "train")[-2:] == [(1, "test_tickets"), (0, "train_tickets")] and task.read("test") is None
+
+
+def test_batches_of_test_images_are_no_classes(task_at, tmp_path):
+    rows = [("image", "label"), ("train/a.png", "cat"), ("train/b.png", "dog")]
+    images = {"train/a.png": 0, "train/b.png": 1, "test/part1/c.png": 2, "test/part2/d.png": 3}
+    task = task_at(lay_out(tmp_path, {"labels.csv": rows} | {f"images/{name}": n for name, n in images.items()}))
+    assert seen(task, "train") == [(0, "cat"), (1, "dog")]
+    with pytest.raises(NoLabels, match="images/test has no labels"):
+        task.read("test")
+
+
+def test_paths_come_before_bytes_while_their_files_are_there(task_at, tmp_path):
+    columns = {"path": ["a.png", "b.png"], "label": ["cat", "dog"]}
+    lay_out(tmp_path, {"images/a.png": 0, "images/b.png": 1})
+    write_parquet(tmp_path / "train.parquet", columns, None)
+    before = task_at(tmp_path).read("train").fingerprint()
+    write_parquet(tmp_path / "train.parquet", columns | {"img": [picture(2), picture(3)]}, None)
+    assert task_at(tmp_path).read("train").fingerprint() == before
+    (tmp_path / "images/b.png").unlink()
+    assert seen(task_at(tmp_path), "train") == [(2, "cat"), (3, "dog")]
+
+
+def test_the_work_of_finding_a_split_grows_in_step_with_the_folders(monkeypatch, tmp_path):
+    words, calls = folders.words, []
+    monkeypatch.setattr(folders, "words", lambda name: calls.append(name) or words(name))
+    for number in range(200):
+        (tmp_path / f"train_{number}").mkdir()
+    assert folders.split_folder(str(tmp_path), "train") == str(tmp_path) and len(calls) < 20 * 200
+
+
+@pytest.mark.parametrize("spellings", [["HAM10000"], ["HAM10000", "ham10000"]])
+def test_ids_are_found_in_numbered_parts(spellings, task_at, tmp_path):
+    """Kaggle's HAM10000 has each folder twice, in upper and in lower case."""
+    rows = [("image_id", "dx"), *((f"ISIC_{number}", label) for number, label in TRAIN)]
+    files = {f"{name}_images_part_{n % 2 + 1}/ISIC_{n}.jpg": n for name in spellings for n in range(4)}
+    lay_out(tmp_path, files | {"HAM10000_metadata.csv": rows, "hmnist_8_8_L.csv": [("pixel0", "label"), (0, 1)]})
+    task = task_at(tmp_path, image_column="image_id", label_column="dx")
+    assert seen(task, "train") == TRAIN
+    lay_out(tmp_path, {"HAM10000_images_part_1/ISIC_3.jpg": 9})
+    with pytest.raises(UserError, match="lists ISIC_3, which both"):
+        task.read("train")
+
+
+def test_a_run_that_took_parts_for_classes_is_told_why_it_cannot_resume(task_at, tmp_path):
+    files = {"train/images_part_1/x.png": 4, "train/images_part_2/y.png": 5, "train.csv": VAL_ROWS}
+    task = task_at(lay_out(tmp_path, files))
+    assert seen(task, "train") == VAL
+    assert task.read("train").account().corrections == [f"the train split is now read from {tmp_path}/train.csv"]
+
+
+def test_a_table_may_be_named_for_one_part(task_at, tmp_path):
+    task = task_at(lay_out(tmp_path, {"images_part_1.csv": IDS, **by_id("images_part_1")}), image_column="id")
+    assert seen(task, "train") == TRAIN
+
+
+@pytest.mark.parametrize("meta", ["meta", "meta/meta"])
+def test_food_101_is_refused_with_a_root_that_works(meta, task_at, tmp_path):
+    lists = {f"{meta}/{split}.txt": "cat/a\ndog/c\n" for split in ("train", "test")}
+    lists |= {f"{meta}/{split}.json": '{"cat": ["cat/a"], "dog": ["dog/c"]}' for split in ("train", "test")}
+    images = {name.replace("train", "images"): number for name, number in CLASSES.items()}
+    lay_out(tmp_path, images | lists | {f"{meta}/classes.txt": "cat\ndog\n", f"{meta}/labels.txt": "Cat\nDog\n"})
+    with pytest.raises(UserError, match=f"data.root={tmp_path}/images$"):
+        task_at(tmp_path).read("train")
+    assert seen(task_at(tmp_path / "images"), "train") == TRAIN
 
 
 @pytest.mark.slow

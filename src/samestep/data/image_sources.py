@@ -3,16 +3,13 @@
 import posixpath
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from samestep.data.account import NoLabels
 from samestep.data.file_names import ALSO, FORMATS, NAMES, parse, starts_with_split, table_suffix
 from samestep.data.images.folders import has_class_folders, holds_images, split_folder, subfolders
 from samestep.data.images.label_tables import has_own_table, label_tables, trains_on_class_folders
 from samestep.data.images.listing import Listing, list_file, list_folder, list_table
 from samestep.data.images.shared_table import SharedTable, shared_table
-from samestep.data.images.table_rows import Part, is_annotations, unless_unfit
-from samestep.data.labels import label_indices, named_labels
+from samestep.data.images.table_rows import Part, is_annotations, is_storage_fault
 from samestep.data.settings import ImageSettings
 from samestep.data.shards.index import read_index
 from samestep.data.splits import find_folder, find_tables, input_tables
@@ -52,15 +49,15 @@ def find_images(root: str, split: str, data: ImageSettings) -> Listing | Sharded
         return Sharded(plain_folder, index)
     folder = None if is_chosen else split_folder(root, split)
     shared = shared_table(root, data)
-    if split in shared.folders and shared.is_divided:
+    if split in shared.folders and shared.is_divided and not is_chosen:
         return _rows_in_folder(root, split, shared, data)
-    taken = [
-        path
-        for other in NAMES
-        if other != split and data.get(f"{other}_files")
-        for path in find_tables(root, other, data)
-    ]
-    tables = [path for path in label_tables(root, split, folder, data) if is_chosen or path not in taken]
+    taken = _chosen_for_others(root, split, data)
+    try:
+        tables = [path for path in label_tables(root, split, folder, data) if is_chosen or path not in taken]
+    except UserError as error:
+        if split == "train":
+            _offer_class_folders(root, str(error), data)
+        raise
     if tables and split == "train":
         return _training_table(root, tables, shared, data)
     files = _from_tables(root, split, tables, data) if tables else None
@@ -70,10 +67,25 @@ def find_images(root: str, split: str, data: ImageSettings) -> Listing | Sharded
         return None  # A folder such as images/val is only where some of the training table's files may lie.
     if not folder or (split == "test" and _is_empty_beside_tables(root, folder)):
         return None
-    if split in shared.folders or any(parse(path).split == split for path in taken):
-        if not has_class_folders(folder, 1):
-            return None  # Its images are in another split.
+    is_in_another_split = split in shared.folders or any(parse(path).split == split for path in taken)
+    if is_in_another_split and not (plain_folder and has_class_folders(folder, 1)):
+        return None
     return _from_folder(root, split, folder, data)
+
+
+def _chosen_for_others(root: str, split: str, data: ImageSettings) -> list[str]:
+    others = [other for other in NAMES if other != split and data.get(f"{other}_files")]
+    return [path for other in others for path in find_tables(root, other, data)]
+
+
+def _offer_class_folders(root: str, problem: str, data: ImageSettings) -> None:
+    """Refuses with a way out if the root has class folders further down, as Food-101 has in images/ beside meta/."""
+    if data.get("train_files") is not None or find_folder(root, "train") != root:
+        return
+    for name in subfolders(root):
+        folder = filesystem.join(root, name)
+        if has_class_folders(folder):
+            raise UserError(f"{problem} To train on the class folders in {name}/, set data.root={folder}") from None
 
 
 def _from_folder(root: str, split: str, folder: str, data: ImageSettings) -> Listing | None:
@@ -90,9 +102,11 @@ def _from_folder(root: str, split: str, folder: str, data: ImageSettings) -> Lis
             f"or list them in {root}/{split}.csv under the columns image and label."
             + (" Or hold out some training images with data.val_files=[]" if split == "val" else ""),
         )
+    if split == "train" and len(labels) == 1:
+        _offer_class_folders(root, f"all the images in {root} are in one folder.", data)
     if beside_table:
         classes = _classes(root, data)
-        if not any(_are_among([label], classes) for label in labels):
+        if {*labels}.isdisjoint(classes):
             raise NoLabels(folder)  # Its folders are batches or the like.
         if not plain_folder and not _are_among(labels, classes):
             return None
@@ -105,20 +119,20 @@ def _training_table(root: str, tables: list[str], shared: SharedTable, data: Ima
     try:
         files = _list_split(root, "train", tables, data, shared.part("train"))
     except MissingColumn as error:
-        folders = [filesystem.join(root, name) for name in subfolders(root)] if data.get("train_files") is None else []
-        folder = next(filter(has_class_folders, folders), None)
-        if not folder or find_folder(root, "train") != root:
-            raise
-        raise UserError(f"{error} Or train on the class folders in {folder}, with data.root={folder}") from None
+        _offer_class_folders(root, str(error), data)
+        raise
     for split, folder in shared.folders.items():
+        key = f"data.{split}_files"
         if shared.is_divided:
-            sentence = f"the rows that name images in {folder} are now the {split} split, unless data.{split}_files=[]"
+            sentence = f"the rows that name images in {folder} are no longer trained on, unless {key}=[]"
             files = files.corrected(sentence, files.account.overlooked)
+            if data.get(f"{split}_files"):
+                files = files.noted(f"the rows of {tables[0]} for {folder} are left out, because {key} is set.")
         else:
-            note = (
-                f"{tables[0]} lists images in {folder}, which are trained on. To score them, list them in {split}.csv."
+            files = files.noted(
+                f"{tables[0]} lists images in {folder}, which are trained on. "
+                f"To hold them out, move their rows to {split}.csv."
             )
-            files = files._replace(notes=np.array([*files.notes, note]))
     return files
 
 
@@ -134,26 +148,21 @@ def _from_tables(root: str, split: str, tables: list[str], data: ImageSettings) 
     """A table that the first release trained without is left unused if it does not fit."""
     if not _is_optional(root, split, tables[0], data):
         return _list_split(root, split, tables, data)
-    unlabelled = False
-    with unless_unfit():
-        try:
-            files = _list_split(root, split, tables, data)
-        except NoLabels:
-            unlabelled = True
-        else:
-            labels = files.labels.tolist()
-            names = named_labels(labels, files.label_names, files.source) if files.label_names else labels
-            classes = _classes(root, data)
-            fits = _are_among(labels, classes) or _are_among(names, classes)
-            unlabelled = split == "test" and (labels in PLACEHOLDERS or (len(labels) == 1 and not fits))
-            if fits and not unlabelled:
-                return files
-    if unlabelled and split == "test":
+    try:
+        files = _list_split(root, split, tables, data)
+    except UserError as error:
+        if is_storage_fault(error) or (split == "test" and isinstance(error, NoLabels)):
+            raise
+        return None
+    labels, classes = files.labels.tolist(), _classes(root, data)
+    fits = _are_among(labels, classes) or _are_among(labels, classes, files.label_names)
+    if split == "test" and (labels in PLACEHOLDERS or (len(labels) == 1 and not fits)):
         raise NoLabels(Table(tables).input)
-    return None
+    return files if fits else None
 
 
 def _is_optional(root: str, split: str, table: str, data: ImageSettings) -> bool:
+    """Whether nobody asked for the table, and the first release trained on this root without it."""
     if data.get(f"{split}_files") is not None or (split == "val" and find_folder(root, split)):
         return False
     names = filesystem.children(root) or {}
@@ -177,11 +186,10 @@ def _classes(root: str, data: ImageSettings) -> list[str]:
     return [*train.class_names(), *(train.label_names or ())] if train else []
 
 
-def _are_among(labels: list[str], classes: list[str]) -> bool:
-    with unless_unfit():
-        label_indices(labels, classes, "")
-        return True
-    return False
+def _are_among(labels: list[str], classes: list[str], names: list[str] | None = None) -> bool:
+    """With `names`, a label that is a number stands for the name at that position."""
+    name_of = {str(number): name for number, name in enumerate(names or ())}
+    return {name_of.get(label, label) for label in labels} <= {*classes}
 
 
 def is_table(path: str) -> bool:
@@ -221,7 +229,9 @@ def _was_passed_over(root: str, split: str, table: str, data: ImageSettings) -> 
     """Whether the first release could train on this root without reading the table."""
     if split == "train":
         folder = find_folder(root, "train")
-        return bool(folder) and len(subfolders(str(folder))) > 1 and not starts_with_split(posixpath.basename(table))
+        if not folder or (folder == root and starts_with_split(posixpath.basename(table))):
+            return False
+        return len(subfolders(folder)) > 1  # It took them for classes.
     is_plain = posixpath.dirname(table) == root and starts_with_split(posixpath.basename(table))
     return not is_plain or trains_on_class_folders(root, data)
 

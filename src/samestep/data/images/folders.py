@@ -29,7 +29,7 @@ def splits_named(name: str) -> set[str]:
 
 
 def is_part(name: str) -> bool:
-    """As HAM10000_images_part_1 is."""
+    """Whether the folder is one of several that the images are spread over, such as HAM10000_images_part_1."""
     return bool(words(name) & IMAGE_WORDS and re.search(r"(?<![a-z])(part|batch|chunk)[-_ ]?\d+$", name.lower()))
 
 
@@ -72,7 +72,14 @@ def split_folder(root: str, split: str) -> str | None:
     if split == "train":
         return train
     folder = _named(home, split)
-    return folder and _unwrapped(folder, subfolders(train) if train and has_class_folders(train) else None)
+    if not folder or not train:
+        return folder and _unwrapped(folder, None)
+    classes = subfolders(train)
+    if has_class_folders(train):
+        return _unwrapped(folder, classes)
+    if len(classes) > 1 and {*subfolders(folder)} & {*classes}:
+        return folder  # Beside train/img001 and train/img002, val/img002 is a class.
+    return _unwrapped(folder, None)
 
 
 def _home(root: str) -> str:

@@ -73,8 +73,10 @@ def _are_classes_after_all(root: str, folder: str, data: ImageSettings) -> bool:
     seen: dict[str, str] = {}
     with unless_unfit():
         tables = _tables(root, "train", folder, False, data)
-        table = Table(tables, data) if tables else None
-        for path, label in table.rows(image_column_of(table, data.image_column), data.label_column) if table else ():
+        if not tables:
+            return True
+        table = Table(tables, data)
+        for path, label in table.rows(image_column_of(table, data.image_column), data.label_column):
             name = next((part for part in [*plain_path(path).split("/"), label] if part in names), None)
             if name is None or seen.setdefault(name, label) != label:
                 return False

@@ -85,6 +85,9 @@ class Listing(NamedTuple):
             )
         return labels
 
+    def noted(self, sentence: str) -> "Listing":
+        return self._replace(notes=np.array([*self.notes, sentence]))
+
     def corrected(self, sentence: str, overlooked: bool) -> "Listing":
         corrections = [*self.account.corrections, sentence]
         return self._replace(account=self.account._replace(corrections=corrections, overlooked=overlooked))

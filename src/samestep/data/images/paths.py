@@ -16,6 +16,7 @@ DEPTH = 2  # as in train/train/ and images/train/
 class Finder:
     """The first of a table's files to be found settles the folder in which all its paths start.
 
+    Numbered parts, such as images_part_1 and images_part_2, count as one folder.
     Every folder and name here is relative to `top`, which holds the table at some depth.
     """
 
@@ -33,7 +34,7 @@ class Finder:
 
     def find(self, listed: str) -> filesystem.File | None:
         if self.start is not None:
-            if is_part(posixpath.basename(self.start)):
+            if self.start not in self.usual and self.start in self._parts:
                 return self._settle(self._parts, listed)
             return self._file(self.start, listed)
         for start in self.usual:
@@ -46,7 +47,12 @@ class Finder:
         return found
 
     def _settle(self, starts: list[str], listed: str) -> filesystem.File | None:
-        hits = {start: hit for start in starts if (hit := self._file(start, listed))}
+        """The file from the one start that has it, which becomes the table's start."""
+        hits: dict[str, filesystem.File] = {}
+        for start in starts:
+            hit = self._file(start, listed)
+            if hit and not any(_is_same_but_for_case(hit, other) for other in hits.values()):
+                hits[start] = hit
         if len(hits) > 1:
             first, second, *_ = hits
             raise UserError(
@@ -60,17 +66,14 @@ class Finder:
         """test_images/1.jpg comes before images/1.jpg, unless it is a copy. test_masks/1.jpg does not."""
         if not self.splits or self.splits[0] in splits_named(posixpath.dirname(found.name)):
             return None
-        usual = self.start
-        starts = [
-            start
-            for start in self._other_starts
-            if self.splits[0] in splits_named(start)
-            and all(map(is_wrapping, start.split("/")))
-            and (own := self._file(start, listed))
-            and self._content(own) != self._content(found)
-        ]
+        starts = []
+        for start in self._other_starts:
+            if self.splits[0] in splits_named(start) and all(map(is_wrapping, start.split("/"))):
+                own = self._file(start, listed)
+                if own and self._content(own) != self._content(found):
+                    starts.append(start)
         if starts:
-            self.passed_over = usual
+            self.passed_over = self.start
         return self._settle(starts, listed)
 
     def expected(self, listed: str) -> str:
@@ -84,8 +87,10 @@ class Finder:
     @cached_property
     def _other_starts(self) -> list[str]:
         starts = [""]
-        # People divide train.csv in two, and leave the images alone.
-        for split in [*self.splits, *(["train"] if "val" in self.splits else [])] or [None]:
+        splits: list[str | None] = [*self.splits]
+        if "val" in splits:
+            splits.append("train")  # People divide train.csv in two, and leave the images alone.
+        for split in splits or [None]:
             starts += [*self._folders_of(split, self.home), *self._folders_of(split, "")]
             if any(split in splits_named(start) for start in starts):
                 break
@@ -116,7 +121,7 @@ class Finder:
             return None
 
     def _content(self, file: filesystem.File) -> bytes:
-        """An empty one may be a pipe."""
+        """A file of no size is not opened, because it may be a pipe that never ends."""
         with contextlib.suppress(filesystem.Unreadable):
             return filesystem.read(filesystem.join(self.top, file.name)) if file.size else b""
         return b""
@@ -135,6 +140,11 @@ class Finder:
             )
         self.added_extensions = True
         return posixpath.join(folder, files[0])
+
+
+def _is_same_but_for_case(file: filesystem.File, other: filesystem.File) -> bool:
+    """Kaggle's HAM10000 has each of its folders twice, once in lower case."""
+    return file.name.lower() == other.name.lower() and file.size == other.size
 
 
 def _stem(name: str) -> str:

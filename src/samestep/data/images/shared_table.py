@@ -28,8 +28,9 @@ class SharedTable(NamedTuple):
 
 
 def shared_table(root: str, data: ImageSettings) -> SharedTable:
-    """A split that the user has chosen or turned off takes no rows."""
-    others = {split: split_folder(root, split) for split in ("val", "test") if data.get(f"{split}_files") is None}
+    """A split that is turned off, as by data.val_files=[], leaves its rows to training."""
+    wanted = [split for split in ("val", "test") if data.get(f"{split}_files") is None or data.get(f"{split}_files")]
+    others = {split: split_folder(root, split) for split in wanted}
     folders = {split: folder for split, folder in others.items() if folder}
     paths = label_tables(root, "train", split_folder(root, "train"), data) if folders else []
     if not paths:
@@ -41,13 +42,16 @@ def shared_table(root: str, data: ImageSettings) -> SharedTable:
         with unless_unfit():  # The training split's reader will say what is wrong.
             table = Table(paths, data)
             column = image_column_of(table, data.image_column)
-            for _, (path,) in () if holds_bytes(table, column) else table.records(column):
-                seen.add(next((split for split, part in parts.items() if part.has(path)), "train"))
+            if not holds_bytes(table, column):
+                for _, (path,) in table.records(column):
+                    seen.add(next((split for split, part in parts.items() if part.has(path)), "train"))
         return {"splits": np.array(sorted(seen), str)}
 
     seen = compute_once(f"splits in {paths} {folders}", compute)["splits"].tolist()
     folders = {split: folder for split, folder in folders.items() if split in seen}
     name = parse(paths[0])
+    # A table such as labels.csv is divided only beside plain val/ or test/ folders. Where they lie deeper, as in
+    # images/val/, nothing shows that they are splits, and the first release rightly trained on every row.
     is_for_all = name.family == "metadata" or (not name.split and all(find_folder(root, split) for split in folders))
     return SharedTable(paths, folders, bool(folders) and "train" in seen and is_for_all)
 

@@ -40,13 +40,18 @@ def plain_path(cell: str) -> str:
     return cell.strip().replace("\\", "/")
 
 
+def is_storage_fault(error: UserError) -> bool:
+    """The next try may not have such a fault, so it must never decide which data is read."""
+    return str(error).startswith(("cannot read", "cannot copy")) and not isinstance(error, filesystem.Unreadable)
+
+
 @contextlib.contextmanager
 def unless_unfit() -> Iterator[None]:
-    """Passes over a fault in a table, but never one of the storage or the cache, which the next try may not have."""
+    """Passes over a fault in a table, but never one of the storage or the cache."""
     try:
         yield
     except UserError as error:
-        if str(error).startswith(("cannot read", "cannot copy")) and not isinstance(error, filesystem.Unreadable):
+        if is_storage_fault(error):
             raise
 
 
