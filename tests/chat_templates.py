@@ -71,14 +71,16 @@ MARKERS = ["<s>", "</s>", "<open>", "<close>", "<wait>", "<|system|>", "<|user|>
 
 
 def save_model(folder, template, starts=False):
-    """A very small decoder whose tokens are bytes and markers. With `starts`, its tokenizer adds a start token."""
+    """A very small decoder whose tokens are bytes and markers. Its tokenizer adds `starts` start tokens, up to two."""
     pieces = [*MARKERS, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({piece: number for number, piece in enumerate(pieces)}, []))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = tokenizers.decoders.ByteLevel()
     inner.add_special_tokens(MARKERS)
     if starts:
-        inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+        added = [("<s>", 0), ("<open>", 2)][:starts]
+        single = " ".join([*dict(added), "$A"])
+        inner.post_processor = tokenizers.processors.TemplateProcessing(single, special_tokens=added)
     options = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
     transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **options).save_pretrained(folder)
     sizes = {"vocab_size": len(pieces), "n_positions": 4096, "n_embd": 32, "n_layer": 1, "n_head": 2}

@@ -16,6 +16,7 @@ from launching import train
 import samestep
 from samestep.config.compose import compose
 from samestep.data.digests import digest
+from samestep.data.text.causal import Encoder
 from samestep.data.text.samples import list_source
 from samestep.errors import UserError
 from samestep.run.tasks import build_task
@@ -157,11 +158,84 @@ def test_every_shape_of_a_plain_chat_gives_the_same_row(read, tmp_path):
         {"prompt": [user("Hi")], "completion": [assistant("Hello")]},
         {"prompt": [user("Hi")], "completion": "Hello"},
         {"instruction": "Hi", "input": "", "output": "Hello"},
+        {"messages": [user("Hi"), assistant("Hello", function_call={"name": None})], "tools": "{}", "functions": False},
     ]:
         assert shown(read([row])) == [HELLO], row
     assert shown(read([{"prompt": "Hi", "completion": "Hello"}], settings={"task.format": "chat"})) == [HELLO]
     cells = [(json.dumps([user("Hi")]), json.dumps([assistant("Hello")]))]
     assert shown(read(write_table(tmp_path / "train.csv", cells, ("prompt", "completion")))) == [HELLO]
+
+
+def test_a_content_that_is_a_number_stays_as_it_was_typed(read, tmp_path):
+    turns = '[{"role": "user", "content": 7}, {"role": "assistant", "content": 1.50}]'
+    (tmp_path / "train.jsonl").write_text(f'{{"messages": {turns}}}')
+    assert shown(read(tmp_path)) == [HELLO.replace("Hi", "7").replace("Hello", "1.50")]
+
+
+@pytest.mark.parametrize(
+    "result", [{"degrees": 90}, 90, [], [{"type": "file", "name": "a"}], [{"type": "text", "text": "a", "page": 2}]]
+)
+def test_a_result_that_is_no_text_is_rendered_once(read, result):
+    turns = tea(assistant("", tool_calls=[CALL]))
+    turns[2]["content"] = result
+    assert f"<open>ipython\n{json.dumps(result)}<close>" in shown(read([{"messages": turns}], LLAMA))[0]
+    dropping = QWEN.replace(
+        "'<open>user\\n<result>' + m.content", "'<result>' + (m.content if m.content is string else '')"
+    )
+    for template in (QWEN, dropping):
+        assert f"<result>{json.dumps(result)}</result>" in shown(read([{"messages": turns}], template))[0]
+
+
+def test_a_prompt_that_only_looks_like_messages_stays_a_text(read):
+    for records, template in [
+        ([{"role": "nurse", "name": "A"}], PLAIN),
+        ([{"role": "nurse", "content": "A"}], PLAIN),
+        ([{"from": "Oslo", "value": 3}], PLAIN),
+        ([user("Hi")], None),
+    ]:
+        text = json.dumps(records)
+        assert shown(read([{"prompt": text, "completion": "1"}], template)) == [f"{text}«1</s>»"]
+    text = json.dumps([{"from": "Oslo", "value": 3}])
+    task, _ = found = read([{"prompt": text, "completion": text}], settings={"task.format": "chat"})
+    assert shown(found) == [HELLO.replace("Hi", text).replace("Hello", text)]
+    assert prompts(task, task.batch_of([text])) == [f"<open>user\n{text}<close>\n<open>assistant\n"]
+
+
+def test_predict_takes_a_prompt_from_any_column_of_a_file_or_key_of_a_dict(read, tmp_path):
+    task, _ = read([{"messages": [user("Hi"), assistant("Hello")]}])
+    asked = HELLO.partition("«")[0]
+    for rows in [
+        [{"messages": [user("Hi")]}, {"prompt": "Hi"}, {"text": "Hi"}],
+        [{"conversation": [user("Hi"), assistant("Hello")], "text": "Hi Hello"}],
+        [{"instruction": "Hi", "output": "Hello", "text": "Hi Hello"}],
+    ]:
+        (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        assert prompts_in(task, tmp_path / "in.jsonl") == prompts(task, task.batch_of(rows)) == [asked] * len(rows)
+    for other in ("conversation", "instruction"):
+        assert prompts_in(task, write_table(tmp_path / "in.csv", [("Hi", "7")], ("text", other))) == [asked]
+    row = {"instruction": "Add.", "context": ["1", "2"], "system_prompt": "Obey."}
+    expected = "<open>system\nObey.<close>\n" + asked.replace("Hi", "Add.\n\n1\n\n2")
+    assert prompts(task, task.batch_of([row])) == [expected]
+    pair = {"prompt": "a", "completion": "b"}
+    task, _ = read([pair])
+    assert prompts(task, task.batch_of([pair, {"text": "a"}])) == ["a", "a"]
+
+
+def test_an_override_of_the_encoders_prompts_is_used_in_training_and_in_predict(read, tmp_path, monkeypatch):
+    class Asking(Encoder):
+        def prompts(self, cells, chat, whole=False):
+            return super().prompts([f"Q: {cell}" for cell in cells], chat, whole)
+
+    monkeypatch.setattr("samestep.tasks.causal_lm.Encoder", Asking)
+    path = write_table(tmp_path / "train.csv", [("overridden", "b")], ("prompt", "completion"))
+    task, _ = found = read(path)
+    assert shown(found) == ["Q: overridden«b</s>»"]
+    assert prompts_in(task, path) == prompts(task, task.batch_of(["overridden"])) == ["Q: overridden"]
+
+
+def test_a_greeting_stays_context_behind_the_system_column(read):
+    (text,) = shown(read([{"messages": [assistant("Welcome"), user("Hi"), assistant("Hello")], "system": "Obey."}]))
+    assert text == f"<open>system\nObey.<close>\n<open>assistant\nWelcome<close>\n{HELLO}"
 
 
 def test_a_template_that_renders_only_parts_is_given_parts(read):
@@ -195,8 +269,9 @@ def test_the_model_learns_the_reasoning_that_the_template_keeps(read):
 
 
 def test_an_answer_that_opens_with_a_tag_keeps_it_in_mid_chat(read):
-    (text,) = shown(read([{"messages": [user("A"), assistant("<b>B</b>"), user("C"), assistant("D")]}], QWEN))
-    assert "<open>assistant\n«<b>B</b><close>\n»" in text
+    for answer in ("<b>B</b>", "<think>B"):
+        (text,) = shown(read([{"messages": [user("A"), assistant(answer), user("C"), assistant("D")]}], QWEN))
+        assert f"<open>assistant\n«{answer}<close>\n»" in text
 
 
 def test_options_of_the_template_are_honoured(read):
@@ -211,6 +286,8 @@ def test_what_is_ignored_is_counted(read):
         {"messages": [user("Hi", name="Ann", weight=1), assistant("Hello", score=3)]},
         {"messages": [assistant("Welcome"), user("Hi", name="Bo"), assistant("")]},
         {"messages": [system("Mine"), user("Hi"), assistant("Hello")], "system": "Other"},
+        {"messages": [user("Hi"), {"role": "asistant", "content": "Hello"}, assistant("Hi", thinking=False)]},
+        {"messages": [user("Hi"), assistant("Hello")], "tools": ["hammer"], "system": {"os": "linux"}},
     ]
     notes = "\n".join(read(rows)[1].notes())
     for words in [
@@ -220,6 +297,10 @@ def test_what_is_ignored_is_counted(read):
         "open with an assistant turn",
         "have an empty answer",
         "have a system message of their own",
+        "the unknown role 'asistant'",
+        "whose key 'thinking' holds no text",
+        "a column tools that holds no JSON objects",
+        "a column system that holds no text",
     ]:
         assert words in notes
     naming = PLAIN.replace("m.role +", "m.role + (m.name or '') +")
@@ -252,7 +333,9 @@ BROKEN_CALL = {"function": {"name": "boil", "arguments": '{"litres": '}}
         (PLAIN, [{"from": "Ann", "value": "A"}], {}, "turn 1 is from 'Ann', which is no role"),
         (PLAIN, [user("A"), assistant("B\ud83d")], {}, "half of a character"),
         (PLAIN, [user("A"), assistant("B")], {"chat_template_kwargs": {"effort": 1}}, "has no option 'effort'"),
-        (QWEN, [user("A"), assistant("B")], {"tools": "the kettle"}, "'the kettle' is not a JSON object"),
+        (QWEN, [user("A"), assistant("B")], {"tools": '[{"name": '}, "is not a JSON object"),
+        (PLAIN, [user("A"), assistant(["B", "C"])], {}, "turn 2 holds a list of 2 texts"),
+        (PLAIN, [user("A"), assistant([{"type": "text", "text": "B", "weight": 0}])], {}, "a weight in a part"),
     ],
     ids=lambda value: value if isinstance(value, str) and "{" not in value else "",
 )
@@ -319,6 +402,16 @@ def test_every_format_has_one_start_token(read, tmp_path):
     assert prompts(task, task.batch_of(["<s>a", "abcdef"])) == ["<s>a", "<s>def"]
 
 
+def test_a_start_of_two_tokens_is_kept_whole_and_once(read, tmp_path):
+    pairs = [{"prompt": "<s><open>a", "completion": "b"}, {"prompt": "a", "completion": "<s><open>b"}]
+    task, _ = found = read(pairs, starts=2)
+    assert shown(found) == ["<s><open>a«b</s>»"] * 2
+    task.encoder.prompt_limit = 4
+    assert prompts(task, task.batch_of(["abcdef"])) == ["<s><open>ef"]
+    (tmp_path / "train.txt").write_text("abc")
+    assert shown(read(tmp_path, starts=2, settings={"data.max_length": 4})) == ["<s><open>«ab»", "<s><open>«c»"]
+
+
 def test_an_answer_that_the_template_leaves_open_gets_a_stop_target(read):
     rows = [{"messages": [*tea(assistant("", tool_calls=[CALL])), user("More?"), assistant("No.")]}]
     task, _ = found = read([*rows, {"messages": rows[0]["messages"][:2]}], GLM)
@@ -358,13 +451,19 @@ def test_a_trained_model_stops_at_the_next_role_and_is_shown_its_tools(model, tm
     assert prompts_in(task, tmp_path / "val.jsonl") == asked
 
 
-def test_a_step_without_a_target_logs_no_loss(lm, tmp_path):
+def test_a_step_without_a_target_has_no_loss_to_log_or_to_judge(lm, tmp_path):
     write_table(tmp_path / "train.csv", [("w1", "w2"), ("w1 " * 9, "w2"), ("w3", "w4")], ("prompt", "completion"))
     write_table(tmp_path / "val.csv", [("w5", "w2")], ("prompt", "completion"))
-    job = [*lm, f"data.root={tmp_path}", "data.max_length=8", "data.global_batch_size=1", "trainer.max_epochs=1"]
+    job = [*lm, f"data.root={tmp_path}", "data.max_length=8", "data.global_batch_size=1"]
+    plateau = {"_target_": "torch.optim.lr_scheduler.ReduceLROnPlateau", "patience": 0, "threshold": 0.9}
+    job += [f"++scheduler.{key}={value}" for key, value in plateau.items()]
+    job += ["scheduler.interval=step", "scheduler.monitor=train/loss", "trainer.max_epochs=2", "optimizer.lr=1e-3"]
     run = train(tmp_path / "run", *job, "trainer.log_every_n_steps=1").ok()
     losses = [loss for _, loss in run.series()]
-    assert len(run.steps) == 3 and len(losses) == 2 and min(losses) > 1
+    assert len(run.steps) == 6 and len(losses) == 4 and min(losses) > 1
+    # Each loss but the first falls short of the threshold, and divides the rate by ten.
+    judged = sum(step < 6 for step, _ in run.series())
+    assert dict(run.series("train/lr"))[6] == pytest.approx(1e-3 / 10 ** (judged - 1))
 
 
 def test_the_cut_is_kept_for_a_preview(read):

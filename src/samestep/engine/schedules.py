@@ -85,6 +85,8 @@ class Schedule:
             if not (each.reduce_on_plateau and each.interval == interval and self._is_due(each, done)):
                 continue
             name = str(each.monitor)
+            if name == "train/loss" and name in scores and scores[name].isnan():
+                continue  # The step had nothing to learn from, or was skipped.
             if name in scores:
                 task.lr_scheduler_step(each.scheduler, scores[name])
             elif each.strict and not may_be_missing:

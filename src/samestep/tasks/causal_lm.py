@@ -61,7 +61,7 @@ class CausalLM(Task):
         data = self.config.data
         if data.root is None and split == "train":
             return self.tokenise(list_source("the embedded data", [[text] for text, _ in docstrings()]), "text")
-        found = read_split(data, split, self.config.task.format)
+        found = read_split(data, split, self.config.task.format, bool(self.source.tokenizer.chat_template))
         return self.tokenise(*found) if found else None
 
     def tokenise(self, rows: Source, form: str) -> Samples:

@@ -8,8 +8,17 @@ from typing import Any
 from samestep.data.tables.text_file import LINE_LIMIT, TextFile
 from samestep.errors import UserError
 
+
+class TypedFloat(float):
+    """A number that knows how it was written, for where it turns out to be a text: 1.50 is not 1.5."""
+
+    def __init__(self, typed: str) -> None:
+        self.typed = typed
+
+
 PIECE = 2**16  # characters
-PLAIN = json.JSONDecoder(strict=False)
+PLAIN = json.JSONDecoder(strict=False, parse_float=TypedFloat)
+NUMBERS = (int, float, TypedFloat)
 AS_TYPED = json.JSONDecoder(strict=False, parse_int=str, parse_float=str)
 SPACE = re.compile(r"\s*")
 
@@ -30,9 +39,9 @@ def json_rows(file: TextFile, header: bool) -> Iterator[tuple[str, dict[str, Any
             raise UserError(
                 f"{file.path}, {where}: not one JSON object. Write one {{...}} on each line, or one array of them."
             )
-        if any(type(cell) in (int, float) for cell in row.values()):  # 1.50 is a text or a label, and is not 1.5.
+        if any(type(cell) in NUMBERS for cell in row.values()):  # A whole cell is a text or a label.
             typed = AS_TYPED.decode(text)
-            row = {key: typed[key] if type(cell) in (int, float) else cell for key, cell in row.items()}
+            row = {key: typed[key] if type(cell) in NUMBERS else cell for key, cell in row.items()}
         yield where, row
 
 

@@ -6,7 +6,7 @@ Each becomes token ids, and a flag for each token that says whether it is a targ
 import contextlib
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -20,7 +20,7 @@ from samestep.data.text.causal_formats import find_format as find_format
 from samestep.data.text.causal_formats import read_rows as read_rows
 from samestep.data.text.causal_formats import read_split as read_split
 from samestep.data.text.chat_template import ChatTemplate
-from samestep.data.text.chats import ONE_START, PARAGRAPH, Chat, holds_messages, read_chat
+from samestep.data.text.chats import ONE_START, PARAGRAPH, Chat, read_chat, under_usual_names
 from samestep.data.text.long_texts import all_token_ids, shortened
 from samestep.data.text.samples import Texts
 from samestep.data.text.tokens import Encoded
@@ -28,7 +28,7 @@ from samestep.errors import UserError
 
 IGNORED = -100  # cross_entropy's ignore_index
 DATE = "2025-01-01"  # for chat templates that print one. With the real date, the tokens would change overnight
-READING = 2  # It is in the token cache's key. Raise it whenever some row gets other tokens or targets than before.
+READING = 3  # It is in the token cache's key. Raise it whenever some row gets other tokens or targets than before.
 DROPPED = 64  # the most tokens to keep of those that the length limit cuts off a row
 
 
@@ -43,12 +43,22 @@ class _Findings:
         self.remarks.update(sorted(chat.remarks))
         self.corrections |= chat.corrections
 
+    def add_encoded(self, encoded: Encoded) -> None:
+        self.remarks.update(encoded.remarks)
+        self.corrections.update(encoded.corrections)
+
     def add_second_start(self) -> None:
         self.remarks["have a start token of their own, so the second one is dropped"] += 1
         self.corrections.add(ONE_START)
 
     def attached_to(self, encoded: Encoded) -> Encoded:
         return encoded._replace(remarks=dict(self.remarks), corrections=sorted(self.corrections))
+
+
+class _Cells(list[Any]):
+    """Prompts with the rows that they come from. An override of `Encoder.prompts` may pass on a plain list."""
+
+    rows: Sequence[list[Any]] = ()
 
 
 @dataclass
@@ -65,15 +75,16 @@ class Encoder:
         return ChatTemplate(self.tokenizer, self.date)
 
     @cached_property
-    def start(self) -> int | None:
-        """The token that the tokenizer puts before each text, if it does."""
+    def start(self) -> list[int]:
+        """The tokens that the tokenizer puts before each text. Most have one or none, and GLM's has two."""
         added, plain = (self.tokenizer("a", add_special_tokens=special)["input_ids"] for special in (True, False))
-        return added[0] if plain and added[0] != plain[0] else None
+        return added[: added.index(plain[0])] if plain and plain[0] in added else []
 
     def running(self, rows: list[list[str]]) -> Encoded:
         windows = [window for (text,) in rows for window in self._windows(all_token_ids(self.tokenizer, text))]
-        flags = {length: [0, *[1] * (length - 1)] for length in set(map(len, windows))}
-        corrections = [] if self.start is None else ["each window of running text begins with the start token"]
+        given = len(self.start) or 1
+        flags = {length: [0] * given + [1] * (length - given) for length in set(map(len, windows))}
+        corrections = ["each window of running text begins with the start token"] if self.start else []
         return Encoded(windows, 0, [flags[len(window)] for window in windows], corrections=corrections)
 
     def text(self, rows: list[list[str]]) -> Encoded:
@@ -114,19 +125,30 @@ class Encoder:
         flags = [_flags(offsets, spans) for offsets, (_, spans) in zip(found["offset_mapping"], rendered, strict=True)]
         return findings.attached_to(self._cut(found["input_ids"], flags))
 
-    def prompts(self, cells: Sequence[Any], chat: bool, whole: bool = False) -> Encoded:
-        """`chat` says whether a plain text is a user's turn. A prompt that is not kept `whole` keeps its end."""
-        return self.prompt_rows([[cell] for cell in cells], "chat" if chat else "pairs", whole)
-
-    def prompt_rows(self, rows: list[list[Any]], trained_on: str, whole: bool = False) -> Encoded:
-        """The tokens that come before the answer in a row of the format `trained_on`. A last answer is left out."""
-        findings, texts, templated = _Findings(), [], []
+    def prompt_rows(self, rows: list[list[Any]], trained_on: str) -> Encoded:
+        """The tokens that come before the answer in a row of the format `trained_on`."""
+        findings, cells = _Findings(), _Cells()
+        cells.rows, ending = rows, PARAGRAPH if trained_on == "instructions" else ""
         for row in rows:
             with _naming(row):
-                text, is_chat = self._prompt(row, trained_on, findings)
-                text.encode()
-            texts.append(text)
-            templated.append(is_chat)
+                text = None if trained_on == "chat" else _without_template(row[0], findings)
+            cells.append(row[0] if text is None else text + ending)
+        encoded = self.prompts(cells, trained_on == "chat")
+        findings.add_encoded(encoded)
+        return findings.attached_to(encoded)
+
+    def prompts(self, cells: Sequence[Any], chat: bool, whole: bool = False) -> Encoded:
+        """`chat` says whether a plain text is a user's turn. A chat's last answer is left out.
+
+        A prompt that is not kept `whole` keeps its end. Those of pairs and of `predict` all pass through here.
+        """
+        findings, texts = _Findings(), []
+        templated = [chat or not isinstance(cell, str) for cell in cells]
+        rows = getattr(cells, "rows", ()) or [[cell] for cell in cells]
+        for cell, row, is_chat in zip(cells, rows, templated, strict=True):
+            with _naming(row):
+                texts.append(self._rendered(cell, getattr(row, "padded", ()), findings) if is_chat else cell)
+                texts[-1].encode()
         plain = [text for text, is_chat in zip(texts, templated, strict=True) if not is_chat]
         chats = [text for text, is_chat in zip(texts, templated, strict=True) if is_chat]
         of_plain, of_chats = iter(self._opened(plain, findings, not whole)), iter(self._ids(chats, False, not whole))
@@ -134,50 +156,44 @@ class Encoder:
         for text, is_chat in zip(texts, templated, strict=True):
             tokens = next(of_chats if is_chat else of_plain)
             if limit and len(tokens) > limit:
-                tokens, truncated = tokens[-limit:], truncated + 1
-                if self.start is not None and (not is_chat or text.startswith(self.tokenizer.bos_token or ())):
-                    tokens[0] = self.start
+                start = self.start if self._is_started(text, is_chat) else []
+                tokens, truncated = start + tokens[len(start) - limit :], truncated + 1
             prompts.append(tokens)
         return findings.attached_to(Encoded(prompts, truncated))
 
-    def _prompt(self, row: list[Any], trained_on: str, findings: _Findings) -> tuple[str, bool]:
-        """The text, and whether the chat template wrote it."""
-        cell, ending = row[0], PARAGRAPH if trained_on == "instructions" else ""
-        if isinstance(cell, Mapping) and list(cell) == ["prompt"]:
-            cell = cell["prompt"]
-        if isinstance(cell, str) and trained_on != "chat":
-            return cell + ending, False
-        if isinstance(cell, str) and not holds_messages(cell):
-            cell = {"prompt": cell}
-        chat = read_chat(cell, getattr(row, "padded", ()))
+    def _is_started(self, text: str, templated: bool) -> bool:
+        return not templated or text.startswith(self.tokenizer.decode(self.start[:1]))
+
+    def _rendered(self, cell: Any, padded: Collection[str], findings: _Findings) -> str:
+        chat = read_chat({"prompt": cell} if isinstance(cell, str) else cell, padded)
         chat.drop_last_answer()
-        if trained_on != "chat" and isinstance(cell, Mapping) and "instruction" in cell:
-            return _plain_prompt(chat, findings) + ending, False
         text = self.template.prompt(chat)
         findings.add(chat)
-        return text, True
+        return text
 
     def _windows(self, tokens: list[int]) -> Iterator[list[int]]:
         """Nothing predicts a window's first token. That is the start token, or else the last of the window before."""
         size = self.limit or BLOCK
-        if self.start is None:
+        if not self.start:
             yield from (tokens[first : first + size] for first in range(0, len(tokens) - 1, size - 1))
             return
-        first = 0
+        first, room = 0, max(size - len(self.start), 1)
         while first < len(tokens):
-            if tokens[first] == self.start:
-                first += 1
+            if self._starts_at(tokens, first):
+                first += len(self.start)
             else:
-                yield [self.start, *tokens[first : first + size - 1]]
-                first += size - 1
+                yield self.start + tokens[first : first + room]
+                first += room
 
     def _joined(self, prompts: list[str], completions: list[str], findings: _Findings) -> Encoded:
         """The two are tokenised apart, so that a prompt is the same tokens here and in `predict`."""
         rows, flags = [], []
-        for asked, answer in zip(self._opened(prompts, findings), self._ids(completions, special=False), strict=True):
-            if answer[:1] == [self.start] and answer[1:]:
+        opened = self.prompts(prompts, chat=False, whole=True)
+        findings.add_encoded(opened)
+        for asked, answer in zip(opened.tokens, self._ids(completions, special=False), strict=True):
+            if self._starts_at(answer, 0) and len(answer) > len(self.start):
                 findings.add_second_start()
-                del answer[0]
+                del answer[: len(self.start)]
             rows.append(asked + self._ended(answer))
             flags.append([0] * len(asked) + [1] * (len(rows[-1]) - len(asked)))
         return findings.attached_to(self._cut(rows, flags))
@@ -197,11 +213,15 @@ class Encoder:
 
     def _started_once(self, tokens: list[int], findings: _Findings) -> list[int]:
         """A text that was written with a chat template already has the start token that the tokenizer adds."""
-        starts = next((position for position, token in enumerate(tokens) if token != self.start), 0)
-        if starts < 2:
-            return tokens
-        findings.add_second_start()
-        return tokens[starts - 1 :]
+        first, size = 0, len(self.start)
+        while self._starts_at(tokens, first + size) and len(tokens) > first + 2 * size:
+            first += size
+        if first:
+            findings.add_second_start()
+        return tokens[first:]
+
+    def _starts_at(self, tokens: list[int], position: int) -> bool:
+        return bool(self.start) and tokens[position : position + len(self.start)] == self.start
 
     def _ended(self, tokens: list[int]) -> list[int]:
         end = self.tokenizer.eos_token_id
@@ -212,6 +232,18 @@ class Encoder:
         dropped = [tokens[limit : limit + DROPPED] if limit else [] for tokens in rows]
         kept, kept_flags = [tokens[:limit] for tokens in rows], [[0, *row[1:limit]] for row in flags]
         return Encoded(kept, sum(map(bool, dropped)), kept_flags, dropped=dropped)
+
+
+def _without_template(cell: Any, findings: _Findings) -> str | None:
+    """The prompt for a model that was not trained on chats. None for messages, which need the template anyway."""
+    if not isinstance(cell, Mapping):
+        return cell if isinstance(cell, str) else None
+    row = under_usual_names(cell)
+    if "messages" in row or "prompt" in row:
+        return row["prompt"] if "messages" not in row and isinstance(row["prompt"], str) else None
+    chat = read_chat(row)
+    chat.drop_last_answer()
+    return _plain_prompt(chat, findings)
 
 
 def _plain_prompt(chat: Chat, findings: _Findings) -> str:

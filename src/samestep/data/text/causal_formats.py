@@ -9,7 +9,8 @@ from samestep.data.splits import input_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table, arrow
 from samestep.data.tables.columns import Column, first_name, matching
-from samestep.data.text.chats import holds_messages, is_blank
+from samestep.data.text.chat_cells import is_blank
+from samestep.data.text.chats import OTHER_NAMES, holds_messages
 from samestep.data.text.folders import folder_source, text_folder
 from samestep.data.text.samples import table_source
 from samestep.data.text.tokens import Source, file_digest
@@ -18,14 +19,13 @@ from samestep.errors import UserError
 BLOCK = 2**18  # characters of running text that are tokenised together
 Columns = dict[str, Column]  # a table's columns, by the names under which `read_chat` takes them
 
-CONVERSATIONS = ("conversations", "conversation")
 BESIDE_A_CHAT: Columns = {
-    "system": ("system", "system_prompt"),
+    "system": ("system", *OTHER_NAMES["system"]),
     "tools": "tools",
     "functions": "functions",
     "chat_template_kwargs": "chat_template_kwargs",
 }
-BESIDE_AN_INSTRUCTION: Columns = {"input": ("input", "context"), "history": "history"}
+BESIDE_AN_INSTRUCTION: Columns = {"input": ("input", *OTHER_NAMES["input"]), "history": "history"}
 
 
 class Row(list[Any]):
@@ -48,21 +48,21 @@ def _shapes(data: ChatSettings) -> list[_Shape]:
     pair: Columns = {"prompt": data.prompt_column, "completion": data.completion_column}
     if str(data.prompt_column).casefold() == "instruction":
         pair = {"instruction": data.prompt_column, "output": data.completion_column}
-    alpaca: Columns = {"instruction": "instruction", "output": ("output", "response")}
+    alpaca: Columns = {"instruction": "instruction", "output": ("output", *OTHER_NAMES["output"])}
     return [
         _Shape("chat", {"messages": data.messages_column}, ("chat",)),
         _Shape("pairs", pair, ("pairs", "chat")),
         _Shape("text", {"text": data.text_column}, ("text",)),
-        _Shape("chat", {"messages": CONVERSATIONS}, ("chat",)),
+        _Shape("chat", {"messages": OTHER_NAMES["messages"]}, ("chat",)),
         _Shape("instructions", alpaca, ("instructions", "pairs", "chat")),
     ]
 
 
-def read_split(data: ChatSettings, split: str, chosen: str) -> tuple[Source, str] | None:
+def read_split(data: ChatSettings, split: str, chosen: str, has_template: bool = True) -> tuple[Source, str] | None:
     """The split's rows under `data.root` and their format, or None if it has none. `chosen` is `task.format`."""
     table = Table.find(data, split)
     if table:
-        form = find_format(table, data, chosen)
+        form = find_format(table, data, chosen, has_template)
         return read_rows(table, data, form), form
     folder = text_folder(data.root, split) if data.root else None
     if not folder:
@@ -72,7 +72,7 @@ def read_split(data: ChatSettings, split: str, chosen: str) -> tuple[Source, str
     return folder_source(folder, encoding=data.encoding), "text"
 
 
-def find_format(table: Table, data: ChatSettings, chosen: str) -> str:
+def find_format(table: Table, data: ChatSettings, chosen: str, has_template: bool = True) -> str:
     """That of the first shape whose columns the table has."""
     if chosen not in ("auto", "chat", "pairs", "text"):
         raise UserError(f"task.format={chosen} is not allowed. It must be auto, chat, pairs, text.")
@@ -81,7 +81,7 @@ def find_format(table: Table, data: ChatSettings, chosen: str) -> str:
     shape = _find_shape(table, data, chosen)
     if shape.form == "pairs" and chosen != "chat":
         prompt, completion = next(table.records(*shape.columns.values())).cells
-        in_json = chosen == "auto" and holds_messages(prompt)
+        in_json = chosen == "auto" and has_template and holds_messages(prompt, known_roles=True)
         is_chat = in_json or isinstance(prompt, list) or isinstance(completion, list | dict)
         return "chat" if is_chat else "pairs"
     return "chat" if chosen == "chat" else shape.form
@@ -120,17 +120,28 @@ def _prompts(table: Table, data: ChatSettings, trained_on: str) -> Source:
     """A .txt file has a prompt on each line."""
     if table.suffix == ".txt" and table.header:
         return _text_source(table, blocks=False)
-    chat = trained_on in ("chat", "instructions")
-    shapes = _shapes(data)
-    if chat:  # A `text` beside an instruction has the answer in it.
-        shapes.sort(key=lambda shape: shape.form == "text")
+    chat, shapes = trained_on in ("chat", "instructions"), _shapes(data)
+    if chat and data.text_column == "text" and _has_its_answer_in_text(table, shapes):
+        shapes = [shape for shape in shapes if shape.form != "text"]
     asked = [dict([next(iter(shape.columns.items()))]) for shape in shapes]
     columns = next((columns for columns in asked if _has(table, columns)), None)
     if columns is None:
         raise _no_columns(table, asked)
+    usual = tuple(map(str, (data.messages_column, data.prompt_column, data.text_column)))
+    if "instruction" in columns or columns.get("messages") == OTHER_NAMES["messages"]:
+        return _chat_source(table, columns, _beside(columns, chat or "messages" in columns))
+    # Each row of a JSONL file may have another of the usual columns.
     if "text" in columns or ("prompt" in columns and not chat):
-        return table_source(table, *columns.values(), nested=True)
-    return _chat_source(table, columns, _beside(columns, chat or "messages" in columns))
+        return table_source(table, usual, nested=True)
+    return _chat_source(table, {"prompt": usual}, _beside(columns, chat=True))
+
+
+def _has_its_answer_in_text(table: Table, shapes: list[_Shape]) -> bool:
+    """Data sets often add a column `text` in which a whole conversation or instruction is written out."""
+    conversation, alpaca = (shape.columns for shape in shapes[-2:])
+    if _has(table, conversation):
+        return holds_messages(next(table.records(*conversation.values())).cells[0])
+    return _has(table, alpaca)
 
 
 def _find_shape(table: Table, data: ChatSettings, form: str) -> _Shape:
@@ -179,7 +190,8 @@ def _chat_source(table: Table, columns: Columns, optional: Columns) -> Source:
                 as_it_is = may_be_empty or (cell and isinstance(cell, list | dict))
                 chat[name] = cell if as_it_is else table.text(None if cell == [] else cell, column, where)
             chat |= _filled(optional, cells[len(columns) :])
-            yield _row([chat["messages"] if list(chat) == ["messages"] else chat], where, padded)
+            is_alone = list(chat) in (["messages"], ["prompt"])
+            yield _row([next(iter(chat.values())) if is_alone else chat], where, padded)
 
     return table_source(table, *columns.values(), rows=rows)
 

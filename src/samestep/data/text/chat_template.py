@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,8 +11,9 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
+from samestep.data.text.chat_cells import as_json, parsed
 from samestep.data.text.chat_tracers import Part, Traced
-from samestep.data.text.chats import ONE_START, RARE_ROLES, REASONING, Chat, Message, function_of, parsed, wrapped
+from samestep.data.text.chats import ONE_START, RARE_ROLES, REASONING, Chat, Message, function_of, wrapped
 from samestep.errors import UserError
 
 MARKER = r"<(?!0x)[^<>\s]+>|\[[^\[\]\s]+\]"  # such as <|im_end|> or [INST], but no byte token such as <0x0A>
@@ -46,6 +46,7 @@ class ChatTemplate:
             raise UserError("model.name has no chat template. Choose an instruct model, or prompt/completion pairs.")
         self.tokenizer, self.date = tokenizer, date
         self._sources: dict[bool, str] = {}
+        self._renders: dict[tuple[str, str], bool] = {}
 
     def prompt(self, chat: Chat) -> str:
         """The text after which the model writes the next answer."""
@@ -78,6 +79,7 @@ class ChatTemplate:
     def _checked(self, chat: Chat, prompt: bool) -> _Checked:
         """The first spelling of the chat that the template renders whole."""
         self._check_options(chat)
+        self._spell_results(chat)
         self._drop_second_start(chat)
         errors = []
         for spelling in _spellings(chat):
@@ -126,10 +128,23 @@ class ChatTemplate:
             if not used or (reserved and name != "documents"):
                 raise UserError(f"the chat template has no option {name!r}. Remove it from chat_template_kwargs.")
 
+    def _spell_results(self, chat: Chat) -> None:
+        """A tool's result that is no text stays as it is if the template renders its kind. Else it becomes JSON."""
+        for message in chat.messages:
+            role, content = message["role"], message.get("content", "")
+            if isinstance(content, str):
+                continue
+            sample = {"a": 7531} if isinstance(content, dict) else [{"a": 7531}] if isinstance(content, list) else 7531
+            key = role, str(sample)
+            if key not in self._renders:
+                self._renders[key] = "7531" in self._try([QUESTION, CALL, RESULT | {"role": role, "content": sample}])
+            if not self._renders[key]:
+                message["content"] = as_json(content)
+
     def _drop_second_start(self, chat: Chat) -> None:
         """Some data sets have the start token typed into the first turn."""
         start, first = self.tokenizer.bos_token, chat.messages[0]
-        if start and first.get("content", "").startswith(start) and self._try([QUESTION]).startswith(start):
+        if start and str(first.get("content")).startswith(start) and self._try([QUESTION]).startswith(start):
             first["content"] = first["content"].removeprefix(start)
             chat.remarks.add("have a start token of their own, so the second one is dropped")
             chat.corrections.add(ONE_START)
@@ -292,7 +307,7 @@ def _respelt(message: Message, as_text: bool) -> Message:
         for call in map(wrapped, message["tool_calls"]):
             arguments = parsed(call["function"]["arguments"])
             if as_text and not isinstance(arguments, str):
-                arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+                arguments = as_json(arguments)
             copy["tool_calls"].append(call | {"function": call["function"] | {"arguments": arguments}})
     return copy
 

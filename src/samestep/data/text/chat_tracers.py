@@ -41,7 +41,7 @@ class Traced:
         copy = dict(message)
         if REASONING[0] in message:
             copy.update(dict.fromkeys(REASONING, self._around(message[REASONING[0]], Part(turn, "reasoning"))))
-        if "content" in message:
+        if isinstance(message.get("content"), str):  # A tool's result that is no text is tried by the template itself.
             copy["content"] = self._content(message, turn)
         if "tool_calls" in message:
             copy["tool_calls"] = [self._call(call, turn) for call in message["tool_calls"]]
@@ -49,7 +49,8 @@ class Traced:
 
     def _content(self, message: Message, turn: int) -> str:
         """Reasoning between <think> tags is a part of its own, as templates treat it apart from the answer."""
-        pieces = THINK_TAGS.split(message["content"]) if message["role"] == "assistant" else [message["content"]]
+        has_reasoning = message["role"] == "assistant" and "</think>" in message["content"]
+        pieces = THINK_TAGS.split(message["content"]) if has_reasoning else [message["content"]]
         for position in range(0, len(pieces), 2):  # The tags lie between these.
             kind = "reasoning" if pieces[position + 1 : position + 2] == ["</think>"] else "content"
             pieces[position] = self._around(pieces[position], Part(turn, kind))

@@ -1,12 +1,21 @@
 """Reading one chat, from any shape in which chats are published, into the messages that a chat template takes."""
 
-import ast
-import contextlib
-import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from samestep.data.text.chat_cells import (
+    TEXT_PARTS,
+    are_parts,
+    are_plain_values,
+    are_texts,
+    as_json,
+    is_blank,
+    is_nothing,
+    parsed,
+    present,
+    without_nulls,
+)
 from samestep.errors import UserError
 
 Message = dict[str, Any]
@@ -29,7 +38,12 @@ ROLES = {
 }
 RARE_ROLES = {"developer": "system", "observation": "tool", "ipython": "tool"}  # Some templates know these names.
 REASONING = ("reasoning_content", "thinking", "reasoning")
-TEXT_PARTS = ("text", "input_text", "output_text")
+OTHER_NAMES = {
+    "messages": ("conversations", "conversation"),
+    "system": ("system_prompt",),
+    "input": ("context",),
+    "output": ("response",),
+}
 PARAGRAPH = "\n\n"
 ONE_START = "a row has one start token"  # a correction
 
@@ -56,47 +70,55 @@ def read_chat(cell: Any, padded: Collection[str] = ()) -> Chat:
 
     `padded` names the columns in which each dict has the fields of all others too, as nulls, as Parquet stores them.
     """
-    row = dict(cell) if isinstance(cell, Mapping) else {"messages": cell}
+    row = under_usual_names(cell) if isinstance(cell, Mapping) else {"messages": cell}
     reader = _Reader(padded=any(name in padded for name in ("messages", "prompt", "completion")))
-    if "messages" in row or "conversations" in row:
-        reader.add_turns(row.get("messages", row.get("conversations")))
+    if "messages" in row:
+        reader.add_turns(row["messages"])
     elif "prompt" in row:
         reader.add_pair(row["prompt"], row.get("completion"))
     elif "instruction" in row:
         reader.add_instruction(row)
     else:
-        raise UserError(f"{_brief(cell)} is no chat. It needs the key messages, conversations, prompt or instruction.")
-    reader.add_system(row.get("system"))
-    reader.padded = "tools" in padded or "functions" in padded
-    reader.add_tools(row.get("tools"), row.get("functions"))
-    reader.add_options(row.get("chat_template_kwargs"))
+        raise UserError(f"{_brief(cell)} is no chat. It needs the key messages, prompt, instruction or text.")
     chat = reader.chat
     if chat.learnt[:1] == [0]:
         chat.learnt.pop(0)
         chat.remarks.add("open with an assistant turn, which answers nothing and is context only")
+    reader.add_system(row.get("system"))
+    reader.padded = "tools" in padded or "functions" in padded
+    reader.add_tools(row.get("tools"), row.get("functions"))
+    reader.add_options(row.get("chat_template_kwargs"))
     return chat
 
 
-def holds_messages(cell: Any) -> bool:
+def under_usual_names(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A `text` is the prompt of a row that has no other."""
+    found = present(row)
+    for name, others in OTHER_NAMES.items():
+        given = next((key for key in (name, *others) if key in row), None)
+        if given and (given in found or name == "output"):
+            found[name] = row[given]
+    if "text" in found and not found.keys() & {"messages", "prompt", "instruction"}:
+        found["prompt"] = found["text"]
+    return found
+
+
+def holds_messages(cell: Any, known_roles: bool = False) -> bool:
+    """Whether a cell that could be a plain text is a chat. A text may well be the JSON of staff or of e-mails."""
     turns = parsed(cell)
-    first = parsed(turns[0]) if isinstance(turns, list | tuple) and turns else None
-    return isinstance(first, Mapping) and ("role" in first or "from" in first)
+    if not (isinstance(turns, list | tuple) and turns):
+        return False
+    for turn in map(parsed, turns):
+        if not isinstance(turn, Mapping):
+            return False
+        is_known = str(turn.get("role") or turn.get("from")).lower() in ROLES | RARE_ROLES
+        has_body = bool(turn.keys() & {"content", "value", "tool_calls", "function_call", "refusal"})
+        if not (has_body and (is_known or (not known_roles and {"role", "content"} <= turn.keys()))):
+            return False
+    return True
 
 
-def parsed(cell: Any) -> Any:
-    """The list or dict that a text spells, as JSON or as pandas writes it into a CSV. Any other value as it is."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(cell, strict=False)
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(cell.strip())
-    return cell
-
-
-def is_blank(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return not cell.strip()
-    return cell is None or cell == [] or cell != cell  # pandas writes NaN for a missing value
+# pandas writes NaN for a missing value
 
 
 def function_of(entry: dict[str, Any]) -> dict[str, Any]:
@@ -121,12 +143,12 @@ class _Reader:
 
     def add_turns(self, cell: Any, learn: bool = True) -> None:
         turns = parsed(cell)
-        if not holds_messages(turns):
+        if not (isinstance(turns, list | tuple) and turns):
             raise _no_messages(cell)
         for turn in map(parsed, turns):
-            if not isinstance(turn, Mapping):
+            if not (isinstance(turn, Mapping) and turn.keys() & {"role", "from"}):
                 raise _no_messages(cell)
-            self._add_turn(_present(turn), learn)
+            self._add_turn(present(turn), learn)
 
     def add_pair(self, prompt: Any, completion: Any) -> None:
         """Either may be a text, which is then one turn."""
@@ -150,7 +172,9 @@ class _Reader:
         for question, answer in history:
             self._add_turn({"role": "user", "content": question})
             self._add_turn({"role": "assistant", "content": answer})
-        asked = [self._text(row[name], name) for name in ("instruction", "input") if not is_blank(row.get(name))]
+        inputs = row["input"] if are_texts(row.get("input")) else [row.get("input")]  # Passages come as a list.
+        cells = [("the instruction", row["instruction"]), *(("the input", each) for each in inputs)]
+        asked = [self._text(cell, name) for name, cell in cells if not is_blank(cell)]
         if not asked:
             raise UserError("the instruction is empty. Mend or remove the row.")
         if history or not is_blank(row.get("input")):
@@ -165,6 +189,9 @@ class _Reader:
     def add_system(self, cell: Any) -> None:
         if is_blank(cell):
             return
+        if not (isinstance(cell, str) or are_texts(cell) or are_parts(cell)):
+            self.chat.remarks.add("have a column system that holds no text, which is not used")
+            return
         chat, content = self.chat, self._text(cell, "the system column")
         if chat.messages[0]["role"] != "system":
             chat.messages.insert(0, {"role": "system", "content": content})
@@ -175,7 +202,12 @@ class _Reader:
 
     def add_tools(self, tools: Any, functions: Any) -> None:
         """`functions` is OpenAI's earlier name for them."""
-        self.chat.tools = [*self._entries(tools, "tools"), *map(wrapped, self._entries(functions, "functions"))]
+        for name, cell in [("tools", tools), ("functions", functions)]:
+            if are_plain_values(cell):
+                self.chat.remarks.add(f"have a column {name} that holds no JSON objects, which is not used")
+            else:
+                entries = self._entries(cell, name)
+                self.chat.tools += entries if name == "tools" else map(wrapped, entries)
         if self.chat.tools:
             self.chat.corrections.add("the chat template is given the row's tools")
 
@@ -183,7 +215,7 @@ class _Reader:
         options = {} if is_blank(cell) else parsed(cell)
         if not isinstance(options, Mapping):
             raise UserError(f"chat_template_kwargs is {_brief(cell)}, and must be a JSON object. Mend that row.")
-        self.chat.options = _present(options)
+        self.chat.options = present(options)
         if self.chat.options:
             self.chat.corrections.add("the chat template is given the row's chat_template_kwargs")
 
@@ -193,10 +225,13 @@ class _Reader:
         self._settle_role(message, where)
         self._settle_calls(message, where)
         self._settle_content(message, where)
+        self._settle_reasoning(message, where)
         weight = message.pop("weight", None)
         if weight not in (None, 0, 1):
             raise UserError(f"{where} has the weight {weight!r}. Give 1 to learn the turn, or 0 for context only.")
-        if message["role"] != "assistant":
+        if message["role"] not in (*ROLES.values(), *RARE_ROLES):
+            chat.remarks.add(f"have turns with the unknown role {message['role'][:40]!r}, which are context only")
+        elif message["role"] != "assistant":
             if weight == 1:
                 chat.remarks.add("give the weight 1 to a turn that is not the assistant's, which stays context only")
         elif weight == 0:
@@ -236,14 +271,15 @@ class _Reader:
             self.chat.corrections.add("a tool call is rendered whole, with its numbers as numbers and no added quotes")
 
     def _settle_content(self, message: Message, where: str) -> None:
-        """Afterwards the content is a text. Only a turn that calls a tool may have none."""
+        """Afterwards the content is a text, or any result of a tool. Only a turn that calls a tool may have none."""
         if "content" not in message and "refusal" in message:  # Where OpenAI's models decline, this is the answer.
             message["content"] = message.pop("refusal")
             self.chat.corrections.add("a refusal is the content of its turn")
         content = message.get("content")
-        if isinstance(content, dict | list) and message["role"] == "tool" and not _are_parts(content):
-            message["content"] = json.dumps(self._unpadded(content), ensure_ascii=False, default=str)
-            self.chat.corrections.add("a tool's result that is an object is given to the chat template as JSON")
+        is_result = RARE_ROLES.get(message["role"], message["role"]) == "tool"
+        if is_result and not (content is None or isinstance(content, str) or are_parts(content)):
+            message["content"] = self._unpadded(content)
+            self.chat.corrections.add("a tool's result is rendered whole, with its numbers as numbers")
         elif content is not None:
             message["content"] = self._text(content, where)
         elif "tool_calls" not in message:
@@ -251,17 +287,27 @@ class _Reader:
             if others:
                 raise UserError(f"{where} has no 'content', only {min(others)!r}. Put its text under 'content'.")
             message["content"] = ""
-        thoughts = {self._text(message.pop(key), where) for key in REASONING if key in message} - {""}
+
+    def _settle_reasoning(self, message: Message, where: str) -> None:
+        given = {key: message.pop(key) for key in REASONING if key in message}
+        switches = [key for key, value in given.items() if isinstance(value, int | float)]
+        self.chat.remarks.update(f"have turns whose key {key!r} holds no text, and is not used" for key in switches)
+        thoughts = {self._text(value, where) for key, value in given.items() if key not in switches} - {""}
         if len(thoughts) > 1:
             raise UserError(f"{where} has different reasoning under two of {', '.join(REASONING)}. Keep one.")
         if thoughts:  # Templates differ in the name that they look for.
             message.update(dict.fromkeys(REASONING, thoughts.pop()))
+            self.chat.corrections.add("reasoning is given to the chat template under the name that it looks for")
 
     def _text(self, content: Any, where: str) -> str:
         if isinstance(content, str):
             return content
         if isinstance(content, int | float):
-            return json.dumps(content)
+            if isinstance(content, bool):
+                self.chat.corrections.add("a content of true or false is written as in JSON")
+            return as_json(content)
+        if are_texts(content) and content[1:]:
+            raise UserError(f"{where} holds a list of {len(content)} texts, not one. Join them, or keep one.")
         self.chat.corrections.add("content in parts is read as the text of its parts")
         texts = []
         for part in content if isinstance(content, list) else [content]:
@@ -269,6 +315,8 @@ class _Reader:
                 texts.append(part)
             elif not isinstance(part, Mapping):
                 raise UserError(f"{where} holds {_brief(part)}, which is no text. Mend that row.")
+            elif part.get("weight") is not None:
+                raise UserError(f"{where} has a weight in a part of its content. Give the weight to the whole turn.")
             elif (part.get("type") or "text") in TEXT_PARTS and isinstance(part.get("text"), str):
                 texts.append(part["text"])
             else:
@@ -278,12 +326,12 @@ class _Reader:
 
     def _entries(self, cell: Any, what: str) -> list[dict[str, Any]]:
         """Copies of the tools or calls in `cell`, which holds one or a list, or the JSON of either."""
-        if is_blank(cell) or cell == "null":
+        if is_nothing(cell):
             return []
         found = parsed(self._unpadded(cell))
         entries = []
         for given in map(parsed, found if isinstance(found, list | tuple) else [found]):
-            entry = _present(given) if isinstance(given, Mapping) else {}
+            entry = present(given) if isinstance(given, Mapping) else {}
             if isinstance(entry.get("function"), Mapping):
                 entry["function"] = dict(entry["function"])
             if not isinstance(function_of(entry).get("name"), str):
@@ -294,26 +342,10 @@ class _Reader:
     def _unpadded(self, value: Any) -> Any:
         if not self.padded:
             return value
-        kept = _without_nulls(value)
+        kept = without_nulls(value)
         if kept != value:
             self.chat.remarks.add("have null fields in tools or calls, which are dropped as the padding of the format")
         return kept
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in _present(value).items()}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
-
-
-def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def _are_parts(content: Any) -> bool:
-    """Whether a tool's result is content in parts, and not data that happens to be a list."""
-    kinds = (*TEXT_PARTS, "image", "image_url", "input_image", "audio", "input_audio", "file")
-    return isinstance(content, list) and any(isinstance(x, Mapping) and x.get("type") in kinds for x in content)
 
 
 def _brief(value: Any) -> str:
