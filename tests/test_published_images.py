@@ -450,7 +450,7 @@ def test_the_rows_of_a_split_with_a_chosen_table_are_not_trained_on(task_at, tmp
     lay_out(tmp_path, SHARED | {"metadata.csv": SHARED_ROWS, "lists/mine.csv": [SHARED_ROWS[0], SHARED_ROWS[3]]})
     task = task_at(tmp_path, val_files="lists/mine.csv")
     assert (seen(task, "train"), seen(task, "val")) == ([(0, "cat"), (1, "dog")], [(2, "dog")])
-    assert f"{tmp_path}/validation are left out, because data.val_files is set" in console(task)
+    assert "of train left out: in validation/, which data.val_files replaces" in console(task)
 
 
 def test_a_test_folder_that_is_trained_on_is_not_scored(task_at, tmp_path):

@@ -127,7 +127,9 @@ def _training_table(root: str, tables: list[str], shared: SharedTable, data: Ima
             sentence = f"the rows that name images in {folder} are no longer trained on, unless {key}=[]"
             files = files.corrected(sentence, files.account.overlooked)
             if data.get(f"{split}_files"):
-                files = files.noted(f"the rows of {tables[0]} for {folder} are left out, because {key} is set.")
+                reason = f"in {posixpath.basename(folder)}/, which {key} replaces"
+                left_out = {**files.account.left_out, reason: shared.counts[split]}
+                files = files._replace(account=files.account._replace(left_out=left_out))
         else:
             files = files.noted(
                 f"{tables[0]} lists images in {folder}, which are trained on. "

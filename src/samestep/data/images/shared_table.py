@@ -1,11 +1,12 @@
 """A training table whose rows also name images in the other splits' folders, as the hub's metadata.csv may."""
 
 import posixpath
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
-from samestep.data.file_names import parse
+from samestep.data.file_names import NAMES, parse
 from samestep.data.images.folders import split_folder
 from samestep.data.images.label_tables import label_tables
 from samestep.data.images.table_rows import Part, holds_bytes, image_column_of, unless_unfit
@@ -19,6 +20,7 @@ class SharedTable(NamedTuple):
     paths: list[str]
     folders: dict[str, str]  # of the other splits, if its rows name images there
     is_divided: bool  # whether those rows go to those splits
+    counts: dict[str, int]  # of rows, by split
 
     def part(self, split: str) -> Part | None:
         if not self.is_divided or split not in ("train", *self.folders):
@@ -34,26 +36,27 @@ def shared_table(root: str, data: ImageSettings) -> SharedTable:
     folders = {split: folder for split, folder in others.items() if folder}
     paths = label_tables(root, "train", split_folder(root, "train"), data) if folders else []
     if not paths:
-        return SharedTable([], {}, False)
+        return SharedTable([], {}, False, {})
 
     def compute() -> Arrays:
         parts = {split: Part(_starts(folder, paths[0]), True) for split, folder in folders.items()}
-        seen = set()
+        seen: Counter[str] = Counter()
         with unless_unfit():  # The training split's reader will say what is wrong.
             table = Table(paths, data)
             column = image_column_of(table, data.image_column)
             if not holds_bytes(table, column):
                 for _, (path,) in table.records(column):
-                    seen.add(next((split for split, part in parts.items() if part.has(path)), "train"))
-        return {"splits": np.array(sorted(seen), str)}
+                    seen[next((split for split, part in parts.items() if part.has(path)), "train")] += 1
+        return {"counts": np.array([seen[split] for split in NAMES])}
 
-    seen = compute_once(f"splits in {paths} {folders}", compute)["splits"].tolist()
-    folders = {split: folder for split, folder in folders.items() if split in seen}
+    found = compute_once(f"splits in {paths} {folders}", compute)["counts"].tolist()
+    counts = dict(zip(NAMES, found, strict=True))
+    folders = {split: folder for split, folder in folders.items() if counts[split]}
     name = parse(paths[0])
     # A table such as labels.csv is divided only beside plain val/ or test/ folders. Where they lie deeper, as in
     # images/val/, nothing shows that they are splits, and the first release rightly trained on every row.
     is_for_all = name.family == "metadata" or (not name.split and all(find_folder(root, split) for split in folders))
-    return SharedTable(paths, folders, bool(folders) and "train" in seen and is_for_all)
+    return SharedTable(paths, folders, bool(folders and counts["train"]) and is_for_all, counts)
 
 
 def _starts(folder: str, table: str) -> tuple[str, ...]:

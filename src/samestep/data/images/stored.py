@@ -72,8 +72,8 @@ def copy_of(table: ImageTable, cache_dir: str | None) -> Copy:
             return Copy(folder, Account(*json.loads((folder / ABOUT).read_text())["account"]))
     except (OSError, UserError) as error:
         cause = error.__cause__ or error
-        if isinstance(cause, OSError) and not str(error).startswith("cannot read"):
-            raise UserError(
+        if isinstance(cause, OSError) and not isinstance(error, filesystem.StorageError):
+            raise filesystem.StorageError(
                 f"cannot copy the {size / 1e6:,.0f} MB of images in {table.name} to {home}: {cause.strerror}. "
                 "Set data.cache_dir to a folder with room."
             ) from error

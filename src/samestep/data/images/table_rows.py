@@ -42,7 +42,7 @@ def plain_path(cell: str) -> str:
 
 def is_storage_fault(error: UserError) -> bool:
     """The next try may not have such a fault, so it must never decide which data is read."""
-    return str(error).startswith(("cannot read", "cannot copy")) and not isinstance(error, filesystem.Unreadable)
+    return isinstance(error, filesystem.StorageError) and not isinstance(error, filesystem.Unreadable)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,11 @@ LASTING_CODES = (errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO)
 STAMPS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
 
 
-class Unreadable(UserError):
+class StorageError(UserError):
+    """A read or a copy failed, whatever the data holds."""
+
+
+class Unreadable(StorageError):
     """One file is missing or damaged, as opposed to the storage being out of reach."""
 
 
@@ -49,7 +53,7 @@ def with_retries(path: str, attempt: Callable[[], T]) -> T:
         except Exception as error:  # Each storage library has errors of its own.
             lasting = isinstance(error, LASTING) or getattr(error, "errno", None) in LASTING_CODES
             if lasting or not pauses:
-                kind = Unreadable if _lies_with_the_file(path, error) else UserError
+                kind = Unreadable if _lies_with_the_file(path, error) else StorageError
                 cause = getattr(error, "strerror", None) or type(error).__name__
                 how = f": {cause}." if lasting else f" in {len(PAUSES) + 1} tries: {error}"
                 raise kind(f"cannot read {path}{how}") from error

@@ -77,7 +77,7 @@ class TextFile:
                 yield _unpacked(file, compression, self.path) if compression else file
             except DAMAGE as error:
                 fix = " It is damaged, or not compressed as its name says. Fetch it again." if compression else ""
-                raise UserError(f"cannot read {self.path}: {str(error).rstrip('.')}.{fix}") from error
+                raise filesystem.StorageError(f"cannot read {self.path}: {str(error).rstrip('.')}.{fix}") from error
 
 
 def _unpacked(file: IO[bytes], compression: str, path: str) -> Any:

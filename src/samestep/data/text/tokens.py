@@ -96,7 +96,7 @@ def cached_tokens(
             return {name: np.asarray(np.memmap(folder / name, FILES[name], "r")) for name in filled}, about
     except (OSError, UserError) as error:
         cause = error.__cause__ or error
-        if isinstance(cause, OSError) and not str(error).startswith("cannot read"):
+        if isinstance(cause, OSError) and not isinstance(error, filesystem.StorageError):
             raise UserError(f"cannot keep tokens in {home}: {cause.strerror}. Set data.cache_dir.") from error
         raise
 
