@@ -169,3 +169,18 @@ def image(folders):
     model = ["model.name=timm/test_resnet", "model.pretrained=false", "model.options.drop_rate=0.3"]
     data = [f"data.root={folders}", "data.global_batch_size=12", "data.image_size=48", "data.augment=strong"]
     return [*model, *data, "optimizer.lr=3e-3", "trainer.max_epochs=2"]
+
+
+@pytest.fixture
+def url(tmp_path):
+    """`tmp_path` as a URL. Its files are of the class that S3's are, which lacks parts of Python's file interface."""
+    import fsspec
+
+    local = fsspec.filesystem("file")
+
+    class Remote(fsspec.AbstractFileSystem):
+        protocol, root_marker = "remote", "/"
+        ls, info, cat_file = local.ls, local.info, local.cat_file
+
+    fsspec.register_implementation("remote", Remote, clobber=True)
+    return f"remote://{tmp_path}"

@@ -8,7 +8,6 @@ import shutil
 import sys
 from types import SimpleNamespace
 
-import fsspec
 import numpy as np
 import pyarrow
 import pyarrow.parquet
@@ -262,16 +261,13 @@ print(files.sizes.sum(), tracemalloc.get_traced_memory()[1] + pyarrow.default_me
     assert pyarrow.parquet.read_metadata(table).num_row_groups == 1 and size == 200_000_000 and peak < size / 2
 
 
-def test_tables_and_ids_are_read_at_a_url(task_at, tmp_path):
+def test_tables_and_ids_are_read_at_a_url(task_at, tmp_path, url):
     write_parquet(tmp_path / "hub/data/train-00000-of-00001.parquet", hub_rows(range(3)))
     lay_out(tmp_path / "kaggle", {"labels.csv": IDS, **by_id("train_images")})
     lay_out(tmp_path / "tiny", TINY)
-    url, memory = f"memory:///{tmp_path.name}", fsspec.filesystem("memory")
-    memory.put(str(tmp_path), url, recursive=True)
     assert seen(task_at(f"{url}/hub"), "train") == [*enumerate(NAMES)]
     assert seen(task_at(f"{url}/kaggle", image_column="id"), "train") == TRAIN
     assert (seen(task := task_at(f"{url}/tiny"), "train"), seen(task, "val")) == (TRAIN, VAL)
-    memory.rm(url, recursive=True)
 
 
 def test_shards_of_parquet_images_keep_bytes_and_the_order_of_names(task_at, tmp_path):

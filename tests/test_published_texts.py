@@ -68,6 +68,20 @@ def test_what_datasets_writes_is_read_as_datasets_reads_it(layout, read, tmp_pat
     assert "(12 files); uses text, label" in console and "warning" not in console
 
 
+def test_every_format_is_read_at_a_url_as_on_disk(read, tmp_path, url):
+    rows = data_set(9, 0)
+    datasets.DatasetDict(train=rows).save_to_disk(tmp_path / "arrow")
+    rows.to_parquet(tmp_path / "parquet/data/train-00000-of-00001.parquet")
+    rows.to_csv(tmp_path / "csv/train.csv")
+    rows.to_json(tmp_path / "jsonl/train.jsonl")
+    rows.to_json(tmp_path / "json/train.json", lines=False)
+    for number, row in enumerate(rows):
+        (tmp_path / f"texts/train/{row['label']}").mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"texts/train/{row['label']}/{number}.txt").write_text(row["text"])
+    for name in ("arrow", "parquet", "csv", "jsonl", "json", "texts"):
+        assert read(f"{url}/{name}")[:2] == read(tmp_path / name, f"data.cache_dir={tmp_path}/cache")[:2]
+
+
 def test_values_of_mixed_types_are_read_as_datasets_reads_them(tmp_path):
     rows = [{"calls": [{"n": 1, "more": {"a": 1.5}}, {"n": "x"}]}]
     datasets.Dataset.from_list(rows, on_mixed_types="use_json").to_parquet(tmp_path / "t.parquet")

@@ -104,10 +104,11 @@ def packed(content, suffix):
 
 
 @pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip"])
-def test_a_compressed_file_is_read_and_one_that_is_cut_short_is_refused(suffix, read):
+def test_a_compressed_file_is_read_and_one_that_is_cut_short_is_refused(suffix, read, tmp_path, url):
     rows = [*PLAIN, *([f"é {number**7}", "a"] for number in range(500))]
     content = packed(saved(rows).encode(), suffix)
-    assert read(content, f"t.csv{suffix}") == rows
+    (tmp_path / f"t.csv{suffix}").write_bytes(content)
+    assert read(content, f"t.csv{suffix}") == rows == list(Table(f"{url}/t.csv{suffix}").rows("text", "label"))
     with pytest.raises(UserError, match=r"cannot read .*Fetch it again"):
         read(content[: len(content) // 2], f"t.csv{suffix}")
 

@@ -1,6 +1,7 @@
 """Reading from a path or an fsspec URL, and trying again when a read fails in passing."""
 
 import errno
+import io
 import os
 import posixpath
 import time
@@ -77,7 +78,7 @@ def open_file(path: str) -> IO[bytes]:
     if not is_url(path):
         return Path(path).open("rb")
     system, key = _remote(path)
-    return system.open(key, "rb")
+    return io.BufferedReader(system.open(key, "rb"))  # fsspec's own readline takes no limit.
 
 
 def read(path: str, start: int = 0, size: int | None = None) -> bytes:
