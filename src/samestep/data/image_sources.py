@@ -4,7 +4,7 @@ import posixpath
 from typing import Any, NamedTuple
 
 from samestep.data.account import NoLabels
-from samestep.data.file_names import ALSO, FORMATS, NAMES, parse, starts_with_split, table_suffix
+from samestep.data.file_names import ALSO, FORMATS, parse, starts_with_split, table_suffix
 from samestep.data.images.folders import has_class_folders, holds_images, split_folder, subfolders
 from samestep.data.images.label_tables import has_own_table, label_tables, trains_on_class_folders
 from samestep.data.images.listing import Listing, list_file, list_folder, list_table
@@ -12,7 +12,7 @@ from samestep.data.images.shared_table import SharedTable, shared_table
 from samestep.data.images.table_rows import Part, is_annotations, is_storage_fault
 from samestep.data.settings import ImageSettings
 from samestep.data.shards.index import read_index
-from samestep.data.splits import find_folder, find_tables, input_tables
+from samestep.data.splits import chosen_for_others, find_folder, input_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
 from samestep.data.tables.columns import Column, MissingColumn
@@ -51,7 +51,7 @@ def find_images(root: str, split: str, data: ImageSettings) -> Listing | Sharded
     shared = shared_table(root, data)
     if split in shared.folders and shared.is_divided and not is_chosen:
         return _rows_in_folder(root, split, shared, data)
-    taken = _chosen_for_others(root, split, data)
+    taken = chosen_for_others(root, split, data)
     try:
         tables = [path for path in label_tables(root, split, folder, data) if is_chosen or path not in taken]
     except UserError as error:
@@ -71,11 +71,6 @@ def find_images(root: str, split: str, data: ImageSettings) -> Listing | Sharded
     if is_in_another_split and not (plain_folder and has_class_folders(folder, 1)):
         return None
     return _from_folder(root, split, folder, data)
-
-
-def _chosen_for_others(root: str, split: str, data: ImageSettings) -> list[str]:
-    others = [other for other in NAMES if other != split and data.get(f"{other}_files")]
-    return [path for other in others for path in find_tables(root, other, data)]
 
 
 def _offer_class_folders(root: str, problem: str, data: ImageSettings) -> None:

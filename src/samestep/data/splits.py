@@ -51,9 +51,14 @@ def find_tables(root: str, split: str, data: Mapping[str, Any] | None = None) ->
     if len(found) > 1:
         shown = " and ".join(posixpath.relpath(paths[0], home) for paths in found[:5])
         raise UserError(f"in {home}, {shown} could each be the {split} split. Choose with data.{split}_files.")
-    given = [other for other in NAMES if (data or {}).get(f"{other}_files")]
-    taken = {path for other in given for path in find_tables(root, other, data)}  # No file is in two splits.
+    taken = chosen_for_others(root, split, data or {})  # No file is in two splits.
     return [path for paths in found for path in paths if path not in taken]
+
+
+def chosen_for_others(root: str, split: str, data: Mapping[str, Any]) -> set[str]:
+    """The files that keys such as data.val_files give to the other splits."""
+    others = [other for other in NAMES if other != split and data.get(f"{other}_files")]
+    return {path for other in others for path in find_tables(root, other, data)}
 
 
 def find_table(root: str, split: str) -> str | None:

@@ -14,7 +14,7 @@ from samestep.data.images.folders import (
 )
 from samestep.data.images.table_rows import image_column_of, is_annotations, plain_path, unless_unfit
 from samestep.data.settings import ImageSettings
-from samestep.data.splits import SPLIT_OF, find_folder, find_tables
+from samestep.data.splits import find_folder, find_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
 from samestep.data.tables.columns import matching
@@ -127,7 +127,7 @@ def _named_for_labels(root: str, split: str, folder: str | None, by_class: bool)
         found = []
         for name, is_folder in (filesystem.children(folder) or {}).items():
             if not is_folder and name.lower().endswith(FORMATS + ALSO) and words(name) & LABEL_WORDS:
-                named = {SPLIT_OF[word] for word in words(name) if word in SPLIT_OF}
+                named = splits_named(name)
                 if named == {split} or (is_ours and not named and table_suffix(name) in FORMATS):
                     found.append((not named, filesystem.join(folder, name)))
         if found:

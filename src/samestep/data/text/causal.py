@@ -20,7 +20,7 @@ from samestep.data.text.causal_formats import find_format as find_format
 from samestep.data.text.causal_formats import read_rows as read_rows
 from samestep.data.text.causal_formats import read_split as read_split
 from samestep.data.text.chat_template import ChatTemplate
-from samestep.data.text.chats import ONE_START, PARAGRAPH, Chat, read_chat, under_usual_names
+from samestep.data.text.chats import ONE_START, PARAGRAPH, SECOND_START, Chat, read_chat, under_usual_names
 from samestep.data.text.long_texts import all_token_ids, shortened
 from samestep.data.text.samples import Texts
 from samestep.data.text.tokens import Encoded
@@ -48,7 +48,7 @@ class _Findings:
         self.corrections.update(encoded.corrections)
 
     def add_second_start(self) -> None:
-        self.remarks["have a start token of their own, so the second one is dropped"] += 1
+        self.remarks[SECOND_START] += 1
         self.corrections.add(ONE_START)
 
     def attached_to(self, encoded: Encoded) -> Encoded:

@@ -29,7 +29,7 @@ def as_json(value: Any) -> str:
 def is_blank(cell: Any) -> bool:
     if isinstance(cell, str):
         return not cell.strip()
-    return cell is None or cell == [] or cell != cell
+    return cell is None or cell == [] or cell != cell  # pandas writes NaN for a missing value
 
 
 def is_nothing(cell: Any) -> bool:

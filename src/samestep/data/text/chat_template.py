@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 
 from samestep.data.text.chat_cells import as_json, parsed
 from samestep.data.text.chat_tracers import Part, Traced
-from samestep.data.text.chats import ONE_START, RARE_ROLES, REASONING, Chat, Message, function_of, wrapped
+from samestep.data.text.chats import ONE_START, RARE_ROLES, REASONING, SECOND_START, Chat, Message, function_of, wrapped
 from samestep.errors import UserError
 
 MARKER = r"<(?!0x)[^<>\s]+>|\[[^\[\]\s]+\]"  # such as <|im_end|> or [INST], but no byte token such as <0x0A>
@@ -146,7 +146,7 @@ class ChatTemplate:
         start, first = self.tokenizer.bos_token, chat.messages[0]
         if start and str(first.get("content")).startswith(start) and self._try([QUESTION]).startswith(start):
             first["content"] = first["content"].removeprefix(start)
-            chat.remarks.add("have a start token of their own, so the second one is dropped")
+            chat.remarks.add(SECOND_START)
             chat.corrections.add(ONE_START)
 
     def _remark_on_unused_keys(self, checked: _Checked, prompt: bool) -> None:

@@ -46,6 +46,7 @@ OTHER_NAMES = {
 }
 PARAGRAPH = "\n\n"
 ONE_START = "a row has one start token"  # a correction
+SECOND_START = "have a start token of their own, so the second one is dropped"  # its remark
 
 
 @dataclass
@@ -116,9 +117,6 @@ def holds_messages(cell: Any, known_roles: bool = False) -> bool:
         if not (has_body and (is_known or (not known_roles and {"role", "content"} <= turn.keys()))):
             return False
     return True
-
-
-# pandas writes NaN for a missing value
 
 
 def function_of(entry: dict[str, Any]) -> dict[str, Any]:
