@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torchmetrics import Metric
 
+from samestep.batching.loader import Step
 from samestep.data.digests import digest
 from samestep.data.embedded import docstrings
 from samestep.data.samples import Samples
@@ -17,10 +17,11 @@ from samestep.data.text.causal import DATE, READING, Encoder, Targets
 from samestep.data.text.causal_formats import read_inputs, read_split
 from samestep.data.text.samples import Texts, list_source
 from samestep.data.text.tokens import Source
-from samestep.engine.step import Outcome, at_least_float32
+from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs, Task
 from samestep.metrics.perplexity import Perplexity
 from samestep.models.text import TextModel
+from samestep.models.token_loss import TokenLoss, note_positions
 from samestep.tasks.settings import BuiltInConfig
 
 
@@ -106,11 +107,24 @@ class CausalLM(Task):
     def build_model(self, pretrained: bool) -> nn.Module:
         return self.source.build("AutoModelForCausalLM", pretrained, {})
 
+    @cached_property
+    def token_loss(self) -> TokenLoss:
+        """`token_loss(inputs, targets)` is the summed cross-entropy, without the logits of all tokens in memory."""
+        return TokenLoss(self.model)
+
     def measure(self, batch: Any) -> Outcome:
         inputs, targets = batch
-        logits = at_least_float32(self.model(**inputs, use_cache=False).logits)
-        loss, count = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum"), (targets >= 0).sum()
+        loss, count = self.token_loss(inputs, targets), (targets >= 0).sum()
         return Outcome(loss, count, loss.detach(), count)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
+        if isinstance(batch, Step):
+            for here, there in zip(batch.micro_batches, moved.micro_batches, strict=True):
+                match here.batch:
+                    case (_, torch.Tensor() as targets):  # A subclass may have batches of another form.
+                        note_positions(targets, there.batch[1])
+        return moved
 
     def metrics(self) -> dict[str, Metric]:
         return {"perplexity": Perplexity()}

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import nn
 from torchmetrics import Metric
 
-from samestep import Outcome, Samples, at_least_float32
+from samestep import Outcome, Samples
 from samestep.data.text.causal import IGNORED
 from samestep.metrics.perplexity import Perplexity
 from samestep.tasks.causal_lm import CausalLM
@@ -26,8 +25,8 @@ class LanguageModel(CausalLM):
     def measure(self, batch: Any) -> Outcome:
         """`targets` holds the next token at each position, or IGNORED for padding and prompts."""
         tokens, targets = batch
-        logits = at_least_float32(self.model(**tokens, use_cache=False).logits)
-        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum", ignore_index=IGNORED)
+        # The cross-entropy, a few targets at a time. For a loss of your own, take self.model(**tokens).logits.
+        loss = self.token_loss(tokens, targets)
         count = (targets != IGNORED).sum()  # The loss is summed over tokens, so each counts the same in any batch.
         return Outcome(loss, count, loss.detach(), count)
 

@@ -1,0 +1,137 @@
+"""A Hugging Face decoder's summed loss, with logits only where there is a target.
+
+The model runs its own forward pass. One hook takes the head's input away, and a second puts the loss in the place of
+the model's output. So the loss is taken while FSDP has gathered the head, and FSDP sees it as the output.
+
+That leaves out whatever the model does to its logits after the head. A probe finds out what this is. A model that does
+more than to scale and cap them computes all its logits, as it would without this module.
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from samestep.data.text.causal import IGNORED
+from samestep.engine.step import at_least_float32
+from samestep.models.chunked_loss import Scaling, chunked_cross_entropy
+
+log = logging.getLogger(__name__)
+TINY, HUGE = 2.0**-60, 2.0**60  # A cap leaves the first as it is, and turns the second into the cap itself.
+
+
+class TokenLoss:
+    def __init__(self, model: nn.Module) -> None:
+        self.model: Any = model
+        self.head: Any = getattr(model, "get_output_embeddings", lambda: None)()
+        self.own_hooks: list[int] = []
+        self.targets: Tensor | None = None  # during a call
+        self.hidden: Tensor | None = None
+
+    def __call__(self, inputs: Mapping[str, Tensor], targets: Tensor) -> Tensor:
+        """`targets` holds the token to predict at each position, or IGNORED."""
+        if self.head is None or self._is_watched() or not self.scaling:
+            logits = at_least_float32(self.model(**inputs, use_cache=False).logits)
+            return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum", ignore_index=IGNORED)
+        self.positions, self.targets = _positions(targets), targets
+        try:
+            return self.model(**inputs, use_cache=False)
+        finally:
+            self.targets = self.hidden = None
+
+    @cached_property
+    def scaling(self) -> Scaling | None:
+        """What the model does to its head's output, or None if the chunked loss cannot do the same."""
+        found = _probe(self.model, self.head)
+        if not found:
+            log.info("note     this model does more to its logits than to scale and cap them, so all are computed")
+            return None
+        # The hooks stay, because torch.compile does not notice those that come and go.
+        handles = (
+            self.head.register_forward_pre_hook(self._take_hidden),
+            self.model.register_forward_hook(self._give_loss, prepend=True),
+        )
+        self.own_hooks = [handle.id for handle in handles]
+        return found
+
+    def _is_watched(self) -> bool:
+        """Whether the user has a hook that expects to see all logits."""
+        hooks = self.model._forward_hooks | self.head._forward_hooks | self.head._forward_pre_hooks
+        return any(
+            number not in self.own_hooks and not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
+            for number, hook in hooks.items()
+        )
+
+    @torch.compiler.disable
+    def _take_hidden(self, head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+        if self.targets is None:
+            return None
+        (self.hidden,) = arguments  # [rows, positions, width]
+        return (self.hidden[:, :0],)
+
+    @torch.compiler.disable
+    def _give_loss(self, *_: Any) -> Tensor | None:
+        hidden, targets, self.targets = self.hidden, self.targets, None
+        if targets is None:
+            return None
+        assert hidden is not None and self.scaling
+        hidden, targets = hidden.flatten(0, 1).index_select(0, self.positions), targets.flatten()[self.positions]
+        return chunked_cross_entropy(hidden, targets, self.head, self.scaling)
+
+
+def note_positions(on_host: Tensor, moved: Tensor) -> None:
+    """Keep with the `moved` targets where they are. To find that out on a GPU, the host would have to wait for it."""
+    if not (moved.is_cpu or moved.is_inference()):
+        found = _positions(on_host).to(moved.device, non_blocking=True)
+        moved.noted_positions = found, moved._version  # type: ignore[attr-defined]
+
+
+def _positions(targets: Tensor) -> Tensor:
+    noted, version = getattr(targets, "noted_positions", (None, None))
+    if noted is not None and version == targets._version:
+        return noted
+    return (targets.flatten() != IGNORED).nonzero()[:, 0]
+
+
+def _probe(model: Any, head: nn.Module) -> Scaling | None:
+    """Give the model made-up outputs of its head, read its scaling from two of them, and check that on all others."""
+    given: list[Tensor] = []
+
+    def replace(_: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        values = torch.randn(output.shape, generator=generator, dtype=torch.float64, device="cpu") * 30
+        values.view(-1)[:2] = torch.tensor([TINY, HUGE])
+        values = values.to(torch.promote_types(output.dtype, torch.float32))
+        if len(arguments) == 1 and arguments[0].shape[:-1] == output.shape[:-1] == tokens.shape:
+            given.append(values)
+        return values.to(output.device, copy=True)
+
+    tokens = torch.tensor([[1, 2, 3], [3, 1, 2]], device=next(model.parameters()).device)
+    with head.register_forward_hook(replace), _leaving_no_trace(model):
+        logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits.cpu()
+    if len(given) != 1 or logits.shape != given[0].shape:
+        return None
+    of_tiny, of_huge = logits.flatten()[:2].tolist()
+    factor, tolerance = of_tiny / TINY, 16 * torch.finfo(logits.dtype).eps
+    found = Scaling(1.0 if abs(factor - 1) < tolerance else factor, of_huge if 0 < of_huge < HUGE**0.5 else None)
+    expected = found.apply(given[0].double())
+    return found if torch.allclose(logits.double(), expected, rtol=tolerance, atol=0) else None
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """A process probes within its first micro-batch, which must compute the same as it would in an unbroken run."""
+    modes = {module: module.training for module in model.modules()}
+    device = next(model.parameters()).device
+    random_state = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+    model.eval()
+    with torch.no_grad(), random_state, torch.compiler.set_stance("force_eager"):
+        yield
+    torch.clear_autocast_cache()  # A cast that was made without a gradient must not be used again.
+    for module, mode in modes.items():
+        module.training = mode
