@@ -134,10 +134,10 @@ class LossInFloat64:
     """Logs how far the task's loss is from that of the same logits in float64."""
 
     def measure(self, batch):
-        logits = []
-        with self.model.register_forward_hook(lambda _, __, output: logits.append(output.logits.detach().double())):
-            outcome = super().measure(batch)
-        exact = nn.functional.cross_entropy(logits[0].flatten(0, -2), batch[1].flatten(), reduction="sum")
+        with torch.random.fork_rng(device_type=self.device.type, devices=[self.device]):  # for the same dropout
+            logits = self.model(**batch[0]).logits.detach().double()
+        outcome = super().measure(batch)
+        exact = nn.functional.cross_entropy(logits.flatten(0, -2), batch[1].flatten(), reduction="sum")
         self.log("loss_error", (outcome.loss.detach() / exact - 1).abs(), reduce_fx="max")
         return outcome
 

@@ -17,6 +17,7 @@ model:
 
 data:
   global_batch_size: 16
+  micro_batch_tokens: auto
   max_length: 512
   messages_column: messages
   prompt_column: prompt

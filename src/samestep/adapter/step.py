@@ -186,7 +186,10 @@ class ModuleStep(Task):
 
     @property
     def alone_in_step(self) -> bool:
-        return self._trainer is None or self.trainer.datamodule.layout.accumulation == 1  # type: ignore[attr-defined]
+        if self._trainer is None:
+            return True
+        layout = self.trainer.datamodule.layout  # type: ignore[attr-defined]
+        return layout.accumulation == 1 and not layout.tokens
 
     def _on_device(self, batch: Any) -> Any:
         if self.transfer:

@@ -1,5 +1,6 @@
 """The cut of a global batch into micro-batches, and their deal to ranks."""
 
+import math
 from bisect import bisect_left
 from itertools import pairwise
 from typing import NamedTuple
@@ -23,11 +24,28 @@ def cost(samples: np.ndarray, lengths: np.ndarray | None) -> int:
     return len(samples) * (1 if lengths is None else int(lengths[samples].max()))
 
 
-def cut(batch: np.ndarray, lengths: np.ndarray | None, count: int, smallest: int = 1) -> list[np.ndarray]:
+def fill(longest_first: np.ndarray, tokens: int | None, most: int, smallest: int = 1) -> list[int]:
+    """Where micro-batches start and end if each takes all that it can: `most` samples, and `tokens` once padded."""
+    edges, total = [0], len(longest_first)
+    while edges[-1] < total:
+        fitting = max(tokens // max(int(longest_first[edges[-1]]), 1), smallest) if tokens else most
+        edges.append(min(edges[-1] + min(fitting, most), total))
+    return edges
+
+
+def cut(
+    batch: np.ndarray, lengths: np.ndarray | None, count: int, smallest: int = 1, tokens: int | None = None
+) -> list[np.ndarray]:
     """Cut a global batch into `count` micro-batches whose largest padded cost is the least possible.
 
     Each holds at least `smallest` samples if the batch does, so a short batch gives fewer.
+
+    With a budget of `tokens`, their number is the least multiple of `count` that keeps each within it. Ranks that
+    divide `count` thus get equally many. Samples that are too long for the budget have a micro-batch to themselves.
     """
+    if tokens and lengths is not None:
+        needed = len(fill(np.sort(lengths[batch])[::-1], tokens, len(batch), smallest)) - 1
+        count *= math.ceil(needed / count)
     count = max(1, min(count, len(batch) // smallest))
     if lengths is None or count == 1:
         return np.split(batch, np.arange(1, count) * len(batch) // count)
@@ -38,7 +56,9 @@ def cut(batch: np.ndarray, lengths: np.ndarray | None, count: int, smallest: int
         """Fill each micro-batch up to `limit`, leaving enough samples for those after it."""
         found = [0]
         for later in reversed(range(count)):
-            end = min(found[-1] + limit // longest[found[-1]], len(batch) - later * smallest)
+            length = longest[found[-1]]
+            fitting = smallest if tokens and smallest * length > tokens else limit // length
+            end = min(found[-1] + fitting, len(batch) - later * smallest)
             if end - found[-1] < smallest:
                 return None
             found.append(end)
@@ -75,10 +95,14 @@ class Layout(NamedTuple):
     accumulation: int
     smallest: int = 1  # 2 for a model with BatchNorm
     fixed: int | None = None  # K in the fixed order, which the ranks need not divide
+    tokens: int | None = None  # a micro-batch's budget, which can give a step a multiple of K
+
+    def cut(self, batch: np.ndarray, lengths: np.ndarray | None) -> list[np.ndarray]:
+        return cut(batch, lengths, self.fixed or self.ranks * self.accumulation, self.smallest, self.tokens)
 
     def share(self, batch: np.ndarray, lengths: np.ndarray | None) -> list[list[Part]]:
         """Every rank's micro-batches of a global batch."""
+        parts = self.cut(batch, lengths)
         if self.fixed:
-            return deal_in_order(cut(batch, lengths, self.fixed, self.smallest), self.ranks)
-        parts = cut(batch, lengths, self.ranks * self.accumulation, self.smallest)
-        return deal(parts, lengths, self.ranks, self.accumulation)
+            return deal_in_order(parts, self.ranks)
+        return deal(parts, lengths, self.ranks, max(self.accumulation, math.ceil(len(parts) / self.ranks)))

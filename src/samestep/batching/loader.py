@@ -15,7 +15,7 @@ import torch
 from lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset
 
-from samestep.batching.cut import FILLER, Layout, Part, cost
+from samestep.batching.cut import FILLER, Layout, Part, cost, fill
 from samestep.batching.plan import Plan
 from samestep.batching.settings import BatchSettings, LengthSettings, SamplerSettings
 from samestep.batching.streams import StreamPlan
@@ -35,6 +35,7 @@ class Request(NamedTuple):
     again: bool = False  # it belongs to an evaluation's second pass
     leaves: int = 0  # in training, the micro-batches over all ranks
     weight: float | None = None  # what the loss of all ranks will be summed over, if that is known and wanted
+    all_tokens: int = 0  # in training, over all ranks
 
 
 class MicroBatch(NamedTuple):
@@ -56,6 +57,7 @@ class Step(NamedTuple):
     again: bool = False
     leaves: int = 0  # in training, the micro-batches over all ranks
     weight: float | None = None
+    all_tokens: int = 0
 
     @property
     def divisor(self) -> float:
@@ -83,7 +85,7 @@ class Steps(Dataset):
             return step
         real = [part.samples for part in request.parts if part.number != FILLER]
         tokens, padded = sum(int(lengths[part].sum()) for part in real), sum(cost(part, lengths) for part in real)
-        return step._replace(tokens=tokens, padded=padded)
+        return step._replace(tokens=tokens, padded=padded, all_tokens=request.all_tokens)
 
     def _load(self, indices: list[int], epoch: int | None) -> dict[int, Any]:
         """`collate` draws on from the last sample's seed."""
@@ -190,23 +192,27 @@ class DataModule(LightningDataModule):
             hands = self.layout.share(batch, self.plan.lengths)
             leaves = sum(part.number != FILLER for hand in hands for part in hand)
             weight = self.splits["train"].expected_weight(batch) if self.divides_by_weight else None
-            yield Request(hands[self.trainer.global_rank], len(batch), epoch, leaves=leaves, weight=weight)
+            tokens = 0 if self.plan.lengths is None else int(self.plan.lengths[batch].sum())
+            yield Request(hands[self.trainer.global_rank], len(batch), epoch, False, leaves, weight, tokens)
 
     def _evaluation_loader(self, split: str) -> DataLoader:
         """Micro-batches that do not depend on the rank count, with fillers so that all ranks run as many."""
         samples, ranks = self.splits[split], self.layout.ranks
         size = eval_batch_size(samples, self.settings)
         order = np.arange(len(samples))
+        edges = np.append(order[::size], len(order))
         if samples.lengths is not None:
             order = np.argsort(samples.lengths, kind="stable")[::-1].copy()
-        rounds, rank = math.ceil(len(order) / (size * ranks)), self.trainer.global_rank
+            if self.layout.tokens and split != "predict":  # Generating a token at a time is slow for few prompts.
+                edges = np.array(fill(samples.lengths[order], self.layout.tokens, size))
+        rounds, rank = math.ceil((len(edges) - 1) / ranks), self.trainer.global_rank
         passes = 1 if split == "predict" else self.passes(len(samples))
 
         def requests() -> Iterator[Request]:
             for number, turn in product(range(passes), range(rounds)):
                 # Ranks take turns, unless each should keep to its own shards.
                 index = rank * rounds + turn if samples.shard_layout else turn * ranks + rank
-                mine = order[index * size :][:size]
+                mine = order[edges[index] : edges[index + 1]] if index + 1 < len(edges) else order[:0]
                 if self.trainer.sanity_checking and turn * ranks + rank >= self.trainer.num_sanity_val_steps:
                     mine = mine[:0]  # Lightning counts these batches on each rank, and here they count over all.
                 part = Part(index, mine) if len(mine) else Part(FILLER, order[-1:])

@@ -11,7 +11,12 @@ StepCount = Annotated[Count | Literal[-1], BeforeValidator(lambda steps: -1 if s
 
 class BatchSettings(Settings):
     global_batch_size: Count = key(32, "The samples in one optimizer step, over all ranks", TRAINING)
-    micro_batch_size: Count | None = key(None, "The largest mean micro-batch; it derives the accumulation", FREE)
+    micro_batch_size: Count | Auto | None = key(
+        None, "The largest mean micro-batch; it derives the accumulation. auto: the largest that fits", FREE
+    )
+    micro_batch_tokens: Count | Auto | None = key(
+        None, "The most tokens in a micro-batch, with padding. auto: 512 on a CPU, and 8,192 on a GPU", FREE
+    )
     eval_batch_size: Count | None = key(None, "A rank's batch in evaluation. null: the mean micro-batch", FREE)
     drop_last: bool = key(False, "Leave out each epoch's short last batch", TRAINING)
     val_fraction: Share = key(0.1, "The share that is held out when there is no validation split")

@@ -31,6 +31,7 @@ class SpeedMonitor(Callback):
         self.bucketed, self.crowded = bucketed, crowded
         self.steps = 0
         self.counts: Counter[str] = Counter()
+        self.tokens = self.padded = 0  # of all steps since this start, the warm-up included
         self.norms: list[torch.Tensor] = []
         self.pieces: dict[int, torch.Tensor] = {}
         self.hooks: list[Any] = []
@@ -68,6 +69,7 @@ class SpeedMonitor(Callback):
         self.steps += 1
         self.counts.update(steps=1, samples=sum(len(micro.samples) for micro in step.micro_batches if micro.real))
         self.counts.update(tokens=step.tokens, padded=step.padded)
+        self.tokens, self.padded = self.tokens + step.tokens, self.padded + step.padded
         task.clock.mark("other")
         task.clock.settle(wait=self.steps == WARM_UP)
         if self.steps == WARM_UP and trainer.global_step < task.trainer.datamodule.total_steps:
@@ -110,7 +112,9 @@ class SpeedMonitor(Callback):
             "seconds": {part: task.clock.seconds[part] / counts["steps"] for part in PARTS},
             "samples_per_second": counts["samples"] / seconds,
             "tokens_per_second": counts["tokens"] / seconds or None,
-            "padding": 1 - counts["tokens"] / counts["padded"] if counts["padded"] else None,
+            "real_tokens": self.tokens if counts["padded"] else None,
+            "padded_tokens": self.padded if counts["padded"] else None,
+            "padding": 1 - self.tokens / self.padded if counts["padded"] else None,
             "work": (counts["padded"] or counts["samples"]) / counts["steps"],
             "peak_memory": torch.accelerator.max_memory_allocated(task.device) if task.clock.on_gpu else resident,
             "grad_norm": norms.median().item() if len(norms) else None,

@@ -3,19 +3,23 @@
 import logging
 import sys
 import time
+from collections import deque
 from typing import Any
 
 from lightning import Callback, Trainer
 from rich import progress
 
+from samestep.batching.loader import Step
+from samestep.distributed.heartbeats import Activity
 from samestep.engine.task import numbers
 
 log = logging.getLogger(__name__)
 LINE_EVERY = 30  # seconds
+RECENT = 20  # the steps over which the speed is taken
 
 
 class Progress(Callback):
-    def __init__(self, bar: bool, monitor: str) -> None:
+    def __init__(self, bar: bool, monitor: str, activity: Activity) -> None:
         columns = ("{task.description}", progress.BarColumn(), progress.MofNCompleteColumn())
         self.bar = progress.Progress(
             *columns,
@@ -28,16 +32,19 @@ class Progress(Callback):
         )
         self.line = self.bar.add_task("", note="")
         self.monitor, self.printed = monitor, time.monotonic()
+        self.activity = activity
+        self.done = deque([(0, 0.0)], RECENT + 1)  # after each step: the tokens or samples so far, and their seconds
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         self.bar.reset(self.line, total=task.trainer.datamodule.total_steps, completed=trainer.global_step)
         self._show()
 
-    def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, step: Step, *_: Any) -> None:
         if not outputs:
             return
         epoch = f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}"
         note = "nothing to learn in this step" if outputs["empty"] else f"loss {outputs['train/loss']:.4f}"
+        note += f"  {self._speed(step)}"
         self.bar.update(self.line, completed=trainer.global_step, description=epoch, note=note)
         if self.bar.disable and time.monotonic() - self.printed > LINE_EVERY:
             self._print(trainer, task, note)
@@ -60,6 +67,13 @@ class Progress(Callback):
         total = counts.get(trainer.state.fn or "", trainer.num_val_batches)[0]
         self.bar.update(self.line, description="evaluating", completed=batch_idx + 1, total=total, note="")
         self._show()
+
+    def _speed(self, step: Step) -> str:
+        """Over all ranks, without the time of validations and saves."""
+        self.done.append((self.done[-1][0] + (step.all_tokens or step.size), self.activity.seconds("training")))
+        (before, start), (after, end) = self.done[0], self.done[-1]
+        rate = (after - before) / (end - start)
+        return f"{rate:,.{0 if rate >= 100 else 1}f} {'tokens' if step.all_tokens else 'samples'}/s"
 
     def _show(self) -> None:
         if not self.bar.disable:

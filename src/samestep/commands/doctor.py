@@ -24,9 +24,11 @@ from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.run.directory import versions
 from samestep.run.job import Job
+from samestep.run.largest_batch import with_micro_batch_size
 from samestep.run.splits import build_data, describe_splits, read_splits
 from samestep.run.start import start
 from samestep.run.tasks import assemble_new, build_task
+from samestep.run.token_budget import settle_budget
 from samestep.run.trainer import trainer_options
 
 log = logging.getLogger(__name__)
@@ -50,7 +52,7 @@ def _no_gpu_fits() -> bool:
 
 def run(job: Job) -> None:
     """Every rank makes the same collectives whatever it finds, so that one bad rank cannot hang the rest."""
-    job = job.with_eval_batch_size()
+    job = with_micro_batch_size(job).with_eval_batch_size()
     trainer_options(job.config.trainer)
     installed = Finding("ok", "versions", ", ".join(f"{name} {version}" for name, version in versions().items()))
     machine = inspect_machine(job.device, job.topology.nodes, job.config.trainer.accelerator != "cpu")
@@ -87,6 +89,7 @@ def _writable(job: Job) -> Finding:
 
 def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:
     config, ranks, device = job.config, job.topology.size, job.device
+    settle_budget(job, splits["train"])
     data = build_data(job, task, splits)
     data.plan_training(config.sampler, config.trainer)
     batch = next(data.plan.batches(0))

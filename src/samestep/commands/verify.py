@@ -108,11 +108,15 @@ def _agree(config: Config, rounded: str, folder: Path, run: Callable[[str, dict[
     # Equal micro-batches would hide a mean of means, so the second cut is uneven where the batch allows.
     finer = next((more for more in range(each + 1, each + 8) if size % (ranks * more)), each + 1)
     still = {"callbacks": {"still": {"_target_": f"{__name__}.{WithoutNoise.__name__}"}}, "trainer.precision": rounded}
-    coarse, fine = (run(f"cut{n}", still | {"trainer.accumulate_grad_batches": n}) for n in (each, finer))
+    cuts = [{"trainer.accumulate_grad_batches": n} for n in (each, finer)]
+    what = f"cut in {k} and in {ranks * finer}, without dropout"
+    if config.data.micro_batch_tokens:  # In the fixed order, the budget alone makes the cut.
+        cuts[1]["data.micro_batch_tokens"] = 1
+        what = "cut by tokens and into single samples, without dropout"
+    coarse, fine = (run(f"cut{n}", still | cut) for n, cut in zip((each, finer), cuts, strict=True))
     advice = "Return the summed loss and the count it was summed over, never a mean."
     if task_class(config).brings_loaders:
         advice = MEAN_LOSS
-    what = f"cut in {k} and in {ranks * finer}, without dropout"
     results.append(_report(what, coarse, fine, TOLERANCE[rounded], advice))
     return all(results)
 

@@ -60,6 +60,11 @@ def _check_combinations(config: Config) -> None:
         raise UserError("model.weights and init_from both give the first weights. Set only one of them.")
     if config.data.micro_batch_size and trainer.accumulate_grad_batches != 1:
         raise UserError("data.micro_batch_size derives trainer.accumulate_grad_batches. Set only one of them.")
+    if config.data.micro_batch_size == "auto" and (config.strategy.name == "fsdp" or trainer.sync_batchnorm):
+        raise UserError(
+            "data.micro_batch_size=auto cannot be tried with strategy=fsdp or trainer.sync_batchnorm: a rank that ran "
+            "out of memory would leave the others in a collective. Give a number, or data.micro_batch_tokens."
+        )
     if trainer.max_steps == -1 and trainer.max_epochs in (-1, None):
         raise UserError("the schedule needs the run's length. Set trainer.max_epochs or trainer.max_steps.")
     if config.strategy.name == "fsdp" and (trainer.precision == "16-mixed" or config.strategy.compression):

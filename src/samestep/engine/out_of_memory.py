@@ -31,6 +31,8 @@ def _keys(config: TaskConfig, size: int, training: bool) -> Iterator[str]:
     each = config.trainer.get("accumulate_grad_batches", 1)
     if size > 1 and not training:
         yield f"data.eval_batch_size={size // 2}"
+    elif size > 1 and isinstance(config.data.micro_batch_tokens, int):
+        yield f"a data.micro_batch_tokens below {config.data.micro_batch_tokens}"
     elif size > 1:
         yield f"trainer.accumulate_grad_batches={2 * each}" if each > 1 else f"data.micro_batch_size={size // 2}"
     if training and not config.strategy.activation_checkpointing:

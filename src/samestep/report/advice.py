@@ -74,7 +74,9 @@ def _slow_data(ranks: Ranks) -> str | None:
 
 def _padding(ranks: Ranks, bucketed: bool) -> str | None:
     padding = sum((rank["padding"] or 0) * rank["work"] for rank in ranks) / (sum(rank["work"] for rank in ranks) or 1)
-    advice = "raise trainer.accumulate_grad_batches or sampler.pool" if bucketed else "set sampler=bucketed"
+    advice = "set sampler=bucketed"
+    if bucketed:
+        advice = "raise trainer.accumulate_grad_batches or sampler.pool, or lower data.micro_batch_tokens"
     return f"{padding:.0%} of the tokens are padding: {advice}." if padding > PADDING else None
 
 

@@ -85,11 +85,13 @@ def _ranks(ranks: list[dict[str, Any]]) -> Iterator[Html]:
     formats = {
         "samples_per_second": ("samples/s", "{:,.1f}".format),
         "tokens_per_second": ("tokens/s", "{:,.0f}".format),
+        "real_tokens": ("real tokens", "{:,}".format),
+        "padded_tokens": ("padded tokens", "{:,}".format),
         "padding": ("padding", "{:.1%}".format),
         "peak_memory": ("peak memory", lambda size: f"{size / 1e9:.2f} GB"),
         "grad_norm": ("own gradient", "{:.3g}".format),
     }
-    shown = {key: form for key, form in formats.items() if all(rank[key] is not None for rank in ranks)}
+    shown = {key: form for key, form in formats.items() if all(rank.get(key) is not None for rank in ranks)}
     rows = []
     for number, rank in enumerate(ranks):
         bar = stacked_bar({name: rank["seconds"][part] for part, name in PARTS.items()}, longest)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from samestep.batching.cut import Part, cut
+from samestep.batching.cut import Part
 from samestep.batching.loader import Request, Steps, plan_for
 from samestep.batching.timeline import Timeline
 from samestep.config.schema import Config
@@ -17,6 +17,7 @@ from samestep.distributed import hardware
 from samestep.distributed.topology import Topology, asked_devices, find_topology
 from samestep.errors import UserError
 from samestep.run.job import Job
+from samestep.run.trial_runs import say_that_auto_is_not_tried
 
 
 class Loaded(NamedTuple):
@@ -41,15 +42,17 @@ class Row(NamedTuple):
 
 def planned_job(config: Config) -> Job:
     """The job that `train` would start, for the sizes of its batches. It has no directory, and cannot be run."""
-    topology, trainer = find_topology(), config.trainer
+    topology, trainer, gpus = find_topology(), config.trainer, 0
+    with contextlib.suppress(UserError):  # The GPUs may be those of another machine.
+        gpus = hardware.gpus(trainer)
     if not topology.launcher:
-        each = asked_devices(trainer)
-        with contextlib.suppress(UserError):  # The GPUs may be those of another machine.
-            each = each or hardware.gpus(trainer)
+        each = asked_devices(trainer) or gpus
         nodes = 1 if trainer.num_nodes == "auto" else trainer.num_nodes
         topology = Topology(local_size=each or 1, size=nodes * (each or 1))
     absent: Any = None
-    return Job(config, topology, torch.device("cpu"), absent, absent, absent).with_eval_batch_size()
+    say_that_auto_is_not_tried(config)
+    device = torch.device("cuda" if gpus else "cpu")
+    return Job(config, topology, device, absent, absent, absent).with_eval_batch_size()
 
 
 def training_rows(job: Job, train: Samples, count: int) -> list[Row]:
@@ -77,7 +80,7 @@ def plain_rows(samples: Samples, indices: np.ndarray) -> list[Row]:
 
 
 def _rows_of_step(job: Job, train: Samples, step: int, batch: np.ndarray) -> Iterator[Row]:
-    for number, indices in enumerate(cut(batch, train.lengths, job.micro_batches)):
+    for number, indices in enumerate(job.layout().cut(batch, train.lengths)):
         yield from _load(train, job.config.seed, step, Part(number, indices))
 
 

@@ -13,7 +13,7 @@ import yaml
 from samestep.config.schema import Config
 from samestep.distributed.topology import asked_devices
 from samestep.engine.settings import has_fixed_order, layout_dependent
-from samestep.run.job import Job, accumulation, counted
+from samestep.run.job import Job, accumulation, counted, given_size
 
 MOST_RANKS = 4096
 
@@ -63,9 +63,13 @@ def remarks(job: Job, resumed: bool, had: int | None) -> Iterator[str]:
             "trainer.deterministic then only chooses deterministic kernels."
         )
         return
-    yield f"order    fixed, for K = {counted(k, 'micro-batch')}: {_how_to_repeat(job)}"
+    tokens = job.micro_batch_tokens
+    if tokens and k == 1:
+        yield f"order    fixed, for micro-batches of up to {tokens:,} tokens: the same bits on any number of ranks"
+    else:
+        yield f"order    fixed, for K = {counted(k, 'micro-batch')}: {_how_to_repeat(job)}"
     idle = 1 - k / (ranks * job.accumulation)
-    if idle:
+    if idle and not tokens:
         even = [count for count in range(1, k + 1) if k % count == 0]
         near = [*[count for count in even if count < ranks][-1:], *[count for count in even if count > ranks][:1]]
         yield (
@@ -76,6 +80,12 @@ def remarks(job: Job, resumed: bool, had: int | None) -> Iterator[str]:
         yield "warning: the checkpoint does not tell its K, and its run's config.yaml is not beside it. It may differ."
     elif resumed and had != k:
         yield f"warning: K was {had} and is now {k}, as the command asks, so this is another run from here on."
+    elif tokens and k == 1:
+        if config.trainer.accumulate_grad_batches != 1:
+            yield (
+                "warning: trainer.accumulate_grad_batches has no effect, because in the fixed order the cut must not "
+                "depend on the ranks. Set data.micro_batch_tokens or data.micro_batch_size instead."
+            )
     elif not config.data.micro_batch_size and config.trainer.accumulate_grad_batches not in (1, k / ranks):
         yield f"note     the run keeps its K of {k}, in place of trainer.accumulate_grad_batches"
     threads, asked = torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS", "")
@@ -88,7 +98,7 @@ def remarks(job: Job, resumed: bool, had: int | None) -> Iterator[str]:
 
 
 def _how_to_repeat(job: Job) -> str:
-    size, k, asked = job.config.data.global_batch_size, job.micro_batches, job.config.data.micro_batch_size
+    size, k, asked = job.config.data.global_batch_size, job.micro_batches, given_size(job.config)
     if asked and math.ceil(size / asked) == k:
         return "the same bits on any number of ranks"
     fitting = math.ceil(size / k)

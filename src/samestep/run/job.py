@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from samestep.batching.cut import Layout
 from samestep.config.schema import Config
 from samestep.distributed.hardware import device_name
 from samestep.distributed.topology import Topology
@@ -13,6 +14,8 @@ from samestep.engine.settings import has_fixed_order
 from samestep.processes import StopRequest
 from samestep.run.directory import RunDirectory
 from samestep.run.tasks import task_class
+
+SMALL_BUDGET, LARGE_BUDGET = 512, 8192  # tokens. Smaller micro-batches would leave a CPU, or a GPU, underused.
 
 
 class Job(NamedTuple):
@@ -26,11 +29,26 @@ class Job(NamedTuple):
 
     @property
     def micro_batches(self) -> int:
-        """K: those of one step, over all ranks."""
+        """K: those of one step, over all ranks. A step has a multiple of it if the token budget needs that."""
         ranks = self.topology.size
-        if has_fixed_order(self.config) and self.config.data.micro_batch_size:
+        if has_fixed_order(self.config) and given_size(self.config):
             ranks = 1
+        elif has_fixed_order(self.config) and self.config.data.micro_batch_tokens:
+            return self.kept or 1
         return self.kept or ranks * accumulation(self.config, ranks)
+
+    @property
+    def micro_batch_tokens(self) -> int | None:
+        """The token budget. Where nothing else cuts the batch, it is small enough to give many ranks a share."""
+        asked = self.config.data.micro_batch_tokens
+        if asked != "auto":
+            return asked
+        cuts_alone = has_fixed_order(self.config) and not given_size(self.config)
+        return SMALL_BUDGET if self.device.type == "cpu" or cuts_alone else LARGE_BUDGET
+
+    def layout(self, smallest: int = 1) -> Layout:
+        fixed = self.micro_batches if has_fixed_order(self.config) else None
+        return Layout(self.topology.size, self.accumulation, smallest, fixed, self.micro_batch_tokens)
 
     @property
     def accumulation(self) -> int:
@@ -50,9 +68,13 @@ class Job(NamedTuple):
 
     def describe_batch(self) -> str:
         ranks, size = counted(self.topology.size, "rank"), self.config.data.global_batch_size
+        each, tokens = f"{self.micro_batch_size:.4g}", self.micro_batch_tokens
+        if tokens and self.micro_batches == 1:
+            return f"global batch {size} on {ranks}, cut to {tokens:,} tokens at a time"
+        budget = f", cut further to {tokens:,} tokens at a time" if tokens else ""
         if self.micro_batches % self.topology.size:
-            return f"global batch {size} = {self.micro_batches} x {self.micro_batch_size:.4g} on {ranks}"
-        return f"global batch {size} = {ranks} x {self.accumulation} x {self.micro_batch_size:.4g}"
+            return f"global batch {size} = {self.micro_batches} x {each} on {ranks}{budget}"
+        return f"global batch {size} = {ranks} x {self.accumulation} x {each}{budget}"
 
     def describe_ranks(self) -> str:
         on_gpus = self.device.type != "cpu"
@@ -68,10 +90,14 @@ class Job(NamedTuple):
         return f"{text}, {self.config.trainer.precision}"
 
 
+def given_size(config: Config) -> int | None:
+    """`data.micro_batch_size`, if it is a number."""
+    return None if config.data.micro_batch_size == "auto" else config.data.micro_batch_size
+
+
 def accumulation(config: Config, ranks: int) -> int:
-    if config.data.micro_batch_size:
-        return math.ceil(config.data.global_batch_size / (ranks * config.data.micro_batch_size))
-    return config.trainer.accumulate_grad_batches
+    size = given_size(config)
+    return math.ceil(config.data.global_batch_size / (ranks * size)) if size else config.trainer.accumulate_grad_batches
 
 
 def counted(count: int, noun: str) -> str:

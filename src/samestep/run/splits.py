@@ -5,7 +5,6 @@ import posixpath
 import shlex
 from pathlib import Path
 
-from samestep.batching.cut import Layout
 from samestep.batching.loader import DataModule, eval_batch_size
 from samestep.batching.settings import BatchSettings
 from samestep.batching.timeline import count
@@ -24,7 +23,6 @@ from samestep.data.subsets import Subset, hold_out
 from samestep.distributed import cores
 from samestep.engine.batch_norm import has_batch_norm
 from samestep.engine.evaluation import passes
-from samestep.engine.settings import has_fixed_order
 from samestep.engine.task import Task, output_names
 from samestep.errors import UserError
 from samestep.run.job import Job
@@ -100,8 +98,7 @@ def limited(samples: Samples, limit: float, data: BatchSettings) -> Samples:
 
 
 def build_data(job: Job, task: Task, splits: dict[str, Samples]) -> DataModule:
-    fixed = job.micro_batches if has_fixed_order(job.config) else None
-    layout = Layout(job.topology.size, job.accumulation, 2 if has_batch_norm(task.model) else 1, fixed)
+    layout = job.layout(smallest=2 if has_batch_norm(task.model) else 1)
     workers = cores.workers(job.config.data.num_workers, job.topology, job.device)
     return DataModule(
         splits, job.config.data, job.config.seed, layout, workers, lambda size: passes(task.metrics(), size)

@@ -22,13 +22,18 @@ from samestep.seeds import reseed
 log = logging.getLogger(__name__)
 
 
-def build_task(config: Config, card: dict[str, Any] | None = None, topology: Topology | None = None) -> Task:
-    """With a `topology`, on every rank at once, and what the task downloads is there afterwards."""
+def build_task(
+    config: Config, card: dict[str, Any] | None = None, topology: Topology | None = None, turn: str = "downloaded"
+) -> Task:
+    """With a `topology`, on every rank at once, and what the task downloads is there afterwards.
+
+    A job that builds a second task gives another name for the ranks' `turn`.
+    """
     kind = task_class(config)
     reseed(config.seed, "data")
     task = kind(config, card)
     if topology and task.brings_loaders:
-        with in_turn(topology, name="downloaded"):
+        with in_turn(topology, name=turn):
             if topology.local_rank == 0:
                 task.prepare_on_node(first_of_job=topology.rank == 0)
     return task

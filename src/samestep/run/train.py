@@ -36,6 +36,7 @@ from samestep.report.console import result_rows, table
 from samestep.run import fixed_order
 from samestep.run.directory import Inputs
 from samestep.run.job import Job
+from samestep.run.largest_batch import with_micro_batch_size
 from samestep.run.loggers.choice import build_logger, close_logger
 from samestep.run.machine_remarks import machine_remarks
 from samestep.run.own_callbacks import own_callbacks
@@ -45,6 +46,7 @@ from samestep.run.rerun.inputs import fingerprints
 from samestep.run.rerun.resume import Start
 from samestep.run.splits import build_data, describe_data, describe_root, read_splits
 from samestep.run.tasks import assemble_new, build_task, describe_model, weights_file
+from samestep.run.token_budget import budget_remarks, settle_budget
 from samestep.run.trainer import beginning, build_trainer, trainer_options
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,9 @@ log = logging.getLogger(__name__)
 def run(job: Job) -> None:
     trainer_options(job.config.trainer)  # It refuses a wrong name, which must not wait until the data is read.
     start = resume.find_start(job)
+    if start:
+        job = resume.with_kept_cut(job, start)
+    job = with_micro_batch_size(job)
     if start:
         job = job._replace(kept=fixed_order.kept_micro_batches(job.config, start.earlier.config, start.micro_batches))
     job = job.with_eval_batch_size()
@@ -125,9 +130,13 @@ def _read(job: Job, task: Task) -> tuple[dict[str, Samples], Inputs, list[str]]:
             raise UserError(f"rank {rank} reads other data at {config.data.root}: {theirs}, not {fingerprint}.")
     if config.sampler.pool and splits["train"].lengths is None:
         remarks.append("warning: sampler.pool has no effect, because the task's samples have no `lengths`.")
+    settle_budget(job, splits["train"])
+    remarks += budget_remarks(job, splits["train"])
     layout = f"{job.topology.size} x {job.accumulation} on {job.device.type}"
     if job.micro_batches % job.topology.size:
         layout += f" with K = {job.micro_batches}"
+    if job.micro_batch_tokens:
+        layout += f" at {job.micro_batch_tokens} tokens"
     if config.strategy.name == "fsdp":
         layout += " with FSDP"
     return splits, gather(inputs)[0] | {"layout": layout, "mode": config.checkpoint.mode}, remarks

@@ -70,7 +70,7 @@ def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = F
         logger=logger,
         callbacks=[
             Logged(),
-            Progress(config.trainer.enable_progress_bar, config.checkpoint.monitor),
+            Progress(config.trainer.enable_progress_bar, config.checkpoint.monitor, job.watchdog.activity),
             Phases(job.watchdog),
             *callbacks,
         ],

@@ -25,7 +25,13 @@ def trial_config(command: str, arguments: list[str], *defaults: str) -> Config:
     config = checked(command, one_job([*unset, *arguments]), "data.root", "init_from").config
     if config.data.global_batch_size is None:  # The layouts are chosen by it, and the task takes it from its loader.
         build_task(config, None, Topology()).read("train")
+    say_that_auto_is_not_tried(config)
     return config
+
+
+def say_that_auto_is_not_tried(config: Config) -> None:
+    if config.data.micro_batch_size == "auto":
+        print("note     only train and doctor try data.micro_batch_size=auto. Give the number that they print")
 
 
 def empty_folder(command: str, config: Config, default: str) -> Path:

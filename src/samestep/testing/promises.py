@@ -97,6 +97,7 @@ class Promises:
         size = reference.checkpoint()["samestep"]["config"]["data"]["global_batch_size"]
         uneven = next(parts for parts in count(3) if size % parts)  # Equal parts would hide a mean of means.
         still = _with(WithoutNoise) | {"trainer.max_steps": 1, "trainer.limit_val_batches": 0}
+        still["data.micro_batch_tokens"] = None
         whole, cut = (train(tmp_path / str(parts), 1, parts, still).ok().steps[0] for parts in (1, uneven))
         for name in ("train/loss", "train/grad_norm"):
             assert cut[name] == pytest.approx(whole[name], rel=1e-6), (

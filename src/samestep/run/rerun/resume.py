@@ -71,6 +71,17 @@ def _find_start(config: Config, folder: Path) -> Start | None:
     return Start(path, step, earlier, state, history, names, sizes, own, has_best, *more)
 
 
+def with_kept_cut(job: Job, start: Start) -> Job:
+    """Where the command leaves the cut open, it stays the run's. One from before the token budget has none."""
+    data, earlier = job.config.data, start.earlier.config.data
+    kept = {}
+    if data.micro_batch_tokens == "auto":
+        kept["data.micro_batch_tokens"] = earlier.micro_batch_tokens
+    if data.micro_batch_size == "auto" and earlier.micro_batch_size:
+        kept["data.micro_batch_size"] = earlier.micro_batch_size
+    return job._replace(config=job.config.replace(kept))
+
+
 def time_limit(trainer: TrainerSettings) -> float:
     """trainer.max_time in seconds, from any form that Lightning takes."""
     left = Timer(trainer.max_time).time_remaining()

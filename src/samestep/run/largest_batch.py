@@ -1,0 +1,138 @@
+"""`data.micro_batch_size=auto`: trying the worst micro-batch before training, to find the largest that fits.
+
+The trial builds a task and a model of its own, and drops them before the run's are built. Building those seeds the
+random generators anew. So the trial changes no weight, no statistic and no draw.
+"""
+
+import contextlib
+import copy
+import gc
+import logging
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from samestep.batching.cut import Part
+from samestep.batching.loader import Request, Steps
+from samestep.data.samples import Samples
+from samestep.distributed.group import in_turn
+from samestep.engine.batch_norm import has_batch_norm
+from samestep.engine.collectives import gather
+from samestep.engine.task import Task
+from samestep.errors import UserError, is_out_of_memory
+from samestep.run.job import Job
+from samestep.run.precision import precision_plugin
+from samestep.run.splits import read_splits
+from samestep.run.tasks import build_task
+
+log = logging.getLogger(__name__)
+SPARE = {"cpu": 0.25, "gpu": 0.05}  # the share of memory that is left free. On a CPU, loaders and saves need some.
+
+
+def with_micro_batch_size(job: Job) -> Job:
+    """On every rank at once. The job's config then has a number in the place of `auto`."""
+    if job.config.data.micro_batch_size != "auto":
+        return job
+    size, most = _try(job)
+    gc.collect()
+    if job.device.type != "cpu":
+        torch.accelerator.empty_cache()
+    if not size:
+        raise UserError(
+            "data.micro_batch_size=auto found that not even the smallest micro-batch fits beside the optimizer's "
+            "state. Try strategy.activation_checkpointing=true, trainer.precision=bf16-mixed or smaller samples."
+        )
+    why = "a rank's whole share of the global batch" if size == most else "the largest that fits"
+    log.info(f"note     data.micro_batch_size=auto chose {size}, {why}. A resume keeps it")
+    budget = job.config.data.micro_batch_tokens  # The default one would only cut what is now known to fit.
+    chosen = {"data.micro_batch_size": size, "data.micro_batch_tokens": None if budget == "auto" else budget}
+    return job._replace(config=job.config.replace(chosen))
+
+
+def _try(job: Job) -> tuple[int, int]:
+    """The largest size that fits on every rank, or 0, and the largest that could be of use."""
+    config = job.config.replace({"data.micro_batch_size": None, "strategy.compile": False, "data.eval_batch_size": 1})
+    task = build_task(copy.deepcopy(config), None, job.topology, "downloaded for the trial")
+    with in_turn(job.topology, name="read for the trial"):
+        train = read_splits(task)[0]["train"]
+    task.assemble(False, job.device).to(job.device).train()
+    most = math.ceil(task.config.data.global_batch_size / job.topology.size)
+    least = min(2 if has_batch_norm(task.model) else 1, most)
+    # Only these sizes matter, because any other gives as many micro-batches as the next smaller of them.
+    sizes = sorted({max(math.ceil(most / count), least) for count in range(1, most + 1)})
+    gather(None)  # Every rank of the node has its model by now, and what is still free can be shared out.
+    room = _room_on_cpu(job) if job.device.type == "cpu" else None
+
+    @cache
+    def fits(size: int) -> bool:
+        return all(gather(_fits(job, task, train, size, room)))
+
+    return _largest(sizes, fits), most
+
+
+def _largest(sizes: list[int], fits: Callable[[int], bool]) -> int:
+    """It goes up by doubling, so that no trial asks for far more memory than there is."""
+    good, bad = -1, 0  # places in `sizes`
+    while bad < len(sizes) and fits(sizes[bad]):
+        good, bad = bad, max(bad + 1, min(bisect_left(sizes, 2 * sizes[bad]), len(sizes) - 1))
+    first_bad = bisect_left(sizes, True, good + 1, bad, key=lambda size: not fits(size))
+    return sizes[first_bad - 1] if first_bad else 0
+
+
+def _fits(job: Job, task: Task, train: Samples, size: int, room: float | None) -> bool:
+    """One forward and backward pass on the longest samples. `room` is the most that a CPU rank may hold."""
+    longest = np.arange(min(size, len(train))) if train.lengths is None else np.argsort(train.lengths)[-size:]
+    (micro,) = Steps(train, job.config.seed)[Request([Part(0, longest)], size, epoch=0)].micro_batches
+    # The trial makes one gradient. A step also holds the sum of the earlier ones, and the optimizer's state.
+    copies = 2 if job.config.optimizer.name == "SGD" and task.has_plain_optimizer else 3
+    reserved = copies * sum(weight.nbytes for weight in task.parameters() if weight.requires_grad)
+    if room is None:
+        reserved += int(SPARE["gpu"] * torch.get_device_module().get_device_properties(job.device).total_memory)
+    try:
+        ballast = torch.empty(reserved, dtype=torch.uint8, device=job.device)
+        (micro,) = task.transfer_batch_to_device([micro], job.device, 0)
+        with contextlib.nullcontext() if room is None else _within(room - ballast.nbytes):
+            with precision_plugin(job.config.trainer.precision, job.device).forward_context():
+                loss = task.measure_micro_batch(micro, size).loss
+            loss.backward()
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, MemoryError) or is_out_of_memory(error)):
+            raise
+        return False
+    finally:
+        task.zero_grad()
+        job.watchdog.activity.ticks += 1
+    return True
+
+
+def _room_on_cpu(job: Job) -> float:
+    free = min([psutil.virtual_memory().available, *_free_in_cgroups()])
+    return psutil.Process().memory_info().rss + free * (1 - SPARE["cpu"]) / job.topology.local_size
+
+
+def _free_in_cgroups() -> Iterator[int]:
+    """Under the limits of a container or a SLURM job. Cached files would be given up, and so count as free."""
+    membership = Path("/proc/self/cgroup")
+    own = Path("/sys/fs/cgroup", membership.read_text().rpartition("::/")[2].strip() if membership.exists() else "")
+    for group in (own, *own.parents):
+        with contextlib.suppress(OSError, ValueError):  # It is no group, or its limit is "max".
+            used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            yield int((group / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
+
+
+def _within(limit: float) -> contextlib.AbstractContextManager:
+    """A CPU's allocator seldom fails, and the system kills the process instead. So this stops the pass in time."""
+    process = psutil.Process()
+
+    def check(tensor: torch.Tensor) -> torch.Tensor:
+        if process.memory_info().rss > limit:
+            raise MemoryError
+        return tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(check, check)
