@@ -1,6 +1,6 @@
 """samestep against its peers, and against itself on one rank. Contenders take turns, a core for each rank.
 
-python benchmarks/compare.py [text] [images] [photos] [scaling] [jpeg] [--table reviews.csv]
+python benchmarks/compare.py [text] [images] [photos] [scaling] [jpeg] [lm] [lora] [--table reviews.csv]
 
 A ratio is taken within each round, and printed as the median of the rounds with their least and greatest.
 """
@@ -8,22 +8,21 @@ A ratio is taken within each round, and printed as the median of the rounds with
 import argparse
 import csv
 import json
-import multiprocessing
 import os
 import re
-import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from statistics import median
 
+import lm_peers
 import peers
 import torch
 from photos import write_photos
+from racing import SERVER, Contenders, launch, race
 from torchvision import datasets, transforms
 
 from samestep import cli
@@ -31,17 +30,16 @@ from samestep.batching.loader import Steps
 from samestep.config.compose import compose
 from samestep.data.embedded import docstrings
 from samestep.data.tables import Table
-from samestep.report.console import table
 from samestep.run.tasks import build_task
 
-SERVER = multiprocessing.get_context("forkserver")  # imports once, for all runs
-SERVER.set_forkserver_preload(
-    ["peers", "samestep.run.train", "transformers.trainer", "transformers.models.bert.modeling_bert"]
-)
-Contenders = dict[str, Callable[[], float]]  # each gives samples a second
+MODELS = ["transformers.models.bert.modeling_bert", "transformers.models.llama.modeling_llama"]
+SERVER.set_forkserver_preload(["peers", "lm_peers", "samestep.run.train", "transformers.trainer", *MODELS])
+SAMPLINGS = ("random", "group_by_length", "batch_rebalance")
+ALL_LM_PEERS = [f"{name}:{s}:{each}" for name in ("Trainer", "TRL") for s in SAMPLINGS for each in (1, 2, 4)]
+BEST_LM_PEERS = ["Trainer:batch_rebalance:2", "Trainer:batch_rebalance:4", "TRL:batch_rebalance:2"]
 
 
-def samestep(job: peers.Text | peers.Images, *settings: str) -> float:
+def samestep(job: peers.Text | peers.Images | lm_peers.Chats, *settings: str) -> float:
     """With its defaults: monitor, watchdog and TensorBoard. The time is the one behind train/samples_per_second."""
     own = [f"data.root={job.root}", f"data.global_batch_size={job.batch}", "trainer.max_epochs=1", "run_dir=run"]
     if code := cli.run(
@@ -51,50 +49,14 @@ def samestep(job: peers.Text | peers.Images, *settings: str) -> float:
     return 1 / json.loads(Path("run/result.json").read_text())["train/samples_per_second"]
 
 
-def _rank(work: Callable[[], float], environment: dict[str, str], folder: Path) -> None:
-    os.environ.update(environment)
-    folder.mkdir(exist_ok=True)
-    os.chdir(folder)
-    with (folder.parent / "output").open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    Path(f"seconds{environment.get('RANK', 0)}").write_text(str(work()))
-
-
-def launch(work: Callable[[], float], samples: int = 1, ranks: int = 2, copies: int = 1) -> float:
-    """Samples a second, where `work` returns the seconds for `samples`. `copies` are independent jobs at once."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    group |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
-    places = [group | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)] if ranks > 1 else [{}]
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = [Path(scratch, str(copy)) for copy in range(copies)]
-        processes = [SERVER.Process(target=_rank, args=(work, place, folder)) for folder in folders for place in places]
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join()
-        if any(process.exitcode for process in processes):
-            sys.exit(Path(scratch, "output").read_text())
-        return sum(samples / float((folder / "seconds0").read_text()) for folder in folders)
-
-
-def race(title: str, contenders: Contenders, rounds: int) -> None:
-    """The first contender is compared with each of the others. The order turns round by round."""
-    names, speeds = list(contenders), {name: [] for name in contenders}
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            speeds[name].append(contenders[name]())
-        print(f"{title}, round {turn + 1}: {', '.join(f'{found[-1]:.1f}' for found in speeds.values())}", flush=True)
-
-    def spread(values: list[float], digits: int) -> str:
-        return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-    ratios = {
-        name: [ours / theirs for ours, theirs in zip(speeds[names[0]], speeds[name], strict=True)] for name in names
-    }
-    rows = [[name, spread(speeds[name], 1), spread(ratios[name], 3) if name != names[0] else ""] for name in names]
-    print(f"\n{table([[title, 'samples/s', f'{names[0]} / this'], *rows])}", flush=True)
+def language_model(job: lm_peers.Chats, settings: list[str]) -> Contenders:
+    """`settings` are those of the peers, such as Trainer:group_by_length:2, with the accumulation last."""
+    peers_by_name = {"Trainer": lm_peers.transformers_trainer, "TRL": lm_peers.trl_trainer}
+    contenders = {"samestep": partial(launch, partial(samestep, job))}
+    for name, sampling, accumulation in (setting.split(":") for setting in settings):
+        work = partial(peers_by_name[name], job, sampling, int(accumulation))
+        contenders[f"{name}, {sampling}, accumulation {accumulation}"] = partial(launch, work, len(job.samples))
+    return contenders | {"the bare model": partial(launch, partial(lm_peers.bare_model, job), len(job.samples))}
 
 
 def scaling(job: peers.Text | peers.Images, accumulation: int, steps: int) -> Contenders:
@@ -134,8 +96,15 @@ def jpeg(root: str, ours: bool) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("suites", nargs="*", default=["text", "images", "photos", "scaling", "jpeg"])
+    parser.add_argument("suites", nargs="*", default=["text", "images", "photos", "scaling", "jpeg", "lm", "lora"])
     parser.add_argument("--table", help="with text and label columns; 2,048 rows are used (default: embedded texts)")
+    parser.add_argument("--chats", help="a JSONL file of messages; 64 rows are used (default: embedded texts)")
+    parser.add_argument(
+        "--lm-peers",
+        nargs="+",
+        default=BEST_LM_PEERS,
+        help="each as peer:sampling:accumulation, or `all` for every one (default: the fastest and leanest of those)",
+    )
     parser.add_argument("--only", default="", help="only the peers whose name matches this pattern")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
@@ -157,7 +126,6 @@ def main() -> None:
             write_photos(Path(scratch, name, "val"), 2, size)
         text, images = peers.Text(str(texts)), peers.Images(f"{scratch}/small")
         photos = peers.Images(f"{scratch}/few", batch=16, size=224)
-        samplings = ("random", "group_by_length", "batch_rebalance")
         races: dict[str, Contenders] = {
             "text": {
                 "samestep": partial(launch, partial(samestep, text)),
@@ -166,7 +134,7 @@ def main() -> None:
                 "stock Lightning": partial(launch, partial(peers.stock_lightning, text), 2048),
                 **{
                     f"Trainer, {s}": partial(launch, partial(peers.transformers_trainer, text, s), 2048)
-                    for s in samplings
+                    for s in SAMPLINGS
                 },
             },
             "images": {
@@ -186,6 +154,11 @@ def main() -> None:
                 for name in ("samestep", "torchvision")
             },
         }
+        if {"lm", "lora"} & set(args.suites):
+            chats = lm_peers.chats(Path(scratch, "chats"), args.chats)
+            settings = ALL_LM_PEERS if args.lm_peers == ["all"] else args.lm_peers
+            races["lm"] = language_model(chats, settings)
+            races["lora"] = language_model(replace(chats, lora=True), settings)
         for title, contenders in races.items():
             if title in args.suites or title.partition(",")[0] in args.suites:
                 chosen = {

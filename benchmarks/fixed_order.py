@@ -20,10 +20,10 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
-from compare import launch
 from lightning import Callback
 from modules import WARM_UP, Turns
 from photos import write_photos
+from racing import launch
 
 from samestep import cli
 from samestep.data.embedded import docstrings

@@ -22,8 +22,8 @@ import numpy as np
 import psutil
 import torch
 import transformers
-from compare import SERVER, launch
 from photos import write_photos
+from racing import SERVER, launch
 
 from samestep import cli
 from samestep.distributed import builds, cores, hardware
@@ -102,7 +102,7 @@ def race(make: Callable[..., Job], counts: list[int], args: argparse.Namespace) 
             job = make(Path(folder), gpus, args.steps, args.small)
             for turn in range(args.rounds):
                 for name in names[turn % len(names) :] + names[: turn % len(names)]:
-                    speed = launch(partial(_contend, name, job), args.steps * job.batch * gpus, gpus)
+                    speed = launch(partial(_contend, name, job), args.steps * job.batch * gpus, gpus).speed
                     speeds[name, gpus].append(speed)
                     print(f"{make.__name__} on {gpus}, round {turn + 1}, {name}: {speed:,.1f} samples/s", flush=True)
     return speeds

@@ -23,7 +23,7 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 import torchvision
-from compare import launch
+from racing import launch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Accuracy, MeanMetric

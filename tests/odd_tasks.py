@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from torch.utils.data import ChainDataset, Dataset, TensorDataset
 from torchmetrics import MeanMetric, Metric
@@ -12,6 +13,7 @@ from torchmetrics import MeanMetric, Metric
 from samestep import Outcome, Task
 from samestep.data.samples import Samples
 from samestep.data.text import tokens
+from samestep.tasks.causal_lm import CausalLM
 from samestep.tasks.classification import Classification
 from samestep.tasks.image_classification import ImageClassification
 from samestep.tasks.text_classification import TextClassification
@@ -292,3 +294,28 @@ class OneBitOff(TextClassification):
         super().apply_optimizer(optimizer)
         if self.global_step == 5 and self.trainer.world_size > 1:
             self.model.classifier.bias.data.view(torch.int32)[0] ^= 1
+
+
+class Cramped(ImageClassification):
+    """The variable ROOM_<rank> says how many samples fit on that rank."""
+
+    def measure(self, batch):
+        outcome = super().measure(batch)
+        if self.training and len(batch[1]) > int(os.environ.get(f"ROOM_{os.environ.get('RANK', 0)}", 99)):
+            torch.empty(2**60, dtype=torch.uint8)
+        return outcome
+
+
+class Hungry(CausalLM):
+    """It keeps 1 MB for each token, on a machine that has 500 MB free."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        real = psutil.virtual_memory()
+        psutil.virtual_memory = lambda: real._replace(available=500 * 10**6)
+
+    def measure(self, batch):
+        outcome = super().measure(batch)
+        held = torch.ones(batch[1].numel(), 250_000)
+        kept = next(self.parameters()).flatten()[:1] * held[0, :1]
+        return outcome._replace(loss=outcome.loss + 0 * kept.sum())

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from lightning import Callback
 
+from samestep.engine.background import wait_for_writes
 from samestep.engine.fsdp import local
 
 
@@ -124,6 +125,7 @@ class Fault(Callback):
             return
         self.fired = True
         mark.touch()
+        wait_for_writes(60)  # So the fault finds every earlier save on the disk.
         if self.action == "raise":
             raise ValueError("planted")
         if self.action == "sleep":
@@ -300,3 +302,49 @@ class Batches(Callback):
 class Divisors(Callback):
     def on_train_batch_start(self, trainer, task, step, *_):
         _append(trainer, "divisors", step.divisor)
+
+
+class Shapes(Callback):
+    """Keeps whether each micro-batch of a text task is for training, and its rows and their padded length."""
+
+    def on_train_batch_start(self, trainer, task, step, *_):
+        for micro in step.micro_batches:
+            _append(trainer, "shapes", [trainer.training, *micro.batch[0]["input_ids"].shape])
+
+    on_validation_batch_start = on_train_batch_start
+
+
+class Sent(Callback):
+    """Keeps the sizes of the float tensors in all collectives, until the first step is done.
+
+    With `drift`, rank 1 starts with other values in the first weight.
+    """
+
+    def __init__(self, drift=False):
+        self.drift = drift
+
+    def setup(self, trainer, task, stage):
+        if self.drift and trainer.global_rank:
+            next(task.parameters()).data += 1
+        self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True)
+        self.profile.start()
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 1:
+            self.profile.stop()
+            events = [event for event in self.profile.events() if event.name.startswith("gloo:")]
+            floats = [event for event in events if event.input_dtypes[:1] == ["float"]]
+            _append(trainer, "sent", [int(np.prod(event.input_shapes[0])) for event in floats])
+
+
+class InBuckets(Callback):
+    """Keeps whether the second step's first backward pass leaves the gradients where the first step had them."""
+
+    def on_before_optimizer_step(self, trainer, task, _):
+        self.first = [weight.grad for weight in task.parameters()] if trainer.global_step == 0 else None
+
+    def on_after_backward(self, trainer, task):
+        if trainer.global_step == 1 and self.first:
+            same = (w.grad.data_ptr() == old.data_ptr() for w, old in zip(task.parameters(), self.first, strict=True))
+            _append(trainer, "in_buckets", all(same))
+            self.first = None

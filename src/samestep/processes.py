@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+LAST_WRITE = 60  # seconds that a failed job waits for a checkpoint which it is still writing
 INTERRUPTED = 75  # the exit code of a run that saved and stopped: EX_TEMPFAIL, "try again"
 SIGNAL, TIME_LIMIT = "signal", "trainer.max_time"  # the reasons for which it does
 

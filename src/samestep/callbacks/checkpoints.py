@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,11 +16,14 @@ from samestep import atomic
 from samestep.callbacks.replicas import check_replicas
 from samestep.callbacks.settings import CheckpointSettings
 from samestep.distributed.heartbeats import Activity
-from samestep.engine.checkpoint import BEST, FORMAT, LAST, PREVIOUS, load, outdated_best
+from samestep.engine.background import Write
+from samestep.engine.base_model import BaseModel
+from samestep.engine.checkpoint import BEST, FORMAT, LAST, PREVIOUS, WHOLE_FORMAT, load, outdated_best
 from samestep.engine.task import numbers
 from samestep.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
+NEWEST = ".newest.partial"  # a checkpoint's name until it is whole
 FIRST_STATE: dict[str, Any] = {
     "best": None,  # the monitored score
     "best_step": None,
@@ -58,13 +62,16 @@ class Checkpoints(Checkpoint):
         activity: Activity,
         about: dict,
         state: dict,
+        base: BaseModel | None = None,
     ) -> None:
         """Without a `folder` nothing is saved. `about` goes into each checkpoint's `samestep` entry.
 
-        `state` is FIRST_STATE, or what a resume made of it.
+        `state` is FIRST_STATE, or what a resume made of it. The weights of `base` are left out.
         """
         self.settings, self.folder, self.trust = settings, folder, trust
         self.activity, self.about, self.state = activity, about, state
+        self.base = base
+        self.write: Write | None = None  # the latest, until all ranks have waited for it
         self.due = self.improved = self.unjudged = self.warned = False
         # A best.ckpt that the state does not vouch for was chosen by scores that no longer count.
         self.outdated = state["best"] is None and folder is not None and (folder / BEST).exists()
@@ -75,7 +82,9 @@ class Checkpoints(Checkpoint):
         return self.state
 
     def on_save_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["samestep"] = {"format": FORMAT, "card": task.card, **self.about}
+        checkpoint["samestep"] = {"format": FORMAT if self.base else WHOLE_FORMAT, "card": task.card, **self.about}
+        if self.base:
+            self.base.leave_out(checkpoint)
 
     def on_load_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint.pop("loops", None)  # The runner places the loop from the step count.
@@ -87,9 +96,18 @@ class Checkpoints(Checkpoint):
             trainer.callback_metrics.update({name: torch.tensor(float(v)) for name, v in self.state["scores"].items()})
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
+        self._check_write()
+        if self.base:
+            self.base.check_frozen()
         every = self.settings.every_n_steps
         if outputs and every and trainer.global_step % every == 0:
             self.save_after_this_step(trainer)
+
+    def on_after_backward(self, *_: Any) -> None:
+        self._check_write()
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self._check_write()
 
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         if trainer.sanity_checking:
@@ -120,11 +138,11 @@ class Checkpoints(Checkpoint):
                 log.warning(f"warning: no best.ckpt is kept. Set checkpoint.monitor to one of {', '.join(scores)}.")
             self.warned = True
         elif monitor not in task.logged_values.by_epoch_only:  # Such a value first exists at the first epoch's end.
-            self.save(trainer)
+            self.save(trainer, wait=True)
             check_monitor(monitor, scores)
 
     def on_train_end(self, trainer: Trainer, task: Any) -> None:
-        self.save(trainer)
+        self.save(trainer, wait=True)
 
     def overdue(self) -> bool:
         minutes = self.settings.every_n_minutes
@@ -135,31 +153,49 @@ class Checkpoints(Checkpoint):
         if not (validation_follows(trainer) or epoch_end_follows(trainer)):
             self.save(trainer)
 
-    def save(self, trainer: Trainer) -> None:
-        """On every rank at once. A kill at any line leaves whole files that agree with each other."""
+    def save(self, trainer: Any, wait: bool = False) -> None:
+        """On every rank at once. With `wait`, and after the run's last step, the files are there when it returns."""
         moment, best = (trainer.global_step, self.state["validated"]), self.improved
         self.due = self.improved = False
-        if (moment == self.saved and not best) or not self.folder:
-            return
-        with self.activity.during("saving"):
-            check_replicas(trainer.lightning_module)  # Bad weights must not push out good ones.
-            newest, last = self.folder / ".newest.partial", self.folder / LAST
-            try:
-                trainer.save_checkpoint(newest, weights_only=False)
-            except UserError as error:
-                raise UserError(f"{str(error).replace(str(newest), str(last))} Earlier saves are kept.") from error
-            if trainer.is_global_zero:
-                if self.outdated:
-                    step = load(self.folder / BEST, self.trust)["global_step"]
-                    atomic.replace(self.folder / BEST, self.folder / outdated_best(step))
-                if best:
-                    atomic.link(newest, self.folder / BEST)
-                if last.exists():
-                    atomic.replace(last, self.folder / PREVIOUS)
-                newest.replace(last)
-                atomic.sync(self.folder)
+        wait = wait or not self.settings.background or trainer.global_step >= trainer.datamodule.timeline.total
+        if self.folder and (moment != self.saved or best):
+            with self.activity.during("saving"):
+                self._finish_write(trainer)  # So there is never more than one copy of the state.
+                check_replicas(trainer.lightning_module)  # Bad weights must not push out good ones.
+                publish = partial(self._publish, self.folder, best, self.outdated)
+                self.write = Write(publish if trainer.is_global_zero else lambda: None, in_background=not wait)
+                trainer.save_checkpoint(self.folder / NEWEST, weights_only=False, storage_options=self.write)
+            self.saved, self.saved_at, self.outdated = moment, time.monotonic(), False
+        if wait and self.write:
+            with self.activity.during("saving"):
+                self._finish_write(trainer)
+
+    def _publish(self, folder: Path, best: bool, outdated: bool) -> None:
+        """A kill at any line leaves whole files that agree with each other."""
+        newest, last = folder / NEWEST, folder / LAST
+        with atomic.writing(last):
+            if outdated:
+                atomic.replace(folder / BEST, folder / outdated_best(load(folder / BEST, self.trust)["global_step"]))
+            if best:
+                atomic.link(newest, folder / BEST)
+            if last.exists():
+                atomic.replace(last, folder / PREVIOUS)
+            newest.replace(last)
+            atomic.sync(folder)
+
+    def _finish_write(self, trainer: Trainer) -> None:
+        if self.write:
+            self.write.wait()
+            self._check_write()
+            self.write = None
             trainer.strategy.barrier()
-        self.saved, self.saved_at, self.outdated = moment, time.monotonic(), False
+
+    def _check_write(self) -> None:
+        error = self.write.error if self.write else None
+        if isinstance(error, UserError):
+            raise UserError(f"{str(error).replace(NEWEST, LAST)} Earlier saves are kept.") from error
+        if error:
+            raise RuntimeError(f"cannot write {self.folder}/{LAST}: {type(error).__name__}: {error}") from error
 
     def best(self) -> Path | None:
         """best.ckpt, if it holds the best step of the run."""
@@ -167,6 +203,8 @@ class Checkpoints(Checkpoint):
 
     def as_model_checkpoint(self) -> SimpleNamespace:
         """What people's code reads of Lightning's ModelCheckpoint."""
+        if self.write:  # Such code may go on to open the paths.
+            self.write.wait()
         score = self.state["best"]
         return SimpleNamespace(
             dirpath=self.folder and str(self.folder),

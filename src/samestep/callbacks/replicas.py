@@ -4,14 +4,12 @@ import socket
 from collections import Counter
 from typing import Any
 
-import torch
 from lightning import Callback, LightningModule, Trainer
 
 from samestep.engine.collectives import gather, ranks
+from samestep.engine.digest import checksums
 from samestep.engine.fsdp import is_sharded, total_norm
 from samestep.errors import UserError
-
-INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Replicas(Callback):
@@ -27,7 +25,7 @@ def check_replicas(task: LightningModule) -> None:
     step = task.trainer.global_step
     tensors = {name: tensor for name, tensor in task.state_dict().items() if not is_sharded(tensor)}
     if ranks() > 1 and tensors:
-        mine = tuple(torch.stack([_checksum(tensor) for tensor in tensors.values()]).tolist())
+        mine = tuple(checksums(tensors).values())
         hosts, sums = zip(*gather((socket.gethostname(), mine)), strict=True)
         usual = Counter(sums).most_common(1)[0][0]  # rank 0's, where there is no majority
         for rank, own in enumerate(sums):
@@ -42,9 +40,3 @@ def check_replicas(task: LightningModule) -> None:
             f"the weights are non-finite at step {step}. Lower optimizer.lr and add 'resume.allow=[optimizer.lr]', "
             "or find the cause with debug=anomaly."
         )
-
-
-def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum of the bit patterns. Unlike a float sum, it does not depend on the order of additions."""
-    integer = INTEGERS[tensor.element_size()]
-    return tensor.view(integer).sum(dtype=integer).long()

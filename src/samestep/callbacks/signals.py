@@ -61,5 +61,5 @@ class Signals(Checkpoint):
 
     def _stop(self, trainer: Trainer, reason: str) -> None:
         if self.checkpoints and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self.checkpoints.save(trainer)
+            self.checkpoints.save(trainer, wait=True)
         raise Interrupted(reason)

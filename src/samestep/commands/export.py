@@ -29,7 +29,8 @@ def export(config: Config) -> int:
     logging.disable(logging.WARNING)  # The exporters' remarks about operators that the model does not use.
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), atomic.replacing(folder) as staged:
         staged.mkdir()
-        expected, found = Predictor(config).task.export(staged)
+        task = Predictor(config).task
+        expected, found = task.export(staged) if config.export.merge else task.export_adapter(staged)
         for name, outputs in found.items():
             error = (outputs - expected).abs().max().item()
             if not error <= TOLERANCE * expected.abs().max().item():

@@ -65,6 +65,8 @@ def _check_combinations(config: Config) -> None:
             "data.micro_batch_size=auto cannot be tried with strategy=fsdp or trainer.sync_batchnorm: a rank that ran "
             "out of memory would leave the others in a collective. Give a number, or data.micro_batch_tokens."
         )
+    if config.model.lora and config.model.base_dtype == "bfloat16" and trainer.precision != "bf16-mixed":
+        raise UserError("model.base_dtype=bfloat16 computes in that type. Set trainer.precision=bf16-mixed too.")
     if trainer.max_steps == -1 and trainer.max_epochs in (-1, None):
         raise UserError("the schedule needs the run's length. Set trainer.max_epochs or trainer.max_steps.")
     if config.strategy.name == "fsdp" and (trainer.precision == "16-mixed" or config.strategy.compression):

@@ -9,6 +9,7 @@ from samestep.config.overrides import OPEN, OWN_PARTS, key_of
 from samestep.config.schema import KEYS, Config, sections_of
 from samestep.config.trust import check_named_code
 from samestep.engine import checkpoint
+from samestep.engine.base_model import SOURCE_KEYS
 from samestep.errors import UserError, did_you_mean
 from samestep.settings import is_within
 
@@ -40,7 +41,8 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
             raise UserError(f"there is no key {name}.{did_you_mean(name, known)}")
         if name == "model.trust_remote_code":
             raise UserError(f"the model's code is named by {path}, so the key for it is trust_checkpoint=true.")
-        if is_within(name, "model", "data.image_size") and asked.get(name) != saved.get(name):
+        moved_base = "base" in stored and name in SOURCE_KEYS  # Its digests are checked.
+        if is_within(name, "model", "data.image_size") and not moved_base and asked.get(name) != saved.get(name):
             raise UserError(f"{name} is {saved.get(name)} in {path}, and cannot change. Leave it out.")
         kept.pop(name, None)
         if name in ("data.eval_transform", "data.eval_transform._target_"):  # Another one takes other arguments.

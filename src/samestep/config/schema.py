@@ -49,6 +49,10 @@ class PreviewSettings(Settings):
     rows: Count | None = key(None, "The samples to show. null: 8 texts, or 32 images")
 
 
+class ExportSettings(Settings):
+    merge: bool = key(True, "Merge LoRA's adapters into the base model. false: write them alone, as peft does")
+
+
 class LoggerSettings(Options):
     name: Literal["tensorboard", "csv", "wandb", "mlflow", "none"] = key("tensorboard", "Which logger")
 
@@ -91,6 +95,7 @@ class Config(BuiltInConfig):
     monitor: MonitorSettings = key({}, "The speed monitor", FREE)
     watchdog: WatchdogSettings = key({}, "Noticing a rank that hangs or drifts", FREE)
     shard: PackingSettings = key({}, "Packing images into shards", FREE, only="command=shard")
+    export: ExportSettings = key({}, "Writing a model for other libraries", FREE, only="command=export")
     preview: PreviewSettings = key({}, "Looking at what the model gets", FREE, only="command=preview")
     sweep: SearchSettings = key({}, "An Optuna search, chosen with sweep=optuna", FREE)
     cluster: ClusterSettings = key({}, "Set by cluster=slurm. Other keys go to hydra-submitit-launcher", FREE)

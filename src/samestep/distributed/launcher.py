@@ -14,7 +14,7 @@ import time
 from samestep.distributed import diagnosis
 from samestep.distributed.heartbeats import Heartbeat, Heartbeats
 from samestep.distributed.topology import RENDEZVOUS, SUPERVISOR
-from samestep.processes import INTERRUPTED, StopRequest, hold_stop_signals
+from samestep.processes import INTERRUPTED, LAST_WRITE, StopRequest, hold_stop_signals
 
 GRACE = 6  # seconds that ranks get to write their stacks after a failure
 
@@ -55,10 +55,14 @@ def rank_variables(rank: int, ranks: int, scratch: str) -> dict[str, str]:
     return {name: str(value) for name, value in variables.items()}
 
 
+def _is_saving(heartbeats: Heartbeats) -> bool:
+    return any(heartbeats.run_dir.glob("checkpoints/.*.partial"))
+
+
 def _watch(processes: list[subprocess.Popen], heartbeats: Heartbeats, stop: StopRequest) -> None:
     """Pass on a stop signal, and return once all ranks have ended or a failure's grace is over."""
     passed_on, deadline = False, float("inf")
-    while time.monotonic() < deadline:
+    while time.monotonic() < deadline or (time.monotonic() < deadline + LAST_WRITE and _is_saving(heartbeats)):
         codes = [process.poll() for process in processes]
         if stop.insisted:
             heartbeats.report_failure(

@@ -3,6 +3,8 @@
 Under FSDP a checkpoint is a folder. torch.distributed.checkpoint holds the weights and the optimizer's state,
 and meta.pt holds the same dict as a file would, with those tensors reduced to their shapes.
 
+Format 2 is format 1 without the frozen weights, as `base_model.py` describes. A whole one is written as format 1.
+
 A checkpoint is data: nothing here builds an object that a file names, unless `trust` is set.
 """
 
@@ -10,11 +12,14 @@ import contextlib
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.plugins import CheckpointIO
 from lightning_utilities import apply_to_collection
@@ -23,14 +28,17 @@ from samestep import released
 from samestep.atomic import replacing
 from samestep.data.digests import digest
 from samestep.engine import checkpoint_folders
+from samestep.engine.background import Write, host_copy
+from samestep.engine.base_model import left_out, unpack_card
 from samestep.engine.collectives import gather
 from samestep.engine.fsdp import copy_into
 from samestep.engine.plain_values import without_numpy_scalars
 from samestep.errors import Untrusted, UserError, check_format
 
-FORMAT = 1
+WHOLE_FORMAT, FORMAT = 1, 2
 LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
 META = "meta.pt"
+SLOWEST_WRITE = timedelta(hours=6)  # The watchdog ends a job whose write is stuck.
 LARGE = ("state_dict", "optimizer_states")
 
 
@@ -98,6 +106,9 @@ def load(path: Path, trust: bool = False, lazily: bool = True) -> dict[str, Any]
     if not isinstance(saved, dict) or not released.find_entry(saved):
         raise Foreign(f"{path} was not written by samestep. To start from a state dict, set model.weights.")
     check_format(path, saved["samestep"]["format"], FORMAT)
+    if left_out(saved):
+        with _reading(path):
+            unpack_card(saved)
     if path.is_dir() and not lazily:
         saved |= _blank(saved, "cpu")
         read_into(path, saved, trust)
@@ -119,12 +130,16 @@ def read_into(path: Path, wanted: dict[str, Any], trust: bool = False) -> None:
 
 
 def read_weights(path: Path, module: torch.nn.Module, trust: bool = False) -> None:
-    check_fit(path, load(path, trust), module)
-    read_into(path, {"state_dict": module.state_dict()}, trust)
+    """Those that the checkpoint leaves to its base model stay as they are."""
+    saved = load(path, trust)
+    check_fit(path, saved, module)
+    wanted = {name: tensor for name, tensor in module.state_dict().items() if name in saved["state_dict"]}
+    read_into(path, {"state_dict": wanted}, trust)
 
 
 def check_fit(path: Path, saved: dict[str, Any], module: torch.nn.Module) -> None:
-    own, theirs = module.state_dict(), saved["state_dict"]
+    own = {name: tensor for name, tensor in module.state_dict().items() if name not in left_out(saved)}
+    theirs = saved["state_dict"]
     for name in own | theirs:
         if name not in own or name not in theirs or _shape(own[name]) != _shape(theirs[name]):
             raise UserError(f"{path} does not fit the model at {name}. The task's code or settings have changed since.")
@@ -144,19 +159,44 @@ def is_same(first: Path, second: Path) -> bool:
     return first.exists() and second.exists() and first.samefile(second)
 
 
-def save_sharded(checkpoint: dict[str, Any], path: Path, rank: int) -> None:
+def save_sharded(checkpoint: dict[str, Any], path: Path, rank: int, write: Write | None = None) -> None:
     """On every rank at once. Each writes its own slices."""
+    meta, group = checkpoint | _blank(checkpoint, "meta"), None
+    slices: Callable[[], object] = partial(dcp.save, _tensors(checkpoint), checkpoint_id=path)
+    if write and write.in_background:
+        meta, group = host_copy(meta), _writers_group()
+        upload: Any = dcp.async_save(_tensors(checkpoint), checkpoint_id=path, process_group=group)
+        slices = upload.result
+
+    def finish() -> None:
+        try:
+            slices()
+        except (dcp.CheckpointException, OSError) as error:
+            raise UserError(f"cannot write {path}: {str(error).strip().splitlines()[-1]}.") from error
+        everyone = gather(checkpoint_folders.own_checksums(path, rank), group)
+        if rank == 0:
+            files = {
+                "shard_sizes": {file.name: file.stat().st_size for file in path.iterdir()},
+                "shard_checksums": {name: crc for checksums in everyone for name, crc in checksums.items()},
+            }
+            AtomicIO().save_checkpoint(meta | files, path / META)
+
+    if write:
+        write.start(finish)
+    else:
+        finish()
+
+
+@cache
+def _writers_group() -> Any:
+    """In the job's own group, the collectives of the threads that write would get between those of training."""
     try:
-        dcp.save(_tensors(checkpoint), checkpoint_id=path)
-    except (dcp.CheckpointException, OSError) as error:
-        raise UserError(f"cannot write {path}: {str(error).strip().splitlines()[-1]}.") from error
-    everyone = gather(checkpoint_folders.own_checksums(path, rank))
-    if rank == 0:
-        files = {
-            "shard_sizes": {file.name: file.stat().st_size for file in path.iterdir()},
-            "shard_checksums": {name: crc for checksums in everyone for name, crc in checksums.items()},
-        }
-        AtomicIO().save_checkpoint(checkpoint | _blank(checkpoint, "meta") | files, path / META)
+        return dist.new_group(backend="gloo", timeout=SLOWEST_WRITE)
+    except RuntimeError as error:
+        raise UserError(
+            f"FSDP's saves in the background need gloo, which cannot connect the ranks ({error}). "
+            "Name the network interface in GLOO_SOCKET_IFNAME, or set checkpoint.background=false."
+        ) from error
 
 
 def _archive(path: Path) -> Path:
@@ -203,6 +243,10 @@ class AtomicIO(CheckpointIO):
         self.trust = trust
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if isinstance(storage_options, Write):
+            state = host_copy(checkpoint) if storage_options.in_background else checkpoint
+            storage_options.start(partial(self.save_checkpoint, state, path))
+            return
         small = {key: value for key, value in checkpoint.items() if key not in (*LARGE, "samestep")}
         optimizers = [
             each | {"param_groups": without_numpy_scalars(each["param_groups"])}

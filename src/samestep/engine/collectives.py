@@ -15,13 +15,13 @@ def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def gather(value: Any) -> list[Any]:
+def gather(value: Any, group: Any = None) -> list[Any]:
     """Every rank's `value`, in rank order, on every rank."""
     if ranks() == 1:
         return [value]
     values = [None] * ranks()
     with torch.inference_mode(False):
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group)
     return values
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from lightning import Callback
-from lightning.pytorch.overrides.distributed import _sync_module_states
+from torch.distributed.utils import _sync_module_states
 
 
 def disarm_signal_handling(trainer: Any) -> None:
@@ -27,9 +27,10 @@ def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
 
-def copy_first_rank(module: Any) -> None:
-    """Give every rank the parameters and buffers of rank 0, as Lightning does where it uses no DDP wrapper."""
-    _sync_module_states(module)
+def copy_first_rank(module: Any, except_for: list[str], buffers: bool) -> None:
+    """Give every rank the parameters of rank 0, and with `buffers` those too, as DDP does when it is made."""
+    ignored = {*except_for, *getattr(module, "_ddp_params_and_buffers_to_ignore", ())}
+    _sync_module_states(module, torch.distributed.group.WORLD, 250 * 2**20, 0, ignored, buffers)  # type: ignore[arg-type]
 
 
 def wrap_again(strategy: Any) -> None:

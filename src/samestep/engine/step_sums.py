@@ -58,6 +58,7 @@ class RankSums:
         """The tally's first `count` sums as numbers, and the others."""
         del self.step
         if isinstance(self.task.trainer.strategy, Replicated):
+            self.task.trainer.strategy.note_buckets()
             self.task.trainer.strategy.average_unfrozen()
         return self.tally.numbers(count), self.tally.tensor()[count:]
 

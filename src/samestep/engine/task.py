@@ -188,6 +188,9 @@ class Task(WeightedStep):
     def export(self, folder: Path) -> Outputs:
         raise UserError(f"{type(self).__name__} cannot be exported: it defines no export.")
 
+    def export_adapter(self, folder: Path) -> Outputs:
+        raise UserError(f"export.merge=false is for LoRA, and {type(self).__name__} defines no export_adapter.")
+
     def prepare_baseline(self, with_data: bool) -> Iterable[str]:
         """Fill the card, to use the starting weights without a checkpoint. Returns lines for the console."""
         self.read("train")

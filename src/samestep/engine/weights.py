@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from samestep.engine import checkpoint
+from samestep.engine.base_model import check_base, left_out
 from samestep.engine.ema import average_name
 from samestep.engine.settings import names_weights
 from samestep.errors import UserError
@@ -24,11 +25,17 @@ def locate_start(source: str, trust: bool) -> Path:
     return path
 
 
+def needs_base_model(source: str, trust: bool) -> bool:
+    return bool(left_out(checkpoint.load(locate_start(source, trust), trust)))
+
+
 def load_weights(task: nn.Module, source: str, trust: bool) -> None:
     """Tensors of another shape, such as a head for other labels, keep their fresh values."""
     path = locate_start(source, trust)
-    saved = checkpoint.load_verified(path, trust)["state_dict"]
-    own = task.state_dict()
+    whole = checkpoint.load_verified(path, trust)
+    check_base(path, whole, task)
+    saved = whole["state_dict"]
+    own = {name: tensor for name, tensor in task.state_dict().items() if name not in left_out(whole)}
     fitting = {name: own[name] for name in own if name in saved and saved[name].shape == own[name].shape}
     if len(own) - len(fitting) > max(2, len(own) // 10):
         raise UserError(f"only {len(fitting)} of {len(own)} tensors fit init_from={path}. Use its task and model.name.")

@@ -1,5 +1,7 @@
 """The keys of `model` that the builders take."""
 
+from typing import Literal
+
 from samestep.engine.settings import ModelSettings
 from samestep.settings import FREE, Name, Options, key
 
@@ -17,4 +19,7 @@ class ImageModelSettings(BuilderSettings):
 class TextModelSettings(BuilderSettings):
     trust_remote_code: bool = key(False, "Run the code that comes with a Hugging Face model", FREE)
     lora: bool = key(False, "Train only LoRA adapters, and a classifier's head")
+    base_dtype: Literal["float32", "bfloat16"] = key(
+        "float32", "The type of LoRA's frozen weights. bfloat16 needs bf16-mixed", only="model.lora=True"
+    )
     lora_options: Options = key({}, "The arguments of peft's LoraConfig", only="model.lora=True")

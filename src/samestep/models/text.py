@@ -13,6 +13,7 @@ from torch import nn
 from samestep.data.digests import digest
 from samestep.engine.task import Outputs
 from samestep.errors import Untrusted, UserError, did_you_mean, require
+from samestep.models.adapter_export import WEIGHTS, save_adapter
 from samestep.models.settings import TextModelSettings
 
 PROBES = ["A short one.", "What does the exported model make of a longer text, with 3 numbers: 14, 15 and 92?"]
@@ -35,6 +36,10 @@ def count_truncated(found: Any, limit: int | None) -> int:
     if found.encodings:
         return sum(bool(encoding.overflowing) for encoding in found.encodings)
     return sum(len(tokens) == limit for tokens in found["input_ids"])
+
+
+def _probe(model: Any, tokenizer: Any) -> torch.Tensor:
+    return model(**tokenizer(PROBES, padding=True, truncation=True, return_tensors="pt")).logits
 
 
 def _files_of(parts: tuple[Any, ...]) -> dict[str, bytes]:
@@ -70,6 +75,7 @@ class TextModel:
         self.tuner: Any = None
         self.lora = model.lora_options.plain()
         self.peft: Any = require("peft", "lora") if model.lora else None
+        self.dtype = torch.bfloat16 if model.lora and model.base_dtype == "bfloat16" else torch.float32
         transformers.logging.disable_progress_bar()
         transformers.logging.disable_default_handler()  # Its notes go to the rank's log.
         transformers.logging.enable_propagation()
@@ -117,7 +123,7 @@ class TextModel:
         return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)
 
     def build(self, auto_class: str, pretrained: bool, fields: dict[str, Any]) -> nn.Module:
-        """In float32 and in training mode: `from_pretrained` alone keeps the saved dtype and turns dropout off."""
+        """In our own dtype and in training mode: `from_pretrained` alone keeps the saved one and turns dropout off."""
         self.config.update(fields)
         builder = getattr(transformers, auto_class)
         custom = auto_class in getattr(self.config, "auto_map", ())
@@ -127,9 +133,9 @@ class TextModel:
             raise UserError(f"model.name={self.name} is no model for this task: {auto_class} does not take it.")
         self.builder = builder
         if pretrained:
-            model = self._pretrained(builder)
+            model = self._pretrained(builder, self.dtype)
         else:
-            model = builder.from_config(self.config, dtype=torch.float32, trust_remote_code=self.remote_code)
+            model = builder.from_config(self.config, dtype=self.dtype, trust_remote_code=self.remote_code)
         if self.stops:
             padding = self.tokenizer.pad_token_id
             model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=padding)
@@ -139,25 +145,51 @@ class TextModel:
 
     def export(self, model: Any, folder: Path) -> Outputs:
         """The copy is loaded, and its inputs are tokenised, from the folder alone."""
-        expected = model(**self.tokenizer(PROBES, padding=True, truncation=True, return_tensors="pt")).logits
+        expected = _probe(model, self.tokenizer)
         model = self.tuner.merge_and_unload() if self.tuner else model
         model.float().save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-        inputs = self._load(str(folder))[1](PROBES, padding=True, truncation=True, return_tensors="pt")
         copy = self.builder.from_pretrained(folder, trust_remote_code=self.remote_code, use_kernels=False)
-        return Outputs(expected, {"model.safetensors": copy(**inputs).logits})
+        return Outputs(expected, {"model.safetensors": _probe(copy, self._load(str(folder))[1])})
+
+    def export_adapter(self, model: Any, folder: Path) -> Outputs:
+        """The copy is what peft makes of the folder and of the base model, as that is today."""
+        if not self.tuner:
+            raise UserError("export.merge=false is for a run with model.lora=true. Leave it out.")
+        save_adapter(self.peft, model, self.heads, self.name, folder)
+        self.tokenizer.save_pretrained(folder)
+        if self.stops:
+            model.generation_config.save_pretrained(folder)
+        else:
+            model.config.save_pretrained(folder)  # for its labels
+        base = self._pretrained(self.builder, self.dtype).float()
+        own = {name.replace(".base_layer.", "."): weight for name, weight in model.named_parameters()}
+        for name, weight in base.named_parameters():
+            if name in own and not own[name].requires_grad and not torch.equal(weight, own[name].float()):
+                raise UserError(
+                    f"the adapters need other frozen weights than those of model.name={self.name}, first in {name}. "
+                    "The run began elsewhere, or that model has changed. Leave export.merge=false out."
+                )
+        copy = self.peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
+        return Outputs(_probe(model, self.tokenizer), {WEIGHTS: _probe(copy, self.tokenizer)})
 
     def _add_lora(self, model: Any) -> None:
         """In place, so that the model keeps its class. A classifier's new head is trained whole."""
-        head = [weight for child in model.children() if child is not model.base_model for weight in child.parameters()]
+        others = {name: child for name, child in model.named_children() if child is not model.base_model}
+        self.heads = [name for name, child in others.items() if list(child.parameters()) and not self.stops]
+        head = [weight for name in self.heads for weight in others[name].parameters()]
         try:
             options = self.peft.LoraConfig(**self.lora, task_type="CAUSAL_LM" if self.stops else "SEQ_CLS")
             self.tuner = self.peft.LoraModel(model, options, "default")
         except (TypeError, ValueError) as error:
             raise UserError(f"model.lora_options are refused: {error}") from error
-        if not self.stops:
-            for weight in head:
-                weight.requires_grad_(True)
+        for weight in head:
+            weight.requires_grad_(True)
+        if self.dtype != torch.float32:  # A loaded model and a new one must agree on every type, for a resume.
+            exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+            for name, weight in model.named_parameters():
+                wide = weight.requires_grad or any(part in name for part in exact)
+                weight.data = weight.data.to(torch.float32 if wide else self.dtype)
 
     def _stops(self) -> list[int]:
         """The tokens that end an answer. An instruct model can have one besides its tokenizer's."""
@@ -170,12 +202,12 @@ class TextModel:
             raise UserError(f"model.name={self.name} has no end-of-text token. task=causal_lm needs a decoder.")
         return sorted(found)
 
-    def _pretrained(self, builder: Any) -> nn.Module:
+    def _pretrained(self, builder: Any, dtype: torch.dtype) -> nn.Module:
         with self._fetching():
             model, report = builder.from_pretrained(
                 self.name,
                 config=self.config,
-                dtype=torch.float32,
+                dtype=dtype,
                 ignore_mismatched_sizes=True,  # a head for other labels is replaced
                 output_loading_info=True,
                 trust_remote_code=self.remote_code,

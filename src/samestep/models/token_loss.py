@@ -26,9 +26,10 @@ TINY, HUGE = 2.0**-60, 2.0**60  # A cap leaves the first as it is, and turns the
 
 
 class TokenLoss:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, compiled: bool = False) -> None:
         self.model: Any = model
         self.head: Any = getattr(model, "get_output_embeddings", lambda: None)()
+        self.may_be_sparse = not compiled  # torch.compile takes no sparse gradient.
         self.own_hooks: list[int] = []
         self.targets: Tensor | None = None  # during a call
         self.hidden: Tensor | None = None
@@ -40,7 +41,8 @@ class TokenLoss:
             return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum", ignore_index=IGNORED)
         self.positions, self.targets = _positions(targets), targets
         try:
-            return self.model(**inputs, use_cache=False)
+            with self._sparse_lookup():
+                return self.model(**inputs, use_cache=False)
         finally:
             self.targets = self.hidden = None
 
@@ -58,6 +60,23 @@ class TokenLoss:
         )
         self.own_hooks = [handle.id for handle in handles]
         return found
+
+    @contextlib.contextmanager
+    def _sparse_lookup(self) -> Iterator[None]:
+        """A tied embedding then adds its few rows to the head's gradient, and makes no dense one of its own.
+
+        The sum is dense as before. On a CPU, filling a matrix of that size with zeros takes 5% of a micro-batch.
+        """
+        embedding = self.model.get_input_embeddings()
+        plain = isinstance(embedding, nn.Embedding) and not embedding.sparse and type(self.head) is nn.Linear
+        if not (plain and embedding.weight is self.head.weight and embedding.weight.is_cpu and self.may_be_sparse):
+            yield
+            return
+        embedding.sparse = True
+        try:
+            yield
+        finally:
+            embedding.sparse = False
 
     def _is_watched(self) -> bool:
         """Whether the user has a hook that expects to see all logits."""

@@ -23,6 +23,8 @@ class Predictor:
             self.task, _ = restore_task(config.replace({"strategy.name": "auto"}), target)
         if self.task.average:
             self.task.average.swap(self.task.model)
+        if config.model.lora and config.model.base_dtype == "bfloat16":  # Nothing here runs under autocast.
+            self.task.model.float()
         if not _has_float64(target):
             if config.trainer.precision == "64-true":
                 warnings.warn(f"{device} has no float64, so this 64-true model runs in float32.", stacklevel=3)

@@ -25,10 +25,19 @@ from samestep.distributed.requeue import may_be_requeued, requeue
 from samestep.distributed.stacks import dump_flight_record
 from samestep.distributed.topology import Topology
 from samestep.distributed.watchdog import Watchdog
+from samestep.engine.background import wait_for_writes
 from samestep.engine.collectives import gather
 from samestep.engine.settings import has_fixed_order
 from samestep.errors import UserError
-from samestep.processes import INTERRUPTED, SIGNAL, Interrupted, StopRequest, follow_parent, hold_stop_signals
+from samestep.processes import (
+    INTERRUPTED,
+    LAST_WRITE,
+    SIGNAL,
+    Interrupted,
+    StopRequest,
+    follow_parent,
+    hold_stop_signals,
+)
 from samestep.report import console
 from samestep.run.directory import RunDirectory, fresh_run_dir
 from samestep.run.job import Job
@@ -53,7 +62,9 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
     share_in(directory.heartbeats.folder)
     errors = console.redirect(directory.heartbeats.log(topology.rank), topology.rank)
     leave = partial(_leave, directory, topology, errors)
-    watchdog = Watchdog(directory.heartbeats, topology.rank, topology.size, config.watchdog.timeout, leave, activity)
+    timeout = config.watchdog.timeout
+    fail = partial(leave, patience=min(LAST_WRITE, timeout or LAST_WRITE))
+    watchdog = Watchdog(directory.heartbeats, topology.rank, topology.size, timeout, fail, activity)
     try:
         if topology.launcher != "samestep":
             stop.on_insisting = partial(leave, "error: stopped by a second Ctrl-C, without saving.", True)
@@ -144,8 +155,13 @@ def _agree_on_directory(command: str, config: Config, topology: Topology) -> str
     return path
 
 
-def _leave(directory: RunDirectory, topology: Topology, errors: TextIO, failure: str, first: bool) -> NoReturn:
-    """End this rank after a failure. Python's own exit could wait for a collective that never completes."""
+def _leave(
+    directory: RunDirectory, topology: Topology, errors: TextIO, failure: str, first: bool, patience: float = 0
+) -> NoReturn:
+    """End this rank after a failure. Python's own exit could wait for a collective that never completes.
+
+    A checkpoint that is being written gets `patience` seconds.
+    """
     try:
         with contextlib.suppress(OSError):
             sys.stdout.flush()
@@ -163,6 +179,7 @@ def _leave(directory: RunDirectory, topology: Topology, errors: TextIO, failure:
             Path(path).write_text(json.dumps({"message": {"message": failure, "extraInfo": extra}}))
         _end_workers()
         dump_flight_record(directory.heartbeats.log(topology.rank))
+        wait_for_writes(patience)
     finally:
         os._exit(1)
 

@@ -15,7 +15,9 @@ from samestep.config.schema import Config
 from samestep.distributed.group import in_turn
 from samestep.distributed.topology import Topology
 from samestep.engine import checkpoint
+from samestep.engine.base_model import SOURCE_KEYS, check_base, describe_base, left_out
 from samestep.engine.task import Task
+from samestep.engine.weights import needs_base_model
 from samestep.errors import UserError, did_you_mean
 from samestep.seeds import reseed
 
@@ -63,12 +65,30 @@ def weights_file(task: Task) -> str | None:
     return task.config.model.weights
 
 
-def assemble_new(task: Task, device: torch.device) -> None:
-    """With the weights that a run starts from."""
+def assemble_new(task: Task, device: torch.device, init_from: str | None = None) -> None:
+    """With the weights that a run starts from. `init_from` is for a config that no longer has it."""
     config, file = task.config, weights_file(task)
+    init_from = config.init_from or init_from
+    pretrained = config.model.pretrained and (not init_from or needs_base_model(init_from, config.trust_checkpoint))
     # A task of the first release may have overridden `assemble` with its three arguments.
     more = {"weights_file": file} if file else {}
-    task.assemble(config.model.pretrained and not config.init_from, device, config.init_from, **more)
+    task.assemble(pretrained, device, init_from, **more)
+
+
+def assemble_on_base(task: Task, device: torch.device, path: Path, saved: dict[str, Any]) -> None:
+    """For a checkpoint that holds only the trained weights."""
+    try:
+        assemble_new(task, device, saved["samestep"]["base"]["source"]["init_from"])
+    except UserError as error:
+        raise UserError(f"{path} holds only the trained weights, and needs {describe_base(saved)}: {error}") from error
+    check_base(path, saved, task)
+
+
+def _with_base_paths(config: Config, about: dict[str, Any]) -> Config:
+    """The base model's absolute paths, in the place of those that the run was given, unless the command has others."""
+    now, then = config.flat(), Config(about["config"]).flat()
+    source = about["base"]["source"]
+    return config.replace({key: source[key] for key in SOURCE_KEYS if source[key] and now.get(key) == then.get(key)})
 
 
 def task_to_use(config: Config, device: torch.device, topology: Topology, with_data: bool) -> tuple[Task, dict | None]:
@@ -100,7 +120,11 @@ def restore_task(config: Config, device: torch.device, topology: Topology | None
     """The trained task of `ckpt_path`, and that checkpoint. `config` is from config/saved.py, which checks both."""
     path = Path(str(config.ckpt_path))
     saved = checkpoint.load(path, config.trust_checkpoint)
-    task = build_task(config, saved["samestep"]["card"], topology).assemble(False, device)
+    if left_out(saved):
+        task = build_task(_with_base_paths(config, saved["samestep"]), saved["samestep"]["card"], topology)
+        assemble_on_base(task, device, path, saved)
+    else:
+        task = build_task(config, saved["samestep"]["card"], topology).assemble(False, device)
     task.load_extras(saved)
     checkpoint.read_weights(path, task, config.trust_checkpoint)
     reseed(config.seed, "data")  # A task that draws its data must get what it got in training.

@@ -22,7 +22,9 @@ from samestep.callbacks.stopping import Stopping
 from samestep.config.schema import Config
 from samestep.data.samples import Samples
 from samestep.distributed import cores, group
+from samestep.distributed.allocator import keep_freed_memory
 from samestep.engine import checkpoint
+from samestep.engine.base_model import BaseModel
 from samestep.engine.collectives import gather
 from samestep.engine.digest import weights_digest
 from samestep.engine.internals import ValidateByStep, place_loop
@@ -35,6 +37,7 @@ from samestep.processes import Interrupted
 from samestep.report.console import result_rows, table
 from samestep.run import fixed_order
 from samestep.run.directory import Inputs
+from samestep.run.first_weights import assemble_to_train
 from samestep.run.job import Job
 from samestep.run.largest_batch import with_micro_batch_size
 from samestep.run.loggers.choice import build_logger, close_logger
@@ -45,7 +48,7 @@ from samestep.run.rerun.changes import Change, check_allowed_names, check_unchan
 from samestep.run.rerun.inputs import fingerprints
 from samestep.run.rerun.resume import Start
 from samestep.run.splits import build_data, describe_data, describe_root, read_splits
-from samestep.run.tasks import assemble_new, build_task, describe_model, weights_file
+from samestep.run.tasks import build_task, describe_model, weights_file
 from samestep.run.token_budget import budget_remarks, settle_budget
 from samestep.run.trainer import beginning, build_trainer, trainer_options
 
@@ -78,10 +81,7 @@ def run(job: Job) -> None:
     own, seconds = own_callbacks(config)
     splits, inputs, remarks = _read(job, task)
     changes = resume.check_inputs(start, config, task, inputs, splits) if start else []
-    if start:
-        task.assemble(False, job.device, None)
-    else:
-        assemble_new(task, job.device)
+    base = assemble_to_train(task, job.device, start, config.checkpoint.trainable_only)
     remarks += _settle_mode(task, config.checkpoint)
     if start:
         changes = (
@@ -108,7 +108,7 @@ def run(job: Job) -> None:
     if start:
         for remark in resume.remarks(start, config, changes, state, len(data.plan), task.has_own_optimizer):
             log.info(remark)
-    _train(job, task, data, start, state, inputs, changes, own, seconds)
+    _train(job, task, data, start, state, inputs, changes, own, seconds, base)
 
 
 def _validates(config: Config, data: DataModule) -> bool:
@@ -186,6 +186,7 @@ def _train(
     changes: list[Change],
     own: dict[str, Callback],
     seconds: float,
+    base: BaseModel | None,
 ) -> None:
     config, directory, activity = job.config, job.directory, job.watchdog.activity
     step = start.step if start else 0
@@ -202,7 +203,7 @@ def _train(
     about = {"config": config.plain(), "data": inputs["train"], **facts}
     if data.divides_by_weight:
         about["divides_by_weight"] = True
-    checkpoints = Checkpoints(config.checkpoint, folder, config.trust_checkpoint, activity, about, state)
+    checkpoints = Checkpoints(config.checkpoint, folder, config.trust_checkpoint, activity, about, state, base)
     if start and start.own and not changes:
         checkpoints.saved = step, state["validated"]
     crowded = cores.crowded(job.topology, job.device)
@@ -232,6 +233,8 @@ def _train(
     place_loop(trainer, data.timeline.epoch_of(step + (not data.validation_owed)), step)
     if job.topology.rank == 0:
         journal.log_settings(trainer, config.flat())
+    if job.device.type == "cpu":
+        keep_freed_memory()
     try:
         trainer.fit(task, data, ckpt_path=start and start.path)
         first_batch.now()

@@ -110,7 +110,7 @@ class CausalLM(Task):
     @cached_property
     def token_loss(self) -> TokenLoss:
         """`token_loss(inputs, targets)` is the summed cross-entropy, without the logits of all tokens in memory."""
-        return TokenLoss(self.model)
+        return TokenLoss(self.model, compiled=bool(self.config.strategy.compile))
 
     def measure(self, batch: Any) -> Outcome:
         inputs, targets = batch
@@ -152,3 +152,6 @@ class CausalLM(Task):
 
     def export(self, folder: Path) -> Outputs:
         return self.source.export(self.model, folder)
+
+    def export_adapter(self, folder: Path) -> Outputs:
+        return self.source.export_adapter(self.model, folder)

@@ -96,6 +96,10 @@ class TextClassification(Classification):
         self.source.tokenizer.model_max_length = self.limit or 10**9
         return self.source.export(self.model, folder)
 
+    def export_adapter(self, folder: Path) -> Outputs:
+        self.source.tokenizer.model_max_length = self.limit or 10**9
+        return self.source.export_adapter(self.model, folder)
+
 
 def _dropped(found: Any) -> list[list[int]] | None:
     """The first tokens that truncation took from each text. Only the tokenizers written in Rust tell."""

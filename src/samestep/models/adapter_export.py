@@ -1,0 +1,25 @@
+"""`export.merge=false`: LoRA's adapters alone, as the folder that peft's `save_pretrained` would write."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+def save_adapter(peft: Any, model: Any, heads: list[str], base: str, folder: Path) -> None:
+    """`model` has its adapters in place. `heads` names its children that were trained whole, as a classifier's are."""
+    config = copy.deepcopy(model.peft_config["default"])
+    whole = [name for name in heads if name not in (config.modules_to_save or ())]
+    # Left to itself, peft would ask the hub whether the base model's vocabulary has another size.
+    state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    for name in whole:
+        state |= model.get_submodule(name).state_dict(prefix=f"{name}.")
+    config.modules_to_save = [*(config.modules_to_save or ()), *whole] or None
+    config.base_model_name_or_path = str(Path(base).absolute()) if Path(base).is_dir() else base
+    config.inference_mode = True
+    config.save_pretrained(folder)
+    tensors = {f"base_model.model.{name}": tensor.float().clone().contiguous() for name, tensor in state.items()}
+    safetensors.torch.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
