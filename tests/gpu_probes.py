@@ -130,6 +130,15 @@ class Greedy(TextClassification):
         super().apply_optimizer(optimizer)
 
 
+class Bulky(TextClassification):
+    """The tokens of four long rows fit. For more it asks for 16 TB, which takes nothing from other tests on the GPU."""
+
+    def measure(self, batch):
+        if self.training and batch[0]["input_ids"].numel() > 170:
+            torch.empty(2**42, device=self.device)
+        return super().measure(batch)
+
+
 class LossInFloat64:
     """Logs how far the task's loss is from that of the same logits in float64."""
 

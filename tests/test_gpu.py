@@ -161,8 +161,9 @@ def test_the_command_line_with_pinned_loaders_and_workers(gpus, image, tmp_path)
     assert_same_run(run, gpus.alone(tmp_path / "alone", *job, accumulation=1).ok(), 1e-9)
 
 
-def test_compile(gpus, text, tmp_path):
-    job = [*text, STILL, "trainer.max_steps=2", "trainer.limit_val_batches=0"]
+@pytest.mark.parametrize("name", ["text", "lm"])
+def test_compile(gpus, job, tmp_path):
+    job = [*job, STILL, "trainer.max_steps=2", "trainer.limit_val_batches=0"]
     backend = "true" if gpus.real else "aot_eager"  # Inductor writes no code for the stand-in.
     compiled = gpus.spread(tmp_path / "compiled", *job, f"strategy.compile={backend}", probe("Graphs")).ok()
     assert int((compiled.path / "graphs0").read_text().split()[-1]) > 0
@@ -279,6 +280,12 @@ def test_running_out_of_memory_names_the_rank_the_shape_and_the_keys(gpus, text,
     assert run.code == 1 and run.last_line.startswith(f"error: rank {gpus.ranks - 1} on "), run.output
     words = ["ran out of memory", *words[: 1 if (part, gpus.ranks) == ("evaluation", 4) else None]]  # It has a filler.
     assert all(word in run.last_line for word in words), run.last_line
+
+
+def test_auto_finds_the_largest_micro_batch_that_the_gpu_takes(gpus, text, tmp_path):
+    job = [*text, "task._target_=gpu_probes.Bulky", "data.micro_batch_size=auto", "trainer.max_steps=1"]
+    run = gpus.alone(tmp_path, *job, "data.global_batch_size=24", accumulation=1).ok()
+    assert run.checkpoint()["samestep"]["config"]["data"]["micro_batch_size"] == 4
 
 
 @pytest.mark.parametrize("module", [*ordinary_modules.NAMES[1:], "gpu_probes.Moving", "demanding_module.Demanding"])

@@ -1,10 +1,11 @@
-"""Having glibc keep the memory that a CPU rank frees after one micro-batch, for the next."""
+"""What glibc's allocator does with the memory that a CPU rank frees."""
 
 import ctypes
 import platform
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 NEVER, LARGEST_FROM_HEAP = -1, 2**25
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory() -> None:
@@ -12,7 +13,12 @@ def keep_freed_memory() -> None:
 
     Setting the one threshold stops the other from rising by itself, so that is set to the most that it can reach.
     """
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, LARGEST_FROM_HEAP)
-        libc.mallopt(M_TRIM_THRESHOLD, NEVER)
+    if GLIBC:
+        GLIBC.mallopt(M_MMAP_THRESHOLD, LARGEST_FROM_HEAP)
+        GLIBC.mallopt(M_TRIM_THRESHOLD, NEVER)
+
+
+def return_freed_memory() -> None:
+    """Afterwards, the process's resident memory is what it really uses."""
+    if GLIBC:
+        GLIBC.malloc_trim(0)

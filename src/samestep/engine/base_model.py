@@ -28,7 +28,7 @@ class BaseModel:
         self.weights = {name: w for name, w in state.items() if isinstance(w, nn.Parameter) and not w.requires_grad}
         self.checksums = checksums(self.weights)
         digests = {name: tensor_digest(weight)[:LENGTH] for name, weight in self.weights.items()}
-        self.entry = {"source": {key: _absolute(value) for key, value in source.items()}, "digests": digests}
+        self.entry = {"source": {key: _absolute(key, value) for key, value in source.items()}, "digests": digests}
 
     def check_frozen(self) -> None:
         self._refuse([name for name, weight in self.weights.items() if weight.requires_grad], "is now trained")
@@ -87,6 +87,10 @@ def _packed(content: bytes) -> Any:
     return {"bzip2": torch.frombuffer(bytearray(bz2.compress(content)), dtype=torch.uint8)}
 
 
-def _absolute(value: Any) -> Any:
-    path = Path(value).expanduser() if value and isinstance(value, str) else None
-    return str(path.absolute()) if path and path.exists() else value
+def _absolute(key: str, value: Any) -> Any:
+    """So that it is found from any folder. A name such as resnet50 is no path, whatever folders there are."""
+    if not (value and isinstance(value, str)):
+        return value
+    path = Path(value).expanduser()
+    is_path = (path / "tokenizer_config.json").exists() if key == "model.name" else path.exists()
+    return str(path.absolute()) if is_path else value

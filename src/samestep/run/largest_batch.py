@@ -21,6 +21,7 @@ import torch
 from samestep.batching.cut import Part
 from samestep.batching.loader import Request, Steps
 from samestep.data.samples import Samples
+from samestep.distributed.allocator import return_freed_memory
 from samestep.distributed.group import in_turn
 from samestep.engine.batch_norm import has_batch_norm
 from samestep.engine.collectives import gather
@@ -41,8 +42,10 @@ def with_micro_batch_size(job: Job) -> Job:
         return job
     size, most = _try(job)
     gc.collect()
+    return_freed_memory()
     if job.device.type != "cpu":
         torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats()
     if not size:
         raise UserError(
             "data.micro_batch_size=auto found that not even the smallest micro-batch fits beside the optimizer's "
@@ -71,6 +74,7 @@ def _try(job: Job) -> tuple[int, int]:
 
     @cache
     def fits(size: int) -> bool:
+        return_freed_memory()
         return all(gather(_fits(job, task, train, size, room)))
 
     return _largest(sizes, fits), most
