@@ -107,8 +107,12 @@ def test_in_the_fixed_order_a_stopped_run_keeps_its_k_on_other_ranks(folder):
 @same_dropout
 @pytest.mark.parametrize("name", RUNS)
 def test_the_same_command_still_gives_the_same_run(folder, name):
-    """First weights are drawn in float32, whose last bit can depend on the processor."""
-    run = call(folder, "train", RUNS[name]["settings"], folder / "again").ok()
+    """First weights are drawn in float32, whose last bit can depend on the processor.
+
+    A new language-model run is cut by a token budget, and dropout's masks follow the cut.
+    """
+    old_cut = " data.micro_batch_tokens=null" if name == "causal_lm" else ""
+    run = call(folder, "train", RUNS[name]["settings"] + old_cut, folder / "again").ok()
     assert_ends_as_released(run, name, 1e-4)
     if name != "fsdp":
         ours, theirs = run.checkpoint(), Run(0, "", folder / "stopped" / name).checkpoint()

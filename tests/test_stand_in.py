@@ -138,5 +138,5 @@ def test_bench_gpu_writes_its_table(tmp_path):
 
 def test_without_a_gpu_both_targets_say_so():
     for target in ("test-gpu", "bench-gpu"):
-        run = command(target, f"BIN={sys.exec_prefix}/bin", "READY=", program=("make",), cwd=ROOT)
+        run = command(target, f"BIN={sys.exec_prefix}/bin", "READY=", "ARGS=", program=("make",), cwd=ROOT)
         assert run.code and "torch finds no GPU here" in run.output, run.output

@@ -93,3 +93,4 @@ _alive = []  # torch keeps only the C++ half of each
 
 def register():
     dist.Backend.register_backend(BACKEND, Collectives, devices=[NAME])
+    dist.Backend.backend_capability["gloo"].append(NAME)  # as with CUDA, for a gloo group beside the job's own

@@ -1,7 +1,7 @@
 """The summed cross-entropy of a language model's head, with the logits of only one chunk of tokens at a time.
 
-torch's `linear_cross_entropy` works in the same way. But it cannot cap logits, keeps half-precision ones unless the
-weights are half too, and is missing from the older versions of torch that samestep supports.
+torch's `linear_cross_entropy` works in the same way. But it cannot cap logits, and is missing from the older versions
+of torch that samestep supports.
 """
 
 import math
