@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from samestep.models import chunked_loss
 from samestep.models.chunked_loss import CPU_CHUNK, Scaling
 from samestep.models.token_loss import TokenLoss
 
@@ -92,6 +93,19 @@ def test_loss_and_gradients_are_the_models_own(name, batch):
             mean = token_loss(inputs, targets) / (targets >= 0).sum()
     assert 0 < largest.rows <= CPU_CHUNK
     assert mean.item() == pytest.approx(model(**inputs, labels=labels).loss.item(), rel=1e-6)  # Theirs is in float32.
+
+
+def test_a_tied_embedding_adds_to_the_heads_gradient_in_place(batch, monkeypatch):
+    model, add_product, addresses = build("llama, tied"), chunked_loss._add_product, set()
+
+    def watched(*arguments):
+        total = add_product(*arguments)
+        addresses.add(total.data_ptr())
+        return total
+
+    monkeypatch.setattr(chunked_loss, "_add_product", watched)
+    TokenLoss(model)(*batch[:2]).backward()
+    assert addresses == {model.lm_head.weight.grad.data_ptr()}
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "cohere"])

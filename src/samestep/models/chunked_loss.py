@@ -30,14 +30,17 @@ class Scaling(NamedTuple):
         return logits if self.factor == 1 else logits * self.factor
 
 
-def chunked_cross_entropy(hidden: Tensor, targets: Tensor, head: nn.Module, scaling: Scaling) -> Tensor:
-    """`hidden` is [tokens, width], and `targets` is [tokens]."""
+def chunked_cross_entropy(
+    hidden: Tensor, targets: Tensor, head: nn.Module, scaling: Scaling, alias: Tensor | None = None
+) -> Tensor:
+    """`hidden` is [tokens, width], and `targets` is [tokens]. An `alias` of the head's weight takes its gradient."""
     kind = hidden.device.type
     narrowed = torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64
     dtype = torch.get_autocast_dtype(kind) if narrowed else hidden.dtype
     # A gradient in float16 needs the loss scale, which is known only in the backward pass.
     if type(head) is nn.Linear and "forward" not in vars(head) and dtype != torch.float16:
-        return _LinearLoss.apply(hidden, head.weight, head.bias, targets, scaling, dtype, torch.is_grad_enabled())
+        weight = head.weight if alias is None else alias
+        return _LinearLoss.apply(hidden, weight, head.bias, targets, scaling, dtype, torch.is_grad_enabled())
     # Any other head, such as one with adapters, runs again in the backward pass.
     loss_of = partial(checkpoint, _loss_of_chunk, head, scaling, use_reentrant=False)
     return torch.stack([loss_of(hidden[rows], targets[rows]) for rows in _chunks(hidden)]).sum()

@@ -33,6 +33,7 @@ class TokenLoss:
         self.own_hooks: list[int] = []
         self.targets: Tensor | None = None  # during a call
         self.hidden: Tensor | None = None
+        self.tied_weight: Tensor | None = None
 
     def __call__(self, inputs: Mapping[str, Tensor], targets: Tensor) -> Tensor:
         """`targets` holds the token to predict at each position, or IGNORED."""
@@ -44,7 +45,7 @@ class TokenLoss:
             with self._sparse_lookup():
                 return self.model(**inputs, use_cache=False)
         finally:
-            self.targets = self.hidden = None
+            self.targets = self.hidden = self.tied_weight = None
 
     @cached_property
     def scaling(self) -> Scaling | None:
@@ -65,7 +66,7 @@ class TokenLoss:
     def _sparse_lookup(self) -> Iterator[None]:
         """A tied embedding then adds its few rows to the head's gradient, and makes no dense one of its own.
 
-        The sum is dense as before. On a CPU, filling a matrix of that size with zeros takes 5% of a micro-batch.
+        The sum is dense as before. On a CPU, each new matrix of that size costs a few percent of a micro-batch.
         """
         embedding = self.model.get_input_embeddings()
         plain = isinstance(embedding, nn.Embedding) and not embedding.sparse and type(self.head) is nn.Linear
@@ -74,9 +75,17 @@ class TokenLoss:
             return
         embedding.sparse = True
         try:
-            yield
+            with embedding.register_forward_pre_hook(self._alias_weight):
+                yield
         finally:
             embedding.sparse = False
+
+    def _alias_weight(self, *_: Any) -> None:
+        """Autograd adds a sparse and a dense gradient in place only if the sparse one comes first.
+
+        It works from the newest node back. So the head's gradient goes through one that is older than the lookup.
+        """
+        self.tied_weight = torch.ops.aten.alias(self.head.weight)
 
     def _is_watched(self) -> bool:
         """Whether the user has a hook that expects to see all logits."""
@@ -100,7 +109,7 @@ class TokenLoss:
             return None
         assert hidden is not None and self.scaling
         hidden, targets = hidden.flatten(0, 1).index_select(0, self.positions), targets.flatten()[self.positions]
-        return chunked_cross_entropy(hidden, targets, self.head, self.scaling)
+        return chunked_cross_entropy(hidden, targets, self.head, self.scaling, self.tied_weight)
 
 
 def note_positions(on_host: Tensor, moved: Tensor) -> None:
