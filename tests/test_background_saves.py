@@ -68,3 +68,11 @@ def test_the_copy_keeps_tied_weights_tied_and_shares_nothing():
     weights = copy["state_dict"]
     assert weights["0.weight"].data_ptr() == weights["1.weight"].data_ptr() != model[0].weight.data_ptr()
     assert weights._metadata and copy["callback"]["seen"] == [1] and copy["callback"]["sparse"].is_sparse
+
+
+def test_the_copy_does_not_walk_through_a_files_bytes():
+    class Whole(bytes):
+        def __iter__(self):
+            raise AssertionError("walked byte by byte")
+
+    assert host_copy({"card": {"tokenizer.json": Whole(b"{}")}}) == {"card": {"tokenizer.json": b"{}"}}

@@ -52,15 +52,17 @@ def host_copy(state: dict[str, Any]) -> dict[str, Any]:
     by_place: dict[tuple, torch.Tensor] = {}
     by_id: dict[int, Any] = {}  # `deepcopy` takes these as they are
 
-    def add(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.layout != torch.strided:
-            by_id[id(tensor)] = tensor.detach().to("cpu", copy=True)
-        elif not tensor.is_meta:
-            place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    def add(value: torch.Tensor | bytes) -> torch.Tensor | bytes:
+        if isinstance(value, bytes):  # As a sequence, a tokenizer's file would be walked byte by byte, for seconds.
+            return value
+        if value.layout != torch.strided:
+            by_id[id(value)] = value.detach().to("cpu", copy=True)
+        elif not value.is_meta:
+            place = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
             if place not in by_place:
-                by_place[place] = tensor.detach().to("cpu", copy=True)
-            by_id[id(tensor)] = by_place[place]
-        return tensor
+                by_place[place] = value.detach().to("cpu", copy=True)
+            by_id[id(value)] = by_place[place]
+        return value
 
-    apply_to_collection(state, torch.Tensor, add, allow_frozen=True)
+    apply_to_collection(state, (torch.Tensor, bytes), add, allow_frozen=True)
     return copy.deepcopy(state, by_id)
