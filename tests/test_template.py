@@ -135,7 +135,8 @@ def test_all_tasks_from_a_folder(template, tmp_path):
     assert "resumed at step 1" in make(project, "train", *job, "run_dir=runs/cut")
     assert_same_run(Run(0, "", project / "runs/cut"), unbroken)
 
-    assert "27 passed" in make(project, "test")
+    alike = "any_layout or another_seed or fails"  # These go through no code of the project that the others miss.
+    assert "15 passed, 12 deselected" in make(project, "test", f"-k 'not ({alike})'")
     if (ROOT / ".mypy_cache").exists():  # It spares mypy a minute of reading torch.
         shutil.copytree(ROOT / ".mypy_cache", project / ".mypy_cache")
     make(project, "lint")
