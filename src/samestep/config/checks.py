@@ -4,7 +4,7 @@ import glob
 from functools import reduce
 from pathlib import Path
 
-from samestep.config.overrides import ADVICE, FILE_KEYS, PATHS
+from samestep.config.overrides import ADVICE, LATER_KEYS, PATHS
 from samestep.config.schema import KEYS, Config
 from samestep.data.storage.filesystem import is_url
 from samestep.engine.settings import names_weights
@@ -31,9 +31,8 @@ def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Confi
             or (name == "data.global_batch_size" and config.task._target_ == LIGHTNING_TASK)  # its loader's
         )
         # A task for the first release may have a key of its own under a name that has been declared since.
-        its_own = name in (*OPEN_SECTIONS, "data.mirror", *FILE_KEYS) and not str(config.task._target_).startswith(
-            "samestep."
-        )
+        is_built_in = str(config.task._target_).startswith("samestep.")
+        its_own = name in (*OPEN_SECTIONS, "data.mirror", *LATER_KEYS) and not is_built_in
         if not (declared.accepts(value) or (value is None and may_be_null) or its_own):
             raise UserError(f"{name}={value} is not allowed. It must be {describe(declared.type)}.")
     _check_combinations(config)

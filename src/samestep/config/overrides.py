@@ -22,7 +22,11 @@ OWN_PARTS = (  # Neither do these, which are in no config until they are set.
     *("model.trust_remote_code", "model.base_dtype"),
 )
 # A task for the first release may have added keys of these names itself, so a `+` before them is no error.
-FILE_KEYS = ("data.header", "data.train_files", "data.val_files", "data.test_files")
+LATER_KEYS = (
+    *("data.header", "data.train_files", "data.val_files", "data.test_files"),
+    *("task.problem", "task.threshold", "data.label_separator", "data.folds", "data.fold", "data.group_column"),
+    *("predict.top_k", "predict.probabilities", "predict.embeddings", "predict.columns"),
+)
 SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 ADVICE = {
     "hydra/launcher": "Hydra's launchers would run a job as one process. For SLURM, use cluster=slurm.",
@@ -64,7 +68,7 @@ def prepare(arguments: list[str]) -> list[str]:
             if (key_of(name) in AS_TYPED or not _parses(argument)) and not already_quoted:
                 choices = value.split(",") if is_multirun(arguments) and key_of(name) != "hydra.sweep.dir" else [value]
                 value = ",".join(map(_quote, choices))
-            is_open = key_of(name).startswith((*OPEN, *chosen)) or key_of(name) in (*OWN_PARTS, *FILE_KEYS)
+            is_open = key_of(name).startswith((*OPEN, *chosen)) or key_of(name) in (*OWN_PARTS, *LATER_KEYS)
             if is_open and not name.startswith("~"):
                 name = f"++{key_of(name)}"
             argument = f"{name}={value}"

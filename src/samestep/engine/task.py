@@ -46,6 +46,7 @@ class Outputs(NamedTuple):
 
 class Task(WeightedStep):
     brings_loaders = False  # True: its data sets come with their batch sizes, and no validation split is held out
+    predict_keys: tuple[str, ...] = ()  # those of top_k, probabilities and embeddings that it honours
 
     def __init__(self, config: TaskConfig, card: dict[str, Any] | None = None) -> None:
         """`card` is what the task learnt from its data and its model's source, such as label names.
@@ -180,6 +181,10 @@ class Task(WeightedStep):
     def predict(self, batch: Any) -> Mapping[str, list[Any]]:
         """The columns of the predictions file, with one value for each sample."""
         raise UserError(f"{type(self).__name__} cannot predict: it defines no predict(batch), which returns columns.")
+
+    def answers(self, batch: Any) -> Mapping[str, list[Any]]:
+        """For a labelled batch, the column `target`: what `predict` should have said of each sample."""
+        return {}
 
     def batch_of(self, items: Sequence[Any]) -> Any:
         """A batch for `predict`, from inputs that a Python program holds."""
