@@ -34,6 +34,7 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
     kept = {
         name: saved[name] for name in saved if (is_within(name, *KEPT) or not sections_of(name)) and name not in dropped
     }
+    kept |= {name: saved[name] for name in saved if is_within(name, "predict") and _was_set(name, saved[name])}
     known = kept | compose([argument for argument in arguments if argument not in dotted]).flat()
     typed = [key_of(argument) for argument in arguments if "=" in argument]
     for name in typed:
@@ -57,6 +58,10 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
             {"task": {}, "model": {}} | {name: asked[name] for name in asked if is_within(name, *typed)}
         )
     return checked(command, job._replace(config=config.replace(kept | {"ckpt_path": str(path)})), must_exist).config
+
+
+def _was_set(name: str, value: Any) -> bool:
+    return name not in KEYS or value != KEYS[name].default
 
 
 def _baseline(command: str, arguments: list[str], must_exist: str) -> Config:

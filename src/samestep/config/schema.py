@@ -8,7 +8,14 @@ from samestep.batching.settings import SamplerSettings
 from samestep.callbacks.settings import CheckpointSettings, MonitorSettings
 from samestep.data.settings import PackingSettings
 from samestep.distributed.settings import DeviceSettings, WatchdogSettings
-from samestep.engine.settings import DataSettings, OptimizerSettings, SchedulerSettings, StepSettings, StrategySettings
+from samestep.engine.settings import (
+    DataSettings,
+    OptimizerSettings,
+    PredictSettings,
+    SchedulerSettings,
+    StepSettings,
+    StrategySettings,
+)
 from samestep.settings import (
     FREE,
     RECORDED,
@@ -95,6 +102,9 @@ class Config(BuiltInConfig):
     monitor: MonitorSettings = key({}, "The speed monitor", FREE)
     watchdog: WatchdogSettings = key({}, "Noticing a rank that hangs or drifts", FREE)
     shard: PackingSettings = key({}, "Packing images into shards", FREE, only="command=shard")
+    predict: PredictSettings = key(
+        {}, "More columns in predictions. What training sets is the run's default", FREE, only="command=train|predict"
+    )
     export: ExportSettings = key({}, "Writing a model for other libraries", FREE, only="command=export")
     preview: PreviewSettings = key({}, "Looking at what the model gets", FREE, only="command=preview")
     sweep: SearchSettings = key({}, "An Optuna search, chosen with sweep=optuna", FREE)

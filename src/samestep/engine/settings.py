@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, SkipValidation
+from pydantic import BeforeValidator, SkipValidation, StrictStr
 
 from samestep.batching.settings import BatchSettings, LengthSettings
 from samestep.data.settings import ChatSettings, DataModuleSettings, ImageSettings
-from samestep.settings import FREE, Count, Name, Number, Options, Positive, Settings, Share, WithOwnKeys, key
+from samestep.settings import FREE, Count, Name, Number, Options, Positive, Settings, Share, Whole, WithOwnKeys, key
 
 SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}  # Lightning's
 Precision = Annotated[
@@ -105,6 +105,23 @@ class StepSettings(LengthSettings):
     log_every_n_steps: Count = key(10, "The steps between two lines of metrics.jsonl", FREE)
 
 
+def _listed(names: object) -> object:
+    """One name needs no brackets, and a list that Hydra's grammar rejects, as for its accents, arrives as a text."""
+    if isinstance(names, str) and names.startswith("[") and names.endswith("]"):
+        return [name.strip().strip("'\"") for name in names[1:-1].split(",")]
+    return [names] if isinstance(names, str | int) else names
+
+
+Columns = Annotated[list[StrictStr | Whole], BeforeValidator(_listed), "a list of columns, such as [id,author]"]
+
+
+class PredictSettings(WithOwnKeys):
+    top_k: Count | None = key(None, "Write this many of the likeliest labels, each with its confidence")
+    probabilities: bool = key(False, "Add a column with each label's probability")
+    embeddings: bool = key(False, "Add the column embedding: what the model's head is given")
+    columns: Columns = key([], "Columns of the input table to carry along unchanged")
+
+
 class TaskConfig(Settings):
     """What the engine sees of the whole config, which is `samestep.config.schema.Config`."""
 
@@ -118,6 +135,7 @@ class TaskConfig(Settings):
     scheduler: SchedulerSettings
     strategy: StrategySettings
     trainer: StepSettings
+    predict: PredictSettings
 
 
 def layout_dependent(config: TaskConfig) -> list[str]:
