@@ -1,6 +1,5 @@
 """What leaves the module: its steps' results, and its hyperparameters."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ def loss_of(result: Any) -> torch.Tensor | None:
 
 
 def columns_of(result: Any, samples: int, name: str = "prediction") -> dict[str, list[Any]]:
-    """A column for each tensor or list that `predict_step` returned. A sample's array becomes JSON."""
+    """A column for each tensor or list that `predict_step` returned. A sample's array becomes a list."""
     if isinstance(result, Mapping):
         parts = dict(result)
     elif isinstance(result, tuple):
@@ -33,7 +32,7 @@ def columns_of(result: Any, samples: int, name: str = "prediction") -> dict[str,
                 f"{samples} samples. Return a tensor or a list with one, or a dict or a tuple of those."
             )
         values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
-        return {"input_id" if name == "id" else name: [json.dumps(v) if isinstance(v, list) else v for v in values]}
+        return {"input_id" if name == "id" else name: values}
     return {column: rows for key, part in parts.items() for column, rows in columns_of(part, samples, str(key)).items()}
 
 

@@ -120,6 +120,7 @@ class PredictSettings(WithOwnKeys):
     probabilities: bool = key(False, "Add a column with each label's probability")
     embeddings: bool = key(False, "Add the column embedding: what the model's head is given")
     columns: Columns = key([], "Columns of the input table to carry along unchanged")
+    excel: bool = key(False, "CSV and TSV: mark the file as UTF-8, and guard texts such as 007 against conversion")
 
 
 class TaskConfig(Settings):

@@ -22,6 +22,7 @@ from samestep.engine.blocks import recompute_activations
 from samestep.engine.clock import Clock
 from samestep.engine.deterministic import pool_by_slices
 from samestep.engine.ema import EMA
+from samestep.engine.embeddings import HeadInput, as_vectors
 from samestep.engine.evaluation import Evaluation
 from samestep.engine.hub_kernels import turn_off_hub_kernels
 from samestep.engine.logs import Logs
@@ -182,6 +183,14 @@ class Task(WeightedStep):
         """The columns of the predictions file, with one value for each sample."""
         raise UserError(f"{type(self).__name__} cannot predict: it defines no predict(batch), which returns columns.")
 
+    def find_head(self) -> nn.Module | None:
+        """For predict.embeddings, the layer whose input is the embedding. None: the last nn.Linear that runs."""
+        return None
+
+    def pool(self, features: torch.Tensor, batch: Any) -> torch.Tensor:
+        """From the head's input to one vector for each sample, if the head sees several, as for each token."""
+        return features
+
     def answers(self, batch: Any) -> Mapping[str, list[Any]]:
         """For a labelled batch, the column `target`: what `predict` should have said of each sample."""
         return {}
@@ -202,6 +211,17 @@ class Task(WeightedStep):
         return []
 
     # What the runner calls.
+
+    def predicted_columns(self, batch: Any, samples: int) -> Mapping[str, list[Any]]:
+        """Those of `predict`, and `embedding` if that is asked for and the task has not made it itself."""
+        if not ("embeddings" in self.predict_keys and self.config.predict.embeddings):
+            return self.predict(batch)
+        head = HeadInput(self.model, self.find_head())
+        with head.watching(compiled=bool(self.config.strategy.compile)):
+            columns = self.predict(batch)
+        if "embedding" in columns:
+            return columns
+        return {**columns, "embedding": as_vectors(self.pool(head.features(), batch), samples)}
 
     def continue_from(self, card: dict[str, Any]) -> None:
         """On a resume, before the data is read. `card` is the checkpoint's."""
@@ -287,8 +307,13 @@ class Task(WeightedStep):
     def predict_step(self, step: Step) -> dict[str, list[Any]]:
         (micro,) = step.micro_batches
         with self._averaged(), working_on(micro, self.config, training=False):
-            columns = self.predict(micro.batch)
-        return {"id": micro.samples.tolist(), **columns} if micro.real else {}
+            columns = self.predicted_columns(micro.batch, len(micro.samples))
+        if not micro.real:
+            return {}
+        indices = micro.samples.tolist()
+        if list(columns.get("id", indices)) != indices:
+            raise UserError("predict returned a column id, which comes from Samples.name. Give yours another name.")
+        return {"id": indices, **columns}
 
     def _averaged(self) -> contextlib.AbstractContextManager:
         return self.average.applied(self.model) if self.average else contextlib.nullcontext()

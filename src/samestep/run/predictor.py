@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any
 
+import numpy as np
 import torch
 from torchmetrics import Metric
 
 from samestep.config.saved import saved_config
-from samestep.config.schema import Config
+from samestep.config.schema import KEYS, Config
+from samestep.errors import UserError
+from samestep.run.predict_keys import check_predict_keys
 from samestep.run.tasks import restore_task
+from samestep.settings import describe
 
 
 class Predictor:
@@ -34,15 +38,42 @@ class Predictor:
                     part.set_dtype(torch.float32)
         self.task.to(target).eval()
 
-    @torch.no_grad()
-    def predict(self, items: Sequence[Any]) -> list[dict[str, Any]]:
-        """`prediction` and `confidence` for each item: an image or its path, a text, a pair of texts, or a chat."""
+    def predict(
+        self,
+        items: Sequence[Any],
+        top_k: int | None = None,
+        probabilities: bool | None = None,
+        embeddings: bool | None = None,
+    ) -> list[dict[str, Any]]:
+        """A row of the predictions file for each item: an image or its path, a text, a pair of texts, or a chat.
+
+        The keywords are the keys of `predict`. Those that are left out are as the run had them.
+        """
         if isinstance(items, str):
             raise TypeError("predict takes a list. For one input, pass [input].")
+        given = {"top_k": top_k, "probabilities": probabilities, "embeddings": embeddings}
+        given = {name: value for name, value in given.items() if value is not None}
+        for name, value in given.items():
+            declared = KEYS[f"predict.{name}"]
+            if not declared.accepts(value):
+                raise UserError(f"{name}={value!r} is not allowed. It must be {describe(declared.type)}.")
+        config, stored = self.task.config, self.task.config.predict
+        check_predict_keys(type(self.task), given, stored)
+        config["predict"] = stored.replace(given)
+        try:
+            return self._rows(items)
+        finally:
+            config["predict"] = stored
+
+    @torch.no_grad()
+    def _rows(self, items: Sequence[Any]) -> list[dict[str, Any]]:
         task, size, rows = self.task, self.task.config.data.eval_batch_size or 1, []
         for first in range(0, len(items), size):
-            batch = task.batch_of(items[first : first + size])
-            columns = task.predict(task.transfer_batch_to_device(batch, task.device, 0))
+            chosen = items[first : first + size]
+            batch = task.transfer_batch_to_device(task.batch_of(chosen), task.device, 0)
+            columns = dict(task.predicted_columns(batch, len(chosen)))
+            if "embeddings" in task.predict_keys and "embedding" in columns:
+                columns["embedding"] = [np.asarray(vector).tolist() for vector in columns["embedding"]]
             rows += [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         return rows
 

@@ -19,6 +19,7 @@ from samestep.engine.base_model import SOURCE_KEYS, check_base, describe_base, l
 from samestep.engine.task import Task
 from samestep.engine.weights import needs_base_model
 from samestep.errors import UserError, did_you_mean
+from samestep.run.predict_keys import check_predict_keys
 from samestep.seeds import reseed
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,8 @@ def build_task(
     A job that builds a second task gives another name for the ranks' `turn`.
     """
     kind = task_class(config)
+    if not config.ckpt_path:  # A checkpoint must open whatever it has stored.
+        check_predict_keys(kind, config.predict)
     reseed(config.seed, "data")
     task = kind(config, card)
     if topology and task.brings_loaders:

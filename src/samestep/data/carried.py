@@ -1,0 +1,105 @@
+"""The columns of an input table that predictions carry along. The table is read again for them, a row at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from samestep.data.file_names import ALSO, FORMATS, table_suffix
+from samestep.data.samples import Samples
+from samestep.data.splits import input_tables
+from samestep.data.subsets import Subset, origin
+from samestep.data.tables import Table, arrow
+from samestep.data.tables.columns import Column, MissingColumn, find_columns, matching
+from samestep.errors import UserError
+
+
+def check_columns(path: str | None, data: Mapping[str, Any], names: Sequence[str]) -> None:
+    """What the headers tell, before the input is read."""
+    for part in Table(_tables(input_tables(path) if path else [], path), data).parts():
+        if _has_fixed_columns(part.path) and (part.suffix in arrow.SUFFIXES or any(map(str.strip, part.lines()))):
+            try:
+                find_columns(names, part.headings(*names), part.path)
+            except MissingColumn as error:
+                raise _missing(error, part.path) from None
+
+
+class CarriedColumns:
+    def __init__(self, samples: Samples, data: Mapping[str, Any], names: Sequence[str], path: str | None) -> None:
+        """Reads the table once, to check it. `path` is where the samples come from, if they do not tell."""
+        self.samples, self.names = samples, names
+        whole, account = origin(samples), samples.account()
+        files = account.files if account else input_tables(path) if path else []
+        self.table = Table(_tables(files, path), data)
+        # The reader finds the header below any title rows by the columns that it is asked for.
+        is_delimited = all(
+            _has_fixed_columns(file) and table_suffix(file) not in arrow.SUFFIXES for file in self.table.paths
+        )
+        self.used: list[Column] = [tuple(account.columns)] if account and account.columns and is_delimited else []
+        count = sum(1 for _ in self._all_rows())
+        seen = self.table.account()
+        for name in names:
+            if not matching(name, seen.columns):
+                found = ", ".join(repr(heading[:40]) for heading in [*seen.columns, *seen.other_columns][:30])
+                raise UserError(
+                    f"predict.columns names {name!r}, which no row of {self.table.name} has. It has: {found}."
+                )
+        if count != len(whole):
+            raise UserError(
+                f"predict.columns needs one sample for each row, and the {count:,} rows of {self.table.name} "
+                f"gave {len(whole):,}. Leave it out."
+            )
+
+    def rows(self) -> Iterator[list[Any]]:
+        """The cells of each sample, in order."""
+        samples, wanted = self.samples, np.ones(len(self.samples), bool)
+        while isinstance(samples, Subset):
+            within = np.zeros(len(samples.whole), bool)
+            within[samples.indices] = wanted
+            samples, wanted = samples.whole, within
+        try:
+            yield from (cells for cells, keep in zip(self._all_rows(), wanted, strict=True) if keep)
+        except ValueError as error:
+            raise UserError(f"{self.table.name} changed while it was predicted. Run the command again.") from error
+
+    def types(self) -> dict[str, Any]:
+        """The Arrow type of each column that has the same plain one in all files."""
+        if not all(table_suffix(path) in arrow.SUFFIXES for path in self.table.paths):
+            return {}
+        schemas, types = [arrow.schema(path) for path in self.table.paths], {}
+        for name in self.names:
+            first, *others = (schema.types[matching(name, schema.names)[0]] for schema in schemas)
+            if all(other == first for other in others) and not any(
+                word in str(first) for word in ("extension<", "dictionary<")
+            ):
+                types[name] = first
+        return types
+
+    def _all_rows(self) -> Iterator[list[Any]]:
+        """A row of a JSON file may leave a key out."""
+        if all(map(_has_fixed_columns, self.table.paths)):
+            records = self.table.records(*self.used, *self.names)
+        else:
+            records = self.table.records(optional=self.names)
+        try:
+            yield from (record.cells[len(self.used) :] for record in records)
+        except MissingColumn as error:
+            raise _missing(error, self.table.name) from None
+
+
+def _tables(files: Sequence[str], path: str | None) -> list[str]:
+    tables = [file for file in files if table_suffix(file) in FORMATS + ALSO]
+    if not tables:
+        raise UserError(
+            f"predict.columns takes columns from a table, and {path or 'the input'} is not read as one. "
+            "Give a table as the input, or set predict.columns=[]"
+        )
+    return tables
+
+
+def _has_fixed_columns(path: str) -> bool:
+    return "json" not in table_suffix(path)
+
+
+def _missing(error: MissingColumn, source: str) -> UserError:
+    return UserError(f"predict.columns names {error.column!r}, which {source} lacks. It has: {error.found}.")

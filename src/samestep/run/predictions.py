@@ -1,0 +1,89 @@
+"""Predicting a data set on all ranks, into one file."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback
+
+from samestep.callbacks.signals import Signals
+from samestep.callbacks.spool import Spool
+from samestep.data.carried import CarriedColumns
+from samestep.data.samples import Samples
+from samestep.distributed.group import in_turn
+from samestep.engine.task import Task
+from samestep.errors import UserError
+from samestep.report.predictions import Rows, write_rows
+from samestep.run.job import Job
+from samestep.run.predict_keys import carried_names
+from samestep.run.splits import build_data
+from samestep.run.trainer import build_trainer
+
+log = logging.getLogger(__name__)
+ROW_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")
+
+
+def carried_columns(task: Task, samples: Samples, source: str | None = None) -> CarriedColumns | None:
+    """Those of predict.columns, checked against the table that `samples` come from. `source` is its path."""
+    names = carried_names(type(task), task.config.predict)
+    return CarriedColumns(samples, task.config.data, names, source) if names else None
+
+
+def check_clashes(carried: Sequence[str], made: Iterable[str]) -> None:
+    for name in made:
+        if name in carried:
+            raise UserError(
+                f"predict.columns names {name!r}, and the predictions have a column of that name. "
+                "Rename it in the input, or leave it out."
+            )
+
+
+def predict_to_file(
+    job: Job,
+    task: Task,
+    samples: Samples,
+    path: Path,
+    callbacks: Sequence[Callback] = (),
+    answers: bool = False,
+    constants: Mapping[str, Any] | None = None,
+) -> int:
+    """On every rank at once. Writes a row for each sample, in order, and returns how many of them were not skipped.
+
+    A row has `id`, the columns of predict.columns, the task's, with `answers` those of `Task.answers`, and `constants`.
+    """
+    constants, is_first = constants or {}, job.topology.rank == 0
+    names = carried_names(type(task), task.config.predict)
+    check_clashes(names, constants)
+    with in_turn(job.topology, name=f"opened {path}"):
+        carried = carried_columns(task, samples, job.config.input) if is_first else None
+    spool = Spool(path if is_first else None, len(samples), answers, partial(check_clashes, names))
+    with contextlib.closing(spool):
+        trainer = build_trainer(job, [spool, *callbacks, Signals(job.stop, None)])
+        trainer.predict(task, build_data(job, task, {"predict": samples}), return_predictions=False)
+        if not spool.count:
+            raise UserError(f"none of the inputs in {job.config.input or job.config.data.root} can be read.")
+        with in_turn(job.topology, name=f"wrote {path}"):
+            if is_first:
+                for note in write_rows(path, _rows(samples, carried, spool, constants), bool(job.config.predict.excel)):
+                    log.info(f"note     {note}")
+    return spool.count
+
+
+def _rows(samples: Samples, carried: CarriedColumns | None, spool: Spool, constants: Mapping[str, Any]) -> Rows:
+    """A carried column named `id` takes the place of ours."""
+    own = carried.names if carried else []
+    names = ["id", *(name for name in own if name != "id"), *spool.names, *constants]
+    numbered = all(ROW_NUMBER.fullmatch(str(samples.name(index))) for index in range(len(samples)))
+
+    def read() -> Iterator[list[Any]]:
+        for index, cells in enumerate(carried.rows() if carried else repeat([], len(samples))):
+            name = samples.name(index)
+            given = {"id": int(name) if numbered else name} | dict(zip(own, cells, strict=True))
+            yield [*given.values(), *spool.row(index), *constants.values()]
+
+    return Rows(names, read, own, carried.types() if carried else {})
