@@ -34,7 +34,8 @@ def main(arguments: list[str], stop: StopRequest) -> int:
         raise UserError(f"predict.excel is for CSV and TSV, and output={config.output} is neither. Set it to false.")
     names = carried_names(task_class(config), config.predict) if config.predict.columns else []
     if names:
-        check_clashes(names, ["prediction"])  # The first batch shows what other columns the task makes.
+        # The first batch shows what other columns the task makes.
+        check_clashes(names, ["prediction", "embedding"] if config.predict.embeddings else ["prediction"])
         check_columns(config.input, config.data, names)
     return start(__name__, config, stop)
 
@@ -45,7 +46,7 @@ def run(job: Job) -> None:
     config, output = job.config, Path(str(job.config.output))
     task, saved = task_to_use(config, job.device, job.topology, with_data=bool(config.data.root))
     if saved:
-        check_predict_keys(type(task), config.predict, saved["samestep"]["config"].get("predict"))
+        check_predict_keys(task, config.predict, saved["samestep"]["config"].get("predict"))
     with in_turn(job.topology):
         inputs: Any = as_samples(task.read_inputs(config.input or ""))
     account = inputs.account()

@@ -15,15 +15,16 @@ READS_THE_SECTION = re.compile(r"""\b(config|cfg)(\.|\[["']|\.get\(["'])predict\
 UNPACKS_THE_SECTION = re.compile(r"""\*\*[\w.]*(config|cfg)(\.|\[["'])predict\b""")
 
 
-def check_predict_keys(kind: type[Task], asked: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
+def check_predict_keys(task: Task, asked: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
     """Refuses a key that the task would ignore. `stored` is the checkpoint's section, which training has accepted."""
+    kind = type(task)
     for name in OF_THE_TASK:
         value = asked.get(name)
-        if value and value != (stored or {}).get(name) and name not in kind.predict_keys and not _is_own(kind, name):
-            others = ", ".join(f"predict.{other}" for other in kind.predict_keys)
+        if value and value != (stored or {}).get(name) and name not in task.predict_keys and not _is_own(kind, name):
+            others = " and ".join(f"predict.{other}" for other in task.predict_keys)
             only = f", only {others}" if others else ""
             fix = "" if kind.__module__.startswith("samestep.") else ", or list it in the task's predict_keys"
-            raise UserError(f"{kind.__name__} does not take predict.{name}{only}. Leave it out{fix}.")
+            raise UserError(f"this {kind.__name__} does not take predict.{name}{only}. Leave it out{fix}.")
 
 
 def carried_names(kind: type[Task], settings: PredictSettings) -> list[str]:

@@ -58,7 +58,7 @@ class Predictor:
             if not declared.accepts(value):
                 raise UserError(f"{name}={value!r} is not allowed. It must be {describe(declared.type)}.")
         config, stored = self.task.config, self.task.config.predict
-        check_predict_keys(type(self.task), given, stored)
+        check_predict_keys(self.task, given, stored)
         config["predict"] = stored.replace(given)
         try:
             return self._rows(items)

@@ -33,10 +33,10 @@ def build_task(
     A job that builds a second task gives another name for the ranks' `turn`.
     """
     kind = task_class(config)
-    if not config.ckpt_path:  # A checkpoint must open whatever it has stored.
-        check_predict_keys(kind, config.predict)
     reseed(config.seed, "data")
     task = kind(config, card)
+    if not config.ckpt_path:  # A checkpoint must open whatever it has stored.
+        check_predict_keys(task, config.predict)
     if topology and task.brings_loaders:
         with in_turn(topology, name=turn):
             if topology.local_rank == 0:
