@@ -62,6 +62,12 @@ Then train with data.root=DIR. After an interruption, the same command continues
     "report": """Write report.html for a run or a sweep. Each writes its own when it ends; this works at any time.
 
   samestep report RUN_OR_SWEEP_DIR""",
+    "compare": """Show how runs differ: their settings, scores and curves, as one table and one page.
+
+  samestep compare RUN RUN... [output=compare.html]
+
+A sweep's directory stands for its jobs. Of runs that should be the same, it says whether they are, or gives the
+first step at which they part.""",
     "scale": """Time your own config on 1, 2, 4... devices, and plot the speed-up.
 
   samestep scale [the settings you would give to train] [trainer.devices=MOST] [trainer.max_steps=22]""",

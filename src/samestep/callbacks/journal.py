@@ -99,8 +99,7 @@ class Journal(Callback):
     def write(self, trainer: Any, values: dict[str, float]) -> None:
         if not trainer.is_global_zero:
             return
-        # An overflowed 16-mixed step has an infinite norm, which JSON cannot hold.
-        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        finite = _finite(values)
         with atomic.writing(self.path), self.path.open("a") as file:
             file.write(json.dumps({"step": trainer.global_step, "epoch": trainer.current_epoch, **finite}) + "\n")
         values = {
@@ -119,7 +118,16 @@ class Journal(Callback):
             for name in lists.keys() & {"val/mistakes", "test/mistakes"}:
                 samples = trainer.datamodule.splits[name.partition("/")[0]]
                 lists[name] = [_mistake(samples, names or [], *row) for row in lists[name]]
-            atomic.write_text(path, json.dumps(read_json(path) | {"labels": names} | lists))
+            atomic.write_text(path, json.dumps(_finite(read_json(path) | {"labels": names} | lists)))
+
+
+def _finite(value: Any) -> Any:
+    """With null for what JSON cannot hold, such as an overflowed step's norm or a score that is undefined."""
+    if isinstance(value, dict):
+        return {name: _finite(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_finite(part) for part in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _mistake(samples: Samples, names: list[str], confidence: float, said: int, true: int, index: int) -> dict[str, Any]:

@@ -20,12 +20,12 @@ from samestep.engine.settings import has_fixed_order
 from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.report.records import read_lines, step_lines
+from samestep.run.comparison.parting import TOLERANCE
 from samestep.run.job import accumulation
 from samestep.run.start import TRAIN, start
 from samestep.run.tasks import task_class
 from samestep.run.trial_runs import TRIAL, empty_folder, trial_config
 
-TOLERANCE = {"64-true": 1e-9, "32-true": 1e-4, "16-mixed": 1e-2, "bf16-mixed": 5e-2}
 MEAN_LOSS = (
     "training_step must return a mean over its samples, or over what `batch_weight` counts. "
     "Noise that `eval()` does not turn off, and a loss that compares samples, also depend on the cut."

@@ -1,24 +1,39 @@
 """Line charts as inline SVG, and stacked bars."""
 
-import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from samestep.report.axes import Axes, ticks
 from samestep.report.page import Html, tag
 
-COLOURS = ("#d55e00", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#7f7f7f", "#000000")  # Okabe and Ito's
-LEFT, RIGHT, TOP, BOTTOM = 52, 345, 8, 190
+# Okabe and Ito's. The page sets those that a dark background would swallow.
+COLOURS = ("var(--red)", "var(--blue)", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#7f7f7f", "var(--ink)")
+DASHES = ((1, 0), (7, 3), (2, 3))  # the lengths of a stroke and of a gap, for each round through the colours
+MOST_STYLES, OF_THE_REST = len(COLOURS) * len(DASHES), "#8886"
 MOST_POINTS = 300
 
 Points = Sequence[tuple[float, float | None]]
 
 
+def _style(number: int) -> tuple[str, tuple[int, int]]:
+    """The colour and the dashes of a series."""
+    if number >= MOST_STYLES:
+        return OF_THE_REST, DASHES[0]
+    return COLOURS[number % len(COLOURS)], DASHES[number // len(COLOURS)]
+
+
 def legend(names: Sequence[str]) -> Html:
-    keys = (
-        tag("span", tag("i", style=f"background:{c}"), name, class_="key")
-        for name, c in zip(names, COLOURS, strict=False)
-    )
+    if len(names) > MOST_STYLES + 1:
+        names = [*names[:MOST_STYLES], f"the other {len(names) - MOST_STYLES:,}"]
+    keys = []
+    for number, name in enumerate(names):
+        colour, (stroke, gap) = _style(number)
+        if gap:
+            colour = f"repeating-linear-gradient(90deg,{colour} 0 {stroke}px,transparent 0 {stroke + gap}px)"
+        sample = tag("i", style=f"background:{colour}", class_="line" if len(names) > len(COLOURS) else "")
+        keys.append(tag("span", sample, name, class_="key"))
     return tag("p", *keys)
 
 
@@ -30,40 +45,38 @@ def stacked_bar(values: Mapping[str, float], full: float) -> Html:
     return tag("div", *pieces, class_="bar")
 
 
-def line_chart(title: str, series: Sequence[Points], across: str = "step") -> Html:
-    """Series take the colours of `legend` in order. Long ones are averaged in bins."""
-    lines = [np.array([point for point in points if point[1] is not None], float).reshape(-1, 2) for points in series]
-    lines = [
-        np.array([part.mean(0) for part in np.array_split(line, MOST_POINTS)]) if len(line) > MOST_POINTS else line
-        for line in lines
-    ]
+def curves(runs: Sequence[list[dict[str, Any]]], names: Sequence[str] = ()) -> Html:
+    """A chart for each value in these runs' lines of metrics.jsonl."""
+    found = {key for lines in runs for line in lines for key in line} - {"step", "epoch", "val/samples"}
+    charts = []
+    for key in sorted(found, key=lambda key: ("loss" not in key, "val/" not in key, key)):
+        series = [[(line["step"], line[key]) for line in lines if key in line] for lines in runs]
+        charts.append(line_chart(key, series, names=names))
+    return tag("div", *charts, class_="row")
+
+
+def line_chart(title: str, series: Sequence[Points], across: str = "step", names: Sequence[str] = ()) -> Html:
+    """Series take the styles of `legend` in order, and show their `names` under the pointer."""
+    lines = [_drawable(points) for points in series]
     everything = np.concatenate(lines)
     if not len(everything):
         return Html()
-    xs, ys = _ticks(everything[:, 0], least_step=1), _ticks(everything[:, 1])
-
-    def scaled(x: float, y: float) -> tuple[float, float]:
-        return round(np.interp(x, xs[[0, -1]], [LEFT, RIGHT]), 1), round(np.interp(y, ys[[0, -1]], [BOTTOM, TOP]), 1)
-
-    shapes = [tag("text", across, x=(LEFT + RIGHT) / 2, y=BOTTOM + 30, text_anchor="middle")]
-    shapes += [tag("text", f"{x:g}", x=scaled(x, 0)[0], y=BOTTOM + 15, text_anchor="middle") for x in xs]
-    for y in ys:
-        height = scaled(0, y)[1]
-        shapes.append(tag("line", x1=LEFT, x2=RIGHT, y1=height, y2=height, stroke="#e3e7ed"))
-        shapes.append(tag("text", f"{round(y, 12) + 0:.4g}", x=LEFT - 6, y=height + 4, text_anchor="end"))
-    for line, colour in reversed([*zip(lines, COLOURS, strict=False)]):
-        points = [scaled(x, y) for x, y in line]
-        path = " ".join(f"{x},{y}" for x, y in points)
-        shapes.append(tag("polyline", points=path, fill="none", stroke=colour, stroke_width=1.6))
-        shapes += [tag("circle", cx=x, cy=y, r=2.5, fill=colour) for x, y in points if len(points) < 30]
-    return tag("figure", tag("figcaption", tag("b", title)), tag("svg", *shapes, viewBox="0 0 360 225"))
+    axes = Axes(ticks(everything[:, 0], least_step=1), ticks(everything[:, 1]), (360, 225), across)
+    shapes = []
+    for number, line in reversed([*enumerate(lines)]):
+        colour, (stroke, gap) = _style(number)
+        points = [axes.place(x, y) for x, y in line]
+        parts = [tag("title", names[number])] if names else []
+        parts.append(tag("polyline", points=" ".join(f"{x},{y}" for x, y in points)))
+        if len(points) * len(lines) < 60 or len(points) == 1:
+            parts += [tag("circle", cx=x, cy=y, r=2.5) for x, y in points]
+        dashes = f";stroke-dasharray:{stroke} {gap}" if gap else ""
+        shapes.append(tag("g", *parts, style=f"color:{colour}{dashes}"))
+    return tag("figure", tag("figcaption", tag("b", title)), axes.draw(*shapes), class_="chart")
 
 
-def _ticks(values: np.ndarray, least_step: float = 0.0) -> np.ndarray:
-    """Round numbers that span `values`."""
-    low, high = float(values.min()), float(values.max())
-    rough = (high - low if high - low > 1e-9 * abs(high) else abs(high) or 1) / 5
-    unit = 10 ** math.floor(math.log10(rough))
-    step = max(next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough), least_step)
-    first = math.floor(low / step)
-    return np.arange(first, max(math.ceil(high / step), first + 1) + 1) * float(step)
+def _drawable(points: Points) -> np.ndarray:
+    """The finite points. A long series is averaged in bins."""
+    line = np.array(points, float).reshape(-1, 2)
+    line = line[np.isfinite(line).all(1)]
+    return np.array([part.mean(0) for part in np.array_split(line, MOST_POINTS)]) if len(line) > MOST_POINTS else line

@@ -7,29 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from samestep.report.page import Html, grid, tag
+from samestep.report.labels import score_table
+from samestep.report.page import Html, tag
 
-LARGEST_MATRIX, LONGEST_TABLE = 24, 1000  # classes
+LARGEST_MATRIX = 24  # classes
 
 
-def class_sections(details: dict[str, Any]) -> Iterator[Html]:
-    for split, name in [("val", "validation"), ("test", "test")]:
-        if details.keys() & {f"{split}/confusion_matrix", f"{split}/confusion_cells"}:
-            yield from _classes(details, split, name)
-        mistakes = details.get(f"{split}/mistakes")
-        if mistakes:
-            yield tag("h2", f"Most confident mistakes, {name}")
-            yield tag("div", *map(_mistake, mistakes), class_="row")
+def class_sections(details: dict[str, Any], split: str, name: str) -> Iterator[Html]:
+    if details.keys() & {f"{split}/confusion_matrix", f"{split}/confusion_cells"}:
+        yield from _classes(details, split, name)
+    mistakes = details.get(f"{split}/mistakes")
+    if mistakes:
+        yield tag("h2", f"Most confident mistakes, {name}")
+        yield tag("div", *map(_mistake, mistakes), class_="row")
 
 
 def _classes(details: dict[str, Any], split: str, name: str) -> Iterator[Html]:
     labels, support = details["labels"], details[f"{split}/class_support"]
-    columns = [details[f"{split}/class_{kind}"] for kind in ("f1", "precision", "recall", "support")]
     yield tag("h2", f"Classes, {name}")
-    rows = sorted(zip(labels, *columns, strict=True), key=lambda row: (not row[4], row[1]))
-    if len(rows) > LONGEST_TABLE:
-        yield tag("p", f"These are the {LONGEST_TABLE:,} weakest of {len(rows):,} classes. details.json has all.")
-    yield grid(["class, weakest first", "F1", "precision", "recall", "samples"], rows[:LONGEST_TABLE])
+    yield from score_table(details, f"{split}/class", labels, ("class", "classes"), "samples")
 
     counts, shown = _confusion(details, split), list(range(len(labels)))
     if len(labels) > LARGEST_MATRIX:
@@ -43,8 +39,12 @@ def _classes(details: dict[str, Any], split: str, name: str) -> Iterator[Html]:
         colour = f"background:rgba({'0,114,178' if true == said else '213,94,0'},{strength:.2f})"
         return tag("td", counts[true, said] or "", style=colour, title=f"{labels[true]} as {labels[said]}")
 
-    head = tag("thead", tag("tr", tag("th"), *(tag("th", tag("div", labels[said])) for said in shown)))
-    body = (tag("tr", tag("th", labels[true]), *(square(true, said) for said in shown)) for true in shown)
+    columns = (tag("th", tag("div", labels[said]), title=labels[said]) for said in shown)
+    head = tag("thead", tag("tr", tag("th"), *columns))
+    body = (
+        tag("tr", tag("th", labels[true], title=labels[true]), *(square(true, said) for said in shown))
+        for true in shown
+    )
     yield tag("div", tag("table", head, *body, class_="matrix"), style="overflow:auto")
 
 

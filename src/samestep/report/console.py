@@ -2,6 +2,7 @@
 
 import faulthandler
 import logging
+import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -48,6 +49,7 @@ def result_rows(result: Mapping[str, Any]) -> list[list[Any]]:
     rows: dict[str, dict[str, Any]] = {}
     for key, value in scores_of(dict(result)).items():
         split, _, name = key.partition("/")
+        value = math.nan if value is None else value  # JSON holds a score that is undefined as null.
         if split in ("val", "test") and name:
             rows.setdefault(name, {})[split] = value
         elif key not in COUNTS:

@@ -1,27 +1,32 @@
 """report.html, of a run or of a sweep. It is made from the directory's files alone."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from samestep.errors import UserError
 from samestep.report.advice import PARTS
-from samestep.report.charts import COLOURS, legend, line_chart, stacked_bar
+from samestep.report.charts import COLOURS, curves, legend, stacked_bar
 from samestep.report.classes import class_sections
 from samestep.report.console import result_rows
+from samestep.report.labels import label_section
 from samestep.report.page import Html, grid, tag, write_page
 from samestep.report.records import read_json, read_lines, scores_of
+from samestep.report.regression import regression_section
+
+SPLITS = {"val": "validation", "test": "test"}
 
 
-def write_report(folder: Path) -> Path:
+def write_report(folder: Path, first: Iterable[Html] = ()) -> Path:
+    """`first` goes above the page's own parts."""
     if (folder / "summary.csv").exists() and not (folder / "config.yaml").exists():
         parts = _sweep(folder)
     elif (folder / "config.yaml").exists() or (folder / "result.json").exists():
         parts = _run(folder)
     else:
         raise UserError(f"{folder} holds no run and no sweep: it has no config.yaml and no summary.csv.")
-    write_page(folder / "report.html", folder.resolve().name, parts)
+    write_page(folder / "report.html", folder.resolve().name, [*first, *parts])
     return folder / "report.html"
 
 
@@ -43,10 +48,13 @@ def _run(folder: Path) -> Iterator[Html]:
         yield grid(header, rows)
     lines = read_lines(folder / "metrics.jsonl")
     if lines:
-        yield from (tag("h2", "Curves"), _curves([lines]))
+        yield from (tag("h2", "Curves"), curves([lines]))
     if monitor:
         yield from _ranks(monitor["ranks"])
-    yield from class_sections(details)
+    for split, name in SPLITS.items():
+        yield from class_sections(details, split, name)
+        yield from label_section(details, split, name)
+        yield from regression_section(details, split, name, result.get(f"{split}/samples"))
     if (folder / "config.yaml").exists():
         settings = (folder / "config.yaml").read_text(encoding="utf-8")
         yield from (tag("h2", "Config"), tag("details", tag("summary", "config.yaml"), tag("pre", settings)))
@@ -66,18 +74,7 @@ def _sweep(folder: Path) -> Iterator[Html]:
     best, swept = jobs[: len(COLOURS)], [name for name in columns[3:] if name not in scores]
     yield tag("h2", "Curves" if len(best) == len(jobs) else f"Curves of the best {len(best)} jobs")
     yield legend([" ".join([f"job {job['job']}", *(f"{name}={job[name]}" for name in swept)]) for job in best])
-    yield _curves([read_lines(path / "metrics.jsonl") for path in folders[: len(best)]])
-
-
-def _curves(runs: list[list[dict[str, Any]]]) -> Html:
-    found = dict.fromkeys(name for lines in runs for line in lines for name in line)
-    names = sorted(
-        found.keys() - {"step", "epoch", "val/samples"}, key=lambda name: ("loss" not in name, "val/" not in name, name)
-    )
-    series = {
-        name: [[(line["step"], line[name]) for line in lines if name in line] for lines in runs] for name in names
-    }
-    return tag("div", *(line_chart(name, series[name]) for name in names), class_="row")
+    yield curves([read_lines(path / "metrics.jsonl") for path in folders[: len(best)]])
 
 
 def _ranks(ranks: list[dict[str, Any]]) -> Iterator[Html]:

@@ -9,9 +9,10 @@ ABOUT_THE_RUN = ("format", "status", "step", "world_size", "changes", "error", "
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_text(encoding="utf-8"))
+        content = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError):
         return {}
+    return content if isinstance(content, dict) else {}
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

@@ -1,0 +1,77 @@
+"""`samestep compare`."""
+
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from samestep import atomic
+from samestep.errors import UserError
+from samestep.processes import StopRequest
+from samestep.report.comparison import Verdict, is_comparison, write_comparison
+from samestep.report.console import table
+from samestep.report.marked_text import visible
+from samestep.report.page import cell
+from samestep.run.comparison.rows import comparison_rows
+from samestep.run.comparison.stored import read_runs
+from samestep.run.comparison.verdicts import verdicts
+
+USAGE = "compare takes the directories of two or more runs, or of a sweep, and output=PAGE.html"
+WIDTH, LONGEST_CELL = 120, 36  # characters
+
+
+def main(arguments: list[str], stop: StopRequest) -> int:
+    paths, output = _parse(arguments)
+    runs, notes = read_runs(paths)
+    if len(runs) < 2:
+        raise UserError(" ".join([f"{USAGE}. It was given {'one' if runs else 'no'} run.", *notes]))
+    _check_output(output)
+    said = verdicts(runs)
+    said += [Verdict(f"{run.name} failed: {run.result['error']}", True) for run in runs if "error" in run.result]
+    said += map(Verdict, notes)
+    rows = comparison_rows(runs)
+    write_comparison(output, _narrower(rows), said, {run.name: run.lines for run in runs})
+    print(table(_narrower([_for_console(row) for row in rows])))
+    for verdict in said:
+        print()
+        for line in verdict.text.splitlines():
+            print(textwrap.fill(visible(line), WIDTH, break_long_words=False, break_on_hyphens=False))
+    print(f"\nwritten to {output}")
+    return 0
+
+
+def _parse(arguments: list[str]) -> tuple[list[Path], Path]:
+    paths, outputs = [], []
+    for argument in arguments:
+        key, equals, value = argument.lstrip("+").partition("=")
+        if equals and key == "output":
+            outputs.append(Path(value).expanduser())
+        elif equals and key == "run_dir":
+            paths.append(Path(value).expanduser())
+        elif argument.startswith("-") or (equals and "/" not in key and not Path(argument).exists()):
+            raise UserError(f"{USAGE}, and not {argument}.")
+        else:
+            paths.append(Path(argument).expanduser())
+    if len(outputs) > 1:
+        raise UserError("output is given twice, and compare writes one page.")
+    return paths, outputs[0] if outputs else Path("compare.html")
+
+
+def _check_output(path: Path) -> None:
+    with atomic.writing(path):
+        if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+            raise UserError(f"output={path} must name an .html file.")
+        if path.exists() and path.stat().st_size and not is_comparison(path):
+            raise UserError(f"{path} is no earlier comparison, so it is not overwritten. Name another with output=.")
+
+
+def _for_console(row: list[Any]) -> list[str]:
+    """Long values keep only their ends, as long as those tell them apart. The page has them whole."""
+    name, *values = (visible(cell(value)) for value in row)
+    short = [value if len(value) <= LONGEST_CELL else f"...{value[3 - LONGEST_CELL :]}" for value in values]
+    return [name, *(short if len(set(short)) == len(set(values)) else values)]
+
+
+def _narrower(rows: list[list[Any]]) -> list[list[Any]]:
+    """A few runs with many differences get a column each, and many runs get a row each."""
+    turned = [list(column) for column in zip(*rows, strict=True)]
+    return min(rows, turned, key=lambda chosen: len(table(chosen).split("\n")[1]))

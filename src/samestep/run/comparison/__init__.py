@@ -1,0 +1,1 @@
+"""Comparing runs by the files in their directories. Nothing here imports torch."""

@@ -1,0 +1,136 @@
+"""Finding the runs that a command line names, and reading what each has written so far."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from samestep.config.schema import Config
+from samestep.errors import UserError, check_format
+from samestep.report.records import read_json, read_lines, scores_of
+from samestep.run.directory import FORMAT
+
+STATUSES = ("finished", "interrupted", "failed")
+
+
+@dataclass
+class StoredRun:
+    name: str
+    config: Config | None  # None: the run failed before it wrote config.yaml.
+    about: dict[str, Any]
+    result: dict[str, Any]
+    lines: list[dict[str, Any]]
+
+    @property
+    def status(self) -> str:
+        return self.result.get("status", "not ended")
+
+    @property
+    def step(self) -> int:
+        return self.result.get("step", self.lines[-1]["step"] if self.lines else 0)
+
+    @property
+    def digest(self) -> str | None:
+        return self.result.get("digest")
+
+    @property
+    def inputs(self) -> dict[str, str | None]:
+        """The fingerprints of its data and first weights. The first release kept none here."""
+        return self.about.get("inputs", {})
+
+    @property
+    def micro_batches(self) -> int | None:
+        """K, which the first release tells only through its layout."""
+        layout = re.search(r"= (\d+) ranks? x (\d+) x", self.about.get("layout", ""))
+        return self.about.get("micro_batches") or (int(layout[1]) * int(layout[2]) if layout else None)
+
+    def scores(self) -> tuple[int | None, dict[str, Any]]:
+        """Those of the result, or else of the latest validation, with their step."""
+        if self.status == "finished":
+            return self.step, scores_of(self.result)
+        for line in reversed(self.lines):
+            if "val/samples" in line:
+                return line["step"], {name: value for name, value in line.items() if name not in ("step", "epoch")}
+        return None, {}
+
+
+def read_runs(paths: list[Path]) -> tuple[list[StoredRun], list[str]]:
+    """A sweep stands for its jobs. Also returns a note for each job that has written nothing."""
+    folders: dict[Path, int] = {}  # with the fewest parts of its path that make a name
+    notes = []
+    for path in paths:
+        for folder, parts in _folders(path):
+            if not _is_run(folder):
+                notes.append(f"{folder} is left out, because that job has not run.")
+            elif folder.resolve() in map(Path.resolve, folders):
+                raise UserError(f"{folder} is named twice. Give each run once; a sweep stands for all of its jobs.")
+            else:
+                folders[Path(os.path.abspath(folder))] = parts  # noqa: PTH100  A link keeps its own name.
+    return [_read(folder, _name(folder, parts, list(folders))) for folder, parts in folders.items()], notes
+
+
+def _is_run(folder: Path) -> bool:
+    return os.path.isfile(folder / "config.yaml") or read_json(folder / "result.json").get("status") in STATUSES  # noqa: PTH113
+
+
+def _folders(path: Path) -> Iterator[tuple[Path, int]]:
+    if _is_run(path):
+        yield path, 1
+    elif os.path.isfile(path / "sweep.json"):  # noqa: PTH113  Path's own method raises in a folder that is shut.
+        try:
+            yield from [(path / job["folder"], 2) for job in read_json(path / "sweep.json")["jobs"]]
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{path / 'sweep.json'} is damaged. Name the jobs' directories instead.") from error
+    else:
+        raise UserError(_why_no_run(path))
+
+
+def _why_no_run(path: Path) -> str:
+    try:
+        around = next((folder for folder in path.absolute().parents[:2] if _is_run(folder)), None)
+        if not path.exists():
+            return f"{path} does not exist."
+        if around:
+            return f"{path} is a part of a run. Give the run's directory, {around}"
+        if not path.is_dir():
+            return f"{path} is a file. Give the directories of runs or sweeps."
+        if any(map(_is_run, path.iterdir())):
+            return f"{path} is no run, but holds some. To compare them all, give {path}/*/"
+    except OSError as error:
+        return f"cannot read {path}: {error.strerror}."
+    return f"{path} holds no run and no sweep: it has no config.yaml and no sweep.json."
+
+
+def _name(folder: Path, parts: int, everyone: list[Path]) -> str:
+    """The shortest end of its path that no other has."""
+    while sum(other.parts[-parts:] == folder.parts[-parts:] for other in everyone) > 1:
+        parts += 1
+    return str(Path(*folder.parts[-parts:]))
+
+
+def _read(folder: Path, name: str) -> StoredRun:
+    config, about = _config(folder / "config.yaml") if (folder / "config.yaml").exists() else (None, {})
+    result = read_json(folder / "result.json")
+    check_format(folder, max(about.get("format", FORMAT), result.get("format", FORMAT)), FORMAT)
+    if not result and (folder / "result.json").exists():
+        raise UserError(f"{folder / 'result.json'} is damaged or unreadable. Without that file, the rest is compared.")
+    try:
+        lines = read_lines(folder / "metrics.jsonl")
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {folder / 'metrics.jsonl'}: {error}.") from error
+    return StoredRun(name, config, about, result, lines)
+
+
+def _config(path: Path) -> tuple[Config, dict[str, Any]]:
+    try:
+        values = yaml.safe_load(path.read_bytes())
+        about = dict(values.pop("about"))
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.") from error
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path.parent} is no run: its config.yaml is damaged, or was not written by one.") from error
+    return Config(values), about
