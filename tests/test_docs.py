@@ -54,6 +54,7 @@ def shell(tables, bert, gpt, tmp_path, monkeypatch, request):
     small = {
         "ImageClassification": ["model.name=timm/test_resnet", "model.pretrained=false", "data.image_size=48"],
         "TextClassification": [f"model.name={bert}"],
+        "TokenClassification": [f"model.name={bert}"],
         "CausalLM": [f"model.name={gpt}"],
         "LightningTask": [],
     }

@@ -3,6 +3,7 @@
 import launching  # noqa: F401  (its server imports more ahead)
 import pytest
 from ordinary_modules import job
+from tagged_words import entity_job
 
 from samestep.config.project import CONF
 from samestep.testing import Promises
@@ -15,7 +16,9 @@ class TestPromises(Promises):
 
     @pytest.fixture(scope="module")
     @classmethod
-    def small(cls, task, request):
+    def small(cls, task, request, tmp_path_factory):
         if task == "lightning":  # tests/test_lightning_promises.py has the other modules.
             return job("classifier", noisy=True)
+        if task == "token_classification":
+            return entity_job(request.getfixturevalue("bert"), tmp_path_factory.mktemp("entities"))
         return request.getfixturevalue(SMALL[task]) if task in SMALL else []

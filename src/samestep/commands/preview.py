@@ -25,6 +25,7 @@ from samestep.run.first_samples import Row, evaluation_rows, planned_job, traini
 from samestep.run.job import Job, counted
 from samestep.run.preview_images import holds_images, write_sheet
 from samestep.run.preview_texts import holds_texts, text_lines
+from samestep.run.preview_words import holds_words, word_lines
 from samestep.run.splits import describe_data, describe_root, read_splits
 from samestep.run.tasks import build_task
 from samestep.run.trainer import trainer_options
@@ -99,7 +100,10 @@ def _lines(job: Job) -> Iterator[str]:
         raise UserError("output is for a sheet of images, and this task has none. Leave it out, and redirect with >.")
     elif holds_texts(samples, batch):
         yield _heading(job, samples, rows)
-        yield from text_lines(samples, rows, output_names(task.card))
+        yield from text_lines(task, samples, rows)
+    elif holds_words(samples, batch):
+        yield _heading(job, samples, rows)
+        yield from word_lines(samples, rows, output_names(task.card) or [])
     else:
         yield from _any_batch(job, task, samples, rows)
 

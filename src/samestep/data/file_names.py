@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
 ALSO = (".txt", ".tab", ".json", ".ndjson", ".arrow")  # These give way to a file of the same name in FORMATS.
+# A word and its tag on each line. Only token classification reads these. CoNLL-2003 has eng.train and eng.testa.
+CONLL = (".conll", ".conll03", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".bmes", ".train", ".testa", ".testb")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 UNREAD = (".xlsx", ".xls", ".ods", ".numbers", *COMPRESSED)  # A split in one of these must not go unnoticed.
 NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev"), "test": ("test", "testing")}
@@ -36,7 +38,7 @@ class FileName(NamedTuple):
 def parse(name: str) -> FileName:
     stem, suffix = posixpath.splitext(re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", posixpath.basename(name)).lower())
     compression = ""
-    if suffix in COMPRESSED and stem.endswith(FORMATS + ALSO):
+    if suffix in COMPRESSED and stem.endswith(FORMATS + ALSO + CONLL):
         compression = suffix
         stem, suffix = posixpath.splitext(stem)
     part = PART.fullmatch(re.sub(r"^(part-\d+)-.*", r"\1", stem))  # Spark adds an id of its job.

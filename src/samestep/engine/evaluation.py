@@ -81,7 +81,10 @@ class Evaluation:
                 metric.update_again(outcome.predictions, outcome.targets)
 
     def compute(self) -> dict[str, Any]:
-        """Numbers and lists by name, the same on every rank. A metric may give several, as a dict."""
+        """Numbers and lists by name, the same on every rank. A metric may give several, as a dict.
+
+        Its values are tensors, or plain numbers and lists, such as the names of what another list scores.
+        """
         sums = Sum(self.sums).tensor()
         loss, weight, samples = (from_digits(Sum(self.digits).tensor(), sums) if self.held else sums).tolist()
         scores: dict[str, Any] = {"loss": loss / weight if weight else float("nan"), "samples": int(samples)}
@@ -96,7 +99,7 @@ class Evaluation:
             with warnings.catch_warnings(action="ignore"):  # about ranks and classes without samples
                 value = metric.compute()
             values = value if isinstance(value, dict) else {name: value}
-            scores.update({key: tensor.tolist() for key, tensor in values.items()})
+            scores.update({key: each.tolist() if hasattr(each, "tolist") else each for key, each in values.items()})
         return scores
 
     def _gather(self, state: torch.Tensor, group: object = None) -> list[torch.Tensor]:

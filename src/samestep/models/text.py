@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
 from torch import nn
@@ -17,6 +18,7 @@ from samestep.models.adapter_export import WEIGHTS, save_adapter
 from samestep.models.settings import TextModelSettings
 
 PROBES = ["A short one.", "What does the exported model make of a longer text, with 3 numbers: 14, 15 and 92?"]
+LORA_TASKS = {"AutoModelForTokenClassification": "TOKEN_CLS"}  # peft's names
 FIRST_TOKEN_HEADS = ("bert", "camembert", "deberta-v2", "distilbert", "electra", "roberta", "xlm-roberta")
 
 
@@ -36,6 +38,11 @@ def count_truncated(found: Any, limit: int | None) -> int:
     if found.encodings:
         return sum(bool(encoding.overflowing) for encoding in found.encodings)
     return sum(len(tokens) == limit for tokens in found["input_ids"])
+
+
+def _is_byte_level(tokenizer: Any) -> bool:
+    splitter = getattr(getattr(tokenizer, "backend_tokenizer", None), "pre_tokenizer", None)
+    return isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel)
 
 
 def _probe(model: Any, tokenizer: Any) -> torch.Tensor:
@@ -65,9 +72,17 @@ def _folder_of(files: dict[str, bytes]) -> Iterator[str]:
 
 class TextModel:
     def __init__(
-        self, model: TextModelSettings, card: dict[str, Any], generates: bool = False, trust: bool = False
+        self,
+        model: TextModelSettings,
+        card: dict[str, Any],
+        generates: bool = False,
+        trust: bool = False,
+        takes_words: bool = False,
     ) -> None:
-        """`trust` lets a card's files name code, which transformers then runs. A stored config cannot allow that."""
+        """`trust` lets a card's files name code, which transformers then runs. A stored config cannot allow that.
+
+        With `takes_words`, a tokenizer like RoBERTa's gives a text's first word the tokens that it has after a space.
+        """
         if not isinstance(model.name, str):
             raise UserError(f"model.name={model.name} is not allowed. Give a Hugging Face id, or a folder.")
         self.name, stored = model.name, "files" in card
@@ -83,7 +98,10 @@ class TextModel:
         if not stored:
             self.remote_code = bool(model.get("trust_remote_code"))
             with self._fetching():
-                card["files"] = _files_of(self._load(self.name))
+                parts = self._load(self.name)
+                if takes_words and _is_byte_level(parts[1]):
+                    parts = self._load(self.name, add_prefix_space=True)
+                card["files"] = _files_of(parts)
             if self.remote_code and any(b'"auto_map"' in content for content in card["files"].values()):
                 card["remote_code"] = True
         elif card.get("remote_code"):
@@ -102,6 +120,7 @@ class TextModel:
                 self.config, self.tokenizer = self._load(folder)
         if self.remote_code:
             self.config.name_or_path = self.name  # The model's code is read from there.
+        self._published = self.config.architectures or [], dict(self.config.id2label or {})
         self.digest = digest(sorted(card["files"].items()))
         if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
             raise UserError(f"model.name={self.name} has no tokenizer files. Save its tokenizer there too.")
@@ -122,6 +141,11 @@ class TextModel:
         limits = (max_length, self.tokenizer.model_max_length, getattr(self.config, "max_position_embeddings", 0))
         return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)
 
+    def labels(self, head: str) -> list[str]:
+        """The names of the published model's outputs, if the name of its class ends in `head`."""
+        classes, names = self._published
+        return [names[index] for index in sorted(names)] if any(name.endswith(head) for name in classes) else []
+
     def build(self, auto_class: str, pretrained: bool, fields: dict[str, Any]) -> nn.Module:
         """In our own dtype and in training mode: `from_pretrained` alone keeps the saved one and turns dropout off."""
         self.config.update(fields)
@@ -140,7 +164,7 @@ class TextModel:
             padding = self.tokenizer.pad_token_id
             model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=padding)
         if self.peft:
-            self._add_lora(model)
+            self._add_lora(model, LORA_TASKS.get(auto_class, "SEQ_CLS"))
         return model.train()
 
     def export(self, model: Any, folder: Path) -> Outputs:
@@ -173,13 +197,13 @@ class TextModel:
         copy = self.peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
         return Outputs(_probe(model, self.tokenizer), {WEIGHTS: _probe(copy, self.tokenizer)})
 
-    def _add_lora(self, model: Any) -> None:
+    def _add_lora(self, model: Any, task_type: str) -> None:
         """In place, so that the model keeps its class. A classifier's new head is trained whole."""
         others = {name: child for name, child in model.named_children() if child is not model.base_model}
         self.heads = [name for name, child in others.items() if list(child.parameters()) and not self.stops]
         head = [weight for name in self.heads for weight in others[name].parameters()]
         try:
-            options = self.peft.LoraConfig(**self.lora, task_type="CAUSAL_LM" if self.stops else "SEQ_CLS")
+            options = self.peft.LoraConfig(**self.lora, task_type="CAUSAL_LM" if self.stops else task_type)
             self.tuner = self.peft.LoraModel(model, options, "default")
         except (TypeError, ValueError) as error:
             raise UserError(f"model.lora_options are refused: {error}") from error
@@ -218,9 +242,12 @@ class TextModel:
                 raise UserError(f"the weights of {self.name} do not fit at {key}. Check model.options.")
         return model
 
-    def _load(self, source: str) -> tuple[Any, ...]:
-        kinds = (transformers.AutoConfig, transformers.AutoTokenizer)
-        return tuple(kind.from_pretrained(source, trust_remote_code=self.remote_code) for kind in kinds)
+    def _load(self, source: str, **for_tokenizer: Any) -> tuple[Any, ...]:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=self.remote_code)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source, trust_remote_code=self.remote_code, **for_tokenizer
+        )
+        return config, tokenizer
 
     def _has_own_code(self) -> UserError:
         return UserError(

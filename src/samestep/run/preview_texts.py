@@ -11,6 +11,7 @@ from samestep.data.samples import Samples
 from samestep.data.subsets import Subset, origin
 from samestep.data.text.causal import IGNORED, Targets
 from samestep.data.text.samples import Texts
+from samestep.engine.task import Task, output_names
 from samestep.report.marked_text import brackets, indented, marked, visible
 from samestep.run.first_samples import Row, plain_rows
 from samestep.run.job import counted
@@ -26,7 +27,7 @@ def holds_texts(samples: Samples, batch: Any) -> bool:
     return False
 
 
-def text_lines(samples: Samples, rows: list[Row], labels: list[str] | None) -> Iterator[str]:
+def text_lines(task: Task, samples: Samples, rows: list[Row]) -> Iterator[str]:
     """The `rows`, and then one that is cut and one without a target, if there are such and `rows` has none."""
     whole, members = origin(samples), _members(samples)
     assert isinstance(whole, Texts)
@@ -54,7 +55,7 @@ def text_lines(samples: Samples, rows: list[Row], labels: list[str] | None) -> I
     if isinstance(whole, Targets):
         yield f"targets  the model learns to write what is between {marks[0]} and {marks[1]}"
     for index, row, remark in shown:
-        tokens, targets, about = _unpacked(row, labels)
+        tokens, targets, about = _unpacked(task, row)
         text, rest = marked(whole.tokenizer, tokens, targets, cut_off.get(index, []), marks)
         title = f"sample {whole.name(index)}" + (f" ({remark})" if remark else "")
         yield f"\n{title}: {counted(len(tokens), 'token')}, {about}"
@@ -68,17 +69,30 @@ def _step_of(row: Row) -> str:
     return "" if row.loaded.step is None else f"step {row.loaded.step + 1}"
 
 
-def _unpacked(row: Row, labels: list[str] | None) -> tuple[list[int], list[bool], str]:
+def _unpacked(task: Task, row: Row) -> tuple[list[int], list[bool], str]:
     """The row's tokens without padding, which of them are targets, and its label or the count of its targets."""
     inputs, answers = row.loaded.batch
     real, answer = inputs["attention_mask"][row.position].bool(), answers[row.position]
     tokens = inputs["input_ids"][row.position][real].tolist()
-    if answer.ndim and answer.shape == real.shape:  # Each position holds the token that follows it.
+    is_index = not answer.is_floating_point() and answer.dtype != torch.bool
+    given = None if is_index else task.answers(row.loaded.batch).get("target")
+    if given:
+        return tokens, [], _in_words(given[row.position])
+    labels = output_names(task.card)
+    if is_index and answer.ndim and answer.shape == real.shape:  # Each position holds the token that follows it.
         targets = [False, *(answer[real][:-1] != IGNORED).tolist()]
         return tokens, targets, counted(sum(targets), "target") if any(targets) else "no target, so it teaches nothing"
-    if answer.ndim or not labels:
+    if answer.ndim or not is_index or not labels:
         return tokens, [], f"label {answer.tolist()}"
     return tokens, [], f"label {visible(labels[answer])}" if answer >= 0 else "no label"
+
+
+def _in_words(target: Any) -> str:
+    """A list of names, or a number."""
+    if isinstance(target, list):
+        names = ", ".join(visible(str(name)) for name in target)
+        return f"{'labels' if target[1:] else 'label'} {names}" if target else "no label"
+    return f"label {target:.7g}" if isinstance(target, float) else f"label {visible(str(target))}"
 
 
 def _members(samples: Samples) -> np.ndarray:

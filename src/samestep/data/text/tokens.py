@@ -52,6 +52,7 @@ class Encoded(NamedTuple):
     dropped: list[list[int]] | None = None  # each row's tokens that data.max_length cut off, or the first of them
     corrections: Collection[str] = ()  # as in Account
     remarks: Mapping[str, int] = {}  # rows, by words that complete "3 rows of train.jsonl ..."
+    kept: list[str] | None = None  # a text for each row, which is stored whole in the place of its opening
 
 
 class Source(NamedTuple):
@@ -132,7 +133,7 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
             cells = [row[:-1] for row in chunk] if encoded.labels else chunk
             if len(lengths) != len(chunk):  # Rows were cut into pieces, which only their tokens tell apart.
                 cells = [[tokens] for tokens in encoded.tokens]
-            openings = [_opening(row) for row in cells]
+            openings = [text.encode() for text in encoded.kept] if encoded.kept else list(map(_opening, cells))
             values: dict[str, Any] = {
                 "tokens": chain.from_iterable(encoded.tokens),
                 "types": chain.from_iterable(encoded.types or ()),

@@ -1,0 +1,87 @@
+"""The samples of token classification. A sample is a whole sentence, however long it is."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from samestep.data.text.samples import Texts
+from samestep.data.text.tags import UNLABELLED, Scheme
+from samestep.data.text.tokens import OPENING, Source
+from samestep.data.text.windows import Aligned, Windows, Words
+from samestep.data.text.words import Sentence, WordEncoder, located_words
+
+
+class Sentences(Texts):
+    """In the token cache, `types` marks the first token of each word, and `codes` has a tag for each word."""
+
+    def __init__(self, source: Source, encode: WordEncoder, windows: Windows, cache_dir: str | None) -> None:
+        super().__init__(source, encode, encode.tokenizer, cache_dir, pad_left=False)
+        self.windows, self.own_lengths = windows, self.arrays["lengths"]
+        self.lengths = windows.cost(self.own_lengths)
+        self.word_counts = np.add.reduceat(self.arrays["types"], self.arrays["ends"] - self.own_lengths, dtype=np.int64)
+        self.word_ends = np.cumsum(self.word_counts)
+        self.found_tags: list[str] = self.about["labels"]  # as the files have them, in the order of `codes`
+        self.tag_indices: np.ndarray | None = None  # the model's output for each of those
+
+    def load(self, index: int, augment: bool) -> Any:
+        end, last = int(self.arrays["ends"][index]), int(self.word_ends[index])
+        span = slice(end - int(self.own_lengths[index]), end)
+        firsts = np.flatnonzero(self.arrays["types"][span])
+        if self.tag_indices is None:
+            tags = np.full(len(firsts), UNLABELLED)
+        else:
+            tags = self.tag_indices[self.arrays["codes"][last - len(firsts) : last]]
+        return Aligned(self.arrays["tokens"][span], firsts, tags, super().preview(index)["text"])
+
+    def collate(self, samples: list[Any]) -> Any:
+        return self.windows.batch(samples)
+
+    def expected_weight(self, indices: np.ndarray) -> float:
+        return float(self.word_counts[indices].sum())
+
+    def preview(self, index: int) -> dict[str, str]:
+        text = located_words(json.loads(super().preview(index)["text"]))[0]
+        return {"text": text if len(text) <= OPENING else f"{text[:OPENING]}..."}
+
+    def entity_counts(self, scheme: Scheme) -> np.ndarray:
+        """Of each type."""
+        assert self.tag_indices is not None
+        tags, sentences = self.tag_indices[self.arrays["codes"]], np.repeat(np.arange(len(self)), self.word_counts)
+        return np.bincount(scheme.entities(tags[tags >= 0], sentences[tags >= 0]).types, minlength=len(scheme.types))
+
+    def notes(self) -> list[str]:
+        notes, name = list(self.about["notes"]), self.source_name.rpartition("/")[2]
+        long = int((self.own_lengths > self.windows.room).sum())
+        if long:
+            notes.append(
+                f"{long:,} of {len(self):,} sentences in {name} exceed {self.windows.room + self.windows.special} "
+                "tokens (data.max_length). They are read in overlapping windows, and lose no words"
+            )
+        if len(self) > 1 and self.word_counts.max() == 1 and self.found_tags:
+            notes.append(f"each sentence of {name} is one word. If its rows are words, save it as a CoNLL file")
+        return notes
+
+
+def aligned(sentences: Sequence[Sentence], encode: WordEncoder) -> list[Aligned]:
+    """Sentences without tags that a Python program holds."""
+    found = encode([[sentence if isinstance(sentence, str) else list(sentence)] for sentence in sentences])
+    return [
+        Aligned(np.array(tokens), np.flatnonzero(firsts), np.full(sum(firsts), UNLABELLED), written)
+        for tokens, firsts, written in zip(found.tokens, found.types or (), found.kept or (), strict=True)
+    ]
+
+
+def spans(words: Words, tags: np.ndarray, scheme: Scheme) -> list[list[tuple[dict[str, Any], np.ndarray]]]:
+    """For each sentence of a batch, the entities that `tags` give. Each comes with its words' places in the batch."""
+    located = [located_words(json.loads(written)) for written in words.written]
+    offsets = [span for _, found in located for span in found]
+    kept, sentences = np.flatnonzero(tags >= 0), words.sentences.cpu().numpy()
+    found: list[list[tuple[dict[str, Any], np.ndarray]]] = [[] for _ in located]
+    for first, last, kind in zip(*scheme.entities(tags[kept], sentences[kept]), strict=True):
+        members = kept[first : last + 1]
+        sentence, start, end = sentences[members[0]], offsets[members[0]][0], offsets[members[-1]][1]
+        span = {"label": scheme.types[kind], "text": located[sentence][0][start:end], "start": start, "end": end}
+        found[sentence].append((span, members))
+    return found

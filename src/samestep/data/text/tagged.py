@@ -1,0 +1,206 @@
+"""Sentences with a tag for each word, from CoNLL files or from a table's lists, and the inputs of `predict`."""
+
+import ast
+import contextlib
+import json
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from samestep.data.account import Account, NoLabels
+from samestep.data.digests import digest
+from samestep.data.file_names import CONLL, FORMATS, table_suffix
+from samestep.data.settings import TextSettings
+from samestep.data.splits import TABLES, input_tables
+from samestep.data.storage import filesystem
+from samestep.data.tables import Table, arrow
+from samestep.data.tables.columns import Column, MissingColumn, matching
+from samestep.data.tables.text_file import TextFile
+from samestep.data.text.conll import Conll, Sentence
+from samestep.data.text.folders import folder_source
+from samestep.data.text.samples import table_source
+from samestep.data.text.tagged_files import TAG_NAMES, files_in, find_tagged_files
+from samestep.data.text.tags import NO_TAG
+from samestep.data.text.tokens import Source, file_digest
+from samestep.errors import UserError
+
+# In a CSV file, pandas writes a list with commas, and `datasets` without.
+ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+\b"""
+WRITTEN_LIST = re.compile(rf"\[\s*(?:(?:{ITEM})[,\s]*)*\]")
+
+
+class Tagged:
+    """The files of one split."""
+
+    def __init__(self, paths: list[str], data: TextSettings) -> None:
+        self.paths, self.data = paths, data
+        self.table = Table(paths, data) if _is_table(paths[0], data) else None
+        self.files = [] if self.table else [Conll(path, data) for path in paths]
+
+    @classmethod
+    def find(cls, data: TextSettings, split: str) -> Self | None:
+        paths = find_tagged_files(data, split)
+        return cls(paths, data) if paths else None
+
+    def source(self) -> Source:
+        """Each row is a sentence's words, and then their tags."""
+        columns = self.data.text_column, self.data.label_column
+        if self.table:
+            source = table_source(self.table, *columns, rows=self._rows)
+        else:
+            source = _conll_source(self.files, labelled=True)._replace(rows=self._rows)
+        return source._replace(label_names=self._names_in_metadata() or self._names_in_file())
+
+    def locate(self, tag: str) -> str:
+        """The file and the line at which a tag first occurs. The files are read again to tell."""
+        return next((found.places[found.tags.index(tag)] for found in self._sentences() if tag in found.tags), "")
+
+    def _rows(self) -> Iterator[list[Any]]:
+        has_labels = False
+        for words, tags, _ in self._sentences():
+            has_labels = has_labels or any(tag not in NO_TAG for tag in tags)
+            yield [words, tags]
+        if not has_labels:
+            raise NoLabels(self.table.input if self.table else self.paths[0])
+
+    def _sentences(self) -> Iterator[Sentence]:
+        for file in self.files:
+            yield from file.sentences(labelled=True)
+        if not self.table:
+            return
+        columns, count = (self.data.text_column, self.data.label_column), 0
+        try:
+            for count, (where, cells) in enumerate(self.table.records(*columns), 1):  # noqa: B007
+                words, tags = _words(_listed(cells[0]), where), _listed(cells[1])
+                if not tags and words and not self._has_any_tag():
+                    raise NoLabels(self.table.input)
+                if len(words) != len(tags):
+                    raise UserError(f"{where}: {len(words)} words have {len(tags)} tags. Give each word one.")
+                tags = [NO_TAG[0] if tag is None else str(tag).strip() for tag in tags]
+                if not all(tags):
+                    raise UserError(f"{where}: a tag is empty. Write O, or -100 for a word without a label.")
+                yield Sentence(words, tags, [where] * len(words))
+        except MissingColumn as error:
+            if count or error.column != columns[1]:
+                raise
+            raise NoLabels(self.table.input, str(error)) from None
+
+    def _has_any_tag(self) -> bool:
+        return any(_listed(cells[0]) for _, cells in Table(self.paths, self.data).records(self.data.label_column))
+
+    def _names_in_metadata(self) -> list[str] | None:
+        """`datasets` describes the column as a Sequence or a List of ClassLabel, or as a plain list that holds one."""
+        found = {}
+        for path in self.paths:
+            features = arrow.features(path) if table_suffix(path) in arrow.SUFFIXES else {}
+            for position in matching(self.data.label_column, list(features))[:1]:
+                match list(features.values())[position]:
+                    case {"feature": {"names": [*names]}} | [{"names": [*names]}]:
+                        found[tuple(map(str, names))] = path
+        if len(found) > 1:
+            raise UserError(f"{' and '.join([*found.values()][:2])} name their tags differently. Keep one data set.")
+        return [*next(iter(found))] if found else None
+
+    def _names_in_file(self) -> list[str] | None:
+        for folder in (posixpath.dirname(self.paths[0]) or ".", str(self.data.root)):
+            if TAG_NAMES in (filesystem.children(folder) or {}):
+                lines = TextFile(filesystem.join(folder, TAG_NAMES), self.data.encoding).lines()
+                return [line.strip() for line in lines if line.strip()]
+        return None
+
+
+def find_untagged(data: TextSettings, path: str, tags: Sequence[str]) -> Source:
+    """Each row holds a text, or a list of words. `tags` are the model's, which tell a CoNLL file from running text."""
+    paths = input_tables(path)
+    if not paths and filesystem.children(path) is not None:
+        paths = files_in(path, CONLL)
+        if not paths:
+            return folder_source(path, False, data.encoding)
+    paths = paths or [path]
+    files = [Conll(each, data) for each in paths]
+    suffix = table_suffix(paths[0])
+    is_plain = suffix not in TABLES or suffix == ".tsv"
+    if suffix in CONLL or (is_plain and files[0].has_a_word_on_each_line(tags)):
+        return _conll_source(files, labelled=False)
+    if suffix in TABLES + FORMATS:
+        return _table_inputs(Table(paths, data), (str(data.text_column), "text"))
+    return Source(
+        path,
+        digest(*map(file_digest, paths), "lines", data.encoding),
+        lambda: ([line.rstrip("\n")] for each in files for line in each.file.lines()),
+        lambda: ["each line is taken for one text"],
+        lambda: Account(paths),
+    )
+
+
+def _table_inputs(table: Table, column: Column) -> Source:
+    def rows() -> Iterator[list[Any]]:
+        for where, (cell,) in table.records(column):
+            is_list = isinstance(cell, list) or (isinstance(cell, str) and WRITTEN_LIST.fullmatch(cell))
+            if is_list:
+                yield [_words(_listed(cell), where)]
+            else:
+                yield [table.text(cell, column, where) if str(cell or "").strip() else ""]
+
+    return table_source(table, column, rows=rows)
+
+
+def _conll_source(files: list[Conll], labelled: bool) -> Source:
+    paths, data = [each.path for each in files], files[0].data
+
+    def notes() -> list[str]:
+        found = []
+        for each in files:
+            name, guess = posixpath.basename(each.path), each.file.guess()
+            if guess:
+                found.append(f"{name} is read as {guess}. If that is wrong, set data.encoding.")
+            if each.comments:
+                found.append(f"{each.comments:,} lines of {name} begin with # and are taken for comments")
+        return found
+
+    def account() -> Account:
+        keys = ["text_column", "label_column"] if labelled and files[0].width > 1 else ["text_column"]
+        used = [files[0].column(key) for key in keys]
+        others = [f"column {column}" for column in range(files[0].width) if column not in used]
+        return Account(paths, [f"column {column}" for column in used], others)
+
+    key = digest(*map(file_digest, paths), "conll", data.text_column, data.label_column, data.encoding, data.separator)
+    name = paths[0] if len(paths) == 1 else f"{posixpath.commonprefix(paths)}*"
+    return Source(
+        name, key, lambda: ([found.words] for each in files for found in each.sentences(False)), notes, account
+    )
+
+
+def _is_table(path: str, data: TextSettings) -> bool:
+    """A TSV file can be either. A table has a header, and no empty lines between its rows."""
+    if table_suffix(path) != ".tsv":
+        return table_suffix(path) in TABLES
+    file = Conll(path, data)
+    rows = file.opening[:-1] or file.opening
+    return all(rows) and any(" " in cell or cell.startswith("[") for row in rows for cell in row[1:])
+
+
+def _listed(cell: Any) -> list[Any]:
+    """A cell that is a text holds a list as Python writes it, or else items with spaces between them."""
+    if cell is None or isinstance(cell, list):
+        return cell or []
+    if not WRITTEN_LIST.fullmatch(str(cell)):
+        return str(cell).split()
+    with contextlib.suppress(ValueError):
+        return json.loads(cell)
+    with contextlib.suppress(ValueError, SyntaxError):
+        return [ast.literal_eval(item) for item in re.findall(ITEM, cell)]
+    return cell.split()
+
+
+def _words(items: list[Any], where: str) -> list[str]:
+    for item in items:
+        if not isinstance(item, str | int | float) or item != item:
+            raise UserError(f"{where}: {str(item)[:40]} stands where a word should. Mend or remove the row.")
+    words = [str(getattr(item, "typed", item)) for item in items]
+    try:
+        "".join(words).encode()
+    except UnicodeError:
+        raise UserError(f"{where}: a word holds half of a character. Mend or remove the row.") from None
+    return words

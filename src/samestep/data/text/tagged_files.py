@@ -1,0 +1,55 @@
+"""Finding the files of a split of tagged sentences. They are tables, or CoNLL files under the names that those have."""
+
+import re
+
+from samestep.data.file_names import BOOKKEEPING, CONLL, SPLIT_OF, in_order, parse
+from samestep.data.settings import TextSettings
+from samestep.data.splits import chosen_for_others, find_folder, find_tables
+from samestep.data.storage import filesystem
+from samestep.errors import UserError
+
+SPLITS = SPLIT_OF | {"devel": "val", "testa": "val", "testb": "test"}  # CoNLL-2003 has eng.testa and eng.testb.
+MAYBE_CONLL = (".txt", ".tsv", ".annotated", "")
+TAG_NAMES = "labels.txt"
+
+
+def find_tagged_files(data: TextSettings, split: str) -> list[str]:
+    root = str(data.root)
+    if data.get(f"{split}_files") is not None or filesystem.children(root) is None:
+        return find_tables(root, split, data)
+    taken = chosen_for_others(root, split, data)
+    sure, likely = ([path for path in files_in(root, kinds) if path not in taken] for kinds in (CONLL, MAYBE_CONLL))
+    unnamed = [path for path in sure if not _split_of(path)] if split == "train" else []
+    found = _named(sure, split) or (unnamed if unnamed and not _named(likely, split) else [])
+    if not found:
+        tables = find_tables(root, split, data)
+        folder = find_folder(root, split)
+        if not tables and folder and folder != root:
+            return files_in(folder, CONLL + MAYBE_CONLL)
+        if tables:
+            return tables
+        found = _named(likely, split)
+    if not found and split == "train":
+        found = [path for path in likely if not _split_of(path) and parse(path).suffix]
+    numbers = {parse(path).number for path in found} - {None}
+    are_parts = len(numbers) == len(found) and len({parse(path).family for path in found}) == 1
+    if found[1:] and not are_parts:
+        shown = " and ".join(path.rpartition("/")[2] for path in found[:5])
+        raise UserError(f"in {root}, {shown} could each be the {split} split. Choose with data.{split}_files.")
+    return found
+
+
+def files_in(folder: str, suffixes: tuple[str, ...]) -> list[str]:
+    inside = filesystem.children(folder) or {}
+    names = [name for name in inside if not inside[name] and name != TAG_NAMES and not BOOKKEEPING.fullmatch(name)]
+    return [filesystem.join(folder, name) for name in in_order(names) if parse(name).suffix in suffixes]
+
+
+def _named(paths: list[str], split: str) -> list[str]:
+    return [path for path in paths if _split_of(path) == split]
+
+
+def _split_of(path: str) -> str | None:
+    """Of a name such as wnut17train.conll or emerging.dev.conll."""
+    found = {SPLITS[word] for word in re.findall("[a-z]+", path.rpartition("/")[2].lower()) if word in SPLITS}
+    return found.pop() if len(found) == 1 else None

@@ -1,0 +1,149 @@
+"""A tag for each word, such as a named entity's, with a Hugging Face encoder."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torchmetrics import Metric
+
+from samestep.data.digests import digest
+from samestep.data.samples import Samples
+from samestep.data.subsets import origin
+from samestep.data.text.code_names import tagged_docstrings
+from samestep.data.text.samples import list_source
+from samestep.data.text.sentences import Sentences, aligned, spans
+from samestep.data.text.tagged import Tagged, find_untagged
+from samestep.data.text.tags import Locate, Scheme, all_tags, describe_types, named_tags, tag_indices
+from samestep.data.text.tokens import Source
+from samestep.data.text.windows import Windows, Words
+from samestep.data.text.words import WordEncoder
+from samestep.engine.step import Outcome, at_least_float32
+from samestep.engine.task import Outputs, Task
+from samestep.errors import UserError
+from samestep.metrics.entities import EntityScores
+from samestep.models.text import TextModel
+from samestep.tasks.settings import BuiltInConfig
+
+READING = 1  # in the token cache's key. Raise it when the same file must give other tokens or notes
+
+
+class TokenClassification(Task):
+    """A batch is (inputs, words). Each word is read from the model's output at its first token."""
+
+    config: BuiltInConfig
+
+    @cached_property
+    def source(self) -> TextModel:
+        return TextModel(self.config.model, self.card, trust=self.config.trust_checkpoint, takes_words=True)
+
+    @cached_property
+    def encoder(self) -> WordEncoder:
+        return WordEncoder(self.source.tokenizer)
+
+    @cached_property
+    def windows(self) -> Windows:
+        return Windows(self.source.tokenizer, self.source.limit(self.config.data.max_length))
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        return Scheme(self.card["labels"])
+
+    def read(self, split: str) -> Samples | None:
+        if self.config.data.root is None:
+            return self.tokenise(list_source("the embedded data", tagged_docstrings())) if split == "train" else None
+        files = Tagged.find(self.config.data, split)
+        return self.tokenise(files.source(), files.locate) if files else None
+
+    def tokenise(self, rows: Source, locate: Locate | None = None) -> Samples:
+        """Each row is a list of words, and then a list of their tags. The first split to be read fixes the tags."""
+        sentences, names = self._tokenise(rows, "tagged"), rows.label_names or self.card.get("label_numbers")
+        found, place = named_tags(sentences.found_tags, names, locate or (lambda _: rows.name))
+        if "labels" not in self.card:
+            tags, published = all_tags(found, place), self.source.labels("ForTokenClassification")
+            if found != sentences.found_tags:
+                self.card["label_numbers"], tags = names, list(dict.fromkeys(names or ()))
+            self.card["labels"] = published if set(published) == set(tags) else tags  # A trained head keeps its order.
+        sentences.tag_indices = tag_indices(found, self.card["labels"], place)
+        return sentences
+
+    def read_inputs(self, path: str) -> Samples:
+        return self._tokenise(find_untagged(self.config.data, path, self.card["labels"]), "untagged")
+
+    def _tokenise(self, rows: Source, kind: str) -> Sentences:
+        rows = rows._replace(key=digest(rows.key, self.source.digest, kind, READING))
+        return Sentences(rows, self.encoder, self.windows, self.config.data.cache_dir)
+
+    def batch_of(self, items: Sequence[Any]) -> Any:
+        return self.windows.batch(aligned(items, self.encoder))
+
+    def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
+        whole = origin(splits["train"])
+        if isinstance(whole, Sentences):
+            yield from describe_types(self.card["labels"], whole.entity_counts(self.scheme))
+
+    def prepare_baseline(self, with_data: bool) -> Iterator[str]:
+        """The pretrained head is kept if the data's tags are among its own, or are as many."""
+        published = [] if self.config.model.weights else self.source.labels("ForTokenClassification")
+        if (with_data or not published) and not any(self.read(split) for split in ("train", "val", "test")):
+            raise UserError(f"data.root={self.config.data.root} has no split from which to take the tags.")
+        tags = self.card.get("labels", published)
+        if set(tags) <= set(published):
+            self.card["labels"] = published
+        elif self.config.model.weights or len(tags) == len(published):
+            yield f"note     the model's outputs are taken to be, in order: {', '.join(tags[:12])[:200]}"
+        else:
+            yield "warning: the model has no head for these tags. It gets an untrained one, so it can only guess."
+
+    def build_model(self, pretrained: bool) -> nn.Module:
+        labels = dict(enumerate(self.card["labels"]))
+        fields = {"id2label": labels, "label2id": {name: index for index, name in labels.items()}}
+        return self.source.build("AutoModelForTokenClassification", pretrained, fields)
+
+    def forward(self, inputs: dict[str, torch.Tensor], words: Words) -> torch.Tensor:
+        """The logits of each word. A few long documents are many windows, which evaluation takes a part at a time."""
+        count = len(inputs["input_ids"])
+        at_once = self.training or self.config.strategy.name == "fsdp"  # Its ranks must make equally many passes.
+        size = count if at_once else max(len(words.written), self.config.data.eval_batch_size or 1)
+        parts = ({name: rows[first : first + size] for name, rows in inputs.items()} for first in range(0, count, size))
+        return torch.cat([self.model(**part).logits for part in parts]).flatten(0, 1)[words.positions]
+
+    def measure(self, batch: Any) -> Outcome:
+        inputs, words = batch
+        logits = at_least_float32(self(inputs, words))
+        smoothing = self.config.task.label_smoothing if self.training else 0.0
+        loss = F.cross_entropy(logits, words.tags, reduction="sum", label_smoothing=smoothing)
+        return Outcome(loss, (words.tags >= 0).sum(), logits.argmax(1), words)
+
+    def metrics(self) -> dict[str, Metric]:
+        return {"entities": EntityScores(self.card["labels"])}
+
+    def higher_is_better(self, score: str) -> bool | None:
+        return score in ("entity_f1", "entity_precision", "entity_recall", "accuracy") or super().higher_is_better(
+            score
+        )
+
+    def predict(self, batch: Any) -> dict[str, list[Any]]:
+        """An entity's confidence is the mean of its words' probabilities."""
+        inputs, words = batch
+        confidence, tags = self(inputs, words).cpu().double().softmax(1).max(1)  # Apple's MPS has no float64.
+        found = spans(words, tags.numpy(), self.scheme)
+        return {
+            "prediction": [[span for span, _ in entities] for entities in found],
+            "confidence": [[confidence[members].mean().item() for _, members in entities] for entities in found],
+        }
+
+    def answers(self, batch: Any) -> dict[str, list[Any]]:
+        found = spans(batch[1], batch[1].tags.cpu().numpy(), self.scheme)
+        return {"target": [[span for span, _ in entities] for entities in found]}
+
+    def export(self, folder: Path) -> Outputs:
+        self.source.tokenizer.model_max_length = self.source.limit(self.config.data.max_length) or 10**9
+        return self.source.export(self.model, folder)
+
+    def export_adapter(self, folder: Path) -> Outputs:
+        self.source.tokenizer.model_max_length = self.source.limit(self.config.data.max_length) or 10**9
+        return self.source.export_adapter(self.model, folder)
