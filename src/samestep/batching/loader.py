@@ -156,6 +156,7 @@ class DataModule(LightningDataModule):
         self.layout, self.workers, self.passes = layout, workers, passes
         self.validation_owed = False  # the run resumed between a step and its validation
         self.divides_by_weight = False  # and not by the samples, where the data set knows it
+        self.predicts_as_scored = False  # in the micro-batches of a validation, so that both round alike
 
     def plan_training(self, sampler: SamplerSettings, length: LengthSettings, done: int = 0) -> None:
         """`done` steps have been taken. A run that is already past a shortened length ends there."""
@@ -203,7 +204,8 @@ class DataModule(LightningDataModule):
         edges = np.append(order[::size], len(order))
         if samples.lengths is not None:
             order = np.argsort(samples.lengths, kind="stable")[::-1].copy()
-            if self.layout.tokens and split != "predict":  # Generating a token at a time is slow for few prompts.
+            # Predictions have no token budget, because generating a token at a time is slow for few prompts.
+            if self.layout.tokens and (split != "predict" or self.predicts_as_scored):
                 edges = np.array(fill(samples.lengths[order], self.layout.tokens, size))
         rounds, rank = math.ceil((len(edges) - 1) / ranks), self.trainer.global_rank
         passes = 1 if split == "predict" else self.passes(len(samples))

@@ -64,7 +64,9 @@ def predict_to_file(
     spool = Spool(path if is_first else None, len(samples), answers, partial(check_clashes, names))
     with contextlib.closing(spool):
         trainer = build_trainer(job, [spool, *callbacks, Signals(job.stop, None)])
-        trainer.predict(task, build_data(job, task, {"predict": samples}), return_predictions=False)
+        data = build_data(job, task, {"predict": samples})
+        data.predicts_as_scored = answers
+        trainer.predict(task, data, return_predictions=False)
         if not spool.count:
             raise UserError(f"none of the inputs in {job.config.input or job.config.data.root} can be read.")
         with in_turn(job.topology, name=f"wrote {path}"):
