@@ -4,6 +4,8 @@ defaults:
 
 task:
   _target_: samestep.tasks.image_classification.ImageClassification
+  problem: multiclass # or multilabel, or regression
+  threshold: 0.5
   label_smoothing: 0.0
   class_weights: false
   mixup: 0.0
@@ -27,4 +29,4 @@ trainer:
   benchmark: ${if:${trainer.deterministic},false,true} # cuDNN picks its kernels once per shape
 
 checkpoint:
-  monitor: val/accuracy
+  monitor: ${choose:${task.problem},{multilabel:val/f1_micro,regression:val/mae},val/accuracy}

@@ -5,6 +5,8 @@ defaults:
 
 task:
   _target_: samestep.tasks.text_classification.TextClassification
+  problem: multiclass # or multilabel, or regression
+  threshold: 0.5
   label_smoothing: 0.0
   class_weights: false
   auroc: true
@@ -20,4 +22,4 @@ data:
   num_workers: 0 # padding token ids is quicker than handing them between processes
 
 checkpoint:
-  monitor: val/accuracy
+  monitor: ${choose:${task.problem},{multilabel:val/f1_micro,regression:val/mae},val/accuracy}

@@ -49,6 +49,7 @@ Plugins.instance().register(ProjectFirst)
 ConfigStore.instance().store("declared_defaults", Config({}).plain())  # conf/samestep.yaml starts from these.
 OmegaConf.register_new_resolver("required", _required, replace=True)
 OmegaConf.register_new_resolver("if", lambda condition, yes, no: yes if condition else no, replace=True)
+OmegaConf.register_new_resolver("choose", lambda key, choices, other: choices.get(str(key), other), replace=True)
 OmegaConf.register_new_resolver("any", _any_is_set, replace=True)
 
 

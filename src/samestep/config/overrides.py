@@ -65,9 +65,10 @@ def prepare(arguments: list[str]) -> list[str]:
             if key_of(name) in ADVICE:
                 raise UserError(ADVICE[key_of(name)])
             already_quoted = value[:1] in ("'", '"') and _parses(argument)
-            if (key_of(name) in AS_TYPED or not _parses(argument)) and not already_quoted:
-                choices = value.split(",") if is_multirun(arguments) and key_of(name) != "hydra.sweep.dir" else [value]
-                value = ",".join(map(_quote, choices))
+            is_list = key_of(name) == "data.label_column" and re.fullmatch(r"\[.+,.+\]", value) and _parses(argument)
+            if (key_of(name) in AS_TYPED or not _parses(argument)) and not (already_quoted or is_list):
+                is_swept = is_multirun(arguments) and key_of(name) != "hydra.sweep.dir" and value != ","
+                value = ",".join(map(_quote, value.split(",") if is_swept else [value]))
             is_open = key_of(name).startswith((*OPEN, *chosen)) or key_of(name) in (*OWN_PARTS, *LATER_KEYS)
             if is_open and not name.startswith("~"):
                 name = f"++{key_of(name)}"

@@ -1,24 +1,47 @@
 """The texts that are used when `data.root` is unset. They come with Python."""
 
 import ast
+import json
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from samestep import released
+from samestep.data.tables.answers import LabelSets, Numbers
 
 PACKAGES = ("asyncio", "email", "logging", "unittest")
+Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def docstrings() -> list[list[str]]:
     """Docstrings of four packages of Python's standard library, each labelled with its package."""
+    return [[text, package] for text, (package, _) in _definitions().items()]
+
+
+def labelled_docstrings(data: Mapping[str, Any]) -> list[list[str]]:
+    """As the label column is read: with `class` and `private` beside the package, or with the number of lines."""
+    if isinstance(data["label_column"], LabelSets):
+        return [[text, json.dumps([package, *_traits(node)])] for text, (package, node) in _definitions().items()]
+    if isinstance(data["label_column"], Numbers):
+        lines = {text: str(ast.get_docstring(node)).splitlines() for text, (_, node) in _definitions().items()}
+        return [[text, str(len(own))] for text, own in lines.items()]
+    return docstrings()
+
+
+def _definitions() -> dict[str, tuple[str, Definition]]:
     found = {}
     for package in PACKAGES:
         for path in sorted((Path(sysconfig.get_path("stdlib")) / package).glob("*.py")):
             for node in ast.walk(ast.parse(path.read_bytes())):
-                if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-                    found[" ".join((ast.get_docstring(node) or "").split())] = package
+                if isinstance(node, Definition):
+                    found[" ".join((ast.get_docstring(node) or "").split())] = package, node
     del found[""]
-    return [[text, package] for text, package in found.items()]
+    return found
+
+
+def _traits(node: Definition) -> list[str]:
+    return ["class"] * isinstance(node, ast.ClassDef) + ["private"] * node.name.startswith("_")
 
 
 __getattr__ = released.moved_names(__name__)

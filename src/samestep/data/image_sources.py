@@ -15,6 +15,7 @@ from samestep.data.shards.index import read_index
 from samestep.data.splits import chosen_for_others, find_folder, input_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
+from samestep.data.tables.answers import Answers
 from samestep.data.tables.columns import Column, MissingColumn
 from samestep.errors import UserError
 
@@ -99,6 +100,8 @@ def _from_folder(root: str, split: str, folder: str, data: ImageSettings) -> Lis
         )
     if split == "train" and len(labels) == 1:
         _offer_class_folders(root, f"all the images in {root} are in one folder.", data)
+    if beside_table and isinstance(data["label_column"], Answers):
+        raise NoLabels(folder)
     if beside_table:
         classes = _classes(root, data)
         if {*labels}.isdisjoint(classes):
@@ -160,6 +163,8 @@ def _from_tables(root: str, split: str, tables: list[str], data: ImageSettings) 
 
 def _is_optional(root: str, split: str, table: str, data: ImageSettings) -> bool:
     """Whether nobody asked for the table, and the first release trained on this root without it."""
+    if isinstance(data["label_column"], Answers):
+        return False
     if data.get(f"{split}_files") is not None or (split == "val" and find_folder(root, split)):
         return False
     names = filesystem.children(root) or {}
@@ -224,6 +229,8 @@ def _list_tables(
 
 def _was_passed_over(root: str, split: str, table: str, data: ImageSettings) -> bool:
     """Whether the first release could train on this root without reading the table."""
+    if isinstance(data["label_column"], Answers):
+        return False
     if split == "train":
         folder = find_folder(root, "train")
         if not folder or (folder == root and starts_with_split(posixpath.basename(table))):

@@ -1,11 +1,14 @@
 """Label names and their indices."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from samestep.errors import UserError, did_you_mean
+
+MANY_NUMBERS = 50  # distinct whole numbers, beyond which gaps between them suggest a quantity
 
 
 def label_names(found: Iterable[str], source: object) -> list[str]:
@@ -35,3 +38,41 @@ def label_indices(found: Sequence[str], labels: Sequence[str], source: object) -
             f"{did_you_mean(unseen[0], labels)} Remove those samples, or add some to the training data."
         )
     return np.fromiter((index[name] for name in found), np.int32, len(found))
+
+
+def count_labels(labels: Sequence[str], counts: np.ndarray) -> str:
+    """For the console: the most and the least common ones."""
+    parts = [f"{labels[number][:30]} {counts[number]:,}" for number in np.argsort(-counts, kind="stable")]
+    return ", ".join(parts if len(parts) <= 8 else [*parts[:4], f"... ({len(parts):,} in all)", *parts[-3:]])
+
+
+def likely_separator(labels: Sequence[str]) -> str | None:
+    """The sign that joins some of the labels into others, as in "a", "b" and "a,b"."""
+    for separator in ",;| /+":
+        sets = [{part.strip() for part in label.split(separator)} for label in labels]
+        counts = Counter(part for parts in sets for part in parts)
+        joined = [parts for parts in sets if len(parts) > 1]
+        alone = {part for parts in sets if len(parts) == 1 for part in parts}
+        recurring = {part for part in counts if counts[part] > 1} if separator in ",;|" else set()
+        if joined and 2 * sum(parts <= alone | recurring for parts in joined) >= len(joined):
+            return separator
+    return None
+
+
+def likely_problem(labels: Sequence[str], source: object) -> Iterator[str]:
+    """A sentence if labels that are taken for classes look like something else."""
+    example = max(labels, key=len)[:40]
+    if all(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", label) for label in labels):
+        values = [float(label) for label in labels]
+        has_gaps = len(values) > MANY_NUMBERS and max(values) - min(values) >= len(values)
+        if has_gaps or not all(value.is_integer() for value in values):
+            yield (
+                f"the labels of {source} are numbers such as {example}, and each of the {len(labels):,} counts as a "
+                "class. To predict a quantity, set task.problem=regression."
+            )
+        return
+    are_lists = all(label.startswith("[") and label.endswith("]") for label in labels)
+    separator = None if are_lists else likely_separator(labels)
+    if are_lists or separator:
+        keys = "task.problem=multilabel" + (f" data.label_separator='{separator}'" if separator else "")
+        yield f"labels of {source} such as {example!r} count as one class. If they are several, set {keys}"

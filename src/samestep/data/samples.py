@@ -14,6 +14,7 @@ from samestep import released
 from samestep.data.digests import digest
 from samestep.data.extras import Extras
 from samestep.data.generators import OwnGenerators
+from samestep.data.targets import TargetRows
 from samestep.errors import UserError
 from samestep.seeds import reseed
 
@@ -45,6 +46,7 @@ class Samples(Extras):
 
     lengths: np.ndarray | None = None  # for bucketing and the cut, where samples differ in cost
     classes: np.ndarray | None = None  # each sample's group, for a stratified hold-out
+    target_rows: TargetRows | None = None  # if its answers are sets of labels or numbers
     shard_layout: ShardLayout | None = None
     loader_settings: LoaderSettings | None = None
     shelf = released.alias("shard_layout")

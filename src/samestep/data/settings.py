@@ -36,7 +36,10 @@ class SourceSettings(Settings):
     encoding: str | None = key(None, "A table's text encoding. null: detected", FREE)
     separator: Separator | None = key(None, "What separates a table's cells. null: detected", FREE)
     quoted: bool | None = key(None, "Whether quotes enclose cells. null: yes in a CSV, detected in a TSV", FREE)
-    label_column: Name = key("label", "The column that holds the label")
+    label_column: Name = key("label", "The column that holds the label. Multi-label: or a list of 0/1 columns")
+    label_separator: Name | None = key(
+        None, "What separates the labels in one cell, such as a comma or space", only="task.problem=multilabel"
+    )
     header: bool = key(True, "Whether a table has a header. If not, the column keys take positions, from 0", FREE)
     train_files: Patterns | None = key(None, "The training tables within data.root. null: found by name", FREE)
     val_files: Patterns | None = key(None, "The same for validation. []: none, so some samples are held out", FREE)

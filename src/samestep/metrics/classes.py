@@ -13,7 +13,7 @@ LARGEST_MATRIX = 2000  # classes. Beyond, the confusion matrix is given as a lis
 KEPT_SCORES = 2**24  # samples x classes. Beyond, AUROC sees the split a second time instead of keeping them.
 
 
-def _append(parts: list[torch.Tensor], part: torch.Tensor) -> None:
+def append_joined(parts: list[torch.Tensor], part: torch.Tensor) -> None:
     """Joins parts of like size, so that few are alive.
 
     A small tensor that is kept from every batch can pin that batch's freed probabilities in the allocator's heap.
@@ -37,7 +37,7 @@ class ClassScores(Metric):
 
     def update(self, probabilities: torch.Tensor, targets: torch.Tensor) -> None:
         said = probabilities.argmax(1) if probabilities.ndim > targets.ndim else probabilities
-        _append(self.cells, (targets.long() * self.classes + said).flatten())
+        append_joined(self.cells, (targets.long() * self.classes + said).flatten())
 
     def compute(self) -> dict[str, torch.Tensor]:
         cells, counts = dim_zero_cat(self.cells).cpu().unique(return_counts=True)
@@ -91,8 +91,8 @@ class PresentAUROC(TwoPassMetric):
         return samples * self.classes > KEPT_SCORES
 
     def update(self, probabilities: torch.Tensor, targets: torch.Tensor) -> None:
-        _append(self.targets, targets)
-        _append(self.own, probabilities.gather(1, targets[:, None])[:, 0])
+        append_joined(self.targets, targets)
+        append_joined(self.own, probabilities.gather(1, targets[:, None])[:, 0])
         self.samples += len(targets)
         if self.needs_second_pass(self.samples):
             self.kept.clear()

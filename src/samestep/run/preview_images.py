@@ -48,13 +48,14 @@ def write_sheet(task: Task, samples: Samples, rows: list[Row], path: Path) -> li
 
     labels = [visible(str(label)) for label in output_names(task.card) or ()]
     drawn = [label if can_draw(label) else f"class {number}" for number, label in enumerate(labels)]
+    named = {"multilabel": _flagged, "regression": _number}.get(task.card.get("problem", ""), _named)
     captions, listed = [], []
     for number, row in enumerate(rows, 1):
         answer = row.loaded.batch[1][row.position]
-        first, *others = _named(answer, drawn)
+        first, *others = named(answer, drawn)
         captions.append([f"#{number}  {first}", *others])
         step = None if row.loaded.step is None else row.loaded.step + 1
-        listed.append([number, step, visible(samples.name(row.sample)), ", ".join(_named(answer, labels))])
+        listed.append([number, step, visible(samples.name(row.sample)), ", ".join(named(answer, labels))])
     if drawn != labels:
         lines.append("note     the sheet gives a class's number where its font lacks the letters. The names are below")
     with atomic.replacing(path) as staged:
@@ -91,3 +92,12 @@ def _named(answer: torch.Tensor, labels: list[str]) -> list[str]:
     if len(present) == 1:
         return [name(present[0])]
     return [f"{answer[number]:.0%} {name(number)}" for number in present] or ["no label"]
+
+
+def _flagged(answer: torch.Tensor, labels: list[str]) -> list[str]:
+    shares = zip(labels, answer.double().tolist(), strict=True)
+    return [name if share > 0.995 else f"{share:.0%} {name}" for name, share in shares if share] or ["no label"]
+
+
+def _number(answer: torch.Tensor, labels: list[str]) -> list[str]:
+    return [f"{answer.item():,.7g}"]

@@ -1,5 +1,9 @@
-"""What the classification tasks share: the loss, the metrics and the predictions."""
+"""What the image and text tasks share: the loss, the metrics and the predictions.
 
+It is written for one class for each sample. problems/ has what `task.problem` puts in its place.
+"""
+
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -10,14 +14,20 @@ import torch.nn.functional as F
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 
-from samestep.data.labels import label_indices, label_names, named_labels
+from samestep.data.labels import count_labels, label_indices, label_names, likely_problem, named_labels
 from samestep.data.samples import Samples
 from samestep.engine.step import Outcome, at_least_float32
 from samestep.engine.task import Task
 from samestep.engine.weight_files import read_tensors
 from samestep.errors import UserError
 from samestep.metrics.classes import ClassScores, PresentAUROC
+from samestep.tasks.problems.base import Problem
+from samestep.tasks.problems.choice import choose_problem
+from samestep.tasks.ranked import ranked_columns
 from samestep.tasks.settings import BuiltInConfig
+
+log = logging.getLogger(__name__)
+ALL_PROBLEMS = ("multiclass", "multilabel", "regression")
 
 
 class Classification(Task):
@@ -25,16 +35,40 @@ class Classification(Task):
 
     config: BuiltInConfig
     class_weights: torch.Tensor | None = None  # for the training loss
+    other_problem: Problem | None = None  # None under task.problem=multiclass
     _keeps_numbers = False
+
+    def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
+        """A subclass with its own `read` or `measure` lists in `problems` what it takes beside multiclass."""
+        super().__init__(config, card)
+        self.other_problem = choose_problem(self)
+
+    @property
+    def data_settings(self) -> Any:
+        """`config.data` for the readers. Its label column is read as task.problem needs."""
+        data, problem = self.config.data, self.other_problem
+        return data.replace({"label_column": problem.label_column()}) if problem else data
+
+    @property
+    def predict_keys(self) -> tuple[str, ...]:  # type: ignore[override]
+        if type(self).predict is not Classification.predict:
+            return ("embeddings",)
+        return self.other_problem.predict_keys if self.other_problem else ("top_k", "probabilities", "embeddings")
 
     def classes_of(self, labels: list[str], source: object) -> np.ndarray:
         """Each label's index. The first split to be read, which is the training split, fixes the names."""
+        if self.other_problem:
+            return self.other_problem.targets_of(labels, source, None)
         if "labels" not in self.card:
             self.card["labels"] = label_names(labels, source)
+            for hint in likely_problem(self.card["labels"], source):  # now, because an error may follow from it
+                log.info(f"warning: {hint}")
         return label_indices(labels, self.card["labels"], source)
 
     def named_classes(self, labels: list[str], source: object, names: list[str] | None = None) -> np.ndarray:
         """The same where a file's metadata may have `names` for the classes. The labels are then positions in those."""
+        if self.other_problem:
+            return self.other_problem.targets_of(labels, source, names)
         if names and "labels" not in self.card and not self._keeps_numbers:
             label_names(named_labels(labels, names, source), source)  # It refuses a single class.
             self.card["labels"], self.card["label_numbers"] = list(dict.fromkeys(names)), names
@@ -48,6 +82,8 @@ class Classification(Task):
     def continue_from(self, card: dict[str, Any]) -> None:
         """A run that began with numbers for labels goes on with them, whatever names the metadata has."""
         self._keeps_numbers = "label_numbers" not in card
+        if card.get("problem") == "regression":
+            self.card["scale"] = card["scale"]
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         labels = self.card["labels"]
@@ -57,11 +93,10 @@ class Classification(Task):
                 f"task.class_weights has {len(weights)} weights for {len(labels)} classes. Give one for each of "
                 f"{', '.join(labels[:12])}{', ...' if len(labels) > 12 else ''}, in that order."
             )
-        counts = splits["train"].class_counts(len(labels))
-        if counts is not None:
-            parts = [f"{labels[number][:30]} {counts[number]:,}" for number in np.argsort(-counts, kind="stable")]
-            shown = parts if len(parts) <= 8 else [*parts[:4], f"... ({len(parts):,} in all)", *parts[-3:]]
-            yield f"classes  {', '.join(shown)}"
+        if self.other_problem:
+            yield from self.other_problem.describe(splits["train"])
+        elif (counts := splits["train"].class_counts(len(labels))) is not None:
+            yield f"classes  {count_labels(labels, counts)}"
         spellings = defaultdict(list)
         for label in labels:
             spellings[label.casefold().removesuffix(".0")].append(label)
@@ -76,6 +111,10 @@ class Classification(Task):
             self.class_weights = torch.tensor(given, dtype=dtype, device=self.device)
         elif given:
             samples = self.trainer.datamodule.splits["train"]  # type: ignore[attr-defined]
+            if self.other_problem:
+                weights = self.other_problem.balanced_weights(samples)
+                self.class_weights = None if weights is None else torch.from_numpy(weights).to(self.device, dtype)
+                return
             found = samples.class_counts(len(self.card["labels"]))
             if found is None:
                 raise UserError("task.class_weights needs each sample's class. Return Samples that have `classes`.")
@@ -87,6 +126,8 @@ class Classification(Task):
         inputs, classes = batch
         logits = at_least_float32(self(inputs))
         smoothing, weights = (self.config.task.label_smoothing, self.class_weights) if self.training else (0.0, None)
+        if self.other_problem:
+            return self.other_problem.measure(logits, classes, weights, self.training)
         loss = F.cross_entropy(logits, classes, weights, reduction="sum", label_smoothing=smoothing)
         return Outcome(loss, self.weight_of(classes), logits.detach().double().softmax(1), classes)
 
@@ -103,6 +144,11 @@ class Classification(Task):
     def prepare_baseline(self, with_data: bool) -> Iterator[str]:
         """The pretrained head is kept if the data's labels are among its own, or are as many."""
         published, file = self.published_labels(), self.config.model.weights
+        if self.other_problem and self.card["problem"] == "regression":
+            if not (file or (published and len(published[0]) == 1)):
+                yield "warning: the model has no head with one output. It gets an untrained one, so it can only guess."
+            self.card["labels"] = ["target"]  # With that, no scale is taken from the data.
+            return
         if not with_data and (published or file):
             count = len(list(read_tensors(file).values())[-1]) if file else 0  # The head's bias comes last as a rule.
             self.card["labels"] = [str(number) for number in range(count)] if file else published[0]
@@ -121,6 +167,8 @@ class Classification(Task):
             yield "warning: the model has no head for these labels. It gets an untrained one, so it can only guess."
 
     def metrics(self) -> dict[str, Metric]:
+        if self.other_problem:
+            return self.other_problem.metrics()
         count = len(self.card["labels"])
         metrics: dict[str, Metric] = {"classes": ClassScores(count)}
         if count >= 5:
@@ -130,13 +178,26 @@ class Classification(Task):
         return metrics
 
     def higher_is_better(self, score: str) -> bool | None:
+        if self.other_problem and score in self.other_problem.higher_is_better:
+            return self.other_problem.higher_is_better[score]
         return score in ("accuracy", "f1_macro", "f1_weighted") or super().higher_is_better(score)
 
-    def mistakes(self, outcome: Outcome) -> torch.Tensor:
+    def mistakes(self, outcome: Outcome) -> torch.Tensor | None:
+        if self.other_problem:
+            return None
         confidence, said = outcome.predictions.max(1)
         return torch.column_stack([confidence * (said != outcome.targets), said, outcome.targets])
 
     def predict(self, batch: Any) -> dict[str, list[Any]]:
-        confidence, best = self(batch[0]).cpu().double().softmax(1).max(1)  # Apple's MPS has no float64.
-        names = [self.card["labels"][index] for index in best.tolist()]
-        return {"prediction": names, "confidence": confidence.tolist()}
+        logits, labels = self(batch[0]).cpu().double(), self.card["labels"]  # Apple's MPS has no float64.
+        if self.other_problem:
+            return self.other_problem.predict(logits)
+        probabilities = logits.softmax(1)
+        confidence, best = probabilities.max(1)
+        more = ranked_columns(probabilities, labels, self.config, first=2)
+        return {"prediction": [labels[index] for index in best.tolist()], "confidence": confidence.tolist(), **more}
+
+    def answers(self, batch: Any) -> dict[str, list[Any]]:
+        if self.other_problem:
+            return {"target": self.other_problem.answers(batch[1])}
+        return {"target": [self.card["labels"][index] for index in batch[1].tolist()]}

@@ -1,4 +1,4 @@
-"""Image classification with a torchvision or timm model."""
+"""Image classification and regression with a torchvision or timm model."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -11,7 +11,7 @@ from torch import nn
 from torchvision.transforms import v2
 
 from samestep.data.image_sources import Sharded, find_images, is_table, list_inputs
-from samestep.data.images.digits import DIGITS, Digits
+from samestep.data.images.digits import Digits, digit_labels
 from samestep.data.images.listing import unused_notes
 from samestep.data.images.own_transforms import OwnTransform, own_transform, stack
 from samestep.data.images.samples import ImageFiles
@@ -25,10 +25,12 @@ from samestep.engine.task import Outputs
 from samestep.errors import UserError
 from samestep.models import images
 from samestep.models.image_export import export_model
-from samestep.tasks.classification import Classification
+from samestep.tasks.classification import ALL_PROBLEMS, Classification
 
 
 class ImageClassification(Classification):
+    problems = ALL_PROBLEMS
+
     @property
     def preprocessing(self) -> Preprocessing:
         if "preprocessing" not in self.card:
@@ -58,10 +60,10 @@ class ImageClassification(Classification):
             yield "warning: nothing reads data._target_, which is for task=lightning."
 
     def read(self, split: str) -> Samples | None:
-        data, how = self.config.data, self.preprocessing
+        data, how = self.data_settings, self.preprocessing
         if data.root is None:
-            self.classes_of(DIGITS, "the embedded data")
-            return Digits(how, data) if split == "train" else None
+            classes = self.classes_of(digit_labels(data), "the embedded data")
+            return Digits(how, data, classes) if split == "train" else None
         found = find_images(data.root, split, data)
         if found is None:
             return None
@@ -103,11 +105,12 @@ class ImageClassification(Classification):
         if not (self.training and self.mixers):
             return batch
         mixer = self.mixers[torch.randint(len(self.mixers), ())]
+        targets, dtype = (batch[1].double(), torch.float64) if self.other_problem else (batch[1], self.mean.dtype)
         if _is_input(batch[0]):
-            inputs, shares = mixer(*batch)
-            return inputs, shares.to(self.mean.dtype)
-        pixels, shares = mixer(batch[0].permute(0, 3, 1, 2).to(self.mean.dtype), batch[1])
-        return pixels.permute(0, 2, 3, 1), shares.to(self.mean.dtype)
+            inputs, shares = mixer(batch[0], targets)
+            return inputs, shares.to(dtype)
+        pixels, shares = mixer(batch[0].permute(0, 3, 1, 2).to(self.mean.dtype), targets)
+        return pixels.permute(0, 2, 3, 1), shares.to(dtype)
 
     def measure(self, batch: Any) -> Outcome:
         return super().measure(self.mixed(batch))
@@ -148,7 +151,14 @@ class ImageClassification(Classification):
             )  # what is left to do with its result
             about["preprocessing"] = after
         blank = self.build_model(pretrained=False).to(memory_format=torch.contiguous_format)
-        return Outputs(self(pixels), export_model(self.model, blank, self._normalised(pixels), how, about, folder))
+
+        def write() -> Outputs:
+            return Outputs(self(pixels), export_model(self.model, blank, self._normalised(pixels), how, about, folder))
+
+        if self.other_problem:
+            about |= self.other_problem.about()
+            return self.other_problem.export(self.model, lambda: self(pixels), write)
+        return write()
 
 
 def _is_input(pixels: torch.Tensor) -> bool:

@@ -1,6 +1,6 @@
 """The keys of the built-in tasks. Each task's file in conf/task sets those that it has."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from samestep.engine.settings import TaskConfig, TaskSettings
 from samestep.models.settings import ImageModelSettings, TextModelSettings
@@ -11,6 +11,12 @@ Weights = Annotated[list[Number], "a list with a weight for each class"]
 
 class BuiltInTaskSettings(TaskSettings):
     _in_every_config = False
+    problem: Literal["multiclass", "multilabel", "regression"] = key(
+        "multiclass", "Images and texts: whether a sample has one class, any number of labels, or a number"
+    )
+    threshold: Probability = key(
+        0.5, "The probability above which a label is predicted", only="task.problem=multilabel"
+    )
     label_smoothing: Probability = key(0.0, "Classification: label smoothing in the training loss", TRAINING)
     class_weights: bool | Weights = key(False, "Classification: weights in the training loss. true: balanced", TRAINING)
     auroc: bool = key(True, "Classification: score AUROC, which takes a second pass over a large split", RECORDED)

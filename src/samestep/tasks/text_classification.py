@@ -1,6 +1,6 @@
-"""Text classification with a Hugging Face encoder."""
+"""Text classification and regression with a Hugging Face encoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -10,20 +10,22 @@ from torch import nn
 
 from samestep import released
 from samestep.data.digests import digest
-from samestep.data.embedded import docstrings
+from samestep.data.embedded import labelled_docstrings
 from samestep.data.samples import Samples
-from samestep.data.text.labelled import find_inputs, find_labelled, text_columns
+from samestep.data.text.labelled import LabelledTexts, find_inputs, find_labelled, text_columns
 from samestep.data.text.long_texts import shortened_row
-from samestep.data.text.samples import Texts, list_source
+from samestep.data.text.samples import list_source
 from samestep.data.text.tokens import Encoded, Source
 from samestep.engine.task import Outputs
-from samestep.models.text import TextModel, count_truncated, keep_first_token
-from samestep.tasks.classification import Classification
+from samestep.models.text import PROBES, TextModel, count_truncated, keep_first_token
+from samestep.tasks.classification import ALL_PROBLEMS, Classification
 
 READING = 2  # in the token cache's key. Raise it when the same file must give other tokens or notes
 
 
 class TextClassification(Classification):
+    problems = ALL_PROBLEMS
+
     @cached_property
     def source(self) -> TextModel:
         return TextModel(self.config.model, self.card, trust=self.config.trust_checkpoint)
@@ -38,10 +40,11 @@ class TextClassification(Classification):
         return [[about.id2label[index] for index in sorted(about.id2label)]] if classifies else []
 
     def read(self, split: str) -> Samples | None:
-        data = self.config.data
+        data = self.data_settings
         if data.root is None:
-            return self.tokenise(list_source("the embedded data", docstrings())) if split == "train" else None
-        rows = find_labelled(data, split)
+            rows = list_source("the embedded data", labelled_docstrings(data)) if split == "train" else None
+        else:
+            rows = find_labelled(data, split)
         return self.tokenise(rows) if rows else None
 
     def tokenise(self, rows: Source) -> Samples:
@@ -67,18 +70,18 @@ class TextClassification(Classification):
         tokenizer, limit = self.source.tokenizer, self.limit
         return [list(column) for column in zip(*(shortened_row(tokenizer, row, limit) for row in rows), strict=True)]
 
-    def _tokenise(self, source: Source, labelled: bool) -> Texts:
+    def _tokenise(self, source: Source, labelled: bool) -> LabelledTexts:
         tokenizer, limit = self.source.tokenizer, self.limit
 
         def encode(rows: list[list[str]]) -> Encoded:
             columns = self._shortened([row[:-1] if labelled else row for row in rows])
-            labels = [row[-1].strip() for row in rows] if labelled else None
+            labels = [str(row[-1]).strip() for row in rows] if labelled else None
             found = tokenizer(*columns, truncation=True, max_length=limit, return_attention_mask=False)
             types = found.get("token_type_ids") if len(columns) == 2 else None
             return Encoded(found["input_ids"], count_truncated(found, limit), types, labels, _dropped(found))
 
         key = digest(source.key, self.source.digest, limit, labelled, READING)
-        return Texts(
+        return LabelledTexts(
             source._replace(key=key), encode, tokenizer, self.config.data.cache_dir, tokenizer.padding_side == "left"
         )
 
@@ -93,12 +96,23 @@ class TextClassification(Classification):
         return self.model(**inputs).logits
 
     def export(self, folder: Path) -> Outputs:
-        self.source.tokenizer.model_max_length = self.limit or 10**9
-        return self.source.export(self.model, folder)
+        return self._export(partial(self.source.export, self.model, folder))
 
     def export_adapter(self, folder: Path) -> Outputs:
-        self.source.tokenizer.model_max_length = self.limit or 10**9
-        return self.source.export_adapter(self.model, folder)
+        return self._export(partial(self.source.export_adapter, self.model, folder))
+
+    def _export(self, write: Callable[[], Outputs]) -> Outputs:
+        """By `problem_type`, transformers' pipeline chooses between softmax, sigmoid and the plain output."""
+        tokenizer, problem = self.source.tokenizer, self.other_problem
+        model: Any = self.model
+        tokenizer.model_max_length = self.limit or 10**9
+        if problem or getattr(model.config, "problem_type", None):
+            model.config.problem_type = problem.hub_name if problem else "single_label_classification"
+        return (
+            problem.export(model, lambda: self(dict(tokenizer(PROBES[0], return_tensors="pt"))), write)
+            if problem
+            else write()
+        )
 
 
 def _dropped(found: Any) -> list[list[int]] | None:

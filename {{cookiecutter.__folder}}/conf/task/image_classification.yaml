@@ -4,6 +4,8 @@ defaults:
 
 task:
   _target_: {{ cookiecutter.package_name }}.image_classification.task.ImageClassifier
+  problem: multiclass # or multilabel, or regression
+  threshold: 0.5
   label_smoothing: 0.0
   class_weights: false # true: every class weighs the same in the training loss
   mixup: 0.0 # alpha. With cutmix too, each micro-batch draws one of them
@@ -28,4 +30,4 @@ trainer:
   benchmark: ${if:${trainer.deterministic},false,true} # cuDNN picks its kernels once per shape
 
 checkpoint:
-  monitor: val/accuracy
+  monitor: ${choose:${task.problem},{multilabel:val/f1_micro,regression:val/mae},val/accuracy}

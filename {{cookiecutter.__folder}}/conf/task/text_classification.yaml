@@ -5,6 +5,8 @@ defaults:
 
 task:
   _target_: {{ cookiecutter.package_name }}.text_classification.task.TextClassifier
+  problem: multiclass # or multilabel, or regression
+  threshold: 0.5
   label_smoothing: 0.0
   class_weights: false # true: every class weighs the same in the training loss
   auroc: true # beyond 16.8 million samples x classes, it takes a second pass over the split
@@ -21,4 +23,4 @@ data:
   num_workers: 0 # padding token ids is quicker than handing them between processes
 
 checkpoint:
-  monitor: val/accuracy
+  monitor: ${choose:${task.problem},{multilabel:val/f1_micro,regression:val/mae},val/accuracy}

@@ -1,5 +1,7 @@
 """The images that are used when `data.root` is unset. They come with scikit-learn."""
 
+import json
+
 import numpy as np
 from PIL import Image
 
@@ -7,19 +9,31 @@ from samestep.data.digests import digest
 from samestep.data.images.samples import Images
 from samestep.data.images.transforms import Preprocessing
 from samestep.data.settings import ImageSettings
+from samestep.data.tables.answers import LabelSets
 
 DIGITS = [str(digit) for digit in range(10)]
+TRAITS = {"even": "02468", "prime": "2357", "large": "56789"}
+
+
+def digit_labels(data: ImageSettings) -> list[str]:
+    """For each digit, itself. If the label column is read as sets, its traits, of which 1 has none."""
+    if isinstance(data["label_column"], LabelSets):
+        return [json.dumps([trait for trait in TRAITS if digit in TRAITS[trait]]) for digit in DIGITS]
+    return DIGITS
 
 
 class Digits(Images):
     """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels (E. Alpaydin and C. Kaynak, CC BY 4.0)."""
 
-    def __init__(self, preprocessing: Preprocessing, data: ImageSettings) -> None:
+    def __init__(self, preprocessing: Preprocessing, data: ImageSettings, targets: np.ndarray | None = None) -> None:
+        """`targets` may have a row for each digit, in place of its class."""
         from sklearn.datasets import load_digits
 
         digits = load_digits()
         super().__init__(preprocessing, data)
         self.classes = digits.target
+        if targets is not None and targets.ndim > 1:
+            self.set_targets(targets, digits.target)
         self.pixels = (digits.images * 255 / 16).astype(np.uint8)
 
     def __len__(self) -> int:
@@ -29,4 +43,4 @@ class Digits(Images):
         return Image.fromarray(self.pixels[index])
 
     def fingerprint(self) -> str:
-        return digest(self.pixels, self.classes)
+        return digest(self.pixels, self.classes if self.codes is None else self.codes)

@@ -1,6 +1,7 @@
 """Whether a split of images is labelled by its folders or by a table, and by which."""
 
 import posixpath
+from collections.abc import Iterator
 
 from samestep.data.file_names import ALSO, FORMATS, UNREAD, parse, starts_with_split, table_suffix
 from samestep.data.images.folders import (
@@ -17,6 +18,7 @@ from samestep.data.settings import ImageSettings
 from samestep.data.splits import find_folder, find_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
+from samestep.data.tables.answers import Answers
 from samestep.data.tables.columns import matching
 from samestep.errors import UserError
 
@@ -76,7 +78,7 @@ def _are_classes_after_all(root: str, folder: str, data: ImageSettings) -> bool:
         if not tables:
             return True
         table = Table(tables, data)
-        for path, label in table.rows(image_column_of(table, data.image_column), data.label_column):
+        for path, label in _paths_and_labels(table, data):
             name = next((part for part in [*plain_path(path).split("/"), label] if part in names), None)
             if name is None or seen.setdefault(name, label) != label:
                 return False
@@ -154,10 +156,15 @@ def _contradicting_metadata(folder: str, data: ImageSettings) -> list[str]:
     classes, seen = set(subfolders(folder)), dict[str, str]()
     try:
         table = Table(paths[0], data)
-        for path, label in table.rows(image_column_of(table, data.image_column), data.label_column):
+        for path, label in _paths_and_labels(table, data):
             first = path.partition("/")[0]
             if first in classes and seen.setdefault(first, label) != label:
                 return paths[:1]
     except UserError:  # It holds captions or the like.
         pass
     return []
+
+
+def _paths_and_labels(table: Table, data: ImageSettings) -> Iterator[list[str]]:
+    read = table.labelled if isinstance(data["label_column"], Answers) else table.rows
+    return read(image_column_of(table, data.image_column), data.label_column)

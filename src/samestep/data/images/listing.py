@@ -174,6 +174,7 @@ def list_table(
     if image_column in (None, "") and _has_paths_beside_bytes(table):
         image_column = PATH_COLUMNS
     table = ImageTable(table, image_column, label_column, part)
+    names = None if label_column is None else table.label_names(label_column)
     top = _top(table, root)
     copy = copy_of(table, cache_dir) if holds_bytes(table, table.image_column) else None
 
@@ -205,7 +206,9 @@ def list_table(
             if finder.passed_over is not None:
                 before = filesystem.join(top, finder.passed_over)
                 corrections.append(f"the images of {finder.table} are now those in {finder.start}/, not in {before}")
-        account = account._replace(files=[*table.paths, *usage.folders()], corrections=corrections)
+        account = account._replace(
+            files=[*table.paths, *table.account().files[len(table.paths) :], *usage.folders()], corrections=corrections
+        )
         unused = [] if label_column is None else usage.unused(table.paths)
         return arrays | {
             "notes": np.array(table.notes(), str),
@@ -215,7 +218,6 @@ def list_table(
 
     arrays: Any = compute_once(f"list {table.paths} {image_column} {label_column} {split} {part}", compute)
     account = Account(*json.loads(arrays.pop("account")[0]))
-    names = None if label_column is None else table.label_names(label_column)
     return Listing(top, **arrays, account=account, label_names=names, copy=copy.images if copy else None)
 
 

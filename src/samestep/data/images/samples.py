@@ -20,6 +20,7 @@ from samestep.data.samples import Samples, spread
 from samestep.data.settings import ImageSettings
 from samestep.data.storage import filesystem
 from samestep.data.storage.cache import Cache, in_background
+from samestep.data.targets import TargetRows
 from samestep.errors import UserError
 from samestep.seeds import reseed
 
@@ -31,6 +32,8 @@ Image.MAX_IMAGE_PIXELS = PIXEL_LIMIT // 2  # It refuses at twice this, from the 
 
 class Images(Samples):
     """Batches are uint8, a quarter of the bytes of floats on the way to the device."""
+
+    codes: np.ndarray | None = None  # each sample's place in `target_rows`
 
     def __init__(self, preprocessing: Preprocessing, data: ImageSettings) -> None:
         self.preprocessing, self.skip = preprocessing, data.skip_bad_images
@@ -46,8 +49,13 @@ class Images(Samples):
         """Where a person finds the image."""
         return self.name(index)
 
+    def set_targets(self, values: np.ndarray, codes: np.ndarray) -> None:
+        self.target_rows, self.codes = TargetRows.of(values, codes), codes
+        self.classes = self.target_rows.strata()[codes]
+
     def class_of(self, index: int) -> int:
-        return -1 if self.classes is None else int(self.classes[index])
+        numbers = self.classes if self.codes is None else self.codes
+        return -1 if numbers is None else int(numbers[index])
 
     def open(self, index: int) -> Image.Image:
         return Image.open(io.BytesIO(self.content(index)))
@@ -96,7 +104,8 @@ class Images(Samples):
 
     def collate(self, samples: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
         pixels, classes = zip(*samples, strict=True)
-        return stack(list(pixels)), torch.tensor(classes)
+        targets = torch.tensor(classes)
+        return stack(list(pixels)), self.target_rows.batch(targets) if self.target_rows else targets
 
 
 class ImageFiles(Images):
@@ -108,10 +117,13 @@ class ImageFiles(Images):
         data: ImageSettings,
         by_row: bool = False,
     ) -> None:
-        """`classes` has the class of each of the listing's labels. `by_row` names samples by number, not by path."""
+        """`classes` has a class or a row for each of the listing's labels. `by_row` names samples by their number."""
         super().__init__(preprocessing, data)
-        self.files, self.classes = files, None if classes is None else classes[files.codes]
-        self.by_row = by_row
+        self.files, self.by_row = files, by_row
+        if classes is not None and classes.ndim > 1:
+            self.set_targets(classes, files.codes)
+        elif classes is not None:
+            self.classes = classes[files.codes]
 
     def __len__(self) -> int:
         return len(self.files.names)
@@ -144,7 +156,8 @@ class ImageFiles(Images):
 
     def fingerprint(self) -> str:
         """Every name and class, and the bytes of 256 files."""
-        return digest(self.files.names, self.classes, *map(self.exact_hash, spread(len(self), 256).tolist()))
+        answers = digest(self.target_rows.values, self.codes) if self.target_rows else self.classes
+        return digest(self.files.names, answers, *map(self.exact_hash, spread(len(self), 256).tolist()))
 
     def content_digest(self) -> str:
         """A file that was replaced hardly ever keeps its size."""

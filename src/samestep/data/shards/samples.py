@@ -21,6 +21,7 @@ from samestep.data.shards.index import INDEX, read_table
 from samestep.data.storage import filesystem
 from samestep.data.storage.cache import in_background
 from samestep.data.storage.shared import compute_once
+from samestep.data.targets import TargetRows
 from samestep.errors import UserError
 
 OPEN_TABLES = 300
@@ -34,12 +35,15 @@ class ImageShards(Images):
         self,
         folder: str,
         index: dict[str, Any],
-        classes: Sequence[int],
+        classes: Sequence[Any],
         preprocessing: Preprocessing,
         data: ImageSettings,
     ) -> None:
-        """`classes` has the class of each of the index's labels."""
+        """`classes` has the class, or the row of targets, of each of the index's labels."""
         super().__init__(preprocessing, data)
+        if np.ndim(classes) > 1:
+            self.target_rows = TargetRows(np.array(classes), np.array([*index["counts"].values()]))
+            classes = range(len(classes))
         self.folder, self.index, self.shards = folder, index, index["shards"]
         self.source = index["source"] or posixpath.dirname(folder.rstrip("/"))
         self.class_by_label = dict(zip(index["counts"], classes, strict=True))
@@ -56,7 +60,8 @@ class ImageShards(Images):
     @cached_property
     def classes(self) -> np.ndarray:  # type: ignore[override]
         """Read only for a hold-out."""
-        return np.concatenate([self._table(number)[:, 3].astype(np.int32) for number in range(len(self.shards))])
+        found = np.concatenate([self._table(number)[:, 3].astype(np.int32) for number in range(len(self.shards))])
+        return self.target_rows.strata()[found] if self.target_rows else found
 
     def class_of(self, index: int) -> int:
         number, row = self._locate(index)

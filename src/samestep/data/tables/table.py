@@ -2,6 +2,7 @@
 
 import contextlib
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any, NamedTuple, Self
 from samestep.data.account import Account, NoLabels
 from samestep.data.file_names import ALSO, FORMATS, table_suffix
 from samestep.data.splits import find_tables, input_tables
+from samestep.data.storage import filesystem
 from samestep.data.tables import arrow
+from samestep.data.tables.answers import Answers, LabelSets, is_empty
 from samestep.data.tables.columns import (
     Column,
     MissingColumn,
@@ -28,6 +31,7 @@ from samestep.errors import UserError
 DIALECT = ("encoding", "separator", "quoted")  # keys of `data` that settle how a file is read
 USUAL_HEADINGS = ("text", "label", "image", "prompt", "id")
 UNLABELLED = "unlabelled (-1 or null)"
+NAMES_FILE = "labels.txt"  # beside a multi-label table: what its numbers stand for, a name on each line
 
 
 class Record(NamedTuple):
@@ -51,6 +55,7 @@ class Table:
         self._files = {path: TextFile(path, self.dialect["encoding"]) for path in self.paths}
         self._columns: dict[str, bool] = {}  # those that were seen, and whether each was used
         self._left_out: Counter[str] = Counter()
+        self._names_files: list[str] = []
 
     @classmethod
     def find(cls, data: Mapping[str, Any], split: str) -> Self | None:
@@ -96,12 +101,31 @@ class Table:
             return next((list(row) for _, row in json_rows(self._files[self.path], self.header)), [])
         return self._delimited(self.path, expected).header.cells
 
-    def label_names(self, column: Column) -> list[str] | None:
+    def label_names(self, column: Column | Answers) -> list[str] | None:
         """What the column's numbers stand for, if the metadata that Hugging Face's `datasets` writes says so."""
+        if isinstance(column, Answers):
+            is_listed = isinstance(column, LabelSets) and len(column.columns) == 1
+            return (self._described(column.columns[0], in_lists=True) or self._listed()) if is_listed else None
+        return self._described(column, in_lists=False)
+
+    def _listed(self) -> list[str] | None:
+        folder = posixpath.dirname(self.path)
+        path = filesystem.join(folder, NAMES_FILE)
+        if NAMES_FILE not in (filesystem.children(folder) or {}) or path in self.paths:
+            return None
+        names = [line.strip() for line in TextFile(path, self.dialect["encoding"]).lines() if line.strip()]
+        if any(re.search(r"\t|^\d+[\s,:]", name) for name in names):  # It is a table itself.
+            return None
+        self._names_files = [path]
+        return names or None
+
+    def _described(self, column: Column, in_lists: bool) -> list[str] | None:
         found = {}
         for path in self.paths:
             features = arrow.features(path) if table_suffix(path) in arrow.SUFFIXES else {}
             about = [list(features.values())[position] for position in matching(column, list(features))]
+            if in_lists and about:  # a Sequence, a List, or a plain list with one feature
+                about = about[0] if isinstance(about[0], list) else [about[0].get("feature", about[0])]
             if about and isinstance(about[0], dict) and about[0].get("_type") == "ClassLabel" and about[0].get("names"):
                 found[tuple(map(str, about[0]["names"]))] = path
         if len(found) > 1:
@@ -116,16 +140,24 @@ class Table:
                 for column, cell in zip(columns, cells, strict=True)
             ]
 
-    def labelled(self, *columns: Column) -> Iterator[list[str]]:
+    def labelled(self, *columns: Any) -> Iterator[list[str]]:
         """As `rows`, where the last column is the label. Rows that the metadata marks as unlabelled are left out."""
+        if isinstance(columns[-1], Answers):
+            yield from self._answered(columns[:-1], columns[-1])
+            return
         named, kept = self.label_names(columns[-1]) is not None, 0
         try:
             for where, cells in self.records(*columns):
                 if named and cells[-1] in (None, -1):
                     self._left_out[UNLABELLED] += 1
                     continue
-                if not kept and _is_empty(cells[-1]) and all(_is_empty(row[-1]) for _, row in self.records(*columns)):
+                if not kept and is_empty(cells[-1]) and all(is_empty(row[-1]) for _, row in self.records(*columns)):
                     break
+                if isinstance(cells[-1], list):
+                    raise UserError(
+                        f"{where}: the {first_name(columns[-1])!r} cell holds a list, not one value. "
+                        "For several labels in a row, set task.problem=multilabel."
+                    )
                 yield [self.text(cell, column, where) for column, cell in zip(columns, cells, strict=True)]
                 kept += 1
         except MissingColumn as error:
@@ -134,6 +166,19 @@ class Table:
             raise NoLabels(self.input, str(error)) from None
         if not kept:
             raise NoLabels(self.input)
+
+    def _answered(self, columns: Sequence[Column], answers: Answers) -> Iterator[list[str]]:
+        names, count = self.label_names(answers), len(columns)
+        try:
+            if all(answers.is_missing(cells[count:]) for _, cells in self.records(*columns, *answers.columns)):
+                raise NoLabels(self.input)
+        except MissingColumn as error:
+            if error.column != answers.columns[0]:
+                raise
+            raise NoLabels(self.input, str(error)) from None
+        for where, cells in self.records(*columns, *answers.columns):
+            inputs = [self.text(cell, column, where) for column, cell in zip(columns, cells, strict=False)]
+            yield [*inputs, answers.text(cells[count:], where, names)]
 
     def records(self, *columns: Column, optional: Sequence[Column] = ()) -> Iterator[Record]:
         """Each row's cells as they are stored, and then those in `optional`, which are None where they are absent."""
@@ -153,7 +198,7 @@ class Table:
     def text(self, cell: Any, column: Column, where: str) -> str:
         problem = f"holds a {type(cell).__name__}, not one value" if isinstance(cell, list | dict | bytes) else ""
         text = str(cell).lower() if isinstance(cell, bool) else str(cell)
-        if _is_empty(cell):
+        if is_empty(cell):
             problem = "is empty"
         elif not text.isascii() and len(text.encode(errors="ignore").decode()) < len(text):
             problem = "holds half of a character"
@@ -182,7 +227,7 @@ class Table:
         corrections = ["rows whose label is -1 are left out, and are no class"] if self._left_out[UNLABELLED] else []
         for guessed in {file.encoding for file in self._files.values() if file.is_guessed}:
             corrections.append(f"chardet takes the encoding for {guessed}, which data.encoding overrides")
-        return Account(self.paths, used, others, dict(self._left_out), corrections)
+        return Account([*self.paths, *self._names_files], used, others, dict(self._left_out), corrections)
 
     def _positions(
         self, headings: list[str], columns: Sequence[Column], optional: Sequence[Column], source: str
@@ -217,7 +262,3 @@ class Table:
     def _delimited(self, path: str, columns: Sequence[Column]) -> Delimited:
         lines = self._files[path].lines
         return Delimited(path, lines, columns, self.dialect["separator"], self.dialect["quoted"], self.header)
-
-
-def _is_empty(cell: Any) -> bool:
-    return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())

@@ -6,7 +6,7 @@ import numpy as np
 
 from samestep import Samples
 from samestep.data.image_sources import Sharded, find_images
-from samestep.data.images.digits import DIGITS, Digits
+from samestep.data.images.digits import Digits, digit_labels
 from samestep.data.images.samples import ImageFiles
 from samestep.data.images.transforms import Preprocessing
 from samestep.data.settings import ImageSettings
@@ -22,8 +22,8 @@ def read_images(split: str, data: ImageSettings, how: Preprocessing, classes_of:
     `classes_of`, which keeps their names for predictions.
     """
     if data.root is None:
-        classes_of(DIGITS, "the embedded data")
-        return Digits(how, data) if split == "train" else None
+        classes = classes_of(digit_labels(data), "the embedded data")
+        return Digits(how, data, classes) if split == "train" else None
     found = find_images(data.root, split, data)
     if found is None:
         return None

@@ -15,8 +15,10 @@ from .model import build_network
 
 
 class ImageClassifier(ImageClassification):
+    problems = ("multiclass", "multilabel", "regression")  # the values of task.problem that this code takes
+
     def read(self, split: str) -> Samples | None:
-        return read_images(split, self.config.data, self.preprocessing, self.named_classes)
+        return read_images(split, self.data_settings, self.preprocessing, self.named_classes)
 
     def build_model(self, pretrained: bool) -> nn.Module:
         return build_network(self.config.model, len(self.card["labels"]), self.preprocessing.size, pretrained)
@@ -25,6 +27,9 @@ class ImageClassifier(ImageClassification):
         """One micro-batch, in training and in evaluation. The loss is a sum: samestep divides it."""
         pixels, classes = self.mixed(batch)  # task.mixup and task.cutmix
         logits = at_least_float32(self(pixels))
+        if self.other_problem:  # multi-label or regression: `classes` is a row of targets for each sample
+            weights = self.class_weights if self.training else None
+            return self.other_problem.measure(logits, classes, weights, self.training)
         if self.training:
             smoothing = self.config.task.label_smoothing
             loss = F.cross_entropy(logits, classes, self.class_weights, reduction="sum", label_smoothing=smoothing)
@@ -34,5 +39,7 @@ class ImageClassifier(ImageClassification):
 
     def metrics(self) -> dict[str, Metric]:
         """Each gets the probabilities and the classes, and is reported as val/<name>."""
+        if self.other_problem:
+            return super().metrics()
         count = len(self.card["labels"])
         return super().metrics() | {"recall_macro": MulticlassRecall(count, average="macro")}

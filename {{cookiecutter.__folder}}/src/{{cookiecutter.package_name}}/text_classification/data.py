@@ -1,6 +1,6 @@
 """Where the texts and their labels come from."""
 
-from samestep.data.embedded import docstrings
+from samestep.data.embedded import labelled_docstrings
 from samestep.data.settings import TextSettings
 from samestep.data.text.labelled import find_labelled
 from samestep.data.text.samples import list_source
@@ -14,5 +14,5 @@ def read_rows(split: str, data: TextSettings) -> Source | None:
     `samestep.Table` reads any columns of a table.
     """
     if data.root is None:
-        return list_source("the embedded data", docstrings()) if split == "train" else None
+        return list_source("the embedded data", labelled_docstrings(data)) if split == "train" else None
     return find_labelled(data, split)

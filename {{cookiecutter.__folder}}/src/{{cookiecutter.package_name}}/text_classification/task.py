@@ -15,8 +15,10 @@ from .model import build_network
 
 
 class TextClassifier(TextClassification):
+    problems = ("multiclass", "multilabel", "regression")  # the values of task.problem that this code takes
+
     def read(self, split: str) -> Samples | None:
-        rows = read_rows(split, self.config.data)
+        rows = read_rows(split, self.data_settings)
         return self.tokenise(rows) if rows else None
 
     def build_model(self, pretrained: bool) -> nn.Module:
@@ -26,6 +28,9 @@ class TextClassifier(TextClassification):
         """One micro-batch, in training and in evaluation. The loss is a sum: samestep divides it."""
         tokens, classes = batch
         logits = at_least_float32(self(tokens))
+        if self.other_problem:  # multi-label or regression: `classes` is a row of targets for each sample
+            weights = self.class_weights if self.training else None
+            return self.other_problem.measure(logits, classes, weights, self.training)
         if self.training:
             smoothing = self.config.task.label_smoothing
             loss = F.cross_entropy(logits, classes, self.class_weights, reduction="sum", label_smoothing=smoothing)
@@ -35,5 +40,7 @@ class TextClassifier(TextClassification):
 
     def metrics(self) -> dict[str, Metric]:
         """Each gets the probabilities and the classes, and is reported as val/<name>."""
+        if self.other_problem:
+            return super().metrics()
         count = len(self.card["labels"])
         return super().metrics() | {"recall_macro": MulticlassRecall(count, average="macro")}

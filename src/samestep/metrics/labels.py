@@ -1,0 +1,100 @@
+"""Multi-label scores as scikit-learn defines them. Each gets probabilities and flags of samples x labels."""
+
+import torch
+from torchmetrics import Metric
+
+from samestep.engine.collectives import Sum, gather
+from samestep.engine.evaluation import TwoPassMetric
+from samestep.metrics.classes import KEPT_SCORES, append_joined
+
+
+class LabelScores(Metric):
+    """All that follows from saying the labels whose probability is above `threshold`."""
+
+    is_order_free = True  # It only counts.
+    counts: torch.Tensor
+
+    def __init__(self, labels: int, threshold: float) -> None:
+        super().__init__()
+        self.threshold = threshold
+        self.add_state("counts", torch.zeros(3, labels, dtype=torch.int64), "sum")
+
+    def update(self, probabilities: torch.Tensor, flags: torch.Tensor) -> None:
+        said, true = probabilities > self.threshold, flags.bool()
+        self.counts += torch.stack([said & true, said, true]).sum(1)
+
+    def compute(self) -> dict[str, torch.Tensor]:
+        right, said, support = self.counts.cpu().double()
+        f1 = 2 * right / (said + support).clamp(min=1)
+        return {
+            "f1_micro": 2 * right.sum() / (said + support).sum().clamp(min=1),
+            "f1_macro": f1.mean(),
+            "label_precision": right / said.clamp(min=1),
+            "label_recall": right / support.clamp(min=1),
+            "label_f1": f1,
+            "label_support": support.long(),
+        }
+
+
+class AveragePrecision(TwoPassMetric):
+    """Each label's, and their mean over the labels in the split.
+
+    It is the mean, over the samples that have the label, of the precision among all samples that score at least as
+    high. So the first pass keeps only the scores of those samples, and the second counts all scores between them.
+    """
+
+    higher_is_better = True
+
+    def __init__(self, labels: int) -> None:
+        super().__init__()
+        self.labels = labels
+        self.reset()
+
+    def reset(self) -> None:
+        super().reset()
+        self.own: list[torch.Tensor] = []  # a label and its probability, wherever a sample has the label
+        self.kept: list[torch.Tensor] = []  # all probabilities, while they are few
+        self.samples, self.counting = 0, False
+
+    def needs_second_pass(self, samples: int) -> bool:
+        return samples * self.labels > KEPT_SCORES
+
+    def update(self, probabilities: torch.Tensor, flags: torch.Tensor) -> None:
+        samples, labels = flags.nonzero().T
+        append_joined(self.own, torch.column_stack([labels, probabilities[samples, labels].double()]))
+        self.samples += len(flags)
+        if self.needs_second_pass(self.samples):
+            self.kept.clear()
+        else:
+            append_joined(self.kept, probabilities)
+
+    def start_second_pass(self) -> None:
+        labels, own = torch.cat([part for parts in gather([part.cpu() for part in self.own]) for part in parts]).T
+        self.support = torch.bincount(labels.long(), minlength=self.labels).tolist()
+        self.rows = [row.sort().values for row in own[labels.argsort()].split(self.support)]
+        # For each label, how many samples score at least as high as 0, 1, 2 ... of its row, and no more.
+        self.between = torch.zeros(len(own) + self.labels, dtype=torch.int64)
+        self.counting = True
+
+    def update_again(self, probabilities: torch.Tensor, flags: torch.Tensor | None = None) -> None:
+        columns = probabilities.cpu().double().T.contiguous()
+        for row, column, counts in zip(self.rows, columns, self._by_label(self.between), strict=True):
+            counts += torch.bincount(torch.searchsorted(row, column, right=True), minlength=len(counts))
+
+    def compute(self) -> dict[str, torch.Tensor]:
+        if not self.counting:
+            if not all(gather(not self.needs_second_pass(self.samples))):
+                return {}  # Lightning's sanity check has stopped before the second pass.
+            self.start_second_pass()
+            for probabilities in self.kept:
+                self.update_again(probabilities)
+        between = Sum(self.between.to(self.device, copy=True)).tensor().cpu()
+        found = torch.full((self.labels,), torch.nan, dtype=torch.float64)
+        for label, (row, counts) in enumerate(zip(self.rows, self._by_label(between), strict=True)):
+            if len(row) and row.isfinite().all():
+                said = counts.sum() - counts.cumsum(0)[:-1]
+                found[label] = ((len(row) - torch.searchsorted(row, row)).double() / said).mean()
+        return {"map": found[torch.tensor(self.support) > 0].mean(), "label_average_precision": found}
+
+    def _by_label(self, counts: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return counts.split([support + 1 for support in self.support])

@@ -1,0 +1,69 @@
+"""All that a problem decides: how answers are read, the loss, the scores and the predictions."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torchmetrics import Metric
+
+from samestep.data.samples import Samples
+from samestep.data.tables.answers import Answers
+from samestep.engine.step import Outcome
+from samestep.engine.task import Outputs
+from samestep.tasks.settings import BuiltInConfig
+
+
+class Problem:
+    """The model has an output for each of card["labels"], and a batch's targets are samples x outputs."""
+
+    hub_name: str  # transformers' `problem_type`
+    predict_keys: tuple[str, ...]
+    higher_is_better: Mapping[str, bool]  # by score
+
+    def __init__(self, task: Any) -> None:
+        self.task, self.card = task, task.card
+
+    @property
+    def config(self) -> BuiltInConfig:
+        return self.task.config
+
+    def label_column(self) -> Answers:
+        """What the readers get in place of data.label_column."""
+        raise NotImplementedError
+
+    def targets_of(self, labels: list[str], source: object, names: list[str] | None) -> np.ndarray:
+        """A row for each of the distinct `labels`. The first split to be read fills the card."""
+        raise NotImplementedError
+
+    def describe(self, train: Samples) -> Iterable[str]:
+        raise NotImplementedError
+
+    def balanced_weights(self, train: Samples) -> np.ndarray | None:
+        """For task.class_weights=true."""
+        return None
+
+    def measure(self, logits: torch.Tensor, targets: torch.Tensor, weights: Any, training: bool) -> Outcome:
+        raise NotImplementedError
+
+    def metrics(self) -> dict[str, Metric]:
+        raise NotImplementedError
+
+    def predict(self, logits: torch.Tensor) -> dict[str, list[Any]]:
+        raise NotImplementedError
+
+    def answers(self, targets: torch.Tensor) -> list[Any]:
+        raise NotImplementedError
+
+    def about(self) -> dict[str, Any]:
+        """For the config.json of an image model's export."""
+        return {"problem": self.card["problem"]}
+
+    def export(self, model: nn.Module, probe: Callable[[], torch.Tensor], write: Callable[[], Outputs]) -> Outputs:
+        """`probe` gives the model's logits for some inputs, and `write` exports it."""
+        return write()
+
+    def _columns(self) -> tuple[str, ...]:
+        column: Any = self.config.data.label_column
+        return tuple(map(str, column if isinstance(column, list) else [column]))
