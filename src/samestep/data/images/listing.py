@@ -206,9 +206,7 @@ def list_table(
             if finder.passed_over is not None:
                 before = filesystem.join(top, finder.passed_over)
                 corrections.append(f"the images of {finder.table} are now those in {finder.start}/, not in {before}")
-        account = account._replace(
-            files=[*table.paths, *table.account().files[len(table.paths) :], *usage.folders()], corrections=corrections
-        )
+        account = account._replace(files=[*table.account().files, *usage.folders()], corrections=corrections)
         unused = [] if label_column is None else usage.unused(table.paths)
         return arrays | {
             "notes": np.array(table.notes(), str),

@@ -23,6 +23,7 @@ from samestep.data.images.table_rows import ImageTable, Row
 from samestep.data.storage import filesystem
 from samestep.data.storage.shared import locked
 from samestep.data.tables import Table
+from samestep.data.tables.answers import Answers
 from samestep.data.tables.columns import Column, first_name
 from samestep.errors import UserError
 
@@ -53,7 +54,8 @@ def copy_of(table: ImageTable, cache_dir: str | None) -> Copy:
     files = [filesystem.stat(path) for path in table.paths]
     source = digest(FORMAT, table.paths, table.image_column, table.label_column)
     tails = (filesystem.read(file.name, max(file.size - TAIL, 0), min(file.size, TAIL)) for file in files)
-    folder = home / f"{source}-{digest(files, [zlib.crc32(tail) for tail in tails])}"
+    names = [table.label_names(table.label_column)] if isinstance(table.label_column, Answers) else []  # from any file
+    folder = home / f"{source}-{digest(files, [zlib.crc32(tail) for tail in tails], *names)}"
     size = sum(file.size for file in files)
     try:
         home.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from samestep.errors import UserError, did_you_mean
@@ -59,8 +59,8 @@ class LabelSets(Answers):
     """One column with lists or with `separator` between the labels, or a column of 0 and 1 for each label."""
 
     separator: str | None = None
-    known: tuple[str, ...] = ()  # the training split's labels, once they are fixed
-    numbered: tuple[str, ...] = ()  # what its numbers stood for
+    # The training split's labels, once they are fixed. They only bring errors forward, so no cache's key has them.
+    known: frozenset[str] = field(default=frozenset(), repr=False)
 
     def text(self, cells: Sequence[Any], where: object, names: Sequence[str] | None = None) -> str:
         if len(cells) > 1:
@@ -70,7 +70,7 @@ class LabelSets(Answers):
         for label in labels:
             if self.known and label not in self.known:
                 raise UserError(
-                    f"{where}: the training data lacks the label {label!r}.{did_you_mean(label, self.known)} "
+                    f"{where}: the training data lacks the label {label!r}.{did_you_mean(label, sorted(self.known))} "
                     "Mend or remove the row, or add such samples to the training data."
                 )
         return json.dumps(sorted(set(labels)))
@@ -99,9 +99,8 @@ class LabelSets(Answers):
         return cell.split(SEPARATOR_WORDS.get(self.separator, self.separator)) if self.separator else [cell]
 
     def _named(self, label: str, names: Sequence[str] | None, where: object) -> str:
-        listed = names or (() if label in self.known else self.numbered)
-        if listed and label.isdecimal() and int(label) < len(listed):
-            return listed[int(label)]
+        if names and label.isdecimal() and int(label) < len(names):
+            return names[int(label)]
         if names and label not in names:
             fix = "Mend the row." if self.separator else "Mend the row, or set data.label_separator."
             raise UserError(f"{where}: {label!r} is none of the {len(names)} named labels, which count from 0. {fix}")

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torchmetrics import Metric
 
-from samestep.data.labels import count_labels, label_names, likely_separator
+from samestep.data.labels import count_labels, label_names, likely_separator, named_labels
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
 from samestep.data.tables.answers import LabelSets
@@ -31,17 +31,18 @@ class MultiLabel(Problem):
             raise UserError(f"data.label_column=[{','.join(columns)}] must name one column or more, each once.")
         if separator is not None and (len(columns) > 1 or not isinstance(separator, str) or not separator):
             raise UserError(f"data.label_separator={separator} must be a text, and splits the cells of one column.")
-        known, numbered = (tuple(self.card.get(name, ())) for name in ("labels", "label_numbers"))
-        return LabelSets(columns, separator, known, numbered)
+        numbers = map(str, range(len(self.card.get("label_numbers", ()))))
+        return LabelSets(columns, separator, frozenset([*self.card.get("labels", ()), *numbers]))
 
     def targets_of(self, labels: list[str], source: object, names: list[str] | None) -> np.ndarray:
         """A table's labels have been read by now. Those of folders, shards and a task's own rows have not."""
         column = self.label_column()
-        is_ambiguous = any(map(str.isdecimal, names or ()))  # Such a name must not be read as a position again.
-        sets = [json.loads(column.text([label], source, None if is_ambiguous else names)) for label in labels]
+        sets = [json.loads(column.text([label], source)) for label in labels]
+        found, numbered = {name for own in sets for name in own}, names or self.card.get("label_numbers")
+        if numbered and not found <= {*numbered}:  # They are numbers, in shards or in a split without the metadata.
+            sets = [named_labels(own, numbered, source) for own in sets]
         if "labels" not in self.card:
             listed = column.columns if len(column.columns) > 1 and self.config.data.root else names
-            found = (name for own in sets for name in own)
             self.card["labels"] = list(dict.fromkeys(listed)) if listed else label_names(found, source)
             if names:
                 self.card["label_numbers"] = names

@@ -77,7 +77,7 @@ class Regression(Problem):
         """The scale goes into the last layer, so that the files give the user's units. They are compared in ours."""
         mean, deviation = self.scale
         before = probe().double()
-        heads = [layer for layer in model.modules() if _has_one_output(layer)][-1:]
+        heads: list[Any] = [layer for layer in model.modules() if _has_one_output(layer)][-1:]
         for head in heads:
             head.weight.mul_(deviation)
             if head.bias is not None:
