@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from launching import ROOT, train
+from launching import ROOT, forked, train
 from test_report import HOSTILE, Page
 
 from samestep.commands import compare as command
@@ -136,6 +136,13 @@ def test_unfinished_and_failed_runs(runs, compare):
     assert rows["val/loss"][1] == f"{dict(runs['alone'].series('val/loss'))[3]:.4f}" and "seed" not in rows
     assert "at every step from 1 to 4. Their weights are not compared, because killed has not finished" in text
     assert f"stillborn failed: {HOSTILE}" in text and Page(Path("compare.html")).is_inert()
+
+
+def test_an_evaluation_shows_no_settings_of_training(runs, compare):
+    scored = forked("eval", f"ckpt_path={runs['alone'].path}", path=Path("scored").absolute()).ok()
+    rows, _ = compare(runs["alone"].path, scored.path)
+    assert rows["val/loss"][1] == f"{scored.result['val/loss']:.4f}" and rows["digest"][1] == "-"
+    assert "ckpt_path" in rows and not [key for key in rows if key.startswith(("optimizer.", "trainer.max_"))]
 
 
 def test_the_first_release_and_other_tasks(runs, compare):

@@ -30,12 +30,8 @@ def main(arguments: list[str], stop: StopRequest) -> int:
     said += map(Verdict, notes)
     rows = comparison_rows(runs)
     write_comparison(output, _narrower(rows), said, {run.name: run.lines for run in runs})
-    print(table(_narrower([_for_console(row) for row in rows])))
-    for verdict in said:
-        print()
-        for line in verdict.text.splitlines():
-            print(textwrap.fill(visible(line), WIDTH, break_long_words=False, break_on_hyphens=False))
-    print(f"\nwritten to {output}")
+    parts = [table(_narrower([_for_console(row) for row in rows])), *(_wrapped(verdict.text) for verdict in said)]
+    print("\n\n".join([*parts, f"written to {output}\n"]), end="")  # In one write, which `| head` cannot cut off.
     return 0
 
 
@@ -64,10 +60,17 @@ def _check_output(path: Path) -> None:
             raise UserError(f"{path} is no earlier comparison, so it is not overwritten. Name another with output=.")
 
 
+def _wrapped(text: str) -> str:
+    wrapper = textwrap.TextWrapper(WIDTH, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(wrapper.fill(visible(line)) for line in text.splitlines())
+
+
 def _for_console(row: list[Any]) -> list[str]:
-    """Long values keep only their ends, as long as those tell them apart. The page has them whole."""
+    """Long paths and names keep only their ends, as long as those tell them apart. The page has them whole."""
     name, *values = (visible(cell(value)) for value in row)
-    short = [value if len(value) <= LONGEST_CELL else f"...{value[3 - LONGEST_CELL :]}" for value in values]
+    short = [
+        value if len(value) <= LONGEST_CELL or " " in value else f"...{value[3 - LONGEST_CELL :]}" for value in values
+    ]
     return [name, *(short if len(set(short)) == len(set(values)) else values)]
 
 

@@ -46,10 +46,8 @@ class Axes:
         self.bottom = size[1] - BELOW
 
     def place(self, x: float, y: float) -> tuple[float, float]:
-        return (
-            round(float(np.interp(x, self.xs[[0, -1]], [self.left, self.right])), 1),
-            round(float(np.interp(y, self.ys[[0, -1]], [self.bottom, TOP])), 1),
-        )
+        across, up = (float((at - marks[0]) / (marks[-1] - marks[0])) for at, marks in ((x, self.xs), (y, self.ys)))
+        return round(self.left + across * (self.right - self.left), 1), round(self.bottom * (1 - up) + TOP * up, 1)
 
     def draw(self, *shapes: Html) -> Html:
         """An SVG of `shapes` over the grid and its labels."""

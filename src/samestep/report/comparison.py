@@ -31,6 +31,7 @@ def write_comparison(
     names = [name for name in lines if lines[name]]
     if names:
         parts += [tag("h2", "Curves"), legend(names), curves([lines[name] for name in names], names)]
+        parts.append(tag("p", tag("small", "Where curves agree, that of the earlier run covers the others.")))
     write_page(path, TITLE, [*parts, *_gaps(verdicts)])
 
 

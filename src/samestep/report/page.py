@@ -20,7 +20,8 @@ th, td { padding: 3px 10px; text-align: left; white-space: nowrap; vertical-alig
 .long { white-space: normal; overflow-wrap: anywhere; min-width: 14em; max-width: 28em }
 tr + tr { border-top: 1px solid var(--grid) } thead th { position: sticky; top: 0; background: var(--panel) }
 .scroll { max-height: 36em; overflow: auto; width: fit-content; max-width: 100% } .scroll + .scroll { margin-top: 1em }
-.whole .scroll { max-height: none } .whole tr > :first-child { position: sticky; left: 0; background: var(--panel) }
+.whole { font-size: 13px } .whole .scroll { max-height: none }
+.whole tr > :first-child { position: sticky; left: 0; background: var(--panel); white-space: nowrap; max-width: none }
 .whole thead th:first-child { z-index: 1 } .row { display: flex; flex-wrap: wrap; gap: 14px }
 .alarm { background: var(--alarm); border-left: 4px solid var(--red); padding: 8px 12px; white-space: pre-wrap }
 .bar { display: inline-flex; vertical-align: middle; width: 280px; height: 15px }

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from samestep.config.schema import KEYS, rule_of
@@ -35,12 +36,12 @@ INPUT_WORDS = {name: words.partition(",")[0] for name, (words, _, _) in INPUTS.i
 
 def differing_keys(runs: list[StoredRun]) -> list[str]:
     """A key that a run lacks has its declared default there, as on a resume."""
-    flats = [run.config.flat() for run in runs if run.config]
-    keys = dict.fromkeys(key for flat in flats for key in flat if key != "run_dir")
+    unequal = {key for run in runs[1:] for key, _ in run.written ^ runs[0].written} - {"run_dir"}
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key in unequal)
     sections = [*dict.fromkeys(key.partition(".")[0] for key in keys)]
     found = []
     for key in sorted(keys, key=lambda key: sections.index(key.partition(".")[0])):
-        first, *others = (flat.get(key, DEFAULTS.get(key)) for flat in flats)
+        first, *others = (run.settings.get(key, DEFAULTS.get(key)) for run in runs if run.has_read(key))
         if any(Change(key, first, other, FREE).differs() for other in others):
             found.append(key)
     return found
@@ -105,6 +106,7 @@ def same_order(first: StoredRun, second: StoredRun) -> bool:
     return first.about["threads"] == second.about["threads"]
 
 
+@cache
 def _defines(key: str) -> bool:
     return rule_of(key) != FREE and not is_within(key, *OF_THE_ROUNDING, *BESIDE_TRAINING)
 
@@ -116,7 +118,7 @@ def _defining_changes(run: StoredRun) -> list[dict[str, Any]]:
 
 
 def _told(change: dict[str, Any]) -> str:
-    return f"{change['what']} after step {change['step']:,}, from {change['was']}"
+    return f"{change['what']} after step {change['step']:,} (was {change['was']})"
 
 
 def _layouts(run: StoredRun) -> Iterator[str]:

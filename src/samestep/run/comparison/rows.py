@@ -13,9 +13,8 @@ ABSENT = "-"
 def comparison_rows(runs: list[StoredRun]) -> list[list[Any]]:
     rows: list[list[Any]] = [["run", *(run.name for run in runs)]]
     rows += [["status", *(run.status for run in runs)], ["step", *(f"{run.step:,}" for run in runs)]]
-    flats = [run.config.flat() if run.config else {} for run in runs]
     for key in differing_keys(runs):
-        rows.append([key, *(_setting(flat, key) for flat in flats)])
+        rows.append([key, *(_setting(run.settings, key) for run in runs)])
     recorded = [facts(run) for run in runs]
     for name in dict.fromkeys(name for own in recorded for name in own):
         if len({own[name] for own in recorded if name in own}) > 1:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,10 @@ from samestep.report.records import read_json, read_lines, scores_of
 from samestep.run.directory import FORMAT
 
 STATUSES = ("finished", "interrupted", "failed")
+OF_TRAINING = (  # the beginnings of keys
+    *("init_from", "optimizer.", "scheduler.", "callbacks.", "logger.", "trainer.max_", "trainer.min_"),
+    *("trainer.gradient_clip", "trainer.accumulate", "trainer.log_", "trainer.val_check", "trainer.check_val"),
+)
 
 
 @dataclass
@@ -31,7 +36,24 @@ class StoredRun:
 
     @property
     def step(self) -> int:
-        return self.result.get("step", self.lines[-1]["step"] if self.lines else 0)
+        """A failure's result has the step of the last heartbeat, which the log can be ahead of."""
+        return max(self.result.get("step", 0), self.lines[-1]["step"] if self.lines else 0)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.config.flat().items() if self.has_read(key)} if self.config else {}
+
+    @cached_property
+    def written(self) -> set[tuple[str, str]]:
+        """The settings as a set, with which all pairs of a large sweep are compared quickly."""
+        return {(key, repr(value)) for key, value in self.settings.items()}
+
+    def has_read(self, key: str) -> bool:
+        """The config of an evaluation holds default values for training, which say nothing of its checkpoint."""
+        if not self.config:
+            return False
+        trains = self.about.get("layout", "").startswith("global batch")
+        return trains or not key.startswith(OF_TRAINING)
 
     @property
     def digest(self) -> str | None:

@@ -58,7 +58,7 @@ def _within(group: list[StoredRun]) -> Iterator[Verdict]:
         if len(runs) > 1:
             names = _listed([run.name for run in runs], len(runs))
             yield Verdict(f"{names} are the same run: their final weights have the digest {runs[0].digest}.")
-    distinct = [runs[0] for runs in alike.values()]
+    distinct = [max(runs, key=lambda run: len(run.lines)) for runs in alike.values()]
     for index, run in enumerate(distinct[1:], 1):
         # Of those before it, it is compared with one that promises the most, and then with one that got furthest.
         yield _of_pair(max(distinct[:index], key=lambda other: (not other_draws(other, run), other.step)), run)
