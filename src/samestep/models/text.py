@@ -164,7 +164,7 @@ class TextModel:
             padding = self.tokenizer.pad_token_id
             model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=padding)
         if self.peft:
-            self._add_lora(model, LORA_TASKS.get(auto_class, "SEQ_CLS"))
+            self._add_lora(model, LORA_TASKS.get(auto_class))
         return model.train()
 
     def export(self, model: Any, folder: Path) -> Outputs:
@@ -197,16 +197,18 @@ class TextModel:
         copy = self.peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
         return Outputs(_probe(model, self.tokenizer), {WEIGHTS: _probe(copy, self.tokenizer)})
 
-    def _add_lora(self, model: Any, task_type: str) -> None:
+    def _add_lora(self, model: Any, task_type: str | None) -> None:
         """In place, so that the model keeps its class. A classifier's new head is trained whole."""
         others = {name: child for name, child in model.named_children() if child is not model.base_model}
         self.heads = [name for name, child in others.items() if list(child.parameters()) and not self.stops]
         head = [weight for name in self.heads for weight in others[name].parameters()]
         try:
-            options = self.peft.LoraConfig(**self.lora, task_type="CAUSAL_LM" if self.stops else task_type)
+            options = self.peft.LoraConfig(**self.lora, task_type="CAUSAL_LM" if self.stops else "SEQ_CLS")
             self.tuner = self.peft.LoraModel(model, options, "default")
         except (TypeError, ValueError) as error:
             raise UserError(f"model.lora_options are refused: {error}") from error
+        if task_type:  # Only now, because all-linear leaves out the head of a SEQ_CLS model alone.
+            model.peft_config["default"].task_type = task_type
         for weight in head:
             weight.requires_grad_(True)
         if self.dtype != torch.float32:  # A loaded model and a new one must agree on every type, for a resume.
