@@ -112,6 +112,12 @@ def stock_lightning(job: Text | Images) -> float:
 
 def transformers_trainer(job: Text, sampling: str) -> float:
     model, _, samples, collate = job.build(tuned=False)
+    each = job.batch // 2
+    return run_trainer(model, samples, collate, per_device_train_batch_size=each, train_sampling_strategy=sampling)
+
+
+def run_trainer(model: Any, samples: Any, collate: Any, **settings: Any) -> float:
+    """`settings` are TrainingArguments. It returns the seconds of the first epoch."""
     moments = []
 
     class Timer(transformers.TrainerCallback):
@@ -120,20 +126,10 @@ def transformers_trainer(job: Text, sampling: str) -> float:
 
         on_epoch_end = on_epoch_begin
 
+    usual = {"num_train_epochs": 1, "learning_rate": 3e-4, "ddp_backend": "gloo"}
+    usual["max_grad_norm"] = 0  # No contender clips.
+    quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "report_to": "none"}
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
-            per_device_train_batch_size=job.batch // 2,
-            num_train_epochs=1,
-            learning_rate=3e-4,
-            max_grad_norm=0,  # No contender clips.
-            train_sampling_strategy=sampling,
-            use_cpu=True,
-            ddp_backend="gloo",
-            save_strategy="no",
-            logging_strategy="no",
-            disable_tqdm=True,
-            report_to="none",
-        )
+        arguments = transformers.TrainingArguments(folder, use_cpu=True, **quiet, **usual | settings)
         transformers.Trainer(model, arguments, collate, samples, callbacks=[Timer()]).train()
     return moments[1] - moments[0]
