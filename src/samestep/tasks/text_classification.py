@@ -95,6 +95,14 @@ class TextClassification(Classification):
     def forward(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         return self.model(**inputs).logits
 
+    def pool(self, features: torch.Tensor, batch: Any) -> torch.Tensor:
+        """A decoder's head sees every token, and transformers keeps its output for the last that is no padding."""
+        if features.ndim != 3 or features.shape[1] == 1:
+            return features
+        real = batch[0]["input_ids"] != self.source.config.pad_token_id
+        last = (real * torch.arange(real.shape[1], device=real.device)).argmax(1)
+        return features[torch.arange(len(last)), last]
+
     def export(self, folder: Path) -> Outputs:
         return self._export(partial(self.source.export, self.model, folder))
 

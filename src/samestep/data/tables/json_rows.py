@@ -16,10 +16,14 @@ class TypedFloat(float):
         self.typed = typed
 
 
+class NumberText(str):
+    """A whole cell that the file has as a number, as it was typed."""
+
+
 PIECE = 2**16  # characters
 PLAIN = json.JSONDecoder(strict=False, parse_float=TypedFloat)
 NUMBERS = (int, float, TypedFloat)
-AS_TYPED = json.JSONDecoder(strict=False, parse_int=str, parse_float=str)
+AS_TYPED = json.JSONDecoder(strict=False, parse_int=NumberText, parse_float=NumberText)
 SPACE = re.compile(r"\s*")
 
 
