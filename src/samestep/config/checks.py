@@ -4,6 +4,7 @@ import glob
 from functools import reduce
 from pathlib import Path
 
+from samestep.config.folds import division_of
 from samestep.config.overrides import ADVICE, LATER_KEYS, PATHS
 from samestep.config.schema import KEYS, Config
 from samestep.data.storage.filesystem import is_url
@@ -36,6 +37,7 @@ def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Confi
         if not (declared.accepts(value) or (value is None and may_be_null) or its_own):
             raise UserError(f"{name}={value} is not allowed. It must be {describe(declared.type)}.")
     _check_combinations(config)
+    _check_folds(config)
     absolute = {}
     for name in PATHS:
         if is_url(values[name]):
@@ -75,3 +77,31 @@ def _check_combinations(config: Config) -> None:
     for name, entry in config.callbacks.items():
         if entry and not (isinstance(entry, Settings) and "_target_" in entry):
             raise UserError(f"callbacks.{name} names no class. Add +callbacks.{name}._target_=<its import path>.")
+
+
+def _check_folds(config: Config) -> None:
+    division = division_of(config)
+    given = {f"data.{name}": value for name, value in division._asdict().items() if value is not None}
+    for name, value in given.items():  # `check` has let any value pass for a task of the user's.
+        if not KEYS[name].accepts(value):
+            raise UserError(f"{name}={value} is not allowed. It must be {describe(KEYS[name].type)}.")
+    if given and config.task._target_ == LIGHTNING_TASK:
+        raise own_loaders_refusal(next(iter(given)))
+    folds, fold, _ = division
+    if folds is None and fold is not None:
+        raise UserError(f"data.fold={fold} needs data.folds, the number of folds, as in data.folds=5.")
+    if folds is None:
+        return
+    if fold is None:
+        raise UserError(f"data.folds={folds} needs data.fold. To run every fold, add: -m 'data.fold=range({folds})'")
+    if fold >= folds:
+        raise UserError(f"data.fold={fold} is not among data.folds={folds}, which count from 0 to {folds - 1}.")
+    if not config.trainer.limit_val_batches:
+        raise UserError("trainer.limit_val_batches=0 would leave the fold of data.fold unscored. Leave it out.")
+
+
+def own_loaders_refusal(name: str) -> UserError:
+    return UserError(
+        f"{name} cannot divide the data of a task that brings its own loaders. Divide it in your DataModule, and "
+        "give that its fold through data.options."
+    )

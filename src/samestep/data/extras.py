@@ -1,5 +1,6 @@
 """What a data set may add to `Samples`, for the report, the checks before training, float16 and slow storage."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,10 @@ class Extras:
 
     def exact_hash(self, index: int) -> str | None:
         """A digest of the sample, if different ones can share a number. It is asked only of the suspects."""
+        return None
+
+    def groups_by(self, column: str) -> Sequence[Any] | np.ndarray | None:
+        """Each sample's group, for `data.group_column`. None: the samples are the rows of the table that has it."""
         return None
 
     def expected_weight(self, indices: np.ndarray) -> float | None:

@@ -7,30 +7,43 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from samestep.data.account import Account
-from samestep.data.file_names import ALSO, BOOKKEEPING, FORMATS, UNREAD, in_order, parse
+from samestep.data.file_names import ALSO, BOOKKEEPING, CONLL, FORMATS, UNREAD, in_order, parse
 from samestep.data.images.listing import SUFFIXES
 from samestep.data.samples import Samples
 from samestep.data.storage import filesystem
 from samestep.data.subsets import origin
+from samestep.data.tables.columns import matching
 from samestep.errors import UserError
 
 OTHER_FORMATS = tuple(
     f".{kind}"
     for kind in "tar tgz 7z rar feather avro orc npy npz h5 hdf5 mat pkl pickle pt tfrecord sqlite db xml".split()  # noqa: SIM905
 )
-DATA = (*FORMATS, *ALSO, *UNREAD, *SUFFIXES, *OTHER_FORMATS)
+DATA = (*FORMATS, *ALSO, *CONLL, *UNREAD, *SUFFIXES, *OTHER_FORMATS)
 DEPTH = 4  # of the folders in which a file that looks like data is sought
 
 
-def describe_sources(splits: dict[str, Samples], root: str | None) -> Iterator[str]:
-    """For each split, its files and columns, and the rows that were left out."""
+def describe_sources(
+    splits: dict[str, Samples], root: str | None, held_out: str = "", group_column: str | None = None
+) -> Iterator[str]:
+    """For each split, its files and columns, and the rows that were left out.
+
+    `held_out` says how the validation samples were taken from train, unless that was by the plain hold-out.
+    """
     for split, samples in splits.items():
         account = samples.account()
+        if split == "val" and held_out:
+            yield f"{split:<9}{held_out}"
+            continue
         if not account:
             continue
         if split != "train" and "train" in splits and origin(samples) is origin(splits["train"]):
             yield f"{split:<9}held out from train (data.val_fraction)"
             continue
+        if split == "train" and group_column is not None:
+            grouping = [account.other_columns[at] for at in matching(group_column, account.other_columns)]
+            others = [name for name in account.other_columns if name not in grouping]
+            account = account._replace(columns=[*account.columns, *grouping], other_columns=others)
         parts = [_listed(account.files, root)]
         if account.columns:
             parts.append(f"uses {', '.join(account.columns)}")

@@ -1,5 +1,6 @@
 """A part of a data set, such as the samples that are held out for validation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,10 @@ class Subset(Samples):
 
     def exact_hash(self, index: int) -> str | None:
         return self.whole.exact_hash(int(self.indices[index]))
+
+    def groups_by(self, column: str) -> Sequence[Any] | None:
+        groups = self.whole.groups_by(column)
+        return None if groups is None else [groups[index] for index in self.indices.tolist()]
 
     def expected_weight(self, indices: np.ndarray) -> float | None:
         return self.whole.expected_weight(self.indices[indices])

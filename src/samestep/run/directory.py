@@ -24,6 +24,8 @@ from samestep.report.records import read_json
 from samestep.version import __version__
 
 FORMAT = 1
+FOLD, FOLD_FORMAT = "fold.json", 1  # It and the next are written by a job with data.folds, and read by its sweep.
+FOLD_PREDICTIONS = "val_predictions.jsonl"
 LIBRARIES = "torch lightning torchmetrics torchvision transformers peft hydra-core numpy pillow"
 LOCK_PATIENCE = 3  # seconds; the workers of a run that was just killed hold its lock a moment longer
 

@@ -9,6 +9,7 @@ from samestep.batching.loader import DataModule, eval_batch_size
 from samestep.batching.settings import BatchSettings
 from samestep.batching.timeline import count
 from samestep.config import project
+from samestep.config.folds import division_of
 from samestep.data.account import NoLabels
 from samestep.data.digests import digest
 from samestep.data.file_names import NAMES, SPLIT_OF, starts_with_split
@@ -19,18 +20,21 @@ from samestep.data.sources import describe_sources, describe_unused
 from samestep.data.splits import find_tables
 from samestep.data.storage import filesystem
 from samestep.data.storage.filesystem import is_url
-from samestep.data.subsets import Subset, hold_out
+from samestep.data.subsets import Subset
 from samestep.distributed import cores
 from samestep.engine.batch_norm import has_batch_norm
 from samestep.engine.evaluation import passes
 from samestep.engine.task import Task, output_names
 from samestep.errors import UserError
+from samestep.run.held_out import HeldOut, check_division, divide, division_remarks, passed_over_warning
 from samestep.run.job import Job
 
 
 class Splits(dict[str, Samples]):
     unlabelled: NoLabels | None = None  # why the test split is not among them
     warnings: tuple[str, ...] = ()
+    held_out: HeldOut | None = None  # if the validation samples are from the training split
+    passed_over: tuple[str, ...] = ()  # the files of a validation split whose place a fold takes
 
 
 def read_splits(task: Task) -> tuple[Splits, str]:
@@ -46,8 +50,16 @@ def read_splits(task: Task) -> tuple[Splits, str]:
         )
     splits = Splits()
     train, val = whole, read_optional(task, "val", splits)
+    check_division(task)
+    if val and division_of(task.config).folds:
+        account = val.account()
+        splits.passed_over = tuple(account.files) if account else ()
+        splits.warnings += (passed_over_warning(val),)
+        val = None
     if not val and not task.brings_loaders:
-        train, val = hold_out(whole, data.val_fraction, data.split_seed)
+        splits.held_out = divide(whole, task.config)
+        train, val = splits.held_out.train, splits.held_out.val
+    splits.warnings += tuple(division_remarks(task.config, splits.held_out))
     splits["train"] = train
     if val:
         splits["val"] = limited(val, trainer.limit_val_batches, data)
@@ -108,13 +120,16 @@ def build_data(job: Job, task: Task, splits: dict[str, Samples]) -> DataModule:
 def describe_data(task: Task, splits: dict[str, Samples]) -> list[str]:
     """All that the console says of the data before training."""
     root, unlabelled = task.config.data.root, getattr(splits, "unlabelled", None)
-    lines = [*describe_sources(splits, root), *getattr(splits, "warnings", ())]
+    held_out = getattr(splits, "held_out", None)
+    how = (held_out.words, division_of(task.config).group_column) if held_out else ()
+    lines = [*describe_sources(splits, root, *how), *getattr(splits, "warnings", ())]
     if unlabelled:
         run = task.config.get("run_dir") or "RUN_DIR"
         keys = shlex.join([f"ckpt_path={run}", f"input={unlabelled.path}", "output=predictions.csv"])
         lines.append(f"test     has no labels, so it is not scored. To predict it: {project.command} predict {keys}")
     accounts = [samples.account() for samples in splits.values()]
-    lines += describe_unused(accounts, root, [unlabelled.path] if unlabelled else [])
+    named = [*getattr(splits, "passed_over", ()), *([unlabelled.path] if unlabelled else [])]
+    lines += describe_unused(accounts, root, named)
     for split in NAMES:
         if task.config.data[f"{split}_files"] and not any(accounts):
             lines.append(f"warning: data.{split}_files has no effect, unless the task reads it with Table.find.")

@@ -38,6 +38,7 @@ from samestep.report.console import result_rows, table
 from samestep.run import fixed_order
 from samestep.run.directory import Inputs
 from samestep.run.first_weights import assemble_to_train
+from samestep.run.fold_predictions import check_fold_predictions, predict_fold
 from samestep.run.job import Job
 from samestep.run.largest_batch import with_micro_batch_size
 from samestep.run.loggers.choice import build_logger, close_logger
@@ -124,7 +125,7 @@ def _read(job: Job, task: Task) -> tuple[dict[str, Samples], Inputs, list[str]]:
         splits, fingerprint = read_splits(task)
         if job.topology.rank == 0:
             inputs = fingerprints(config, splits, fingerprint)
-            remarks = describe_data(task, splits)
+            remarks = describe_data(task, splits) + check_fold_predictions(task, splits)
     for rank, theirs in enumerate(gather(fingerprint)):
         if theirs != fingerprint:
             raise UserError(f"rank {rank} reads other data at {config.data.root}: {theirs}, not {fingerprint}.")
@@ -239,6 +240,7 @@ def _train(
         trainer.fit(task, data, ckpt_path=start and start.path)
         first_batch.now()
         digest = weights_digest(task, job.device)
+        predict_fold(job, task, data.splits, trainer.global_step)  # The test below takes other weights.
         if "test" in data.splits:
             best = checkpoints.best()
             if best:

@@ -21,6 +21,7 @@ from samestep.report.records import scores_of
 from samestep.run.directory import RunDirectory
 from samestep.run.rerun.finished import has_finished
 from samestep.run.start import TRAIN, start
+from samestep.sweep.repeats import Member, find_repeats
 from samestep.sweep.summary import write_summary
 
 FORMAT = 1
@@ -50,6 +51,7 @@ class Sweep:
             check_format(path, saved["format"], FORMAT)
             self.entries = [Entry(**entry) for entry in saved["jobs"]]
         self.claimed: list[Entry] = []
+        self.configs: dict[str, Config] = {}  # of the claimed entries, by folder
 
     def add(self, job: Composed, swept: list[str], own_dir: bool = False) -> tuple[Entry, Config]:
         """The job's entry from an earlier time, whatever else the sweep now holds, or a new one."""
@@ -61,6 +63,7 @@ class Sweep:
             self.entries.append(entry)
         entry.folder, entry.overrides = job.config.run_dir if own_dir else entry.folder, job.overrides
         self.claimed.append(entry)
+        self.configs[entry.folder] = job.config
         return entry, job.config.replace({"run_dir": str(self.path / entry.folder)})
 
     def run(self, jobs: Jobs, stop: StopRequest) -> None:
@@ -132,16 +135,26 @@ class Sweep:
 
     def conclude(self, checkpoint: CheckpointSettings) -> int:
         """Rank the jobs by `checkpoint.monitor`. Returns the command's exit code."""
+        searched = any(config.sweep for config in self.configs.values())  # No trial repeats another.
         write_summary(
             self.path / "summary.csv",
             [self._row(entry) for entry in self.entries],
             checkpoint.monitor,
             self.mode(checkpoint),
+            [] if searched else find_repeats([self._member(entry) for entry in self.entries]),
         )
         statuses = {entry.status for entry in self.claimed}
         if "failed" in statuses:
             return 1
         return 0 if statuses <= {"finished", "submitted"} else INTERRUPTED
+
+    def _member(self, entry: Entry) -> Member:
+        directory = RunDirectory(self.path / entry.folder)
+        earlier = directory.finished_run() if entry.status == "finished" else None
+        config = self.configs.get(entry.folder) or (earlier.config if earlier else None)
+        typed, swept = dict(map(_split, entry.overrides)), list(map(key_of, entry.swept))
+        status = "its result is gone" if entry.status == "finished" and not earlier else entry.status
+        return Member(directory.path, status, typed, swept, config, scores_of(directory.result()))
 
     def _row(self, entry: Entry) -> dict[str, Any]:
         folder = self.path / entry.folder

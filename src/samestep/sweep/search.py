@@ -5,10 +5,13 @@ from typing import Any
 
 from samestep.config.compose import Composed
 from samestep.config.overrides import key_of
+from samestep.config.source import names_in
 from samestep.errors import UserError, require
 from samestep.processes import StopRequest
 from samestep.settings import Settings
 from samestep.sweep.jobs import Entry, Sweep
+
+ONE_FOLD = "Search on one fold, as with data.fold=0, and then sweep the best settings over all folds with -m."
 
 
 def search(sweep: Sweep, base: Composed, recompose: Callable[[list[str]], Composed], stop: StopRequest) -> None:
@@ -18,6 +21,9 @@ def search(sweep: Sweep, base: Composed, recompose: Callable[[list[str]], Compos
     space = {key: _distribution(optuna, key, value) for key, value in _leaves(options.space) if key not in given}
     if not space:
         raise UserError("sweep.space has no key left to search: those on the command line stay as given.")
+    chooses = space.keys() & {"data.fold", "data.folds"}
+    if chooses and not names_in(base.config.task._target_) & {"fold", "folds"}:
+        raise UserError(f"sweep.space.{min(chooses)} would search for the easiest fold. {ONE_FOLD}")
 
     def suggest() -> list[str]:
         sampler = optuna.samplers.TPESampler(

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from samestep.config.folds import division_of
 from samestep.config.schema import KEYS, Config, rule_of
 from samestep.errors import UserError, did_you_mean
 from samestep.run.directory import Earlier, Inputs
@@ -12,6 +13,7 @@ from samestep.settings import Rule, is_within
 INPUTS = {
     "train": ("the training data", Rule.REFUSED, "data.root"),
     "train_content": ("the content of the training data", Rule.REFUSED, "data.root"),
+    "groups": ("the grouping by data.group_column", Rule.REFUSED, "data.root"),
     "val": ("the validation data", Rule.RECORDED, "val"),
     "test": ("the test data", Rule.RECORDED, "test"),
     # A resume reads neither of these two again, so they only tell that the result is not that of a new run.
@@ -74,6 +76,15 @@ def setting_changes(earlier: Earlier, config: Config) -> list[Change]:
         elif change.key != "init_from" or not earlier.inputs.get("init_from"):  # else its fingerprint is compared
             kept.append(change)
     return kept
+
+
+def fold_prediction_changes(earlier: Earlier, config: Config) -> list[Change]:
+    """The keys of `predict` alter nothing in training, but a fold that has finished has written its predictions."""
+    before, after = (
+        settings.predict.flat() if division_of(config).folds else {} for settings in (earlier.config, config)
+    )
+    changes = (Change(f"predict.{key}", before.get(key), after.get(key), Rule.RECORDED) for key in before | after)
+    return [change for change in changes if change.differs()]
 
 
 def input_changes(earlier: Earlier, config: Config, inputs: Inputs) -> list[Change]:

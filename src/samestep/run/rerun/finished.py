@@ -26,7 +26,7 @@ def has_finished(config: Config) -> bool:
         return False
     if earlier.config.trainer.get("max_time") and not earlier.inputs:
         return False  # The first release called a run finished when max_time had cut it.
-    changes.check_unchanged(found, config.run_dir, step)
+    changes.check_unchanged(found + changes.fold_prediction_changes(earlier, config), config.run_dir, step)
 
     if (
         earlier.inputs.get("mode") in ("min", "max")

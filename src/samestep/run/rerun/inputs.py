@@ -17,6 +17,9 @@ def fingerprints(config: Config, splits: dict[str, Samples], train: str) -> Inpu
     whole = origin(splits["train"])
     content = content_digest(whole)
     found: Inputs = {"train": train, "train_content": content, "val": None, "test": None}
+    held_out = getattr(splits, "held_out", None)
+    if held_out and held_out.groups:
+        found["groups"] = held_out.groups
     for name in ("val", "test"):
         if name in splits and config.trainer[f"limit_{name}_batches"]:
             part, indices = splits[name], []

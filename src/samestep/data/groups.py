@@ -1,0 +1,90 @@
+"""Each training sample's group, such as its patient or its author, from the column that data.group_column names."""
+
+import posixpath
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from samestep.data.file_names import ALSO, FORMATS, table_suffix
+from samestep.data.images.samples import ImageFiles
+from samestep.data.images.shared_table import shared_table
+from samestep.data.images.table_rows import Part, image_column_of
+from samestep.data.samples import DatasetSamples, Samples
+from samestep.data.settings import ImageSettings
+from samestep.data.subsets import Subset
+from samestep.data.tables import Table
+from samestep.data.tables.columns import MissingColumn
+from samestep.data.tables.table import NAMES_FILE, Record
+from samestep.errors import UserError
+
+OWN_WAY = "A data set of your own can define groups_by(column), which returns each sample's group."
+
+
+def read_groups(samples: Samples, data: ImageSettings, column: str) -> tuple[np.ndarray, list[str]]:
+    """The groups, numbered from 0, and what the console should say of how they were found."""
+    if isinstance(samples, Subset):
+        groups, notes = read_groups(samples.whole, data, column)
+        return _numbered(groups[samples.indices].tolist()), notes
+    source = samples.dataset if isinstance(samples, DatasetSamples) else samples
+    own = source.groups_by(column) if hasattr(source, "groups_by") else None
+    if own is not None:
+        if len(own) != len(samples):
+            raise UserError(f"{type(source).__name__}.groups_by gave {len(own):,} groups for {len(samples):,} samples.")
+        return _numbered(own.tolist() if hasattr(own, "tolist") else own), []
+    table = _table_of(samples, data)
+    if not table:
+        raise UserError(
+            f"data.group_column={column} needs a table with that column, and the training samples come from none. "
+            f"List them in one, such as train.csv. {OWN_WAY}"
+        )
+    try:
+        groups = _numbered(_cells(table, column, samples, data))
+    except MissingColumn as error:
+        lack = str(error).partition(" It has: ")[0]  # It names the file, and in JSON the line.
+        raise UserError(f"data.group_column: {lack} It has: {error.found}.") from error
+    assumed = f"the samples are taken to be the rows of {table.name}, in order. If not, define groups_by(column)"
+    return groups, [] if samples.account() else [assumed]
+
+
+def _table_of(samples: Samples, data: ImageSettings) -> Table | None:
+    account = samples.account()
+    if not account:
+        return Table.find(data, "train")
+    paths = [path for path in account.files if table_suffix(path) in FORMATS + ALSO]
+    if len(paths) > 1:  # A file that only names the labels is no part of the table.
+        paths = [path for path in paths if posixpath.basename(path) != NAMES_FILE]
+    return Table(paths, data) if paths else None
+
+
+def _cells(table: Table, column: str, samples: Samples, data: ImageSettings) -> Iterator[str]:
+    """From the rows that became samples. Readers leave out those of other splits, and those marked as unlabelled."""
+    part = shared_table(str(data.root), data).part("train") if isinstance(samples, ImageFiles) else None
+    count = 0
+    for without_unlabelled in (False, True):
+        count = sum(1 for _ in _records(table, column, data, part, without_unlabelled))
+        if count == len(samples):
+            records = _records(table, column, data, part, without_unlabelled)
+            return (table.text(cells[0], column, where).strip() for where, cells in records)
+    raise UserError(
+        f"data.group_column={column} cannot be matched with the samples: the task made {len(samples):,} of the "
+        f"{count:,} rows of {table.name}. {OWN_WAY}"
+    )
+
+
+def _records(
+    table: Table, column: str, data: ImageSettings, part: Part | None, without_unlabelled: bool
+) -> Iterator[Record]:
+    marks_rows = (
+        without_unlabelled and isinstance(data.label_column, str | int) and table.label_names(data.label_column)
+    )
+    label = [data.label_column] if marks_rows else []
+    image = [image_column_of(table, data.image_column)] if part else []
+    for record in table.records(column, *label, *image):
+        if (not label or record.cells[1] not in (None, -1)) and (not part or part.has(record.cells[-1])):
+            yield record
+
+
+def _numbered(names: Iterable[Any]) -> np.ndarray:
+    numbers: dict[Any, int] = {}
+    return np.fromiter((numbers.setdefault(name, len(numbers)) for name in names), np.int64)

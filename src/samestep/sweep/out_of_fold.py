@@ -1,0 +1,87 @@
+"""Joining the predictions of a sweep's folds into one file."""
+
+import heapq
+import json
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from samestep.errors import check_format
+from samestep.report.records import read_json
+from samestep.run.directory import FOLD, FOLD_FORMAT, FOLD_PREDICTIONS
+from samestep.sweep.repeats import SEED, Member, Repeats
+
+NAME = "out_of_fold.csv"
+Row = dict[str, Any]
+Block = tuple[Row, list[Member]]  # the swept values, and the folds of one experiment and seed
+
+
+def write_out_of_fold(folder: Path, experiments: Sequence[Repeats]) -> list[str]:
+    """For each experiment and seed, the rows in the data's order. Returns notes for the console.
+
+    What is missing from an experiment's rows is added to its own notes.
+    """
+    seeds = {member.seed for repeats in experiments for member in repeats.finished}
+    blocks = [block for repeats in experiments for block in _blocks(repeats, with_seed=len(seeds) > 1)]
+    if not blocks:
+        (folder / NAME).unlink(missing_ok=True)
+        return []
+    from samestep.report.predictions import Rows, write_rows  # It imports torch, which no other sweep needs.
+
+    members = [member for _, folds in blocks for member in folds]
+    own = (name for member in members for name in next(_rows(member))[1])
+    names = list(dict.fromkeys(["id", "fold", *blocks[0][0], *own]))
+    if "target" in names and "prediction" in names:  # side by side, however many columns the task adds
+        names.remove("target")
+        names.insert(names.index("prediction"), "target")
+
+    def read() -> Iterator[list[Any]]:
+        for swept, folds in blocks:
+            for _, row in heapq.merge(*map(_rows, folds), key=itemgetter(0)):
+                yield [swept.get(name, row.get(name)) for name in names]
+
+    asked = [member.config.predict for member in members if member.config]
+    carried = {str(name) for predict in asked if isinstance(predict.columns, list) for name in predict.columns}
+    return write_rows(folder / NAME, Rows(names, read, carried), any(predict.excel for predict in asked))
+
+
+def _blocks(repeats: Repeats, with_seed: bool) -> Iterator[Block]:
+    by_seed: dict[str, list[Member]] = {}
+    for member in repeats.finished:
+        if member.folds and _has_predictions(member, repeats):
+            by_seed.setdefault(member.seed, []).append(member)
+    for seed, folds in by_seed.items():
+        records = [read_json(member.folder / FOLD) for member in folds]
+        positions = [position for record in records for position in record["validated"]]
+        of_seed = f" with seed {seed}" if with_seed else ""
+        if len(set(positions)) < len(positions) or len({record["samples"] for record in records}) > 1:
+            repeats.note(f"the jobs{of_seed} divided the data in different ways, so {NAME} leaves them out")
+            continue
+        if len(positions) < records[0]["samples"]:
+            repeats.note(f"{NAME} has only {len(positions):,} of the {records[0]['samples']:,} samples{of_seed}")
+        yield repeats.settings | ({SEED: seed} if with_seed else {}), folds
+
+
+def _has_predictions(member: Member, repeats: Repeats) -> bool:
+    record, path = read_json(member.folder / FOLD), member.folder / FOLD_PREDICTIONS
+    if record:
+        check_format(member.folder / FOLD, record["format"], FOLD_FORMAT)
+    if record.get("no_predictions"):
+        repeats.note(record["no_predictions"])
+        return False
+    if record and path.exists():
+        with path.open("rb") as file:
+            if sum(line.endswith(b"\n") for line in file) == len(record["validated"]):
+                return True
+    repeats.note(
+        f"the predictions of job {member.folder.name} are missing or damaged. "
+        "To have them written again, delete its result.json and run the sweep again"
+    )
+    return False
+
+
+def _rows(member: Member) -> Iterator[tuple[int, Row]]:
+    """Each with its sample's position in the training split."""
+    with (member.folder / FOLD_PREDICTIONS).open("rb") as file:
+        yield from zip(read_json(member.folder / FOLD)["validated"], map(json.loads, file), strict=True)
