@@ -167,9 +167,14 @@ def on_one_rank(work: Callable[[], float]) -> float:
 
 def scores(job: GoEmotions | Wnut17, seeds: list[int], more: list[str], at_once: int) -> None:
     contenders = {"samestep": partial(samestep_score, job, more=more), "Trainer": partial(trainer_score, job)}
+    found: dict[str, list[float]] = {name: [] for name in contenders}
     with ThreadPoolExecutor(at_once) as pool:
-        runs = {name: pool.map(on_one_rank, [partial(work, s) for s in seeds]) for name, work in contenders.items()}
-        found = {name: list(values) for name, values in runs.items()}
+        runs = [
+            (name, s, pool.submit(on_one_rank, partial(work, s))) for s in seeds for name, work in contenders.items()
+        ]
+        for name, seed, run in runs:
+            found[name].append(run.result())
+            print(f"{type(job).__name__}, seed {seed}, {name}: {run.result():.4f}", flush=True)
     title = f"{type(job).__name__}, {job.epochs} epochs at {job.lr}"
     rows = [[title, *(f"seed {seed}" for seed in seeds), "mean", "deviation"]]
     for name, values in found.items():

@@ -6,6 +6,7 @@ import re
 
 import datasets
 import numpy as np
+import pyarrow.parquet
 import pytest
 import seqeval.metrics as seqeval
 import tokenizers
@@ -34,6 +35,7 @@ ROWS = [
 ]
 TAGS = ["O", "B-person", "I-person", "B-place", "I-place"]
 HUB = {"tokens": [words for words, _ in ROWS], "ner_tags": [tags for _, tags in ROWS]}
+UD = {"text_column": "1", "label_column": "3"}
 NUMBERED = HUB | {"ner_tags": [[TAGS[::-1].index(tag) for tag in tags] for _, tags in ROWS]}
 
 
@@ -99,6 +101,11 @@ def test_scores_equal_seqevals_for_any_sequence_of_tags(prefixes, types):
         ("train/a.conll", "# id 1f\tdomain=en\n# text = # w0\n" + conll(ROWS, "{} _ _ {}\n"), {}),
         ("mine.txt", conll(ROWS, "{1} x {0}\n"), {"text_column": "2", "label_column": "0"}),
         ("train.jsonl", jsonl(HUB), {}),
+        (
+            "en_ud-train.conllu",
+            "# newdoc\n1-2\tx" + "\t_" * 8 + "\n" + conll(ROWS, "1\t{}\t_\t{}" + "\t_" * 6 + "\n"),
+            UD,
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
 )
@@ -113,6 +120,7 @@ def test_splits_are_found_under_their_usual_names(task_for, tmp_path):
         [
             ("eng.train", "eng.testa", "eng.testb"),
             ("wnut17train.conll", "emerging.dev.conll", "emerging.test.annotated"),
+            ("ner.train", "ner.dev", "ner.test"),
             ("train.tsv", "devel.tsv", "test.tsv"),
             ("train.txt", "valid.txt", "test.txt"),
         ]
@@ -132,10 +140,14 @@ def test_what_datasets_writes(task_for, tmp_path):
     older = numbered.data.table.schema.metadata[b"huggingface"].replace(b'"List"', b'"Sequence"')
     (tmp_path / "older").mkdir()
     table = numbered.data.table.replace_schema_metadata({"huggingface": older})
-    pytest.importorskip("pyarrow.parquet").write_table(table, tmp_path / "older/train.parquet")
+    pyarrow.parquet.write_table(table, tmp_path / "older/train.parquet")
     beside = {"older": {"dev.jsonl": jsonl(NUMBERED)}, "listed": {"train.jsonl": jsonl(NUMBERED)}}
     beside["listed"]["labels.txt"] = "\n".join(TAGS[::-1])
-    for folder in ("hub", "saved", "older", "listed", "csv", "tsv"):
+    beside["numbered"] = {
+        "train.conll": conll(zip(*NUMBERED.values(), strict=True)),
+        "labels.txt": "\n".join(TAGS[::-1]),
+    }
+    for folder in ("hub", "saved", "older", "listed", "numbered", "csv", "tsv"):
         task = task_for(tmp_path / folder, beside.get(folder, {}))
         for split in ["train", "val"] if folder in ("saved", "older") else ["train"]:
             assert contents(task, task.read(split)) == ROWS, folder
@@ -150,11 +162,13 @@ def test_what_datasets_writes(task_for, tmp_path):
         ({"train.conll": conll(ROWS) + "w1\t0\n"}, "train.conll, line 13: '0' is no tag"),
         ({"train.conll": conll(ROWS), "dev.conll": "w1 O\nw2 B-plase\n"}, "dev.conll, line 2: .* 'B-plase'.*B-place"),
         ({"train.conll": conll(ROWS, "{1} {0}\n")}, "it holds tags. .* data.text_column=1"),
+        ({"train.conll": "w1 O\nw2 B_place\n"}, "line 2: 'B_place' is no tag"),
         ({"train.conll": "w1 O\nw2 O\n"}, "line 1: this tag and all others are 'O'"),
         ({"train.conll": "\n"}, "train.conll has no"),
         ({"a.train.conll": "", "b.train.conll": ""}, "could each be the train split. Choose with data.train_files"),
         ({"train.jsonl": jsonl(HUB) + '{"tokens": ["a", "b"], "ner_tags": ["O"]}'}, "line 3: 2 words have 1 tags"),
         ({"train.jsonl": jsonl(HUB) + '{"tokens": [null], "ner_tags": ["O"]}'}, "line 3: None stands where a word"),
+        ({"train.jsonl": jsonl(NUMBERED), "labels.txt": "0 O\n1 B-a\n"}, "labels.txt has the line '0 O'"),
         ({"train.jsonl": jsonl(NUMBERED)}, "line 1: the tags are numbers, and nothing names them. Put a labels.txt"),
         ({"train.jsonl": jsonl(NUMBERED), "labels.txt": "O\nB-a\nI-a\nB-b\n"}, "line 1: the tag is 4, but only 0 to 3"),
     ],
@@ -174,6 +188,9 @@ def test_bad_labels_are_refused_with_their_place(task_for, tmp_path, files, mess
         ("test.jsonl", jsonl(HUB | {"ner_tags": [[-1] * 5] * 2}), HUB["tokens"]),
         ("new.txt", conll(ROWS), HUB["tokens"]),
         ("new.txt", "I saw w1.\r\n\r\nSo did I\r\n", ["I saw w1.", "", "So did I"]),
+        ("new.txt", "Today I saw B-movies\n", ["Today I saw B-movies"]),
+        ("new.txt", f"{'中文' * 9}\n\n{'文' * 20}\n", ["中文" * 9, "", "文" * 20]),
+        ("test.conll", conll(ROWS, "{0} _ _\n"), HUB["tokens"]),
         ("new.csv", 'id,text\n1,"[1] w1,  w2"\n2,\n', ["[1] w1,  w2", ""]),
         ("new.tsv", "text\nw1 w2\nw3\n", ["w1 w2", "w3"]),
     ],
@@ -260,13 +277,16 @@ def test_the_export_gives_the_same_spans_in_transformers_and_as_a_baseline(run, 
     assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["task_type"] == "TOKEN_CLS"
     texts = ["  ".join(words[:4]).upper() + "!" for words, _ in random_sentences(12, 2)]
     texts += ["😀 é w0 w1, w2\nw3 中文", ""]
-    ours = samestep.load(run.path).predict(texts)
+    predictor = samestep.load(run.path)
+    ours = predictor.predict(texts)
     pipeline = transformers.pipeline("token-classification", str(tmp_path / "model"), aggregation_strategy="first")
     for text, row, theirs in zip(texts, ours, [*pipeline(texts[:-1]), []], strict=True):
         spans = [(span["label"], span["start"], span["end"]) for span in row["prediction"]]
         assert spans == [(span["entity_group"], span["start"], span["end"]) for span in theirs]
         assert [span["text"] for span in row["prediction"]] == [text[start:end] for _, start, end in spans]
         assert row["confidence"] == pytest.approx([span["score"] for span in theirs], abs=1e-4)
+    with pytest.raises(UserError, match="None is neither a text nor a list of words"):
+        predictor.predict([None])
     assert sum(len(row["prediction"]) for row in ours) > 8
     settings = [setting for setting in job if setting.startswith(("task", "data"))]
     baseline = forked("eval", *settings, f"model.name={tmp_path / 'model'}", path=tmp_path / "baseline").ok()

@@ -17,6 +17,7 @@ from samestep.errors import UserError
 SAMPLE = 400  # lines, from which the layout is judged
 DOCUMENT = "-DOCSTART-"
 COMMENT = re.compile(r"# (id \S{2}|[\w .-]+ = )")  # as MultiCoNER and CoNLL-U have them
+CONLL_U = 10  # columns
 NO_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's ids of a contraction and of an elided word
 USUAL = {"text_column": ("tokens", 0), "label_column": ("ner_tags", -1)}  # each key's default, and what it means here
 
@@ -64,9 +65,10 @@ class Conll:
     def has_a_word_on_each_line(self, tags: Sequence[str]) -> bool:
         """False for running text, and for a table with a sentence in each row. `tags` are those that are known."""
         rows = list(filter(None, self.opening[bool(self.header) :]))
-        if self.width == 1:
-            return not all(self.opening[:-1]) and all(len(row) == 1 for row in rows)
-        return 2 * sum(any(cell in tags or is_tag(cell) for cell in row[1:]) for row in rows) > 1.8 * len(rows)
+        if self.width == 1:  # Paragraphs of Chinese have no spaces either, but they are longer.
+            are_words = all(len(row) == 1 for row in rows) and 2 * sum(len(row[0]) > 15 for row in rows) < len(rows)
+            return are_words and not all(self.opening[:-1])
+        return 2 * sum(len(row) == self.width and any(cell in tags for cell in row) for row in rows) > len(rows)
 
     def sentences(self, labelled: bool) -> Iterator[Sentence]:
         if labelled and self.width == 1:
@@ -88,7 +90,7 @@ class Conll:
                     f"{self.path}, line {number}: {line.strip()[:60]!r} has {len(cells)} of the file's {self.width} "
                     "columns. Each line needs a word and its tag, with an empty line between sentences."
                 )
-            elif not (self.width == 10 and word and NO_WORD.fullmatch(cells[0])):
+            elif not (self.width == CONLL_U and word and NO_WORD.fullmatch(cells[0])):
                 sentence.words.append(cells[word])
                 sentence.tags.append(cells[tag])
                 sentence.places.append(f"{self.path}, line {number}")
@@ -119,7 +121,8 @@ class Conll:
             if all(map(is_tag, words)):
                 fix = "holds tags. Give the right positions, as in data.text_column=1 data.label_column=0"
             elif self.width > 2 and words[:2] == ["1", "2"] and all(word[:1].isdigit() for word in words):
-                fix = "numbers the words. Give the right positions, as in data.text_column=1 data.label_column=2"
+                keys = f"data.text_column=1 data.label_column={3 if self.width == CONLL_U else 2}"
+                fix = f"numbers the words. Give the right positions, as in {keys}"
             else:
                 return
             raise UserError(f"column {column} of {self.path} is taken for the words, but it {fix}.")

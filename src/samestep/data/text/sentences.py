@@ -1,7 +1,7 @@
 """The samples of token classification. A sample is a whole sentence, however long it is."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from samestep.data.text.tags import UNLABELLED, Scheme
 from samestep.data.text.tokens import OPENING, Source
 from samestep.data.text.windows import Aligned, Windows, Words
 from samestep.data.text.words import Sentence, WordEncoder, located_words
+from samestep.errors import UserError
 
 
 class Sentences(Texts):
@@ -66,6 +67,9 @@ class Sentences(Texts):
 
 def aligned(sentences: Sequence[Sentence], encode: WordEncoder) -> list[Aligned]:
     """Sentences without tags that a Python program holds."""
+    for sentence in sentences:
+        if not isinstance(sentence, Iterable) or not all(isinstance(word, str) for word in sentence):
+            raise UserError(f"{repr(sentence)[:60]} is neither a text nor a list of words.")
     found = encode([[sentence if isinstance(sentence, str) else list(sentence)] for sentence in sentences])
     return [
         Aligned(np.array(tokens), np.flatnonzero(firsts), np.full(sum(firsts), UNLABELLED), written)

@@ -10,17 +10,19 @@ from typing import Any, Self
 
 from samestep.data.account import Account, NoLabels
 from samestep.data.digests import digest
-from samestep.data.file_names import CONLL, FORMATS, table_suffix
+from samestep.data.file_names import CONLL, table_suffix
 from samestep.data.settings import TextSettings
 from samestep.data.splits import TABLES, input_tables
 from samestep.data.storage import filesystem
-from samestep.data.tables import Table, arrow
-from samestep.data.tables.columns import Column, MissingColumn, matching
+from samestep.data.tables import Table
+from samestep.data.tables.answers import LabelSets
+from samestep.data.tables.columns import Column, MissingColumn
+from samestep.data.tables.table import NAMES_FILE
 from samestep.data.tables.text_file import TextFile
 from samestep.data.text.conll import Conll, Sentence
 from samestep.data.text.folders import folder_source
 from samestep.data.text.samples import table_source
-from samestep.data.text.tagged_files import TAG_NAMES, files_in, find_tagged_files
+from samestep.data.text.tagged_files import files_in, find_tagged_files
 from samestep.data.text.tags import NO_TAG
 from samestep.data.text.tokens import Source, file_digest
 from samestep.errors import UserError
@@ -50,7 +52,15 @@ class Tagged:
             source = table_source(self.table, *columns, rows=self._rows)
         else:
             source = _conll_source(self.files, labelled=True)._replace(rows=self._rows)
-        return source._replace(label_names=self._names_in_metadata() or self._names_in_file())
+        names = self.table.label_names(LabelSets((columns[1],))) if self.table else None
+        file, account = None if names else self._names_file(), source.account
+        if not (file and account):
+            return source._replace(label_names=names)
+        names = [line.strip() for line in TextFile(file, self.data.encoding).lines() if line.strip()]
+        for name in names:
+            if re.search(r"\t|^\d+[\s,:]|[\s,:]\d+$", name):
+                raise UserError(f"{file} has the line {name!r}. Write only a name on each, in the numbers' order.")
+        return source._replace(label_names=names, account=lambda: account()._replace(files=[*self.paths, file]))
 
     def locate(self, tag: str) -> str:
         """The file and the line at which a tag first occurs. The files are read again to tell."""
@@ -59,7 +69,7 @@ class Tagged:
     def _rows(self) -> Iterator[list[Any]]:
         has_labels = False
         for words, tags, _ in self._sentences():
-            has_labels = has_labels or any(tag not in NO_TAG for tag in tags)
+            has_labels = has_labels or any(tag not in (*NO_TAG, "_") for tag in tags)
             yield [words, tags]
         if not has_labels:
             raise NoLabels(self.table.input if self.table else self.paths[0])
@@ -89,24 +99,12 @@ class Tagged:
     def _has_any_tag(self) -> bool:
         return any(_listed(cells[0]) for _, cells in Table(self.paths, self.data).records(self.data.label_column))
 
-    def _names_in_metadata(self) -> list[str] | None:
-        """`datasets` describes the column as a Sequence or a List of ClassLabel, or as a plain list that holds one."""
-        found = {}
-        for path in self.paths:
-            features = arrow.features(path) if table_suffix(path) in arrow.SUFFIXES else {}
-            for position in matching(self.data.label_column, list(features))[:1]:
-                match list(features.values())[position]:
-                    case {"feature": {"names": [*names]}} | [{"names": [*names]}]:
-                        found[tuple(map(str, names))] = path
-        if len(found) > 1:
-            raise UserError(f"{' and '.join([*found.values()][:2])} name their tags differently. Keep one data set.")
-        return [*next(iter(found))] if found else None
-
-    def _names_in_file(self) -> list[str] | None:
+    def _names_file(self) -> str | None:
+        """The file that says what the tags stand for, if they are numbers."""
         for folder in (posixpath.dirname(self.paths[0]) or ".", str(self.data.root)):
-            if TAG_NAMES in (filesystem.children(folder) or {}):
-                lines = TextFile(filesystem.join(folder, TAG_NAMES), self.data.encoding).lines()
-                return [line.strip() for line in lines if line.strip()]
+            if NAMES_FILE in (filesystem.children(folder) or {}):
+                first = next((found.tags[0] for found in self._sentences() if found.tags), "")
+                return filesystem.join(folder, NAMES_FILE) if first.lstrip("-").isdigit() else None
         return None
 
 
@@ -123,7 +121,7 @@ def find_untagged(data: TextSettings, path: str, tags: Sequence[str]) -> Source:
     is_plain = suffix not in TABLES or suffix == ".tsv"
     if suffix in CONLL or (is_plain and files[0].has_a_word_on_each_line(tags)):
         return _conll_source(files, labelled=False)
-    if suffix in TABLES + FORMATS:
+    if suffix in TABLES:
         return _table_inputs(Table(paths, data), (str(data.text_column), "text"))
     return Source(
         path,
@@ -155,6 +153,8 @@ def _conll_source(files: list[Conll], labelled: bool) -> Source:
             name, guess = posixpath.basename(each.path), each.file.guess()
             if guess:
                 found.append(f"{name} is read as {guess}. If that is wrong, set data.encoding.")
+            if data.quoted:
+                found.append(f"data.quoted has no effect on {name}, which is a CoNLL file")
             if each.comments:
                 found.append(f"{each.comments:,} lines of {name} begin with # and are taken for comments")
         return found
@@ -165,7 +165,8 @@ def _conll_source(files: list[Conll], labelled: bool) -> Source:
         others = [f"column {column}" for column in range(files[0].width) if column not in used]
         return Account(paths, [f"column {column}" for column in used], others)
 
-    key = digest(*map(file_digest, paths), "conll", data.text_column, data.label_column, data.encoding, data.separator)
+    keys = ("text_column", "label_column", "encoding", "separator", "quoted")
+    key = digest(*map(file_digest, paths), "conll", repr([data[name] for name in keys]))
     name = paths[0] if len(paths) == 1 else f"{posixpath.commonprefix(paths)}*"
     return Source(
         name, key, lambda: ([found.words] for each in files for found in each.sentences(False)), notes, account

@@ -6,11 +6,11 @@ from samestep.data.file_names import BOOKKEEPING, CONLL, SPLIT_OF, in_order, par
 from samestep.data.settings import TextSettings
 from samestep.data.splits import chosen_for_others, find_folder, find_tables
 from samestep.data.storage import filesystem
+from samestep.data.tables.table import NAMES_FILE
 from samestep.errors import UserError
 
 SPLITS = SPLIT_OF | {"devel": "val", "testa": "val", "testb": "test"}  # CoNLL-2003 has eng.testa and eng.testb.
-MAYBE_CONLL = (".txt", ".tsv", ".annotated", "")
-TAG_NAMES = "labels.txt"
+MAYBE_CONLL = (".txt", ".tsv", ".annotated", ".dev", ".valid", ".test", "")
 
 
 def find_tagged_files(data: TextSettings, split: str) -> list[str]:
@@ -41,7 +41,7 @@ def find_tagged_files(data: TextSettings, split: str) -> list[str]:
 
 def files_in(folder: str, suffixes: tuple[str, ...]) -> list[str]:
     inside = filesystem.children(folder) or {}
-    names = [name for name in inside if not inside[name] and name != TAG_NAMES and not BOOKKEEPING.fullmatch(name)]
+    names = [name for name in inside if not inside[name] and name != NAMES_FILE and not BOOKKEEPING.fullmatch(name)]
     return [filesystem.join(folder, name) for name in in_order(names) if parse(name).suffix in suffixes]
 
 

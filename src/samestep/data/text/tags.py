@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from samestep.data.labels import count_labels
 from samestep.errors import UserError, did_you_mean
 
 OUTSIDE = "O"
@@ -14,6 +15,7 @@ UNLABELLED = -100  # cross_entropy's ignore_index
 NO_TAG = ("-100", "-1")  # how files mark a word without a label
 PREFIXES = "BIMELSU"  # of IOB1, IOB2, BIOES, BILOU and BMES
 PREFIXED = re.compile(rf"([{PREFIXES}])(?:-(\S.*))?")
+MISSPELT = re.compile(r"(?i:b[-_]).+|.+[-_]B")  # b-per, B_PER and PER-B must not pass for tags without a prefix
 Locate = Callable[[str], str]  # gives the file and the line at which a tag first occurs
 
 
@@ -48,7 +50,7 @@ def all_tags(found: Sequence[str], locate: Locate) -> list[str]:
     tags = [tag for tag in found if tag not in NO_TAG]
     if len(set(tags)) < 2:
         raise UserError(f"{locate(tags[0])}: this tag and all others are {tags[0]!r}. Check data.label_column.")
-    if not has_prefixes(tags):
+    if not has_prefixes(tags) and not any(map(MISSPELT.fullmatch, tags)):
         return sorted(set(tags), key=lambda tag: (tag != OUTSIDE, tag))
     for tag in tags:
         if not is_tag(tag) or (tag != OUTSIDE and "-" not in tag and any("-" in other for other in tags)):
@@ -109,9 +111,7 @@ class Scheme:
 def describe_types(tags: Sequence[str], counts: np.ndarray) -> Iterator[str]:
     """Lines for the console. `counts` has the entities of each type."""
     types = Scheme(tags).types
-    parts = [f"{types[number][:30]} {counts[number]:,}" for number in np.argsort(-counts, kind="stable")]
-    shown = parts if len(parts) <= 8 else [*parts[:4], f"... ({len(parts):,} types in all)", *parts[-3:]]
-    yield f"entities {', '.join(shown)}"
+    yield f"entities {count_labels(types, counts)}"
     if not has_prefixes(tags):
         yield (
             "note     the tags have no prefixes such as B-, so neighbours with one tag count as one entity. "
