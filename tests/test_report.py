@@ -104,6 +104,12 @@ def test_each_label_has_a_row_with_the_weakest_first(tmp_path, count, own_names)
     assert not [text for text in page.texts if text.startswith(("Confusion", "Most confident", "Predicted"))]
 
 
+def test_lists_of_another_shape_get_no_section(tmp_path):
+    odd = {"val/points": [[1.0, 2.0, 3.0]], "val/label_f1": [[0.5], [0.5]], "val/label_support": [1, 2]}
+    page = report_of(tmp_path, odd | {"test/points": [4.0, 5.0], "test/label_f1": [0.5]})
+    assert "h2" not in dict(page.tags) and page.texts[page.texts.index("pearson") + 1] == "n/a"
+
+
 def number(label):
     units = {"k": "e3", "M": "e6", "B": "e9", "T": "e12", ",": ""}
     return float(label.translate(str.maketrans(units)))

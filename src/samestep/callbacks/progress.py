@@ -12,6 +12,7 @@ from rich import progress
 from samestep.batching.loader import Step
 from samestep.distributed.heartbeats import Activity
 from samestep.engine.task import numbers
+from samestep.report.page import cell
 
 log = logging.getLogger(__name__)
 LINE_EVERY = 30  # seconds
@@ -43,7 +44,7 @@ class Progress(Callback):
         if not outputs:
             return
         epoch = f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}"
-        note = "nothing to learn in this step" if outputs["empty"] else f"loss {outputs['train/loss']:.4f}"
+        note = "nothing to learn in this step" if outputs["empty"] else f"loss {cell(float(outputs['train/loss']))}"
         note += f"  {self._speed(step)}"
         self.bar.update(self.line, completed=trainer.global_step, description=epoch, note=note)
         if self.bar.disable and time.monotonic() - self.printed > LINE_EVERY:
@@ -55,7 +56,7 @@ class Progress(Callback):
             shown = [
                 name for name in dict.fromkeys(["val/loss", self.monitor, *task.logged_values.shown]) if name in scores
             ]
-            self._print(trainer, task, "  ".join(f"{name} {scores[name]:.4f}" for name in shown))
+            self._print(trainer, task, "  ".join(f"{name} {cell(float(scores[name]))}" for name in shown))
 
     def _evaluated(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any, **__: Any

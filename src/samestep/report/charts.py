@@ -68,7 +68,7 @@ def line_chart(title: str, series: Sequence[Points], across: str = "step", names
         points = [axes.place(x, y) for x, y in line]
         parts = [tag("title", names[number])] if names else []
         parts.append(tag("polyline", points=" ".join(f"{x},{y}" for x, y in points)))
-        if len(points) * len(lines) < 60 or len(points) == 1:
+        if len(points) < min(30, 60 / len(lines)) or len(points) == 1:
             parts += [tag("circle", cx=x, cy=y, r=2.5) for x, y in points]
         dashes = f";stroke-dasharray:{stroke} {gap}" if gap else ""
         shapes.append(tag("g", *parts, style=f"color:{colour}{dashes}"))

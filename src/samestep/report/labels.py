@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from samestep.report.page import Html, grid, tag
+from samestep.report.records import are_numbers
 
 LONGEST_TABLE = 1000  # rows
 SCORES = {"f1": "F1", "precision": "precision", "recall": "recall", "average_precision": "average precision"}
 
 
 def label_section(details: dict[str, Any], split: str, name: str) -> Iterator[Html]:
-    if not (details.get(f"{split}/label_f1") and details.get(f"{split}/label_support")):
+    f1, support = details.get(f"{split}/label_f1"), details.get(f"{split}/label_support")
+    if not (f1 and are_numbers(f1, len(f1)) and are_numbers(support, len(f1))):
         return
     own_names = details.get(f"{split}/label_names") or details.get("label_names")
     yield tag("h2", f"Labels, {name}")
@@ -24,10 +26,11 @@ def score_table(
     details: dict[str, Any], prefix: str, names: Sequence[str] | None, nouns: tuple[str, str], counted: str
 ) -> Iterator[Html]:
     """From the lists `<prefix>_f1`, `<prefix>_support` and so on. `nouns` are the singular and plural for a row."""
-    f1, support = details[f"{prefix}_f1"], details[f"{prefix}_support"]
+    f1, support = details[f"{prefix}_f1"], [count or 0 for count in details[f"{prefix}_support"]]
     if not names or len(names) != len(f1):  # A task of the user's own need not name them.
         names = [str(number) for number in range(len(f1))]
-    columns = {title: details[f"{prefix}_{kind}"] for kind, title in SCORES.items() if f"{prefix}_{kind}" in details}
+    lists = {title: details.get(f"{prefix}_{kind}", []) for kind, title in SCORES.items()}
+    columns = {title: values for title, values in lists.items() if are_numbers(values, len(f1))}
     order = sorted(range(len(f1)), key=lambda index: (not support[index], f1[index] or 0, -support[index]))
     absent = sum(not count for count in support)
     notes = [f"{len(order):,} {nouns[len(order) != 1]}, weakest first."]

@@ -21,6 +21,11 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in text.split("\n")[:-1] if line.startswith("{") and line.endswith("}")]
 
 
+def are_numbers(values: Any, count: int) -> bool:
+    """A task of the user's own may give a list of any other shape under a name that the report knows."""
+    return isinstance(values, list) and len(values) == count and all(isinstance(v, int | float | None) for v in values)
+
+
 def is_step(line: dict[str, Any]) -> bool:
     return "train/lr" in line and "train/grad_norm" in line
 

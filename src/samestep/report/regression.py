@@ -7,16 +7,18 @@ import numpy as np
 
 from samestep.report.axes import Axes, ticks
 from samestep.report.page import Html, tag
+from samestep.report.records import are_numbers
 
 BULK = (2.5, 97.5)  # percentiles
-CROWDED = 0.25  # If the bulk takes less than this share of the axes, it also gets a plot of its own.
+CROWDED = 0.4  # If the bulk takes less than this share of the axes, it also gets a plot of its own.
 
 
 def regression_section(details: dict[str, Any], split: str, name: str, samples: int | None) -> Iterator[Html]:
     """`samples` is the size of the split, of which details.json may hold only a part."""
-    pairs = np.array(details.get(f"{split}/points") or [], float)
-    if pairs.ndim != 2 or pairs.shape[1] != 2:
+    rows = details.get(f"{split}/points")
+    if not rows or not all(are_numbers(row, 2) for row in rows):
         return
+    pairs = np.array(rows, float)
     points = pairs[np.isfinite(pairs).all(1)]
     shown = f"{len(pairs):,} of {samples:,}" if samples and samples > len(pairs) else f"{len(pairs):,}"
     text = f"The dots are {shown} samples, and the dashed line is the perfect prediction."

@@ -15,13 +15,7 @@ DEFAULTS = {name: declared.default for name, declared in KEYS.items() if not dec
 # A resume records these keys, but they change at most the rounding of a step.
 OF_THE_ROUNDING = ("trainer.deterministic", "trainer.threads", "trainer.benchmark", "strategy.compile")
 # These leave the steps alone. A run with a ckpt_path continues another, whose settings it must keep.
-BESIDE_TRAINING = (
-    "checkpoint",
-    "trainer.enable_checkpointing",
-    "trainer.limit_test_batches",
-    "task.auroc",
-    "ckpt_path",
-)
+BESIDE_TRAINING = ("checkpoint", "trainer.enable_checkpointing", "trainer.limit_test_batches", "ckpt_path")
 # Where both runs have the fingerprint, it counts in place of these keys.
 FINGERPRINTED = {
     "train": ("data.root", "data.train_files"),
