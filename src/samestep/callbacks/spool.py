@@ -11,7 +11,6 @@ import numpy as np
 from lightning import Callback
 
 from samestep.atomic import writing
-from samestep.batching.loader import Step
 from samestep.engine.collectives import gather
 from samestep.errors import UserError
 
@@ -31,7 +30,7 @@ class Spool(Callback):
         self.names: list[str] = []
         self.count = 0
 
-    def on_predict_batch_end(self, trainer: Any, task: Any, outputs: Any, step: Step, *_: Any, **__: Any) -> None:
+    def on_predict_batch_end(self, trainer: Any, task: Any, outputs: Any, step: Any, *_: Any) -> None:
         columns = dict(outputs or {})
         indices = columns.pop("id", [])
         if columns and self.answers:

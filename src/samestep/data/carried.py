@@ -1,5 +1,6 @@
 """The columns of an input table that predictions carry along. The table is read again for them, a row at a time."""
 
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from samestep.data.splits import input_tables
 from samestep.data.subsets import Subset, origin
 from samestep.data.tables import Table, arrow
 from samestep.data.tables.columns import Column, MissingColumn, find_columns, matching
+from samestep.data.tables.table import NAMES_FILE
 from samestep.errors import UserError
 
 
@@ -69,9 +71,8 @@ class CarriedColumns:
         schemas, types = [arrow.schema(path) for path in self.table.paths], {}
         for name in self.names:
             first, *others = (schema.types[matching(name, schema.names)[0]] for schema in schemas)
-            if all(other == first for other in others) and not any(
-                word in str(first) for word in ("extension<", "dictionary<")
-            ):
+            is_plain = "extension<" not in str(first) and "dictionary<" not in str(first)
+            if is_plain and all(other == first for other in others):
                 types[name] = first
         return types
 
@@ -89,6 +90,8 @@ class CarriedColumns:
 
 def _tables(files: Sequence[str], path: str | None) -> list[str]:
     tables = [file for file in files if table_suffix(file) in FORMATS + ALSO]
+    if len(tables) > 1:  # A file that only names the labels is no part of the table.
+        tables = [file for file in tables if posixpath.basename(file) != NAMES_FILE]
     if not tables:
         raise UserError(
             f"predict.columns takes columns from a table, and {path or 'the input'} is not read as one. "

@@ -5,12 +5,12 @@ import json
 import math
 from typing import Any
 
-from samestep.data.tables import json_rows
+from samestep.data.tables.json_rows import NumberText
 
 
 def as_number(cell: Any) -> Any:
     """The number that a cell was in a JSON table, whose reader gives it as it was typed. Any other cell as it is."""
-    return json.loads(cell) if isinstance(cell, getattr(json_rows, "NumberText", ())) else cell
+    return json.loads(cell) if isinstance(cell, NumberText) else cell
 
 
 def as_json(cell: Any) -> str:

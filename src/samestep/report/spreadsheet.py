@@ -25,7 +25,7 @@ HALF_CHARACTERS = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # The others stand
 
 def spreadsheet_cell(cell: Any, carried: bool, excel: bool) -> Any:
     """`carried` says that it comes from the user's table. A number is left as it is, and a list becomes JSON."""
-    if isinstance(cell, list | tuple | dict | bytes) or getattr(cell, "ndim", 0):
+    if isinstance(cell, list | tuple | dict | bytes) or getattr(cell, "ndim", 0) > 0:
         cell = as_text(cell)
     if not isinstance(cell, str):
         return cell
