@@ -3,7 +3,6 @@
 import csv
 import json
 import shutil
-import textwrap
 
 import datasets
 import numpy as np
@@ -48,6 +47,18 @@ class Grouped(Numbers):
 class Plain(Task):
     def read(self, split):
         return (Grouped if self.config.task.get("grouped") else Numbers)() if split == "train" else None
+"""
+OLDER_TASK = """
+import older_data
+from samestep.engine.task import Task
+
+class Old(Task):
+    def read(self, split):
+        return older_data.numbers(self.config.data)
+"""
+OLDER_DATA = """
+def numbers(data):
+    return list(range(data.get("folds", 9) + len(data.fold) + len(data.group_column)))
 """
 
 
@@ -172,13 +183,8 @@ def test_images_shards_and_language_models_have_folds(image, lm, folders, tmp_pa
 
 def test_a_task_of_ones_own_has_folds_unless_it_reads_those_keys_itself(base, tmp_path, monkeypatch):
     (tmp_path / "folded_task.py").write_text(OWN_TASK)
-    reads = """
-        def read(self, split):
-            data = self.config.data
-            return list(range(data.get("folds", 9) + len(data.fold) + len(data.group_column)))
-    """
-    source = f"from samestep import Task\nclass Old(Task):{textwrap.indent(textwrap.dedent(reads), '    ')}"
-    (tmp_path / "older_task.py").write_text(source)
+    (tmp_path / "older_task.py").write_text(OLDER_TASK)
+    (tmp_path / "older_data.py").write_text(OLDER_DATA)
     monkeypatch.syspath_prepend(tmp_path)
     own = base.replace({"task._target_": "folded_task.Plain", "data.root": None})
     assert np.bincount(all_folds(own, 5, 12)).tolist() == [3, 3, 2, 2, 2]
@@ -208,7 +214,6 @@ def test_a_task_of_ones_own_has_folds_unless_it_reads_those_keys_itself(base, tm
         ({"data.folds": 30, "data.fold": 0}, "more than the 29 samples"),
         ({"data.folds": 7, "data.fold": 0, "data.group_column": "label"}, "more than the 6 groups"),
         ({"data.folds": 2, "data.fold": 0, "data.group_column": "who"}, "group_column: .* no column 'who'.*'label'"),
-        ({"data.folds": 2, "data.fold": 0, "trainer.limit_val_batches": 0}, "limit_val_batches=0 would leave"),
         ({"data.group_column": "a", "task._target_": "samestep.tasks.lightning.LightningTask"}, "its own loaders"),
     ],
 )

@@ -96,8 +96,6 @@ def _check_folds(config: Config) -> None:
         raise UserError(f"data.folds={folds} needs data.fold. To run every fold, add: -m 'data.fold=range({folds})'")
     if fold >= folds:
         raise UserError(f"data.fold={fold} is not among data.folds={folds}, which count from 0 to {folds - 1}.")
-    if not config.trainer.limit_val_batches:
-        raise UserError("trainer.limit_val_batches=0 would leave the fold of data.fold unscored. Leave it out.")
 
 
 def own_loaders_refusal(name: str) -> UserError:

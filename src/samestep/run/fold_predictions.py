@@ -57,6 +57,8 @@ def predict_fold(job: Job, task: Task, splits: dict[str, Samples], step: int) ->
 
 def _why_not(task: Task) -> str | None:
     """Only a task that gives `answers` is known to predict a labelled batch. A language model would continue it."""
+    if not task.config.trainer.limit_val_batches:
+        return "no fold is scored or predicted, because of trainer.limit_val_batches=0"
     lacking = [f"{name}(batch)" for name in ("predict", "answers") if getattr(type(task), name) is getattr(Task, name)]
     if not lacking:
         return None
