@@ -77,6 +77,12 @@ def test_a_folder_without_a_run_is_refused(tmp_path):
         write_report(tmp_path)
 
 
+def test_a_sweeps_legend_names_only_what_was_swept(tmp_path):
+    header = "rank,job,status,seed,val/loss,run_dir,error,rerun,digest"
+    (tmp_path / "summary.csv").write_text(f"{header}\n1,0,finished,7,0.5,{tmp_path / '0'},,,abc\n")
+    assert {"job 0 seed=7", "abc"} <= set(Page(write_report(tmp_path)).texts)
+
+
 def report_of(folder, scores, labels=None):
     """The page of a run whose validation gave these lists, by way of the details.json that it writes."""
     trainer = SimpleNamespace(sanity_checking=False, is_global_zero=True, state=SimpleNamespace(fn="validate"))

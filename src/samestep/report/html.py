@@ -71,7 +71,7 @@ def _sweep(folder: Path) -> Iterator[Html]:
     for job in jobs:
         if job["error"]:
             yield tag("p", f"Job {job['job']}: {job['error']}\n", tag("code", job["rerun"]), class_="alarm")
-    best, swept = jobs[: len(COLOURS)], [name for name in columns[3:] if name not in scores]
+    best, swept = jobs[: len(COLOURS)], [name for name in columns[3:] if name not in (*scores, "digest")]
     yield tag("h2", "Curves" if len(best) == len(jobs) else f"Curves of the best {len(best)} jobs")
     yield legend([" ".join([f"job {job['job']}", *(f"{name}={job[name]}" for name in swept)]) for job in best])
     yield curves([read_lines(path / "metrics.jsonl") for path in folders[: len(best)]])
