@@ -54,7 +54,8 @@ def copy_of(table: ImageTable, cache_dir: str | None) -> Copy:
     files = [filesystem.stat(path) for path in table.paths]
     source = digest(FORMAT, table.paths, table.image_column, table.label_column)
     tails = (filesystem.read(file.name, max(file.size - TAIL, 0), min(file.size, TAIL)) for file in files)
-    names = [table.label_names(table.label_column)] if isinstance(table.label_column, Answers) else []  # from any file
+    column: Any = table.label_column
+    names = [table.label_names(column)] if isinstance(column, Answers) else []  # They may come from another file.
     folder = home / f"{source}-{digest(files, [zlib.crc32(tail) for tail in tails], *names)}"
     size = sum(file.size for file in files)
     try:
