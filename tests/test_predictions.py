@@ -189,6 +189,9 @@ def test_a_task_of_the_first_release_keeps_its_own_keys_under_predict(tmp_path):
     files = [f"input={tmp_path / 'in.pt'}", f"output={tmp_path / 'out.csv'}"]
     assert "warning" not in forked("predict", f"ckpt_path={run.path}", *files, "predict.top_k=7").ok().output
     assert (tmp_path / "out.csv").read_bytes() == b"id,a\r\n0,7 of 4\r\n"
+    run = train(tmp_path / "flag", "task._target_=odd_tasks.FromDataset", *job[1:], "+predict=true").ok()
+    assert samestep.load(run.path).task.config.predict is True
+    forked("eval", f"ckpt_path={run.path}").ok()
     assert carried_names(FromDataset, Config({"predict": {"columns": "[é, 1,é]"}}).predict) == ["é", "1"]
 
 

@@ -109,6 +109,11 @@ def test_regression_on_pairs_is_the_same_at_any_scale(text, tmp_path):
     forked("export", f"ckpt_path={last}", f"output={tmp_path / 'export'}").ok()
     found = pipeline("text-classification", str(tmp_path / "export"))({"text": rows[0][0], "text_pair": rows[0][1]})
     assert found["score"] == pytest.approx(said[0], rel=1e-5)
+    exported = [f"model.name={tmp_path / 'export'}", "task.problem=regression", *data]
+    baseline = forked("eval", "task=text_classification", *exported, path=tmp_path / "baseline").ok()
+    assert baseline.result["val/mae"] == pytest.approx(expected["val/mae"], rel=1e-3)
+    further = train(tmp_path / "further", *text, *exported, "trainer.max_steps=2").ok()
+    assert further.series()[0][1] < 3  # The exported head gives prices, which are far from standard units.
 
 
 def test_multilabel_images_with_a_column_for_each_label(image, tmp_path):
@@ -252,10 +257,15 @@ def test_embedded_data_is_held_out_by_its_targets(bert, problem):
 
 def test_shards_hold_numbers_and_sets(image, tmp_path):
     root = image_numbers(tmp_path / "data")
-    forked("shard", f"input={root}", f"output={tmp_path / 'shards'}", "shard.workers=1").ok()
-    found = [read(*image, f"data.root={place}", "task.problem=regression") for place in (root, tmp_path / "shards")]
-    loose, packed = (sorted(answers(task, splits["val"])) for task, splits in found)
-    assert loose == packed and len(loose) == 11
+    for problem in ("regression", "multilabel"):
+        output, key = tmp_path / problem, f"task.problem={problem}"
+        forked("shard", f"input={root}", f"output={output}", "shard.workers=1", key).ok()
+        found = [read(*image, f"data.root={place}", key) for place in (root, output)]
+        loose, packed = (sorted(answers(task, splits["val"])) for task, splits in found)
+        assert loose == packed and len(loose) == 11
+        for path in root.glob("*.csv"):
+            _, *rows = csv.reader(path.open())
+            write_table(path, [(name, LABELS[: n % 4]) for n, (name, _) in enumerate(rows)], ("image", "label"))
 
 
 def test_a_comma_is_a_separator_in_a_sweep_too():

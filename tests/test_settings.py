@@ -101,6 +101,10 @@ def test_own_keys_draw_none_but_slips_in_the_own_file_do(own_project):
     }
 
 
+def test_the_keys_for_a_splits_files_draw_no_warning():
+    assert not warnings("task=text_classification", "data.train_files=[a.csv]", "data.val_files=[]")
+
+
 def test_a_task_file_without_its_package_line_is_told_so(own_project):
     (own_project / "conf/task/bare.yaml").write_text("task: {_target_: own_settings.task.Mine}")
     with pytest.raises(UserError, match="# @package _global_"):

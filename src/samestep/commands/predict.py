@@ -30,12 +30,12 @@ def main(arguments: list[str], stop: StopRequest) -> int:
         raise UserError("predict needs input=<images or a table> and output=<file.csv, .jsonl or .parquet>.")
     if Path(config.output).is_dir() or Path(config.output).resolve() == Path(config.input or "").resolve():
         raise UserError(f"output={config.output} is a folder, or the input itself. Name a new file.")
-    if config.predict.excel and Path(config.output).suffix.lower() in (".jsonl", ".parquet"):
+    if config.predict_settings.excel and Path(config.output).suffix.lower() in (".jsonl", ".parquet"):
         raise UserError(f"predict.excel is for CSV and TSV, and output={config.output} is neither. Set it to false.")
-    names = carried_names(task_class(config), config.predict) if config.predict.columns else []
+    names = carried_names(task_class(config), config.predict_settings) if config.predict_settings.columns else []
     if names:
         # The first batch shows what other columns the task makes.
-        check_clashes(names, ["prediction", "embedding"] if config.predict.embeddings else ["prediction"])
+        check_clashes(names, ["prediction", "embedding"] if config.predict_settings.embeddings else ["prediction"])
         check_columns(config.input, config.data, names)
     return start(__name__, config, stop)
 
@@ -46,13 +46,15 @@ def run(job: Job) -> None:
     config, output = job.config, Path(str(job.config.output))
     task, saved = task_to_use(config, job.device, job.topology, with_data=bool(config.data.root))
     if saved:
-        check_predict_keys(task, config.predict, saved["samestep"]["config"].get("predict"))
+        check_predict_keys(task, config.predict_settings, saved["samestep"]["config"].get("predict"))
     with in_turn(job.topology):
         inputs: Any = as_samples(task.read_inputs(config.input or ""))
     account = inputs.account()
     if account and output.resolve() in (Path(file).resolve() for file in account.files):
         raise UserError(f"output={output} is one of the input's files. Name a new file elsewhere.")
-    for line in describe_sources({"input": _Carrying(inputs, carried_names(type(task), config.predict))}, None):
+    for line in describe_sources(
+        {"input": _Carrying(inputs, carried_names(type(task), config.predict_settings))}, None
+    ):
         log.info(line)
     for note in inputs.notes():
         log.info(f"note     {note}")

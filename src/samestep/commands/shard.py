@@ -28,6 +28,7 @@ from samestep.data.shards.index import INDEX, UNFINISHED, index_shard, write_ind
 from samestep.data.shards.packing import assign, pack
 from samestep.data.splits import NAMES, SPLIT_OF
 from samestep.data.storage import filesystem
+from samestep.data.tables.answers import answers_for
 from samestep.errors import UserError
 from samestep.processes import INTERRUPTED, StopRequest, follow_parent
 
@@ -121,10 +122,15 @@ def _with_names(files: Listing, names: list[str] | None) -> Listing:
 
 def _packing(source: str, output: Path, config: Config) -> tuple[Work, str, list[str] | None]:
     """The jobs, a key for what they pack, and the label names from the training table's metadata."""
-    splits = _labelled_splits(source, config.data)
-    names = splits["train"].label_names
-    splits = {split: _with_names(files, files.label_names or names) for split, files in splits.items()}
-    labels = names or label_names(splits["train"].class_names(), source)
+    if config.task.problem not in ("multilabel", "regression"):
+        splits = _labelled_splits(source, config.data)
+        names = splits["train"].label_names
+        splits = {split: _with_names(files, files.label_names or names) for split, files in splits.items()}
+        labels = names or label_names(splits["train"].class_names(), source)
+    else:  # Each set of labels, or each number, is stored as a class would be.
+        data = config.data.replace({"label_column": answers_for(config.task.problem, config.data)})
+        splits, names = _labelled_splits(source, data), None
+        labels = sorted({label for files in splits.values() for label in files.class_names()})
     work: Work = {split: [] for split in splits}
     for split, files in splits.items():
         classes = label_indices(files.class_names(), labels, files.folder).tolist()

@@ -10,7 +10,7 @@ from samestep.config.schema import KEYS, Config
 from samestep.data.storage.filesystem import is_url
 from samestep.engine.settings import names_weights
 from samestep.errors import UserError
-from samestep.settings import Settings, describe
+from samestep.settings import Settings, describe, is_within
 
 LIGHTNING_TASK = "samestep.tasks.lightning.LightningTask"
 OPEN_SECTIONS = ("data.options", "data.train_transform", "data.eval_transform")
@@ -22,7 +22,10 @@ def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Confi
     replaced = ADVICE.keys() & values.keys()
     if replaced:
         raise UserError(ADVICE[min(replaced)])
+    is_built_in = str(config.task._target_).startswith("samestep.")
     for name, declared in KEYS.items():  # A section comes before its keys.
+        if is_within(name, "predict") and not (is_built_in or isinstance(config.predict, dict)):
+            continue  # A task for the first release has a key of that name.
         value = reduce(getattr, name.split("."), config)
         # null also turns a switch off, and the first release took it for the two keys named here.
         may_be_null = (
@@ -32,7 +35,6 @@ def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Confi
             or (name == "data.global_batch_size" and config.task._target_ == LIGHTNING_TASK)  # its loader's
         )
         # A task for the first release may have a key of its own under a name that has been declared since.
-        is_built_in = str(config.task._target_).startswith("samestep.")
         its_own = name in (*OPEN_SECTIONS, "data.mirror", *LATER_KEYS) and not is_built_in
         if not (declared.accepts(value) or (value is None and may_be_null) or its_own):
             raise UserError(f"{name}={value} is not allowed. It must be {describe(declared.type)}.")

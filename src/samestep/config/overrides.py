@@ -25,7 +25,7 @@ OWN_PARTS = (  # Neither do these, which are in no config until they are set.
 LATER_KEYS = (
     *("data.header", "data.train_files", "data.val_files", "data.test_files"),
     *("task.problem", "task.threshold", "data.label_separator", "data.folds", "data.fold", "data.group_column"),
-    *("predict.top_k", "predict.probabilities", "predict.embeddings", "predict.columns"),
+    *("predict", "predict.top_k", "predict.probabilities", "predict.embeddings", "predict.columns"),
 )
 SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 ADVICE = {

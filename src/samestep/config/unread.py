@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from samestep.config.overrides import key_of
+from samestep.config.overrides import LATER_KEYS, key_of
 from samestep.config.schema import KEYS, Config, is_passed_on, sections_of
 from samestep.config.source import names_in
 from samestep.settings import Settings, in_words, is_within
@@ -67,6 +67,8 @@ def _default(name: str) -> Any:
 
 def _why_unused(name: str, values: dict[str, Any]) -> str | None:
     """For a key that is declared or passed on: the rest of the warning's sentence, or None if this job reads it."""
+    if name in LATER_KEYS and name.rpartition(".")[2] in names_in(str(values["task._target_"])):
+        return None  # The user's own source reads it.
     for declared in sections_of(name):
         condition, _, choices = (declared.only or "").partition("=")
         if condition and str(values.get(condition)) not in choices.split("|"):
@@ -74,7 +76,10 @@ def _why_unused(name: str, values: dict[str, Any]) -> str | None:
     if name not in KEYS and is_within(name, "logger") and values["logger.name"] == "none":
         return ", as there is no logger."
     task, declared = str(values["task._target_"]), sections_of(name)[0]
-    if is_within(declared.owner.__module__, *FOR_TASKS) and declared.name not in names_in(task, *FOR_TASKS):
+    spelling = re.sub("^(train|val|test)(?=_files$)", "", declared.name)  # The readers write f"{split}_files".
+    if is_within(declared.owner.__module__, *FOR_TASKS) and {declared.name, spelling}.isdisjoint(
+        names_in(task, *FOR_TASKS)
+    ):
         return f": {task} does not use it."
     return None
 

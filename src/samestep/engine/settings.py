@@ -138,6 +138,11 @@ class TaskConfig(Settings):
     trainer: StepSettings
     predict: PredictSettings
 
+    @property
+    def predict_settings(self) -> PredictSettings:
+        """`predict`, unless a config for the first release has a value of its own there, such as true."""
+        return self.predict if isinstance(self.predict, dict) else PredictSettings({})
+
 
 def layout_dependent(config: TaskConfig) -> list[str]:
     """The settings with which no order of addition can be fixed."""

@@ -111,6 +111,8 @@ class Task(WeightedStep):
             load_file(self.named_model, weights_file)
         if weights_from:
             load_weights(self, weights_from, config.trust_checkpoint)
+        elif pretrained or weights_file:
+            self.adjust_first_weights(from_file=bool(weights_file))
         self.average = EMA(self.model, config.model.ema_decay) if config.model.ema_decay else None
         self.clock = Clock(device)
         self.logged_values.held.adopt()
@@ -158,6 +160,9 @@ class Task(WeightedStep):
     def build_model(self, pretrained: bool) -> nn.Module:
         """`pretrained` is False also when a checkpoint is about to replace the weights."""
         raise UserError(f"{type(self).__name__} defines no build_model(pretrained), which returns an nn.Module.")
+
+    def adjust_first_weights(self, from_file: bool) -> None:
+        """On every rank, once pretrained weights or those of `model.weights` are in the model."""
 
     def metrics(self) -> Mapping[str, Metric]:
         """New metrics for one evaluation, by name."""
@@ -214,7 +219,7 @@ class Task(WeightedStep):
 
     def predicted_columns(self, batch: Any, samples: int) -> Mapping[str, list[Any]]:
         """Those of `predict`, and `embedding` if that is asked for and the task has not made it itself."""
-        if not ("embeddings" in self.predict_keys and self.config.predict.embeddings):
+        if not ("embeddings" in self.predict_keys and self.config.predict_settings.embeddings):
             return self.predict(batch)
         head = HeadInput(self.model, self.find_head())
         with head.watching(compiled=bool(self.config.strategy.compile)):

@@ -17,10 +17,10 @@ UNPACKS_THE_SECTION = re.compile(r"""\*\*[\w.]*(config|cfg)(\.|\[["'])predict\b"
 
 def check_predict_keys(task: Task, asked: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
     """Refuses a key that the task would ignore. `stored` is the checkpoint's section, which training has accepted."""
-    kind = type(task)
+    kind, stored = type(task), stored if isinstance(stored, Mapping) else {}
     for name in OF_THE_TASK:
         value = asked.get(name)
-        if value and value != (stored or {}).get(name) and name not in task.predict_keys and not _is_own(kind, name):
+        if value and value != stored.get(name) and name not in task.predict_keys and not _is_own(kind, name):
             others = " and ".join(f"predict.{other}" for other in task.predict_keys)
             only = f", only {others}" if others else ""
             fix = "" if kind.__module__.startswith("samestep.") else ", or list it in the task's predict_keys"

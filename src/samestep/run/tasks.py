@@ -36,7 +36,7 @@ def build_task(
     reseed(config.seed, "data")
     task = kind(config, card)
     if not config.ckpt_path:  # A checkpoint must open whatever it has stored.
-        check_predict_keys(task, config.predict)
+        check_predict_keys(task, config.predict_settings)
     if topology and task.brings_loaders:
         with in_turn(topology, name=turn):
             if topology.local_rank == 0:

@@ -41,7 +41,7 @@ def write_out_of_fold(folder: Path, experiments: Sequence[Repeats]) -> list[str]
             for _, row in heapq.merge(*map(_rows, folds), key=itemgetter(0)):
                 yield [swept.get(name, row.get(name)) for name in names]
 
-    asked = [member.config.predict for member in members if member.config]
+    asked = [member.config.predict_settings for member in members if member.config]
     carried = {str(name) for predict in asked if isinstance(predict.columns, list) for name in predict.columns}
     return write_rows(folder / NAME, Rows(names, read, carried), any(predict.excel for predict in asked))
 

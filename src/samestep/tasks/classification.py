@@ -97,12 +97,20 @@ class Classification(Task):
             yield from self.other_problem.describe(splits["train"])
         elif (counts := splits["train"].class_counts(len(labels))) is not None:
             yield f"classes  {count_labels(labels, counts)}"
+        if self.other_problem and not self.config.task.auroc:
+            yield f"warning: nothing reads task.auroc under task.problem={self.card['problem']}."
+        if not self.other_problem and isinstance(self.config.data.label_column, list):
+            yield "warning: only one of data.label_column is read. For a label in each, set task.problem=multilabel."
         spellings = defaultdict(list)
         for label in labels:
             spellings[label.casefold().removesuffix(".0")].append(label)
         for alike in spellings.values():
             if len(alike) > 1:
                 yield f"warning: the labels {' and '.join(map(repr, alike))} count as different classes."
+
+    def adjust_first_weights(self, from_file: bool) -> None:
+        if self.other_problem:
+            self.other_problem.start_from(self.model, from_file)
 
     def on_train_start(self) -> None:
         super().on_train_start()

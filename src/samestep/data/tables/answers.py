@@ -6,10 +6,11 @@ A reader takes one in place of the label column's name, and gives each row's ans
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from samestep.data.settings import SourceSettings
 from samestep.errors import UserError, did_you_mean
 
 FLAGS = {"0": False, "0.0": False, "false": False, "no": False, "1": True, "1.0": True, "true": True, "yes": True}
@@ -105,6 +106,21 @@ class LabelSets(Answers):
             fix = "Mend the row." if self.separator else "Mend the row, or set data.label_separator."
             raise UserError(f"{where}: {label!r} is none of the {len(names)} named labels, which count from 0. {fix}")
         return label
+
+
+def answers_for(problem: str, data: SourceSettings, known: Iterable[str] = ()) -> Answers:
+    """How `multilabel` or `regression` reads data.label_column."""
+    given: Any = data.label_column
+    columns, separator = tuple(map(str, given if isinstance(given, list) else [given])), data.label_separator
+    if problem == "regression":
+        if len(columns) != 1:
+            raise UserError(f"task.problem=regression has one target, and data.label_column names {len(columns)}.")
+        return Numbers(columns)
+    if len(set(columns)) < max(len(columns), 1):
+        raise UserError(f"data.label_column=[{','.join(columns)}] must name one column or more, each once.")
+    if separator is not None and (len(columns) > 1 or not isinstance(separator, str) or not separator):
+        raise UserError(f"data.label_separator={separator} must be a text, and splits the cells of one column.")
+    return LabelSets(columns, separator, frozenset(known))
 
 
 def _plain(item: Any) -> str:

@@ -9,7 +9,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from samestep.data.samples import Samples
-from samestep.data.tables.answers import Answers
+from samestep.data.tables.answers import Answers, answers_for
 from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
 from samestep.tasks.settings import BuiltInConfig
@@ -31,7 +31,8 @@ class Problem:
 
     def label_column(self) -> Answers:
         """What the readers get in place of data.label_column."""
-        raise NotImplementedError
+        numbers = map(str, range(len(self.card.get("label_numbers", ()))))
+        return answers_for(self.card["problem"], self.config.data, [*self.card.get("labels", ()), *numbers])
 
     def targets_of(self, labels: list[str], source: object, names: list[str] | None) -> np.ndarray:
         """A row for each of the distinct `labels`. The first split to be read fills the card."""
@@ -43,6 +44,9 @@ class Problem:
     def balanced_weights(self, train: Samples) -> np.ndarray | None:
         """For task.class_weights=true."""
         return None
+
+    def start_from(self, model: nn.Module, from_file: bool) -> None:
+        """For a new run with pretrained weights, or with those of `model.weights`."""
 
     def measure(self, logits: torch.Tensor, targets: torch.Tensor, weights: Any, training: bool) -> Outcome:
         raise NotImplementedError
@@ -63,7 +67,3 @@ class Problem:
     def export(self, model: nn.Module, probe: Callable[[], torch.Tensor], write: Callable[[], Outputs]) -> Outputs:
         """`probe` gives the model's logits for some inputs, and `write` exports it."""
         return write()
-
-    def _columns(self) -> tuple[str, ...]:
-        column: Any = self.config.data.label_column
-        return tuple(map(str, column if isinstance(column, list) else [column]))

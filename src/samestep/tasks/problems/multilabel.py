@@ -12,7 +12,6 @@ from torchmetrics import Metric
 from samestep.data.labels import count_labels, label_names, likely_separator, named_labels
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
-from samestep.data.tables.answers import LabelSets
 from samestep.engine.step import Outcome
 from samestep.errors import UserError
 from samestep.metrics.labels import AveragePrecision, LabelScores
@@ -24,15 +23,6 @@ class MultiLabel(Problem):
     hub_name = "multi_label_classification"
     predict_keys = ("top_k", "probabilities", "embeddings")
     higher_is_better = {"f1_micro": True, "f1_macro": True, "map": True}  # noqa: RUF012
-
-    def label_column(self) -> LabelSets:
-        columns, separator = self._columns(), self.config.data.label_separator
-        if len(set(columns)) < max(len(columns), 1):
-            raise UserError(f"data.label_column=[{','.join(columns)}] must name one column or more, each once.")
-        if separator is not None and (len(columns) > 1 or not isinstance(separator, str) or not separator):
-            raise UserError(f"data.label_separator={separator} must be a text, and splits the cells of one column.")
-        numbers = map(str, range(len(self.card.get("label_numbers", ()))))
-        return LabelSets(columns, separator, frozenset([*self.card.get("labels", ()), *numbers]))
 
     def targets_of(self, labels: list[str], source: object, names: list[str] | None) -> np.ndarray:
         """A table's labels have been read by now. Those of folders, shards and a task's own rows have not."""

@@ -10,7 +10,6 @@ from torchmetrics import Metric
 
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
-from samestep.data.tables.answers import Numbers
 from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
 from samestep.errors import UserError
@@ -29,12 +28,6 @@ class Regression(Problem):
         mean, deviation = self.card.get("scale", (0.0, 1.0))
         return mean, deviation
 
-    def label_column(self) -> Numbers:
-        columns = self._columns()
-        if len(columns) != 1:
-            raise UserError(f"task.problem=regression has one target, and data.label_column names {len(columns)}.")
-        return Numbers(columns)
-
     def targets_of(self, labels: list[str], source: object, names: list[str] | None) -> np.ndarray:
         column = self.label_column()
         values = np.array([float(column.text([label], source)) for label in labels])
@@ -51,9 +44,21 @@ class Regression(Problem):
         if rows:
             mean = np.average(rows.values[:, 0], weights=rows.counts)
             yield f"target   from {rows.values.min():,.6g} to {rows.values.max():,.6g}, with a mean of {mean:,.6g}"
+        if self._keeps_a_head(bool(self.config.model.weights)) and not self.config.init_from:
+            yield "note     the last layer starts from zero, because the target is learnt in standard units"
         for name in ("label_smoothing", "class_weights"):
             if self.config.task.get(name):
                 yield f"warning: nothing reads task.{name} under task.problem=regression."
+
+    @torch.no_grad()
+    def start_from(self, model: nn.Module, from_file: bool) -> None:
+        """A trained head has the units of its own target. At zero, it starts from the mean of this one."""
+        if "scale" in self.card and self._keeps_a_head(from_file):
+            for weight in (weight for head in _head(model) for weight in head.parameters()):
+                weight.zero_()
+
+    def _keeps_a_head(self, from_file: bool) -> bool:
+        return from_file or (self.config.model.pretrained and 1 in map(len, self.task.published_labels()))
 
     def measure(self, logits: torch.Tensor, targets: torch.Tensor, weights: Any, training: bool) -> Outcome:
         """The squared error in standard units, so that one learning rate serves any scale."""
@@ -77,8 +82,7 @@ class Regression(Problem):
         """The scale goes into the last layer, so that the files give the user's units. They are compared in ours."""
         mean, deviation = self.scale
         before = probe().double()
-        heads: list[Any] = [layer for layer in model.modules() if _has_one_output(layer)][-1:]
-        for head in heads:
+        for head in _head(model):
             head.weight.mul_(deviation)
             if head.bias is not None:
                 head.bias.mul_(deviation).add_(mean)
@@ -92,5 +96,7 @@ class Regression(Problem):
         return Outputs((expected.double() - mean) / deviation, standard)
 
 
-def _has_one_output(layer: Any) -> bool:
-    return isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == 1
+def _head(model: nn.Module) -> list[Any]:
+    """The last layer with one output, if there is one."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    return [layer for layer in layers if len(layer.weight) == 1][-1:]
