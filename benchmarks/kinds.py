@@ -203,7 +203,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, help="the same, for `scores`")
     parser.add_argument("--set", nargs="+", default=[], help="further settings for samestep, such as sampler=random")
     args = parser.parse_args()
-    jobs = [job for job in (GoEmotions(args.goemotions, 1e-3, 3), Wnut17(args.wnut17, 5e-4, 5)) if job.root]
+    jobs = [job for job in (GoEmotions(args.goemotions, 8e-4, 6), Wnut17(args.wnut17, 5e-4, 5)) if job.root]
     if not jobs or not set(args.suites) <= {"scores", "speed"}:
         parser.error("choose scores or speed, and give --goemotions or --wnut17")
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
