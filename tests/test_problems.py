@@ -1,6 +1,7 @@
 """task.problem=multilabel and regression, judged by scikit-learn, SciPy and transformers' pipeline."""
 
 import csv
+import itertools
 import json
 import logging
 
@@ -193,6 +194,9 @@ def test_every_spelling_of_label_sets_gives_the_same_answers(text, tmp_path):
     forms = {
         **{tmp_path / name: [] for name in ("jsonl", "hub", "pandas")},
         cells("numpy", [str(np.array(own)) for own in sets]): [],
+        cells("tuples", [str(tuple(map(np.str_, own))) for own in sets]): [],
+        cells("sets", [str(set(own)) for own in sets]): [],
+        cells("gaps", [str([*own, float("nan")]) for own in sets]): [],
         cells("untidy", [" ; ".join([*own[::-1], *own[:1], ""]) for own in sets]): ["data.label_separator=;"],
         tmp_path / "flags": [f"data.label_column={json.dumps(LABELS)}"],
         tmp_path / "numbers": [
@@ -215,7 +219,8 @@ def test_every_spelling_of_label_sets_gives_the_same_answers(text, tmp_path):
         (["task.problem=regression"], "nan", "1", r"train.csv, line 4: .* needs a number"),
         (["task.problem=regression"], "3", "", r"val.csv, line 3: the 'label' cell is empty"),
         (MULTILABEL, "1|2", "1|22", r"val.csv, line 3: the training data lacks the label '22'"),
-        (MULTILABEL, "[0, 1, 0]", "1", r"train.csv, line 4: .* a 0 or 1 for each label"),
+        *((MULTILABEL, cell, "1", "line 4: .* a flag or a share") for cell in ("[0, 1, 0]", "[0. 0.]", "[0.2 0.8]")),
+        (MULTILABEL, "[{'id': 1, 'name': 'Comedy'}]", "1", "line 4: .* no list of names"),
         (["task.problem=multilabel", "data.label_column=[flag,label]"], "1", "1", r"line 3: .* must be 0 or 1"),
         (["task.problem=regression", "data.label_column=[flag,label]"], "1", "1", "has one target"),
     ],
@@ -227,6 +232,33 @@ def test_a_bad_label_is_named_with_its_file_and_line(text, tmp_path, keys, train
         read(*text, f"data.root={tmp_path}", *keys)
 
 
+def test_placeholders_are_no_labels_and_numbers_in_labels_txt_no_positions(text, tmp_path):
+    header = ("text", "a", "b", "label")
+    rows = [("w1", 1, 0, "1|2"), ("w2", 0, 1, "3"), ("w3", -1, -1, "2")]
+    for split, own in [("train", rows), ("val", rows), ("test", [("w1", 0, 0, "")])]:
+        write_table(tmp_path / f"{split}.csv", own, header)
+    (tmp_path / "labels.txt").write_text("1\n2\n3")
+    for keys, expected in [
+        (MULTILABEL, [["1", "2"], ["3"], ["2"]]),
+        (["task.problem=multilabel", "data.label_column=[a,b]"], [["a"], ["b"]]),
+        (["task.problem=regression", "data.label_column=a"], [1, 0, -1]),
+    ]:
+        task, splits = read(*text, f"data.root={tmp_path}", *keys)
+        assert answers(task, splits["val"]) == expected and "test" not in splits
+
+
+def test_a_file_of_weights_tells_its_labels_by_its_head(tmp_path):
+    import safetensors.torch
+    import timm
+
+    safetensors.torch.save_file(
+        timm.create_model("test_resnet", num_classes=3).state_dict(), tmp_path / "w.safetensors"
+    )
+    (tmp_path / "config.json").write_text('{"preprocessing": {}, "problem": "multilabel"}')
+    task = build_task(check(compose(["model.name=timm/test_resnet", f"model.weights={tmp_path / 'w.safetensors'}"])))
+    assert "task.problem=multilabel" in "".join(task.prepare_baseline(False)) and len(task.card["labels"]) == 3
+
+
 def test_data_that_looks_like_another_problem_is_pointed_out(text, tmp_path, caplog):
     def hint(*labels):
         return "".join(likely_problem(labels, "train.csv"))
@@ -235,6 +267,11 @@ def test_data_that_looks_like_another_problem_is_pointed_out(text, tmp_path, cap
     assert "data.label_separator=' '" in hint("haze", "road", "water", "haze road")
     assert hint("['a']", "['a', 'b']").endswith("task.problem=multilabel")
     assert "task.problem=regression" in hint("0.5", "3") and "regression" in hint(*map(str, range(0, 9000, 100)))
+    prices = range(200_000, 500_000, 7_919)
+    for labels in (map(str, prices), map("{:,}".format, prices), [*(f"{n % 5},{n}" for n in range(20))]):
+        assert "task.problem=regression" in hint(*labels)
+    assert "task.problem=regression" in hint("N/A", *(str(n / 7) for n in range(20)))
+    assert "multilabel" in hint(*map(" ".join, itertools.combinations(["a", "b", "c", "d", "e", "f"], 3)))
     assert not hint("1.0", "2.0") and not hint(*map(str, range(1000)))
     assert not hint("tench, Tinca tinca", "goldfish, Carassius auratus", "cat")
     assert not hint("positive", "negative", "very positive", "very negative") and not hint("Sci/Tech", "World")

@@ -8,7 +8,7 @@ import numpy as np
 
 from samestep.errors import UserError, did_you_mean
 
-MANY_NUMBERS = 50  # distinct whole numbers, beyond which gaps between them suggest a quantity
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|\d{1,3}(,\d{3})+(\.\d+)?)([eE][-+]?\d{1,2})?")
 
 
 def label_names(found: Iterable[str], source: object) -> list[str]:
@@ -36,6 +36,7 @@ def label_indices(found: Sequence[str], labels: Sequence[str], source: object) -
         raise UserError(
             f"{source} has labels that the training data lacks: {', '.join(map(repr, unseen[:10]))}."
             f"{did_you_mean(unseen[0], labels)} Remove those samples, or add some to the training data."
+            + "".join(f" Also, {hint}" for hint in likely_problem(labels, "the training data"))
         )
     return np.fromiter((index[name] for name in found), np.int32, len(found))
 
@@ -53,7 +54,8 @@ def likely_separator(labels: Sequence[str]) -> str | None:
         counts = Counter(part for parts in sets for part in parts)
         joined = [parts for parts in sets if len(parts) > 1]
         alone = {part for parts in sets if len(parts) == 1 for part in parts}
-        recurring = {part for part in counts if counts[part] > 1} if separator in ",;|" else set()
+        is_usual = separator in ",;|" or 2 * len(counts) < len(labels)  # or a few words make many labels
+        recurring = {part for part in counts if counts[part] > 1} if is_usual else set()
         if joined and 2 * sum(parts <= alone | recurring for parts in joined) >= len(joined):
             return separator
     return None
@@ -62,10 +64,11 @@ def likely_separator(labels: Sequence[str]) -> str | None:
 def likely_problem(labels: Sequence[str], source: object) -> Iterator[str]:
     """A sentence if labels that are taken for classes look like something else."""
     example = max(labels, key=len)[:40]
-    if all(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", label) for label in labels):
-        values = [float(label) for label in labels]
-        has_gaps = len(values) > MANY_NUMBERS and max(values) - min(values) >= len(values)
-        if has_gaps or not all(value.is_integer() for value in values):
+    values = [float(label.replace(",", "")) for label in labels if NUMBER.fullmatch(label)]
+    has_commas = len(labels) > 10 and all(re.fullmatch(r"-?\d+,\d+", label) for label in labels)  # decimal ones
+    if has_commas or len(values) > 0.9 * len(labels):
+        is_sparse = len(values) > 10 and max(values) - min(values) >= (1.1 if len(values) > 50 else 10) * len(values)
+        if has_commas or is_sparse or not all(value.is_integer() for value in values):
             yield (
                 f"the labels of {source} are numbers such as {example}, and each of the {len(labels):,} counts as a "
                 "class. To predict a quantity, set task.problem=regression."

@@ -1,5 +1,6 @@
 """An image model as safetensors and ONNX, with what a program needs to feed it."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -38,3 +39,12 @@ def export_model(
     session = runtime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
     (logits,) = session.run(None, {"pixels": inputs.numpy()})
     return {"model.safetensors": blank(inputs), "model.onnx": torch.from_numpy(logits)}
+
+
+def exported_problem(weights: Path) -> str | None:
+    """That of the export to which a file of weights belongs, if it does."""
+    with contextlib.suppress(OSError, ValueError):
+        about = json.loads(weights.with_name("config.json").read_text())
+        if "preprocessing" in about:
+            return about.get("problem", "multiclass")
+    return None

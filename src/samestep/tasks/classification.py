@@ -23,11 +23,12 @@ from samestep.errors import UserError
 from samestep.metrics.classes import ClassScores, PresentAUROC
 from samestep.tasks.problems.base import Problem
 from samestep.tasks.problems.choice import choose_problem
-from samestep.tasks.ranked import ranked_columns
+from samestep.tasks.ranked import ranked_columns, top_count
 from samestep.tasks.settings import BuiltInConfig
 
 log = logging.getLogger(__name__)
 ALL_PROBLEMS = ("multiclass", "multilabel", "regression")
+ODD_COUNT = 97  # labels. No other layer has that width
 
 
 class Classification(Task):
@@ -87,6 +88,8 @@ class Classification(Task):
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         labels = self.card["labels"]
+        if "top_k" in self.predict_keys:
+            top_count(labels, self.config)  # A fold predicts only after its training.
         weights = self.config.task.class_weights
         if isinstance(weights, list) and len(weights) != len(labels):
             raise UserError(
@@ -149,16 +152,31 @@ class Classification(Task):
         """The names of the pretrained model's outputs, in each spelling that is known."""
         return []
 
+    def published_problem(self) -> str | None:
+        """The pretrained model's task.problem, if its files tell."""
+        return None
+
+    def _outputs_in(self, file: str) -> int:
+        """The head is found as the weights whose size follows the number of labels."""
+        self.card["labels"], tensors = [str(number) for number in range(ODD_COUNT)], read_tensors(file)
+        head = tuple(
+            name for name, each in self.build_model(False).named_parameters() if each.shape[:1] == (ODD_COUNT,)
+        )
+        found = [each for name, each in tensors.items() if f".{name}".endswith(tuple(f".{own}" for own in head))]
+        return len((found or list(tensors.values()))[-1])
+
     def prepare_baseline(self, with_data: bool) -> Iterator[str]:
         """The pretrained head is kept if the data's labels are among its own, or are as many."""
         published, file = self.published_labels(), self.config.model.weights
+        if (trained := self.published_problem()) not in (None, self.card.get("problem", "multiclass")):
+            yield f"warning: the model was trained for another problem than this. Set task.problem={trained}"
         if self.other_problem and self.card["problem"] == "regression":
             if not (file or (published and len(published[0]) == 1)):
                 yield "warning: the model has no head with one output. It gets an untrained one, so it can only guess."
             self.card["labels"] = ["target"]  # With that, no scale is taken from the data.
             return
         if not with_data and (published or file):
-            count = len(list(read_tensors(file).values())[-1]) if file else 0  # The head's bias comes last as a rule.
+            count = self._outputs_in(file) if file else 0
             self.card["labels"] = [str(number) for number in range(count)] if file else published[0]
             if file:
                 yield "note     the classes are numbered. To name them, set data.root to data that has their labels"

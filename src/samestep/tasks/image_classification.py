@@ -24,7 +24,7 @@ from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
 from samestep.errors import UserError
 from samestep.models import images
-from samestep.models.image_export import export_model
+from samestep.models.image_export import export_model, exported_problem
 from samestep.tasks.classification import ALL_PROBLEMS, Classification
 
 
@@ -44,6 +44,9 @@ class ImageClassification(Classification):
 
     def published_labels(self) -> list[list[str]]:
         return images.published_labels(self.config.model)
+
+    def published_problem(self) -> str | None:
+        return exported_problem(Path(self.config.model.weights)) if self.config.model.weights else None
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         yield from super().describe_data(splits)

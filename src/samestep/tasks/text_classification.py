@@ -19,6 +19,7 @@ from samestep.data.text.tokens import Encoded, Source
 from samestep.engine.task import Outputs
 from samestep.models.text import PROBES, TextModel, count_truncated, keep_first_token
 from samestep.tasks.classification import ALL_PROBLEMS, Classification
+from samestep.tasks.problems.choice import PROBLEMS
 
 READING = 2  # in the token cache's key. Raise it when the same file must give other tokens or notes
 
@@ -38,6 +39,11 @@ class TextClassification(Classification):
         about = self.source.config
         classifies = any(name.endswith("ForSequenceClassification") for name in about.architectures or ())
         return [[about.id2label[index] for index in sorted(about.id2label)]] if classifies else []
+
+    def published_problem(self) -> str | None:
+        names = {kind.hub_name: name for name, kind in PROBLEMS.items()} | {"single_label_classification": "multiclass"}
+        has_one_output = 1 in map(len, self.published_labels())
+        return names.get(getattr(self.source.config, "problem_type", ""), "regression" if has_one_output else None)
 
     def read(self, split: str) -> Samples | None:
         data = self.data_settings

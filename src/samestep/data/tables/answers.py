@@ -14,7 +14,8 @@ from samestep.data.settings import SourceSettings
 from samestep.errors import UserError, did_you_mean
 
 FLAGS = {"0": False, "0.0": False, "false": False, "no": False, "1": True, "1.0": True, "true": True, "yes": True}
-ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")  # of a list as Python or NumPy prints it
+QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+PRINTED = re.compile(r"""(?s)\[.*\]|[({]\s*(?:['"\d].*|np\..*)?[)}]""")  # a list, a tuple or a set
 SEPARATOR_WORDS = {"space": " ", "tab": "\t", "\\t": "\t"}
 
 
@@ -30,6 +31,10 @@ class Answers:
         """If it holds for every row, the split has no labels."""
         return all(is_empty(cell) or cell == [] for cell in cells)
 
+    def is_unlabelled(self, cells: Sequence[Any]) -> bool:
+        """Whether the row is marked to be left out."""
+        return False
+
     def text(self, cells: Sequence[Any], where: object, names: Sequence[str] | None = None) -> str:
         """`names` are what the file's numbers stand for."""
         raise NotImplementedError
@@ -38,7 +43,7 @@ class Answers:
 @dataclass(frozen=True)
 class Numbers(Answers):
     def is_missing(self, cells: Sequence[Any]) -> bool:
-        return is_empty(cells[0]) or str(cells[0]) in ("-1", "-1.0")  # as in the hub's test splits
+        return is_empty(cells[0]) or _plain(cells[0]) in ("0", "-1")  # as in Kaggle's and the hub's test splits
 
     def text(self, cells: Sequence[Any], where: object, names: Sequence[str] | None = None) -> str:
         (cell,) = cells
@@ -63,6 +68,12 @@ class LabelSets(Answers):
     # The training split's labels, once they are fixed. They only bring errors forward, so no cache's key has them.
     known: frozenset[str] = field(default=frozenset(), repr=False)
 
+    def is_missing(self, cells: Sequence[Any]) -> bool:
+        return super().is_missing(cells) or (len(cells) > 1 and {*map(_plain, cells)} <= {"0", "-1"})
+
+    def is_unlabelled(self, cells: Sequence[Any]) -> bool:
+        return len(cells) > 1 and {*map(_plain, cells)} == {"-1"}
+
     def text(self, cells: Sequence[Any], where: object, names: Sequence[str] | None = None) -> str:
         if len(cells) > 1:
             labels = [name for name, cell in zip(self.columns, cells, strict=True) if _is_set(cell, name, where)]
@@ -79,24 +90,24 @@ class LabelSets(Answers):
     def _labels(self, cell: Any, where: object) -> list[str]:
         items = [] if is_empty(cell) else self._split(cell.strip()) if isinstance(cell, str) else cell
         items = items if isinstance(items, list) else [items]
-        if any(item is None or isinstance(item, list | dict | bytes) for item in items):
+        if any(isinstance(item, list | dict | bytes) for item in items):
             raise UserError(f"{where}: the {self.columns[0]!r} cell is no list of names or numbers. Mend the row.")
-        labels = [label for item in items if (label := _plain(item))]
-        if len(labels) > 2 and {label.lower() for label in labels} <= {"0", "1", "false", "true"}:
+        items = [item for item in items if not is_empty(item)]
+        labels = [_plain(item) for item in items]
+        are_flags = {label.lower() for label in labels} <= {"0", "1", "false", "true"} and len({*labels}) < len(labels)
+        if are_flags or any(isinstance(item, float) and not item.is_integer() for item in items):
             raise UserError(
-                f"{where}: the {self.columns[0]!r} cell looks like a 0 or 1 for each label. List only the labels that "
-                "the row has, or give each label a column, as in data.label_column=[first,second]."
+                f"{where}: the {self.columns[0]!r} cell looks like a flag or a share for each label. List only the "
+                "labels that the row has, or give each a column of 0 and 1, as in data.label_column=[first,second]."
             )
         return labels
 
     def _split(self, cell: str) -> list[Any]:
-        if cell.startswith("[") and cell.endswith("]"):
+        if cell == "set()" or PRINTED.fullmatch(cell):
             try:
                 return json.loads(cell)
             except ValueError:
-                if "," in cell and not re.search("['\"]", cell):  # [science fiction, drama]
-                    return cell[1:-1].split(",")
-                return ["".join(item) for item in ITEM.findall(cell[1:-1])]
+                return _printed_items(cell.removeprefix("set")[1:-1])
         return cell.split(SEPARATOR_WORDS.get(self.separator, self.separator)) if self.separator else [cell]
 
     def _named(self, label: str, names: Sequence[str] | None, where: object) -> str:
@@ -123,9 +134,22 @@ def answers_for(problem: str, data: SourceSettings, known: Iterable[str] = ()) -
     return LabelSets(columns, separator, frozenset(known))
 
 
+def _printed_items(inner: str) -> list[Any]:
+    """Of a list as Python or NumPy prints it, the latter without commas. A nested one gives a list as its item."""
+    inner = re.sub(r"""np\.\w+\(('[^']*'|"[^"]*"|[^()]*)\)""", r"\1", inner)
+    items: list[Any] = ["".join(found) for found in QUOTED.findall(inner)]
+    bare = QUOTED.sub("", inner)
+    if re.search(r"[\[\]{}]", bare):
+        return [[]]
+    for word in map(str.strip, bare.split("," if "," in bare else None)):
+        if word not in ("None", "nan"):
+            items.append(float(word) if re.fullmatch(r"\d*\.\d+(e-?\d+)?", word) else word)
+    return items
+
+
 def _plain(item: Any) -> str:
-    """pandas writes the label 3 as 3.0 in a column that has empty cells."""
-    return re.sub(r"^(\d+)\.0$", r"\1", str(item).strip())
+    """pandas writes the label 3 as 3.0 in a column that has empty cells, and NumPy as 3. in a list of floats."""
+    return re.sub(r"^(-?\d+)\.0?$", r"\1", str(item).strip())
 
 
 def _is_set(cell: Any, column: str, where: object) -> bool:

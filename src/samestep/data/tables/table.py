@@ -114,10 +114,10 @@ class Table:
         if NAMES_FILE not in (filesystem.children(folder) or {}) or path in self.paths:
             return None
         names = [line.strip() for line in TextFile(path, self.dialect["encoding"]).lines() if line.strip()]
-        if any(re.search(r"\t|^\d+[\s,:]", name) for name in names):  # It is a table itself.
+        if all(re.search(r"\t|^\d+($|[\s,:])", name) for name in names):  # It is a table, or has numbers for names.
             return None
         self._names_files = [path]
-        return names or None
+        return names
 
     def _described(self, column: Column, in_lists: bool) -> list[str] | None:
         found = {}
@@ -177,6 +177,9 @@ class Table:
                 raise
             raise NoLabels(self.input, str(error)) from None
         for where, cells in self.records(*columns, *answers.columns):
+            if answers.is_unlabelled(cells[count:]):
+                self._left_out[UNLABELLED] += 1
+                continue
             inputs = [self.text(cell, column, where) for column, cell in zip(columns, cells, strict=False)]
             yield [*inputs, answers.text(cells[count:], where, names)]
 

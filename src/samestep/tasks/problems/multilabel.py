@@ -32,6 +32,8 @@ class MultiLabel(Problem):
         if numbered and not found <= {*numbered}:  # They are numbers, in shards or in a split without the metadata.
             sets = [named_labels(own, numbered, source) for own in sets]
         if "labels" not in self.card:
+            if len({frozenset(own) for own in sets}) < 2:
+                raise UserError(f"every row of {source} has the labels {sets[0][:10]}. Check data.label_column.")
             listed = column.columns if len(column.columns) > 1 and self.config.data.root else names
             self.card["labels"] = list(dict.fromkeys(listed)) if listed else label_names(found, source)
             if names:
