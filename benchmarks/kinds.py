@@ -183,9 +183,9 @@ def scores(job: GoEmotions | Wnut17, seeds: list[int], more: list[str], at_once:
     print(f"\n{table(rows)}\nsamestep - Trainer: {mean(found['samestep']) - mean(found['Trainer']):+.4f}", flush=True)
 
 
-def speed(job: GoEmotions | Wnut17, rounds: int, more: list[str]) -> None:
+def speed(job: GoEmotions | Wnut17, rounds: int, more: list[str], samplings: list[str]) -> None:
     contenders = {"samestep": partial(launch, partial(compare.samestep, job, *more))}
-    for sampling in compare.SAMPLINGS:
+    for sampling in samplings:
         work = partial(trainer_seconds, job, sampling)
         contenders[f"Trainer, {sampling}"] = partial(launch, work, len(job.read("train")))
     race(type(job).__name__, contenders, rounds)
@@ -198,6 +198,7 @@ def main() -> None:
     parser.add_argument("--wnut17", type=os.path.abspath)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--samplings", nargs="+", default=compare.SAMPLINGS, help="Trainer's, for `speed`")
     parser.add_argument("--at-once", type=int, default=2, help="the runs of `scores` that go at once")
     parser.add_argument("--lr", type=float, help="in the place of each data set's own")
     parser.add_argument("--epochs", type=int, help="the same, for `scores`")
@@ -212,7 +213,7 @@ def main() -> None:
         if "scores" in args.suites:
             scores(job, args.seeds, args.set, args.at_once)
         if "speed" in args.suites:
-            speed(job, args.rounds, args.set)
+            speed(job, args.rounds, args.set, args.samplings)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from samestep.engine import checkpoint
 from samestep.engine.base_model import left_out
 from samestep.engine.collectives import Sum, gather, ranks
 from samestep.engine.digest import checksums
+from samestep.engine.embedding_rows import average_used_rows, large_tables
 from samestep.engine.internals import copy_first_rank, wrap_again
 from samestep.engine.settings import StrategySettings, TaskConfig, has_fixed_order
 from samestep.errors import UserError
@@ -134,6 +135,8 @@ class Replicated(DDPStrategy, WholeModel):
         if isinstance(self.model, torch.nn.parallel.DistributedDataParallel):
             if self.compression:  # Lightning's own argument for this is ignored on a CPU.
                 self.model.register_comm_hook(None, getattr(default_hooks, f"{self.compression}_compress_hook"))
+            elif self.root_device.type == "cpu" and (tables := large_tables(self.model)):
+                self.model.register_comm_hook(tables, average_used_rows)
             elif self.accumulates and ranks().bit_count() > 1:
                 self.model.register_comm_hook(None, _mean_of_ranks)
 
