@@ -2,6 +2,8 @@
 
 import gc
 import importlib
+from functools import cache
+from importlib import metadata
 
 from hydra.core.plugins import Plugins
 
@@ -15,9 +17,13 @@ transformers.models.bert.modeling_bert transformers.models.gpt2.modeling_gpt2
 """
 
 gc.disable()
+metadata.entry_points = cache(metadata.entry_points)  # Each Trainer would read every installed package's, twice.
+for group in ("lightning.pytorch.callbacks_factory", "lightning.fabric.callbacks_factory"):
+    metadata.entry_points(group=group)
 for name in MODULES.split():
     importlib.import_module(name)
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")
 Plugins.instance()
+importlib.import_module("samestep.run.directory").versions()
 gc.freeze()
 gc.enable()

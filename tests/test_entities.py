@@ -27,6 +27,7 @@ from samestep.engine.evaluation import Evaluation
 from samestep.engine.step import Outcome
 from samestep.errors import UserError
 from samestep.metrics.entities import EntityScores
+from samestep.models.text import FIRST_TOKEN_HEADS, logits_at
 from samestep.run.tasks import build_task
 
 ROWS = [
@@ -291,6 +292,19 @@ def test_the_export_gives_the_same_spans_in_transformers_and_as_a_baseline(run, 
     settings = [setting for setting in job if setting.startswith(("task", "data"))]
     baseline = forked("eval", *settings, f"model.name={tmp_path / 'model'}", path=tmp_path / "baseline").ok()
     assert baseline.result["val/entity_f1"] == run.result["val/entity_f1"]
+
+
+@pytest.mark.parametrize("kind", [*FIRST_TOKEN_HEADS, "albert"])
+def test_skipping_the_other_tokens_in_the_last_layer_changes_no_logit_or_gradient(kind):
+    import transformers
+
+    sizes = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes, intermediate_size=8)
+    model = transformers.AutoModelForTokenClassification.from_config(config).double().eval()
+    inputs, positions = {"input_ids": torch.arange(3, 9).view(2, 3)}, torch.tensor([1, 3, 5])
+    found, expected = logits_at(model, inputs, positions), model(**inputs).logits.flatten(0, 1)[positions]
+    gradients = [torch.autograd.grad(each.square().sum(), [*model.parameters()]) for each in (found, expected)]
+    torch.testing.assert_close((found, gradients[0]), (expected, gradients[1]))
 
 
 def test_a_tokenizer_like_robertas_gets_its_prefix_space(tmp_path):

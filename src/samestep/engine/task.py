@@ -47,6 +47,7 @@ class Outputs(NamedTuple):
 
 class Task(WeightedStep):
     brings_loaders = False  # True: its data sets come with their batch sizes, and no validation split is held out
+    divides_by_weight = False  # True: by its data's `expected_weight` at once, which spares rescaling the gradient
     predict_keys: tuple[str, ...] = ()  # those of top_k, probabilities and embeddings that it honours
 
     def __init__(self, config: TaskConfig, card: dict[str, Any] | None = None) -> None:

@@ -24,13 +24,29 @@ FIRST_TOKEN_HEADS = ("bert", "camembert", "deberta-v2", "distilbert", "electra",
 
 def keep_first_token(model: Any) -> None:
     """These heads read only the first token, so after its attention the last layer need not compute the others."""
+    if layer := _after_last_attention(model):
+        layer.register_forward_pre_hook(lambda _, inputs: tuple(states[:, :1] for states in inputs))
+
+
+def logits_at(model: Any, inputs: dict[str, torch.Tensor], positions: torch.Tensor) -> torch.Tensor:
+    """A token classifier's, at `positions` in the flattened batch. Its last layer skips the others where it can."""
+    layer = _after_last_attention(model)
+    if layer is None:
+        return model(**inputs).logits.flatten(0, 1)[positions]
+
+    def select(_: nn.Module, arguments: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        return tuple(states.flatten(0, 1).index_select(0, positions)[None] for states in arguments)
+
+    with layer.register_forward_pre_hook(select):
+        return model(**inputs).logits[0]
+
+
+def _after_last_attention(model: Any) -> nn.Module | None:
+    """From there on, these encoders treat each token by itself."""
     kind, base = model.config.model_type, model.base_model
-    if kind in FIRST_TOKEN_HEADS and not getattr(model.config, "chunk_size_feed_forward", 0):
-        distilled = kind == "distilbert"
-        after_attention = (
-            base.transformer.layer[-1].sa_layer_norm if distilled else base.encoder.layer[-1].attention.output
-        )
-        after_attention.register_forward_pre_hook(lambda _, inputs: tuple(states[:, :1] for states in inputs))
+    if kind not in FIRST_TOKEN_HEADS or getattr(model.config, "chunk_size_feed_forward", 0):
+        return None
+    return base.transformer.layer[-1].sa_layer_norm if kind == "distilbert" else base.encoder.layer[-1].attention.output
 
 
 def count_truncated(found: Any, limit: int | None) -> int:

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import cache
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
@@ -136,6 +137,7 @@ class RunDirectory:
         return self.checkpoints.exists() or (self.path / "metrics.jsonl").exists()
 
 
+@cache
 def versions() -> dict[str, str]:
     return {name: found.version for name in LIBRARIES.split() for found in islice(metadata.distributions(name=name), 1)}
 

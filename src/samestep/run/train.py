@@ -94,7 +94,8 @@ def run(job: Job) -> None:
     data = build_data(job, task, splits)
     data.plan_training(config.sampler, config.trainer, step)
     # In other precisions the divisor only decides the rounding, which must stay that of earlier runs.
-    data.divides_by_weight = config.trainer.precision == "16-mixed" and (not start or start.divides_by_weight)
+    needs_range = config.trainer.precision == "16-mixed" and (not start or start.divides_by_weight)
+    data.divides_by_weight = needs_range or task.divides_by_weight
     state = resume.continued_state(start, changes) if start else dict(FIRST_STATE)
     if state["stopped"]:
         data.end_early(step)

@@ -25,7 +25,7 @@ from samestep.engine.step import Outcome, at_least_float32
 from samestep.engine.task import Outputs, Task
 from samestep.errors import UserError
 from samestep.metrics.entities import EntityScores
-from samestep.models.text import TextModel
+from samestep.models.text import TextModel, logits_at
 from samestep.tasks.settings import BuiltInConfig
 
 READING = 1  # in the token cache's key. Raise it when the same file must give other tokens or notes
@@ -35,6 +35,7 @@ class TokenClassification(Task):
     """A batch is (inputs, words). Each word is read from the model's output at its first token."""
 
     config: BuiltInConfig
+    divides_by_weight = True
 
     @cached_property
     def source(self) -> TextModel:
@@ -105,8 +106,10 @@ class TokenClassification(Task):
 
     def forward(self, inputs: dict[str, torch.Tensor], words: Words) -> torch.Tensor:
         """The logits of each word. A few long documents are many windows, which evaluation takes a part at a time."""
-        count = len(inputs["input_ids"])
-        at_once = self.training or self.config.strategy.name == "fsdp"  # Its ranks must make equally many passes.
+        count, strategy = len(inputs["input_ids"]), self.config.strategy
+        if self.training and not (strategy.compile or strategy.activation_checkpointing):  # They would miss its hook.
+            return logits_at(self.model, inputs, words.positions)
+        at_once = self.training or strategy.name == "fsdp"  # Its ranks must make equally many passes.
         size = count if at_once else max(len(words.written), self.config.data.eval_batch_size or 1)
         parts = ({name: rows[first : first + size] for name, rows in inputs.items()} for first in range(0, count, size))
         return torch.cat([self.model(**part).logits for part in parts]).flatten(0, 1)[words.positions]
@@ -122,9 +125,7 @@ class TokenClassification(Task):
         return {"entities": EntityScores(self.card["labels"])}
 
     def higher_is_better(self, score: str) -> bool | None:
-        return score in ("entity_f1", "entity_precision", "entity_recall", "accuracy") or super().higher_is_better(
-            score
-        )
+        return score.startswith("entity_") or score == "accuracy" or super().higher_is_better(score)
 
     def predict(self, batch: Any) -> dict[str, list[Any]]:
         """An entity's confidence is the mean of its words' probabilities."""
