@@ -14,10 +14,12 @@ import ordinary_modules
 import pytest
 import stand_in
 import torch
-from conftest import write_images
+from conftest import write_images, write_table
 from gpu_probes import seen
 from launching import assert_same_run, command, forked, train
 from probes import probe
+from problem_data import image_numbers, label_sets
+from tagged_words import entity_job
 
 import samestep
 from samestep.processes import INTERRUPTED
@@ -147,6 +149,23 @@ def test_eval_predict_load_and_export(gpus, job, name, folders, tables, pairs, t
     items = {"image": sorted(folders.glob("val/*/*"))[:3], "lightning": [[torch.ones(1, 8, 8).double(), 0]]}
     launching._fork(partial(_predict_in_python, run.path, items.get(name, ["w1 w2", "w7"])), None, 1, gpus.env).ok()
     assert "checked" in forked("export", last, f"output={tmp_path / 'export'}", env=gpus.env).ok().output
+
+
+@pytest.mark.parametrize("kind", ["multilabel", "regression", "entities"])
+def test_label_sets_numbers_and_entities_are_scored_and_predicted_as_on_a_cpu(gpus, kind, bert, text, image, tmp_path):
+    if kind == "entities":
+        job = entity_job(bert, tmp_path)
+    elif kind == "regression":
+        job = [*image, f"data.root={image_numbers(tmp_path)}", "task.problem=regression"]
+    else:
+        write_table(tmp_path / "train.csv", label_sets(29, 0))
+        job = [*text, f"data.root={tmp_path}", "task.problem=multilabel", "task.class_weights=true"]
+    job += ["trainer.precision=64-true", "trainer.max_steps=2", "data.folds=2", "data.fold=0"]  # A fold predicts.
+    run = gpus.spread(tmp_path / "run", *job).ok()
+    scored = forked("eval", f"ckpt_path={run.path}/checkpoints/last.ckpt", path=tmp_path / "eval").ok().result
+    expected = {name: value for name, value in run.result.items() if name.startswith("val/")}
+    assert {name: scored[name] for name in expected} == pytest.approx(expected, rel=ACROSS_DEVICES, nan_ok=True)
+    assert len((run.path / "val_predictions.jsonl").read_text().splitlines()) == scored["val/samples"]
 
 
 def test_the_command_line_with_pinned_loaders_and_workers(gpus, image, tmp_path):

@@ -135,8 +135,8 @@ def test_all_tasks_from_a_folder(template, tmp_path):
     assert "resumed at step 1" in make(project, "train", *job, "run_dir=runs/cut")
     assert_same_run(Run(0, "", project / "runs/cut"), unbroken)
 
-    alike = "any_layout or another_seed or fails"  # These go through no code of the project that the others miss.
-    assert "15 passed, 12 deselected" in make(project, "test", f"-k 'not ({alike})'")
+    alike = "layout or three_ranks or another_seed or fails"  # These reach no code of the project that the others miss.
+    assert "9 passed, 18 deselected" in make(project, "test", f"-k 'not ({alike})'")
     if (ROOT / ".mypy_cache").exists():  # It spares mypy a minute of reading torch.
         shutil.copytree(ROOT / ".mypy_cache", project / ".mypy_cache")
     make(project, "lint")
@@ -147,8 +147,9 @@ def test_all_tasks_from_a_folder(template, tmp_path):
     empty = wheel_elsewhere(project, tmp_path)
     command = tmp_path / "elsewhere/bin" / name
     assert f"{name} train data.root" in call(command, "train", "--help", cwd=empty)
-    output = call(command, "train", *SMALL, "trainer.devices=2", "debug=quick", "run_dir=run", cwd=empty)
-    assert "2 CPU ranks" in output and "finished step 2" in output and "recall_macro" in output
+    job = [*SMALL, "trainer.devices=2", "debug=quick", "task.problem=multilabel"]
+    output = call(command, "train", *job, "run_dir=run", cwd=empty)
+    assert "2 CPU ranks" in output and "finished step 2" in output and "f1_micro" in output
     assert "checked  model.onnx" in call(command, "export", "ckpt_path=run", "output=model", cwd=empty)
 
 
