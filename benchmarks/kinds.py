@@ -4,6 +4,7 @@ python benchmarks/kinds.py [scores] [speed] [--goemotions FOLDER] [--wnut17 FOLD
 
 The folders hold the data as it is published: train.tsv, dev.tsv and labels.txt, or train.conll and dev.conll.
 `scores` gives the F1 on the dev split after the last step, for each seed. Those runs have one rank, and two go at once.
+With --paired, chance plays no part: both start from one head, have no dropout, and train on samestep's batches.
 `speed` gives the samples a second of one epoch on two ranks, where the contenders take turns.
 """
 
@@ -30,12 +31,12 @@ import torch
 import transformers
 from racing import SERVER, launch, race
 
-from samestep import cli
+from samestep import BucketedDistributedSampler, cli
 from samestep.report.console import table
 
 TASKS = ["samestep.tasks.text_classification", "samestep.tasks.token_classification"]
 SERVER.set_forkserver_preload(["kinds", "samestep.run.train", "transformers.trainer", *TASKS, *compare.MODELS])
-MAX_LENGTH, WARMUP, WEIGHT_DECAY, CLIP = 256, 0.1, 0.01, 1.0
+MAX_LENGTH, WEIGHT_DECAY, CLIP = 256, 0.01, 1.0
 
 
 @dataclass
@@ -46,9 +47,16 @@ class Job:
     lr: float
     epochs: int
     batch: int = 32
+    paired: bool = False
+
+    @property
+    def warmup(self) -> float:
+        """Trainer's warm-up begins with a step at rate 0 and samestep's does not, so paired runs have none."""
+        return 0 if self.paired else 0.1
 
     def settings(self) -> list[str]:
-        return [f"model.name={peers.BERT}", f"data.max_length={MAX_LENGTH}", f"optimizer.lr={self.lr}"]
+        name = "start" if self.paired else peers.BERT
+        return [f"model.name={name}", f"data.max_length={MAX_LENGTH}", f"optimizer.lr={self.lr}"]
 
 
 class GoEmotions(Job):
@@ -121,10 +129,30 @@ class Wnut17(Job):
         return seqeval.metrics.f1_score(true, said)
 
 
+def paired_start(job: GoEmotions | Wnut17, seed: int) -> Any:
+    """Saves the encoder with this seed's head and without dropout as `start`, and loads it from there."""
+    transformers.set_seed(seed)
+    model, _, collate = job.build()
+    model.config.update({"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0})
+    model.save_pretrained("start")
+    collate.tokenizer.save_pretrained("start")
+    return type(model).from_pretrained("start")
+
+
+def paired_batches(job: Job, seed: int, samples: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    lengths = [len(sample["input_ids"]) for sample in samples]
+    sampler = BucketedDistributedSampler(samples, lengths, job.batch, num_replicas=1, rank=0, seed=seed)
+    for epoch in range(job.epochs):
+        sampler.set_epoch(epoch)
+        yield from ([samples[index] for index in batch] for batch in sampler)
+
+
 def samestep_score(job: GoEmotions | Wnut17, seed: int, more: list[str]) -> float:
+    if job.paired:
+        paired_start(job, seed)
     own = [f"data.root={job.root}", f"data.global_batch_size={job.batch}", f"trainer.max_epochs={job.epochs}"]
-    own += [f"scheduler.warmup={WARMUP}", f"optimizer.weight_decay={WEIGHT_DECAY}", f"trainer.gradient_clip_val={CLIP}"]
-    own += [f"seed={seed}", "trainer.enable_checkpointing=false", "run_dir=run"]
+    own += [f"optimizer.weight_decay={WEIGHT_DECAY}", f"trainer.gradient_clip_val={CLIP}"]
+    own += [f"scheduler.warmup={job.warmup}", f"seed={seed}", "trainer.enable_checkpointing=false", "run_dir=run"]
     if code := cli.run(["train", *job.settings(), *own, *more]):
         sys.exit(code)
     lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
@@ -134,9 +162,14 @@ def samestep_score(job: GoEmotions | Wnut17, seed: int, more: list[str]) -> floa
 def trainer_score(job: GoEmotions | Wnut17, seed: int) -> float:
     transformers.set_seed(seed)
     model, samples, collate = job.build()
-    same = {"learning_rate": job.lr, "warmup_steps": WARMUP, "weight_decay": WEIGHT_DECAY, "max_grad_norm": CLIP}
+    same = {"learning_rate": job.lr, "warmup_steps": job.warmup, "weight_decay": WEIGHT_DECAY, "max_grad_norm": CLIP}
     same |= {"num_train_epochs": job.epochs, "per_device_train_batch_size": job.batch, "seed": seed}
-    peers.run_trainer(model, samples("train"), collate, ddp_backend=None, **same)
+    if job.paired:  # Each of Trainer's samples is a whole batch, and its one epoch holds all of them.
+        model, batches = paired_start(job, seed), list(paired_batches(job, seed, samples("train")))
+        same |= {"num_train_epochs": 1, "per_device_train_batch_size": 1, "train_sampling_strategy": "sequential"}
+        peers.run_trainer(model, batches, lambda batch: collate(batch[0]), ddp_backend=None, **same)
+    else:
+        peers.run_trainer(model, samples("train"), collate, ddp_backend=None, **same)
 
     def outputs() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         for batch in torch.utils.data.DataLoader(samples("dev"), 64, collate_fn=collate):
@@ -202,16 +235,17 @@ def main() -> None:
     parser.add_argument("--at-once", type=int, default=2, help="the runs of `scores` that go at once")
     parser.add_argument("--lr", type=float, help="in the place of each data set's own")
     parser.add_argument("--epochs", type=int, help="the same, for `scores`")
+    parser.add_argument("--paired", action="store_true", help="for `scores`")
     parser.add_argument("--set", nargs="+", default=[], help="further settings for samestep, such as sampler=random")
     args = parser.parse_args()
-    jobs = [job for job in (GoEmotions(args.goemotions, 8e-4, 6), Wnut17(args.wnut17, 5e-4, 5)) if job.root]
+    jobs = [job for job in (GoEmotions(args.goemotions, 4e-4, 12), Wnut17(args.wnut17, 5e-4, 5)) if job.root]
     if not jobs or not set(args.suites) <= {"scores", "speed"}:
         parser.error("choose scores or speed, and give --goemotions or --wnut17")
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
     for job in jobs:
         job = replace(job, lr=args.lr or job.lr, epochs=args.epochs or job.epochs)
         if "scores" in args.suites:
-            scores(job, args.seeds, args.set, args.at_once)
+            scores(replace(job, paired=args.paired), args.seeds, args.set, args.at_once)
         if "speed" in args.suites:
             speed(job, args.rounds, args.set, args.samplings)
 
