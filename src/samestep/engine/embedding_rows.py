@@ -15,7 +15,7 @@ SMALLEST = 2**20  # weights. Below, one more collective costs more than it saves
 
 def large_tables(model: nn.Module) -> set[torch.Tensor]:
     """Those that are trained and not tied to another layer, which would give every row a gradient."""
-    uses = Counter(weight for part in model.modules() for weight in part.parameters(recurse=False))
+    uses = Counter[torch.Tensor](weight for part in model.modules() for weight in part.parameters(recurse=False))
     tables = (part.weight for part in model.modules() if type(part) is nn.Embedding and not part.sparse)
     return {table for table in tables if table.requires_grad and uses[table] == 1 and table.numel() >= SMALLEST}
 

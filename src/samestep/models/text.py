@@ -44,7 +44,8 @@ def logits_at(model: Any, inputs: dict[str, torch.Tensor], positions: torch.Tens
 def _after_last_attention(model: Any) -> nn.Module | None:
     """From there on, these encoders treat each token by itself."""
     kind, base = model.config.model_type, model.base_model
-    if kind not in FIRST_TOKEN_HEADS or getattr(model.config, "chunk_size_feed_forward", 0):
+    chunk_size = getattr(model.config, "chunk_size_feed_forward", 0)
+    if kind not in FIRST_TOKEN_HEADS or chunk_size:
         return None
     return base.transformer.layer[-1].sa_layer_norm if kind == "distilbert" else base.encoder.layer[-1].attention.output
 
