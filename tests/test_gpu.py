@@ -126,7 +126,7 @@ def _predict_in_python(path, items):
     torch.get_device_module(device).manual_seed(1)
     state = torch.get_device_module(device).get_rng_state()
     there, here = (samestep.load(path, where).predict(items) for where in (device, "cpu"))
-    assert there == [pytest.approx(row) for row in here]
+    assert there == [{name: pytest.approx(value) for name, value in row.items()} for row in here]
     assert torch.get_device_module(device).get_rng_state().equal(state)
 
 

@@ -104,7 +104,7 @@ def test_no_model_asks_the_hub_for_kernels(gpt, lm, tmp_path):
 
 def _load_without_float64(path, items):
     there, here = (samestep.load(path, device).predict(items) for device in (stand_in.NAME, "cpu"))
-    assert there == [pytest.approx(row, abs=1e-5) for row in here]
+    assert there == [{name: pytest.approx(value, abs=1e-5) for name, value in row.items()} for row in here]
 
 
 def test_load_on_a_device_without_float64(text, tmp_path):
