@@ -1,6 +1,10 @@
 """Multi-label scores as scikit-learn defines them. Each gets probabilities and flags of samples x labels."""
 
+from collections import defaultdict
+from typing import NamedTuple
+
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from torchmetrics import Metric
 
 from samestep.engine.collectives import Sum, gather
@@ -34,6 +38,30 @@ class LabelScores(Metric):
             "label_f1": f1,
             "label_support": support.long(),
         }
+
+
+class _Block(NamedTuple):
+    """Labels that about equally many samples have. One call searches all their rows, of which there can be 30,000."""
+
+    labels: torch.Tensor
+    rows: torch.Tensor  # padded with infinity
+    support: torch.Tensor  # the length of each row, as a column
+    starts: torch.Tensor  # where each label's counts begin, as a column
+
+
+def _blocks(rows: list[torch.Tensor]) -> list[_Block]:
+    """Of the labels that any sample has. Padding at most doubles a row."""
+    support = torch.tensor([len(row) for row in rows])
+    starts = (support + 1).cumsum(0) - (support + 1)
+    alike = defaultdict(list)
+    for label, row in enumerate(rows):
+        if len(row):
+            alike[len(row).bit_length()].append(label)
+    blocks = []
+    for labels in alike.values():
+        padded = pad_sequence([rows[label] for label in labels], batch_first=True, padding_value=torch.inf)
+        blocks.append(_Block(torch.tensor(labels), padded, support[labels][:, None], starts[labels][:, None]))
+    return blocks
 
 
 class AveragePrecision(TwoPassMetric):
@@ -74,12 +102,15 @@ class AveragePrecision(TwoPassMetric):
         self.rows = [row.sort().values for row in own[labels.argsort()].split(self.support)]
         # For each label, how many samples score at least as high as 0, 1, 2 ... of its row, and no more.
         self.between = torch.zeros(len(own) + self.labels, dtype=torch.int64)
+        self.blocks = _blocks(self.rows)
         self.counting = True
 
     def update_again(self, probabilities: torch.Tensor, flags: torch.Tensor | None = None) -> None:
-        columns = probabilities.cpu().double().T.contiguous()
-        for row, column, counts in zip(self.rows, columns, self._by_label(self.between), strict=True):
-            counts += torch.bincount(torch.searchsorted(row, column, right=True), minlength=len(counts))
+        columns = probabilities.cpu().double().T
+        for block in self.blocks:
+            places = torch.searchsorted(block.rows, columns[block.labels].contiguous(), right=True)
+            places = (places.minimum(block.support) + block.starts).flatten()
+            self.between.index_add_(0, places, torch.ones_like(places))
 
     def compute(self) -> dict[str, torch.Tensor]:
         if not self.counting:

@@ -48,7 +48,7 @@ class MultiLabel(Problem):
         labels, rows = self.card["labels"], origin(train).target_rows
         if rows is None:
             return
-        totals, sizes = rows.totals(), rows.values.sum(1)
+        totals, sizes = rows.totals(), rows.label_rows().sizes
         yield f"labels   {count_labels(labels, totals)}"
         mean, without = totals.sum() / rows.counts.sum(), rows.counts[sizes == 0].sum()
         yield f"note     a sample has {mean:.2f} labels on average, and {without:,} have none"
