@@ -1,6 +1,7 @@
 """Texts, tokenised once and padded per micro-batch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -38,6 +39,7 @@ class Texts(Samples):
     """Token ids lie end to end in one mapped file, which ranks and workers share."""
 
     lengths: np.ndarray
+    unanswered = 0  # rows that the split leaves out, because they have nothing to learn from
 
     def __init__(
         self,
@@ -62,6 +64,13 @@ class Texts(Samples):
 
     def number_labels(self, classes_of: Callable[[list[str], object], np.ndarray]) -> None:
         self.classes = classes_of(self.about["labels"], self.source_name)[self.arrays["codes"]]
+
+    @cached_property
+    def truncated(self) -> np.ndarray:
+        """A flag for each row. Where the encoder has only counted them, they are the rows that fill the limit."""
+        if "cut" in self.arrays:
+            return self.arrays["cut"]
+        return (self.lengths == self.lengths.max()) & bool(self.about["truncated"])
 
     def cut_off(self, indices: Sequence[int]) -> list[list[int]]:
         """The first tokens that data.max_length took from each of these rows, which are read again to tell."""

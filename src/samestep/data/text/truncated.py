@@ -1,0 +1,29 @@
+"""Telling which texts were truncated, for the predictions and the result."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from samestep.data.samples import Samples
+from samestep.data.subsets import Subset
+from samestep.data.text.samples import Texts
+
+INPUT_TRUNCATED, ANSWER_TRUNCATED = "input_truncated", "answer_truncated"  # columns of the predictions
+
+
+class TextBatch(NamedTuple):
+    """What `batch_of` makes of texts that a Python program holds."""
+
+    inputs: dict[str, torch.Tensor]
+    truncated: list[bool]
+
+
+def are_truncated(samples: Samples, indices: ArrayLike) -> np.ndarray:
+    """A flag for each of the `indices`. `samples` are `Texts`, or a part of them."""
+    rows = np.asarray(indices, np.int64)
+    while isinstance(samples, Subset):
+        samples, rows = samples.whole, samples.indices[rows]
+    assert isinstance(samples, Texts)
+    return samples.truncated[rows]
