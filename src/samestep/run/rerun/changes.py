@@ -64,6 +64,8 @@ def setting_changes(earlier: Earlier, config: Config) -> list[Change]:
         after["checkpoint.mode"] = before["checkpoint.mode"]
     if after["data.global_batch_size"] is None:  # The same, once the task has read its loader.
         after["data.global_batch_size"] = before["data.global_batch_size"]
+    if after["data.max_length"] == "auto":  # The same, once the task has opened its model.
+        after["data.max_length"] = before["data.max_length"]
     changes = [Change(key, before.get(key), after.get(key), rule_of(key)) for key in before | after]
     changes = [change for change in changes if change.differs() and change.rule != Rule.FREE]
     own = [Path(config.run_dir, inside) for inside in ("", "checkpoints", "checkpoints/last.ckpt")]
