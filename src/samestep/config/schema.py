@@ -87,6 +87,9 @@ class Config(BuiltInConfig):
     split: Split = key("val", "The split to score, or to show. preview starts from train", FREE, "command=eval|preview")
     input: Location | None = key(None, "What to read", FREE, only="command=predict|shard")
     output: Location | None = key(None, "What to write", FREE, only="command=predict|shard|export|preview")
+    overwrite: bool = key(
+        False, "Let output replace a file that samestep did not write", FREE, "command=predict|preview"
+    )
     resume: ResumeSettings = key({}, "Running again with other settings", FREE)
     task: BuiltInTaskSettings = key({}, "The task. A task of your own may add keys here", REFUSED)
     model: BuiltInModelSettings = key({}, "The model. A task of your own may add keys here", REFUSED)
