@@ -49,6 +49,8 @@ def has_finished(config: Config) -> bool:
         earlier = earlier._replace(inputs={"train": next(iter(whole.values()))["samestep"]["data"]})
     size = config.data.eval_batch_size or earlier.config.data.eval_batch_size
     config = config.replace({"data.eval_batch_size": size})
+    if not whole and config.data["max_length"] == "auto":  # No card says what that stood for.
+        config = config.replace({"data.max_length": earlier.config.data.max_length})
     task = build_task(config)  # Reading its loader may settle the batch size.
     if whole:
         task.continue_from(next(iter(whole.values()))["samestep"]["card"])
