@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 
 from samestep.callbacks.journal import Journal
+from samestep.config.schema import Config
 from samestep.errors import UserError
 from samestep.report.advice import PARTS
 from samestep.report.axes import tick_labels, ticks
-from samestep.report.console import result_rows, table
+from samestep.report.console import table
 from samestep.report.html import write_report
 from samestep.report.page import STYLE, cell
+from samestep.report.scores import score_rows
 
 HOSTILE = '<script>alert("x")</script><img src=//host/x>'
 
@@ -86,7 +88,8 @@ def test_a_sweeps_legend_names_only_what_was_swept(tmp_path):
 def report_of(folder, scores, labels=None):
     """The page of a run whose validation gave these lists, by way of the details.json that it writes."""
     trainer = SimpleNamespace(sanity_checking=False, is_global_zero=True, state=SimpleNamespace(fn="validate"))
-    Journal(folder, None).on_validation_end(trainer, SimpleNamespace(scores=scores, card={"labels": labels}))
+    task = SimpleNamespace(scores=scores, card={"labels": labels}, config=Config({}))
+    Journal(folder, None).on_validation_end(trainer, task)
     json.loads((folder / "details.json").read_text(), parse_constant=pytest.fail)
     (folder / "result.json").write_text(json.dumps({"status": "finished", "step": 1, "val/pearson": None}))
     return Page(write_report(folder))
@@ -151,7 +154,7 @@ def test_numbers_keep_their_digits_at_any_scale():
             marks = ticks(np.array([value, value * (1 + width)]))
             assert [*map(number, tick_labels(marks))] == pytest.approx(marks, rel=1e-9, abs=0)
     scores = {"val/mae": 48123.456, "val/rmse": 0.00012344, "val/pearson": math.nan, "val/spearman": None}
-    assert table(result_rows(scores)).split()[5::2] == ["48,123.5", "0.0001234", "n/a", "n/a"]
+    assert table(score_rows(scores)).split()[5::2] == ["48,123.5", "0.0001234", "n/a", "n/a"]
 
 
 def test_every_colour_of_the_page_has_a_dark_one():

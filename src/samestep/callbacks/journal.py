@@ -1,7 +1,6 @@
 """The run's numbers: metrics.jsonl, details.json and the chosen logger. Rank 0 alone writes."""
 
 import json
-import math
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,8 @@ from samestep.batching.loader import Step
 from samestep.data.samples import Samples
 from samestep.distributed.heartbeats import Activity
 from samestep.engine.task import numbers, output_names
-from samestep.report.records import is_step, read_json, read_lines
+from samestep.report.kept_warnings import keep_warnings
+from samestep.report.records import for_json, is_step, read_json, read_lines, without_samples
 
 
 class Journal(Callback):
@@ -87,6 +87,7 @@ class Journal(Callback):
     def _flush(self, trainer: Trainer) -> None:
         if not trainer.is_global_zero:
             return
+        keep_warnings(self.run_dir)
         if self.path.exists():
             with atomic.writing(self.path):
                 atomic.sync(self.path)
@@ -99,7 +100,7 @@ class Journal(Callback):
     def write(self, trainer: Any, values: dict[str, float]) -> None:
         if not trainer.is_global_zero:
             return
-        finite = _finite(values)
+        finite = for_json(values)
         with atomic.writing(self.path), self.path.open("a") as file:
             file.write(json.dumps({"step": trainer.global_step, "epoch": trainer.current_epoch, **finite}) + "\n")
         values = {
@@ -114,25 +115,22 @@ class Journal(Callback):
         lists = {name: value for name, value in task.scores.items() if isinstance(value, list)}
         if lists and trainer.is_global_zero:
             path = self.run_dir / "details.json"
-            names = output_names(task.card)
+            names, earlier = output_names(task.card), read_json(path)
+            if not task.config.get("report", {}).get("samples", True):
+                earlier, lists = without_samples(earlier), without_samples(lists)
             for name in lists.keys() & {"val/mistakes", "test/mistakes"}:
                 samples = trainer.datamodule.splits[name.partition("/")[0]]
-                lists[name] = [_mistake(samples, names or [], *row) for row in lists[name]]
-            atomic.write_text(path, json.dumps(_finite(read_json(path) | {"labels": names} | lists)))
+                lists[name] = _mistakes(samples, names or [], lists[name])
+            atomic.write_text(path, json.dumps(for_json(earlier | {"labels": names} | lists)))
 
 
-def _finite(value: Any) -> Any:
-    """With null for what JSON cannot hold, such as an overflowed step's norm or a score that is undefined."""
-    if isinstance(value, dict):
-        return {name: _finite(part) for name, part in value.items()}
-    if isinstance(value, list):
-        return [_finite(part) for part in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _mistake(samples: Samples, names: list[str], confidence: float, said: int, true: int, index: int) -> dict[str, Any]:
-    preview = samples.preview(index)
-    return {"id": samples.name(index), "said": names[said], "true": names[true], "confidence": confidence, **preview}
+def _mistakes(samples: Samples, names: list[str], rows: list[list[Any]]) -> list[dict[str, Any]]:
+    previews = {index: samples.preview(index) for index in sorted(row[-1] for row in rows)}  # in one pass over a table
+    mistakes = []
+    for confidence, said, true, index in rows:
+        about = {"id": samples.name(index), "said": names[said], "true": names[true], "confidence": confidence}
+        mistakes.append(about | previews[index])
+    return mistakes
 
 
 def _writing(logger: Logger) -> AbstractContextManager[None]:

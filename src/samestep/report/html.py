@@ -9,13 +9,20 @@ from samestep.errors import UserError
 from samestep.report.advice import PARTS
 from samestep.report.charts import COLOURS, curves, legend, stacked_bar
 from samestep.report.classes import class_sections
-from samestep.report.console import result_rows
+from samestep.report.kept_warnings import warnings_of_jobs
 from samestep.report.labels import label_section
 from samestep.report.page import Html, grid, tag, write_page
-from samestep.report.records import read_json, read_lines, scores_of
+from samestep.report.records import BEST, SAMPLES, read_json, read_lines, scores_of
 from samestep.report.regression import regression_section
+from samestep.report.scores import RANKED_BY_BEST, has_earlier_best, score_rows, whose_scores
 
 SPLITS = {"val": "validation", "test": "test"}
+WHOSE_SPLITS = {"val": "validation of the final weights", "test": "test of best.ckpt"}
+NO_COLUMNS = ("run_dir", "error", "rerun", "warnings")  # of summary.csv
+SHOWS_SAMPLES = (
+    "This page shows samples of the data, and details.json holds them too. To leave them out of both, "
+    "give train, eval or `samestep report` the key "
+)
 
 
 def write_report(folder: Path, first: Iterable[Html] = ()) -> Path:
@@ -43,15 +50,20 @@ def _run(folder: Path) -> Iterator[Html]:
         yield grid(["changed after step", "what", "was", "became"], told)
     for number, sentence in enumerate(monitor.get("verdict", [])):
         yield tag("p", sentence[0].upper() + sentence[1:], class_="alarm" if number and monitor["alarms"] else "")
-    header, *rows = result_rows(result)
+    yield from (tag("p", f"Warning: {text}", class_="alarm") for text in result.get("warnings", []))
+    header, *rows = score_rows(result)
     if rows:
         yield grid(header, rows)
+    if whose_scores(result):
+        yield tag("p", f"Scores: {whose_scores(result)}.")
+    if any(details.get(name) for name in SAMPLES):
+        yield tag("p", SHOWS_SAMPLES, tag("code", "report.samples=false"), ".")
     lines = read_lines(folder / "metrics.jsonl")
     if lines:
         yield from (tag("h2", "Curves"), curves([lines]))
     if monitor:
         yield from _ranks(monitor["ranks"])
-    for split, name in SPLITS.items():
+    for split, name in (WHOSE_SPLITS if has_earlier_best(result) else SPLITS).items():
         yield from class_sections(details, split, name)
         yield from label_section(details, split, name)
         yield from regression_section(details, split, name, result.get(f"{split}/samples"))
@@ -63,11 +75,15 @@ def _run(folder: Path) -> Iterator[Html]:
 def _sweep(folder: Path) -> Iterator[Html]:
     with (folder / "summary.csv").open(encoding="utf-8", newline="") as file:
         jobs = list(csv.DictReader(file))
-    columns = [name for name in jobs[0] if name not in ("run_dir", "error", "rerun") and not name.endswith("/samples")]
+    columns = [name for name in jobs[0] if name not in NO_COLUMNS and not name.endswith("/samples")]
     folders = [folder / job["job"] if (folder / job["job"]).is_dir() else Path(job["run_dir"]) for job in jobs]
     logged = {name for path in folders for name in scores_of(read_json(path / "result.json"))}
     scores = [name for name in columns if "/" in name or name in logged]
-    yield grid(columns, ([float(job[c]) if c in scores and job[c] else job[c] for c in columns] for job in jobs))
+    numbers = set(scores) - {f"{BEST}step"}
+    yield grid(columns, ([float(job[c]) if c in numbers and job[c] else job[c] for c in columns] for job in jobs))
+    if f"{BEST}step" in columns:
+        yield tag("p", f"The jobs are {RANKED_BY_BEST}.")
+    yield from (tag("p", f"Warning: {line}", class_="alarm") for line in warnings_of_jobs(jobs))
     for job in jobs:
         if job["error"]:
             yield tag("p", f"Job {job['job']}: {job['error']}\n", tag("code", job["rerun"]), class_="alarm")

@@ -1,10 +1,13 @@
 """Reading back what a run wrote. A file that is absent or cut short reads as empty."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
-ABOUT_THE_RUN = ("format", "status", "step", "world_size", "changes", "error", "reason", "digest")
+ABOUT_THE_RUN = ("format", "status", "step", "world_size", "changes", "error", "reason", "digest", "best", "warnings")
+BEST = "best/"  # before the name of a score of best.ckpt, where it stands beside those of the final weights
+SAMPLES = ("val/mistakes", "test/mistakes", "val/points", "test/points")  # what details.json holds of single samples
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -40,3 +43,21 @@ def step_lines(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def scores_of(result: dict[str, Any]) -> dict[str, Any]:
     """What a result.json holds beside the facts about the run."""
     return {name: value for name, value in result.items() if name not in ABOUT_THE_RUN}
+
+
+def best_scores_of(result: dict[str, Any]) -> dict[str, Any]:
+    """The step and the scores of best.ckpt, each as best/<name>. Those of the test are the result's own already."""
+    return {BEST + name: value for name, value in (result.get("best") or {}).items() if not name.startswith("test/")}
+
+
+def without_samples(details: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in details.items() if name not in SAMPLES}
+
+
+def for_json(value: Any) -> Any:
+    """With null for what JSON cannot hold, such as an overflowed step's norm or a score that is undefined."""
+    if isinstance(value, dict):
+        return {name: for_json(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return [for_json(part) for part in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
