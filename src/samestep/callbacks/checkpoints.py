@@ -13,20 +13,25 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from samestep import atomic
+from samestep.callbacks.finite import FiniteState
+from samestep.callbacks.main_loss import check_loss_before_training, refuse_unclear_loss
 from samestep.callbacks.replicas import check_replicas
 from samestep.callbacks.settings import CheckpointSettings
 from samestep.distributed.heartbeats import Activity
 from samestep.engine.background import Write
 from samestep.engine.base_model import BaseModel
 from samestep.engine.checkpoint import BEST, FORMAT, LAST, PREVIOUS, WHOLE_FORMAT, load, outdated_best
+from samestep.engine.logs import Logs
 from samestep.engine.task import numbers
 from samestep.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
 NEWEST = ".newest.partial"  # a checkpoint's name until it is whole
+LOSS = "val/loss"
 FIRST_STATE: dict[str, Any] = {
     "best": None,  # the monitored score
     "best_step": None,
+    "best_scores": {},  # all numbers of that step's validation
     "validated": 0,  # the step of the latest validation
     "scores": {},  # its numbers
     "stopped": False,  # a callback has asked to end the run early
@@ -46,6 +51,12 @@ def check_monitor(monitor: str, scores: dict[str, float], advice: str = "") -> N
     if monitor not in scores:
         hint = did_you_mean(monitor, scores)
         raise UserError(f"checkpoint.monitor={monitor} is not among {', '.join(scores)}.{hint}{advice}")
+
+
+def scores_in(path: Path, trust: bool) -> tuple[int, dict[str, float]]:
+    """The step and the scores of a checkpoint that was saved after a validation, as best.ckpt is."""
+    saved = load(path, trust)
+    return saved["global_step"], saved["callbacks"]["Checkpoints"]["scores"]
 
 
 class Checkpoints(Checkpoint):
@@ -77,6 +88,14 @@ class Checkpoints(Checkpoint):
         self.outdated = state["best"] is None and folder is not None and (folder / BEST).exists()
         self.saved: tuple[int, int] | None = None
         self.saved_at = time.monotonic()
+        self.finite = FiniteState()
+        best = self.best()
+        if best and not state["best_scores"]:  # The run began before they were part of the state.
+            state["best_step"], state["best_scores"] = scores_in(best, trust)
+
+    def setup(self, trainer: Trainer, task: Any, stage: str) -> None:
+        if stage == "fit":
+            self.finite.note_start(task)
 
     def state_dict(self) -> dict[str, Any]:
         return self.state
@@ -94,11 +113,26 @@ class Checkpoints(Checkpoint):
         task.logged_values.publish(self.state["scores"])
         if not task.brings_loaders:  # as `Task` reports them
             trainer.callback_metrics.update({name: torch.tensor(float(v)) for name, v in self.state["scores"].items()})
+        self.finite.note_start(task)
+        if task.brings_loaders and self.settings.monitor == LOSS and trainer.limit_val_batches:
+            self._settle_loss(trainer, task)
+
+    def _settle_loss(self, trainer: Trainer, task: Any) -> None:
+        """The logged loss that has chosen the best so far goes on doing so."""
+        scores = self.state["scores"]
+        if self.state["best"] is not None:
+            alike = [name for name in scores if "loss" in name.lower() and scores[name] == scores.get(LOSS)]
+            task.logged_values.chosen_loss = min((name for name in alike if name != LOSS), key=len, default=None)
+        elif not trainer.global_step:
+            check_loss_before_training(trainer, task)
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
         self._check_write()
         if self.base:
             self.base.check_frozen()
+        checked_every = task.config["watchdog"].replica_check_every_n_steps
+        if outputs and checked_every and trainer.global_step % checked_every == 0:
+            self.finite.check(trainer)
         every = self.settings.every_n_steps
         if outputs and every and trainer.global_step % every == 0:
             self.save_after_this_step(trainer)
@@ -129,17 +163,29 @@ class Checkpoints(Checkpoint):
         """At an epoch's end this waits for its hooks, because the monitored value may be one of training."""
         self.unjudged, monitor = False, self.settings.monitor
         self.state["scores"] = scores = task.logged_values.latest | numbers(task.scores)
+        self._check_can_choose(trainer, task.logged_values)
         if monitor in scores:
-            if self._improves(scores[monitor]):
-                self.state |= {"best": scores[monitor], "best_step": trainer.global_step}
+            if self._improves(scores):
+                self.state |= {"best": scores[monitor], "best_step": trainer.global_step, "best_scores": scores}
                 self.improved = True
-        elif monitor == "val/loss":  # The default, for a LightningModule that validates without a loss.
+        elif monitor == LOSS:  # The default, for a LightningModule that validates without a loss.
             if not self.warned:
                 log.warning(f"warning: no best.ckpt is kept. Set checkpoint.monitor to one of {', '.join(scores)}.")
             self.warned = True
         elif monitor not in task.logged_values.by_epoch_only:  # Such a value first exists at the first epoch's end.
             self.save(trainer, wait=True)
             check_monitor(monitor, scores)
+
+    def _check_can_choose(self, trainer: Trainer, logs: Logs) -> None:
+        """The step is saved first, so that the run can go on with another monitor."""
+        names = logs.losses if self.settings.monitor == LOSS else [self.settings.monitor]
+        if len(names) > 1 or logs.differing.intersection(names):
+            self.save(trainer, wait=True)
+            refuse_unclear_loss(names)
+            raise UserError(
+                f"{names[0]} differs between the ranks, so it cannot choose best.ckpt. Compute it from a torchmetrics "
+                "Metric or from a list that each step appends to, or set checkpoint.monitor to another score."
+            )
 
     def on_train_end(self, trainer: Trainer, task: Any) -> None:
         self.save(trainer, wait=True)
@@ -161,11 +207,14 @@ class Checkpoints(Checkpoint):
         if self.folder and (moment != self.saved or best):
             with self.activity.during("saving"):
                 self._finish_write(trainer)  # So there is never more than one copy of the state.
-                check_replicas(trainer.lightning_module)  # Bad weights must not push out good ones.
+                self.finite.check(trainer)  # Bad state must not push out good state.
+                check_replicas(trainer.lightning_module)
                 publish = partial(self._publish, self.folder, best, self.outdated)
                 self.write = Write(publish if trainer.is_global_zero else lambda: None, in_background=not wait)
                 trainer.save_checkpoint(self.folder / NEWEST, weights_only=False, storage_options=self.write)
             self.saved, self.saved_at, self.outdated = moment, time.monotonic(), False
+        elif not self.folder:
+            self.finite.check(trainer)
         if wait and self.write:
             with self.activity.during("saving"):
                 self._finish_write(trainer)
@@ -214,8 +263,10 @@ class Checkpoints(Checkpoint):
             last_model_path=str(self.folder / LAST) if self.folder and self.saved else "",
         )
 
-    def _improves(self, score: float) -> bool:
-        best = self.state["best"]
+    def _improves(self, scores: dict[str, float]) -> bool:
+        score, best = scores[self.settings.monitor], self.state["best"]
         if best is None or math.isnan(best):
             return True
+        if score == best:
+            return scores.get(LOSS, math.nan) < self.state["best_scores"].get(LOSS, math.nan)
         return score < best if self.settings.mode == "min" else score > best

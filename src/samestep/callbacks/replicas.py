@@ -1,4 +1,4 @@
-"""Checking that every rank holds the same, finite weights."""
+"""Checking that every rank holds the same weights."""
 
 import socket
 from collections import Counter
@@ -8,7 +8,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from samestep.engine.collectives import gather, ranks
 from samestep.engine.digest import checksums
-from samestep.engine.fsdp import is_sharded, total_norm
+from samestep.engine.fsdp import is_sharded
 from samestep.errors import UserError
 
 
@@ -35,8 +35,3 @@ def check_replicas(task: LightningModule) -> None:
                     f"rank {rank} on {hosts[rank]} holds other weights than rank {sums.index(usual)} at step {step}, "
                     f"first in {name}. Look for code that changes weights on one rank, then for a faulty device."
                 )
-    if not total_norm(list(task.parameters())).isfinite():
-        raise UserError(
-            f"the weights are non-finite at step {step}. Lower optimizer.lr and add 'resume.allow=[optimizer.lr]', "
-            "or find the cause with debug=anomaly."
-        )

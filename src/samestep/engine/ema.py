@@ -21,17 +21,22 @@ class EMA(nn.Module):
         super().__init__()
         self.decay, self.names = decay, []
         frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
-        distinct = dict(model.named_parameters()) | dict(model.named_buffers())
+        buffers = dict(model.named_buffers())
+        distinct = dict(model.named_parameters()) | buffers
         for name, tensor in model.state_dict().items():
             if name in distinct and name not in frozen and tensor.is_floating_point():
                 self.register_buffer(average_name(name), tensor.clone())
                 self.names.append(name)
+        # Between two infinities, as in a mask, lerp gives NaN.
+        self.masks = [name for name in self.names if name in buffers and distinct[name].isinf().any()]
 
     @torch.no_grad()
     def update(self, model: nn.Module, done: int) -> None:
         """The decay starts low, so that the first weights are soon forgotten."""
         averages, weights = self._pairs(model)
         torch._foreach_lerp_(averages, weights, 1 - min(self.decay, done / (done + 9)))
+        for name in self.masks:
+            self.get_buffer(average_name(name)).copy_(model.get_buffer(name))
 
     @torch.no_grad()
     def swap(self, model: nn.Module) -> None:

@@ -21,10 +21,14 @@ from torchmetrics import Metric
 from samestep.engine.collectives import gather, rank, ranks
 from samestep.engine.metric_order import Position
 from samestep.engine.metric_states import HeldMetrics
+from samestep.engine.score_names import losses
 from samestep.errors import UserError
 
 log = logging.getLogger(__name__)
-RESERVED = ("step", "epoch", "format", "status", "world_size", "changes", "error", "reason", "digest")  # in its files
+RESERVED = (  # in the run's files
+    *("step", "epoch", "format", "status", "world_size", "changes", "error", "reason", "digest"),
+    *("best", "warnings"),
+)
 REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min": "min"}
 
 
@@ -87,6 +91,8 @@ class Logs:
         self.shown: dict[str, None] = {}  # prog_bar=True
         self.unlogged: set[str] = set()  # logger=False
         self.differing: set[str] = set()
+        self.losses: list[str] = []  # the names in the latest evaluation that could stand for its loss
+        self.chosen_loss: str | None = None  # the one that has stood for it in this run so far
         self.callback_metrics: dict[str, torch.Tensor] = {}  # the Trainer's, once there is one
 
     def __deepcopy__(self, _: object) -> "Logs":
@@ -215,6 +221,11 @@ class Logs:
             self.epoch, self.latest, self.by_step = Period(), self.latest | published, {}
         self.period = self.epoch
         return values if training else published
+
+    def loss_among(self, logged: Mapping[str, float]) -> str | None:
+        """The name of an evaluation's loss. None if it has logged none, or several of which any could be meant."""
+        self.losses = [self.chosen_loss] if self.chosen_loss and self.chosen_loss in logged else losses(logged)
+        return self.losses[0] if len(self.losses) == 1 else None
 
     def publish(self, values: Mapping[str, float]) -> dict[str, float]:
         """For callbacks and schedulers. A value by step and by epoch is also known by its plain name."""

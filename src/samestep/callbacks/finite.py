@@ -1,0 +1,97 @@
+"""Noticing weights, buffers and optimizer state that have turned NaN or infinite, before they are saved."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+from samestep.engine.collectives import gather
+from samestep.engine.fsdp import local
+from samestep.errors import UserError
+
+NAMED = 3  # tensors in the message
+STATISTICS = ("running_mean", "running_var")
+
+Finding = tuple[str, str]  # a tensor's name, and nan, inf or -inf
+
+
+class FiniteState:
+    """A buffer or a frozen weight may keep what it starts with, such as the -inf of a mask."""
+
+    def __init__(self) -> None:
+        self.known: set[str] = set()
+        self.meant: set[Finding] = set()
+
+    def note_start(self, task: Any) -> None:
+        """Before a resume has loaded its weights, and again after."""
+        tensors = _weights_and_buffers(task)
+        trained = {id(weight) for weight in task.parameters() if weight.requires_grad}
+        fixed = {name: each for name, each in tensors.items() if id(each) not in trained}
+        self.known |= tensors.keys()
+        self.meant |= {finding for finding in _non_finite(fixed) if not finding[0].endswith(STATISTICS)}
+
+    def check(self, trainer: Any) -> None:
+        """On every rank at once."""
+        task = trainer.lightning_module
+        tensors = _weights_and_buffers(task)
+        new_masks = {(name, "-inf") for name in tensors.keys() - self.known}
+        found = [each for each in _non_finite(tensors) if each not in self.meant and each not in new_masks]
+        found += _non_finite(dict(_optimizer_state(trainer)))
+        kinds = dict(finding for theirs in gather(found) for finding in theirs)
+        if not kinds:
+            return
+        named = ", ".join(f"{kind} in {name}" for name, kind in list(kinds.items())[:NAMED])
+        more = f" and {len(kinds) - NAMED:,} more" if len(kinds) > NAMED else ""
+        raise UserError(
+            f"the run's state is non-finite at step {trainer.global_step}: {named}{more}. It is not saved, and earlier "
+            "checkpoints are kept. Look for huge values in the data, set trainer.gradient_clip_val, lower "
+            "optimizer.lr and add 'resume.allow=[optimizer.lr]', or find the cause with debug=anomaly."
+        )
+
+
+def _weights_and_buffers(task: Any) -> dict[str, torch.Tensor]:
+    """Those that are saved, under their names there. A metric's state is left out: a minimum starts at infinity."""
+    of_metrics = {
+        id(state) for part in task.modules() if isinstance(part, Metric) for state in part.metric_state.values()
+    }
+    saved = {name: each for name, each in task.state_dict(keep_vars=True).items() if torch.is_tensor(each)}
+    return {name: each for name, each in saved.items() if id(each) not in of_metrics}
+
+
+def _optimizer_state(trainer: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    saved = trainer.lightning_module.state_dict(keep_vars=True)
+    names = {id(tensor): name for name, tensor in saved.items()}
+    for optimizer in trainer.optimizers:
+        for number, (weight, state) in enumerate(optimizer.state.items()):
+            owner = names.get(id(weight), f"parameter {number}")
+            for key, value in state.items() if isinstance(state, dict) else ():
+                if torch.is_tensor(value):
+                    yield f"{type(optimizer).__name__}'s {key} of {owner}", value
+
+
+def _non_finite(tensors: dict[str, torch.Tensor]) -> list[Finding]:
+    """Each tensor's extremes tell, with no copy of it, and the host waits for each device once."""
+    extremes: dict[tuple[torch.device, torch.dtype], dict[str, torch.Tensor]] = {}
+    for name, tensor in tensors.items():
+        values = _real_values(tensor)
+        if values is not None:
+            extremes.setdefault((values.device, values.dtype), {})[name] = torch.stack([values.amin(), values.amax()])
+    found = []
+    for pairs in extremes.values():
+        for name, pair in zip(pairs, torch.stack([*pairs.values()]).tolist(), strict=True):
+            found += [(name, str(value)) for value in pair if not math.isfinite(value)]
+    return found
+
+
+def _real_values(tensor: torch.Tensor) -> torch.Tensor | None:
+    """This rank's part as real numbers, or None if it has none that could be non-finite."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return None
+    values = local(tensor).detach()
+    if values.layout != torch.strided:
+        values = values.to_sparse().coalesce().values()
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    return values if values.is_floating_point() and values.element_size() > 1 and values.numel() else None
