@@ -12,7 +12,7 @@ import yaml
 
 from samestep.config.schema import Config
 from samestep.errors import UserError, check_format
-from samestep.report.records import read_json, read_lines, scores_of
+from samestep.report.records import best_scores_of, read_json, read_lines, scores_of
 from samestep.run.directory import FORMAT
 
 STATUSES = ("finished", "interrupted", "failed")
@@ -73,7 +73,7 @@ class StoredRun:
     def scores(self) -> tuple[int | None, dict[str, Any]]:
         """Those of the result, or else of the latest validation, with their step."""
         if self.status == "finished":
-            return self.step, scores_of(self.result)
+            return self.step, scores_of(self.result) | best_scores_of(self.result)
         for line in reversed(self.lines):
             if "val/samples" in line:
                 return line["step"], {name: value for name, value in line.items() if name not in ("step", "epoch")}
