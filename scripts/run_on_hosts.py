@@ -3,10 +3,11 @@
 python scripts/run_on_hosts.py --hosts node1,node2 --devices 4 run_dir=/shared/runs/photos data.root=/data/photos
 
 This folder, this Python and run_dir must have the same paths on every host. NCCL_*, GLOO_*, HF_* and OMP_*
-variables are passed on. Ctrl-C makes the job save and stop.
+variables are passed on, but for those with TOKEN in their name. Ctrl-C makes the job save and stop.
 """
 
 import argparse
+import contextlib
 import os
 import shlex
 import signal
@@ -22,24 +23,30 @@ PASSED_ON = ("NCCL_", "GLOO_", "HF_", "OMP_", "PYTHONPATH")
 GRACE = 45  # seconds that the other hosts get after a failure
 SAVING = 600  # seconds that the ranks get to save after Ctrl-C. torchrun's own default is 30
 # ssh passes on no signal, but its input closes, also when this script is killed. The host then stops torchrun.
-REMOTE = "cd {folder} || exit; exec 3<&0; {job} & job=$!; (cat; kill $job) <&3 >/dev/null 2>&1 & wait $job"
+REMOTE = (
+    'eval "$(head -c {size})"; cd {folder} || exit; '
+    "exec 3<&0; {job} & job=$!; (cat; kill $job) <&3 >/dev/null 2>&1 & wait $job"
+)
+
+
+def exports() -> bytes:
+    """These go through ssh's input. A value may hold a password, and every user of a host can read a command line."""
+    names = [name for name in os.environ if name.startswith(PASSED_ON) and name.isidentifier() and "TOKEN" not in name]
+    lines = [f"export {name}={shlex.quote(os.environ[name])}" for name in names]
+    return os.fsencode("\n".join(lines) + "\n")  # Never empty, because `head -c 0` is an error on macOS.
 
 
 def remote_command(args: argparse.Namespace, number: int, job_id: str) -> str:
     addresses = [host.rpartition("@")[2] for host in args.hosts]
     job = [
         *("env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT={SAVING}"),
-        *(
-            f"{name}={value}"
-            for name, value in os.environ.items()
-            if name.startswith(PASSED_ON) and "TOKEN" not in name
-        ),
         *(sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(addresses)}"),
         *(f"--nproc-per-node={args.devices}", f"--max-restarts={args.max_restarts}", "--rdzv-backend=c10d"),
         *(f"--rdzv-endpoint={addresses[0]}:{args.port}", f"--rdzv-id={job_id}", f"--local-addr={addresses[number]}"),
         *(f"--rdzv-conf=is_host={int(number == 0)}", "-m", "samestep", "train", *args.settings),
     ]
-    return shlex.join(["sh", "-c", REMOTE.format(folder=shlex.quote(str(Path.cwd())), job=shlex.join(job))])
+    script = REMOTE.format(size=len(exports()), folder=shlex.quote(str(Path.cwd())), job=shlex.join(job))
+    return shlex.join(["sh", "-c", script])
 
 
 def check_logins(ssh: list[str], hosts: list[str]) -> None:
@@ -72,6 +79,9 @@ def main() -> None:
         subprocess.Popen([*ssh, host, remote_command(args, n, job_id)], stdin=subprocess.PIPE, start_new_session=True)
         for n, host in enumerate(args.hosts)
     ]
+    for session in sessions:
+        with contextlib.suppress(BrokenPipeError):  # That host has failed already, which the loop below finds.
+            os.write(session.stdin.fileno(), exports())  # type: ignore[union-attr]
     while not stop.signal and not any(codes := [session.poll() for session in sessions]) and None in codes:
         time.sleep(0.2)
     failed = [host for host, session in zip(args.hosts, sessions, strict=True) if session.poll()]
