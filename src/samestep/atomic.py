@@ -2,11 +2,16 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from samestep.errors import UserError
+
+# Our own names. The second forms are those of checkpoints, and of what the releases left.
+STAGED = re.compile(r"\..+\.[0-9a-f]{12}\.partial|\.(newest|.+\.(ckpt|json|jsonl|yaml|html|tar|npz)\.\d+)\.partial")
+ASIDE = re.compile(r"\.(.+)\.samestep-old|\.(.+\.ckpt)\.old")
 
 
 def sync(path: Path) -> None:
@@ -22,7 +27,7 @@ def sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
@@ -30,23 +35,27 @@ def remove(path: Path) -> None:
 
 def replace(source: Path, target: Path) -> None:
     """A folder cannot be renamed over another, so the old one steps aside first. `tidy` mends a kill in between."""
-    aside = target.with_name(f".{target.name}.old")
+    aside = target.with_name(f".{target.name}.samestep-old")
     if target.exists() and (source.is_dir() or target.is_dir()):
+        remove(aside)
         target.replace(aside)
     source.replace(target)
     remove(aside)
 
 
+def is_leftover(path: Path) -> bool:
+    """Whether the name is one that only a write of ours leaves behind."""
+    return bool(STAGED.fullmatch(path.name) or ASIDE.fullmatch(path.name))
+
+
 def tidy(folder: Path) -> None:
     """Clear away what a kill left. No other process may be writing there."""
-    for aside in folder.glob(".*.old"):
-        target = aside.with_name(aside.stem[1:])
-        if target.exists():
-            remove(aside)
+    for path in filter(is_leftover, sorted(folder.glob(".*"))):
+        aside = ASIDE.fullmatch(path.name)
+        if aside and not (folder / (aside[1] or aside[2])).exists():
+            path.replace(folder / (aside[1] or aside[2]))
         else:
-            aside.replace(target)
-    for partial in folder.glob(".*.partial"):
-        remove(partial)
+            remove(path)
 
 
 @contextlib.contextmanager

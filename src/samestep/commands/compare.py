@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from samestep import atomic
+from samestep import outputs
 from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.report.comparison import Verdict, is_comparison, write_comparison
@@ -20,11 +20,14 @@ WIDTH, LONGEST_CELL = 120, 36  # characters
 
 
 def main(arguments: list[str], stop: StopRequest) -> int:
+    overwrite, arguments = outputs.split_overwrite(arguments)
     paths, output = _parse(arguments)
     runs, notes = read_runs(paths)
     if len(runs) < 2:
         raise UserError(" ".join([f"{USAGE}. It was given {'one' if runs else 'no'} run.", *notes]))
-    _check_output(output)
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"output={output} must name an .html file.")
+    outputs.check(output, outputs.COMPARISON, overwrite, is_comparison)
     said = verdicts(runs)
     said += [Verdict(f"{run.name} failed: {run.result['error']}", True) for run in runs if "error" in run.result]
     said += map(Verdict, notes)
@@ -36,28 +39,20 @@ def main(arguments: list[str], stop: StopRequest) -> int:
 
 
 def _parse(arguments: list[str]) -> tuple[list[Path], Path]:
-    paths, outputs = [], []
+    paths, pages = [], []
     for argument in arguments:
         key, equals, value = argument.lstrip("+").partition("=")
         if equals and key == "output":
-            outputs.append(Path(value).expanduser())
+            pages.append(Path(value).expanduser())
         elif equals and key == "run_dir":
             paths.append(Path(value).expanduser())
         elif argument.startswith("-") or (equals and "/" not in key and not Path(argument).exists()):
             raise UserError(f"{USAGE}, and not {argument}.")
         else:
             paths.append(Path(argument).expanduser())
-    if len(outputs) > 1:
+    if len(pages) > 1:
         raise UserError("output is given twice, and compare writes one page.")
-    return paths, outputs[0] if outputs else Path("compare.html")
-
-
-def _check_output(path: Path) -> None:
-    with atomic.writing(path):
-        if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-            raise UserError(f"output={path} must name an .html file.")
-        if path.exists() and path.stat().st_size and not is_comparison(path):
-            raise UserError(f"{path} is no earlier comparison, so it is not overwritten. Name another with output=.")
+    return paths, pages[0] if pages else Path("compare.html")
 
 
 def _wrapped(text: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from samestep import atomic
+from samestep import atomic, outputs
 from samestep.config.saved import restored
 from samestep.config.schema import Config
 from samestep.errors import UserError
@@ -24,19 +24,19 @@ def export(config: Config) -> int:
     if not config.output:
         raise UserError("export needs output=<a new folder>.")
     folder = Path(config.output)
-    if folder.is_file() or (folder.exists() and any(folder.iterdir())) or folder.resolve() == Path.cwd():
-        raise UserError(f"output={folder} is in use. Name a new folder.")
+    outputs.check_folder(folder)
     logging.disable(logging.WARNING)  # The exporters' remarks about operators that the model does not use.
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), atomic.replacing(folder) as staged:
         staged.mkdir()
         task = Predictor(config).task
         expected, found = task.export(staged) if config.export.merge else task.export_adapter(staged)
-        for name, outputs in found.items():
-            error = (outputs - expected).abs().max().item()
+        for name, values in found.items():
+            error = (values - expected).abs().max().item()
             if not error <= TOLERANCE * expected.abs().max().item():
                 raise UserError(f"{name} differs from {config.ckpt_path} by {error:.2g}, so nothing is written.")
             print(f"checked  {name}: its outputs are within {error:.1e} of the checkpoint's")
         for path in staged.glob("*.safetensors"):  # safetensors writes a file that only its owner can read.
             path.chmod(staged.stat().st_mode & 0o666)
+        outputs.check_folder(folder)  # It may have been filled meanwhile.
     print(f"exported {config.ckpt_path} to {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
     return 0

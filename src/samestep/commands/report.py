@@ -2,15 +2,25 @@
 
 from pathlib import Path
 
+from samestep import outputs
 from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.report.html import write_report
 from samestep.sweep.page import means_section
 
+HEAD = b'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+
 
 def main(arguments: list[str], stop: StopRequest) -> int:
+    overwrite, arguments = outputs.split_overwrite(arguments)
     if len(arguments) != 1:
         raise UserError("report takes one directory, of a run or of a sweep.")
     folder = Path(arguments[0].removeprefix("run_dir=")).expanduser()
+    outputs.check(folder / "report.html", outputs.REPORT, overwrite, _is_our_page)
     print(write_report(folder, means_section(folder)))
     return 0
+
+
+def _is_our_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(HEAD)) == HEAD
