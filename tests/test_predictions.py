@@ -267,11 +267,12 @@ def test_text_stays_text_in_a_spreadsheet_and_untouched_elsewhere(tmp_path):
     def guarded(risky):
         return [f"'{cell}" if cell in risky else str(cell) for cell in cells]
 
-    (note,) = write_rows(tmp_path / "out.csv", rows)
-    assert "predict.excel=true" in note
+    count, note = write_rows(tmp_path / "out.csv", rows)
+    assert "predict.excel=true" in note and f"has {len([*formulas, *formulas, *hidden, '=mine'])} cells" in count
     assert column(read(tmp_path / "out.csv"), "prediction") == guarded(formulas)
     assert column(read(tmp_path / "out.csv"), "'=mine") == guarded(formulas + hidden)
-    assert not write_rows(tmp_path / "out.csv", rows, excel=True)
+    (count,) = write_rows(tmp_path / "out.csv", rows, excel=True)
+    assert f"has {2 * len(formulas + hidden + converted) + 1} cells" in count and "JSONL" in count
     for name in ("\ufeff'=mine", "prediction"):
         assert column(read(tmp_path / "out.csv"), name) == guarded(formulas + hidden + converted)
     write_rows(tmp_path / "out.jsonl", rows)

@@ -10,6 +10,7 @@ from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.run.start import TRAIN, start
 from samestep.sweep.jobs import Sweep, run_here
+from samestep.sweep.out_of_fold import check_carried
 from samestep.sweep.search import ONE_FOLD, search
 from samestep.sweep.slurm import run_on_slurm
 
@@ -30,6 +31,7 @@ def _jobs(arguments: list[str]) -> list[Composed]:
 
 
 def _sweep(arguments: list[str], jobs: list[Composed], stop: StopRequest) -> int:
+    check_carried([job.config for job in jobs])
     first = jobs[0]
     folders = {job.config.run_dir for job in jobs}
     own_dirs = all(folders) and len(folders) == len(jobs) and not first.config.sweep

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from samestep.atomic import replacing
 from samestep.data.samples import Samples
 from samestep.report.cells import as_json
 from samestep.report.parquet import write_parquet
-from samestep.report.spreadsheet import spreadsheet_cell
+from samestep.report.spreadsheet import Guarded, spreadsheet_cell
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows these in a text, but many readers end a line there.
@@ -32,8 +33,7 @@ def write_rows(path: Path, rows: Rows, excel: bool = False) -> list[str]:
         if suffix == ".jsonl":
             _write_jsonl(staged, rows)
             return []
-        is_ascii = _write_delimited(staged, rows, "\t" if suffix == ".tsv" else ",", excel)
-    return [] if is_ascii or excel else [f"{path.name} is UTF-8, which Excel misreads unless predict.excel=true"]
+        return [f"{path.name} {note}" for note in _write_delimited(staged, rows, suffix, excel)]
 
 
 def write_predictions(path: Path, batches: list[dict[str, list[Any]]], inputs: Samples) -> None:
@@ -51,14 +51,24 @@ def _write_jsonl(path: Path, rows: Rows) -> None:
             file.write(LINE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n")
 
 
-def _write_delimited(path: Path, rows: Rows, separator: str, excel: bool) -> bool:
-    """Returns whether all of it is ASCII."""
-    carried, is_ascii = [name in rows.carried for name in rows.names], True
+def _write_delimited(path: Path, rows: Rows, suffix: str, excel: bool) -> list[str]:
+    """Returns notes, which continue the file's name."""
+    carried = [name in rows.carried for name in rows.names]
+    header = [spreadsheet_cell(name, carried=True, excel=False) for name in rows.names]
+    body = ([spreadsheet_cell(*pair, excel) for pair in zip(row, carried, strict=True)] for row in rows.read())
+    is_ascii, guarded = True, 0
     with path.open("w", encoding="utf-8-sig" if excel else "utf-8", errors="surrogateescape", newline="") as file:
-        writer = csv.writer(file, delimiter=separator)
-        writer.writerow(spreadsheet_cell(name, carried=True, excel=False) for name in rows.names)
-        for row in rows.read():
-            cells = [spreadsheet_cell(cell, own, excel) for cell, own in zip(row, carried, strict=True)]
+        writer = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",")
+        for cells in chain([header], body):
             is_ascii = is_ascii and all(cell.isascii() for cell in cells if isinstance(cell, str))
+            guarded += sum(isinstance(cell, Guarded) for cell in cells)
             writer.writerow(cells)
-    return is_ascii and all(str(name).isascii() for name in rows.names)
+    notes = []
+    if guarded:
+        notes.append(
+            f"has {guarded:,} {'cell' if guarded == 1 else 'cells'} with an added apostrophe, as in '+ve, so that "
+            "a spreadsheet keeps them as text. JSONL (.jsonl) has the exact values"
+        )
+    if not (is_ascii or excel):
+        notes.append("is UTF-8, which Excel misreads unless predict.excel=true")
+    return notes

@@ -23,6 +23,10 @@ CONVERTED = re.compile(
 HALF_CHARACTERS = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # The others stand for the bytes of a file's name.
 
 
+class Guarded(str):
+    """A text that has been given its apostrophe."""
+
+
 def spreadsheet_cell(cell: Any, carried: bool, excel: bool) -> Any:
     """`carried` says that it comes from the user's table. A number is left as it is, and a list becomes JSON."""
     if isinstance(cell, list | tuple | dict | bytes) or getattr(cell, "ndim", 0) > 0:
@@ -32,4 +36,4 @@ def spreadsheet_cell(cell: Any, carried: bool, excel: bool) -> Any:
     if not cell.isascii():
         cell = HALF_CHARACTERS.sub("\ufffd", cell)
     at_risk = (ANY_FORMULA if carried or excel else FORMULA).match(cell) or (excel and CONVERTED.fullmatch(cell))
-    return f"'{cell}" if at_risk else cell
+    return Guarded(f"'{cell}") if at_risk else cell

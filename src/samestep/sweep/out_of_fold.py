@@ -7,7 +7,9 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from samestep.errors import check_format
+from samestep.config.folds import division_of
+from samestep.config.schema import Config
+from samestep.errors import UserError, check_format
 from samestep.report.records import read_json
 from samestep.run.directory import FOLD, FOLD_FORMAT, FOLD_PREDICTIONS
 from samestep.sweep.repeats import SEED, Member, Repeats
@@ -15,6 +17,17 @@ from samestep.sweep.repeats import SEED, Member, Repeats
 NAME = "out_of_fold.csv"
 Row = dict[str, Any]
 Block = tuple[Row, list[Member]]  # the swept values, and the folds of one experiment and seed
+
+
+def check_carried(configs: Sequence[Config]) -> None:
+    """Before any job starts. The file has a column for each key in which the jobs differ, such as `seed`."""
+    values = [config.flat() for config in configs]
+    for name in _carried([config for config in configs if division_of(config).folds]):
+        if len({repr(each.get(name)) for each in values}) > 1:
+            raise UserError(
+                f"predict.columns names {name!r}, and {NAME} needs that column for the jobs' own {name}. "
+                "Rename it in the table, or leave it out."
+            )
 
 
 def write_out_of_fold(folder: Path, experiments: Sequence[Repeats]) -> list[str]:
@@ -30,7 +43,14 @@ def write_out_of_fold(folder: Path, experiments: Sequence[Repeats]) -> list[str]
     from samestep.report.predictions import Rows, write_rows  # It imports torch, which no other sweep needs.
 
     members = [member for _, folds in blocks for member in folds]
-    own = (name for member in members for name in next(_rows(member))[1])
+    own = [name for member in members for name in next(_rows(member))[1]]
+    clashes = sorted({*own} & {*blocks[0][0]})
+    if clashes:  # A task's own column, or one of jobs that an earlier command ran. Their scores are still ranked.
+        (folder / NAME).unlink(missing_ok=True)
+        return [
+            f"{NAME} is not written: the predictions have a column {clashes[0]!r}, and the jobs differ in a key of "
+            f"that name. Each job's are in its {FOLD_PREDICTIONS}"
+        ]
     names = list(dict.fromkeys(["id", "fold", *blocks[0][0], *own]))
     if "target" in names and "prediction" in names:  # side by side, however many columns the task adds
         names.remove("target")
@@ -41,9 +61,14 @@ def write_out_of_fold(folder: Path, experiments: Sequence[Repeats]) -> list[str]
             for _, row in heapq.merge(*map(_rows, folds), key=itemgetter(0)):
                 yield [swept.get(name, row.get(name)) for name in names]
 
-    asked = [member.config.predict_settings for member in members if member.config]
-    carried = {str(name) for predict in asked if isinstance(predict.columns, list) for name in predict.columns}
-    return write_rows(folder / NAME, Rows(names, read, carried), any(predict.excel for predict in asked))
+    configs = [member.config for member in members if member.config]
+    excel = any(config.predict_settings.excel for config in configs)
+    return write_rows(folder / NAME, Rows(names, read, _carried(configs)), excel)
+
+
+def _carried(configs: Sequence[Config]) -> set[str]:
+    asked = [config.predict_settings.columns for config in configs]
+    return {str(name) for columns in asked if isinstance(columns, list) for name in columns}
 
 
 def _blocks(repeats: Repeats, with_seed: bool) -> Iterator[Block]:
