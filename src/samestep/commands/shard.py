@@ -6,6 +6,7 @@ import json
 import os
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,7 @@ from samestep.data.images.folders import is_image
 from samestep.data.images.listing import Listing, unused_notes
 from samestep.data.labels import label_indices, label_names, named_labels
 from samestep.data.settings import ImageSettings, parse_size
-from samestep.data.shards.index import INDEX, UNFINISHED, index_shard, write_index
+from samestep.data.shards.index import INDEX, UNFINISHED, check_replaceable, index_shard, write_index
 from samestep.data.shards.packing import assign, pack
 from samestep.data.splits import NAMES, SPLIT_OF
 from samestep.data.storage import filesystem
@@ -83,15 +84,20 @@ def _tars(folder: str) -> list[str]:
 def _indexing(source: str, tars: list[str], output: Path, data: ImageSettings) -> Work:
     """A shard's split is named somewhere in its path, as in val/0.tar or imagenet-validation-0000.tar."""
     work: Work = {}
+    tables = defaultdict(list)
     for path in tars:
         split = next((SPLIT_OF[word] for word in re.findall("[a-z]+", path.lower()) if word in SPLIT_OF), "train")
         top = path.partition("/")[0]
         folder = top if top.lower() in SPLIT_OF else split
         table = output / folder / f"{path.removeprefix(f'{folder}/').replace('/', '_').removesuffix('.tar')}.npz"
         work.setdefault(folder, []).append(partial(_index, source, path, table, str(data.label_column)))
+        tables[folder].append(table)
+    for folder in tables:
+        check_replaceable(output / folder, tables[folder])
     return work
 
 
+@filesystem.remembering()
 def _labelled_splits(source: str, data: ImageSettings) -> dict[str, Listing]:
     splits = {}
     for split in NAMES:
@@ -134,8 +140,11 @@ def _packing(source: str, output: Path, config: Config) -> tuple[Work, str, list
     work: Work = {split: [] for split in splits}
     for split, files in splits.items():
         classes = label_indices(files.class_names(), labels, files.folder).tolist()
-        for number, indices in enumerate(assign(files, parse_size(config.shard.size))):
-            work[split].append(partial(_pack, files, indices, classes, output, f"{split}/{split}-{number:06}.tar"))
+        shards = assign(files, parse_size(config.shard.size))
+        paths = [f"{split}/{split}-{number:06}.tar" for number in range(len(shards))]
+        check_replaceable(output / split, [(output / path).with_suffix(".npz") for path in paths])
+        for indices, path in zip(shards, paths, strict=True):
+            work[split].append(partial(_pack, files, indices, classes, output, path))
     parts = [
         part
         for files in splits.values()

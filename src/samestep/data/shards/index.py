@@ -54,8 +54,32 @@ def read_table(content: bytes) -> Any:
 def _table_or_nothing(path: Path) -> dict[str, np.ndarray]:
     try:
         return dict(read_table(path.read_bytes()))
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
         return {}
+
+
+def check_replaceable(folder: Path, tables: list[Path]) -> None:
+    """Other tools write an index.json or .npz files beside shards too. Only our own are replaced."""
+    listed: set[str] = set()
+    foreign = []
+    if (folder / INDEX).exists():
+        try:
+            index = json.loads((folder / INDEX).read_bytes())
+            listed = {shard["table"] for shard in index["shards"] if "counts" in index}
+        except (ValueError, KeyError, TypeError):
+            pass
+        if not listed:
+            foreign.append(folder / INDEX)
+    if (folder / UNFINISHED).exists() and (folder / UNFINISHED).read_bytes() != b"{}":
+        foreign.append(folder / UNFINISHED)
+    for table in tables:
+        if table.name not in listed and table.exists() and not {"version", "checksums"} <= {*_table_or_nothing(table)}:
+            foreign.append(table)
+    if foreign:
+        raise UserError(
+            f"{foreign[0]} was not written by `samestep shard`, or is damaged, so it is not overwritten. "
+            "Move it, or name another folder with output=."
+        )
 
 
 def _scan(path: str, label_key: str) -> list[tuple[int, int, int, str, str]]:
@@ -131,6 +155,6 @@ def read_index(folder: str) -> dict[str, Any] | None:
     try:
         index = json.loads(filesystem.read(filesystem.join(folder, INDEX)))
     except ValueError as error:
-        raise UserError(f"{folder}/{INDEX} is damaged. Run `samestep shard` again.") from error
+        raise UserError(f"{folder}/{INDEX} is damaged. Delete it, and run `samestep shard` again.") from error
     check_format(folder, index["format"], FORMAT)
     return index
