@@ -19,6 +19,7 @@ from samestep.data.tables.answers import Answers
 from samestep.data.tables.columns import Column, MissingColumn
 from samestep.errors import UserError
 
+ALL_ROWS = "data.train_on_all_rows=true"
 PLACEHOLDERS = (["0"], ["-1"])  # the labels of a test table that is only there to be filled in
 
 
@@ -40,6 +41,7 @@ class Sharded(NamedTuple):
         return [str(names.index(label)) if names else label for label in self.contents["counts"]]
 
 
+@filesystem.remembering()
 def find_images(root: str, split: str, data: ImageSettings) -> Listing | Sharded | None:
     """Raises NoLabels for a split that has images and no labels."""
     root = root.rstrip("/") or root
@@ -50,7 +52,7 @@ def find_images(root: str, split: str, data: ImageSettings) -> Listing | Sharded
         return Sharded(plain_folder, index)
     folder = None if is_chosen else split_folder(root, split)
     shared = shared_table(root, data)
-    if split in shared.folders and shared.is_divided and not is_chosen:
+    if split in shared.apart and not is_chosen:
         return _rows_in_folder(root, split, shared, data)
     taken = chosen_for_others(root, split, data)
     try:
@@ -121,12 +123,12 @@ def _training_table(root: str, tables: list[str], shared: SharedTable, data: Ima
         raise
     for split, folder in shared.folders.items():
         key = f"data.{split}_files"
-        if shared.is_divided:
-            sentence = f"the rows that name images in {folder} are no longer trained on, unless {key}=[]"
+        if split in shared.apart:
+            sentence = f"the rows that name images in {folder} are no longer trained on, unless {key}=[] and {ALL_ROWS}"
             files = files.corrected(sentence, files.account.overlooked)
-            if data.get(f"{split}_files"):
-                reason = f"in {posixpath.basename(folder)}/, which {key} replaces"
-                left_out = {**files.account.left_out, reason: shared.counts[split]}
+            if data.get(f"{split}_files") is not None:
+                how = f"which {key} replaces" if data.get(f"{split}_files") else f"and {key}=[]"
+                left_out = {**files.account.left_out, f"in {posixpath.basename(folder)}/, {how}": shared.counts[split]}
                 files = files._replace(account=files.account._replace(left_out=left_out))
         else:
             files = files.noted(
@@ -199,6 +201,7 @@ def is_table(path: str) -> bool:
     return bool(_input_tables(path))
 
 
+@filesystem.remembering()
 def list_inputs(path: str, data: ImageSettings) -> Listing:
     tables = _input_tables(path)
     if tables:
@@ -219,6 +222,8 @@ def _list_tables(
     if table_suffix(paths[0]) == ".zip":
         raise UserError(f"{paths[0]} is an archive. Unpack it.")
     table = Table(paths, data)
+    if labelled and split == "train":
+        table = table.for_training(data)
     image_column: Column | None = data.image_column
     label_column: Column = data.label_column
     if table.header and is_annotations(table.path):

@@ -55,6 +55,13 @@ def find_tables(root: str, split: str, data: Mapping[str, Any] | None = None) ->
     return [path for paths in found for path in paths if path not in taken]
 
 
+def turned_off(data: Mapping[str, Any]) -> list[str]:
+    """The splits whose rows one table for all splits must not give to training, as after data.test_files=[]."""
+    if data.get("train_on_all_rows"):
+        return []
+    return [split for split in ("val", "test") if data.get(f"{split}_files") in ([], ())]
+
+
 def chosen_for_others(root: str, split: str, data: Mapping[str, Any]) -> set[str]:
     """The files that keys such as data.val_files give to the other splits."""
     others = [other for other in NAMES if other != split and data.get(f"{other}_files")]

@@ -11,7 +11,7 @@ from samestep.data.images.folders import split_folder
 from samestep.data.images.label_tables import label_tables
 from samestep.data.images.table_rows import Part, holds_bytes, image_column_of, unless_unfit
 from samestep.data.settings import ImageSettings
-from samestep.data.splits import find_folder
+from samestep.data.splits import find_folder, turned_off
 from samestep.data.storage.shared import Arrays, compute_once
 from samestep.data.tables import Table
 
@@ -19,24 +19,24 @@ from samestep.data.tables import Table
 class SharedTable(NamedTuple):
     paths: list[str]
     folders: dict[str, str]  # of the other splits, if its rows name images there
-    is_divided: bool  # whether those rows go to those splits
+    apart: list[str]  # the splits whose rows are not trained on
     counts: dict[str, int]  # of rows, by split
 
     def part(self, split: str) -> Part | None:
-        if not self.is_divided or split not in ("train", *self.folders):
+        if not self.apart or split not in ("train", *self.apart):
             return None
-        folders = [*self.folders.values()] if split == "train" else [self.folders[split]]
+        folders = [self.folders[other] for other in self.apart if split in ("train", other)]
         return Part(tuple(start for folder in folders for start in _starts(folder, self.paths[0])), split != "train")
 
 
 def shared_table(root: str, data: ImageSettings) -> SharedTable:
-    """A split that is turned off, as by data.val_files=[], leaves its rows to training."""
-    wanted = [split for split in ("val", "test") if data.get(f"{split}_files") is None or data.get(f"{split}_files")]
+    """The rows of a split that is turned off, as by data.test_files=[], are left out."""
+    wanted = [split for split in ("val", "test") if split in turned_off(data) or data.get(f"{split}_files") != []]
     others = {split: split_folder(root, split) for split in wanted}
     folders = {split: folder for split, folder in others.items() if folder}
     paths = label_tables(root, "train", split_folder(root, "train"), data) if folders else []
     if not paths:
-        return SharedTable([], {}, False, {})
+        return SharedTable([], {}, [], {})
 
     def compute() -> Arrays:
         parts = {split: Part(_starts(folder, paths[0]), True) for split, folder in folders.items()}
@@ -56,7 +56,8 @@ def shared_table(root: str, data: ImageSettings) -> SharedTable:
     # A table such as labels.csv is divided only beside plain val/ or test/ folders. Where they lie deeper, as in
     # images/val/, nothing shows that they are splits, and the first release rightly trained on every row.
     is_for_all = name.family == "metadata" or (not name.split and all(find_folder(root, split) for split in folders))
-    return SharedTable(paths, folders, bool(folders and counts["train"]) and is_for_all, counts)
+    apart = [split for split in folders if is_for_all or (split in turned_off(data) and not name.split)]
+    return SharedTable(paths, folders, apart if counts["train"] else [], counts)
 
 
 def _starts(folder: str, table: str) -> tuple[str, ...]:

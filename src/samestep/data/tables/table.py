@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from samestep.data.account import Account, NoLabels
-from samestep.data.file_names import ALSO, FORMATS, table_suffix
-from samestep.data.splits import find_tables, input_tables
+from samestep.data.file_names import ALSO, FORMATS, SPLIT_OF, parse, table_suffix
+from samestep.data.splits import find_tables, input_tables, turned_off
 from samestep.data.storage import filesystem
 from samestep.data.tables import arrow
 from samestep.data.tables.answers import Answers, LabelSets, is_empty
@@ -31,6 +31,7 @@ from samestep.errors import UserError
 DIALECT = ("encoding", "separator", "quoted")  # keys of `data` that settle how a file is read
 USUAL_HEADINGS = ("text", "label", "image", "prompt", "id")
 UNLABELLED = "unlabelled (-1 or null)"
+SPLIT_COLUMN = "split"
 NAMES_FILE = "labels.txt"  # beside a multi-label table: what its numbers stand for, a name on each line
 
 
@@ -48,6 +49,9 @@ class Table:
         self.header = (data or {}).get("header") is not False
         if not self.header:
             self.dialect["header"] = False
+        self.without: Sequence[str] = (data or {}).get("without_splits", ())
+        if self.without:
+            self.dialect["without_splits"] = self.without
         self.suffix = table_suffix(self.path)
         for path in self.paths:
             if table_suffix(path) not in FORMATS + ALSO:
@@ -61,7 +65,15 @@ class Table:
     def find(cls, data: Mapping[str, Any], split: str) -> Self | None:
         """The split's table under `data.root`, such as train.csv or dev-*.parquet. None if there is none."""
         paths = find_tables(data["root"], split, data) if data["root"] else []
-        return cls(paths, data) if paths else None
+        if not paths:
+            return None
+        return cls(paths, data).for_training(data) if split == "train" else cls(paths, data)
+
+    def for_training(self, data: Mapping[str, Any]) -> Self:
+        """Of one table for all splits, without the rows whose `split` column names a split that is turned off."""
+        if not turned_off(data) or any(parse(path).split for path in self.paths):
+            return self
+        return type(self)(self.paths, self.dialect | {"without_splits": turned_off(data)})
 
     @property
     def name(self) -> str:
@@ -186,6 +198,17 @@ class Table:
     def records(self, *columns: Column, optional: Sequence[Column] = ()) -> Iterator[Record]:
         """Each row's cells as they are stored, and then those in `optional`, which are None where they are absent."""
         self._left_out.clear()
+        if not self.without:
+            yield from self._records(columns, optional)
+            return
+        for where, (*cells, named) in self._records(columns, [*optional, SPLIT_COLUMN]):
+            split = SPLIT_OF.get(str(named).strip().lower())
+            if split in self.without:
+                self._left_out[f"their {SPLIT_COLUMN} is {split}, and data.{split}_files=[]"] += 1
+            else:
+                yield Record(where, cells)
+
+    def _records(self, columns: Sequence[Column], optional: Sequence[Column]) -> Iterator[Record]:
         empty = True
         for path in self.paths:
             keys: list[str] | None = None
@@ -228,6 +251,8 @@ class Table:
         """It is complete once the rows have been read."""
         used, others = ([name for name, is_used in self._columns.items() if is_used == side] for side in (True, False))
         corrections = ["rows whose label is -1 are left out, and are no class"] if self._left_out[UNLABELLED] else []
+        if any(reason.startswith(f"their {SPLIT_COLUMN} ") for reason in self._left_out):
+            corrections.append("rows of a split that is turned off are left out, unless data.train_on_all_rows=true")
         for guessed in {file.encoding for file in self._files.values() if file.is_guessed}:
             corrections.append(f"chardet takes the encoding for {guessed}, which data.encoding overrides")
         return Account([*self.paths, *self._names_files], used, others, dict(self._left_out), corrections)
