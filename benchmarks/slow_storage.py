@@ -56,7 +56,7 @@ class Epochs(Callback):
     def on_train_batch_end(self, trainer: Any, task: Any, *_: Any) -> None:
         if task.config.data.cache_limit:
             with contextlib.suppress(FileNotFoundError):
-                entries = Path(task.config.data.cache_dir).glob("files-1/?????*")
+                entries = Path(task.config.data.cache_dir).glob("*/files-1/?????*")
                 self.peak = max(self.peak, sum(entry.stat().st_size for entry in entries))
 
     def on_train_epoch_end(self, trainer: Any, *_: Any) -> None:

@@ -121,11 +121,11 @@ def test_the_token_cache_follows_content_and_settings_and_mends_itself(text, tmp
 
     write_table(tmp_path / "t.csv", [("w1 w2 w3", "a"), ("w4", "b")])
     first = read()
-    (tokens,) = tmp_path.glob("tokens/*/tokens")
+    (tokens,) = tmp_path.glob("*/tokens/*/tokens")
     written = tokens.stat().st_mtime_ns
     assert read() == first and tokens.stat().st_mtime_ns == written
     tokens.write_bytes(b"")
-    (left := tokens.parent.with_name(f".{tokens.parent.name}.1.partial")).mkdir()
+    (left := tokens.parent.with_name(f".{tokens.parent.name}.0123456789ab.partial")).mkdir()
     assert read() == first and not left.exists()
     assert len(read("data.max_length=3")) == 6
     write_table(tmp_path / "t.csv", [("w1 w2 w5", "a"), ("w4", "b")])

@@ -20,6 +20,7 @@ from samestep.config.compose import compose
 from samestep.data.account import NoLabels
 from samestep.data.digests import digest
 from samestep.data.images import folders, stored
+from samestep.data.tables import Table
 from samestep.errors import UserError
 from samestep.run.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
@@ -224,20 +225,20 @@ def test_the_copy_is_made_once_follows_its_table_and_mends_itself(task_at, monke
         return [number for number, _ in seen(task_at(table, cache_dir=str(cache)), "train")]
 
     assert read() == [0, 1, 2]
-    (copy,) = cache.glob("images/*/images")
+    (copy,) = cache.glob("*/images/*/images")
     written, samples = copy.stat().st_mtime_ns, task_at(table, cache_dir=str(cache), skip_bad_images=True).read("train")
     assert read() == [0, 1, 2] and copy.stat().st_mtime_ns == written
     copy.write_bytes(b"")
     with pytest.raises(UserError, match="removed or damaged"):
         samples.load(1, False)
-    (killed := copy.parent.with_name(f".{copy.parent.name}.1.partial")).mkdir()
-    (forgotten := cache / "images/other").mkdir()
+    (killed := copy.parent.with_name(f".{copy.parent.name}.0123456789ab.partial")).mkdir()
+    (forgotten := copy.parent.with_name("0" * 24)).mkdir()
     os.utime(forgotten, (0, 0))
     assert read() == [0, 1, 2] and not killed.exists() and not forgotten.exists()
     before = table.stat()
     write_parquet(table, hub_rows([3, 4, 5]))
     os.utime(table, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert read() == [3, 4, 5] and len([*cache.glob("images/*/images")]) == 1
+    assert read() == [3, 4, 5] and len([*cache.glob("*/images/*/images")]) == 1
     write_parquet(table, hub_rows(range(4)))
     monkeypatch.setattr(stored.shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
     with pytest.raises(UserError, match=r"No space left on device\. Set data\.cache_dir"):
@@ -438,8 +439,28 @@ def test_one_table_for_all_splits_is_divided_by_its_paths(table, task_at, tmp_pa
         [(3, "cat")],
     ]
     assert "not used" not in console(task) and "data.test_files=[]" in task.read("train").account().corrections[-1]
-    whole = task_at(tmp_path, val_files=[], test_files=[]).read("train")
+    for off, rows in [({"test_files": []}, 1), ({"val_files": []}, 1), ({"val_files": [], "test_files": []}, 2)]:
+        task = task_at(tmp_path, **off)
+        assert seen(task, "train") == [(0, "cat"), (1, "dog")] and all(task.read(key[:-6]) is None for key in off)
+        assert sum(task.read("train").account().left_out.values()) == rows
+    whole = task_at(tmp_path, val_files=[], test_files=[], train_on_all_rows=True).read("train")
     assert len(whole) == 4 and not whole.account().corrections
+
+
+def test_a_split_that_is_turned_off_is_left_out_of_a_table_with_a_split_column(task_at, tmp_path):
+    rows = [(f"{n}.png", "ab"[n % 2], split) for n, split in enumerate(["train", "train", "Validation", "test"])]
+    lay_out(tmp_path, {f"{n}.png": n for n in range(4)} | {"metadata.csv": [("file_name", "label", "split"), *rows]})
+    write_parquet(tmp_path / "hub/all.parquet", hub_rows(range(4)) | {"split": [row[2] for row in rows]})
+    for root in (tmp_path / "metadata.csv", tmp_path / "hub"):
+        for data, kept in [
+            ({"test_files": []}, [0, 1, 2]),
+            ({"test_files": [], "val_files": []}, [0, 1]),
+            ({"test_files": [], "train_on_all_rows": True}, [0, 1, 2, 3]),
+        ]:
+            assert [number for number, _ in seen(task_at(root, **data), "train")] == kept
+    table = Table.find({"root": str(tmp_path / "metadata.csv"), "val_files": []}, "train")
+    assert [name for (name,) in table.rows("file_name")] == ["0.png", "1.png", "3.png"]
+    assert table.account().left_out == {"their split is val, and data.val_files=[]": 1}
 
 
 def test_the_rows_of_a_split_with_a_chosen_table_are_not_trained_on(task_at, tmp_path):
@@ -563,4 +584,4 @@ def test_ranks_share_one_copy_and_train_as_one_rank_does(image, tmp_path):
     job = [*image, f"data.root={table}", "trainer.precision=64-true", f"data.cache_dir={tmp_path / 'cache'}"]
     spread = train(tmp_path / "spread", *job, "data.num_workers=1", layout=(2, 1)).ok()
     assert_same_run(spread, train(tmp_path / "alone", *job, layout=(1, 2)).ok(), 1e-9)
-    assert len([*tmp_path.glob("cache/images/*/images")]) == 1
+    assert len([*tmp_path.glob("cache/*/images/*/images")]) == 1

@@ -44,7 +44,7 @@ def contents(images):
 
 
 def used(folder):
-    return sum(path.stat().st_size for path in folder.glob("files-1/*") if path.name != "used")
+    return sum(path.stat().st_size for path in folder.glob("*/files-1/*") if path.name != "used")
 
 
 @pytest.fixture(scope="module")
@@ -149,7 +149,7 @@ def test_a_kill_while_sharding_leaves_nothing_that_looks_complete(tmp_path):
 def reads(monkeypatch):
     """Counts reads from the source."""
     counts, real = Counter(), filesystem.read
-    monkeypatch.setattr(filesystem, "read", lambda place, *part: counts.update([place]) or real(place, *part))
+    monkeypatch.setattr(filesystem, "read", lambda place, *a, **k: counts.update([place]) or real(place, *a, **k))
     return counts
 
 
@@ -163,7 +163,7 @@ def test_the_cache_spares_the_source_and_notices_damage(kind, reads, request, tm
     assert contents(images) == expected
     reads.clear()
     assert contents(images) == expected and not reads
-    for entry in tmp_path.glob("files-1/" + "?" * 32):
+    for entry in tmp_path.glob("*/files-1/" + "?" * 32):
         entry.write_bytes(bytes(entry.stat().st_size))
     assert contents(read(root, f"data.cache_dir={tmp_path}")) == expected
 
@@ -210,7 +210,7 @@ def test_jobs_share_a_cache_within_its_limit_and_a_kill_leaves_no_false_entry(tm
     start = multiprocessing.get_context("forkserver").Process
     (killed := start(target=_use_cache, args=(tmp_path, 0, True))).start()
     killed.join()
-    assert [path.suffix for path in tmp_path.glob("files-1/?????*")] == [".partial"]
+    assert [path.suffix for path in tmp_path.glob("*/files-1/?????*")] == [".partial"]
     jobs = [start(target=_use_cache, args=(tmp_path, seed, False)) for seed in range(3)]
     for job in jobs:
         job.start()

@@ -1,16 +1,20 @@
 """`samestep predict`."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
+from samestep import outputs
 from samestep.config.saved import restored
 from samestep.data.account import Account
 from samestep.data.carried import check_columns
 from samestep.data.samples import Samples, as_samples
 from samestep.data.sources import describe_sources
+from samestep.data.storage import cache
 from samestep.data.tables.columns import matching
 from samestep.distributed.group import in_turn
+from samestep.engine.collectives import gather
 from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.report.predictions import SUFFIXES
@@ -20,6 +24,7 @@ from samestep.run.predictions import check_clashes, predict_to_file
 from samestep.run.start import start
 from samestep.run.tasks import task_class, task_to_use
 from samestep.run.trainer import beginning
+from samestep.run.truncation import TruncatedRows
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +46,12 @@ def main(arguments: list[str], stop: StopRequest) -> int:
 
 
 def run(job: Job) -> None:
-    """On each rank."""
+    """On each rank. The inputs may be private and are read once, so nothing of them is kept."""
+    with cache.temporary(job.config.data.cache_dir, gather(os.urandom(8).hex())[0]):
+        _predict(job)
+
+
+def _predict(job: Job) -> None:
     job = job if job.config.ckpt_path else job.with_eval_batch_size()
     config, output = job.config, Path(str(job.config.output))
     task, saved = task_to_use(config, job.device, job.topology, with_data=bool(config.data.root))
@@ -61,11 +71,13 @@ def run(job: Job) -> None:
     if output.suffix.lower() not in SUFFIXES:
         log.info(f"note     {output.name} will be CSV. The suffixes that choose a format are {', '.join(SUFFIXES)}")
     log.info(f"devices  {job.describe_ranks()}")
-    callbacks = [beginning(job, job.describe_ranks()), *task.adopt_callbacks({}).values()]
+    truncated = TruncatedRows()
+    callbacks = [beginning(job, job.describe_ranks()), truncated, *task.adopt_callbacks({}).values()]
     count = predict_to_file(job, task, inputs, output, callbacks)
     if job.topology.rank == 0:
+        outputs.mark(output, outputs.PREDICTIONS)
         step = saved["global_step"] if saved else 0
-        job.directory.write_result("finished", step, job.topology.size, {"predict/samples": count})
+        job.directory.write_result("finished", step, job.topology.size, {"predict/samples": count} | truncated.counts)
     skipped = f", with empty rows for {len(inputs) - count:,} unreadable inputs" if count < len(inputs) else ""
     log.info(f"{count:,} predictions written to {output}{skipped}")
 

@@ -10,6 +10,7 @@ from samestep.data.images.samples import Images
 from samestep.data.images.transforms import Preprocessing
 from samestep.data.settings import ImageSettings
 from samestep.data.tables.answers import LabelSets
+from samestep.seeds import derive
 
 DIGITS = [str(digit) for digit in range(10)]
 TRAITS = {"even": "02468", "prime": "2357", "large": "56789"}
@@ -41,6 +42,9 @@ class Digits(Images):
 
     def open(self, index: int) -> Image.Image:
         return Image.fromarray(self.pixels[index])
+
+    def sample_hashes(self) -> np.ndarray:
+        return np.array([derive(pixels.tobytes().hex()) for pixels in self.pixels], np.uint64)
 
     def fingerprint(self) -> str:
         return digest(self.pixels, self.classes if self.codes is None else self.codes)

@@ -53,6 +53,7 @@ class Listing(NamedTuple):
     copy: str | None = None
     offsets: np.ndarray = np.array([], np.int64)  # within the copy, or -1 for a row that has only a path
     rows: np.ndarray = np.array([], bytes)  # the table and the row that each came from
+    checksums: np.ndarray = np.array([], np.int64)  # CRC-32
 
     @property
     def source(self) -> str:
@@ -73,7 +74,7 @@ class Listing(NamedTuple):
     def read(self, index: int) -> bytes:
         if self.is_copied(index):
             return read_copy(str(self.copy), int(self.offsets[index]), int(self.sizes[index]))
-        return filesystem.read(self.path(index))
+        return filesystem.read(self.path(index), listed=int(self.sizes[index]))
 
     def class_names(self) -> list[str]:
         labels = self.labels.tolist()
@@ -192,7 +193,8 @@ def list_table(
                 else:
                     raise UserError(f"{row.where} has no image. Remove the row, or set data.skip_bad_images=true.")
                 where = os.fsencode(row.where.removeprefix(top).lstrip("/"))
-                yield _fields(file, row.label) | ({"offsets": row.offset, "rows": where} if copy else {})
+                copied = {"offsets": row.offset, "rows": where, "checksums": row.checksum} if copy else {}
+                yield _fields(file, row.label) | copied
 
         arrays = _arrays(images())
         for finder in finders.values():

@@ -3,7 +3,7 @@
 import base64
 import io
 import logging
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from PIL import Image, UnidentifiedImageError
 
 from samestep.data.account import Account
 from samestep.data.digests import digest
+from samestep.data.images.hashes import file_hashes
 from samestep.data.images.listing import Listing
 from samestep.data.images.own_transforms import Pixels, own_transform, stack
 from samestep.data.images.transforms import Preprocessing, prepare
@@ -119,7 +120,7 @@ class ImageFiles(Images):
     ) -> None:
         """`classes` has a class or a row for each of the listing's labels. `by_row` names samples by their number."""
         super().__init__(preprocessing, data)
-        self.files, self.by_row = files, by_row
+        self.files, self.by_row, self.cache_dir = files, by_row, data.cache_dir
         if classes is not None and classes.ndim > 1:
             self.set_targets(classes, files.codes)
         elif classes is not None:
@@ -135,11 +136,14 @@ class ImageFiles(Images):
         return self.files.path(index)
 
     def content(self, index: int) -> bytes:
-        if self.files.is_copied(index):
-            return self.files.read(index)
+        if self.cache and self.files.sizes[index] and not self.files.is_copied(index):
+            return self.cache.file(*self._version(index))
+        return self._from_source(index)
+
+    def _from_source(self, index: int) -> bytes:
         if not self.files.sizes[index] and not filesystem.is_url(self.path(index)) and Path(self.path(index)).exists():
             return b""  # It may be a pipe or a device, which would never end.
-        return self.cache.file(*self._version(index)) if self.cache else filesystem.read(self.path(index))
+        return self.files.read(index)
 
     def lookahead(self, step_size: int) -> int:
         return 8 if self.cache and not self.files.copy else 0
@@ -156,15 +160,23 @@ class ImageFiles(Images):
 
     def fingerprint(self) -> str:
         """Every name and class, and the bytes of 256 files."""
-        answers = digest(self.target_rows.values, self.codes) if self.target_rows else self.classes
+        answers: Any = self.classes
+        if self.target_rows:
+            answers = self.target_rows.digest(self.files.codes)
         return digest(self.files.names, answers, *map(self.exact_hash, spread(len(self), 256).tolist()))
 
     def content_digest(self) -> str:
-        """A file that was replaced hardly ever keeps its size."""
+        """As earlier runs stored it. `sample_hashes` also sees a file that was replaced by one of its size."""
         return digest(self.files.sizes)[:12]
 
     def sample_hashes(self) -> np.ndarray:
-        return self.files.sizes
+        return self._hashes
+
+    @cached_property
+    def _hashes(self) -> np.ndarray:
+        """Remote files pass through the cache, where the first epoch then finds them."""
+        read = self.content if filesystem.is_url(self.files.folder) else self._from_source
+        return file_hashes(self.files, read, self.cache_dir)
 
     def exact_hash(self, index: int) -> str:
         try:

@@ -4,6 +4,7 @@ import posixpath
 import zipfile
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from samestep.data.account import Account
 from samestep.data.digests import digest
+from samestep.data.images.hashes import content_hashes
 from samestep.data.images.samples import Images
 from samestep.data.images.transforms import Preprocessing
 from samestep.data.images.unused import is_clutter, some_files
@@ -21,11 +23,10 @@ from samestep.data.shards.index import INDEX, read_table
 from samestep.data.storage import filesystem
 from samestep.data.storage.cache import in_background
 from samestep.data.storage.shared import compute_once
-from samestep.data.targets import TargetRows
+from samestep.data.targets import TargetRows, as_rows
 from samestep.errors import UserError
 
 OPEN_TABLES = 300
-MOST_COMPARED = 500  # shards; looking for samples that two splits share reads all their tables
 
 
 class ImageShards(Images):
@@ -42,7 +43,7 @@ class ImageShards(Images):
         """`classes` has the class, or the row of targets, of each of the index's labels."""
         super().__init__(preprocessing, data)
         if np.ndim(classes) > 1:
-            self.target_rows = TargetRows(np.array(classes), np.array([*index["counts"].values()]))
+            self.target_rows = TargetRows(as_rows(classes), np.array([*index["counts"].values()]))
             classes = range(len(classes))
         self.folder, self.index, self.shards = folder, index, index["shards"]
         self.source = index["source"] or posixpath.dirname(folder.rstrip("/"))
@@ -112,10 +113,20 @@ class ImageShards(Images):
     def fingerprint(self) -> str:
         return digest([shard["digest"] for shard in self.shards], self.edges)
 
-    def sample_hashes(self) -> np.ndarray | None:
-        if len(self.shards) > MOST_COMPARED:
-            return None
-        return np.concatenate([table[:, 1] << 32 | table[:, 2] for table in map(self._table, range(len(self.shards)))])
+    def sample_hashes(self) -> np.ndarray:
+        return self._hashes
+
+    @cached_property
+    def _hashes(self) -> np.ndarray:
+        def of_shard(number: int) -> np.ndarray:
+            stored = self._stored(number)
+            return content_hashes(stored["sizes"], stored["checksums"])
+
+        def compute() -> dict[str, np.ndarray]:
+            with ThreadPoolExecutor(filesystem.THREADS) as pool:
+                return {"hashes": np.concatenate(list(pool.map(of_shard, range(len(self.shards)))))}
+
+        return compute_once(f"hash {self.folder} {self.fingerprint()}", compute)["hashes"]
 
     def notes(self) -> list[str]:
         note = f"the shards of {self.folder} are sorted by class, so every node must read them all. Repack them mixed."

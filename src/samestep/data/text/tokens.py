@@ -2,12 +2,10 @@
 
 import contextlib
 import hashlib
-import json
 import logging
-import os
-import shutil
 import socket
 import time
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain
@@ -16,29 +14,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samestep import atomic
 from samestep.data.account import Account
 from samestep.data.digests import digest
-from samestep.data.storage import filesystem
-from samestep.data.storage.shared import compute_once, locked
+from samestep.data.storage import cache, filesystem
+from samestep.data.storage.shared import compute_once
 from samestep.errors import UserError
 from samestep.seeds import derive
 
 log = logging.getLogger(__name__)
-FORMAT = 1
+FORMAT = 2
 FILES = {
     "tokens": np.int32,
     "types": np.uint8,
     "lengths": np.int32,
     "ends": np.int64,
     "codes": np.int32,
-    "marks": np.int64,  # a hash of each row. These names are in the cache's key, so they stay
+    "marks": np.int64,  # a hash of each row, without its label
     "openings": np.uint8,  # each row's first words, for the report
     "opening_ends": np.int64,
+    "cut": np.bool_,
 }
 CHUNK_ROWS, CHUNK_CHARACTERS = 2048, 2**21
 OPENING = 240  # characters
-UNUSED_DAYS = 30
 REPORT_EVERY = 10  # seconds
 
 
@@ -53,6 +50,8 @@ class Encoded(NamedTuple):
     corrections: Collection[str] = ()  # as in Account
     remarks: Mapping[str, int] = {}  # rows, by words that complete "3 rows of train.jsonl ..."
     kept: list[str] | None = None  # a text for each row, which is stored whole in the place of its opening
+    cut: Collection[bool] = ()  # whether each row was truncated
+    pieces: bool = False  # whether `tokens` are pieces of running text, and not one list for each row
 
 
 class Source(NamedTuple):
@@ -80,42 +79,30 @@ def cached_tokens(
     source: Source, encode: Callable[[list[list[Any]]], Encoded], cache_dir: str | None
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The arrays named in FILES, and what about.json holds."""
-    home = Path(cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samestep"), "tokens")
-    folder = home / digest(FORMAT, *FILES, source.key)
+    key = digest(FORMAT, *FILES, source.key)
     try:
-        home.mkdir(parents=True, exist_ok=True)
-        with locked(folder.with_suffix(".lock")):
-            about = _about(folder)
-            if not about:
-                _clear_away(home, folder)
-                with atomic.replacing(folder) as staged:
-                    staged.mkdir()
-                    about = _write(staged, source, encode)
-            with contextlib.suppress(OSError):
-                os.utime(folder)
-            filled = [name for name in FILES if about["sizes"][name]]
-            return {name: np.asarray(np.memmap(folder / name, FILES[name], "r")) for name in filled}, about
+        folder, about = cache.prepared(cache_dir, "tokens", key, lambda staged: _write(staged, source, encode))
+        filled = [name for name in FILES if about["sizes"][name]]
+        return {name: np.asarray(np.memmap(folder / name, FILES[name], "r")) for name in filled}, about
     except (OSError, UserError) as error:
         cause = error.__cause__ or error
         if isinstance(cause, OSError) and not isinstance(error, filesystem.StorageError):
-            raise UserError(f"cannot keep tokens in {home}: {cause.strerror}. Set data.cache_dir.") from error
+            place = cause.filename or cache_dir or "the cache"
+            raise UserError(f"cannot keep tokens in {place}: {cause.strerror}. Set data.cache_dir.") from error
         raise
 
 
-def _about(folder: Path) -> dict[str, Any] | None:
-    with contextlib.suppress(OSError, ValueError):
-        about = json.loads((folder / "about.json").read_text())
-        if all((folder / name).stat().st_size == size for name, size in about["sizes"].items()):
-            return about
-    return None
+def mark_of(cells: list[Any]) -> int:
+    """Rows share it if they differ only in their spaces, in Unicode's spelling, or in the order of keys."""
+    return derive(repr(_normal(cells)))
 
 
-def _clear_away(home: Path, folder: Path) -> None:
-    """What a kill left of this entry, and entries that nobody uses."""
-    for path in home.iterdir():
-        with contextlib.suppress(OSError):
-            if folder.name in path.name or time.time() - path.stat().st_mtime > UNUSED_DAYS * 86400:
-                shutil.rmtree(path)
+def _normal(cell: Any) -> Any:
+    if isinstance(cell, str):
+        return " ".join(unicodedata.normalize("NFC", cell).split())
+    if isinstance(cell, Mapping):
+        return {name: _normal(cell[name]) for name in sorted(cell, key=str) if cell[name] is not None}
+    return [*map(_normal, cell)] if isinstance(cell, list | tuple) else cell
 
 
 def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Encoded]) -> dict[str, Any]:
@@ -131,7 +118,7 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
             encoded = encode(chunk)
             lengths = [len(tokens) for tokens in encoded.tokens]
             cells = [row[:-1] for row in chunk] if encoded.labels else chunk
-            if len(lengths) != len(chunk):  # Rows were cut into pieces, which only their tokens tell apart.
+            if encoded.pieces or len(lengths) != len(chunk):  # Only their tokens tell those apart.
                 cells = [[tokens] for tokens in encoded.tokens]
             openings = [text.encode() for text in encoded.kept] if encoded.kept else list(map(_opening, cells))
             values: dict[str, Any] = {
@@ -140,9 +127,10 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
                 "lengths": lengths,
                 "ends": end + np.cumsum(lengths),
                 "codes": (labels.setdefault(label, len(labels)) for label in encoded.labels or ()),
-                "marks": (derive(repr(row)) for row in cells),
+                "marks": map(mark_of, cells),
                 "openings": b"".join(openings),
                 "opening_ends": files["openings"].tell() + np.cumsum([len(opening) for opening in openings]),
+                "cut": encoded.cut,
             }
             for name, kind in FILES.items():
                 content = np.fromiter(values[name], kind).tobytes()
@@ -159,7 +147,7 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
     if not end:
         raise UserError(f"{source.name} holds no text.")
     account = source.account() if source.account else Account(())
-    about = {
+    return {
         "format": FORMAT,
         "labels": list(labels),
         "truncated": truncated,
@@ -168,10 +156,7 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
         "remarks": remarks,
         "account": account._replace(files=(), corrections=[*account.corrections, *corrections])._asdict(),
         "fingerprint": digest([*labels], *(hashers[name].digest() for name in ("tokens", "types", "lengths", "codes"))),
-        "sizes": {name: (folder / name).stat().st_size for name in FILES},
     }
-    (folder / "about.json").write_text(json.dumps(about))
-    return about
 
 
 def _opening(cells: list[Any]) -> bytes:
