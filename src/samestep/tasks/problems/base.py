@@ -34,8 +34,8 @@ class Problem:
         numbers = map(str, range(len(self.card.get("label_numbers", ()))))
         return answers_for(self.card["problem"], self.config.data, [*self.card.get("labels", ()), *numbers])
 
-    def targets_of(self, labels: list[str], source: object, names: list[str] | None) -> np.ndarray:
-        """A row for each of the distinct `labels`. The first split to be read fills the card."""
+    def targets_of(self, labels: list[str], source: object, names: list[str] | None) -> Any:
+        """An array or `LabelRows`: a row for each of the distinct `labels`. The first split read fills the card."""
         raise NotImplementedError
 
     def describe(self, train: Samples) -> Iterable[str]:

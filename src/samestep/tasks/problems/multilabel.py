@@ -12,6 +12,7 @@ from torchmetrics import Metric
 from samestep.data.labels import count_labels, label_names, likely_separator, named_labels
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
+from samestep.data.targets import LabelRows
 from samestep.engine.step import Outcome
 from samestep.errors import UserError
 from samestep.metrics.labels import AveragePrecision, LabelScores
@@ -24,7 +25,7 @@ class MultiLabel(Problem):
     predict_keys = ("top_k", "probabilities", "embeddings")
     higher_is_better = {"f1_micro": True, "f1_macro": True, "map": True}  # noqa: RUF012
 
-    def targets_of(self, labels: list[str], source: object, names: list[str] | None) -> np.ndarray:
+    def targets_of(self, labels: list[str], source: object, names: list[str] | None) -> LabelRows:
         """A table's labels have been read by now. Those of folders, shards and a task's own rows have not."""
         column = self.label_column()
         sets = [json.loads(column.text([label], source)) for label in labels]
@@ -39,10 +40,7 @@ class MultiLabel(Problem):
             if names:
                 self.card["label_numbers"] = names
         index = {name: number for number, name in enumerate(self.card["labels"])}
-        flags = np.zeros((len(sets), len(index)), bool)
-        for row, own in zip(flags, sets, strict=True):
-            row[[index[name] for name in own]] = True
-        return flags
+        return LabelRows([{index[name] for name in own} for own in sets], len(index))
 
     def describe(self, train: Samples) -> Iterator[str]:
         labels, rows = self.card["labels"], origin(train).target_rows
