@@ -13,6 +13,7 @@ from samestep.data.digests import digest
 from samestep.data.samples import Samples
 from samestep.data.tables import Table
 from samestep.data.tables.columns import Column
+from samestep.data.text.excerpts import Excerpts
 from samestep.data.text.folders import folder_source as folder_source
 from samestep.data.text.tokens import Encoded, Source, cached_tokens, file_digest
 
@@ -54,13 +55,15 @@ class Texts(Samples):
         self.files = source.account().files if source.account else None
         self.source, self.encode, self.tokenizer = source, encode, tokenizer
         self.arrays, self.about = cached_tokens(source, encode, cache_dir)
+        self.excerpts = Excerpts(source, self.arrays, tokenizer)
         self.lengths = self.arrays["lengths"]
         self.first_cut: int | None = self.about.get("first_cut")
         self.padding, self.pad_left = tokenizer.pad_token_id, pad_left
 
     def __getstate__(self) -> dict[str, Any]:
         """A loader's worker that is spawned needs the tokens alone."""
-        return {name: value for name, value in vars(self).items() if name not in ("source", "encode", "tokenizer")}
+        unneeded = ("source", "encode", "tokenizer", "excerpts")
+        return {name: value for name, value in vars(self).items() if name not in unneeded}
 
     def number_labels(self, classes_of: Callable[[list[str], object], np.ndarray]) -> None:
         self.classes = classes_of(self.about["labels"], self.source_name)[self.arrays["codes"]]
@@ -114,6 +117,8 @@ class Texts(Samples):
         return Account(**self.about.get("account", {}) | {"files": self.files}) if self.files else None
 
     def preview(self, index: int) -> dict[str, str]:
+        if "openings" not in self.arrays:
+            return {"text": self.excerpts.of(index)}
         ends = self.arrays["opening_ends"]
         return {"text": self.arrays["openings"][ends[index - 1] if index else 0 : ends[index]].tobytes().decode()}
 
