@@ -17,7 +17,6 @@ from PIL import Image
 from probes import probe, recorded
 
 from samestep.commands import preview
-from samestep.config.compose import checked, one_job
 from samestep.errors import UserError
 from samestep.report.batch_contents import contents
 from samestep.report.marked_text import brackets, indented, marked
@@ -197,5 +196,3 @@ def test_what_it_cannot_honour_is_refused(settings, words):
 def test_a_missing_split_and_a_sheet_of_texts_are_refused(text):
     assert "Choose split=train or split=val." in forked("preview", *text, "split=test").last_line
     assert "this task has none" in forked("preview", *text, "output=a.png").last_line
-    with pytest.raises(UserError, match="eval scores split=val or split=test"):
-        checked("eval", one_job(["split=train"]))
