@@ -5,6 +5,9 @@ the model's output. So the loss is taken while FSDP has gathered the head, and F
 
 That leaves out whatever the model does to its logits after the head. A probe finds out what this is. A model that does
 more than to scale and cap them computes all its logits, as it would without this module.
+
+In training, a mixture of experts with `output_router_logits` adds its balancing loss, as it does when given labels.
+That is a mean over the micro-batch, so it counts once for each target.
 """
 
 import contextlib
@@ -20,14 +23,16 @@ from torch import Tensor, nn
 from samestep.data.text.causal import IGNORED
 from samestep.engine.step import at_least_float32
 from samestep.models.chunked_loss import Scaling, chunked_cross_entropy
+from samestep.models.experts import asks_for_balance, balancing_loss
 
 log = logging.getLogger(__name__)
 TINY, HUGE = 2.0**-60, 2.0**60  # A cap leaves the first as it is, and turns the second into the cap itself.
 
 
 class TokenLoss:
-    def __init__(self, model: nn.Module, compiled: bool = False) -> None:
+    def __init__(self, model: nn.Module, compiled: bool = False, balances: bool = True) -> None:
         self.model: Any = model
+        self.balances = balances and asks_for_balance(getattr(model, "config", None))
         self.head: Any = getattr(model, "get_output_embeddings", lambda: None)()
         self.may_be_sparse = not compiled  # torch.compile takes no sparse gradient.
         self.own_hooks: list[int] = []
@@ -38,14 +43,26 @@ class TokenLoss:
     def __call__(self, inputs: Mapping[str, Tensor], targets: Tensor) -> Tensor:
         """`targets` holds the token to predict at each position, or IGNORED."""
         if self.head is None or self._is_watched() or not self.scaling:
-            logits = at_least_float32(self.model(**inputs, use_cache=False).logits)
-            return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum", ignore_index=IGNORED)
+            output = self.model(**inputs, use_cache=False)
+            logits = at_least_float32(output.logits)
+            loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum", ignore_index=IGNORED)
+            return self._balanced(loss, output, (targets != IGNORED).sum())
         self.positions, self.targets = _positions(targets), targets
         try:
             with self._sparse_lookup():
                 return self.model(**inputs, use_cache=False)
         finally:
             self.targets = self.hidden = self.tied_weight = None
+
+    def _balanced(self, loss: Tensor, output: Any, targets: Tensor | int) -> Tensor:
+        if not (self.balances and self.model.training):
+            return loss
+        balance = balancing_loss(self.model, output)
+        if balance is None:
+            log.warning("warning: output_router_logits has no effect, because this model computes no balancing loss.")
+            self.balances = False
+            return loss
+        return loss + balance * targets
 
     @cached_property
     def scaling(self) -> Scaling | None:
@@ -103,13 +120,14 @@ class TokenLoss:
         return (self.hidden[:, :0],)
 
     @torch.compiler.disable
-    def _give_loss(self, *_: Any) -> Tensor | None:
+    def _give_loss(self, _model: nn.Module, _arguments: Any, output: Any) -> Tensor | None:
         hidden, targets, self.targets = self.hidden, self.targets, None
         if targets is None:
             return None
         assert hidden is not None and self.scaling
         hidden, targets = hidden.flatten(0, 1).index_select(0, self.positions), targets.flatten()[self.positions]
-        return chunked_cross_entropy(hidden, targets, self.head, self.scaling, self.tied_weight)
+        loss = chunked_cross_entropy(hidden, targets, self.head, self.scaling, self.tied_weight)
+        return self._balanced(loss, output, len(targets))
 
 
 def note_positions(on_host: Tensor, moved: Tensor) -> None:
