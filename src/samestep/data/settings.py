@@ -44,6 +44,9 @@ class SourceSettings(Settings):
     train_files: Patterns | None = key(None, "The training tables within data.root. null: found by name", FREE)
     val_files: Patterns | None = key(None, "The same for validation. []: none, so some samples are held out", FREE)
     test_files: Patterns | None = key(None, "The same for the test split", FREE)
+    train_on_all_rows: bool = key(
+        False, "Train also on the rows of one table for all splits that name another split", FREE
+    )
 
 
 class AugmentationSettings(Settings):
@@ -66,9 +69,6 @@ class ImageSettings(SourceSettings, AugmentationSettings):
     )
     image_column: Name | None = key(None, "The column of an image's bytes, path or id. null: image, path or the like")
     skip_bad_images: bool = key(False, "Count and skip an unreadable image instead of stopping", RECORDED)
-    train_on_all_rows: bool = key(
-        False, "Train also on the rows of one table for all splits that name another split", FREE
-    )
     cache_limit: Size | None = key(None, "The most images to cache. null: until the disk is nearly full", FREE)
     shard_streams: Count | Auto = key("auto", "Groups of shards read at once; best a multiple of the nodes", TRAINING)
     shard_window: Count | Auto = key("auto", "The shards that each stream shuffles together", TRAINING)

@@ -85,7 +85,7 @@ class Encoder:
         given = len(self.start) or 1
         flags = {length: [0] * given + [1] * (length - given) for length in set(map(len, windows))}
         corrections = ["each window of running text begins with the start token"] if self.start else []
-        return Encoded(windows, 0, [flags[len(window)] for window in windows], corrections=corrections)
+        return Encoded(windows, 0, [flags[len(window)] for window in windows], corrections=corrections, pieces=True)
 
     def text(self, rows: list[list[str]]) -> Encoded:
         findings = _Findings()

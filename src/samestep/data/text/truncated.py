@@ -24,6 +24,7 @@ def are_truncated(samples: Samples, indices: ArrayLike) -> np.ndarray:
     """A flag for each of the `indices`. `samples` are `Texts`, or a part of them."""
     rows = np.asarray(indices, np.int64)
     while isinstance(samples, Subset):
-        samples, rows = samples.whole, samples.indices[rows]
+        rows = samples.indices[rows]
+        samples = samples.whole
     assert isinstance(samples, Texts)
     return samples.truncated[rows]
