@@ -18,7 +18,7 @@ from samestep.errors import UserError
 from samestep.processes import INTERRUPTED
 
 LORA = ["model.lora=true", "model.lora_options.r=2", "optimizer.lr=0.05"]
-SMALL = "checkpoint.trainable_only=true"
+SMALL, WHOLE = "checkpoint.trainable_only=true", "checkpoint.trainable_only=false"
 PROMPTS = [prompt for prompt, _ in random_pairs(11, 11)]
 
 
@@ -38,7 +38,7 @@ def job(lm, base):
 
 @pytest.fixture(scope="module")
 def whole(job, tmp_path_factory):
-    return train(tmp_path_factory.mktemp("whole"), *job, probe("Sent"), layout=(2, 1)).ok()
+    return train(tmp_path_factory.mktemp("whole"), *job, WHOLE, probe("Sent"), layout=(2, 1)).ok()
 
 
 @pytest.fixture(scope="module")
@@ -113,10 +113,10 @@ def test_peft_gives_our_predictions(small, base, tmp_path):
 def test_a_classifier_on_a_base_in_bfloat16(text, bert, tmp_path):
     job = [*text, *LORA, "model.base_dtype=bfloat16", "trainer.precision=bf16-mixed", "model.ema_decay=0.5"]
     assert "Set trainer.precision=bf16-mixed" in train(tmp_path / "32", *job, "trainer.precision=32-true").last_line
-    whole = train(tmp_path / "whole", *job).ok()
+    whole = train(tmp_path / "whole", *job, WHOLE).ok()
     types = {("lora_" in name or "classifier" in name, weight.dtype) for name, weight in whole.weights.items()}
     assert types == {(True, torch.float32), (False, torch.bfloat16)}
-    train(tmp_path / "run", *job, probe("Fault", action="SIGTERM", step=0))
+    train(tmp_path / "run", *job, WHOLE, probe("Fault", action="SIGTERM", step=0))
     train(tmp_path / "run", *job, SMALL, probe("Fault", action="SIGTERM", step=3))
     assert train(tmp_path / "run", *job).ok().result["digest"] == whole.result["digest"]
 

@@ -251,4 +251,4 @@ def test_a_baseline_is_scored_and_predicts_without_a_checkpoint(tiny, text, bert
     forked("predict", *job, f"input={root[10:]}/val.csv", f"output={tmp_path / 'out.csv'}", path=tmp_path / "out").ok()
     written = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
     assert [row["prediction"] for row in written] == [names[index] for index in logits.argmax(1).tolist()]
-    assert "it can only guess" in forked("eval", *text[:2], root, path=tmp_path / "guess").ok().output
+    assert "it could only guess" in forked("eval", *text[:2], root, path=tmp_path / "guess").last_line

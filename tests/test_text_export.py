@@ -26,7 +26,8 @@ def run(text, tmp_path_factory):
 
 def test_lora_trains_its_adapters_and_the_head(run):
     first = torch.load(run.path / "first.pt")
-    moved = {name for name in first if name.startswith("model.") and not torch.equal(run.weights[name], first[name])}
+    last = samestep.Task.load_from_checkpoint(run.path / "checkpoints/last.ckpt").state_dict() | run.weights
+    moved = {name for name in first if name.startswith("model.") and not torch.equal(last[name], first[name])}
     assert moved == {name for name in first if name.startswith("model.") and ("lora_" in name or "classifier" in name)}
 
 

@@ -1,10 +1,12 @@
-"""`checkpoint.trainable_only`: checkpoints that leave out the frozen weights, and say where to find them.
+"""`checkpoint.trainable_only`: checkpoints that leave out the base model's frozen weights, and say where to find them.
 
-Such a checkpoint has a `base` in its `samestep` entry. Its `source` holds the keys that gave the run its first weights,
-and its `digests` hold one for each tensor that is left out.
+Such a checkpoint has a `base` in its `samestep` entry. Its `source` holds the keys that name the base model's files,
+and its `digests` hold one for each tensor that is left out. Only a checkpoint that is older than `origins.py` can have
+an `init_from` in its source.
 """
 
 import bz2
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,9 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import nn
 
+from samestep.engine.collectives import gather
 from samestep.engine.digest import LENGTH, checksums, tensor_digest
+from samestep.engine.origins import parameters
 from samestep.errors import UserError
 
 SOURCE_KEYS = ("model.name", "model.weights", "init_from")
@@ -21,30 +25,48 @@ LARGE_FILE = 2**16  # bytes
 
 
 class BaseModel:
-    """The weights that are frozen when a run starts. Made on every rank at once, before a checkpoint is loaded."""
+    """The frozen weights that the base model's files hold. Made and used on every rank at once."""
 
-    def __init__(self, task: nn.Module, source: dict[str, Any]) -> None:
-        state = task.state_dict(keep_vars=True)
-        self.weights = {name: w for name, w in state.items() if isinstance(w, nn.Parameter) and not w.requires_grad}
+    def __init__(self, task: nn.Module, names: Iterable[str], source: dict[str, Any], strict: bool) -> None:
+        """One that changes later is saved from then on. If `strict`, it ends the run instead."""
+        own = parameters(task)
+        self.weights = {name: own[name] for name in names if not own[name].requires_grad}
         self.checksums = checksums(self.weights)
-        digests = {name: tensor_digest(weight)[:LENGTH] for name, weight in self.weights.items()}
-        self.entry = {"source": {key: _absolute(key, value) for key, value in source.items()}, "digests": digests}
+        self.digests = {name: tensor_digest(weight)[:LENGTH] for name, weight in self.weights.items()}
+        self.source = {key: _absolute(key, value) for key, value in source.items()}
+        self.strict = strict
+
+    def forget_replaced(self) -> None:
+        """After a whole checkpoint was loaded over the base model."""
+        self.weights = {
+            name: weight
+            for name, weight in self.weights.items()
+            if tensor_digest(weight)[:LENGTH] == self.digests[name]
+        }
 
     def check_frozen(self) -> None:
-        self._refuse([name for name, weight in self.weights.items() if weight.requires_grad], "is now trained")
+        self._give_up([name for name, weight in self.weights.items() if weight.requires_grad], "is now trained")
 
     def leave_out(self, checkpoint: dict[str, Any]) -> None:
         state = checkpoint["state_dict"]
-        now = checksums({name: state.pop(name) for name in self.weights})
-        self._refuse([name for name in now if now[name] != self.checksums[name]], "has changed since the first weights")
+        now = checksums({name: state[name] for name in self.weights})
+        changed = gather([name for name in now if now[name] != self.checksums[name]])
+        self._give_up([name for theirs in changed for name in theirs], "has changed since the first weights")
+        if not self.weights:
+            return
+        for name in self.weights:
+            del state[name]
         about = checkpoint["samestep"]
-        about |= {"base": self.entry, "card": apply_to_collection(about["card"], bytes, _packed)}
+        about["base"] = {"source": self.source, "digests": {name: self.digests[name] for name in self.weights}}
+        about["card"] = apply_to_collection(about["card"], bytes, _packed)
 
-    def _refuse(self, names: list[str], what: str) -> None:
-        if names:
+    def _give_up(self, names: list[str], what: str) -> None:
+        if names and self.strict:
             raise UserError(
                 f"checkpoint.trainable_only leaves out {names[0]}, which {what}. Run again with it set to false."
             )
+        for name in names:
+            self.weights.pop(name, None)
 
 
 def left_out(saved: dict[str, Any]) -> dict[str, str]:
@@ -52,20 +74,36 @@ def left_out(saved: dict[str, Any]) -> dict[str, str]:
     return saved["samestep"].get("base", {}).get("digests", {})
 
 
-def describe_base(saved: dict[str, Any]) -> str:
-    source = saved["samestep"]["base"]["source"]
+def base_source(saved: dict[str, Any]) -> dict[str, Any]:
+    """The values of SOURCE_KEYS that give the tensors which a checkpoint leaves out."""
+    return saved["samestep"].get("base", {}).get("source", dict.fromkeys(SOURCE_KEYS))
+
+
+def describe_base(source: dict[str, Any]) -> str:
     return next((f"{key}={source[key]}" for key in reversed(SOURCE_KEYS) if source.get(key)), "the task's own weights")
+
+
+def without_lora(name: str) -> str:
+    """A weight's name before peft wrapped its layer."""
+    return name.replace(".base_layer.", ".")
 
 
 def check_base(path: Path, saved: dict[str, Any], task: nn.Module) -> None:
     """On every rank at once: that `task` holds the very weights which the checkpoint leaves out."""
-    own = task.state_dict()
+    own = {without_lora(name): tensor for name, tensor in task.state_dict().items()}
     for name, digest in left_out(saved).items():
-        if name not in own or tensor_digest(own[name])[:LENGTH] != digest:
+        if without_lora(name) not in own or not _has_digest(own[without_lora(name)], digest):
             raise UserError(
                 f"{path} holds only the trained weights, and the base model is not the one it was trained on: "
-                f"{name} differs. That was {describe_base(saved)}. Restore it, or point that key at a copy of it."
+                f"{name} differs. That was {describe_base(base_source(saved))}. Restore it, or point that key at a "
+                "copy of it."
             )
+
+
+def _has_digest(tensor: torch.Tensor, digest: str) -> bool:
+    """In its own type, or in that of a run with another `trainer.precision`."""
+    kinds = dict.fromkeys([tensor.dtype, torch.float32, torch.float64])
+    return any(tensor_digest(tensor.to(kind))[:LENGTH] == digest for kind in kinds)
 
 
 def unpack_card(saved: dict[str, Any]) -> None:

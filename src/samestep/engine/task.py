@@ -27,12 +27,13 @@ from samestep.engine.evaluation import Evaluation
 from samestep.engine.hub_kernels import turn_off_hub_kernels
 from samestep.engine.logs import Logs
 from samestep.engine.optimizers import build_optimizer
+from samestep.engine.origins import Origin, Origins
 from samestep.engine.out_of_memory import working_on
 from samestep.engine.schedules import Schedule
 from samestep.engine.settings import TaskConfig, has_fixed_order
 from samestep.engine.step import Outcome, WeightedStep
 from samestep.engine.sync_batch_norm import synchronise
-from samestep.engine.weight_files import load_file
+from samestep.engine.weight_files import is_lasting, load_file
 from samestep.engine.weights import load_weights
 from samestep.errors import UserError
 from samestep.seeds import reseed
@@ -60,6 +61,7 @@ class Task(WeightedStep):
         self.automatic_optimization = False
         self.scores: dict[str, Any] = {}  # of the latest evaluation
         self.logged_values = Logs(self, has_fixed_order(config))
+        self.weight_origins, self.average = Origins(), None
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, trust: bool = False) -> Self:  # type: ignore[override]
@@ -80,8 +82,9 @@ class Task(WeightedStep):
         config, sharded = self.config, self.config.strategy.name == "fsdp"
         hollow = sharded and dist.get_rank() > 0  # Its slices come from rank 0.
         reseed(config.seed, "weights", cuda=device.type != "cpu")
-        with fsdp.without_weights() if hollow else contextlib.nullcontext():
+        with fsdp.without_weights() if hollow else contextlib.nullcontext(), self.weight_origins.watching():
             self.model = self.build_model(pretrained and not hollow)
+        self.weight_origins.note_built(self)
         if pretrained:
             # Loaded weights can lie at any address in a mapped file. Some CPU kernels round by alignment,
             # so they would differ from a resumed run's.
@@ -109,9 +112,11 @@ class Task(WeightedStep):
         if backend:  # In place, so that checkpoints keep their names.
             self.model.compile(dynamic=True, backend="inductor" if backend is True else backend)
         if weights_file:
-            load_file(self.named_model, weights_file)
+            loaded = load_file(self.named_model, weights_file, on_pretrained=pretrained)
+            self.weight_origins.note_loaded(self, loaded, Origin.FILE if is_lasting(weights_file) else Origin.DERIVED)
         if weights_from:
-            load_weights(self, weights_from, config.trust_checkpoint)
+            loaded = load_weights(self, weights_from, config.trust_checkpoint)
+            self.weight_origins.note_loaded(self, loaded, Origin.DERIVED)
         elif pretrained or weights_file:
             self.adjust_first_weights(from_file=bool(weights_file))
         self.average = EMA(self.model, config.model.ema_decay) if config.model.ema_decay else None

@@ -24,7 +24,18 @@ BESIDE_THE_WEIGHTS: list[Any] = [  # A training script saves its best score and 
     *(SCALAR, (SCALAR, "numpy.core.multiarray.scalar"), np.dtype, argparse.Namespace),
     *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64")),
 ]
-ADDED = re.compile(r"^(module\.)+|(?<![^.])_orig_mod\.")  # by DataParallel and DDP, and by torch.compile
+# To names, by DataParallel and DDP, by torch.compile and by peft.
+ADDED = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|base_layer)\.")
+HEAD = 4  # the most tensors that other labels may give another shape, in a small model
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def is_lasting(location: object) -> bool:
+    """Whether a run may rely on the file. A .ckpt is another run's checkpoint, which its next save replaces."""
+    return not str(location).endswith(".ckpt")
 
 
 def find_file(location: object) -> Path:
@@ -67,29 +78,61 @@ def read_tensors(location: object) -> dict[str, torch.Tensor]:
 
 
 @torch.no_grad()
-def load_file(model: nn.Module, location: object) -> None:
-    """Tensors that the file lacks, or has in another shape, keep their fresh values. The console names them."""
-    own = {ADDED.sub("", name): tensor for name, tensor in _tensors(model.state_dict()).items()}
+def load_file(model: nn.Module, location: object, on_pretrained: bool = False) -> list[torch.Tensor]:
+    """Returns the tensors that it fills. The console names those that the file lacks, or has in another shape."""
+    own = {ADDED.sub("", name): tensor for name, tensor in _tensors(model.state_dict(keep_vars=True)).items()}
     saved = _renamed({ADDED.sub("", name): tensor for name, tensor in read_tensors(location).items()}, own)
     fitting = [name for name in own if name in saved and saved[name].shape == own[name].shape]
-    if not any(own[name].ndim for name in fitting):  # BatchNorm's counters fit any model.
-        raise UserError(
-            f"nothing in model.weights={location} fits the model. The file has {_some(_shaped(saved), 2)}, and the "
-            f"model {_some(_shaped(own), 2)}. Check the model and model.options."
-        )
+    _check_fit(location, own, saved, fitting, on_pretrained)
     for name in fitting:
-        copy_into(own[name], saved[name].to(own[name].device, own[name].dtype))
+        copy_into(own[name].detach(), saved[name].to(own[name].device, own[name].dtype))
     log.info(f"weights  {len(fitting):,} of {len(own):,} tensors from {location}")
-    shared = {own[name].untyped_storage().data_ptr() for name in fitting if type(own[name]) is torch.Tensor}
-    tied = [name for name in own if type(own[name]) is torch.Tensor and own[name].data_ptr() in shared]
+    loaded = [own[name] for name in fitting]
+    tied = _with_tied(fitting, own)
     others = {
         "made anew, as their shape differs": [name for name in own if name in saved and name not in fitting],
-        "missing from the file": [name for name in own if name not in saved and name not in tied],
+        "missing from the file": [
+            name for name in own if name not in saved and name not in tied and not is_adapter(name)
+        ],
         "unused": [name for name in saved if name not in own],
     }
     for what, names in others.items():
         if names:
             log.info(f"weights  {len(names):,} {what}: {_some(names, 12)}")
+    return loaded
+
+
+def _check_fit(
+    location: object,
+    own: dict[str, torch.Tensor],
+    saved: dict[str, torch.Tensor],
+    fitting: list[str],
+    on_pretrained: bool,
+) -> None:
+    """The file must be this model's, or that of a whole part: a backbone, or a head for a pretrained model."""
+    fits = [name for name in fitting if own[name].ndim]  # BatchNorm's counters fit any model.
+    wanted = [name for name in own if own[name].ndim and (name in saved or not is_adapter(name))]
+    offered = [name for name in saved if saved[name].ndim]
+    filled = _with_tied(fits, own).intersection(wanted)
+    reshaped = [name for name in wanted if name in saved and name not in fitting]
+    is_the_model = 2 * len(filled) >= len(wanted) and len(reshaped) <= max(HEAD, len(wanted) // 10)
+    fills_half = 2 * sum(own[name].numel() for name in filled) >= sum(own[name].numel() for name in wanted)
+    is_a_part = 10 * len(fits) >= 9 * len(offered) and (on_pretrained or fills_half)
+    if len(fits) >= min(2, len(wanted)) and (is_the_model or is_a_part):
+        return
+    theirs = _shaped({name: saved[name] for name in reshaped or saved if name not in fits})
+    ours = _shaped({name: own[name] for name in reshaped or wanted if name not in fits})
+    share = f"only {len(fits):,} of the model's {len(wanted):,} tensors are in" if fits else "nothing in"
+    raise UserError(
+        f"{share} model.weights={location}{'' if fits else ' fits the model'}. The file has "
+        f"{_some(theirs, 2) or 'no others'}, and the model {_some(ours, 2)}. Check the model and model.options. "
+        "To start only a small part from a file, load it in your own code."
+    )
+
+
+def _with_tied(names: list[str], own: dict[str, torch.Tensor]) -> set[str]:
+    identities = {id(own[name]) for name in names}
+    return {name for name, tensor in own.items() if id(tensor) in identities}
 
 
 def _tensors(values: Mapping) -> dict[str, torch.Tensor]:

@@ -2,13 +2,16 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import nn
 
 from samestep.engine import checkpoint
-from samestep.engine.base_model import check_base, left_out
+from samestep.engine.base_model import base_source, check_base, left_out, without_lora
 from samestep.engine.ema import average_name
 from samestep.engine.settings import names_weights
+from samestep.engine.weight_files import is_adapter
 from samestep.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -25,23 +28,51 @@ def locate_start(source: str, trust: bool) -> Path:
     return path
 
 
-def needs_base_model(source: str, trust: bool) -> bool:
-    return bool(left_out(checkpoint.load(locate_start(source, trust), trust)))
+def open_start(source: str, trust: bool) -> dict[str, Any]:
+    """The checkpoint of `init_from`, without its tensors' values."""
+    return checkpoint.load(locate_start(source, trust), trust)
 
 
-def load_weights(task: nn.Module, source: str, trust: bool) -> None:
-    """Tensors of another shape, such as a head for other labels, keep their fresh values."""
+def load_weights(task: nn.Module, source: str, trust: bool) -> list[torch.Tensor]:
+    """Returns the tensors that it fills. Those of another shape, such as a head for other labels, keep their values."""
     path = locate_start(source, trust)
     whole = checkpoint.load_verified(path, trust)
+    earlier = base_source(whole)["init_from"]
+    loaded = load_weights(task, earlier, trust) if earlier else []
     check_base(path, whole, task)
-    saved = whole["state_dict"]
-    own = {name: tensor for name, tensor in task.state_dict().items() if name not in left_out(whole)}
-    fitting = {name: own[name] for name in own if name in saved and saved[name].shape == own[name].shape}
-    if len(own) - len(fitting) > max(2, len(own) // 10):
-        raise UserError(f"only {len(fitting)} of {len(own)} tensors fit init_from={path}. Use its task and model.name.")
-    averaged = {name: f"average.{average_name(name.removeprefix('model.'))}" for name in fitting}
-    averaged |= {name: key for name in fitting if (key := f"average.{average_name(f'module.{name}')}") in saved}
-    sources = {averaged[name] if averaged[name] in saved else name: tensor for name, tensor in fitting.items()}
+    saved, own = whole["state_dict"], task.state_dict(keep_vars=True)
+    saved_as = {without_lora(name): name for name in saved}
+    fitting = {}  # by their names in the checkpoint
+    for name, tensor in own.items():
+        theirs = saved_as.get(without_lora(name))
+        if theirs and saved[theirs].shape == tensor.shape:
+            fitting[theirs] = tensor
+    _check_adapters(path, [name for name in saved if name not in fitting and not name.startswith("average.")])
+
+    covered = set(map(without_lora, [*fitting, *left_out(whole)]))
+    expected = [name for name in own if not is_adapter(name)]  # New adapters change nothing yet.
+    fresh = [name for name in expected if without_lora(name) not in covered]
+    if len(fresh) > max(2, len(expected) // 10):
+        raise UserError(
+            f"only {len(expected) - len(fresh)} of {len(expected)} tensors fit init_from={path}. "
+            "Use its task and model.name."
+        )
+    sources = {_averaged(name, saved): tensor.detach() for name, tensor in fitting.items()}
     checkpoint.read_into(path, {"state_dict": sources}, trust)
-    fresh = f", but for {', '.join(name for name in own if name not in fitting)}" if len(fitting) < len(own) else ""
-    log.info(f"weights  from {path}{fresh}")
+    log.info(f"weights  from {path}" + (f", but for {', '.join(fresh)}" if fresh else ""))
+    return [*loaded, *fitting.values()]
+
+
+def _check_adapters(path: Path, unused: list[str]) -> None:
+    adapters = list(filter(is_adapter, unused))
+    if adapters:
+        raise UserError(
+            f"init_from={path} holds LoRA's adapters, and this model has no place for {adapters[0]}. Set "
+            "model.lora=true with that run's model.lora_options, or export that run and give the folder as model.name."
+        )
+
+
+def _averaged(name: str, saved: dict[str, Any]) -> str:
+    """The name of a tensor's moving average, if the checkpoint has one, and else its own."""
+    averages = (f"average.{average_name(inner)}" for inner in (f"module.{name}", name.removeprefix("model.")))
+    return next((average for average in averages if average in saved), name)

@@ -9,7 +9,7 @@ import safetensors.torch
 WEIGHTS = "adapter_model.safetensors"
 
 
-def save_adapter(peft: Any, model: Any, heads: list[str], base: str, folder: Path) -> None:
+def save_adapter(peft: Any, model: Any, heads: list[str], base: str, revision: str | None, folder: Path) -> None:
     """`model` has its adapters in place. `heads` names its children that were trained whole, as a classifier's are."""
     config = copy.deepcopy(model.peft_config["default"])
     whole = [name for name in heads if name not in (config.modules_to_save or ())]
@@ -19,6 +19,7 @@ def save_adapter(peft: Any, model: Any, heads: list[str], base: str, folder: Pat
         state |= model.get_submodule(name).state_dict(prefix=f"{name}.")
     config.modules_to_save = [*(config.modules_to_save or ()), *whole] or None
     config.base_model_name_or_path = str(Path(base).absolute()) if Path(base).is_dir() else base
+    config.revision = revision
     config.inference_mode = True
     config.save_pretrained(folder)
     tensors = {f"base_model.model.{name}": tensor.float().clone().contiguous() for name, tensor in state.items()}

@@ -1,5 +1,8 @@
 """Building torchvision and timm classifiers, and the preprocessing their weights expect."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,12 +12,16 @@ from torch import nn
 from samestep import targets
 from samestep.data.images.transforms import SMALL, Preprocessing
 from samestep.errors import UserError, did_you_mean, require
+from samestep.models import hub
 from samestep.models.settings import ImageModelSettings
 from samestep.models.small_maps import multiply_small_maps
+from samestep.settings import Settings
 
 TIMM = "timm/"
 IMAGENET = Preprocessing(224, 0.875, "bilinear", [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+INCEPTIONS = ("googlenet", "inception_v3")
 RESNETS = ("resnet", "resnext", "wide_resnet")
+_card: ContextVar[dict[str, Any]] = ContextVar("card")
 
 
 def preprocessing(model: ImageModelSettings, size: int | None) -> Preprocessing:
@@ -49,6 +56,40 @@ def build(model: ImageModelSettings, classes: int, size: int, pretrained: bool) 
             f"cannot fetch the weights of {model.name}: {str(error).splitlines()[0]}. "
             "Check the network, or train from scratch with model.pretrained=false."
         ) from error
+
+
+@contextlib.contextmanager
+def pinned_in(card: dict[str, Any]) -> Iterator[None]:
+    """Meanwhile, `build` takes timm's weights at the commit that `card` keeps. Projects call it without a card."""
+    token = _card.set(card)
+    try:
+        yield
+    finally:
+        _card.reset(token)
+
+
+def arguments(model: ImageModelSettings, size: int) -> dict[str, Any]:
+    """With `num_classes`, all that the model's builder needs to give the same architecture."""
+    implied: dict[str, Any] = {}
+    if model.get("_target_"):
+        return Settings(model.options or {}).plain()
+    if model.name.startswith(TIMM):
+        implied = {"img_size": size} if _timm_config(model.name).fixed_input_size else {}
+    elif model.name.startswith("vit_"):
+        implied = {"image_size": size}
+    elif model.name in INCEPTIONS:
+        implied = {"aux_logits": False, "transform_input": model.pretrained, "init_weights": True}
+    return implied | model.options.plain()
+
+
+def build_named(about: dict[str, Any], is_target: bool) -> nn.Module:
+    """What a reader builds from an export's config.json."""
+    name, options = about["model"], {"num_classes": len(about["labels"])} | about["options"]
+    if is_target:
+        return targets.build("model", {"_target_": name, **options})
+    if name.startswith(TIMM):
+        return require("timm", "timm").create_model(name.removeprefix(TIMM), **options)
+    return torchvision.models.get_model(name, **options)
 
 
 def published_labels(model: ImageModelSettings) -> list[list[str]]:
@@ -89,11 +130,7 @@ def _torchvision(model: ImageModelSettings, classes: int, size: int, pretrained:
     options: dict[str, Any] = {"num_classes": classes}
     if model.name.startswith(RESNETS):
         options["zero_init_residual"] = True  # Each block starts as the identity, so deep ones learn at once.
-    elif model.name.startswith("vit_"):
-        options["image_size"] = size
-    elif model.name in ("googlenet", "inception_v3"):
-        options |= {"aux_logits": False, "transform_input": model.pretrained, "init_weights": True}
-    built = torchvision.models.get_model(model.name, **options | model.options.plain())
+    built = torchvision.models.get_model(model.name, **options | arguments(model, size))
     if pretrained:
         source = torchvision.models.get_model(model.name, weights=_torchvision_weights(model.name)).state_dict()
         head = list(built.state_dict())[-1].rpartition(".")[0] + "."
@@ -118,10 +155,13 @@ def _timm_config(name: str) -> Any:
 
 
 def _timm(model: ImageModelSettings, classes: int, size: int, pretrained: bool) -> nn.Module:
-    options = {"img_size": size} if _timm_config(model.name).fixed_input_size else {}
-    return require("timm", "timm").create_model(
-        model.name.removeprefix(TIMM), pretrained=pretrained, num_classes=classes, **options | model.options.plain()
-    )
+    options, published = arguments(model, size), _timm_config(model.name)
+    if pretrained and published.hf_hub_id and "pretrained_cfg_overlay" not in options:
+        commit = hub.pin(published.hf_hub_id, _card.get({}), published.hf_hub_filename or "model.safetensors")
+        if commit:
+            options["pretrained_cfg_overlay"] = {"hf_hub_id": f"{published.hf_hub_id}@{commit}"}
+    name = model.name.removeprefix(TIMM)
+    return require("timm", "timm").create_model(name, pretrained=pretrained, num_classes=classes, **options)
 
 
 def speed_up(model: nn.Module) -> nn.Module:

@@ -2,7 +2,8 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,11 @@ import transformers
 from torch import nn
 
 from samestep.data.digests import digest
+from samestep.engine.base_model import without_lora
 from samestep.engine.task import Outputs
+from samestep.engine.weight_files import is_adapter
 from samestep.errors import Untrusted, UserError, did_you_mean, require
+from samestep.models import generation, hub
 from samestep.models.adapter_export import WEIGHTS, save_adapter
 from samestep.models.settings import TextModelSettings
 
@@ -66,6 +70,27 @@ def _probe(model: Any, tokenizer: Any) -> torch.Tensor:
     return model(**tokenizer(PROBES, padding=True, truncation=True, return_tensors="pt")).logits
 
 
+def _auto_class_of(model: Any) -> Any:
+    """For a model that the task has loaded by itself."""
+    for head in ("ForSequenceClassification", "ForTokenClassification"):
+        if any(kind.__name__.endswith(head) for kind in type(model).__mro__):
+            return getattr(transformers, f"AutoModel{head}")
+    return transformers.AutoModelForCausalLM
+
+
+def _check_stock(stock: Any, odd_weights: list[str]) -> None:
+    """`stock` is what a reader of the export would build."""
+    if odd_weights:
+        raise _custom_model(f"it differs from {type(stock).__name__} at {min(odd_weights)}")
+
+
+def _custom_model(reason: str) -> UserError:
+    return UserError(
+        f"this is a custom model, which transformers would not build from an export: {reason}. "
+        "Nothing is written. Use samestep.load with the checkpoint and your project in its place."
+    )
+
+
 def _files_of(parts: tuple[Any, ...]) -> dict[str, bytes]:
     """What they save, by path. A tokenizer keeps its further chat templates in a folder of their own."""
     with tempfile.TemporaryDirectory() as folder:
@@ -103,7 +128,8 @@ class TextModel:
         if not isinstance(model.name, str):
             raise UserError(f"model.name={model.name} is not allowed. Give a Hugging Face id, or a folder.")
         self.name, stored = model.name, "files" in card
-        self.remote_code = False
+        self.card, self.remote_code = card, False
+        self.builder: Any = None
         self.tuner: Any = None
         self.lora = model.lora_options.plain()
         self.peft: Any = require("peft", "lora") if model.lora else None
@@ -115,10 +141,12 @@ class TextModel:
         if not stored:
             self.remote_code = bool(model.get("trust_remote_code"))
             with self._fetching():
-                parts = self._load(self.name)
+                parts = self._load(self.name, self.revision)
                 if takes_words and _is_byte_level(parts[1]):
-                    parts = self._load(self.name, add_prefix_space=True)
+                    parts = self._load(self.name, self.revision, add_prefix_space=True)
                 card["files"] = _files_of(parts)
+                if generates:
+                    card["generation"] = generation.published_settings(self.name, self.revision)
             if self.remote_code and any(b'"auto_map"' in content for content in card["files"].values()):
                 card["remote_code"] = True
         elif card.get("remote_code"):
@@ -153,6 +181,11 @@ class TextModel:
             card["stops"] = self._stops()
         self.stops = card.get("stops")
 
+    @cached_property
+    def revision(self) -> str | None:
+        """The commit of a model from the hub. To ask for it may reach the hub."""
+        return hub.pin(self.name, self.card)
+
     def limit(self, max_length: int | None) -> int | None:
         """`max_length`, or less where the model has fewer positions."""
         limits = (max_length, self.tokenizer.model_max_length, getattr(self.config, "max_position_embeddings", 0))
@@ -174,7 +207,7 @@ class TextModel:
             raise UserError(f"model.name={self.name} is no model for this task: {auto_class} does not take it.")
         self.builder = builder
         if pretrained:
-            model = self._pretrained(builder, self.dtype)
+            model = self._pretrained(self.config)
         else:
             model = builder.from_config(self.config, dtype=self.dtype, trust_remote_code=self.remote_code)
         if self.stops:
@@ -189,30 +222,62 @@ class TextModel:
         expected = _probe(model, self.tokenizer)
         model = self.tuner.merge_and_unload() if self.tuner else model
         model.float().save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-        copy = self.builder.from_pretrained(folder, trust_remote_code=self.remote_code, use_kernels=False)
+        self._save_beside_weights(folder)
+        copy, report = (self.builder or _auto_class_of(model)).from_pretrained(
+            folder,
+            trust_remote_code=self.remote_code,
+            use_kernels=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+        reshaped = [name for name, *_ in report["mismatched_keys"]]
+        _check_stock(copy, [*report["unexpected_keys"], *report["missing_keys"], *reshaped])
         return Outputs(expected, {"model.safetensors": _probe(copy, self._load(str(folder))[1])})
 
     def export_adapter(self, model: Any, folder: Path) -> Outputs:
         """The copy is what peft makes of the folder and of the base model, as that is today."""
         if not self.tuner:
             raise UserError("export.merge=false is for a run with model.lora=true. Leave it out.")
-        save_adapter(self.peft, model, self.heads, self.name, folder)
-        self.tokenizer.save_pretrained(folder)
+        save_adapter(self.peft, model, self.heads, self.name, self.revision, folder)
+        self._save_beside_weights(folder)
         if self.stops:
-            model.generation_config.save_pretrained(folder)
+            with self._fetching():
+                config = self._load(self.name, self.revision)[0]
         else:
             model.config.save_pretrained(folder)  # for its labels
-        base = self._pretrained(self.builder, self.dtype).float()
-        own = {name.replace(".base_layer.", "."): weight for name, weight in model.named_parameters()}
+            config = self._load(str(folder))[0]
+        if self.remote_code:
+            config.name_or_path = self.name
+        base = self._pretrained(config).float()
+        own = {without_lora(name): weight for name, weight in model.named_parameters() if not is_adapter(name)}
+        if not self.lora.keys() & {"modules_to_save", "trainable_token_indices"}:  # peft renames those layers.
+            _check_stock(base, list(own.keys() ^ dict(base.named_parameters()).keys()))
         for name, weight in base.named_parameters():
             if name in own and not own[name].requires_grad and not torch.equal(weight, own[name].float()):
                 raise UserError(
                     f"the adapters need other frozen weights than those of model.name={self.name}, first in {name}. "
-                    "The run began elsewhere, or that model has changed. Leave export.merge=false out."
+                    "The run began elsewhere, or that model lacks them or has changed. Leave export.merge=false out."
                 )
         copy = self.peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
-        return Outputs(_probe(model, self.tokenizer), {WEIGHTS: _probe(copy, self.tokenizer)})
+        return Outputs(_probe(model, self.tokenizer), {WEIGHTS: _probe(copy, self._load_tokenizer(str(folder)))})
+
+    def check_forward(self, model: Any, forward: Callable[[dict[str, torch.Tensor]], torch.Tensor]) -> None:
+        """That the task's `forward`, which an export cannot hold, adds nothing to the model."""
+        inputs = dict(self.tokenizer(PROBES, padding=True, truncation=True, return_tensors="pt"))
+        ours, theirs = forward(inputs), model(**inputs).logits
+        if ours.shape != theirs.shape or not torch.allclose(ours, theirs.to(ours.dtype), atol=1e-6):
+            raise _custom_model("the task's forward changes the model's logits")
+
+    def _save_beside_weights(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        if not self.stops:
+            return
+        settings = self.card.get("generation")
+        if settings is None:  # An older checkpoint does not have them, and must open without the hub.
+            settings = generation.published_settings(self.name, None, fetch=False)
+        if settings is None:
+            print(f"note     model.name={self.name} is not on this machine, so the export lacks its sampling settings")
+        generation.save_settings(settings or {}, self.stops, self.tokenizer.pad_token_id, folder)
 
     def _add_lora(self, model: Any, task_type: str | None) -> None:
         """In place, so that the model keeps its class. A classifier's new head is trained whole."""
@@ -237,7 +302,9 @@ class TextModel:
     def _stops(self) -> list[int]:
         """The tokens that end an answer. An instruct model can have one besides its tokenizer's."""
         try:
-            own = transformers.GenerationConfig.from_pretrained(self.name).eos_token_id
+            own = transformers.GenerationConfig.from_pretrained(
+                self.name, revision=self.revision or "main"
+            ).eos_token_id
         except OSError:
             own = None
         found = {self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None}
@@ -245,12 +312,13 @@ class TextModel:
             raise UserError(f"model.name={self.name} has no end-of-text token. task=causal_lm needs a decoder.")
         return sorted(found)
 
-    def _pretrained(self, builder: Any, dtype: torch.dtype) -> nn.Module:
+    def _pretrained(self, config: Any) -> nn.Module:
         with self._fetching():
-            model, report = builder.from_pretrained(
+            model, report = self.builder.from_pretrained(
                 self.name,
-                config=self.config,
-                dtype=dtype,
+                revision=self.revision,
+                config=config,
+                dtype=self.dtype,
                 ignore_mismatched_sizes=True,  # a head for other labels is replaced
                 output_loading_info=True,
                 trust_remote_code=self.remote_code,
@@ -261,12 +329,12 @@ class TextModel:
                 raise UserError(f"the weights of {self.name} do not fit at {key}. Check model.options.")
         return model
 
-    def _load(self, source: str, **for_tokenizer: Any) -> tuple[Any, ...]:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=self.remote_code)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source, trust_remote_code=self.remote_code, **for_tokenizer
-        )
-        return config, tokenizer
+    def _load(self, source: str, revision: str | None = None, **for_tokenizer: Any) -> tuple[Any, ...]:
+        config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=self.remote_code)
+        return config, self._load_tokenizer(source, revision=revision, **for_tokenizer)
+
+    def _load_tokenizer(self, source: str, **options: Any) -> Any:
+        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=self.remote_code, **options)
 
     def _has_own_code(self) -> UserError:
         return UserError(

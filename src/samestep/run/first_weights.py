@@ -1,34 +1,105 @@
-"""Building the model of a training run, which under `checkpoint.trainable_only` always starts from its base."""
+"""Building the model of a training run: its first weights, its mode, and what its checkpoints leave out."""
 
 import logging
+from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from samestep.engine import checkpoint
-from samestep.engine.base_model import SOURCE_KEYS, BaseModel, left_out
+from samestep.engine.base_model import BaseModel, describe_base, left_out
+from samestep.engine.collectives import gather
+from samestep.engine.origins import Origin
 from samestep.engine.task import Task
+from samestep.engine.weight_files import is_lasting
+from samestep.engine.weights import open_start
 from samestep.run.rerun.resume import Start
-from samestep.run.tasks import assemble_new, assemble_on_base
+from samestep.run.tasks import assemble_from, assemble_new, assemble_on_base, check_first_weights, weights_file
 
 log = logging.getLogger(__name__)
 
 
-def assemble_to_train(task: Task, device: torch.device, start: Start | None, trainable_only: bool) -> BaseModel | None:
+def prepare_first_weights(task: Task, start: Start | None) -> None:
+    """Before the data is read. A model from the hub stays at the commit that the earlier run had."""
+    config = task.config
+    card = start.card if start else {}
+    if not start:
+        check_first_weights(task)
+        if config.init_from:
+            card = open_start(config.init_from, config.trust_checkpoint)["samestep"]["card"]
+    if "revisions" in card:
+        task.card["revisions"] = card["revisions"]
+
+
+def assemble_to_train(
+    task: Task, device: torch.device, start: Start | None, trainable_only: Literal["auto"] | bool
+) -> BaseModel | None:
     """Returns what this run's checkpoints leave out. Lightning loads the checkpoint of `start` later."""
     config = task.config
     saved = checkpoint.load(start.path, config.trust_checkpoint) if start else None
-    init_from = start.earlier.config.init_from if start else None
-    if start and saved and left_out(saved):
-        init_from = saved["samestep"]["base"]["source"]["init_from"]
-        assemble_on_base(task, device, start.path, saved)
-    elif start and not trainable_only:
-        task.assemble(False, device, None)
+    leaves_out = _leaves_out(task, saved, trainable_only)
+    if leaves_out:
+        task.weight_origins.observe()
+    file = None
+    if not (start and saved):
+        file = assemble_new(task, device)
+    elif left_out(saved):
+        file = assemble_on_base(task, device, start.path, saved)
+    elif leaves_out:
+        file = assemble_from(task, device, weights_file(task), None)
     else:
-        assemble_new(task, device, init_from)
-    if not trainable_only:
+        task.assemble(False, device, None)
+    # A LightningModule chooses its own modes, and a run that began in evaluation mode goes on in it.
+    if not task.brings_loaders and (not start or start.card.get("training_mode")) and _set_training_mode(task):
+        task.card["training_mode"] = True
+    if not leaves_out:
         return None
-    values = config.flat() | {"init_from": config.init_from or init_from}
-    base = BaseModel(task, {key: values.get(key) for key in SOURCE_KEYS})
-    if not base.weights:
-        log.warning("warning: checkpoint.trainable_only has no effect, because the model has no frozen weights.")
-    return base if base.weights else None
+
+    names = gather(task.weight_origins.names(Origin.FILE))[0]  # Under FSDP only rank 0 reads the files.
+    if saved and left_out(saved):
+        names = [name for name in names if name in left_out(saved)]
+    source = {"model.name": config.model.name, "model.weights": file if is_lasting(file) else None, "init_from": None}
+    base = BaseModel(task, names, source, strict=trainable_only is True)
+    if start and saved and not left_out(saved):
+        checkpoint.check_fit(start.path, saved, task)
+        checkpoint.read_weights(start.path, task, config.trust_checkpoint)
+        base.forget_replaced()
+    if base.weights:
+        log.info(f"note     checkpoints leave out the frozen weights of {describe_base(base.source)}, and need them")
+        return base
+    if trainable_only is True:
+        log.warning(
+            "warning: checkpoint.trainable_only has no effect: no frozen weight is one of a base model's files."
+        )
+    return None
+
+
+def _leaves_out(task: Task, saved: dict[str, Any] | None, trainable_only: Literal["auto"] | bool) -> bool:
+    if trainable_only != "auto":
+        return bool(trainable_only)
+    if saved:
+        return bool(left_out(saved))
+    return bool(task.config.model.lora) and not task.brings_loaders
+
+
+def _set_training_mode(task: Task) -> bool:
+    """`from_pretrained` gives a model with its dropout off, and Lightning leaves it so. Returns whether there was one.
+
+    Any other part of the model stays in the mode that the task gave it, and so do frozen teachers and frozen BatchNorm.
+    """
+    loaded = [part for part in task.modules() if part is task.model or hasattr(part, "from_pretrained")]
+    idle = [part for part in loaded if not part.training and _learns(part)]
+    for part in idle:
+        frozen = [layer for layer in part.modules() if _has_frozen_statistics(layer)]
+        part.train()
+        for layer in frozen:
+            layer.eval()
+    return bool(idle)
+
+
+def _learns(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())
+
+
+def _has_frozen_statistics(layer: nn.Module) -> bool:
+    return bool(getattr(layer, "track_running_stats", False) and list(layer.parameters())) and not _learns(layer)

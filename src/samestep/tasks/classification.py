@@ -37,7 +37,7 @@ class Classification(Task):
     config: BuiltInConfig
     class_weights: torch.Tensor | None = None  # for the training loss
     other_problem: Problem | None = None  # None under task.problem=multiclass
-    _keeps_numbers = False
+    _keeps_numbers = _is_resumed = False
 
     def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
         """A subclass with its own `read` or `measure` lists in `problems` what it takes beside multiclass."""
@@ -82,7 +82,7 @@ class Classification(Task):
 
     def continue_from(self, card: dict[str, Any]) -> None:
         """A run that began with numbers for labels goes on with them, whatever names the metadata has."""
-        self._keeps_numbers = "label_numbers" not in card
+        self._keeps_numbers, self._is_resumed = "label_numbers" not in card, True
         if card.get("problem") == "regression":
             self.card["scale"] = card["scale"]
 
@@ -102,8 +102,12 @@ class Classification(Task):
             yield f"classes  {count_labels(labels, counts)}"
         if self.other_problem and not self.config.task.auroc:
             yield f"warning: nothing reads task.auroc under task.problem={self.card['problem']}."
-        if not self.other_problem and isinstance(self.config.data.label_column, list):
-            yield "warning: only one of data.label_column is read. For a label in each, set task.problem=multilabel."
+        columns = self.config.data.label_column
+        if not self.other_problem and isinstance(columns, list) and len(columns) > 1:
+            slip = "only one of data.label_column is read. For a label in each, set task.problem=multilabel."
+            if not self._is_resumed:
+                raise UserError(slip)
+            yield f"warning: {slip}"
         spellings = defaultdict(list)
         for label in labels:
             spellings[label.casefold().removesuffix(".0")].append(label)
@@ -166,13 +170,11 @@ class Classification(Task):
         return len((found or list(tensors.values()))[-1])
 
     def prepare_baseline(self, with_data: bool) -> Iterator[str]:
-        """The pretrained head is kept if the data's labels are among its own, or are as many."""
+        """The pretrained head is kept if the data's labels are among its own, or are as many. No other is scored."""
         published, file = self.published_labels(), self.config.model.weights
         if (trained := self.published_problem()) not in (None, self.card.get("problem", "multiclass")):
-            yield f"warning: the model was trained for another problem than this. Set task.problem={trained}"
+            raise UserError(f"the model was trained for another problem than this. Set task.problem={trained}.")
         if self.other_problem and self.card["problem"] == "regression":
-            if not (file or (published and len(published[0]) == 1)):
-                yield "warning: the model has no head with one output. It gets an untrained one, so it can only guess."
             self.card["labels"] = ["target"]  # With that, no scale is taken from the data.
             return
         if not with_data and (published or file):
@@ -187,10 +189,8 @@ class Classification(Task):
         known = next((names for names in published if set(labels) <= set(names)), None)
         if known and not file:
             self.card["labels"] = known
-        elif file or (published and len(published[0]) == len(labels)):
-            yield f"note     the model's outputs are taken to be, in order: {', '.join(labels[:12])[:200]}"
         else:
-            yield "warning: the model has no head for these labels. It gets an untrained one, so it can only guess."
+            yield f"note     the model's outputs are taken to be, in order: {', '.join(labels[:12])[:200]}"
 
     def metrics(self) -> dict[str, Metric]:
         if self.other_problem:

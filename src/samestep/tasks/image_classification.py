@@ -1,7 +1,7 @@
 """Image classification and regression with a torchvision or timm model."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,7 +24,7 @@ from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
 from samestep.errors import UserError
 from samestep.models import images
-from samestep.models.image_export import export_model, exported_problem
+from samestep.models.image_export import FORMAT, export_model, exported_problem
 from samestep.tasks.classification import ALL_PROBLEMS, Classification
 
 
@@ -53,17 +53,17 @@ class ImageClassification(Classification):
         wholes = [origin(samples) for samples in splits.values()]
         for note in unused_notes([whole.files for whole in wholes if isinstance(whole, ImageFiles)]):
             yield f"note     {note}"
-        data, model = self.config.data, self.config.model
+        data = self.config.data
         if bool(data.train_transform) != bool(data.eval_transform):
             unset, use = ("eval", "evaluation") if data.train_transform else ("train", "training")
             yield f"note     data.{unset}_transform is unset, so {use} has our crop and normalisation. Yours must match"
-        if model._target_ and model.pretrained:
-            yield "warning: model.pretrained loads nothing into model._target_. Set model.weights, or model.options."
         if data._target_:
             yield "warning: nothing reads data._target_, which is for task=lightning."
 
     def read(self, split: str) -> Samples | None:
         data, how = self.data_settings, self.preprocessing
+        if data.root is None and data._target_:
+            raise UserError("data._target_ is for task=lightning. Choose that task, or give your images as data.root.")
         if data.root is None:
             classes = self.classes_of(digit_labels(data), "the embedded data")
             return Digits(how, data, classes) if split == "train" else None
@@ -101,7 +101,8 @@ class ImageClassification(Classification):
         )
         kinds = [(v2.MixUp, self.config.task.mixup), (v2.CutMix, self.config.task.cutmix)]
         self.mixers = [kind(alpha=alpha, num_classes=len(self.card["labels"])) for kind, alpha in kinds if alpha]
-        return super().assemble(*arguments, **options)
+        with images.pinned_in(self.card):
+            return super().assemble(*arguments, **options)
 
     def mixed(self, batch: Any) -> Any:
         """In training, mixup or CutMix within the micro-batch. A class then becomes a share of every class."""
@@ -142,9 +143,9 @@ class ImageClassification(Classification):
     def export(self, folder: Path) -> Outputs:
         how, model, labels = self.preprocessing, self.config.model, self.card["labels"]
         pixels = torch.randint(256, (3, how.size, how.size, 3), generator=torch.Generator().manual_seed(0))
-        about = {"format": 1, "model": model.name, "options": model.options.plain(), "labels": labels}
+        about = {"format": FORMAT, "model": model.name, "options": images.arguments(model, how.size), "labels": labels}
         if model._target_:
-            about["model"] = model._target_
+            about |= {"model": model._target_, "custom": True}
         if self._eval_transform:
             noise = torch.randint(256, (3, 2 * how.size, 2 * how.size, 3), generator=torch.Generator().manual_seed(0))
             pixels, _ = self.batch_of([Image.fromarray(image.byte().numpy()) for image in noise])
@@ -156,7 +157,10 @@ class ImageClassification(Classification):
         blank = self.build_model(pretrained=False).to(memory_format=torch.contiguous_format)
 
         def write() -> Outputs:
-            return Outputs(self(pixels), export_model(self.model, blank, self._normalised(pixels), how, about, folder))
+            expected, named = self(pixels), partial(images.build_named, is_target=bool(model._target_))
+            return Outputs(
+                expected, export_model(self.model, blank, self._normalised(pixels), how, about, folder, named)
+            )
 
         if self.other_problem:
             about |= self.other_problem.about()

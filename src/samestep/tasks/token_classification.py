@@ -94,10 +94,8 @@ class TokenClassification(Task):
         tags = self.card.get("labels", published)
         if set(tags) <= set(published):
             self.card["labels"] = published
-        elif self.config.model.weights or len(tags) == len(published):
-            yield f"note     the model's outputs are taken to be, in order: {', '.join(tags[:12])[:200]}"
         else:
-            yield "warning: the model has no head for these tags. It gets an untrained one, so it can only guess."
+            yield f"note     the model's outputs are taken to be, in order: {', '.join(tags[:12])[:200]}"
 
     def build_model(self, pretrained: bool) -> nn.Module:
         labels = dict(enumerate(self.card["labels"]))
