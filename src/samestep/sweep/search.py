@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from samestep.config.compose import Composed
-from samestep.config.folds import names_in_task
 from samestep.config.overrides import key_of
 from samestep.errors import UserError, require
 from samestep.processes import StopRequest
@@ -22,7 +21,7 @@ def search(sweep: Sweep, base: Composed, recompose: Callable[[list[str]], Compos
     if not space:
         raise UserError("sweep.space has no key left to search: those on the command line stay as given.")
     chooses = space.keys() & {"data.fold", "data.folds"}
-    if chooses and not names_in_task(base.config) & {"fold", "folds"}:
+    if chooses:
         raise UserError(f"sweep.space.{min(chooses)} would search for the easiest fold. {ONE_FOLD}")
 
     def suggest() -> list[str]:
