@@ -27,8 +27,8 @@ class FiniteState:
     def note_start(self, task: Any) -> None:
         """Before a resume has loaded its weights, and again after."""
         tensors = _weights_and_buffers(task)
-        trained = {id(weight) for weight in task.parameters() if weight.requires_grad}
-        fixed = {name: each for name, each in tensors.items() if id(each) not in trained}
+        trained = {_address(weight) for weight in task.parameters() if weight.requires_grad}
+        fixed = {name: each for name, each in tensors.items() if _address(each) not in trained}
         self.known |= tensors.keys()
         self.meant |= {finding for finding in _non_finite(fixed) if not finding[0].endswith(STATISTICS)}
 
@@ -38,7 +38,7 @@ class FiniteState:
         tensors = _weights_and_buffers(task)
         new_masks = {(name, "-inf") for name in tensors.keys() - self.known}
         found = [each for each in _non_finite(tensors) if each not in self.meant and each not in new_masks]
-        found += _non_finite(dict(_optimizer_state(trainer)))
+        found += _non_finite(dict(_optimizer_state(trainer, tensors)))
         kinds = dict(finding for theirs in gather(found) for finding in theirs)
         if not kinds:
             return
@@ -53,19 +53,18 @@ class FiniteState:
 
 def _weights_and_buffers(task: Any) -> dict[str, torch.Tensor]:
     """Those that are saved, under their names there. A metric's state is left out: a minimum starts at infinity."""
-    of_metrics = {
-        id(state) for part in task.modules() if isinstance(part, Metric) for state in part.metric_state.values()
+    parts = [*task.named_modules(), *task.named_model.named_modules()]
+    metrics = tuple(f"{path}." for path, part in parts if isinstance(part, Metric))
+    return {
+        name: each for name, each in task.state_dict().items() if torch.is_tensor(each) and not name.startswith(metrics)
     }
-    saved = {name: each for name, each in task.state_dict(keep_vars=True).items() if torch.is_tensor(each)}
-    return {name: each for name, each in saved.items() if id(each) not in of_metrics}
 
 
-def _optimizer_state(trainer: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    saved = trainer.lightning_module.state_dict(keep_vars=True)
-    names = {id(tensor): name for name, tensor in saved.items()}
+def _optimizer_state(trainer: Any, saved: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    names = {_address(tensor): name for name, tensor in saved.items()}
     for optimizer in trainer.optimizers:
         for number, (weight, state) in enumerate(optimizer.state.items()):
-            owner = names.get(id(weight), f"parameter {number}")
+            owner = names.get(_address(weight), f"parameter {number}")
             for key, value in state.items() if isinstance(state, dict) else ():
                 if torch.is_tensor(value):
                     yield f"{type(optimizer).__name__}'s {key} of {owner}", value
@@ -83,6 +82,12 @@ def _non_finite(tensors: dict[str, torch.Tensor]) -> list[Finding]:
         for name, pair in zip(pairs, torch.stack([*pairs.values()]).tolist(), strict=True):
             found += [(name, str(value)) for value in pair if not math.isfinite(value)]
     return found
+
+
+def _address(tensor: torch.Tensor) -> int | None:
+    """A state dict's tensor is another object than its parameter, with the same memory."""
+    values = _real_values(tensor)
+    return None if values is None else values.data_ptr()
 
 
 def _real_values(tensor: torch.Tensor) -> torch.Tensor | None:
