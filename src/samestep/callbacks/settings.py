@@ -10,7 +10,9 @@ class CheckpointSettings(Settings):
     every_n_steps: Whole | None = key(None, "Save this often, besides after every validation", FREE)
     every_n_minutes: Number | None = key(30, "Save when this long has passed since the last save", FREE)
     background: bool = key(True, "Write while training goes on, from a copy of the state in host memory", FREE)
-    trainable_only: bool = key(False, "Leave out the frozen weights, which are read from the base model again", FREE)
+    trainable_only: Literal["auto"] | bool = key(
+        "auto", "Leave out the base model's frozen weights. auto: with model.lora, and on a resume as before", FREE
+    )
     monitor: Annotated[str, "a score such as val/loss"] = key(
         "val/loss", "The score that chooses best.ckpt. The loss breaks ties"
     )
