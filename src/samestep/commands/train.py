@@ -27,7 +27,14 @@ def main(arguments: list[str], stop: StopRequest) -> int:
 
 
 def _jobs(arguments: list[str]) -> list[Composed]:
-    return [checked("train", job, "data.root", "ckpt_path", "init_from") for job in expand(arguments)]
+    return [checked("train", job, *_needed_paths(job)) for job in expand(arguments)]
+
+
+def _needed_paths(job: Composed) -> tuple[str, ...]:
+    """A run that has checkpoints of its own is resumed without those of `init_from`."""
+    run_dir = job.config.run_dir
+    has_begun = run_dir and any(Path(str(run_dir), "checkpoints").expanduser().glob("*.ckpt"))
+    return ("data.root", "ckpt_path") if has_begun else ("data.root", "ckpt_path", "init_from")
 
 
 def _sweep(arguments: list[str], jobs: list[Composed], stop: StopRequest) -> int:
