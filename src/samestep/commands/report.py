@@ -6,6 +6,7 @@ from samestep import outputs
 from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.report.html import write_report
+from samestep.report.samples import NO_SAMPLES, remove_samples
 from samestep.sweep.page import means_section
 
 HEAD = b'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
@@ -13,10 +14,14 @@ HEAD = b'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewpo
 
 def main(arguments: list[str], stop: StopRequest) -> int:
     overwrite, arguments = outputs.split_overwrite(arguments)
+    no_samples = NO_SAMPLES in arguments
+    arguments = [argument for argument in arguments if argument != NO_SAMPLES]
     if len(arguments) != 1:
         raise UserError("report takes one directory, of a run or of a sweep.")
     folder = Path(arguments[0].removeprefix("run_dir=")).expanduser()
     outputs.check(folder / "report.html", outputs.REPORT, overwrite, _is_our_page)
+    if no_samples:
+        remove_samples(folder)
     print(write_report(folder, means_section(folder)))
     return 0
 
