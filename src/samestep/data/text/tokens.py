@@ -22,7 +22,7 @@ from samestep.errors import UserError
 from samestep.seeds import derive
 
 log = logging.getLogger(__name__)
-FORMAT = 2
+FORMAT = 3
 FILES = {
     "tokens": np.int32,
     "types": np.uint8,
@@ -30,7 +30,7 @@ FILES = {
     "ends": np.int64,
     "codes": np.int32,
     "marks": np.int64,  # a hash of each row, without its label
-    "openings": np.uint8,  # each row's first words, for the report
+    "openings": np.uint8,  # only what a task has asked to be `kept`
     "opening_ends": np.int64,
     "cut": np.bool_,
 }
@@ -49,7 +49,7 @@ class Encoded(NamedTuple):
     dropped: list[list[int]] | None = None  # each row's tokens that data.max_length cut off, or the first of them
     corrections: Collection[str] = ()  # as in Account
     remarks: Mapping[str, int] = {}  # rows, by words that complete "3 rows of train.jsonl ..."
-    kept: list[str] | None = None  # a text for each row, which is stored whole in the place of its opening
+    kept: list[str] | None = None  # a text for each row, if the task needs one beside the tokens
     cut: Collection[bool] = ()  # whether each row was truncated
     pieces: bool = False  # whether `tokens` are pieces of running text, and not one list for each row
 
@@ -120,7 +120,7 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
             cells = [row[:-1] for row in chunk] if encoded.labels else chunk
             if encoded.pieces or len(lengths) != len(chunk):  # Only their tokens tell those apart.
                 cells = [[tokens] for tokens in encoded.tokens]
-            openings = [text.encode() for text in encoded.kept] if encoded.kept else list(map(_opening, cells))
+            openings = [text.encode() for text in encoded.kept or ()]
             values: dict[str, Any] = {
                 "tokens": chain.from_iterable(encoded.tokens),
                 "types": chain.from_iterable(encoded.types or ()),
@@ -157,10 +157,6 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
         "account": account._replace(files=(), corrections=[*account.corrections, *corrections])._asdict(),
         "fingerprint": digest([*labels], *(hashers[name].digest() for name in ("tokens", "types", "lengths", "codes"))),
     }
-
-
-def _opening(cells: list[Any]) -> bytes:
-    return "\n".join(text if len(text) <= OPENING else f"{text[:OPENING]}..." for text in map(str, cells)).encode()
 
 
 def _chunks(rows: Iterator[list[Any]]) -> Iterator[list[list[Any]]]:
