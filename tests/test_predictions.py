@@ -94,7 +94,7 @@ def test_a_clash_is_refused_and_an_earlier_file_stays(run, tmp_path):
     table, output = write_table(tmp_path / "in.csv", [("w1", 0.5)], ("text", "confidence")), tmp_path / "out.xlsx"
     output.write_text("earlier")
     job = [f"ckpt_path={run.path}", f"input={table}", f"output={output}", "predict.columns=confidence"]
-    failed = forked("predict", *job)
+    failed = forked("predict", *job, "overwrite=true")
     assert failed.code and "names 'confidence', and the predictions have" in failed.last_line
     assert "out.xlsx will be CSV" in failed.output and output.read_text() == "earlier"
 

@@ -35,6 +35,7 @@ def main(arguments: list[str], stop: StopRequest) -> int:
         raise UserError("predict needs input=<images or a table> and output=<file.csv, .jsonl or .parquet>.")
     if Path(config.output).is_dir() or Path(config.output).resolve() == Path(config.input or "").resolve():
         raise UserError(f"output={config.output} is a folder, or the input itself. Name a new file.")
+    outputs.check(Path(config.output), outputs.PREDICTIONS, config.overwrite)
     if config.predict_settings.excel and Path(config.output).suffix.lower() in (".jsonl", ".parquet"):
         raise UserError(f"predict.excel is for CSV and TSV, and output={config.output} is neither. Set it to false.")
     names = carried_names(task_class(config), config.predict_settings) if config.predict_settings.columns else []
