@@ -32,6 +32,7 @@ FIRST_STATE: dict[str, Any] = {
     "best": None,  # the monitored score
     "best_step": None,
     "best_scores": {},  # all numbers of that step's validation
+    "loss_breaks_ties": True,  # In a run from before this entry, the first of equal scores stays the best.
     "validated": 0,  # the step of the latest validation
     "scores": {},  # its numbers
     "stopped": False,  # a callback has asked to end the run early
@@ -107,6 +108,7 @@ class Checkpoints(Checkpoint):
 
     def on_load_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint.pop("loops", None)  # The runner places the loop from the step count.
+        self.state["loss_breaks_ties"] = checkpoint["callbacks"]["Checkpoints"].get("loss_breaks_ties", False)
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         """A callback may read the latest scores before this process has validated."""
@@ -267,6 +269,6 @@ class Checkpoints(Checkpoint):
         score, best = scores[self.settings.monitor], self.state["best"]
         if best is None or math.isnan(best):
             return True
-        if score == best:
+        if score == best and self.state["loss_breaks_ties"]:
             return scores.get(LOSS, math.nan) < self.state["best_scores"].get(LOSS, math.nan)
         return score < best if self.settings.mode == "min" else score > best
