@@ -153,14 +153,14 @@ class LightningTask(ModuleStep):
         name = self.config["checkpoint"].monitor.replace("/", "_")
         held = {path.rpartition(".")[2]: metric for path, metric in self.logged_values.held.by_path.items()}
         metric = held.get(name, held.get(name.partition("_")[2]))
-        return False if "loss" in score.lower() else getattr(metric, "higher_is_better", None)
+        return getattr(metric, "higher_is_better", None)
 
     def add_logged_scores(self, logged: dict[str, float]) -> None:
         """<split>/loss is the loss that the module logs, or else the one that its step returns."""
         loss = "test/loss" if self.trainer.testing else "val/loss"
-        named = [name for name in logged if "loss" in name.lower()]
-        if named:
-            self.scores[loss] = logged[min(named, key=len)]
+        name = self.logged_values.loss_among(logged)
+        if name:
+            self.scores[loss] = logged[name]
         elif math.isnan(self.scores[loss]):
             del self.scores[loss]
             self.trainer.callback_metrics.pop(loss)
