@@ -1,17 +1,21 @@
-"""What c78a0b3 stored and offered. The samples, and all that they are compared with, are that commit's own work.
+"""What c78a0b3 and e5e2943 stored and offered. The samples, and all that they are compared with, are their own work.
 
 They were written by release/make_samples.py. A test here may gain checks, but the samples never change.
 """
 
+import contextlib
 import csv
 import importlib
 import json
+import os
 import re
 import shutil
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pyarrow.parquet
 import pytest
 import torch
 import torch.nn.functional as F
@@ -31,6 +35,9 @@ SAMPLES = Path(__file__).parent / "release" / "c78a0b3"
 ABOUT = json.loads((SAMPLES / "samples.json").read_text())
 RUNS = ABOUT["runs"]
 PREDICTING = [name for name in RUNS if RUNS[name]["input"]]
+SECOND = SAMPLES.with_name("e5e2943")
+ABOUT_SECOND = json.loads((SECOND / "samples.json").read_text())
+SECOND_RUNS = ABOUT_SECOND["runs"]
 NAMES = """
 load cli.main engine.task.Task engine.task.Outcome engine.task.Outputs data.samples.Samples
 data.sampler.BucketedDistributedSampler data.tables.Table data.splits.find_table data.digests.digest
@@ -45,6 +52,11 @@ same_dropout = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason=
 @pytest.fixture
 def folder(tmp_path):
     return shutil.copytree(SAMPLES, tmp_path / "samples")
+
+
+@pytest.fixture
+def second(tmp_path):
+    return shutil.copytree(SECOND, tmp_path / "samples")
 
 
 def call(folder, command, settings, path=None):
@@ -63,14 +75,24 @@ def without_speed(result):
     return {key: value for key, value in result.items() if key != "train/samples_per_second"}
 
 
-def assert_holds(found, expected, within):
+def assert_holds(found, expected, within, where=""):
     """Later code may add keys."""
-    for key, value in expected.items():
-        assert found[key] == (pytest.approx(value, rel=within, abs=within) if type(value) is float else value), key
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert key in found, f"{where} {key}"
+            assert_holds(found[key], value, within, f"{where} {key}")
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), where
+        for index, value in enumerate(expected):
+            assert_holds(found[index], value, within, f"{where} {index}")
+    elif type(expected) is float:
+        assert found == pytest.approx(expected, rel=within, abs=within), where
+    else:
+        assert found == expected, where
 
 
-def assert_ends_as_released(run, name, within):
-    expected = Run(0, "", SAMPLES / "expected" / name)
+def assert_ends_as_released(run, name, within, release=SAMPLES):
+    expected = Run(0, "", release / "expected" / name)
     assert distance(run.weights, load_file(expected.path / "weights.safetensors")) < within
     assert_holds(run.result, without_speed(expected.result), max(within, 1e-6))  # AUROC was in float32.
     assert len(expected.lines) > 6
@@ -129,14 +151,16 @@ def test_a_checkpoint_predicts_and_exports(folder, name):
         shutil.rmtree(folder / gone)
     expected = folder / "expected" / name
     call(folder, "predict", f"ckpt_path=stopped/{name} input={RUNS[name]['input']} output=new.csv").ok()
-    ours, theirs = (read_predictions(path) for path in (folder / "new.csv", expected / "predictions.csv"))
-    for row, released in zip(ours, theirs, strict=True):
-        assert_holds(row, released, 1e-6)
+    assert_same_predictions(folder / "new.csv", expected / "predictions.csv")
+    theirs = read_predictions(expected / "predictions.csv")
     (row,) = samestep.load(folder / "stopped" / name).predict([first_input(folder / RUNS[name]["input"])])
     assert_holds(row, {key: theirs[0][key] for key in ("prediction", "confidence")}, 1e-6)
 
     call(folder, "export", f"ckpt_path=stopped/{name} output=new").ok()
-    ours, theirs = folder / "new", expected / "export"
+    assert_same_export(folder / "new", expected / "export")
+
+
+def assert_same_export(ours, theirs):
     assert {path.name for path in ours.iterdir()} >= {path.name for path in theirs.iterdir()}
     assert distance(*(load_file(path / "model.safetensors") for path in (ours, theirs))) < 1e-6
     config, released = (json.loads((path / "config.json").read_text()) for path in (ours, theirs))
@@ -149,7 +173,21 @@ def test_a_checkpoint_predicts_and_exports(folder, name):
 
 
 def read_predictions(path):
-    return [row | {"confidence": float(row["confidence"])} for row in csv.DictReader(path.read_text().splitlines())]
+    if path.suffix == ".parquet":
+        return pyarrow.parquet.read_table(path).to_pylist()
+    lines = path.read_text().splitlines()
+    if path.suffix == ".jsonl":
+        return [json.loads(line) for line in lines]
+    rows = list(csv.DictReader(lines, delimiter="\t" if path.suffix == ".tsv" else ","))
+    for row in rows:
+        for key, cell in row.items():
+            with contextlib.suppress(ValueError):
+                row[key] = json.loads(cell) if cell.startswith("[") or "." in cell else cell
+    return rows
+
+
+def assert_same_predictions(ours, theirs):
+    assert_holds(read_predictions(ours), read_predictions(theirs), 1e-6)
 
 
 def first_input(path):
@@ -225,12 +263,16 @@ def test_a_checkpoint_of_a_renamed_copy_opens(folder):
 
 
 def test_documented_command_lines_compose_to_the_same_values():
-    commands = [json.loads(line) for line in (SAMPLES / "commands.jsonl").read_text().splitlines()]
-    assert len(commands) > 25
+    lines = [line for release in (SAMPLES, SECOND) for line in (release / "commands.jsonl").read_text().splitlines()]
+    commands = [json.loads(line) for line in lines]
+    assert len(commands) > 60
+    composed = cache(lambda settings: expand([f"--config-dir={SAMPLES / 'example'}", *settings.split()]))
     for command in commands:
-        jobs = expand([f"--config-dir={SAMPLES / 'example'}", *command["settings"].split()])
-        for job, released in zip(jobs, command["jobs"], strict=True):
+        for job, released in zip(composed(command["settings"]), command["jobs"], strict=True):
             values = job.config.flat()
+            for key in ("data.max_length", "checkpoint.trainable_only"):  # A resumed run keeps what it had.
+                if values[key] == "auto" and key not in command["settings"]:
+                    released.pop(key, None)
             assert {key: values.get(key, "gone") for key in released} == released, command["settings"]
             check(job.config, must_exist=())
 
@@ -251,7 +293,89 @@ def test_the_sampler_example_trains_as_a_plain_loop_does(page, tmp_path):
     assert distance(ranks[0]["weights"], model.state_dict()) < 1e-12
 
 
-def test_the_samples_are_small_and_name_no_machine():
-    files = [path for path in SAMPLES.rglob("*") if path.is_file()]
-    assert sum(path.stat().st_size for path in files) < 6e6
+def moved(folder, name, data=True):
+    """The keys by which a run of the second release finds its base model and its data where they are now."""
+    given = dict(word.split("=", 1) for word in SECOND_RUNS[name]["settings"].split())
+    keys = ["data.root"] if data else []
+    if "checkpoint.trainable_only" in given:
+        keys.append("init_from" if "init_from" in given else "model.name")
+    return " ".join(f"{key}={folder / given[key]}" for key in keys if key in given)
+
+
+@same_dropout
+@pytest.mark.parametrize("name", SECOND_RUNS)
+def test_a_stopped_run_of_the_second_release_is_scored_and_resumed(second, name):
+    """Their hold-outs and folds part equal rows and equal groups, and their texts are cut at the defaults of then."""
+    expected = second / "expected" / name
+    run = call(second, "train", SECOND_RUNS[name]["settings"], second / "stopped" / name).ok()
+    assert f"resumed at step {Run(0, '', SECOND / 'stopped' / name).result['step']}" in run.output
+    assert_ends_as_released(run, name, 1e-8, SECOND)
+    if name == "fold":
+        assert_same_predictions(*(path / "val_predictions.jsonl" for path in (run.path, expected)))
+        assert_holds(*(json.loads((path / "fold.json").read_text()) for path in (run.path, expected)), 0)
+
+    shutil.rmtree(run.path)
+    shutil.copytree(SECOND / "stopped" / name, run.path)
+    scored = call(second, "eval", f"ckpt_path=stopped/{name} {moved(second, name)}", second / "eval").ok()
+    assert_holds(scored.result, json.loads((expected / "eval.json").read_text()), 1e-6)
+
+
+@same_dropout  # The base of `lora` lacks a pooler, which is drawn.
+@pytest.mark.parametrize("name", [name for name, run in SECOND_RUNS.items() if run["input"]])
+def test_a_checkpoint_of_the_second_release_predicts_and_exports(second, name):
+    """The predictions replace those of the release, as an earlier predictions file always may be."""
+    base = moved(second, name, data=False)
+    path = Path("expected", name, "predictions.csv")
+    call(second, "predict", f"ckpt_path=stopped/{name} {base} input={SECOND_RUNS[name]['input']} output={path}").ok()
+    assert_same_predictions(second / path, SECOND / path)
+    call(second, "export", f"ckpt_path=stopped/{name} {base} output=new").ok()
+    assert_same_export(second / "new", SECOND / "expected" / name / "export")
+
+
+@pytest.mark.parametrize("path", [path for path in ABOUT_SECOND["others"] if "export" not in path and "." in path])
+def test_a_file_of_the_second_release_is_written_again(second, path):
+    command, settings = ABOUT_SECOND["others"][path].split(maxsplit=1)
+    ours = second / "expected" / path
+    os.utime(ours, (0, 0))
+    call(second, command, f"{settings} output={ours}").ok()
+    assert ours.stat().st_mtime
+    if command == "predict":
+        assert_same_predictions(ours, SECOND / "expected" / path)
+
+
+def test_adapters_and_modules_of_the_second_release_are_exported_alike(second):
+    base = moved(second, "chat", data=False)
+    call(second, "export", f"ckpt_path=stopped/chat {base} export.merge=false output=adapters").ok()
+    folders = second / "adapters", SECOND / "expected/chat/adapters"
+    assert distance(*(load_file(path / "adapter_model.safetensors") for path in folders)) < 1e-6
+    call(second, "export", "ckpt_path=stopped/module output=module").ok()
+    ours, theirs = (torch.load(path / "model.ckpt") for path in (second / "module", SECOND / "expected/module/export"))
+    assert distance(ours["state_dict"], theirs["state_dict"]) == 0
+    assert ours["hyper_parameters"] == theirs["hyper_parameters"]
+
+
+@pytest.mark.parametrize(("name", "jobs"), [("grid", 2), ("folds", 2), ("search", 1)])
+def test_a_finished_sweep_of_the_second_release_is_still_finished(second, name, jobs):
+    assert call(second, "train", ABOUT_SECOND["sweeps"][name]).ok().output.count("has already finished") == jobs
+    for path in (SECOND / "sweeps" / name).glob("*.csv"):
+        released = read_predictions(path)
+        for row in released:
+            for key in ("run_dir", "rerun", "format"):
+                row.pop(key, None)
+        assert_holds(read_predictions(second / "sweeps" / name / path.name), released, 1e-6, path.name)
+    call(second, "report", f"sweeps/{name}").ok()
+
+
+def test_the_rest_of_a_fold_sweep_of_the_second_release_takes_the_same_folds(second):
+    """Otherwise some samples would be in two folds of the one sweep, and others in none."""
+    shutil.rmtree(second / "sweeps/folds/1")
+    call(second, "train", ABOUT_SECOND["sweeps"]["folds"]).ok()
+    ours, theirs = (read_predictions(path / "sweeps/folds/out_of_fold.csv") for path in (second, SECOND))
+    assert [(row["id"], row["fold"]) for row in ours] == [(row["id"], row["fold"]) for row in theirs]
+
+
+@pytest.mark.parametrize(("release", "most"), [(SAMPLES, 6e6), (SECOND, 7e6)])
+def test_the_samples_are_small_and_name_no_machine(release, most):
+    files = [path for path in release.rglob("*") if path.is_file()]
+    assert sum(path.stat().st_size for path in files) < most
     assert not [path for path in files if re.search(rb"/(home|root|Users)/", path.read_bytes())]
