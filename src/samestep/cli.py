@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from samestep import redact
 from samestep.config import project
 from samestep.config.provenance import cwd_came_with
 from samestep.errors import UserError, did_you_mean
@@ -127,8 +128,12 @@ def main(arguments: list[str] | None = None, command: str = "samestep", conf: Pa
     project.command = command
     if isinstance(sys.stdout, io.TextIOWrapper):  # A path or a label may be beyond the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = sys.argv[1:] if arguments is None else arguments
+    redact.learn_arguments(arguments)
+    redact.learn_environment()
+    redact.mask(sys.stdout, sys.stderr)
     try:
-        sys.exit(run(sys.argv[1:] if arguments is None else arguments, conf))
+        sys.exit(run(arguments, conf))
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -5,9 +5,14 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+from samestep import redact
+
 
 class UserError(Exception):
     """Bad input. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return redact.text(super().__str__())
 
 
 class Untrusted(UserError):

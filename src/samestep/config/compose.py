@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import hydra
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
@@ -18,6 +19,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from samestep import redact
 from samestep.config import project
 from samestep.config.checks import check
 from samestep.config.overrides import OPEN, OWN_PARTS, SWITCH_WORDS, is_multirun, key_of, prepare
@@ -67,7 +69,8 @@ def run_hydra(arguments: list[str], job: Callable[[DictConfig], Any], source: Pa
     rest = [argument for argument in prepare(arguments) if argument not in flags]
     sys.argv, os.environ["HYDRA_FULL_ERROR"] = ["samestep", *flags, *rest], "1"
     try:
-        hydra.main(config_path=str(source.parent), config_name=source.stem, version_base="1.3")(job)()
+        with mock.patch.object(OmegaConf, "save"):  # Hydra would write the command line into multirun.yaml.
+            hydra.main(config_path=str(source.parent), config_name=source.stem, version_base="1.3")(job)()
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_explain(error, arguments)) from error
     finally:
@@ -79,7 +82,9 @@ def expand(arguments: list[str]) -> list[Composed]:
     jobs = []
 
     def note(config: DictConfig) -> None:
+        redact.learn(OmegaConf.to_container(config))  # Only here does it show what comes from the environment.
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        redact.learn(values)
         about = HydraConfig.get()
         own = [
             text.lstrip("+") if text.lstrip("+").startswith((*OPEN, *OWN_PARTS)) else text
@@ -110,17 +115,32 @@ def compose(arguments: list[str]) -> Config:
 def checked(command: str, job: Composed, *must_exist: str) -> Composed:
     """The job with its config checked. Keys that nothing reads are named on the console, once."""
     config = check(job.config, must_exist)
-    if command == "eval" and config.split == "train":
-        raise UserError("split=train is for `preview`. eval scores split=val or split=test.")
-    if find_topology().rank == 0:
-        for warning in unread_keys(command, config, job.origins):
-            _warn_once(warning)
+    _check_nothing_leaks(config)
+    for override in job.overrides:  # A sweep's command for a rerun has these.
+        if override.partition("=")[2].strip("'") == redact.HIDDEN and redact.is_secret(key_of(override), "a secret"):
+            raise UserError(f"{override} stands for a secret that was not stored. Give its value, or ${{oc.env:NAME}}.")
+    for warning in unread_keys(command, config, job.origins):
+        warn(warning)
     return job._replace(config=config)
 
 
+def _check_nothing_leaks(config: Config) -> None:
+    """These keys end up in files as they are, so a secret in one cannot be left out."""
+    if redact.stored(config.sweep) != config.sweep:
+        raise UserError("sweep.space holds a secret, and a search stores its choices. Sweep over that key with -m.")
+    for line in config.cluster.get("setup") or ():
+        if redact.text(str(line)) != str(line):
+            raise UserError(
+                f"cluster.setup would write a secret into the job's script: {line}\n"
+                "Export it before you submit. SLURM hands your environment to the job."
+            )
+
+
 @cache
-def _warn_once(warning: str) -> None:
-    print(warning, flush=True)
+def warn(warning: str) -> None:
+    """Once for a command, however many jobs and ranks it has."""
+    if find_topology().rank == 0:
+        print(warning, flush=True)
 
 
 def _with_booleans(arguments: list[str]) -> list[str]:

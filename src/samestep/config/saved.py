@@ -1,11 +1,15 @@
 """The settings and the task of a checkpoint, for the commands that use a trained model."""
 
+import warnings
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from samestep.config.compose import checked, compose, one_job
+from samestep import redact
+from samestep.config.compose import checked, compose, one_job, warn
+from samestep.config.outside import StoredValues
 from samestep.config.overrides import OPEN, OWN_PARTS, key_of
+from samestep.config.own import is_own
 from samestep.config.schema import KEYS, Config, sections_of
 from samestep.config.trust import check_named_code
 from samestep.engine import checkpoint
@@ -31,20 +35,19 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
     stored = checkpoint.load_verified(path, trust)["samestep"]
     saved = {name: KEYS[name].default for name in asked if name in KEYS} | _stored_config(stored["config"]).flat()
     dropped = OF_THE_MACHINE + OF_THE_FILES if asked["input"] or asked["data.root"] else OF_THE_MACHINE
-    kept = {
-        name: saved[name] for name in saved if (is_within(name, *KEPT) or not sections_of(name)) and name not in dropped
-    }
+    kept = {name: saved[name] for name in saved if _is_kept(name) and name not in dropped}
     kept |= {name: saved[name] for name in saved if is_within(name, "predict") and _was_set(name, saved[name])}
     known = kept | compose([argument for argument in arguments if argument not in dotted]).flat()
     typed = [key_of(argument) for argument in arguments if "=" in argument]
+    was, now = redact.comparable(saved), redact.comparable(asked)
     for name in typed:
         if "." in name and name not in known and not name.startswith((*OPEN, *OWN_PARTS, "hydra.", "-")):
             raise UserError(f"there is no key {name}.{did_you_mean(name, known)}")
         if name == "model.trust_remote_code":
             raise UserError(f"the model's code is named by {path}, so the key for it is trust_checkpoint=true.")
         moved_base = "base" in stored and name in SOURCE_KEYS  # Its digests are checked.
-        if is_within(name, "model", "data.image_size") and not moved_base and asked.get(name) != saved.get(name):
-            raise UserError(f"{name} is {saved.get(name)} in {path}, and cannot change. Leave it out.")
+        if is_within(name, "model", "data.image_size") and not moved_base and now.get(name) != was.get(name):
+            raise UserError(f"{name} is {was.get(name)} in {path}, and cannot change. Leave it out.")
         kept.pop(name, None)
         if name in ("data.eval_transform", "data.eval_transform._target_"):  # Another one takes other arguments.
             kept = {other: value for other, value in kept.items() if not is_within(other, "data.eval_transform")}
@@ -52,12 +55,21 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
         check_named_code(
             path, {name: value for name, value in kept.items() if value != asked.get(name)}, stored["card"]
         )
+    reads_data = command == "eval" or (command == "predict" and not asked["input"])
+    values = StoredValues(path, trust, is_own(stored["config"]), reads_data)
+    kept = values.to_use(kept, asked)
+    for warning in values.warnings:
+        warn(warning)
     config = job.config
     if "task" not in typed:  # The default task's file has no say, or a key added since would alter the old model.
         config = config.replace(
             {"task": {}, "model": {}} | {name: asked[name] for name in asked if is_within(name, *typed)}
         )
     return checked(command, job._replace(config=config.replace(kept | {"ckpt_path": str(path)})), must_exist).config
+
+
+def _is_kept(name: str) -> bool:
+    return is_within(name, *KEPT) or not sections_of(name)
 
 
 def _was_set(name: str, value: Any) -> bool:
@@ -102,4 +114,9 @@ def saved_config(location: str | PathLike[str], trust: bool = False) -> Config:
     config = _stored_config(stored["config"]).replace(plain | {"ckpt_path": str(path), "trust_checkpoint": trust})
     if not trust:  # Callbacks are for training, and are not built.
         check_named_code(path, config.replace({"callbacks": {}}), stored["card"])
-    return config
+    values = StoredValues(path, trust, is_own(stored["config"]), reads_data=False)
+    used = {name: value for name, value in config.flat().items() if _is_kept(name)}
+    changed = {name: value for name, value in values.to_use(used, {}).items() if value != used[name]}
+    for warning in values.warnings:
+        warnings.warn(warning.removeprefix("warning: "), stacklevel=3)
+    return config.replace(changed)

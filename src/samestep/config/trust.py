@@ -30,6 +30,7 @@ PARTS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRSche
 def check_named_code(path: Path, settings: Mapping[str, Any], card: Mapping[str, Any]) -> None:
     """Refuse the checkpoint at `path` if its settings or its card name code that is not allowed."""
     leaves = list(chain(_leaves(settings), _leaves(card, "card")))
+    card_builds = any(is_within(key, "card") and key.endswith("_target_") for key, _ in leaves)
     for key, value in leaves:
         if key.endswith("_target_") and value is not None:
             reason = _objection(path, str(value), key == TASK, _arguments(key, leaves))
@@ -39,6 +40,8 @@ def check_named_code(path: Path, settings: Mapping[str, Any], card: Mapping[str,
             reason = "which lets transformers run the custom code of the model's source"
         elif key.startswith("model.lora_options.megatron") and value:
             reason = "for which peft would import a module"
+        elif is_within(key, "card") and card_builds and isinstance(value, str) and "${" in value:
+            reason = "with which Hydra could read your environment"
         else:
             continue
         if reason:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
+from samestep.distributed import loopback
 from samestep.distributed.settings import WatchdogSettings
 from samestep.distributed.topology import RENDEZVOUS, Topology
 from samestep.errors import UserError
@@ -32,7 +33,9 @@ def meet(topology: Topology, watchdog: WatchdogSettings) -> None:
     patience = timedelta(seconds=max(watchdog.timeout or watchdog.collective_timeout, LEAST_PATIENCE))
     store: dist.Store = dist.HashStore()
     try:
-        if topology.size > 1:
+        if topology.size > 1 and loopback.may_hold_the_store(topology):
+            store = loopback.store(topology, patience)
+        elif topology.size > 1:
             url = os.environ.get(RENDEZVOUS, "env://")
             store = next(dist.rendezvous(url, topology.rank, topology.size, timeout=patience))[0]
         if topology.nodes == 1:  # torchrun may hand a restarted job the old store, with the dead ranks' addresses.

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from samestep import redact
+
 BATCH_PHASES = ("training", "evaluating")  # In these, only a finished micro-batch counts as progress.
 
 
@@ -93,7 +95,7 @@ class Heartbeats:
         """Say why the job failed, unless that has been said. Returns whether this call was the first."""
         try:
             with (self.folder / "failure").open("x", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(failure)
+                file.write(redact.text(failure))
         except FileExistsError:
             return False
         except OSError:  # A full disk must not silence it.

@@ -7,7 +7,6 @@ that stops. It also has each child rerun the command line, which in a sweep is t
 import os
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 
@@ -20,9 +19,15 @@ GRACE = 6  # seconds that ranks get to write their stacks after a failure
 
 
 def supervise(
-    program: list[str], ranks: int, heartbeats: Heartbeats, stop: StopRequest, lock: int, quiet: bool
+    program: list[str],
+    ranks: int,
+    heartbeats: Heartbeats,
+    stop: StopRequest,
+    lock: int,
+    quiet: bool,
+    env: dict[str, str],
 ) -> set[int]:
-    """Run `program` as each rank, and return their exit codes. Each inherits the descriptor `lock`."""
+    """Run `program` as each rank, and return their exit codes. Each inherits the descriptor `lock`, and gets `env`."""
     processes: list[subprocess.Popen] = []
     with tempfile.TemporaryDirectory(prefix="samestep-") as scratch:
         try:
@@ -31,7 +36,7 @@ def supervise(
                 heartbeats.post(Heartbeat(rank, socket.gethostname()))
                 process = subprocess.Popen(
                     program,
-                    env=os.environ | rank_variables(rank, ranks, scratch) | {SUPERVISOR: str(os.getpid())},
+                    env=os.environ | env | rank_variables(rank, ranks, scratch) | {SUPERVISOR: str(os.getpid())},
                     stdin=subprocess.DEVNULL if rank else None,
                     stdout=subprocess.DEVNULL if quiet else None,
                     pass_fds=[lock],
@@ -48,10 +53,9 @@ def supervise(
 
 
 def rank_variables(rank: int, ranks: int, scratch: str) -> dict[str, str]:
-    """What torchrun would set. Ranks meet in a file in `scratch` and talk over loopback, so no port can clash."""
+    """What torchrun would set. Ranks meet in a file in `scratch`, so no port can clash."""
     numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-    interface = os.environ.get("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    variables = {**numbers, "GLOO_SOCKET_IFNAME": interface, RENDEZVOUS: f"file://{scratch}/store"}
+    variables = {**numbers, RENDEZVOUS: f"file://{scratch}/store"}
     return {name: str(value) for name, value in variables.items()}
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from samestep import redact
 from samestep.report.page import cell
 from samestep.report.records import scores_of
 
@@ -28,6 +29,7 @@ def redirect(path: Path, rank: int) -> TextIO:
     with path.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    redact.mask(screen, errors, sys.stdout, sys.stderr)
     faulthandler.enable(2)
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s", level=logging.WARNING, force=True)
     log.setLevel(logging.INFO)

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from samestep import atomic
+from samestep import atomic, redact
 from samestep.config.schema import Config
 from samestep.distributed.heartbeats import Heartbeats
 from samestep.errors import UserError, check_format
 from samestep.report.html import write_report
 from samestep.report.records import read_json
+from samestep.run.ownership import check_run_dir
 from samestep.version import __version__
 
 FORMAT = 1
@@ -54,6 +55,7 @@ class RunDirectory:
 
     def claim(self) -> int:
         """Take the directory for this job. The lock lasts while any process holds the returned descriptor."""
+        check_run_dir(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
@@ -95,7 +97,7 @@ class RunDirectory:
             atomic.write_text(details, json.dumps(still_true))
         else:
             details.unlink(missing_ok=True)
-        text = yaml.safe_dump(config.plain() | {"about": about}, sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(redact.stored(config) | {"about": about}, sort_keys=False, allow_unicode=True)
         atomic.write_text(self.path / "config.yaml", text)
         self.about = about
 
@@ -118,7 +120,7 @@ class RunDirectory:
         if not self.result():  # A refused rerun leaves the earlier result.
             step = max(self.heartbeats.read(rank).step for rank in range(ranks))
             with contextlib.suppress(UserError):  # The disk may be what failed.
-                self.write_result("failed", step, ranks, {"error": failure.rpartition("\nerror: ")[2]})
+                self.write_result("failed", step, ranks, {"error": redact.text(failure.rpartition("\nerror: ")[2])})
 
     def finished_run(self) -> Earlier | None:
         """What the training run here was, if its result says that it is complete."""

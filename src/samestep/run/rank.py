@@ -16,10 +16,11 @@ from typing import NoReturn, TextIO
 import torch
 import torch.distributed as dist
 
+from samestep import redact
 from samestep.config.schema import Config
 from samestep.data.digests import digest
 from samestep.data.storage.shared import share_in
-from samestep.distributed import cores, group, hardware, torchrun
+from samestep.distributed import cores, group, hardware, loopback, torchrun
 from samestep.distributed.heartbeats import Activity
 from samestep.distributed.requeue import may_be_requeued, requeue
 from samestep.distributed.stacks import dump_flight_record
@@ -47,11 +48,15 @@ log = logging.getLogger(__name__)
 
 
 def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest) -> int:
+    redact.learn(config)
+    redact.learn_environment()
     activity = Activity()
     if topology.launcher == "torchrun":
         follow_parent(os.getppid(), first=partial(torchrun.stop_without_it, stop, activity))
     os.register_at_fork(before=partial(hold_stop_signals, True), after_in_parent=partial(hold_stop_signals, False))
     needs_group = topology.size > 1 or config.strategy.name != "auto"
+    if needs_group:
+        loopback.keep_to_this_node(topology)
     if topology.launcher != "samestep":
         if topology.size == 1:  # Its refusal then leaves no run directory behind.
             hardware.pick_device(config.trainer, topology)
@@ -175,8 +180,8 @@ def _leave(
             time.sleep(1)  # The launcher may kill the rank that is printing as soon as this one exits.
         path = os.environ.get("TORCHELASTIC_ERROR_FILE")  # torchrun ends its own summary with this.
         if path:
-            extra = {"py_callstack": failure, "timestamp": str(int(time.time()))}
-            Path(path).write_text(json.dumps({"message": {"message": failure, "extraInfo": extra}}))
+            extra = {"py_callstack": redact.text(failure), "timestamp": str(int(time.time()))}
+            Path(path).write_text(json.dumps({"message": {"message": redact.text(failure), "extraInfo": extra}}))
         _end_workers()
         dump_flight_record(directory.heartbeats.log(topology.rank))
         wait_for_writes(patience)

@@ -4,7 +4,9 @@ import json
 import sys
 import tempfile
 import time
+from pathlib import Path
 
+from samestep.config.handover import take_secrets_out
 from samestep.config.schema import Config
 from samestep.distributed.launcher import supervise
 from samestep.distributed.settings import DeviceSettings
@@ -12,6 +14,7 @@ from samestep.distributed.topology import asked_devices, check_topology, find_to
 from samestep.errors import UserError
 from samestep.processes import INTERRUPTED, StopRequest, importing
 from samestep.run.directory import RunDirectory, fresh_run_dir
+from samestep.run.ownership import check_run_dir
 from samestep.run.rerun.finished import has_finished
 
 TRAIN = "samestep.run.train"
@@ -27,6 +30,8 @@ def start(module: str, config: Config, stop: StopRequest, fresh: bool = False, q
         check_topology(topology, config.trainer)
     elif config.trainer.num_nodes not in ("auto", 1):
         raise UserError("trainer.num_nodes above 1 needs torchrun or srun to start the ranks. See docs/cluster.md.")
+    if config.run_dir:
+        check_run_dir(Path(config.run_dir))
     if module != TRAIN and config.run_dir and RunDirectory(config.run_dir).holds_training():
         raise UserError(f"run_dir={config.run_dir} holds a training run, whose result would be lost. Choose another.")
     if module == TRAIN and config.run_dir and has_finished(config):
@@ -59,10 +64,11 @@ def _every_gpu(trainer: DeviceSettings) -> int:
 
 def _start_ranks(module: str, config: Config, ranks: int, stop: StopRequest, quiet: bool) -> int:
     directory = RunDirectory(config.run_dir)
+    values, secrets = take_secrets_out(config)
     with tempfile.NamedTemporaryFile("w", prefix="samestep-", suffix=".json") as job:
-        print(json.dumps({"module": module, "config": config, "path": sys.path}), file=job, flush=True)
+        print(json.dumps({"module": module, "config": values, "path": sys.path}), file=job, flush=True)
         program = [sys.executable, "-P", "-m", "samestep.run.worker", job.name]
-        codes = supervise(program, ranks, directory.heartbeats, stop, directory.claim(), quiet)
+        codes = supervise(program, ranks, directory.heartbeats, stop, directory.claim(), quiet, secrets)
     if codes in ({0}, {INTERRUPTED}):
         return codes.pop()
     time.sleep(0.3)  # Loader workers notice that their rank is gone.

@@ -7,11 +7,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from samestep import atomic
+from samestep import atomic, redact
 from samestep.callbacks.settings import CheckpointSettings
 from samestep.config import project
 from samestep.config.checks import check
 from samestep.config.compose import Composed
+from samestep.config.outside import with_secrets_of
 from samestep.config.overrides import key_of
 from samestep.config.schema import Config
 from samestep.data.storage.filesystem import is_url
@@ -19,6 +20,7 @@ from samestep.errors import UserError, check_format
 from samestep.processes import INTERRUPTED, TIME_LIMIT, StopRequest
 from samestep.report.records import scores_of
 from samestep.run.directory import RunDirectory
+from samestep.run.ownership import check_run_dir, check_sweep_dir
 from samestep.run.rerun.finished import has_finished
 from samestep.run.start import TRAIN, start
 from samestep.sweep.repeats import Member, find_repeats
@@ -38,6 +40,10 @@ class Entry:
     error: str = ""
     slurm_id: str | None = None
 
+    def __post_init__(self) -> None:
+        redact.learn_arguments(self.overrides)  # An earlier release stored secrets.
+        self.swept, self.overrides = _shown(self.swept), _shown(self.overrides)
+
 
 Jobs = list[tuple[Entry, Config]]
 
@@ -45,6 +51,7 @@ Jobs = list[tuple[Entry, Config]]
 class Sweep:
     def __init__(self, path: Path, backend: Callable[["Sweep", Jobs, StopRequest], None]) -> None:
         """`backend` runs the jobs that it is given, and settles each one's status."""
+        check_sweep_dir(path)
         self.path, self.backend, self.entries = path, backend, []
         if (path / "sweep.json").exists():
             saved = json.loads((path / "sweep.json").read_text(encoding="utf-8"))
@@ -55,13 +62,14 @@ class Sweep:
 
     def add(self, job: Composed, swept: list[str], own_dir: bool = False) -> tuple[Entry, Config]:
         """The job's entry from an earlier time, whatever else the sweep now holds, or a new one."""
+        swept, overrides = _shown(swept), _shown(job.overrides)
         free = [entry for entry in self.entries if all(entry is not other for other in self.claimed)]
-        same = (e for e in free if set(e.swept) <= set(job.overrides) and set(swept) <= set(e.overrides))
+        same = (e for e in free if set(e.swept) <= set(overrides) and set(swept) <= set(e.overrides))
         entry = next(same, None)
         if entry is None:
             entry = Entry(str(len(self.entries)), swept, [])
             self.entries.append(entry)
-        entry.folder, entry.overrides = job.config.run_dir if own_dir else entry.folder, job.overrides
+        entry.folder, entry.overrides = job.config.run_dir if own_dir else entry.folder, overrides
         self.claimed.append(entry)
         self.configs[entry.folder] = job.config
         return entry, job.config.replace({"run_dir": str(self.path / entry.folder)})
@@ -71,6 +79,8 @@ class Sweep:
 
         If a finished job is not the one that this command asks for, the sweep is refused before it writes anything.
         """
+        for _, config in jobs:
+            check_run_dir(Path(config.run_dir))
         finished, waiting = [has_finished(config) for _, config in jobs], []
         for (entry, config), done in zip(jobs, finished, strict=True):
             entry.status = "finished" if done else "not run"
@@ -112,7 +122,9 @@ class Sweep:
             ranked = entry.status in ("finished", "outdated")
             if not (earlier and ranked) or any(entry is other for other in self.claimed):
                 continue
-            moved: dict[str, Any] = {"run_dir": str(self.path / entry.folder)}
+            stored, live = earlier.config.flat(), next(iter(self.configs.values()), earlier.config).flat()
+            moved = {name: value for name, value in with_secrets_of(stored, live).items() if value != stored[name]}
+            moved["run_dir"] = str(self.path / entry.folder)
             own = earlier.config.data.root
             if own and not is_url(own) and not Path(own).exists():
                 moved["data.root"] = root
@@ -164,6 +176,10 @@ class Sweep:
         row = {"job": folder.name, "status": entry.status, "swept": dict(map(_split, entry.swept))}
         outcome = {"scores": scores_of(result), "digest": result.get("digest")}
         return row | outcome | {"run_dir": str(folder), "error": entry.error, "rerun": rerun}
+
+
+def _shown(overrides: list[str]) -> list[str]:
+    return [redact.override(text) for text in overrides]
 
 
 def _split(override: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """`cluster=slurm`: submitting jobs through hydra-submitit-launcher, and following them to their end."""
 
 import getpass
+import os
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,9 @@ from unittest import mock
 import yaml
 from omegaconf import DictConfig
 
+from samestep import redact
 from samestep.config.compose import run_hydra
+from samestep.config.handover import put_secrets_back, take_secrets_out
 from samestep.config.schema import KEYS, Config
 from samestep.distributed.topology import asked_devices
 from samestep.errors import UserError, require
@@ -87,12 +90,14 @@ def _launcher(config: Config) -> dict[str, Any]:
 
 def _submit(submitit: Any, folder: Path, launcher: dict[str, Any], configs: tuple[Config, ...]) -> list[str]:
     """Returns SLURM's job ids. The configs travel resolved, so editing conf/ cannot change a queued job."""
-    plain, path, ids = [config.plain() for config in configs], list(sys.path), []
+    plain, secrets = take_secrets_out(list(configs))
+    path, ids = list(sys.path), []
 
     def on_each_rank(job: DictConfig) -> None:
         sys.path[:] = path
+        redact.mask(sys.stdout, sys.stderr)
         try:
-            code = start(TRAIN, Config(plain[job.number]), StopRequest())
+            code = start(TRAIN, Config(put_secrets_back(plain[job.number])), StopRequest())
         except UserError as error:
             print(f"error: {error}", file=sys.stderr)
             code = 2
@@ -113,7 +118,7 @@ def _submit(submitit: Any, folder: Path, launcher: dict[str, Any], configs: tupl
     source.write_text(yaml.safe_dump({"defaults": ["_self_", *defaults], "number": 0, "hydra": hydra}))
     # Left alone, the launcher waits for results: for ever without sacct if a rank is killed, and only
     # until the first failure with it.
-    with mock.patch.object(submitit.Job, "results", note_id):
+    with mock.patch.object(submitit.Job, "results", note_id), mock.patch.dict(os.environ, secrets):
         try:
             run_hydra(["-m", f"number=range({len(configs)})"], on_each_rank, source)
         except submitit.core.utils.FailedJobError as error:

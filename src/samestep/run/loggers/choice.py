@@ -7,6 +7,7 @@ from lightning.pytorch import loggers
 from samestep import atomic
 from samestep.config.schema import LoggerSettings
 from samestep.errors import require
+from samestep.run.loggers.redacted import CSVLogger, TensorBoardLogger
 from samestep.run.loggers.wandb import ResumingWandbLogger
 
 
@@ -17,9 +18,9 @@ def build_logger(settings: LoggerSettings, run_dir: Path, rank: int, step: int) 
     if name == "none":
         return False
     if name == "tensorboard":  # purge_step hides what a killed run logged after its checkpoint
-        return loggers.TensorBoardLogger(run_dir, name, "", default_hp_metric=False, purge_step=step + 1, **options)
+        return TensorBoardLogger(run_dir, name, "", default_hp_metric=False, purge_step=step + 1, **options)
     if name == "csv":
-        return loggers.CSVLogger(run_dir, name, "", **options)
+        return CSVLogger(run_dir, name, "", **options)
     require(name, name)
     kept = run_dir / f".{name}_id"
     known = kept.read_text() if step and rank == 0 and kept.exists() else None

@@ -8,6 +8,8 @@ from lightning.pytorch.loggers import MLFlowLogger
 from lightning.pytorch.utilities import rank_zero_only
 from mlflow import MlflowClient, MlflowException
 
+from samestep import redact
+
 log = logging.getLogger(__name__)
 
 
@@ -36,6 +38,7 @@ class ResumingMLFlowLogger(MLFlowLogger):
     @rank_zero_only
     def log_hyperparams(self, params: Any) -> None:
         """A parameter keeps its first value. A later one becomes a tag that names its step."""
+        params = redact.stored(params)
         super().log_hyperparams({key: value for key, value in params.items() if key not in self.parameters})
         for key, value in params.items():
             if key in self.parameters and str(value)[:250] != self.parameters[key]:  # Lightning cuts values there.

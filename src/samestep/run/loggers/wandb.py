@@ -4,22 +4,26 @@ Offline, each start writes a folder of its own. That of a killed start lacks wha
 that will be taken again. So it is set aside, and the next start logs those steps anew from metrics.jsonl.
 """
 
+import sys
 from pathlib import Path
 
 from lightning.pytorch.loggers import WandbLogger
 
-from samestep import atomic
+from samestep import atomic, redact
 from samestep.report.records import read_lines
+from samestep.run.loggers.redacted import WithoutSecrets
 
 CLOSED = "lines_logged"  # in the folder of a start that ended in good order: the lines of metrics.jsonl by then
 
 
-class ResumingWandbLogger(WandbLogger):
+class ResumingWandbLogger(WithoutSecrets, WandbLogger):
     lines_logged: int | None = None  # those of metrics.jsonl that need not be logged again. None: all
 
     def open(self) -> str:
         """On rank 0. Returns the run's id."""
+        sys.argv[1:] = map(redact.override, sys.argv[1:])  # W&B records the command line,
         run = self.experiment
+        redact.mask(sys.stdout, sys.stderr)  # and the console, which it now sees before the earlier mask does.
         if run.offline:
             own, self.lines_logged = Path(run.dir).parent, 0
             for folder in sorted(own.parent.glob(f"offline-run-*-{run.id}*")):

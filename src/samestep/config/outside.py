@@ -1,0 +1,73 @@
+"""The values by which a checkpoint's config reaches outside its file: URLs, the environment, and secrets it lacks."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from samestep import redact
+from samestep.errors import UserError
+from samestep.settings import is_within
+
+REMOTE = re.compile(r"\s*(?!file:///)\S*://")
+TRUST = "set trust_checkpoint=true, or pass trust=True to samestep.load"
+
+
+class StoredValues:
+    def __init__(self, path: Path, trust: bool, own: bool, reads_data: bool) -> None:
+        """`own`: this user has trained with that very config. `reads_data`: the command reads its data."""
+        self.path, self.trust, self.vouched, self.reads_data = path, trust, trust or own, reads_data
+        self.warnings: list[str] = []
+
+    def to_use(self, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+        """The dotted keys of `stored`, with the values to run with. `asked` is the command line's and conf/'s."""
+        redact.learn_stored(stored)  # An earlier release stored secrets.
+        values = with_secrets_of(stored, asked)
+        for name, value in stored.items():
+            if name not in asked or values[name] != asked[name]:
+                values[name] = self._settled(name, value)
+        return values
+
+    def _settled(self, name: str, value: Any) -> Any:
+        address = next((leaf for _, leaf in redact.leaves(value) if isinstance(leaf, str) and REMOTE.match(leaf)), None)
+        if address and not self.trust:
+            if is_within(name, "data") and not self.reads_data:
+                return None
+            if is_within(name, "data") or not self.vouched:
+                raise UserError(
+                    f"{self.path} names {name}={address} and a checkpoint may not choose what is fetched. "
+                    f"Repeat {name} on the command line, with its credentials if it needs any, or {TRUST}."
+                )
+        return redact.map_leaves(value, lambda _, leaf: self._filled(name, leaf) if isinstance(leaf, str) else leaf)
+
+    def _filled(self, name: str, value: str) -> str:
+        variables = redact.REFERENCE.findall(value)
+        if "${" in redact.REFERENCE.sub("", value) and not self.vouched:  # Hydra resolves it when it builds a part.
+            raise UserError(
+                f"{self.path} names {name}={value} and so could read your environment. "
+                f"Repeat {name} on the command line, or {TRUST}."
+            )
+        if variables and self.vouched and all(variable in os.environ for variable in variables):
+            redact.learn({name: value})
+            return redact.REFERENCE.sub(lambda found: os.environ[found[1]], value)
+        if not redact.is_withheld(value):
+            return value
+        if not variables:
+            fix = "repeat it on the command line"
+        elif self.vouched:
+            fix = f"set {' and '.join(variables)} in the environment"
+        else:
+            fix = f"repeat it on the command line. To let the checkpoint read your {' and '.join(variables)}, {TRUST}"
+        self.warnings.append(
+            f"warning: {name} is a secret that {self.path} does not hold, and is {redact.HIDDEN} here. "
+            f"If it is needed, {fix}."
+        )
+        return redact.HIDDEN
+
+
+def with_secrets_of(stored: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    """`stored`, with the value of `live` for each dotted key at which the two differ by a secret alone."""
+    before, now = redact.comparable(stored), redact.comparable(live)
+    same = [name for name in stored if name in live and stored[name] != live[name] and before[name] == now[name]]
+    return {**stored, **{name: live[name] for name in same}}
