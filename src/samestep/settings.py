@@ -37,6 +37,7 @@ class Rule(Enum):
 
 FREE, RECORDED, REFUSED, TRAINING = Rule
 _adapter = cache(TypeAdapter)
+keys_read: set[tuple[type, str]] = set()  # by this process, each with its section's class: see config/unread.py
 
 
 @dataclass
@@ -104,6 +105,14 @@ class Settings(dict[str, Any]):
                 self[name] = declared[name].convert(value)
             else:
                 self[name] = Settings(value) if isinstance(value, Mapping) else value
+
+    def __getitem__(self, name: str) -> Any:
+        keys_read.add((type(self), name))
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        keys_read.add((type(self), name))
+        return super().get(name, default)
 
     if not TYPE_CHECKING:  # mypy then reports a key that is not declared.
 

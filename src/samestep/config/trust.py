@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
 from samestep.config import project, trusted_parts
 from samestep.config.project import CONF
@@ -102,4 +102,9 @@ def _declared_targets(path: Path) -> set[str]:
     if not came_with(path, Path.cwd()):
         folders.append(Path("conf"))
     files = [file for folder in folders for file in folder.rglob("*.yaml") if not came_with(path, file.parent)]
-    return {name for file in files for name in re.findall(r"_target_:\s*['\"]?([\w.]+)", file.read_text("utf-8"))}
+    names = set()
+    for file in files:
+        with contextlib.suppress(yaml.YAMLError):  # Hydra could not use such a file either.
+            leaves = _leaves(yaml.safe_load(file.read_bytes()))
+            names |= {str(value) for key, value in leaves if key.endswith("_target_")}
+    return names
