@@ -11,6 +11,7 @@ from samestep.config import project
 from samestep.config.provenance import cwd_came_with
 from samestep.errors import UserError, did_you_mean
 from samestep.processes import StopRequest, importing
+from samestep.report.kept_warnings import warn_early
 from samestep.version import __version__
 
 COMMANDS = {  # Each is the module of that name in samestep.commands, with its help.
@@ -117,8 +118,8 @@ def _use_working_directory(command: str, arguments: list[str], conf: Path | None
     if not cwd_came_with(arguments, "ckpt_path", "init_from"):
         folders.insert(0, Path("conf"))
     elif Path("conf").is_dir() and Path("conf").resolve() not in (conf, project.CONF):
-        print(
-            "warning: conf/ came with the checkpoint, and is not used without trust_checkpoint=true.", file=sys.stderr
+        warn_early(
+            "warning: conf/ came with the checkpoint, and is not used without trust_checkpoint=true.", sys.stderr
         )
     project.use_conf(*([] if typed & {"--config-path", "-cp"} else folders))
 

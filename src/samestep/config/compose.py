@@ -29,6 +29,7 @@ from samestep.config.unread import Origins, unread_keys
 from samestep.distributed.topology import find_topology
 from samestep.engine.settings import names_weights
 from samestep.errors import UserError, did_you_mean
+from samestep.report.kept_warnings import warn_early
 
 
 def _required(key: str) -> None:
@@ -140,7 +141,7 @@ def _check_nothing_leaks(config: Config) -> None:
 def warn(warning: str) -> None:
     """Once for a command, however many jobs and ranks it has."""
     if find_topology().rank == 0:
-        print(warning, flush=True)
+        warn_early(warning)
 
 
 def _with_booleans(arguments: list[str]) -> list[str]:

@@ -4,6 +4,8 @@ import re
 import sys
 from pathlib import Path
 
+from samestep.report.kept_warnings import warn_early
+
 PACKAGE = Path(__file__).resolve().parents[1]
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"  # installed, or a checkout
 
@@ -21,6 +23,6 @@ def use_conf(*candidates: Path) -> None:
         if mains and not any(
             re.search(rb"(?m)^[^#\n]*[-[,] */?(samestep|config)\b", path.read_bytes()) for path in mains
         ):
-            print(f"warning: {mains[0]} is not used, nor its folder: its defaults lack `- samestep`.", file=sys.stderr)
+            warn_early(f"warning: {mains[0]} is not used, nor its folder: its defaults lack `- samestep`.", sys.stderr)
         else:
             folders.append(folder)

@@ -16,6 +16,7 @@ from samestep.engine.settings import (
     StepSettings,
     StrategySettings,
 )
+from samestep.report.settings import ReportSettings
 from samestep.settings import (
     FREE,
     RECORDED,
@@ -103,6 +104,7 @@ class Config(BuiltInConfig):
     checkpoint: CheckpointSettings = key({}, "When to save, and which checkpoint is the best", RECORDED)
     logger: LoggerSettings = key({}, "Where numbers go beside metrics.jsonl. Other keys go to Lightning's logger", FREE)
     monitor: MonitorSettings = key({}, "The speed monitor", FREE)
+    report: ReportSettings = key({}, "What report.html shows", FREE)
     watchdog: WatchdogSettings = key({}, "Noticing a rank that hangs or drifts", FREE)
     shard: PackingSettings = key({}, "Packing images into shards", FREE, only="command=shard")
     predict: PredictSettings = key(

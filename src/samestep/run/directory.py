@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import json
-import math
 import os
 import subprocess
 import sys
@@ -21,7 +20,8 @@ from samestep.config.schema import Config
 from samestep.distributed.heartbeats import Heartbeats
 from samestep.errors import UserError, check_format
 from samestep.report.html import write_report
-from samestep.report.records import read_json
+from samestep.report.kept_warnings import forget_earlier_warnings, hand_over_early_warnings, keep_warnings, warn_early
+from samestep.report.records import for_json, read_json
 from samestep.run.ownership import check_run_dir
 from samestep.version import __version__
 
@@ -70,6 +70,7 @@ class RunDirectory:
                     )
                 time.sleep(0.1)
             self.heartbeats.clear()
+            hand_over_early_warnings(self.path)
             atomic.tidy(self.path)
             atomic.tidy(self.checkpoints)
         except OSError as error:
@@ -97,6 +98,8 @@ class RunDirectory:
             atomic.write_text(details, json.dumps(still_true))
         else:
             details.unlink(missing_ok=True)
+        if not resumed:
+            forget_earlier_warnings(self.path)
         text = yaml.safe_dump(redact.stored(config) | {"about": about}, sort_keys=False, allow_unicode=True)
         atomic.write_text(self.path / "config.yaml", text)
         self.about = about
@@ -106,7 +109,7 @@ class RunDirectory:
 
     def write_result(self, status: str, step: int, ranks: int, values: dict[str, Any]) -> None:
         result = {"format": FORMAT, "status": status, "step": step, "world_size": ranks}
-        result |= {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+        result |= for_json(values) | {"warnings": keep_warnings(self.path)}
         if self.about.get("changes"):
             result["changes"] = self.about["changes"]
         atomic.write_text(self.path / "result.json", json.dumps(result, indent=2) + "\n")
@@ -150,7 +153,7 @@ def _try_lock(descriptor: int) -> bool:
     except BlockingIOError:
         return False
     except OSError:
-        print("warning: this file system has no locks, so a second run here would go unnoticed.", file=sys.stderr)
+        warn_early("warning: this file system has no locks, so a second run here would go unnoticed.", sys.stderr)
     return True
 
 

@@ -40,6 +40,7 @@ from samestep.processes import (
     hold_stop_signals,
 )
 from samestep.report import console
+from samestep.report.kept_warnings import collect_warnings
 from samestep.run.directory import RunDirectory, fresh_run_dir
 from samestep.run.job import Job
 from samestep.run.precision import set_tf32
@@ -66,6 +67,7 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
     directory = RunDirectory(config.run_dir)
     share_in(directory.heartbeats.folder)
     errors = console.redirect(directory.heartbeats.log(topology.rank), topology.rank)
+    collect_warnings(directory.path, topology.rank)
     leave = partial(_leave, directory, topology, errors)
     timeout = config.watchdog.timeout
     fail = partial(leave, patience=min(LAST_WRITE, timeout or LAST_WRITE))

@@ -18,12 +18,12 @@ from samestep.config.schema import Config
 from samestep.data.storage.filesystem import is_url
 from samestep.errors import UserError, check_format
 from samestep.processes import INTERRUPTED, TIME_LIMIT, StopRequest
-from samestep.report.records import scores_of
 from samestep.run.directory import RunDirectory
 from samestep.run.ownership import check_run_dir, check_sweep_dir
 from samestep.run.rerun.finished import has_finished
 from samestep.run.start import TRAIN, start
 from samestep.sweep.repeats import Member, find_repeats
+from samestep.sweep.scores import job_scores, loaded_score
 from samestep.sweep.summary import write_summary
 
 FORMAT = 1
@@ -137,7 +137,7 @@ class Sweep:
         self.save()
 
     def score(self, entry: Entry, metric: str) -> float | None:
-        return RunDirectory(self.path / entry.folder).result().get(metric) if entry.status == "finished" else None
+        return loaded_score(job_scores(self.path / entry.folder), metric) if entry.status == "finished" else None
 
     def mode(self, checkpoint: CheckpointSettings) -> str:
         """min or max. Under `auto`, a job that has finished has asked its metric."""
@@ -166,7 +166,7 @@ class Sweep:
         config = self.configs.get(entry.folder) or (earlier.config if earlier else None)
         typed, swept = dict(map(_split, entry.overrides)), list(map(key_of, entry.swept))
         status = "its result is gone" if entry.status == "finished" and not earlier else entry.status
-        return Member(directory.path, status, typed, swept, config, scores_of(directory.result()))
+        return Member(directory.path, status, typed, swept, config, job_scores(directory.path))
 
     def _row(self, entry: Entry) -> dict[str, Any]:
         folder = self.path / entry.folder
@@ -174,7 +174,7 @@ class Sweep:
         own = [text for text in entry.overrides if key_of(text).split(".")[0] not in ("sweep", "run_dir")]
         rerun = shlex.join([project.command, "train", *own, "sweep=none", f"run_dir={folder}"])
         row = {"job": folder.name, "status": entry.status, "swept": dict(map(_split, entry.swept))}
-        outcome = {"scores": scores_of(result), "digest": result.get("digest")}
+        outcome = {"scores": job_scores(folder) if result else {}, "digest": result.get("digest")}
         return row | outcome | {"run_dir": str(folder), "error": entry.error, "rerun": rerun}
 
 

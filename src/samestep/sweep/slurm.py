@@ -22,6 +22,7 @@ from samestep.config.schema import KEYS, Config
 from samestep.distributed.topology import asked_devices
 from samestep.errors import UserError, require
 from samestep.processes import StopRequest
+from samestep.report import kept_warnings
 from samestep.run.directory import RunDirectory
 from samestep.run.rerun.changes import setting_changes
 from samestep.run.start import TRAIN, start
@@ -91,10 +92,10 @@ def _launcher(config: Config) -> dict[str, Any]:
 def _submit(submitit: Any, folder: Path, launcher: dict[str, Any], configs: tuple[Config, ...]) -> list[str]:
     """Returns SLURM's job ids. The configs travel resolved, so editing conf/ cannot change a queued job."""
     plain, secrets = take_secrets_out(list(configs))
-    path, ids = list(sys.path), []
+    path, warnings, ids = list(sys.path), list(kept_warnings.early), []
 
     def on_each_rank(job: DictConfig) -> None:
-        sys.path[:] = path
+        sys.path[:], kept_warnings.early[:] = path, warnings
         redact.mask(sys.stdout, sys.stderr)
         try:
             code = start(TRAIN, Config(put_secrets_back(plain[job.number])), StopRequest())
