@@ -19,6 +19,7 @@ from samestep.engine.weight_files import is_adapter
 from samestep.errors import Untrusted, UserError, did_you_mean, require
 from samestep.models import generation, hub
 from samestep.models.adapter_export import WEIGHTS, save_adapter
+from samestep.models.lengths import length_limit
 from samestep.models.settings import TextModelSettings
 
 PROBES = ["A short one.", "What does the exported model make of a longer text, with 3 numbers: 14, 15 and 92?"]
@@ -186,10 +187,9 @@ class TextModel:
         """The commit of a model from the hub. To ask for it may reach the hub."""
         return hub.pin(self.name, self.card)
 
-    def limit(self, max_length: int | None) -> int | None:
+    def limit(self, max_length: int | str | None) -> int | None:
         """`max_length`, or less where the model has fewer positions."""
-        limits = (max_length, self.tokenizer.model_max_length, getattr(self.config, "max_position_embeddings", 0))
-        return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)
+        return length_limit(self.config, self.tokenizer, max_length)
 
     def labels(self, head: str) -> list[str]:
         """The names of the published model's outputs, if the name of its class ends in `head`."""
