@@ -16,6 +16,7 @@ from launching import train
 import samestep
 from samestep.config.compose import compose
 from samestep.data.digests import digest
+from samestep.data.subsets import origin
 from samestep.data.text.causal import Encoder
 from samestep.data.text.samples import list_source
 from samestep.errors import UserError
@@ -69,6 +70,8 @@ def read(model, config, tmp_path_factory):
 
 
 def rows_of(samples):
+    """Also of those that are left out, for they have no target."""
+    samples = origin(samples)
     spans = (samples.load(index, False)[0] for index in range(len(samples)))
     return [(samples.arrays["tokens"][span].tolist(), samples.arrays["types"][span].tolist()) for span in spans]
 
@@ -384,6 +387,7 @@ def test_an_instruction_has_its_input_in_training_and_in_predict(read, template,
 def test_an_empty_output_is_counted_and_not_learnt(read, template):
     found = read([ALPACA[0], {"instruction": "Wait.", "input": "", "output": ""}], template)
     assert "«" not in shown(found)[1] and any("an empty output" in note for note in found[1].notes())
+    assert len(found[1]) == 1
 
 
 def test_every_format_has_one_start_token(read, tmp_path):
@@ -455,6 +459,7 @@ def test_a_step_without_a_target_has_no_loss_to_log_or_to_judge(lm, tmp_path):
     write_table(tmp_path / "train.csv", [("w1", "w2"), ("w1 " * 9, "w2"), ("w3", "w4")], ("prompt", "completion"))
     write_table(tmp_path / "val.csv", [("w5", "w2")], ("prompt", "completion"))
     job = [*lm, f"data.root={tmp_path}", "data.max_length=8", "data.global_batch_size=1"]
+    job += ["task._target_=unanswered_task.KeepsUnanswered"]
     plateau = {"_target_": "torch.optim.lr_scheduler.ReduceLROnPlateau", "patience": 0, "threshold": 0.9}
     job += [f"++scheduler.{key}={value}" for key, value in plateau.items()]
     job += ["scheduler.interval=step", "scheduler.monitor=train/loss", "trainer.max_epochs=2", "optimizer.lr=1e-3"]

@@ -256,7 +256,10 @@ def test_a_file_of_weights_tells_its_labels_by_its_head(tmp_path):
     )
     (tmp_path / "config.json").write_text('{"preprocessing": {}, "problem": "multilabel"}')
     task = build_task(check(compose(["model.name=timm/test_resnet", f"model.weights={tmp_path / 'w.safetensors'}"])))
-    assert "task.problem=multilabel" in "".join(task.prepare_baseline(False)) and len(task.card["labels"]) == 3
+    with pytest.raises(UserError, match=r"Set task\.problem=multilabel"):
+        list(task.prepare_baseline(False))
+    (tmp_path / "config.json").unlink()
+    assert "numbered" in "".join(task.prepare_baseline(False)) and len(task.card["labels"]) == 3
 
 
 def test_data_that_looks_like_another_problem_is_pointed_out(text, tmp_path, caplog):

@@ -18,7 +18,7 @@ model:
 data:
   global_batch_size: 16
   micro_batch_tokens: auto
-  max_length: 512
+  max_length: auto # the model's limit, up to 4,096 tokens
   messages_column: messages
   prompt_column: prompt
   completion_column: completion

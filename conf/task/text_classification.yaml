@@ -19,6 +19,7 @@ model:
   lora_options: {r: 16, lora_alpha: 32, lora_dropout: 0.05, target_modules: all-linear}
 
 data:
+  max_length: auto # the model's limit, up to 4,096 tokens
   num_workers: 0 # padding token ids is quicker than handing them between processes
 
 checkpoint:

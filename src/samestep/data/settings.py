@@ -24,6 +24,7 @@ def _a_size(size: object) -> object:
 
 Size = Annotated[int | float | str, AfterValidator(_a_size), "a size such as 500GB"]
 Separator = Annotated[str, Field(pattern=r"^(.|tab|\\t)$"), "one character or tab"]
+Length = Annotated[Count, Field(ge=3), "a whole number from 3 up"]
 Patterns = Annotated[str | list[str], "a pattern such as train-*.csv, or a list of them"]
 
 
@@ -75,7 +76,9 @@ class ImageSettings(SourceSettings, AugmentationSettings):
 
 
 class TextSettings(SourceSettings):
-    max_length: Annotated[Count, Field(ge=3), "a whole number from 3 up"] | None = key(256, "The most tokens of a text")
+    max_length: Length | Auto | None = key(
+        256, "The most tokens of a text. auto: the model's limit, up to 4,096. null: the model's limit"
+    )
     text_column: Name = key("text", "The column that holds the text")
     text_pair_column: Name | None = key(None, "The column that holds the second sentence of a pair")
 

@@ -12,6 +12,7 @@ from torchmetrics import Metric
 
 from samestep.config.saved import saved_config
 from samestep.config.schema import KEYS, Config
+from samestep.data.text.truncated import INPUT_TRUNCATED, TextBatch
 from samestep.errors import UserError
 from samestep.run.predict_keys import check_predict_keys
 from samestep.run.tasks import restore_task
@@ -70,8 +71,10 @@ class Predictor:
         task, size, rows = self.task, self.task.config.data.eval_batch_size or 1, []
         for first in range(0, len(items), size):
             chosen = items[first : first + size]
-            batch = task.transfer_batch_to_device(task.batch_of(chosen), task.device, 0)
-            columns = dict(task.predicted_columns(batch, len(chosen)))
+            batch = task.batch_of(chosen)
+            columns = dict(task.predicted_columns(task.transfer_batch_to_device(batch, task.device, 0), len(chosen)))
+            if isinstance(batch, TextBatch) and batch.truncated:
+                columns[INPUT_TRUNCATED] = batch.truncated
             if "embeddings" in task.predict_keys and "embedding" in columns:
                 columns["embedding"] = [np.asarray(vector).tolist() for vector in columns["embedding"]]
             rows += [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]

@@ -17,20 +17,24 @@ from samestep.data.text.causal import DATE, READING, Encoder, Targets
 from samestep.data.text.causal_formats import read_inputs, read_split
 from samestep.data.text.samples import Texts, list_source
 from samestep.data.text.tokens import Source
+from samestep.data.text.truncated import ANSWER_TRUNCATED, TextBatch
 from samestep.engine.step import Outcome
-from samestep.engine.task import Outputs, Task
+from samestep.engine.task import Outputs
 from samestep.metrics.perplexity import Perplexity
+from samestep.models.experts import asks_for_balance, without_balance
 from samestep.models.text import TextModel
 from samestep.models.token_loss import TokenLoss, note_positions
-from samestep.tasks.settings import BuiltInConfig
+from samestep.tasks.texts import TextTask
 
 
-class CausalLM(Task):
-    config: BuiltInConfig
+class CausalLM(TextTask):
+    fixed_default_length = 512
 
     @cached_property
     def source(self) -> TextModel:
-        return TextModel(self.config.model, self.card, generates=True, trust=self.config.trust_checkpoint)
+        source = TextModel(self.config.model, self.card, generates=True, trust=self.config.trust_checkpoint)
+        self.settle_length(source)
+        return source
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -45,12 +49,15 @@ class CausalLM(Task):
 
     def continue_from(self, card: dict[str, Any]) -> None:
         """A run from before the date was fixed goes on with the tokens that it has in the cache."""
+        super().continue_from(card)
         if "date" in card or ("files" in card and self._prints_a_date()):
             self.card["date"] = card.get("date")
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         if self.card.get("date") and self.card.get("format") == "chat":
             yield f"note     the chat template prints a date, which is always {self.card['date']}"
+        if self.card["text_rules"] == 1 and asks_for_balance(self.source.config):
+            yield "warning: this run began without the experts' balancing loss, and goes on so. A new run adds it."
 
     def _key(self, rows: Source, *more: object) -> str:
         """Of the token cache. A run from before the date was fixed keeps its key, as its tokens are only there."""
@@ -75,9 +82,10 @@ class CausalLM(Task):
         if "format" not in self.card:
             self._settle_format(form)
         rows = rows._replace(key=self._key(rows, self.encoder.limit, form))
-        return Targets(
+        targets = Targets(
             rows, getattr(self.encoder, form), self.source.tokenizer, self.config.data.cache_dir, pad_left=False
         )
+        return targets if self.card["text_rules"] == 1 else targets.answered()
 
     def _settle_format(self, form: str) -> None:
         """Generation must stop at the marker with which the model learns to end an answer."""
@@ -101,8 +109,9 @@ class CausalLM(Task):
         return Texts(rows, encode, self.source.tokenizer, data.cache_dir, pad_left=True)
 
     def batch_of(self, items: Sequence[Any]) -> Any:
-        tokens = self.encoder.prompt_rows([[item] for item in items], self.card["format"]).tokens
-        return dict(self.source.tokenizer.pad({"input_ids": tokens}, padding_side="left", return_tensors="pt")), None
+        encoded = self.encoder.prompt_rows([[item] for item in items], self.card["format"])
+        inputs = self.source.tokenizer.pad({"input_ids": encoded.tokens}, padding_side="left", return_tensors="pt")
+        return TextBatch(dict(inputs), list(encoded.cut))
 
     def build_model(self, pretrained: bool) -> nn.Module:
         return self.source.build("AutoModelForCausalLM", pretrained, {})
@@ -110,7 +119,7 @@ class CausalLM(Task):
     @cached_property
     def token_loss(self) -> TokenLoss:
         """`token_loss(inputs, targets)` is the summed cross-entropy, without the logits of all tokens in memory."""
-        return TokenLoss(self.model, compiled=bool(self.config.strategy.compile))
+        return TokenLoss(self.model, bool(self.config.strategy.compile), balances=self.card["text_rules"] > 1)
 
     def measure(self, batch: Any) -> Outcome:
         inputs, targets = batch
@@ -141,17 +150,21 @@ class CausalLM(Task):
         start, room = inputs["input_ids"].shape[1], self.source.limit(None)
         most = min(self.config.task.max_new_tokens, room // 2 if room else 10**9)
         sharded = self.config.strategy.name == "fsdp"  # Its ranks must make equally many forward passes.
-        tokens = model.generate(**inputs, max_new_tokens=most, logits_processor=[note], synced_gpus=sharded)[:, start:]
+        with without_balance(model.config):
+            whole = model.generate(**inputs, max_new_tokens=most, logits_processor=[note], synced_gpus=sharded)
+        tokens = whole[:, start:]
         # `written` marks each answer's tokens, up to and with its first stop token. Padding follows.
         stops = torch.isin(tokens, tokens.new_tensor(self.card["stops"]))
         written = stops.cumsum(1) - stops.long() == 0
         confidence = (torch.stack(chosen, 1)[:, : tokens.shape[1]] * written).sum(1) / written.sum(1)
         answers = [row[kept].tolist() for row, kept in zip(tokens, written & ~stops, strict=True)]
         texts = self.source.tokenizer.batch_decode(answers, skip_special_tokens=True)
-        return {"prediction": texts, "confidence": confidence.exp().tolist()}
+        unfinished = ~stops.any(1)
+        return {"prediction": texts, "confidence": confidence.exp().tolist(), ANSWER_TRUNCATED: unfinished.tolist()}
 
     def export(self, folder: Path) -> Outputs:
-        return self.source.export(self.model, folder)
+        with without_balance(getattr(self.model, "config", None)):  # The export is for generating.
+            return self.source.export(self.model, folder)
 
     def export_adapter(self, folder: Path) -> Outputs:
         return self.source.export_adapter(self.model, folder)

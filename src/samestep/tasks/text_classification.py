@@ -1,6 +1,6 @@
 """Text classification and regression with a Hugging Face encoder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,20 +16,27 @@ from samestep.data.text.labelled import LabelledTexts, find_inputs, find_labelle
 from samestep.data.text.long_texts import shortened_row
 from samestep.data.text.samples import list_source
 from samestep.data.text.tokens import Encoded, Source
+from samestep.data.text.truncated import TextBatch
 from samestep.engine.task import Outputs
-from samestep.models.text import PROBES, TextModel, count_truncated, keep_first_token
+from samestep.models.experts import asks_for_balance
+from samestep.models.text import PROBES, TextModel, keep_first_token
 from samestep.tasks.classification import ALL_PROBLEMS, Classification
 from samestep.tasks.problems.choice import PROBLEMS
+from samestep.tasks.texts import TextTask
 
-READING = 2  # in the token cache's key. Raise it when the same file must give other tokens or notes
+READING = 3  # in the token cache's key. Raise it when the same file must give other tokens or notes
+LONG_TEXT, LONG_TEXT_BUDGET = 512, 8192  # tokens
 
 
-class TextClassification(Classification):
+class TextClassification(TextTask, Classification):
     problems = ALL_PROBLEMS
+    fixed_default_length = 256
 
     @cached_property
     def source(self) -> TextModel:
-        return TextModel(self.config.model, self.card, trust=self.config.trust_checkpoint)
+        source = TextModel(self.config.model, self.card, trust=self.config.trust_checkpoint)
+        self.settle_length(source)
+        return source
 
     @property
     def limit(self) -> int | None:
@@ -45,6 +52,11 @@ class TextClassification(Classification):
         has_one_output = 1 in map(len, self.published_labels())
         return names.get(getattr(self.source.config, "problem_type", ""), "regression" if has_one_output else None)
 
+    def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
+        yield from super().describe_data(splits)
+        if asks_for_balance(self.source.config):
+            yield "warning: output_router_logits has no effect, because a classifier computes no balancing loss."
+
     def read(self, split: str) -> Samples | None:
         data = self.data_settings
         if data.root is None:
@@ -57,7 +69,15 @@ class TextClassification(Classification):
         """Each row is a text, or a pair of texts, and then its label."""
         texts = self._tokenise(rows, labelled=True)
         texts.number_labels(partial(self.named_classes, names=rows.label_names))
+        if self.chose_length and texts.lengths.max() > LONG_TEXT:
+            self._budget_long_texts()
         return texts
+
+    def _budget_long_texts(self) -> None:
+        """A global batch of them can take hundreds of gigabytes. If the command has its own cut, that holds."""
+        data, accumulates = self.config.data, self.config.trainer["accumulate_grad_batches"] > 1
+        if not (data.micro_batch_size or data.micro_batch_tokens or accumulates):
+            data["micro_batch_tokens"] = LONG_TEXT_BUDGET
 
     def read_inputs(self, path: str) -> Samples:
         return self._tokenise(find_inputs(self.config.data, path), labelled=False)
@@ -69,7 +89,16 @@ class TextClassification(Classification):
         found = self.source.tokenizer(
             *columns, padding=True, truncation=True, max_length=self.limit, return_tensors="pt"
         )
-        return dict(found), None
+        return TextBatch(dict(found), self._are_truncated(found, columns))
+
+    def _are_truncated(self, found: Any, columns: list[list[str]]) -> list[bool]:
+        """`found` is the tokenizer's result. Only those written in Rust tell what they cut, so others cut again."""
+        if found.encodings:
+            return [bool(encoding.overflowing) for encoding in found.encodings]
+        if not self.limit:
+            return [False] * len(columns[0])
+        longer = self.source.tokenizer(*columns, truncation=True, max_length=self.limit + 1)["input_ids"]
+        return [len(tokens) > self.limit for tokens in longer]
 
     def _shortened(self, rows: list[list[str]]) -> list[list[str]]:
         """The rows' texts as columns, without the parts that truncation would drop anyway."""
@@ -84,7 +113,8 @@ class TextClassification(Classification):
             labels = [str(row[-1]).strip() for row in rows] if labelled else None
             found = tokenizer(*columns, truncation=True, max_length=limit, return_attention_mask=False)
             types = found.get("token_type_ids") if len(columns) == 2 else None
-            return Encoded(found["input_ids"], count_truncated(found, limit), types, labels, _dropped(found))
+            cut = self._are_truncated(found, columns)
+            return Encoded(found["input_ids"], sum(cut), types, labels, _dropped(found), cut=cut)
 
         key = digest(source.key, self.source.digest, limit, labelled, READING)
         return LabelledTexts(
@@ -117,6 +147,7 @@ class TextClassification(Classification):
 
     def _export(self, write: Callable[[], Outputs]) -> Outputs:
         """By `problem_type`, transformers' pipeline chooses between softmax, sigmoid and the plain output."""
+        self.source.check_forward(self.model, self)
         tokenizer, problem = self.source.tokenizer, self.other_problem
         model: Any = self.model
         tokenizer.model_max_length = self.limit or 10**9

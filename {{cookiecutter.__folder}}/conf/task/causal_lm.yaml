@@ -19,7 +19,7 @@ model:
 data:
   global_batch_size: 16
   micro_batch_tokens: auto # the most tokens at a time: lower it to fit memory, and the global batch stays the same
-  max_length: 512
+  max_length: auto # the model's limit, up to 4,096 tokens
   messages_column: messages
   prompt_column: prompt
   completion_column: completion

@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from samestep.data.samples import Samples
+from samestep.data.subsets import Subset
 from samestep.data.text.causal_formats import BLOCK
 from samestep.data.text.causal_formats import find_format as find_format
 from samestep.data.text.causal_formats import read_rows as read_rows
@@ -28,7 +30,7 @@ from samestep.errors import UserError
 
 IGNORED = -100  # cross_entropy's ignore_index
 DATE = "2025-01-01"  # for chat templates that print one. With the real date, the tokens would change overnight
-READING = 3  # It is in the token cache's key. Raise it whenever some row gets other tokens or targets than before.
+READING = 4  # It is in the token cache's key. Raise it whenever some row gets other tokens or targets than before.
 DROPPED = 64  # the most tokens to keep of those that the length limit cuts off a row
 
 
@@ -152,14 +154,15 @@ class Encoder:
         plain = [text for text, is_chat in zip(texts, templated, strict=True) if not is_chat]
         chats = [text for text, is_chat in zip(texts, templated, strict=True) if is_chat]
         of_plain, of_chats = iter(self._opened(plain, findings, not whole)), iter(self._ids(chats, False, not whole))
-        prompts, truncated, limit = [], 0, None if whole else self.prompt_limit
+        prompts, cut, limit = [], [], None if whole else self.prompt_limit
         for text, is_chat in zip(texts, templated, strict=True):
             tokens = next(of_chats if is_chat else of_plain)
-            if limit and len(tokens) > limit:
+            cut.append(bool(limit and len(tokens) > limit))
+            if limit and cut[-1]:
                 start = self.start if self._is_started(text, is_chat) else []
-                tokens, truncated = start + tokens[len(start) - limit :], truncated + 1
+                tokens = start + tokens[len(start) - limit :]
             prompts.append(tokens)
-        return findings.attached_to(Encoded(prompts, truncated))
+        return findings.attached_to(Encoded(prompts, sum(cut), cut=cut))
 
     def _is_started(self, text: str, templated: bool) -> bool:
         return not templated or text.startswith(self.tokenizer.decode(self.start[:1]))
@@ -231,7 +234,8 @@ class Encoder:
         limit = self.limit
         dropped = [tokens[limit : limit + DROPPED] if limit else [] for tokens in rows]
         kept, kept_flags = [tokens[:limit] for tokens in rows], [[0, *row[1:limit]] for row in flags]
-        return Encoded(kept, sum(map(bool, dropped)), kept_flags, dropped=dropped)
+        cut = list(map(bool, dropped))
+        return Encoded(kept, sum(cut), kept_flags, dropped=dropped, cut=cut)
 
 
 def _without_template(cell: Any, findings: _Findings) -> str | None:
@@ -286,6 +290,13 @@ class Targets(Texts):
     def without_target(self) -> np.ndarray:
         return np.flatnonzero(np.maximum.reduceat(self.arrays["types"], self.arrays["ends"] - self.lengths) == 0)
 
+    def answered(self) -> Samples:
+        """The rows that have a target. The others would cost a forward pass, and take the place of one that teaches."""
+        self.unanswered = self.idle
+        if not self.idle:
+            return self
+        return Subset(self, np.delete(np.arange(len(self)), self.without_target()))
+
     def collate(self, samples: list[Any]) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
         inputs, _ = super().collate(samples)
         targets = inputs["input_ids"].masked_fill(inputs.pop("token_type_ids") == 0, IGNORED)
@@ -296,5 +307,6 @@ class Targets(Texts):
         return float(sum(np.count_nonzero(self.arrays["types"][span]) for span in spans))
 
     def notes(self) -> list[str]:
-        idle = f"{self.idle:,} rows of {self.source_name} have no answer within data.max_length, and teach nothing"
+        fate = "are left out" if self.unanswered else "teach nothing"
+        idle = f"{self.idle:,} rows of {self.source_name} have no answer within data.max_length, and {fate}"
         return [*super().notes(), idle] if self.idle else super().notes()
