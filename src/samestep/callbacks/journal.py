@@ -8,7 +8,7 @@ from typing import Any
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
-from samestep import atomic
+from samestep import atomic, redact
 from samestep.batching.loader import Step
 from samestep.data.samples import Samples
 from samestep.distributed.heartbeats import Activity
@@ -116,7 +116,7 @@ class Journal(Callback):
         if lists and trainer.is_global_zero:
             path = self.run_dir / "details.json"
             names, earlier = output_names(task.card), read_json(path)
-            if not task.config.get("report", {}).get("samples", True):
+            if not task.config["report"].samples:
                 earlier, lists = without_samples(earlier), without_samples(lists)
             for name in lists.keys() & {"val/mistakes", "test/mistakes"}:
                 samples = trainer.datamodule.splits[name.partition("/")[0]]
@@ -128,7 +128,8 @@ def _mistakes(samples: Samples, names: list[str], rows: list[list[Any]]) -> list
     previews = {index: samples.preview(index) for index in sorted(row[-1] for row in rows)}  # in one pass over a table
     mistakes = []
     for confidence, said, true, index in rows:
-        about = {"id": samples.name(index), "said": names[said], "true": names[true], "confidence": confidence}
+        name = redact.urls(str(samples.name(index)))
+        about = {"id": name, "said": names[said], "true": names[true], "confidence": confidence}
         mistakes.append(about | previews[index])
     return mistakes
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from samestep import redact
 from samestep.errors import UserError
 from samestep.report.advice import PARTS
 from samestep.report.charts import COLOURS, curves, legend, stacked_bar
@@ -43,8 +44,8 @@ def _run(folder: Path) -> Iterator[Html]:
     if "digest" in result:
         yield tag("p", f"The digest of the final weights is {result['digest']}.")
     if "error" in result:
-        yield tag("p", result["error"], class_="alarm")
-    changes = result.get("changes")
+        yield tag("p", redact.text(result["error"]), class_="alarm")
+    changes = [redact.stored_change(change) for change in result.get("changes", [])]
     if changes:
         told = ([change["step"], change["what"], str(change["was"]), str(change["now"])] for change in changes)
         yield grid(["changed after step", "what", "was", "became"], told)
@@ -68,7 +69,7 @@ def _run(folder: Path) -> Iterator[Html]:
         yield from label_section(details, split, name)
         yield from regression_section(details, split, name, result.get(f"{split}/samples"))
     if (folder / "config.yaml").exists():
-        settings = (folder / "config.yaml").read_text(encoding="utf-8")
+        settings = redact.text((folder / "config.yaml").read_text(encoding="utf-8"))
         yield from (tag("h2", "Config"), tag("details", tag("summary", "config.yaml"), tag("pre", settings)))
 
 
@@ -86,7 +87,8 @@ def _sweep(folder: Path) -> Iterator[Html]:
     yield from (tag("p", f"Warning: {line}", class_="alarm") for line in warnings_of_jobs(jobs))
     for job in jobs:
         if job["error"]:
-            yield tag("p", f"Job {job['job']}: {job['error']}\n", tag("code", job["rerun"]), class_="alarm")
+            error, rerun = redact.text(job["error"]), redact.text(job["rerun"])
+            yield tag("p", f"Job {job['job']}: {error}\n", tag("code", rerun), class_="alarm")
     best, swept = jobs[: len(COLOURS)], [name for name in columns[3:] if name not in (*scores, "digest")]
     yield tag("h2", "Curves" if len(best) == len(jobs) else f"Curves of the best {len(best)} jobs")
     yield legend([" ".join([f"job {job['job']}", *(f"{name}={job[name]}" for name in swept)]) for job in best])

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TextIO
 
-from samestep import atomic
+from samestep import atomic, redact
 from samestep.report.lightning_warnings import pass_on_lightnings_warnings
 from samestep.report.records import read_json, read_lines
 
@@ -33,7 +33,7 @@ early: list[str] = []  # what this process said before it had a run directory
 def warn_early(warning: str, file: TextIO | None = None) -> None:
     """Print a warning from before the ranks start, and keep it for each job that this process goes on to start."""
     print(warning, file=file or sys.stdout, flush=True)
-    early.append(warning)
+    early.append(redact.text(warning))
 
 
 def hand_over_early_warnings(run_dir: Path) -> None:
@@ -94,7 +94,7 @@ class _Collector(logging.Handler):
 
 
 def _entry(warning: str, kind: str) -> Entry:
-    text = " ".join(warning.removeprefix(PREFIX).splitlines()).encode(errors="backslashreplace").decode()
+    text = " ".join(redact.text(warning).removeprefix(PREFIX).splitlines()).encode(errors="backslashreplace").decode()
     if len(text) > LONGEST:
         text = f"{text[:LONGEST]}..."
     return {"kind": kind, "text": text}

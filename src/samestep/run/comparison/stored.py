@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from samestep import redact
 from samestep.config.schema import Config
 from samestep.errors import UserError, check_format
 from samestep.report.records import best_scores_of, read_json, read_lines, scores_of
@@ -155,4 +156,6 @@ def _config(path: Path) -> tuple[Config, dict[str, Any]]:
         raise UserError(f"cannot read {path}: {error.strerror}.") from error
     except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path.parent} is no run: its config.yaml is damaged, or was not written by one.") from error
-    return Config(values), about
+    if "changes" in about:
+        about["changes"] = [redact.stored_change(change) for change in about["changes"]]
+    return Config(redact.comparable(values)), about
