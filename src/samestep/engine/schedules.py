@@ -33,6 +33,8 @@ class Schedule:
         self.returned = bool(self.schedulers)
         if settings.get("_target_") and not self.returned:
             self.schedulers = [_from_settings(self.optimizer, settings, total, per_epoch)]
+        for each in self.schedulers:
+            _check_cycle_ends(each, total, per_epoch)
         self.full_rates: list[float] = []
         self.configured = 0.0
         self._note_new_groups()
@@ -112,6 +114,13 @@ class Schedule:
     def _note_new_groups(self) -> None:
         """A callback may add one on the way."""
         self.full_rates += [float(group["lr"] or 0) for group in self.optimizer.param_groups[len(self.full_rates) :]]
+
+
+def _check_cycle_ends(entry: LRSchedulerConfig, total: int, per_epoch: int) -> None:
+    """Lightning warns of this slip only where it steps the schedulers itself."""
+    by_epoch = isinstance(entry.scheduler, lr_scheduler.OneCycleLR) and entry.interval == "epoch"
+    if by_epoch and per_epoch > 1 and entry.scheduler.total_steps >= total > per_epoch:  # type: ignore[attr-defined]
+        log.warning("warning: OneCycleLR has a length in steps, but is stepped by epoch. Set its interval to step.")
 
 
 def check_scheduler(settings: SchedulerSettings) -> None:
