@@ -123,9 +123,10 @@ def test_its_own_class_loads_the_weights(classifier, tmp_path):
     forked("export", f"ckpt_path={best}", f"output={tmp_path / 'out'}").ok()
     whole = ordinary_modules.Classifier.load_from_checkpoint(tmp_path / "out/model.ckpt", weights_only=False)
     assert distance(whole.state_dict(), loaded.state_dict()) == 0
-    scores = classifier.series("train/acc")
+    scores, loss = classifier.series("train/acc"), dict(classifier.series("val/loss"))
     assert "checkpoint.mode" not in classifier.output  # The metric knows that higher is better.
-    assert classifier.checkpoint("best")["global_step"] == max(scores, key=lambda pair: pair[1])[0]
+    best_step, _ = max(scores, key=lambda pair: (pair[1], -loss[pair[0]]))  # The loss breaks ties.
+    assert classifier.checkpoint("best")["global_step"] == best_step
 
 
 def test_predictions_are_those_of_predict_step(classifier, tmp_path):

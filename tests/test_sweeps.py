@@ -61,7 +61,7 @@ def test_a_rerun_resumes_and_finds_its_jobs_among_new_ones(sweep, text, tmp_path
     assert sweep("optimizer.lr=1e-3,1e-4,1e-2", "--multirun", "checkpoint.monitor=val/loss") == 0
     rows = summary(tmp_path)
     assert {row["job"]: float(row["optimizer.lr"]) for row in rows} == {"0": 1e-2, "1": 1e-4, "2": 1e-3}
-    assert [float(row["val/loss"]) for row in rows] == sorted(float(row["val/loss"]) for row in rows)
+    assert [float(row["best/val/loss"]) for row in rows] == sorted(float(row["best/val/loss"]) for row in rows)
     for row in rows:
         alone = train(tmp_path / f"alone{row['job']}", *text, f"optimizer.lr={row['optimizer.lr']}").ok()
         assert_same_run(Run(0, "", tmp_path / row["job"]), alone)

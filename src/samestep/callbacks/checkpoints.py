@@ -12,7 +12,7 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from samestep import atomic
+from samestep import atomic, redact
 from samestep.callbacks.finite import FiniteState
 from samestep.callbacks.main_loss import check_loss_before_training, refuse_unclear_loss
 from samestep.callbacks.replicas import check_replicas
@@ -102,7 +102,8 @@ class Checkpoints(Checkpoint):
         return self.state
 
     def on_save_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["samestep"] = {"format": FORMAT if self.base else WHOLE_FORMAT, "card": task.card, **self.about}
+        card = redact.stored_data(task.card)
+        checkpoint["samestep"] = {"format": FORMAT if self.base else WHOLE_FORMAT, "card": card, **self.about}
         if self.base:
             self.base.leave_out(checkpoint)
 
@@ -117,16 +118,10 @@ class Checkpoints(Checkpoint):
             trainer.callback_metrics.update({name: torch.tensor(float(v)) for name, v in self.state["scores"].items()})
         self.finite.note_start(task)
         if task.brings_loaders and self.settings.monitor == LOSS and trainer.limit_val_batches:
-            self._settle_loss(trainer, task)
-
-    def _settle_loss(self, trainer: Trainer, task: Any) -> None:
-        """The logged loss that has chosen the best so far goes on doing so."""
-        scores = self.state["scores"]
-        if self.state["best"] is not None:
-            alike = [name for name in scores if "loss" in name.lower() and scores[name] == scores.get(LOSS)]
-            task.logged_values.chosen_loss = min((name for name in alike if name != LOSS), key=len, default=None)
-        elif not trainer.global_step:
-            check_loss_before_training(trainer, task)
+            if self.state["best"] is not None:
+                task.logged_values.keep_loss_of(self.state["scores"])
+            elif not trainer.global_step:
+                check_loss_before_training(trainer, task)
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
         self._check_write()

@@ -93,6 +93,7 @@ class Logs:
         self.differing: set[str] = set()
         self.losses: list[str] = []  # the names in the latest evaluation that could stand for its loss
         self.chosen_loss: str | None = None  # the one that has stood for it in this run so far
+        self.told_of_loss = False
         self.callback_metrics: dict[str, torch.Tensor] = {}  # the Trainer's, once there is one
 
     def __deepcopy__(self, _: object) -> "Logs":
@@ -222,9 +223,20 @@ class Logs:
         self.period = self.epoch
         return values if training else published
 
+    def keep_loss_of(self, scores: Mapping[str, float]) -> None:
+        """`scores` are a checkpoint's. The logged loss that was val/loss there, and chose best.ckpt, stays so."""
+        named = [name for name in scores if "loss" in name.lower() and name != "val/loss"]
+        self.chosen_loss = min(
+            (name for name in named if scores[name] == scores.get("val/loss")), key=len, default=None
+        )
+
     def loss_among(self, logged: Mapping[str, float]) -> str | None:
         """The name of an evaluation's loss. None if it has logged none, or several of which any could be meant."""
-        self.losses = [self.chosen_loss] if self.chosen_loss and self.chosen_loss in logged else losses(logged)
+        self.losses = losses(logged)
+        if self.chosen_loss in logged and self.losses not in ([self.chosen_loss], ["val/loss"]):
+            if not self.told_of_loss:
+                log.warning(f"warning: as before in this run, val/loss is {self.chosen_loss}, one of several losses.")
+            self.losses, self.told_of_loss = [self.chosen_loss], True
         return self.losses[0] if len(self.losses) == 1 else None
 
     def publish(self, values: Mapping[str, float]) -> dict[str, float]:
