@@ -108,10 +108,11 @@ def test_images_are_tested_scored_and_predicted_alike(image, tmp_path):
     for split, count in (("train", 36), ("test", 7)):
         write_images(tmp_path / "数据 (a=1)" / split, count, count, labels)
     job = [f"data.root={tmp_path / '数据 (a=1)'}", "data.augment=basic", "optimizer.lr=0.05", "trainer.max_epochs=8"]
+    job += ["checkpoint.monitor=val/loss", "checkpoint.mode=max"]  # An early epoch stays the best.
     run = train(tmp_path / "run", *image, *job).ok()
     assert (run.result["val/samples"], run.result["test/samples"]) == (3, 7)
     best = run.checkpoint("best")["global_step"]
-    assert best < run.result["step"] and f"test those of best.ckpt, from step {best}\n" in run.output
+    assert best < run.result["step"] and f"best is best.ckpt, from step {best}," in run.output
     tested = forked("eval", f"ckpt_path={run.path}", "split=test", path=tmp_path / "test").ok().result
     assert tested["test/loss"] == pytest.approx(run.result["test/loss"])
     held_out = forked("eval", f"ckpt_path={run.path / 'checkpoints/last.ckpt'}", path=tmp_path / "val").ok().result

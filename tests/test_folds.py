@@ -48,18 +48,6 @@ class Plain(Task):
     def read(self, split):
         return (Grouped if self.config.task.get("grouped") else Numbers)() if split == "train" else None
 """
-OLDER_TASK = """
-import older_data
-from samestep.engine.task import Task
-
-class Old(Task):
-    def read(self, split):
-        return older_data.numbers(self.config.data)
-"""
-OLDER_DATA = """
-def numbers(data):
-    return list(range(data.get("folds", 9) + len(data.fold) + len(data.group_column)))
-"""
 
 
 def authored(count):
@@ -132,7 +120,8 @@ def test_folds_follow_the_split_seed_and_take_the_place_of_a_validation_split(ba
     for words in ("val      fold 1 of", "own validation split of 11 samples is not used", "val_fraction has no effect"):
         assert words in console
     assert "look like data" not in console
-    assert "data.group_column has no effect" in divided(base, group_column="author")[2]
+    with pytest.raises(UserError, match="no column 'author'"):
+        divided(base, group_column="author")
 
 
 def test_groups_stay_with_their_rows_when_the_reader_leaves_some_out(base, tmp_path):
@@ -171,7 +160,9 @@ def test_images_shards_and_language_models_have_folds(image, lm, folders, tmp_pa
             path.rename(path.parents[1] / path.name)
     flat = [(f"{path.parts[0]}/{path.name}", *rest) for path, *rest in rows]
     write_table(tmp_path / "listed/metadata.csv", flat, ("file_name", "label", "patient"))
-    folds = all_folds(images, 3, 12, root=str(tmp_path / "listed"), group_column="patient")
+    with pytest.raises(UserError, match="train and test share 5 of the groups"):
+        divided(images, root=str(tmp_path / "listed"), group_column="patient")
+    folds = all_folds(images, 3, 12, root=str(tmp_path / "listed"), group_column="patient", test_files=[])
     assert_whole_groups(folds, np.arange(12) % 5)
 
     chats = [(*pair, number // 3) for number, pair in enumerate(random_pairs(12, 0))]
@@ -181,10 +172,8 @@ def test_images_shards_and_language_models_have_folds(image, lm, folders, tmp_pa
     )
 
 
-def test_a_task_of_ones_own_has_folds_unless_it_reads_those_keys_itself(base, tmp_path, monkeypatch):
+def test_a_task_of_ones_own_has_folds(base, tmp_path, monkeypatch):
     (tmp_path / "folded_task.py").write_text(OWN_TASK)
-    (tmp_path / "older_task.py").write_text(OLDER_TASK)
-    (tmp_path / "older_data.py").write_text(OLDER_DATA)
     monkeypatch.syspath_prepend(tmp_path)
     own = base.replace({"task._target_": "folded_task.Plain", "data.root": None})
     assert np.bincount(all_folds(own, 5, 12)).tolist() == [3, 3, 2, 2, 2]
@@ -195,13 +184,6 @@ def test_a_task_of_ones_own_has_folds_unless_it_reads_those_keys_itself(base, tm
         divided(own, root=base.data.root, group_column="label")
     with pytest.raises(UserError, match=r"data\.fold=a is not allowed"):
         divided(own, folds=2, fold="a")
-
-    task = build_task(
-        check(own.replace({"task._target_": "older_task.Old", "data.fold": "a", "data.group_column": [1]}))
-    )
-    splits, _ = read_splits(task)
-    assert [len(splits[name]) for name in ("train", "val")] == [11, 11]
-    assert "data.fold is left to older_task.Old" in "\n".join(describe_data(task, splits))
 
 
 @pytest.mark.parametrize(
@@ -274,7 +256,7 @@ def test_a_killed_sweep_validates_every_row_once_and_its_means_are_those_of_its_
     job = [
         *(*text, f"data.root={tmp_path / 'data'}", "data.folds=5", "data.group_column=author"),
         *("predict.probabilities=true", "predict.columns=[author]", "+callbacks.kill._target_=fold_probes.Kill"),
-        *("optimizer.lr=3e-2", "checkpoint.monitor=val/samples", "checkpoint.mode=max"),  # The first epoch stays best.
+        *("optimizer.lr=3e-2", "checkpoint.monitor=val/loss", "checkpoint.mode=max"),  # The first epoch stays best.
     ]
     code, console = sweep("-m", *job, "data.fold=0,1,2,3,4")
     assert code == 1 and "left out of the mean: fold 1, fold 3 (failed)" in console and "of the 47 samples" in console
@@ -315,6 +297,8 @@ def test_a_killed_sweep_validates_every_row_once_and_its_means_are_those_of_its_
     with pytest.raises(UserError, match=r"predict\.top_k was unset and is now 2"):
         sweep("-m", *job, "data.fold=0,1", "predict.top_k=2")
     write_table(tmp_path / "data/train.csv", [(*row[:2], number % 9) for number, row in enumerate(rows)], HEADER)
+    assert "or on another of its group" in train(tmp_path / "stopped", *job, "data.fold=3").last_line
+    write_table(tmp_path / "data/train.csv", [(*rows[0][:2], "new"), *rows[1:]], HEADER)
     assert "the grouping by data.group_column changed" in train(tmp_path / "stopped", *job, "data.fold=3").last_line
 
 

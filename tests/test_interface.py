@@ -10,7 +10,6 @@ from launching import assert_same_run, command, forked, train
 
 from samestep import Samples, UserError
 from samestep.config.schema import Config
-from samestep.data.overview import overlap
 from samestep.data.subsets import Subset
 from samestep.run.tasks import build_task
 
@@ -78,10 +77,7 @@ def test_extras_under_their_first_names_still_count():
         def marks(self):
             return np.array([5, 6, 5, 6])
 
-        def proof(self, index):
-            return "abac"[index]
-
-    assert overlap(Subset(Marked(), np.array([0, 1])), Subset(Marked(), np.array([2, 3]))) == ([0], True)
+    assert Subset(Marked(), np.array([1, 2])).sample_hashes().tolist() == [6, 5]
 
 
 def test_extras_can_still_be_called_on_a_base_class_or_a_subset():
@@ -98,4 +94,4 @@ def test_extras_can_still_be_called_on_a_base_class_or_a_subset():
 
     part = Subset(Doubled(), np.array([1, 3]))
     assert part.marks().tolist() == part.sample_hashes().tolist() == [20, 60]
-    assert (part.preview(1), part.proof(1), part.lookahead(8)) == ({"text": "3"}, None, 0)
+    assert (part.preview(1), part.lookahead(8)) == ({"text": "3"}, 0)

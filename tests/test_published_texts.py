@@ -118,7 +118,9 @@ def test_every_file_and_column_is_used_or_named(read, tmp_path):
 
 def test_a_missing_shard_and_shards_of_two_data_sets_are_named(read, tmp_path):
     data_set(9, 0).to_parquet(tmp_path / "train-00000-of-00002.parquet")
-    assert "train has 1 of its 2 numbered files" in read(tmp_path)[2]
+    with pytest.raises(UserError, match=r"train has only 1 of its 2 numbered files.*data\.train_files"):
+        read(tmp_path)
+    assert len(read(tmp_path, "data.train_files=train-00000-*")[0]["train"]) == 6
     other = data_set(9, 0).cast_column("label", datasets.ClassLabel(names=NAMES[::-1]))
     other.to_parquet(tmp_path / "train-00001-of-00002.parquet")
     with pytest.raises(UserError, match="name their labels differently"):
@@ -201,6 +203,10 @@ def test_a_file_that_only_resembles_a_split_stops_no_run_on_train_csv(read, tmp_
     ours, _, console = read(tmp_path)
     assert [len(rows) for rows in ours.values()] == [6, 2] and "not used: val_split.txt, dev/, test/" in console
     assert "what looks like a val split is not used, because" in console
+    write_table(tmp_path / "more/train.csv", random_rows(8, 0, "ab"))
+    write_table(tmp_path / "more/val_data.csv", [("w1", "a"), ("w2", "bb")])
+    with pytest.raises(UserError, match=r"val_data\.csv.*'bb'.*data\.val_files=\[\]"):
+        read(tmp_path / "more")
 
 
 def test_a_task_may_still_add_a_key_that_has_been_declared_since():

@@ -155,7 +155,9 @@ def test_a_replaced_image_is_noticed_among_many(image, tmp_path):
     assert "content of the training data changed" in train(tmp_path / "run", *job).last_line
 
 
-@pytest.mark.parametrize("change", ["checkpoint.monitor=val/samples", "checkpoint.mode=max", "val.csv"])
+@pytest.mark.parametrize(
+    "change", ["checkpoint.monitor=val/samples checkpoint.mode=min", "checkpoint.mode=max", "val.csv"]
+)
 def test_the_best_is_judged_anew_when_scores_cannot_be_compared(job, change, tmp_path):
     """The loss is lowest at step 6, by far, and the kill comes after step 10."""
     job = [*job, *WORSENING, "trainer.max_epochs=5"]
@@ -163,9 +165,9 @@ def test_the_best_is_judged_anew_when_scores_cannot_be_compared(job, change, tmp
     assert "Did you mean val/loss?" in train(tmp_path / "run", *job, "checkpoint.monitor=val/los").last_line
     if change == "val.csv":
         edit_a_label(tmp_path / "data" / change)
-    run = train(tmp_path / "run", *job, *([change] if "=" in change else [])).ok()
+    run = train(tmp_path / "run", *job, *(change.split() if "=" in change else [])).ok()
     assert "best.ckpt is judged anew" in run.output
-    assert run.checkpoint("best")["global_step"] == (15 if "mode" in change else 12)
+    assert run.checkpoint("best")["global_step"] == (15 if change == "checkpoint.mode=max" else 12)
     assert run.checkpoint("earlier-best-step6")["global_step"] == 6
 
 

@@ -68,7 +68,7 @@ RENAMED = {
     "once": "compute_once",
     "patiently": "with_retries",
 }
-METHODS = {"marks": "sample_hashes", "proof": "exact_hash", "place": "path"}  # of Samples
+METHODS = {"marks": "sample_hashes", "place": "path"}  # of Samples
 
 
 def moved_names(module: str) -> Callable[[str], Any]:

@@ -157,6 +157,7 @@ class DataModule(LightningDataModule):
         self.validation_owed = False  # the run resumed between a step and its validation
         self.divides_by_weight = False  # and not by the samples, where the data set knows it
         self.predicts_as_scored = False  # in the micro-batches of a validation, so that both round alike
+        self.used_later = False  # The job reads these data sets again after this stage, so they must stay open.
 
     def plan_training(self, sampler: SamplerSettings, length: LengthSettings, done: int = 0) -> None:
         """`done` steps have been taken. A run that is already past a shortened length ends there."""

@@ -23,6 +23,7 @@ from samestep.processes import INTERRUPTED, STOP_SIGNALS, StopRequest
 from samestep.report.batch_contents import contents
 from samestep.run.first_samples import Row, evaluation_rows, planned_job, training_rows
 from samestep.run.job import Job, counted
+from samestep.run.lineage import seen_by_first_weights
 from samestep.run.preview_images import holds_images, write_sheet
 from samestep.run.preview_texts import holds_texts, text_lines
 from samestep.run.preview_words import holds_words, word_lines
@@ -74,15 +75,16 @@ def _config(arguments: list[str]) -> Config:
 
 def _lines(job: Job) -> Iterator[str]:
     config = job.config
+    seen = seen_by_first_weights(config)
     task = build_task(config, None, Topology())
-    splits, _ = read_splits(task)
+    splits, _ = read_splits(task, seen)
     yield describe_root(task, splits)
     yield from describe_data(task, splits)
     if config.split not in splits:
         limit = f"trainer.limit_{config.split}_batches"
         why = f"{limit}=0 leaves it out" if config.flat()[limit] == 0 else "there is none with labels"
         raise UserError(f"split={config.split} cannot be shown: {why}. Choose split={' or split='.join(splits)}.")
-    unused = [name for name in ("run_dir", "init_from", "cluster", "sweep") if config[name]]
+    unused = [name for name in ("run_dir", "cluster", "sweep") if config[name]]
     if unused:
         yield f"note     preview does not use {', '.join(unused)}: it shows how one new run would begin"
 

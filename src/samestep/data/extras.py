@@ -25,11 +25,7 @@ class Extras:
         return {}
 
     def sample_hashes(self) -> np.ndarray | None:
-        """A number for each sample, which equal samples share, to find those that are in two splits."""
-        return None
-
-    def exact_hash(self, index: int) -> str | None:
-        """A digest of the sample, if different ones can share a number. It is asked only of the suspects."""
+        """A whole number for each sample, which only equal inputs share. None: all are loaded to tell, if quick."""
         return None
 
     def groups_by(self, column: str) -> Sequence[Any] | np.ndarray | None:

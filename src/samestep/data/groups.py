@@ -1,8 +1,11 @@
-"""Each training sample's group, such as its patient or its author, from the column that data.group_column names."""
+"""Each sample's group, such as its patient or its author, from the column that data.group_column names."""
 
 import posixpath
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator
-from typing import Any
+from decimal import MAX_PREC, Context, Decimal
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,48 +21,72 @@ from samestep.data.tables.columns import MissingColumn
 from samestep.data.tables.table import NAMES_FILE, Record
 from samestep.errors import UserError
 
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", re.ASCII)
+EXACTLY = Context(MAX_PREC)
 OWN_WAY = "A data set of your own can define groups_by(column), which returns each sample's group."
 
 
-def read_groups(samples: Samples, data: ImageSettings, column: str) -> tuple[np.ndarray, list[str]]:
-    """The groups, numbered from 0, and what the console should say of how they were found."""
+class Groups(NamedTuple):
+    as_written: np.ndarray  # each sample's, numbered from 0 by their spelling
+    names: list[str]  # of each spelling. Those of one number, or of one text in Unicode, are equal here
+    notes: list[str]  # what the console should say of how they were found
+
+    def numbers(self) -> np.ndarray:
+        """Each sample's group, numbered from 0."""
+        return _numbered(self.names)[0][self.as_written]
+
+
+def read_groups(samples: Samples, data: ImageSettings, column: str, split: str = "train") -> Groups:
     if isinstance(samples, Subset):
-        groups, notes = read_groups(samples.whole, data, column)
-        return _numbered(groups[samples.indices].tolist()), notes
+        whole = read_groups(samples.whole, data, column, split)
+        numbers, kept = _numbered(whole.as_written[samples.indices].tolist())
+        return Groups(numbers, [whole.names[number] for number in kept], whole.notes)
     source = samples.dataset if isinstance(samples, DatasetSamples) else samples
     own = source.groups_by(column) if hasattr(source, "groups_by") else None
     if own is not None:
         if len(own) != len(samples):
             raise UserError(f"{type(source).__name__}.groups_by gave {len(own):,} groups for {len(samples):,} samples.")
-        return _numbered(own.tolist() if hasattr(own, "tolist") else own), []
-    table = _table_of(samples, data)
+        return _groups(own.tolist() if hasattr(own, "tolist") else own, [])
+    table = _table_of(samples, data, split)
     if not table:
         raise UserError(
-            f"data.group_column={column} needs a table with that column, and the training samples come from none. "
-            f"List them in one, such as train.csv. {OWN_WAY}"
+            f"data.group_column={column} needs a table with that column, and the {split} samples come from none. "
+            f"List them in one, such as {split}.csv. {OWN_WAY}"
         )
+    assumed = f"the samples are taken to be the rows of {table.name}, in order. If not, define groups_by(column)"
     try:
-        groups = _numbered(_cells(table, column, samples, data))
+        return _groups(_cells(table, column, samples, data, split), [] if samples.account() else [assumed])
     except MissingColumn as error:
         lack = str(error).partition(" It has: ")[0]  # It names the file, and in JSON the line.
         raise UserError(f"data.group_column: {lack} It has: {error.found}.") from error
-    assumed = f"the samples are taken to be the rows of {table.name}, in order. If not, define groups_by(column)"
-    return groups, [] if samples.account() else [assumed]
 
 
-def _table_of(samples: Samples, data: ImageSettings) -> Table | None:
+def _groups(cells: Iterable[Any], notes: list[str]) -> Groups:
+    numbers, spellings = _numbered(cells)
+    return Groups(numbers, list(map(_name, spellings)), notes)
+
+
+def _name(spelling: Any) -> str:
+    """One empty cell in a column of whole numbers is enough for pandas to write 6.0 for 6."""
+    text = unicodedata.normalize("NFC", str(spelling))
+    if NUMBER.fullmatch(text):
+        return format(Decimal(text).normalize(EXACTLY), "f")
+    return text
+
+
+def _table_of(samples: Samples, data: ImageSettings, split: str) -> Table | None:
     account = samples.account()
     if not account:
-        return Table.find(data, "train")
+        return Table.find(data, split)
     paths = [path for path in account.files if table_suffix(path) in FORMATS + ALSO]
     if len(paths) > 1:  # A file that only names the labels is no part of the table.
         paths = [path for path in paths if posixpath.basename(path) != NAMES_FILE]
     return Table(paths, data) if paths else None
 
 
-def _cells(table: Table, column: str, samples: Samples, data: ImageSettings) -> Iterator[str]:
+def _cells(table: Table, column: str, samples: Samples, data: ImageSettings, split: str) -> Iterator[str]:
     """From the rows that became samples. Readers leave out those of other splits, and those marked as unlabelled."""
-    part = shared_table(str(data.root), data).part("train") if isinstance(samples, ImageFiles) else None
+    part = shared_table(str(data.root), data).part(split) if isinstance(samples, ImageFiles) else None
     count = 0
     for without_unlabelled in (False, True):
         count = sum(1 for _ in _records(table, column, data, part, without_unlabelled))
@@ -85,6 +112,7 @@ def _records(
             yield record
 
 
-def _numbered(names: Iterable[Any]) -> np.ndarray:
+def _numbered(names: Iterable[Any]) -> tuple[np.ndarray, list[Any]]:
+    """A number for each name, and the distinct names in the order of their numbers."""
     numbers: dict[Any, int] = {}
-    return np.fromiter((numbers.setdefault(name, len(numbers)) for name in names), np.int64)
+    return np.fromiter((numbers.setdefault(name, len(numbers)) for name in names), np.int64), list(numbers)

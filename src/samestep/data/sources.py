@@ -10,6 +10,7 @@ from samestep.data.account import Account
 from samestep.data.file_names import ALSO, BOOKKEEPING, CONLL, FORMATS, UNREAD, in_order, parse
 from samestep.data.images.listing import SUFFIXES
 from samestep.data.samples import Samples
+from samestep.data.settings import SourceSettings
 from samestep.data.storage import filesystem
 from samestep.data.subsets import origin
 from samestep.data.tables.columns import matching
@@ -53,9 +54,20 @@ def describe_sources(
         yield f"{split:<9}{'; '.join(parts)}"
         for reason, count in account.left_out.items():
             yield f"note     {count:,} {'row' if count == 1 else 'rows'} of {split} left out: {reason}"
-        numbered = [name for name in map(parse, account.files) if name.total]
-        if numbered and len(numbered) < (numbered[0].total or 0):
-            yield f"warning: {split} has {len(numbered):,} of its {numbered[0].total:,} numbered files."
+
+
+def check_parts(samples: Samples, split: str, data: SourceSettings) -> None:
+    """Files such as train-00000-of-00004.parquet tell when a download was cut short."""
+    account = samples.account()
+    if not account or data[f"{split}_files"] is not None or [*account.files] == [data.root]:
+        return
+    numbered = [name for name in map(parse, account.files) if name.total]
+    if numbered and len(numbered) < (numbered[0].total or 0):
+        raise UserError(
+            f"{split} has only {len(numbered):,} of its {numbered[0].total:,} numbered files: "
+            f"{_listed([name.name for name in numbered], data.root)}. Fetch the others, or name those to use with "
+            f"data.{split}_files."
+        )
 
 
 def describe_unused(accounts: Sequence[Account | None], root: str | None, also_known: Sequence[str]) -> Iterator[str]:

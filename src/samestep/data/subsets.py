@@ -51,9 +51,6 @@ class Subset(Samples):
         hashes = self.whole.sample_hashes()
         return None if hashes is None else hashes[self.indices]
 
-    def exact_hash(self, index: int) -> str | None:
-        return self.whole.exact_hash(int(self.indices[index]))
-
     def groups_by(self, column: str) -> Sequence[Any] | None:
         groups = self.whole.groups_by(column)
         return None if groups is None else [groups[index] for index in self.indices.tolist()]

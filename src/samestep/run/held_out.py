@@ -6,25 +6,32 @@ from typing import NamedTuple
 import numpy as np
 
 from samestep.config.checks import own_loaders_refusal
-from samestep.config.folds import division_of, left_to_task
+from samestep.config.folds import division_of
 from samestep.config.schema import KEYS
 from samestep.data.digests import digest
-from samestep.data.folds import hold_out_groups, take_fold
+from samestep.data.division import Division, choose, draw, find_units
 from samestep.data.groups import read_groups
+from samestep.data.identity import PATIENCE, Keys
 from samestep.data.samples import Samples
-from samestep.data.subsets import hold_out
+from samestep.data.seen import Seen
 from samestep.engine.settings import TaskConfig
 from samestep.engine.task import Task
+from samestep.errors import UserError
 
 UNEVEN = 1.5  # A part that is so many times its share, or so small a fraction of it, gets a note.
 
 
 class HeldOut(NamedTuple):
-    train: Samples
-    val: Samples
-    words: str = ""  # how they were divided, unless by the plain hold-out
-    groups: str | None = None  # a fingerprint of the samples' groups
-    notes: tuple[str, ...] = ()
+    held: np.ndarray  # for each sample of the training split
+    division: Division
+    words: str  # how they were divided, unless by the plain hold-out
+    groups: str | None  # a fingerprint of the samples' groups
+    remarks: list[str]  # for the console
+    ignores_copies: bool  # as in Seen
+
+
+def asked_division(config: TaskConfig) -> Division:
+    return Division(config.data.val_fraction, config.data.split_seed, *division_of(config))
 
 
 def check_division(task: Task) -> None:
@@ -33,27 +40,84 @@ def check_division(task: Task) -> None:
         raise own_loaders_refusal(f"data.{given[0]}")
 
 
-def divide(whole: Samples, config: TaskConfig) -> HeldOut:
-    data, (folds, fold, column) = config.data, division_of(config)
-    if column is None and not folds:
-        return HeldOut(*hold_out(whole, data.val_fraction, data.split_seed))
-    words = f"fold {fold} of train's {folds} (data.fold)" if folds else "held out from train (data.val_fraction)"
-    if column is None:
-        return HeldOut(*take_fold(whole, folds, fold, data.split_seed, None), words)
-    groups, notes = read_groups(whole, data, column)
-    if folds:
-        train, val = take_fold(whole, folds, fold, data.split_seed, groups)
+def divide(whole: Samples, keys: Keys, config: TaskConfig, seen: Seen, as_before: bool) -> HeldOut:
+    """`as_before`: `seen` ignores copies, and was made of this very data."""
+    division = asked_division(config)
+    column = division.group_column
+    groups = None if column is None else read_groups(whole, config.data, column)
+    ignores_copies = as_before and division._asdict() == seen.division
+    if ignores_copies:
+        units = groups.as_written if groups else np.arange(len(whole))
+        held = draw(whole, units, division)
     else:
-        train, val = hold_out_groups(whole, data.val_fraction, data.split_seed, groups)
-    sizes = np.bincount(groups)
-    words += f": {len(np.unique(groups[val.indices])):,} of the {len(sizes):,} groups by {column}"
-    found, share = len(val) / len(whole), 1 / folds if folds else data.val_fraction
-    if not 1 / UNEVEN < found / share < UNEVEN:
-        notes.append(
-            f"val has {found:.0%} of the samples instead of {share:.0%}, because groups stay whole. "
+        units = find_units(keys, groups.numbers() if groups else None)
+        held = choose(whole, keys, units, division, seen)
+
+    words = "held out from train (data.val_fraction)" if groups else ""
+    if division.folds:
+        words = f"fold {division.fold} of train's {division.folds} (data.fold)"
+    remarks, fingerprint = [], None
+    if groups:
+        words += f": {len(np.unique(units[held])):,} of the {units.max() + 1:,} groups by {column}"
+        fingerprint = f"{len(groups.names)} groups with digest {digest(groups.as_written)[:12]}"
+        remarks = [f"note     {note}" for note in groups.notes]
+    if not keys.by_content:
+        remarks.append(
+            f"warning: the samples cannot be compared within {PATIENCE:.0f} s, or are random, so equal ones could be "
+            "on both sides of the hold-out. Give the data set sample_hashes()."
+        )
+    remarks += _remarks(held, units, division, seen, keys.among(seen.trained).sum())
+    return HeldOut(held, division, words, fingerprint, remarks, ignores_copies)
+
+
+def _remarks(held: np.ndarray, units: np.ndarray, division: Division, seen: Seen, trained: int) -> Iterator[str]:
+    sizes, found = np.bincount(units), held.mean()
+    if division.group_column is None and len(sizes) < len(units):
+        yield f"note     {len(units) - len(sizes):,} of {len(units):,} samples are copies, and stay with their first"
+    if trained and division._asdict() != seen.division:
+        yield (
+            f"warning: the weights were trained on {trained:,} of these {len(units):,} samples, so data.val_fraction, "
+            f"data.split_seed and data.fold choose only among the others. val has {held.sum():,}."
+        )
+    elif not 1 / UNEVEN < found / division.share < UNEVEN and sizes.max() > 1:
+        whole = "copies stay together" if division.group_column is None else "groups stay whole"
+        yield (
+            f"note     val has {found:.0%} of the samples instead of {division.share:.0%}, because {whole}. "
             f"The largest has {sizes.max():,} samples"
         )
-    return HeldOut(train, val, words, f"{len(sizes)} groups with digest {digest(groups)[:12]}", tuple(notes))
+
+
+def nothing_to_score(what: str, fix: str) -> UserError:
+    return UserError(f"the weights were trained on every sample of {what}, so none is left to score. {fix}")
+
+
+def check_groups_apart(splits: dict[str, Samples], config: TaskConfig, refuse: bool) -> Iterator[str]:
+    """For the splits that the data brings. Yields warnings: a run that began before this check must still resume."""
+    column = division_of(config).group_column
+    if column is None or len(splits) == 1:
+        return
+    try:
+        trained = set(read_groups(splits["train"], config.data, column).names)
+    except UserError:
+        if refuse:
+            raise
+        return
+    for split in [name for name in splits if name != "train"]:
+        try:
+            names = read_groups(splits[split], config.data, column, split).names
+        except UserError as error:
+            yield f"warning: {split} is not checked for groups that are also in train. {error}"
+            continue
+        shared = [name for name in dict.fromkeys(names) if name in trained]
+        if not shared:
+            continue
+        problem = f"train and {split} share {len(shared):,} of the groups in data.group_column={column}"
+        if refuse:
+            raise UserError(
+                f"{problem}, such as {shared[0]!r}. Keep each group in one split, or leave that split out with "
+                f"'data.{split}_files=[]'."
+            )
+        yield f"warning: {problem}, which flatters the scores."
 
 
 def passed_over_warning(val: Samples) -> str:
@@ -63,14 +127,10 @@ def passed_over_warning(val: Samples) -> str:
     )
 
 
-def division_remarks(config: TaskConfig, held_out: HeldOut | None) -> Iterator[str]:
-    """For the console. `held_out` is None if the data's own validation split is used."""
-    division = division_of(config)
-    for name in left_to_task(config):
-        yield f"note     data.{name} is left to {config.task._target_}, whose source reads a key of that name"
-    if division.folds and config.data.val_fraction != KEYS["data.val_fraction"].default:
+def unused_fraction(config: TaskConfig, held_out: HeldOut | None) -> Iterator[str]:
+    if config.data.val_fraction == KEYS["data.val_fraction"].default:
+        return
+    if division_of(config).folds:
         yield "warning: data.val_fraction has no effect, because data.folds takes the place of the hold-out."
-    if division.group_column is not None and not held_out:
-        yield "warning: data.group_column has no effect without data.folds, because the data has a validation split."
-    for note in held_out.notes if held_out else ():
-        yield f"note     {note}"
+    elif not held_out:
+        yield "warning: data.val_fraction has no effect, because the data has a validation split."

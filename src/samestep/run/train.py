@@ -7,6 +7,7 @@ import torch
 from lightning import Callback
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from samestep import redact
 from samestep.batching.loader import DataModule
 from samestep.batching.timeline import Timeline
 from samestep.callbacks.checkpoints import FIRST_STATE, Checkpoints
@@ -15,12 +16,13 @@ from samestep.callbacks.journal import Journal
 from samestep.callbacks.monitor import SpeedMonitor
 from samestep.callbacks.optimizer_state import OptimizerState
 from samestep.callbacks.replicas import Replicas
-from samestep.callbacks.settings import CheckpointSettings
 from samestep.callbacks.signals import Signals
 from samestep.callbacks.skipped_steps import SkippedSteps
 from samestep.callbacks.stopping import Stopping
+from samestep.config.own import for_checkpoint
 from samestep.config.schema import Config
-from samestep.data.samples import Samples
+from samestep.data.seen import Seen
+from samestep.data.storage import filesystem
 from samestep.distributed import cores, group
 from samestep.distributed.allocator import keep_freed_memory
 from samestep.engine import checkpoint
@@ -30,28 +32,32 @@ from samestep.engine.digest import weights_digest
 from samestep.engine.internals import ValidateByStep, place_loop
 from samestep.engine.optimizers import check_optimizer
 from samestep.engine.schedules import check_scheduler
-from samestep.engine.task import Task, numbers
-from samestep.engine.weight_files import find_file
+from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.processes import Interrupted
-from samestep.report.console import result_rows, table
 from samestep.run import fixed_order
+from samestep.run.after_training import score_after_training
+from samestep.run.direction import settle_mode
 from samestep.run.directory import Inputs
-from samestep.run.first_weights import assemble_to_train
+from samestep.run.first_weights import assemble_to_train, prepare_first_weights
 from samestep.run.fold_predictions import check_fold_predictions, predict_fold
 from samestep.run.job import Job
 from samestep.run.largest_batch import with_micro_batch_size
+from samestep.run.lineage import seen_at_start
 from samestep.run.loggers.choice import build_logger, close_logger
 from samestep.run.machine_remarks import machine_remarks
+from samestep.run.outcome import conclude
+from samestep.run.overlap import without_overlap
 from samestep.run.own_callbacks import own_callbacks
 from samestep.run.rerun import resume
 from samestep.run.rerun.changes import Change, check_allowed_names, check_unchanged, input_changes, setting_changes
 from samestep.run.rerun.inputs import fingerprints
 from samestep.run.rerun.resume import Start
-from samestep.run.splits import build_data, describe_data, describe_root, read_splits
-from samestep.run.tasks import build_task, describe_model, weights_file
+from samestep.run.splits import Splits, build_data, check_known, describe_data, describe_root, read_splits
+from samestep.run.tasks import build_task, describe_model
 from samestep.run.token_budget import budget_remarks, settle_budget
 from samestep.run.trainer import beginning, build_trainer, trainer_options
+from samestep.run.truncation import truncation_counts
 
 log = logging.getLogger(__name__)
 
@@ -71,19 +77,25 @@ def run(job: Job) -> None:
     if start:
         resume.check_settings(start, config)
 
+    with group.in_turn(job.topology, name="remembered"):
+        seen = seen_at_start(config, start.path if start else None)
     task = build_task(config, None, job.topology)
     if start:
         task.continue_from(start.card)
     if not task.has_own_optimizer:  # A task's own may take any name and argument.
         check_optimizer(config.optimizer)
         check_scheduler(config.scheduler)
-    if not start and weights_file(task):
-        find_file(config.model.weights)
+    prepare_first_weights(task, start)
     own, seconds = own_callbacks(config)
-    splits, inputs, remarks = _read(job, task)
-    changes = resume.check_inputs(start, config, task, inputs, splits) if start else []
+    splits, inputs, remarks = _read(job, task, seen)
+    changes = []
+    if start:
+        resume.check_settings(start, config)  # Reading has settled data.max_length, which would pass for other data.
+        changes = resume.check_inputs(start, config, task, inputs, splits)
+    if splits.may_hold_trained:
+        remarks.append(check_known(config, seen, resumed=bool(start)))
     base = assemble_to_train(task, job.device, start, config.checkpoint.trainable_only)
-    remarks += _settle_mode(task, config.checkpoint)
+    remarks += settle_mode(task, config.checkpoint, start.earlier if start else None)
     if start:
         changes = (
             resume.check_settings(start, config) + changes
@@ -110,20 +122,20 @@ def run(job: Job) -> None:
     if start:
         for remark in resume.remarks(start, config, changes, state, len(data.plan), task.has_own_optimizer):
             log.info(remark)
-    _train(job, task, data, start, state, inputs, changes, own, seconds, base)
+    _train(job, task, splits, data, start, state, inputs, changes, own, seconds, base)
 
 
 def _validates(config: Config, data: DataModule) -> bool:
     return bool(config.trainer.limit_val_batches) and "val" in data.splits
 
 
-def _read(job: Job, task: Task) -> tuple[dict[str, Samples], Inputs, list[str]]:
+def _read(job: Job, task: Task, seen: Seen) -> tuple[Splits, Inputs, list[str]]:
     """The splits, the fingerprints of all that the run is made from, and what rank 0 has to say of the data."""
     config = job.config
     inputs: Inputs = {}
     remarks = []
-    with group.in_turn(job.topology):
-        splits, fingerprint = read_splits(task)
+    with group.in_turn(job.topology), filesystem.remembering():
+        splits, fingerprint = read_splits(task, seen)
         if job.topology.rank == 0:
             inputs = fingerprints(config, splits, fingerprint)
             remarks = describe_data(task, splits) + check_fold_predictions(task, splits)
@@ -142,19 +154,6 @@ def _read(job: Job, task: Task) -> tuple[dict[str, Samples], Inputs, list[str]]:
     if config.strategy.name == "fsdp":
         layout += " with FSDP"
     return splits, gather(inputs)[0] | {"layout": layout, "mode": config.checkpoint.mode}, remarks
-
-
-def _settle_mode(task: Task, settings: CheckpointSettings) -> list[str]:
-    """Replace `auto` in the run's config with min or max. Returns a note if that had to be guessed."""
-    if settings.mode != "auto":
-        return []
-    higher = task.higher_is_better(settings.monitor.removeprefix("val/"))
-    if higher is not None:
-        settings["mode"] = "max" if higher else "min"
-        return []
-    settings["mode"] = settings.likely_mode()
-    end, other = ("lowest", "max") if settings["mode"] == "min" else ("highest", "min")
-    return [f"note     best.ckpt has the {end} {settings.monitor}. If that is wrong, set checkpoint.mode={other}"]
 
 
 def _has_finished(job: Job, start: Start | None, inputs: Inputs, changes: list[Change], data: DataModule) -> bool:
@@ -181,6 +180,7 @@ def _has_finished(job: Job, start: Start | None, inputs: Inputs, changes: list[C
 def _train(
     job: Job,
     task: Task,
+    splits: Splits,
     data: DataModule,
     start: Start | None,
     state: dict[str, Any],
@@ -193,6 +193,7 @@ def _train(
     config, directory, activity = job.config, job.directory, job.watchdog.activity
     step = start.step if start else 0
     history = [*(start.history if start else ()), *(change.record(step) for change in changes)]
+    history = [redact.stored_change(record) for record in history]
     facts = {
         "inputs": inputs,
         "changes": history,
@@ -202,7 +203,7 @@ def _train(
     first_batch = beginning(job, job.describe_batch(), facts, resumed=bool(start))
     journal, skipped = Journal(directory.path, activity), SkippedSteps()
     folder = directory.checkpoints if config.trainer.enable_checkpointing else None
-    about = {"config": config.plain(), "data": inputs["train"], **facts}
+    about = {"config": for_checkpoint(config), "data": inputs["train"], "seen": splits.seen.packed(), **facts}
     if data.divides_by_weight:
         about["divides_by_weight"] = True
     checkpoints = Checkpoints(config.checkpoint, folder, config.trust_checkpoint, activity, about, state, base)
@@ -237,43 +238,35 @@ def _train(
         journal.log_settings(trainer, config.flat())
     if job.device.type == "cpu":
         keep_freed_memory()
+    rest = without_overlap(splits, splits.overlap)
+    if not validates:
+        rest.pop("val", None)
+    data.used_later = "test" in splits or bool(rest)
     try:
         trainer.fit(task, data, ckpt_path=start and start.path)
         first_batch.now()
         digest = weights_digest(task, job.device)
         predict_fold(job, task, data.splits, trainer.global_step)  # The test below takes other weights.
-        if "test" in data.splits:
-            best = checkpoints.best()
-            if best:
-                checkpoint.load_verified(best, config.trust_checkpoint)
-                checkpoint.read_weights(best, task, config.trust_checkpoint)
-            trainer.test(task, data, verbose=False)
+        score_after_training(
+            job, task, trainer=trainer, data=data, rest=rest, checkpoints=checkpoints, callbacks=[*own.values()]
+        )
     except Interrupted:
         close_logger(logger, job.topology.rank, finished=False)
         raise
     close_logger(logger, job.topology.rank, finished=True)
 
-    scores = state["scores"] if state["validated"] == trainer.global_step else {}  # A resume can turn validation off.
-    result = task.logged_values.latest | scores | {"train/samples_per_second": journal.samples_per_second}
-    if journal.skipped:
-        result["train/skipped"] = journal.skipped
-        log.warning(f"warning: training skipped an unreadable sample {journal.skipped:,} times. logs/ names each.")
-    if config.trainer.precision == "16-mixed":
-        result["train/skipped_steps"] = count = int(skipped.count)
-        label = "warning:" if count == trainer.global_step else "note    "
-        log.info(f"{label} the loss scaler skipped {count:,} of {trainer.global_step:,} steps")
-    if "test" in data.splits:
-        # A module whose test_step calls its validation_step logs both under one name.
-        result |= {f"test/{name}" if name in result else name: value for name, value in numbers(task.scores).items()}
-    if job.topology.rank == 0:
-        directory.write_result("finished", trainer.global_step, job.topology.size, {"digest": digest} | result)
-    log.info(f"\n{table(result_rows(result))}\n")
-    if "test" in data.splits and checkpoints.best() and state["best_step"] not in (None, trainer.global_step):
-        log.info(f"note     val scores the final weights, and test those of best.ckpt, from step {state['best_step']}")
-    for sentence in monitor.advice:
-        log.info(f"speed    {sentence}")
-    log.info(f"digest   {digest}")
-    log.info(f"finished step {trainer.global_step} at {journal.samples_per_second:.1f} samples/s: {config.run_dir}")
+    conclude(
+        job,
+        task,
+        step=trainer.global_step,
+        digest=digest,
+        tested="test" in splits,
+        checkpoints=checkpoints,
+        journal=journal,
+        skipped=skipped,
+        advice=monitor.advice,
+        facts=truncation_counts(splits),
+    )
 
 
 def _introduce(job: Job, task: Task, data: DataModule, remarks: list[str], start: Start | None) -> None:

@@ -1,8 +1,10 @@
 """The one rule for running again in a run's directory: what may differ from before. Each key declares its own part."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from samestep import redact
 from samestep.config.folds import division_of
 from samestep.config.schema import KEYS, Config, rule_of
 from samestep.errors import UserError, did_you_mean
@@ -13,16 +15,22 @@ from samestep.settings import Rule, is_within
 INPUTS = {
     "train": ("the training data", Rule.REFUSED, "data.root"),
     "train_content": ("the content of the training data", Rule.REFUSED, "data.root"),
+    "train_samples": ("the content of the training data", Rule.REFUSED, "data.root"),
     "groups": ("the grouping by data.group_column", Rule.REFUSED, "data.root"),
     "val": ("the validation data", Rule.RECORDED, "val"),
+    "val_samples": ("the validation data", Rule.RECORDED, "val"),
     "test": ("the test data", Rule.RECORDED, "test"),
-    # A resume reads neither of these two again, so they only tell that the result is not that of a new run.
+    "test_samples": ("the test data", Rule.RECORDED, "test"),
+    # A resume reads none of these again, so they only tell that the result is not that of a new run.
     "init_from": ("the checkpoint of init_from, which only step 0 reads,", Rule.RECORDED, "init_from"),
     "pretrained": ("the weights in model.name, which only step 0 reads,", Rule.RECORDED, "pretrained"),
     "weights": ("the file of model.weights, which only step 0 reads,", Rule.RECORDED, "weights"),
+    "pretrained_whole": ("the weights in model.name, which only step 0 reads,", Rule.RECORDED, "pretrained"),
+    "weights_whole": ("the file of model.weights, which only step 0 reads,", Rule.RECORDED, "weights"),
     "layout": ("the layout", Rule.RECORDED, "layout"),
 }
 LENGTH = ("trainer.max_epochs", "trainer.max_steps", "trainer.min_epochs", "trainer.min_steps", "callbacks")
+OF_THE_FILE = ("transformers_version", "_name_or_path")  # fields of a config.json that say nothing of the model
 SCORING = ("checkpoint.monitor", "checkpoint.mode")
 
 
@@ -59,7 +67,7 @@ class Change(NamedTuple):
 def setting_changes(earlier: Earlier, config: Config) -> list[Change]:
     """A key that one side lacks has its declared default there, or else counts as null."""
     defaults = {name: declared.default for name, declared in KEYS.items() if not declared.is_section}
-    before, after = defaults | earlier.config.flat(), defaults | config.flat()
+    before, after = (defaults | redact.comparable(each.flat()) for each in (earlier.config, config))
     if after["checkpoint.mode"] == "auto":  # It is compared once the task has settled it.
         after["checkpoint.mode"] = before["checkpoint.mode"]
     if after["data.global_batch_size"] is None:  # The same, once the task has read its loader.
@@ -99,6 +107,19 @@ def input_changes(earlier: Earlier, config: Config, inputs: Inputs) -> list[Chan
         elif not any(change.key == key for change in changes):
             changes.append(Change(key, earlier.inputs[name], inputs[name], rule, words))
     return changes
+
+
+def model_changes(earlier_card: dict[str, Any], card: dict[str, Any]) -> list[Change]:
+    """In the config.json of a text model, which a resume reads again. A newer library may write further fields."""
+    files = [each.get("files") for each in (earlier_card, card)]
+    if not all(isinstance(each, dict) and "config.json" in each for each in files):
+        return []
+    before, after = (json.loads(each["config.json"]) for each in files if each)
+    changed = [name for name in before if name in after and name not in OF_THE_FILE and before[name] != after[name]]
+    return [
+        Change("model.name", before[name], after[name], Rule.REFUSED, f"{name} in the model's config.json")
+        for name in changed
+    ]
 
 
 def check_allowed_names(config: Config, earlier: Earlier | None) -> None:

@@ -35,6 +35,7 @@ def has_finished(config: Config) -> bool:
         return False  # The mode was given then and is `auto` now, which only the task's metric can settle.
     with importing():
         from samestep.engine import checkpoint
+        from samestep.run.lineage import seen_by_finished
         from samestep.run.rerun import inputs, readings
         from samestep.run.splits import read_splits
         from samestep.run.tasks import build_task
@@ -51,11 +52,14 @@ def has_finished(config: Config) -> bool:
     config = config.replace({"data.eval_batch_size": size})
     if not whole and config.data["max_length"] == "auto":  # No card says what that stood for.
         config = config.replace({"data.max_length": earlier.config.data.max_length})
+    saved = whole.get(last) or whole.get(best)
+    seen, card = seen_by_finished(config, earlier, saved), saved["samestep"]["card"] if saved else {}
     task = build_task(config)  # Reading its loader may settle the batch size.
-    if whole:
-        task.continue_from(next(iter(whole.values()))["samestep"]["card"])
-    splits, fingerprint = read_splits(task)
+    if saved:
+        task.continue_from(card)
+    splits, fingerprint = read_splits(task, seen)
     found = changes.input_changes(earlier, config, inputs.fingerprints(config, splits, fingerprint))
+    found += changes.model_changes(card, task.card)
     found = readings.with_reasons(found, earlier, config, splits) + changes.setting_changes(earlier, config)
     changes.check_unchanged(found, config.run_dir, step)
 

@@ -107,6 +107,7 @@ def check_settings(start: Start, config: Config) -> list[Change]:
 
 def check_inputs(start: Start, config: Config, task: Task, inputs: Inputs, splits: dict[str, Samples]) -> list[Change]:
     found = with_reasons(changes.input_changes(start.earlier, config, inputs), start.earlier, config, splits)
+    found += changes.model_changes(start.card, task.card)
     changes.check_allowed(found, config, start.path)
     if start.output_names != output_names(task.card):
         raise UserError(

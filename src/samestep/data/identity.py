@@ -1,0 +1,157 @@
+"""Telling samples apart by their content, wherever they stand in a data set."""
+
+import hashlib
+import io
+import pickle
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from samestep.data.samples import DatasetSamples, Samples, spread
+from samestep.data.storage.shared import compute_once
+from samestep.data.subsets import Subset
+from samestep.seeds import derive, reseed
+
+BITS = 48  # Among 10 million samples, two that differ share a key in one data set of six. They then stay together.
+PATIENCE = 20.0  # seconds for loading every sample of a split that has no `sample_hashes`
+PROBED = 16
+
+
+class Keys:
+    """A number for each sample. Equal samples share theirs, unless the keys only stand for positions."""
+
+    def __init__(self, values: np.ndarray, by_content: bool) -> None:
+        self.values, self.by_content = values, by_content
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        return np.argsort(self.values)
+
+    @cached_property
+    def _ascending(self) -> np.ndarray:
+        return self.values[self._order]
+
+    def key_set(self, chosen: np.ndarray | None = None) -> np.ndarray:
+        """The distinct keys in ascending order, of all samples or of those that a mask chooses."""
+        keys = self._ascending if chosen is None else self._ascending[chosen[self._order]]
+        return keys[_run_starts(keys)]
+
+    def among(self, key_set: np.ndarray) -> np.ndarray:
+        """Whether each sample's key is in the set."""
+        found = np.zeros(len(self.values), bool)
+        if len(key_set):
+            found[self._order] = key_set.take(key_set.searchsorted(self._ascending), mode="clip") == self._ascending
+        return found
+
+    def first_copies(self) -> np.ndarray:
+        """For each sample, the index of the first that equals it."""
+        starts = _run_starts(self._ascending)
+        firsts = np.empty(len(self.values), np.int64)
+        firsts[self._order] = np.minimum.reduceat(self._order, np.flatnonzero(starts))[np.cumsum(starts) - 1]
+        return firsts
+
+
+def union(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Of two key sets."""
+    keys = np.sort(np.concatenate([first, second]), kind="stable")  # which merges the two runs in one pass
+    return keys[_run_starts(keys)]
+
+
+def keys_of(samples: Samples, name: str, patience: float = PATIENCE) -> Keys:
+    """By `sample_hashes`, or else by loading all. `name` tells the data set from the others of this job."""
+    hashes = samples.sample_hashes()
+    if hashes is None:
+        hashes = compute_once(f"hashes of {name}", lambda: {"all": _loaded_hashes(samples, patience)})["all"]
+    if len(hashes) != len(samples):
+        return keys_by_position(samples)
+    return Keys(_mixed(np.asarray(hashes)), by_content=True)
+
+
+def keys_by_position(samples: Samples) -> Keys:
+    """They find a sample again only in the very same data set."""
+    return Keys(_mixed(np.arange(len(samples)) ^ derive(samples.fingerprint())), by_content=False)
+
+
+def _run_starts(ascending: np.ndarray) -> np.ndarray:
+    starts = np.ones(len(ascending), bool)
+    starts[1:] = ascending[1:] != ascending[:-1]
+    return starts
+
+
+def _mixed(hashes: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser, since a data set's hashes may differ in their low bits alone. Checkpoints store it."""
+    keys = hashes.astype(np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        keys ^= keys >> np.uint64(shift)
+        keys *= np.uint64(factor)
+    return (keys >> np.uint64(64 - BITS)).view(np.int64)
+
+
+def _loaded_hashes(samples: Samples, patience: float) -> np.ndarray:
+    """Empty if that would take longer than `patience`, or if what is loaded does not tell the samples apart."""
+    nothing, load = np.zeros(0, np.uint64), _loader(samples)
+    probed = spread(len(samples), PROBED).tolist()
+    try:
+        found = [_hash(load(index)) for index in probed]
+        if found != [_hash(load(index)) for index in probed]:
+            return nothing
+        as_scored = {_hash(samples.load(index, augment=False)) for index in probed}
+        if len(as_scored) > 3 * len(set(found)):  # The samples are drawn as they are loaded.
+            return nothing
+        hashes, began = np.empty(len(samples), np.uint64), time.monotonic()
+        for index in range(len(samples)):
+            hashes[index] = _hash(load(index))
+            spent = time.monotonic() - began
+            if spent > 1 and spent * len(samples) / (index + 1) > patience:
+                return nothing
+    except pickle.PicklingError:
+        return nothing
+    return hashes
+
+
+def _loader(samples: Samples) -> Callable[[int], Any]:
+    """Every sample of a Dataset gets the same seed, so that its random transforms leave equal samples equal."""
+    if isinstance(samples, Subset):
+        load = _loader(samples.whole)
+        return lambda index: load(int(samples.indices[index]))
+    if not isinstance(samples, DatasetSamples):
+        return lambda index: samples.load(index, augment=False)
+
+    def load_alike(index: int) -> Any:
+        reseed("sample hashes")
+        samples.generators.reseed()
+        return samples.dataset[index]
+
+    return load_alike
+
+
+class _ByValue(pickle.Pickler):
+    """Writes equal values as equal bytes, whatever memory they share."""
+
+    def persistent_id(self, value: Any) -> bytes | None:
+        if isinstance(value, torch.Tensor):
+            dense = value.to_dense()
+            value = (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy(force=True)
+        elif isinstance(value, Image.Image):
+            value = np.asarray(value)
+        elif isinstance(value, set | frozenset):
+            return repr(sorted(map(repr, value))).encode()
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            return repr(value.shape).encode() + value.tobytes()
+        return None
+
+
+def _hash(sample: Any) -> int:
+    file = io.BytesIO()
+    pickler = _ByValue(file, protocol=5)
+    pickler.fast = True  # No memo, which would tell one object that occurs twice from two that are equal.
+    try:
+        pickler.dump(sample)
+    except (AttributeError, RecursionError, TypeError, ValueError) as error:
+        raise pickle.PicklingError from error
+    return int.from_bytes(hashlib.sha256(file.getbuffer()).digest()[:8])

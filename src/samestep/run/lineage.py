@@ -1,0 +1,95 @@
+"""Which samples the weights that a job starts from have seen, by the checkpoint that holds them."""
+
+import contextlib
+import copy
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from samestep.config.schema import Config
+from samestep.data.seen import Seen
+from samestep.data.storage.filesystem import is_url
+from samestep.engine import checkpoint
+from samestep.engine.settings import names_weights
+from samestep.engine.weights import locate_start
+from samestep.errors import UserError
+from samestep.run.directory import Earlier
+from samestep.run.held_out import asked_division
+from samestep.run.splits import read_splits, root_digest
+from samestep.run.tasks import build_task, task_class
+
+
+def seen_at_start(config: Config, resumed: Path | None) -> Seen:
+    """Of the checkpoint that a training run is `resumed` from, or else of its first weights."""
+    if resumed:
+        return seen_by(checkpoint.load(resumed, config.trust_checkpoint)["samestep"], config)
+    return seen_by_first_weights(config)
+
+
+def seen_by_finished(config: Config, earlier: Earlier, saved: dict[str, Any] | None) -> Seen:
+    """Enough to split the same data as a finished run did. `saved` is its last checkpoint, unless that is deleted."""
+    if saved and "seen" in saved["samestep"]:
+        return Seen.unpacked(saved["samestep"]["seen"])
+    if earlier.inputs.get("copies") != "together":
+        return unrecorded(earlier.config, earlier.inputs.get("train"))
+    return seen_by_first_weights(config)
+
+
+def seen_by_first_weights(config: Config) -> Seen:
+    """For a new run, and for `eval` without a checkpoint. Other files of weights do not tell."""
+    trust, seen = config.trust_checkpoint, Seen()
+    if config.init_from:
+        seen = seen_by(checkpoint.load(locate_start(config.init_from, trust), trust)["samestep"], config)
+    elif names_weights(config.model.weights):
+        with contextlib.suppress(UserError):
+            seen = seen_by(checkpoint.load(Path(config.model.weights).expanduser(), trust)["samestep"], config)
+    elif config.data.folds and config.run_dir:
+        return _of_the_other_folds(config)
+    return seen._replace(ignores_copies=False, data=seen.data if len(seen.trained) else None)
+
+
+def _of_the_other_folds(config: Config) -> Seen:
+    """The jobs of a sweep must deal the same folds, so one that an earlier release began goes on with those."""
+    sweep = Path(config.run_dir).parent
+    first = min(sweep.glob("*/config.yaml"), default=None) if (sweep / "sweep.json").exists() else None
+    inputs = yaml.safe_load(first.read_bytes())["about"].get("inputs", {}) if first else {}
+    if "train" in inputs and inputs.get("copies") != "together":
+        return unrecorded(config, inputs["train"])
+    return Seen()
+
+
+def seen_by(about: dict[str, Any], config: Config) -> Seen:
+    """`about` is a checkpoint's `samestep` entry. This may build a task, so it comes before the job's own is read."""
+    if "seen" in about:
+        return Seen.unpacked(about["seen"])
+    if task_class(config).brings_loaders:
+        return Seen()
+    return _drawn_again(about, config)
+
+
+def unrecorded(earlier: Config, fingerprint: str | None) -> Seen:
+    """For a run from before there was a record: enough to draw its hold-out again, from the very same data."""
+    division = asked_division(earlier)._asdict()
+    return Seen(division=division, data=fingerprint, root=root_digest(earlier), ignores_copies=True)
+
+
+def _drawn_again(about: dict[str, Any], config: Config) -> Seen:
+    """The migration of a checkpoint without a record. It needs the run's data, where it was or where it is now."""
+    earlier = Config(about["config"])
+    seen = unrecorded(earlier, about["data"])
+    # Sections can name code, and so stay those of the command.
+    kept = {f"data.{name}": value for name, value in earlier.data.items() if not isinstance(value, dict)}
+    kept = {name: value for name, value in kept.items() if name not in ("data._target_", "data.cache_dir")}
+    kept |= {f"data.{name}": value for name, value in (seen.division or {}).items()}
+    kept |= {"seed": earlier.seed, "trainer.limit_val_batches": 1.0, "trainer.limit_test_batches": 1.0}
+    for root in dict.fromkeys([config.data.root, earlier.data.root]):
+        if root != config.data.root and root and is_url(root):  # Only the command may name a URL.
+            continue
+        with contextlib.suppress(UserError):
+            task = build_task(config.replace(kept | {"data.root": root}), copy.deepcopy(about["card"]))
+            task.continue_from(about["card"])
+            splits, fingerprint = read_splits(task, seen)
+            if fingerprint == seen.data:
+                return splits.seen._replace(root=seen.root)
+    return seen._replace(by_content=False)

@@ -1,0 +1,56 @@
+"""Tasks that write down which rows they are trained on and scored on."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.data import TensorDataset
+
+from samestep import Outcome, Samples, Table, Task
+
+
+class Numbers(Samples):
+    def __init__(self, rows):
+        self.rows = rows
+        self.classes = np.array([number % 2 for number, _ in rows])
+
+    def __len__(self):
+        return len(self.rows)
+
+    def load(self, index, augment):
+        return self.rows[index][0]
+
+    def groups_by(self, column):
+        return [group for _, group in self.rows]
+
+
+class Recording(Task):
+    """Its tables have the columns `number` and `group`. A row's loss is its number."""
+
+    def read(self, split):
+        table = Table.find(self.config.data, split)
+        return table and Numbers([(int(number), group) for number, group in table.rows("number", "group")])
+
+    def build_model(self, pretrained):
+        return torch.nn.Linear(1, 1)
+
+    def measure(self, batch):
+        with Path(os.environ["ROWS_LOG"], "trained" if self.training else "scored").open("a") as file:
+            file.write("".join(f"{number}\n" for number in batch.tolist()))
+        return Outcome(batch.sum() + 0 * self.model(batch[:, None].float()).sum(), len(batch))
+
+
+class InMemory(Task):
+    def read(self, split):
+        labels = torch.arange(50_000) % 2
+        labels[1:41] ^= int(os.environ.get("FLIP", 0))
+        return TensorDataset(torch.arange(50_000.0)[:, None], labels) if split == "train" else None
+
+    def build_model(self, pretrained):
+        return torch.nn.Linear(1, 2)
+
+    def measure(self, batch):
+        return Outcome(
+            torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1], reduction="sum"), len(batch[1])
+        )
