@@ -233,10 +233,11 @@ class Logs:
     def loss_among(self, logged: Mapping[str, float]) -> str | None:
         """The name of an evaluation's loss. None if it has logged none, or several of which any could be meant."""
         self.losses = losses(logged)
-        if self.chosen_loss in logged and self.losses not in ([self.chosen_loss], ["val/loss"]):
+        chosen = self.chosen_loss
+        if chosen and chosen in logged and self.losses not in ([chosen], ["val/loss"]):
             if not self.told_of_loss:
-                log.warning(f"warning: as before in this run, val/loss is {self.chosen_loss}, one of several losses.")
-            self.losses, self.told_of_loss = [self.chosen_loss], True
+                log.warning(f"warning: as before in this run, val/loss is {chosen}, one of several losses.")
+            self.losses, self.told_of_loss = [chosen], True
         return self.losses[0] if len(self.losses) == 1 else None
 
     def publish(self, values: Mapping[str, float]) -> dict[str, float]:

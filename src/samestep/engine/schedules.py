@@ -118,8 +118,9 @@ class Schedule:
 
 def _check_cycle_ends(entry: LRSchedulerConfig, total: int, per_epoch: int) -> None:
     """Lightning warns of this slip only where it steps the schedulers itself."""
-    by_epoch = isinstance(entry.scheduler, lr_scheduler.OneCycleLR) and entry.interval == "epoch"
-    if by_epoch and per_epoch > 1 and entry.scheduler.total_steps >= total > per_epoch:  # type: ignore[attr-defined]
+    if not isinstance(entry.scheduler, lr_scheduler.OneCycleLR) or entry.interval != "epoch":
+        return
+    if entry.scheduler.total_steps >= total > per_epoch > 1:
         log.warning("warning: OneCycleLR has a length in steps, but is stepped by epoch. Set its interval to step.")
 
 
