@@ -1,7 +1,9 @@
 """The beginnings of texts, for the report. They are read again from their source, so that the cache holds none."""
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,29 +11,39 @@ import numpy as np
 from samestep.data.text.tokens import OPENING, Source, mark_of
 from samestep.errors import UserError
 
+MOST_ROWS = 50_000
+PATIENCE = 1.5  # seconds. The other ranks are waiting, and the source may be slow or gone by now.
+
 
 class Excerpts:
-    """Rows that are asked for in ascending order take one pass."""
-
     def __init__(self, source: Source, arrays: dict[str, np.ndarray], tokenizer: Any) -> None:
         self.source, self.arrays, self.tokenizer = source, arrays, tokenizer
-        self.rows: Iterator[tuple[int, list[Any]]] = iter(())
-        self.last: int | None = None
 
     def of(self, index: int) -> str:
-        """If the source no longer has the row, its tokens are decoded."""
-        row = self._row(index)
-        cells = row[:-1] if "codes" in self.arrays else row
-        if mark_of(cells) != self.arrays["marks"][index]:
-            end = self.arrays["ends"][index]
-            tokens = self.arrays["tokens"][end - self.arrays["lengths"][index] : end]
-            cells = [self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True)]
-        return "\n".join(text if len(text) <= OPENING else f"{text[:OPENING]}..." for text in map(str, cells))
+        """A row that has not been read, or has changed since, is decoded from its tokens."""
+        if index in self._read:
+            return self._read[index]
+        end = self.arrays["ends"][index]
+        tokens = self.arrays["tokens"][end - self.arrays["lengths"][index] : end]
+        return _opening([self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True)])
 
-    def _row(self, index: int) -> list[Any]:
-        with contextlib.suppress(UserError):
-            if self.last is None or index <= self.last:
-                self.rows = enumerate(self.source.rows())
-            self.last = index
-            return next((row for number, row in self.rows if number == index), [])
-        return []
+    @cached_property
+    def _read(self) -> dict[int, str]:
+        found: dict[int, str] = {}
+
+        def read() -> None:
+            rows = zip(islice(self.source.rows(), MOST_ROWS), self.arrays["marks"], strict=False)
+            with contextlib.suppress(UserError):
+                for index, (row, mark) in enumerate(rows):
+                    cells = row[:-1] if "codes" in self.arrays else row
+                    if mark_of(cells) == mark:
+                        found[index] = _opening(cells)
+
+        reader = threading.Thread(target=read, name="read excerpts", daemon=True)
+        reader.start()
+        reader.join(PATIENCE)
+        return found
+
+
+def _opening(cells: list[Any]) -> str:
+    return "\n".join(text if len(text) <= OPENING else f"{text[:OPENING]}..." for text in map(str, cells))

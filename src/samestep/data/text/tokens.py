@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samestep import redact
 from samestep.data.account import Account
 from samestep.data.digests import digest
 from samestep.data.storage import cache, filesystem
@@ -35,6 +36,7 @@ FILES = {
     "cut": np.bool_,
 }
 CHUNK_ROWS, CHUNK_CHARACTERS = 2048, 2**21
+LONGEST_NORMALISED = 2**20  # characters. A list of its words takes many times the memory of a text
 OPENING = 240  # characters
 REPORT_EVERY = 10  # seconds
 
@@ -98,7 +100,7 @@ def mark_of(cells: list[Any]) -> int:
 
 
 def _normal(cell: Any) -> Any:
-    if isinstance(cell, str):
+    if isinstance(cell, str) and len(cell) <= LONGEST_NORMALISED:
         return " ".join(unicodedata.normalize("NFC", cell).split())
     if isinstance(cell, Mapping):
         return {name: _normal(cell[name]) for name in sorted(cell, key=str) if cell[name] is not None}
@@ -152,7 +154,7 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
         "labels": list(labels),
         "truncated": truncated,
         "first_cut": first_cut,
-        "notes": source.notes(),
+        "notes": [*map(redact.urls, source.notes())],
         "remarks": remarks,
         "account": account._replace(files=(), corrections=[*account.corrections, *corrections])._asdict(),
         "fingerprint": digest([*labels], *(hashers[name].digest() for name in ("tokens", "types", "lengths", "codes"))),
