@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from joblib import Parallel, cpu_count, delayed
 
-from samestep import atomic
+from samestep import atomic, redact
 from samestep.config.compose import checked, one_job
 from samestep.config.schema import Config
 from samestep.data.account import NoLabels
@@ -50,6 +50,9 @@ def main(arguments: list[str], stop: StopRequest) -> int:
         work, key, names = _indexing(config.input, tars, Path(output), config.data), None, None
     else:
         work, key, names = _packing(config.input, Path(output), config)
+    source = redact.urls(config.input) if tars and output != config.input else None
+    if source not in (None, config.input):
+        print(f"note     the index names {source} without its login. Give that to fsspec in its config or environment")
     with _claimed(Path(output), key, work):
         workers = cpu_count() if config.shard.workers == "auto" else config.shard.workers
         for folder, jobs in work.items():
@@ -63,7 +66,7 @@ def main(arguments: list[str], stop: StopRequest) -> int:
             if len(shards) < len(jobs):
                 print("interrupted. The same command continues.")
                 return INTERRUPTED
-            write_index(Path(output, folder), shards, config.input if tars and output != config.input else None, names)
+            write_index(Path(output, folder), shards, source, names)
             samples, size = (sum(done[key] for done in shards) for key in ("samples", "bytes"))
             print(f"{folder}: {samples:,} images in {len(shards):,} shards, {size / 1e6:,.1f} MB")
     print(f"train on them with data.root={output}")

@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning import Callback
 
+from samestep import redact
 from samestep.callbacks.signals import Signals
 from samestep.callbacks.spool import Spool
 from samestep.data.carried import CarriedColumns
@@ -87,6 +88,7 @@ def _rows(samples: Samples, carried: CarriedColumns | None, spool: Spool, consta
     def read() -> Iterator[list[Any]]:
         for index, cells in enumerate(carried.rows() if carried else repeat([], len(samples))):
             name = samples.name(index)
+            name = redact.urls(name) if isinstance(name, str) else name
             given = {"id": int(name) if numbered else name} | dict(zip(own, cells, strict=True))
             yield [*given.values(), *spool.row(index), *constants.values()]
 

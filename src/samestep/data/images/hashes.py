@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from samestep import redact
 from samestep.data.digests import digest
 from samestep.data.images.listing import Listing
 from samestep.data.storage import cache, filesystem
@@ -58,7 +59,7 @@ def _remembered(files: Listing, indices: np.ndarray, read: Callable[[int], bytes
     """Without a cache that can be written, they are only slower."""
     keys = np.fromiter((_version(files, index) for index in indices.tolist()), np.uint64)
     hashes = np.zeros(len(keys), np.uint64)
-    source = digest(FORMAT, files.folder, [*files.account.files])
+    source = digest(FORMAT, *map(redact.urls, [files.folder, *files.account.files]))
     with contextlib.suppress(OSError, ValueError, EOFError):
         for folder in cache.versions(cache_dir, "hashes", source):
             old_keys, old_hashes = np.load(folder / "hashes.npy")
@@ -82,7 +83,7 @@ def _version(files: Listing, index: int) -> int:
     path = files.path(index)
     if filesystem.is_url(path):
         stamp = int(files.stamps[index])
-        return 0 if stamp == NO_STAMP else derive(ascii(path), int(files.sizes[index]), stamp)
+        return 0 if stamp == NO_STAMP else derive(ascii(files.name(index)), int(files.sizes[index]), stamp)
     try:
         about = os.stat(path)  # noqa: PTH116
     except OSError:

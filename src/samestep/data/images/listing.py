@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samestep import redact
 from samestep.data.account import Account
 from samestep.data.file_names import FORMATS, table_suffix
 from samestep.data.images.folders import SUFFIXES as SUFFIXES
@@ -117,7 +118,7 @@ def list_folder(folder: str, skip_bad: bool = False) -> Listing:
         notes = [*_about_others(folder, others)]
         notes += [f"{loop} links back to a folder that holds it, and is skipped." for loop in sorted(loops)]
         ordered = {key: array if key == "labels" else array[order] for key, array in arrays.items()}
-        return ordered | {"notes": np.array(notes, str)}
+        return ordered | {"notes": np.array([*map(redact.urls, notes)], str)}
 
     arrays: Any = compute_once(f"list {folder}", compute)
     return Listing(folder, **arrays, account=Account([folder]))
@@ -208,7 +209,9 @@ def list_table(
             if finder.passed_over is not None:
                 before = filesystem.join(top, finder.passed_over)
                 corrections.append(f"the images of {finder.table} are now those in {finder.start}/, not in {before}")
-        account = account._replace(files=[*table.account().files, *usage.folders()], corrections=corrections)
+        # These arrays are stored in the run directory, and `top` may be a URL with a password.
+        files = [path.removeprefix(top) for path in (*table.account().files, *usage.folders())]
+        account = account._replace(files=files, corrections=[*map(redact.urls, corrections)])
         unused = [] if label_column is None else usage.unused(table.paths)
         return arrays | {
             "notes": np.array(table.notes(), str),
@@ -218,6 +221,7 @@ def list_table(
 
     arrays: Any = compute_once(f"list {table.paths} {image_column} {label_column} {split} {part}", compute)
     account = Account(*json.loads(arrays.pop("account")[0]))
+    account = account._replace(files=[top + path for path in account.files])
     return Listing(top, **arrays, account=account, label_names=names, copy=copy.images if copy else None)
 
 

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from samestep import redact
 from samestep.data.account import Account
 from samestep.data.digests import digest
 from samestep.data.images.table_rows import ImageTable, Row
@@ -25,7 +26,7 @@ from samestep.data.tables.columns import Column, first_name
 from samestep.errors import UserError
 
 log = logging.getLogger(__name__)
-FORMAT = 1
+FORMAT = 2
 IMAGES, ROWS = "images", "rows.jsonl"
 TAIL = 2**16  # bytes; a Parquet file ends with a description of all its parts
 REPORT_EVERY = 10  # seconds
@@ -33,7 +34,8 @@ REPORT_EVERY = 10  # seconds
 
 class Copy(NamedTuple):
     folder: Path
-    account: Account
+    account: Account  # without its files
+    tables: list[str]  # The copy has only their numbers, because a URL may hold a password.
 
     @property
     def images(self) -> str:
@@ -41,17 +43,18 @@ class Copy(NamedTuple):
 
     def rows(self) -> Iterator[Row]:
         with (self.folder / ROWS).open() as file:
-            yield from (Row(*json.loads(line)) for line in file)
+            for number, line, *fields in map(json.loads, file):
+                yield Row(self.tables[number], self.tables[number] + line, *fields)
 
 
 def copy_of(table: ImageTable, cache_dir: str | None) -> Copy:
     """The first process on the node to ask makes the copy. It serves until a file of the table changes."""
     files = [filesystem.stat(path) for path in table.paths]
-    source = digest(FORMAT, table.paths, table.image_column, table.label_column, *table.without)
+    source = digest(FORMAT, [*map(redact.urls, table.paths)], table.image_column, table.label_column, *table.without)
     tails = (filesystem.read(file.name, max(file.size - TAIL, 0), min(file.size, TAIL)) for file in files)
     column: Any = table.label_column
     names = [table.label_names(column)] if isinstance(column, Answers) else []  # They may come from another file.
-    version = digest(files, [zlib.crc32(tail) for tail in tails], *names)
+    version = digest([(file.size, file.stamp) for file in files], [zlib.crc32(tail) for tail in tails], *names)
     size = sum(file.size for file in files)
 
     def write(folder: Path) -> cache.About:
@@ -60,11 +63,11 @@ def copy_of(table: ImageTable, cache_dir: str | None) -> Copy:
         if shutil.disk_usage(folder).free < size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder.parent))
         _write(folder, table)
-        return {"format": FORMAT, "account": table.account()}
+        return {"format": FORMAT, "account": table.account()._replace(files=())}
 
     try:
         folder, about = cache.prepared(cache_dir, "images", source, write, version)
-        return Copy(folder, Account(*about["account"]))
+        return Copy(folder, Account(*about["account"]), table.paths)
     except (OSError, UserError) as error:
         cause = error.__cause__ or error
         if isinstance(cause, OSError) and not isinstance(error, filesystem.StorageError):
@@ -90,6 +93,7 @@ def read_copy(copy: str, offset: int, size: int) -> bytes:
 
 def _write(folder: Path, table: ImageTable) -> None:
     offset, reported = 0, time.monotonic()
+    numbers = {path: number for number, path in enumerate(table.paths)}
     with (folder / IMAGES).open("wb") as images, (folder / ROWS).open("w") as rows:
         for number, (file, where, cell, label) in enumerate(table.images()):
             content, path = _content_and_path(cell, table.image_column, where)
@@ -98,7 +102,7 @@ def _write(folder: Path, table: ImageTable) -> None:
             else:
                 row = Row(file, where, path, label, offset, len(content), zlib.crc32(content))
                 offset += images.write(content)
-            rows.write(json.dumps(row) + "\n")
+            rows.write(json.dumps([numbers[file], where.removeprefix(file), *row[2:]]) + "\n")
             if time.monotonic() - reported > REPORT_EVERY:
                 log.info(f"images   {number:,} rows of {table.name} copied to {folder.parent}")
                 reported = time.monotonic()

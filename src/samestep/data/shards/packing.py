@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from samestep import atomic
+from samestep import atomic, redact
 from samestep.data.images.folders import is_image
 from samestep.data.images.listing import Listing
 from samestep.seeds import generator
@@ -35,7 +35,7 @@ def pack(files: Listing, indices: np.ndarray, classes: list[int], target: Path) 
             parts = {
                 _suffix(name, image): image,
                 ".cls": b"%d" % classes[code],
-                ".json": json.dumps({"label": str(files.labels[code]), "path": name}).encode(),
+                ".json": json.dumps({"label": str(files.labels[code]), "path": redact.urls(name)}).encode(),
             }
             for suffix, content in parts.items():
                 member = tarfile.TarInfo(f"{index:09}{suffix}")
