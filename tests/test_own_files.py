@@ -13,7 +13,7 @@ from launching import forked, train
 from test_published_images import hub_rows, write_parquet
 
 import samestep
-from samestep import atomic, outputs
+from samestep import atomic, output_rule
 from samestep.config.compose import compose
 from samestep.data.storage import cache
 from samestep.errors import UserError
@@ -76,6 +76,7 @@ def test_the_cache_is_private_and_keeps_no_excerpts_nor_those_of_a_release(text,
     (ours,) = home.glob("samestep-*")
     assert not any(path.stat().st_mode & 0o077 for path in (home, ours, *ours.rglob("*")))
     assert [texts.preview(index)["text"] for index in (0, 1, 0)] == [rows[0][0], f"{rows[1][0][:240]}...", rows[0][0]]
+    texts = read(text, f"data.root={table}")
     write_table(table, rows[::-1])
     assert texts.preview(0) == {"text": "w1"}  # from its tokens, and not the row that is there now
 
@@ -123,21 +124,21 @@ def test_a_mark_holds_for_one_kind_and_one_content(attributes, monkeypatch, tmp_
         monkeypatch.delattr(os, "setxattr", raising=False)
     path = tmp_path / "out.parquet"
 
-    def is_refused(kind=outputs.PREDICTIONS):
+    def is_refused(kind=output_rule.PREDICTIONS):
         try:
-            outputs.check(path, kind, overwrite=False)
+            output_rule.check(path, kind, overwrite=False)
         except UserError:
             return True
         return False
 
     path.write_text("id,prediction\n0,cat\n")
     assert is_refused()
-    outputs.mark(path, outputs.PREDICTIONS)
-    assert not is_refused() and is_refused(outputs.PREVIEW)
+    output_rule.mark(path, output_rule.PREDICTIONS)
+    assert not is_refused() and is_refused(output_rule.PREVIEW)
     path.write_text("id,prediction\n0,dog\n")
     assert is_refused()
     with pytest.raises(UserError, match="a folder or a device"):
-        outputs.check(tmp_path, outputs.PREDICTIONS, overwrite=True)
+        output_rule.check(tmp_path, output_rule.PREDICTIONS, overwrite=True)
 
 
 def test_only_our_own_leftovers_are_tidied(tmp_path):

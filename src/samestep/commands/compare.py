@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from samestep import outputs
+from samestep import output_rule
 from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.report.comparison import Verdict, is_comparison, write_comparison
@@ -20,14 +20,14 @@ WIDTH, LONGEST_CELL = 120, 36  # characters
 
 
 def main(arguments: list[str], stop: StopRequest) -> int:
-    overwrite, arguments = outputs.split_overwrite(arguments)
+    overwrite, arguments = output_rule.split_overwrite(arguments)
     paths, output = _parse(arguments)
     runs, notes = read_runs(paths)
     if len(runs) < 2:
         raise UserError(" ".join([f"{USAGE}. It was given {'one' if runs else 'no'} run.", *notes]))
     if output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"output={output} must name an .html file.")
-    outputs.check(output, outputs.COMPARISON, overwrite, is_comparison)
+    output_rule.check(output, output_rule.COMPARISON, overwrite, is_comparison)
     said = verdicts(runs)
     said += [Verdict(f"{run.name} failed: {run.result['error']}", True) for run in runs if "error" in run.result]
     said += map(Verdict, notes)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from samestep import atomic, outputs
+from samestep import atomic, output_rule
 from samestep.config.saved import restored
 from samestep.config.schema import Config
 from samestep.errors import UserError
@@ -24,7 +24,7 @@ def export(config: Config) -> int:
     if not config.output:
         raise UserError("export needs output=<a new folder>.")
     folder = Path(config.output)
-    outputs.check_folder(folder)
+    output_rule.check_folder(folder)
     logging.disable(logging.WARNING)  # The exporters' remarks about operators that the model does not use.
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), atomic.replacing(folder) as staged:
         staged.mkdir()
@@ -37,6 +37,6 @@ def export(config: Config) -> int:
             print(f"checked  {name}: its outputs are within {error:.1e} of the checkpoint's")
         for path in staged.glob("*.safetensors"):  # safetensors writes a file that only its owner can read.
             path.chmod(staged.stat().st_mode & 0o666)
-        outputs.check_folder(folder)  # It may have been filled meanwhile.
+        output_rule.check_folder(folder)  # It may have been filled meanwhile.
     print(f"exported {config.ckpt_path} to {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
     return 0

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from samestep import outputs
+from samestep import output_rule
 from samestep.config.saved import restored
 from samestep.data.account import Account
 from samestep.data.carried import check_columns
@@ -35,7 +35,7 @@ def main(arguments: list[str], stop: StopRequest) -> int:
         raise UserError("predict needs input=<images or a table> and output=<file.csv, .jsonl or .parquet>.")
     if Path(config.output).is_dir() or Path(config.output).resolve() == Path(config.input or "").resolve():
         raise UserError(f"output={config.output} is a folder, or the input itself. Name a new file.")
-    outputs.check(Path(config.output), outputs.PREDICTIONS, config.overwrite)
+    output_rule.check(Path(config.output), output_rule.PREDICTIONS, config.overwrite)
     if config.predict_settings.excel and Path(config.output).suffix.lower() in (".jsonl", ".parquet"):
         raise UserError(f"predict.excel is for CSV and TSV, and output={config.output} is neither. Set it to false.")
     names = carried_names(task_class(config), config.predict_settings) if config.predict_settings.columns else []
@@ -76,7 +76,7 @@ def _predict(job: Job) -> None:
     callbacks = [beginning(job, job.describe_ranks()), truncated, *task.adopt_callbacks({}).values()]
     count = predict_to_file(job, task, inputs, output, callbacks)
     if job.topology.rank == 0:
-        outputs.mark(output, outputs.PREDICTIONS)
+        output_rule.mark(output, output_rule.PREDICTIONS)
         step = saved["global_step"] if saved else 0
         job.directory.write_result("finished", step, job.topology.size, {"predict/samples": count} | truncated.counts)
     skipped = f", with empty rows for {len(inputs) - count:,} unreadable inputs" if count < len(inputs) else ""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep import atomic, outputs
+from samestep import atomic, output_rule
 from samestep.data.images.samples import Images
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
@@ -60,7 +60,7 @@ def write_sheet(task: Task, samples: Samples, rows: list[Row], path: Path) -> li
         lines.append("note     the sheet gives a class's number where its font lacks the letters. The names are below")
     with atomic.replacing(path) as staged:
         staged.write_bytes(draw_sheet(images, captions))
-    outputs.mark(path, outputs.PREVIEW)
+    output_rule.mark(path, output_rule.PREVIEW)
     listing: list[Any] = [["image", "step", "sample", "label"], *listed]
     if rows[0].loaded.step is None:
         listing = [[number, *rest] for number, _, *rest in listing]
