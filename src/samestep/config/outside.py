@@ -11,6 +11,7 @@ from samestep.errors import UserError
 from samestep.settings import is_within
 
 REMOTE = re.compile(r"\s*(?!file:///)\S*://")
+OF_THE_DATA = ("data.root", "data.train_files", "data.val_files", "data.test_files")
 TRUST = "set trust_checkpoint=true, or pass trust=True to samestep.load"
 
 
@@ -32,9 +33,9 @@ class StoredValues:
     def _settled(self, name: str, value: Any) -> Any:
         address = next((leaf for _, leaf in redact.leaves(value) if isinstance(leaf, str) and REMOTE.match(leaf)), None)
         if address and not self.trust:
-            if is_within(name, "data") and not self.reads_data:
+            if name in OF_THE_DATA and not self.reads_data:
                 return None
-            if is_within(name, "data") or not self.vouched:
+            if (is_within(name, "data") and self.reads_data) or not self.vouched:
                 raise UserError(
                     f"{self.path} names {name}={address} and a checkpoint may not choose what is fetched. "
                     f"Repeat {name} on the command line, with its credentials if it needs any, or {TRUST}."
