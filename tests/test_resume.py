@@ -1,6 +1,7 @@
 """Promise 4: a stopped run continues bit for bit."""
 
 import csv
+import os
 import shutil
 import signal
 
@@ -12,6 +13,7 @@ from probes import probe, recorded
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from samestep.processes import INTERRUPTED
+from samestep.run.directory import RunDirectory
 
 THREE = (3, 1)  # On two ranks, a sum does not depend on its order.
 
@@ -117,6 +119,7 @@ def test_a_bad_save_loses_no_good_checkpoint(text, damage, tmp_path):
 
 
 def test_an_unwritable_checkpoint_folder_is_an_error(text, tmp_path):
+    os.close(RunDirectory(tmp_path).claim())  # In a folder that is not ours, that name would be refused.
     (tmp_path / "checkpoints").touch()
     run = train(tmp_path, *text, layout=(2, 1))
     assert run.code == 1 and f"cannot write {tmp_path / 'checkpoints' / 'last.ckpt'}" in run.last_line
