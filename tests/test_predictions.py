@@ -82,10 +82,11 @@ def test_texts_on_one_and_three_ranks_and_in_python(run, bert, tmp_path):
     predictor = samestep.load(run.path)
     in_python = predictor.predict(texts, embeddings=True)
     made = ["prediction", "confidence", "prediction_2", "confidence_2", "embedding"]  # The run's top_k is its default.
+    made.append("input_truncated")
     assert (list(written[0]), list(in_python[0])) == (["id", "author", *made], made)
     for found in (written, in_python):
         torch.testing.assert_close(torch.tensor(column(found, "embedding")), expected, atol=1e-6, rtol=0)
-    assert list(predictor.predict(texts[:1], top_k=1)[0]) == made[:2]
+    assert list(predictor.predict(texts[:1], top_k=1)[0]) == [*made[:2], "input_truncated"]
     with pytest.raises(UserError, match="top_k=0 is not allowed"):
         predictor.predict(texts, top_k=0)
 
