@@ -15,6 +15,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import nn
 
+from samestep import redact
 from samestep.engine.collectives import gather
 from samestep.engine.digest import LENGTH, checksums, tensor_digest
 from samestep.engine.origins import parameters
@@ -33,7 +34,7 @@ class BaseModel:
         self.weights = {name: own[name] for name in names if not own[name].requires_grad}
         self.checksums = checksums(self.weights)
         self.digests = {name: tensor_digest(weight)[:LENGTH] for name, weight in self.weights.items()}
-        self.source = {key: _absolute(key, value) for key, value in source.items()}
+        self.source = redact.stored({key: _absolute(key, value) for key, value in source.items()})
         self.strict = strict
 
     def forget_replaced(self) -> None:

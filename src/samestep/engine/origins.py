@@ -73,8 +73,7 @@ class _Watcher(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         result = operation(*arguments, **options or {})
         name = operation.overloadpacket.__name__
-        # Loaders give an empty tensor the file's bytes with `set_`. `lift_fresh` takes in lists and NumPy's arrays.
-        if name != "lift_fresh" and (operation.is_view or torch.Tag.inplace_view in operation.tags or name == "set_"):
+        if _keeps_the_origin(operation, name, result):
             return result
         sources = arguments[1:] if name == "copy_" else arguments
         origin = self._origin_of_result(operation, name, list(_tensors(sources)))
@@ -89,6 +88,13 @@ class _Watcher(TorchDispatchMode):
         if not sources or takes_only_a_shape or torch.Tag.nondeterministic_seeded in operation.tags:
             return Origin.FRESH
         return max(Origin.FILE if name in COPIES else Origin.DERIVED, *map(self.origin, sources))
+
+
+def _keeps_the_origin(operation: Any, name: str, result: Any) -> bool:
+    if name == "lift_fresh":  # It takes in lists and NumPy's arrays, and the raw bytes that safetensors reads.
+        return result.dtype == torch.uint8
+    # With `set_`, torch.load gives an empty tensor the file's bytes.
+    return operation.is_view or torch.Tag.inplace_view in operation.tags or name == "set_"
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from samestep import redact
 from samestep.data.images.transforms import Preprocessing
 from samestep.errors import UserError, require
 
@@ -38,7 +39,7 @@ def export_model(
     if not _builds_the_same(build_named, about, blank, inputs):
         about |= {"format": CUSTOM_FORMAT, "model": None, "custom": True, "based_on": about["model"]}
         checked += ", in the task's own model (config.json marks it as custom, and model.onnx needs no code)"
-    (folder / "config.json").write_text(json.dumps(about, indent=2) + "\n")
+    (folder / "config.json").write_text(json.dumps(_without_secrets(about), indent=2) + "\n")
     try:
         torch.onnx.export(
             blank,
@@ -55,6 +56,10 @@ def export_model(
     session = runtime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
     (logits,) = session.run(None, {"pixels": inputs.numpy()})
     return {checked: loaded, "model.onnx": torch.from_numpy(logits)}
+
+
+def _without_secrets(about: dict[str, Any]) -> dict[str, Any]:
+    return about | {name: redact.stored(about[name]) for name in ("options", "transform") if name in about}
 
 
 def _builds_the_same(

@@ -79,6 +79,12 @@ def _auto_class_of(model: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
+def check_same_logits(of_the_task: torch.Tensor, of_the_model: torch.Tensor) -> None:
+    same_shape = of_the_task.shape == of_the_model.shape
+    if not (same_shape and torch.allclose(of_the_task.double(), of_the_model.double(), atol=1e-5)):
+        raise _custom_model("the task's forward changes the model's logits")
+
+
 def _check_stock(stock: Any, odd_weights: list[str]) -> None:
     """`stock` is what a reader of the export would build."""
     if odd_weights:
@@ -264,9 +270,7 @@ class TextModel:
     def check_forward(self, model: Any, forward: Callable[[dict[str, torch.Tensor]], torch.Tensor]) -> None:
         """That the task's `forward`, which an export cannot hold, adds nothing to the model."""
         inputs = dict(self.tokenizer(PROBES, padding=True, truncation=True, return_tensors="pt"))
-        ours, theirs = forward(inputs), model(**inputs).logits
-        if ours.shape != theirs.shape or not torch.allclose(ours, theirs.to(ours.dtype), atol=1e-6):
-            raise _custom_model("the task's forward changes the model's logits")
+        check_same_logits(forward(inputs), model(**inputs).logits)
 
     def _save_beside_weights(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)

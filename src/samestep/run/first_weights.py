@@ -37,7 +37,7 @@ def assemble_to_train(
     """Returns what this run's checkpoints leave out. Lightning loads the checkpoint of `start` later."""
     config = task.config
     saved = checkpoint.load(start.path, config.trust_checkpoint) if start else None
-    leaves_out = _leaves_out(task, saved, trainable_only)
+    leaves_out = _leaves_out(task, start, saved, trainable_only)
     if leaves_out:
         task.weight_origins.observe()
     file = None
@@ -46,7 +46,8 @@ def assemble_to_train(
     elif left_out(saved):
         file = assemble_on_base(task, device, start.path, saved)
     elif leaves_out:
-        file = assemble_from(task, device, weights_file(task), None)
+        file = weights_file(task)
+        file = assemble_from(task, device, file if is_lasting(file) else None, None)
     else:
         task.assemble(False, device, None)
     # A LightningModule chooses its own modes, and a run that began in evaluation mode goes on in it.
@@ -74,12 +75,17 @@ def assemble_to_train(
     return None
 
 
-def _leaves_out(task: Task, saved: dict[str, Any] | None, trainable_only: Literal["auto"] | bool) -> bool:
-    if trainable_only != "auto":
-        return bool(trainable_only)
-    if saved:
-        return bool(left_out(saved))
-    return bool(task.config.model.lora) and not task.brings_loaders
+def _leaves_out(
+    task: Task, start: Start | None, saved: dict[str, Any] | None, trainable_only: Literal["auto"] | bool
+) -> bool:
+    if not trainable_only:
+        return False
+    if not (start and saved):
+        return trainable_only is True or (bool(task.config.model.lora) and not task.brings_loaders)
+    if left_out(saved):
+        return True
+    # A run that began from a whole checkpoint has never read a base model, and may have none.
+    return trainable_only is True and not start.earlier.inputs.get("init_from")
 
 
 def _set_training_mode(task: Task) -> bool:

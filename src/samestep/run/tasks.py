@@ -106,7 +106,13 @@ def assemble_from(task: Task, device: torch.device, file: str | None, init_from:
     """A checkpoint that holds only the trained weights is loaded over its base model, which may be a file."""
     config = task.config
     pretrained, base = config.model.pretrained, init_from
+    met = set()
     while base:
+        if base in met:
+            raise UserError(
+                f"{base} holds only the trained weights, and names itself as their base. Restore that base."
+            )
+        met.add(base)
         saved = open_start(base, config.trust_checkpoint)
         pretrained = pretrained and bool(left_out(saved))
         file, base = file or base_source(saved)["model.weights"], base_source(saved)["init_from"]

@@ -25,7 +25,7 @@ from samestep.engine.step import Outcome, at_least_float32
 from samestep.engine.task import Outputs, Task
 from samestep.errors import UserError
 from samestep.metrics.entities import EntityScores
-from samestep.models.text import TextModel, logits_at
+from samestep.models.text import PROBES, TextModel, check_same_logits, logits_at
 from samestep.tasks.settings import BuiltInConfig
 
 READING = 1  # in the token cache's key. Raise it when the same file must give other tokens or notes
@@ -140,9 +140,14 @@ class TokenClassification(Task):
         return {"target": [[span for span, _ in entities] for entities in found]}
 
     def export(self, folder: Path) -> Outputs:
-        self.source.tokenizer.model_max_length = self.source.limit(self.config.data.max_length) or 10**9
+        self._prepare_export()
         return self.source.export(self.model, folder)
 
     def export_adapter(self, folder: Path) -> Outputs:
-        self.source.tokenizer.model_max_length = self.source.limit(self.config.data.max_length) or 10**9
+        self._prepare_export()
         return self.source.export_adapter(self.model, folder)
+
+    def _prepare_export(self) -> None:
+        inputs, words = self.batch_of(PROBES[:1])
+        check_same_logits(self(inputs, words), self.model(**inputs).logits.flatten(0, 1)[words.positions])
+        self.source.tokenizer.model_max_length = self.source.limit(self.config.data.max_length) or 10**9
