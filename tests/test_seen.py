@@ -11,10 +11,10 @@ from conftest import random_rows, write_images, write_table
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from launching import forked, train
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, TensorDataset
 
 from samestep.config.compose import compose
-from samestep.data.identity import Keys, keys_of
+from samestep.data.identity import Keys, Source, keys_of
 from samestep.data.samples import DatasetSamples
 from samestep.data.seen import Seen
 from samestep.errors import UserError
@@ -208,8 +208,25 @@ def test_a_datasets_samples_are_known_through_random_transforms_but_not_if_they_
     assert not keys_of(DatasetSamples(Jittered([0] * 20)), "drawn").by_content
 
 
+def test_a_sample_stays_the_same_under_another_label():
+    inputs = torch.randn(6, 3)
+    first, second = (keys_of(DatasetSamples(TensorDataset(inputs, torch.arange(6) + n)), str(n)) for n in (0, 1))
+    assert second.among(first.key_set()).all() and first.content != second.content
+
+
+def test_samples_that_all_change_with_one_new_row_are_not_taken_for_new(config, tmp_path, monkeypatch):
+    monkeypatch.setattr("seen_probes.Numbers.load", lambda self, index, augment: self.rows[index][0] + 1 / len(self))
+    config, seen = config.replace({"data.root": str(tmp_path)}), Seen()
+    for count in (40, 41):
+        write_table(tmp_path / "train.csv", numbered(range(1, count)), HEADER)
+        splits, _ = read_splits(build_task(config), before := seen)
+        seen = splits.seen
+    with pytest.raises(UserError, match=r"none is found again without sample_hashes\(\)"):
+        list(splits.doubt.check(config, before))
+
+
 def test_the_record_takes_four_bytes_a_sample():
-    keys = Keys(np.random.default_rng(0).integers(0, 2**48, 10**6), True).key_set()
+    keys = Keys(np.random.default_rng(0).integers(0, 2**48, 10**6), Source.HASHES).key_set()
     stored = Seen(trained=keys).packed()
     assert sum(part.nbytes for part in stored["trained"].values()) < 4.6e6
     assert np.array_equal(Seen.unpacked(stored).trained, keys)

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from samestep import output_rule
 from samestep.batching.loader import eval_batch_size
 from samestep.config.compose import checked, expand
 from samestep.config.overrides import is_multirun, key_of
@@ -68,6 +69,8 @@ def _config(arguments: list[str]) -> Config:
         raise UserError(f"output={config.output} is for the sheet of images. Name a .png file.")
     if config.output and _is_among_the_data(Path(config.output), config):
         raise UserError(f"output={config.output} is inside data.root, and could be read as data. Choose another place.")
+    if config.output:
+        output_rule.check(Path(config.output), output_rule.PREVIEW, config.overwrite)
     if config.split == "val" and "split" not in map(key_of, arguments):  # That default is for eval.
         return config.replace({"split": "train"})
     return config

@@ -5,6 +5,7 @@ import io
 import pickle
 import time
 from collections.abc import Callable
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +13,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from samestep.data.digests import digest
 from samestep.data.samples import DatasetSamples, Samples, spread
 from samestep.data.storage.shared import compute_once
-from samestep.data.subsets import Subset
+from samestep.data.subsets import Subset, origin
+from samestep.errors import UserError
 from samestep.seeds import derive, reseed
 
 BITS = 48  # Among 10 million samples, two that differ share a key in one data set of six. They then stay together.
@@ -22,11 +25,26 @@ PATIENCE = 20.0  # seconds for loading every sample of a split that has no `samp
 PROBED = 16
 
 
-class Keys:
-    """A number for each sample. Equal samples share theirs, unless the keys only stand for positions."""
+class Source(Enum):
+    HASHES = "the data set's sample_hashes"
+    LOADING = "what it loads"
+    POSITION = "its fingerprint and the index"
 
-    def __init__(self, values: np.ndarray, by_content: bool) -> None:
-        self.values, self.by_content = values, by_content
+
+class Keys:
+    """A number for each sample. Equal inputs share theirs, unless the keys only stand for positions."""
+
+    def __init__(self, values: np.ndarray, source: Source, content: str | None = None) -> None:
+        """`content` is a digest of every sample, by which a resume notices a change."""
+        self.values, self.source, self.content = values, source, content
+
+    @property
+    def by_content(self) -> bool:
+        return self.source is not Source.POSITION
+
+    def part(self, chosen: np.ndarray) -> "Keys":
+        values = self.values[chosen]
+        return Keys(values, self.source, self.content and digest(self.content, values)[:12])
 
     @cached_property
     def _order(self) -> np.ndarray:
@@ -65,16 +83,27 @@ def union(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def keys_of(samples: Samples, name: str, patience: float = PATIENCE) -> Keys:
     """By `sample_hashes`, or else by loading all. `name` tells the data set from the others of this job."""
     hashes = samples.sample_hashes()
-    if hashes is None:
-        hashes = compute_once(f"hashes of {name}", lambda: {"all": _loaded_hashes(samples, patience)})["all"]
-    if len(hashes) != len(samples):
+    if hashes is not None:
+        if len(hashes) != len(samples):
+            raise UserError(f"sample_hashes gave {len(hashes):,} numbers for the {len(samples):,} samples of {name}.")
+        values = _mixed(np.asarray(hashes))
+        return Keys(values, Source.HASHES, digest(values)[:12])
+    loaded = compute_once(f"hashes of {name}", lambda: {"all": _loaded_hashes(samples, patience)})["all"]
+    if not len(loaded):
         return keys_by_position(samples)
-    return Keys(_mixed(np.asarray(hashes)), by_content=True)
+    return Keys(_mixed(loaded[:, 0]), Source.LOADING, None if _has_own_fingerprint(samples) else digest(loaded)[:12])
 
 
 def keys_by_position(samples: Samples) -> Keys:
     """They find a sample again only in the very same data set."""
-    return Keys(_mixed(np.arange(len(samples)) ^ derive(samples.fingerprint())), by_content=False)
+    return Keys(_mixed(np.arange(len(samples)) ^ derive(samples.fingerprint())), Source.POSITION)
+
+
+def _has_own_fingerprint(samples: Samples) -> bool:
+    """Such a data set has said itself what counts as a change."""
+    whole = origin(samples)
+    owner = whole.dataset if isinstance(whole, DatasetSamples) else whole
+    return getattr(type(owner), "fingerprint", Samples.fingerprint) is not Samples.fingerprint
 
 
 def _run_starts(ascending: np.ndarray) -> np.ndarray:
@@ -93,7 +122,10 @@ def _mixed(hashes: np.ndarray) -> np.ndarray:
 
 
 def _loaded_hashes(samples: Samples, patience: float) -> np.ndarray:
-    """Empty if that would take longer than `patience`, or if what is loaded does not tell the samples apart."""
+    """For each sample, the hashes of its input and of its label.
+
+    Empty if that would take longer than `patience`, or if what is loaded does not tell the samples apart.
+    """
     nothing, load = np.zeros(0, np.uint64), _loader(samples)
     probed = spread(len(samples), PROBED).tolist()
     try:
@@ -103,15 +135,28 @@ def _loaded_hashes(samples: Samples, patience: float) -> np.ndarray:
         as_scored = {_hash(samples.load(index, augment=False)) for index in probed}
         if len(as_scored) > 3 * len(set(found)):  # The samples are drawn as they are loaded.
             return nothing
-        hashes, began = np.empty(len(samples), np.uint64), time.monotonic()
+        hashes, began = np.empty((len(samples), 2), np.uint64), time.monotonic()
         for index in range(len(samples)):
-            hashes[index] = _hash(load(index))
+            hashes[index] = [*map(_hash, _input_and_label(load(index)))]
             spent = time.monotonic() - began
             if spent > 1 and spent * len(samples) / (index + 1) > patience:
                 return nothing
     except pickle.PicklingError:
         return nothing
     return hashes
+
+
+def _input_and_label(sample: Any) -> tuple[Any, Any]:
+    """A sample stays the same one when its label is corrected or renumbered. If none is plain to see, all is input."""
+    if isinstance(sample, tuple | list) and len(sample) == 2 and _is_number(sample[1]) and not _is_number(sample[0]):
+        return sample[0], sample[1]
+    if isinstance(sample, dict) and len(sample) > 1 and _is_number(sample.get("label")):
+        return {name: value for name, value in sample.items() if name != "label"}, sample["label"]
+    return sample, None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "ndim", None) == 0
 
 
 def _loader(samples: Samples) -> Callable[[int], Any]:

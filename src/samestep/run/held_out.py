@@ -14,6 +14,7 @@ from samestep.data.groups import read_groups
 from samestep.data.identity import PATIENCE, Keys
 from samestep.data.samples import Samples
 from samestep.data.seen import Seen
+from samestep.data.subsets import Subset
 from samestep.engine.settings import TaskConfig
 from samestep.engine.task import Task
 from samestep.errors import UserError
@@ -85,6 +86,16 @@ def _remarks(held: np.ndarray, units: np.ndarray, division: Division, seen: Seen
             f"note     val has {found:.0%} of the samples instead of {division.share:.0%}, because {whole}. "
             f"The largest has {sizes.max():,} samples"
         )
+
+
+def both_sides(whole: Samples, held_out: HeldOut) -> tuple[Subset, Subset]:
+    """The training and the validation samples."""
+    if not held_out.held.any():
+        what = "the hold-out" if held_out.groups is None else "the hold-out, or on another of its group"
+        raise nothing_to_score(what, "Add a validation split, or start from other weights.")
+    if held_out.held.all():
+        raise UserError("every sample was held out before, so none is left to train on. Add some.")
+    return Subset(whole, np.flatnonzero(~held_out.held)), Subset(whole, np.flatnonzero(held_out.held))
 
 
 def nothing_to_score(what: str, fix: str) -> UserError:

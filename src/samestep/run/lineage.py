@@ -16,7 +16,8 @@ from samestep.engine.weights import locate_start
 from samestep.errors import UserError
 from samestep.run.directory import Earlier
 from samestep.run.held_out import asked_division
-from samestep.run.splits import read_splits, root_digest
+from samestep.run.recognition import root_digest
+from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task, task_class
 
 

@@ -15,16 +15,9 @@ from samestep.data.subsets import Subset
 from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.run.held_out import asked_division, check_division, divide, nothing_to_score
-from samestep.run.splits import (
-    can_tell,
-    check_known,
-    fingerprint,
-    left_out_warning,
-    limited,
-    read_optional,
-    root_digest,
-    training_keys,
-)
+from samestep.run.reading import read_split
+from samestep.run.recognition import doubt_about, root_digest, training_keys
+from samestep.run.splits import fingerprint, left_out_warning, limited
 
 log = logging.getLogger(__name__)
 FIX = "Point data.root at other samples, or score these with split=train."
@@ -40,7 +33,7 @@ def find_scored(task: Task, split: str, seen: Seen) -> tuple[Samples, np.ndarray
 
 def _trained(task: Task, seen: Seen) -> tuple[Samples, np.ndarray]:
     """Without the run's hold-out."""
-    whole = read_optional(task, "train")
+    whole = read_split(task, "train")
     if not whole:
         raise _no_split(task, "train")
     keys = training_keys(task, whole, seen, fingerprint(task, whole))
@@ -54,13 +47,13 @@ def _untrained(task: Task, split: str, seen: Seen) -> tuple[Samples, np.ndarray]
     check_division(task)
     _check_as_trained(task, seen)
     folded = split == "val" and division_of(task.config).folds
-    whole = read_optional(task, "train") if folded else None
-    own = read_optional(task, split)
+    whole = read_split(task, "train") if folded else None
+    own = read_split(task, split)
     if own and not whole:
         return _own(task, split, own, seen)
     if task.brings_loaders:
         raise UserError(f"there is no {split}_dataloader, or the module has no step for it.")
-    whole = whole or read_optional(task, "train")
+    whole = whole or read_split(task, "train")
     if not whole:
         raise _no_split(task, split)
 
@@ -73,8 +66,9 @@ def _untrained(task: Task, split: str, seen: Seen) -> tuple[Samples, np.ndarray]
         return _own(task, split, own, seen)
     if split == "test" and (not seen.data or found == seen.data or same_place):
         raise _no_split(task, split)
-    if not can_tell(seen, keys, found):
-        log.warning(check_known(task.config, seen))
+    doubt = doubt_about(seen, keys, found)
+    for warning in doubt.check(task.config, seen) if doubt else ():
+        log.warning(warning)
     if not seen.data or found == seen.data or (known and (same_place or folded)):
         return _held_out(task, whole, keys, seen, found)
     return _others(task, split, whole, keys, seen)

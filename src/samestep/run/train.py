@@ -53,7 +53,7 @@ from samestep.run.rerun import resume
 from samestep.run.rerun.changes import Change, check_allowed_names, check_unchanged, input_changes, setting_changes
 from samestep.run.rerun.inputs import fingerprints
 from samestep.run.rerun.resume import Start
-from samestep.run.splits import Splits, build_data, check_known, describe_data, describe_root, read_splits
+from samestep.run.splits import Splits, build_data, describe_data, describe_root, read_splits
 from samestep.run.tasks import build_task, describe_model
 from samestep.run.token_budget import budget_remarks, settle_budget
 from samestep.run.trainer import beginning, build_trainer, trainer_options
@@ -92,8 +92,8 @@ def run(job: Job) -> None:
     if start:
         resume.check_settings(start, config)  # Reading has settled data.max_length, which would pass for other data.
         changes = resume.check_inputs(start, config, task, inputs, splits)
-    if splits.may_hold_trained:
-        remarks.append(check_known(config, seen, resumed=bool(start)))
+    if splits.doubt:
+        remarks += splits.doubt.check(config, seen, resumed=bool(start))
     base = assemble_to_train(task, job.device, start, config.checkpoint.trainable_only)
     remarks += settle_mode(task, config.checkpoint, start.earlier if start else None)
     if start:

@@ -27,7 +27,7 @@ def fingerprints(config: Config, splits: Splits, train: str) -> Inputs:
     if splits.held_out and splits.held_out.groups:
         found["groups"] = splits.held_out.groups
     for name, samples in splits.contents.items():
-        if name == "train" or config.trainer[f"limit_{name}_batches"]:
+        if samples and (name == "train" or config.trainer[f"limit_{name}_batches"]):
             found[f"{name}_samples"] = samples
     for name in ("val", "test"):
         if name in splits and config.trainer[f"limit_{name}_batches"]:
