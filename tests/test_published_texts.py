@@ -97,7 +97,7 @@ def test_minus_one_is_no_label_only_where_metadata_names_the_classes(read, tmp_p
     assert ours["val"] == [("w1", "ant"), ("w2", "zebra")]
     assert "4 rows of train left out: unlabelled" in console
     assert read(tmp_path / "hub")[2] == console  # from the cache
-    plain = write_table(tmp_path / "plain.csv", [("w1", -1), ("w2", 1)] * 2)
+    plain = write_table(tmp_path / "plain.csv", [("w1", -1), ("w2", 1), ("w3", -1), ("w4", 1)])
     assert read(plain)[1] == ["-1", "1"]
 
 

@@ -191,6 +191,13 @@ def test_copies_of_a_text_or_an_image_stay_on_one_side(text, image, keys, tmp_pa
         assert not training & val and len(training | val) == 20 and 5 <= len(val) <= 7
 
 
+def test_a_sample_with_very_many_copies_is_trained_on(config, tmp_path):
+    write_table(tmp_path / "train.csv", numbered([0] * 30 + [1, 2, 3]), HEADER)
+    for seed in range(6):
+        splits, _ = read_splits(build_task(config.replace({"data.root": str(tmp_path), "data.split_seed": seed})))
+        assert 0 in loaded(splits["train"]) and 1 <= len(splits["val"]) <= 2
+
+
 def test_a_datasets_samples_are_known_through_random_transforms_but_not_if_they_are_drawn():
     class Jittered(Dataset):
         def __init__(self, values):

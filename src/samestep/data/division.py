@@ -77,18 +77,22 @@ def choose(samples: Samples, keys: Keys, units: np.ndarray, division: Division, 
 def draw(samples: Samples, units: np.ndarray, division: Division) -> np.ndarray:
     """Whether each sample is held out, for weights that have seen none."""
     fraction, seed, folds, fold, group_column = division
-    held = np.zeros(len(samples), bool)
     if group_column is not None:
         if folds:
             _, val = take_fold(samples, folds, fold or 0, seed, units)
         else:
             _, val = hold_out_groups(samples, fraction, seed, units)
-        held[val.indices] = True
-        return held
+        return np.isin(units, units[val.indices], kind="table")
     firsts = np.flatnonzero(np.diff(np.maximum.accumulate(units), prepend=-1))
     if len(firsts) == 1 < len(samples):
         raise UserError(f"all {len(samples):,} samples are equal, so none can be held out. Add a validation split.")
-    distinct = Subset(samples, firsts)  # Copies follow their first.
-    _, val = take_fold(distinct, folds, fold or 0, seed, None) if folds else hold_out(distinct, fraction, seed)
-    held[firsts[val.indices]] = True
-    return in_units_of(held, units)
+    distinct, held = Subset(samples, firsts), np.zeros(len(firsts), bool)  # Copies follow their first.
+    if folds:
+        held[take_fold(distinct, folds, fold or 0, seed, None)[1].indices] = True
+        return held[units]
+    held[hold_out(distinct, fraction, seed)[1].indices] = True
+    sizes = np.bincount(units)
+    held &= sizes <= max(fraction * len(samples), 2 * sizes.min())  # One sample's copies must not fill the hold-out.
+    if not held.any():
+        held[sizes.argmin()] = True
+    return held[units]

@@ -31,8 +31,9 @@ class Seen(NamedTuple):
     @classmethod
     def unpacked(cls, stored: dict[str, Any]) -> Self:
         check_format("the checkpoint's record of its samples", stored["format"], FORMAT)
-        values = {name: stored[name] for name in cls._fields}
-        return cls(**values | {name: _unpacked(**stored[name]) for name in KEY_SETS})
+        values: dict[str, Any] = {name: stored[name] for name in cls._fields}
+        values |= {name: _unpacked(**stored[name]) for name in KEY_SETS}
+        return cls(**values)
 
 
 def _packed(key_set: np.ndarray) -> dict[str, torch.Tensor]:

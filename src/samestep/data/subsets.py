@@ -75,7 +75,7 @@ def origin(samples: Samples) -> Samples:
     return samples
 
 
-def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Samples]:
+def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Subset, Subset]:
     """Split into training and validation, class by class. Every class keeps a training sample."""
     classes = np.zeros(len(samples), np.int8) if samples.classes is None else samples.classes
     shuffled = generator(seed, "hold out").permutation(len(samples))
@@ -84,5 +84,5 @@ def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Samples, Sam
     for members in np.split(by_class, np.flatnonzero(np.diff(classes[by_class])) + 1):
         held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
     if not held.any():
-        raise UserError(f"{len(samples)} samples are too few to hold some out. Add a validation split.")
+        raise UserError(f"{len(samples)} different samples are too few to hold some out. Add a validation split.")
     return Subset(samples, np.flatnonzero(~held)), Subset(samples, np.flatnonzero(held))

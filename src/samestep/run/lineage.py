@@ -44,7 +44,7 @@ def seen_by_first_weights(config: Config) -> Seen:
         seen = seen_by(checkpoint.load(locate_start(config.init_from, trust), trust)["samestep"], config)
     elif names_weights(config.model.weights):
         with contextlib.suppress(UserError):
-            seen = seen_by(checkpoint.load(Path(config.model.weights).expanduser(), trust)["samestep"], config)
+            seen = seen_by(checkpoint.load(Path(str(config.model.weights)).expanduser(), trust)["samestep"], config)
     elif config.data.folds and config.run_dir:
         return _of_the_other_folds(config)
     return seen._replace(ignores_copies=False, data=seen.data if len(seen.trained) else None)
