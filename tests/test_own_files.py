@@ -157,7 +157,7 @@ def test_no_command_replaces_a_file_of_the_users(run, image, folders, tmp_path):
         (tmp_path / name / "train").mkdir(parents=True)
         shutil.copy(tmp_path / "packed/train/train-000000.tar", tmp_path / name / "train/0.tar")
     np.savez(tmp_path / "embedded/train/0.npz", embeddings=np.ones(3))
-    write_images(tmp_path / "photos", 2, 0)
+    photo = next(write_images(tmp_path / "photos", 2, 0).rglob("*.png"))
     names = ["indexed/train/index.json", "project/config.yaml", "project/report.html", "page.html"]
     mine = put(tmp_path, dict.fromkeys(names, '{"shards": [], "version": 2}'))
     compare = ["compare", run.path, shutil.copytree(run.path, tmp_path / "copy"), f"output={tmp_path / 'page.html'}"]
@@ -166,6 +166,7 @@ def test_no_command_replaces_a_file_of_the_users(run, image, folders, tmp_path):
         ["shard", f"input={tmp_path / 'embedded'}"],
         ["shard", f"input={folders}", f"output={tmp_path / 'indexed'}"],
         ["report", tmp_path / "project"],
+        ["preview", *image, f"output={photo}"],
         ["predict", f"ckpt_path={run.path}", f"input={folders}", f"output={tmp_path / 'copy/checkpoints/last.ckpt'}"],
         ["export", f"ckpt_path={run.path}", f"output={tmp_path / 'photos'}"],
         compare,
@@ -175,6 +176,8 @@ def test_no_command_replaces_a_file_of_the_users(run, image, folders, tmp_path):
     assert mine.items() <= files_in(tmp_path).items()
     forked(*compare, "overwrite=true").ok()
     forked("report", tmp_path / "copy").ok()
+    forked("preview", *image, f"output={photo}", "overwrite=true").ok()
+    forked("preview", *image, f"output={photo}").ok()
 
 
 def test_a_carried_column_that_the_sweep_needs_is_refused_before_any_job(text, tmp_path):
