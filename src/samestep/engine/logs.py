@@ -27,7 +27,7 @@ from samestep.errors import UserError
 log = logging.getLogger(__name__)
 RESERVED = (  # in the run's files
     *("step", "epoch", "format", "status", "world_size", "changes", "error", "reason", "digest"),
-    *("best", "warnings"),
+    *("best", "from_test", "warnings"),
 )
 REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min": "min"}
 

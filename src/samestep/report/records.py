@@ -5,7 +5,10 @@ import math
 from pathlib import Path
 from typing import Any
 
-ABOUT_THE_RUN = ("format", "status", "step", "world_size", "changes", "error", "reason", "digest", "best", "warnings")
+ABOUT_THE_RUN = (
+    *("format", "status", "step", "world_size", "changes", "error", "reason", "digest"),
+    *("best", "from_test", "warnings"),
+)
 BEST = "best/"  # before the name of a score of best.ckpt, where it stands beside those of the final weights
 SAMPLES = ("val/mistakes", "test/mistakes", "val/points", "test/points")  # what details.json holds of single samples
 

@@ -10,7 +10,7 @@ COUNTS = ("train/samples_per_second", "train/skipped", "train/skipped_steps", "p
 SPLITS = ("val", "test")
 RANKED_BY_BEST = (
     "ranked by the weights that each one loads, which are best.ckpt's if it has one. "
-    "best/ and test/ score best.ckpt, and the other names the final weights"
+    "best/ and the test score best.ckpt, and the other columns the final weights"
 )
 
 
@@ -21,9 +21,13 @@ def score_rows(result: Mapping[str, Any]) -> list[list[Any]]:
     """
     columns = _by_column(result)
     if has_earlier_best(result):
-        best = _by_column(result["best"])
-        final = {f"final {name}": scores for name, scores in columns.items() if name != "test"}
-        columns = final | {f"best {name}": scores for name, scores in best.items()}
+        tested = [name for name in result if name.startswith("test/") or name in result.get("from_test", ())]
+        final = {name: value for name, value in result.items() if name not in tested}
+        columns = {
+            f"{weights} {name}": scores
+            for weights, own in (("final", final), ("best", result["best"]))
+            for name, scores in _by_column(own).items()
+        }
     metrics = dict.fromkeys(metric for scores in columns.values() for metric in scores)
     return [["metric", *columns], *([metric, *(each.get(metric) for each in columns.values())] for metric in metrics)]
 

@@ -40,6 +40,9 @@ def conclude(
         # A module whose test_step calls its validation_step logs both under one name.
         test = {f"test/{name}" if name in result else name: value for name, value in numbers(task.scores).items()}
     result |= test
+    own_names = [name for name in test if not name.startswith("test/")]
+    if own_names:  # such as a module's test_acc, which would otherwise pass for a score of the final weights
+        result["from_test"] = own_names
     if checkpoints.best():
         result["best"] = {"step": checkpoints.state["best_step"], **checkpoints.state["best_scores"], **test}
     if job.topology.rank == 0:

@@ -12,7 +12,7 @@ from samestep.report.page import Html, grid, tag
 from samestep.report.scores import COUNTS
 from samestep.sweep import means, out_of_fold
 
-FINAL = "mean and std are of the final weights (test/ of best.ckpt)"
+FINAL = "mean and std are of the final weights (for the test, of best.ckpt)"
 WHOSE = {  # by what the means are ranked
     "best_mean": f"{FINAL}. best mean, which gives the rank, is of the best.ckpt that each job loads",
     "mean": f"{FINAL}, and give the rank. best mean is of each job's best.ckpt, chosen by the same fold",
