@@ -319,6 +319,8 @@ class OwnLoss(TextClassification):
 
 
 class OwnKey(TextClassification):
+    problems = ("binary",)
+
     def measure(self, batch):
         assert self.config.task.problem
         return super().measure(batch)
