@@ -117,6 +117,7 @@ def test_a_chat_has_its_targets_marked_and_rare_trouble_is_shown(gpt, tmp_path):
         for chat in chats:
             messages = [{"role": ("user", "assistant")[n % 2], "content": said} for n, said in enumerate(chat)]
             print(json.dumps({"messages": messages}), file=file)
+    (tmp_path / "val.jsonl").write_text('{"text": "w12 w13"}')  # or a rare row may be held out
     job = ["task=causal_lm", f"model.name={gpt}", f"data.root={tmp_path}", "data.max_length=16", "sampler=random"]
     usual, idle = ROW.findall(forked("preview", *job, "preview.rows=1").ok().output)
     assert usual[2:4] == ("14", "5 targets")
