@@ -12,14 +12,13 @@ import torch
 from lightning_utilities import apply_to_collection
 
 from samestep.adapter.attributes import own_attributes
-from samestep.adapter.habits import Habits, habits_of
-from samestep.engine.collectives import gather, ranks
+from samestep.adapter.habits import Habits
+from samestep.adapter.tracing import ARRAYS, copy_of
+from samestep.engine.collectives import Sum, gather, ranks
 from samestep.engine.plain_values import NotPlain, from_plain, to_plain
 
 Path = tuple[Any, ...]  # a holder's key and an attribute's name, and for a value within a dict its key there
 Position = tuple[int, int]  # a step or a batch, and a micro-batch's number in the cut
-MOST_KEYS = 100  # A larger dict is a table, such as a vocabulary.
-ARRAYS = (torch.Tensor, np.ndarray)
 
 
 class Collected:
@@ -36,11 +35,12 @@ class Collected:
         self._forget()
 
     def add(self, key: str, holder: object) -> None:
-        self.holders[key], self.habits[key] = holder, habits_of(type(holder))
+        self.holders[key], self.habits[key] = holder, Habits(holder)
 
-    @property
-    def has_sums(self) -> bool:
-        return any(habits.sums for habits in self.habits.values())
+    def has_sums(self, device: torch.device) -> bool:
+        """On every rank at once: whether any has added to a sum since the last `share`."""
+        own = any(kind == "sum" for kind, *_ in self.added)
+        return bool(Sum(torch.tensor([float(own)], device=device)).numbers()[0])
 
     @contextlib.contextmanager
     def micro_batch(self, position: Position, real: bool, training: bool) -> Iterator[None]:
@@ -49,10 +49,20 @@ class Collected:
             self._rewind_sums(training)
         before = self._values()
         lengths = {path: len(value) for path, value in before.items() if type(value) is list}
-        counts = {path: _copy(value) for path, value in before.items() if self._is_sum(path, value)}
-        yield
+        counts = {path: copy_of(value) for path, value in before.items() if self._is_sum(path, value)}
+        with contextlib.ExitStack() as stack:
+            for habits in self.habits.values():
+                stack.enter_context(habits.observing(training))
+            yield
+        self._count_first_changes()
         for path, value in reversed(self._values().items()):  # What a dict holds comes before the dict.
-            old = before.get(path)
+            old, habits = before.get(path), self.habits[path[0]]
+            if value is not old:
+                habits.variable.add(path[1])
+            if path not in counts and self._is_sum(path, old):  # This micro-batch has shown it to be one.
+                counts[path] = habits.earlier.get(id(old), old)
+            elif real and value is not old and not self._is_sum(path, value):
+                self._keep_first_change(path, position, old, value)
             if not real:
                 if type(old) is list:
                     del old[lengths[path] :]
@@ -65,18 +75,19 @@ class Collected:
                 if len(value) > length:
                     self._note("grown", path, length, position, value[length:])
             elif self._is_sum(path, value):
-                change = _copy(value) - counts.get(path, 0)
+                change = copy_of(value) - counts.get(path, 0)
                 changed = path not in counts or (change.any() if isinstance(change, ARRAYS) else change)
                 if changed and (ranks() > 1 or self.exact):
                     self._note("sum", path, counts.get(path, 0), position, change)
-            elif value is not old and path[1] in self.habits[path[0]].recursive:
+            elif value is not old and path[1] in habits.recursive:
                 if _extends(value, old):
-                    self._note("grown", path, len(old), position, _copy(value[len(old) :]))  # type: ignore[arg-type]
+                    self._note("grown", path, len(old), position, copy_of(value[len(old) :]))  # type: ignore[arg-type]
             elif value is not old and len(path) == 2:
                 self.assigned[path] = max(position, self.assigned.get(path, (position,))[0]), value
 
     def share(self, device: torch.device) -> None:
         """On every rank at once."""
+        self._share_habits()
         now, alone = self._values(), ranks() == 1
         # What the module has emptied or replaced meanwhile is not meant for the epoch's end.
         added = {
@@ -87,7 +98,7 @@ class Collected:
         }
         assigned: dict[Path, Any] = {}
         for path, (position, value) in self.assigned.items():
-            if not alone and now.get(path) is value:
+            if not alone and now.get(path) is value and self._is_only_assigned(path):
                 with contextlib.suppress(NotPlain):
                     assigned[path] = position, to_plain(value)
         self._forget()
@@ -101,6 +112,32 @@ class Collected:
             else:
                 self._set(key[1:], _joined(now.get(key[1:]), min(start for start, _ in found), parts))
 
+    def _share_habits(self) -> None:
+        """One rank may have seen what another's few micro-batches did not show."""
+        for theirs in gather({key: (habits.sums, habits.recursive) for key, habits in self.habits.items()}):
+            for key, (sums, recursive) in theirs.items():
+                self.habits[key].sums |= sums
+                self.habits[key].recursive |= recursive
+        self._count_first_changes()
+
+    def _keep_first_change(self, path: Path, position: Position, old: Any, value: Any) -> None:
+        """No tracer sees the first addition to a missing key or to None, nor that of an integer to a float."""
+        may_be_sum = isinstance(value, (Number, *ARRAYS)) and (old is None or isinstance(old, Number))
+        if may_be_sum and path not in self.first_changes:
+            self.first_changes[path] = position, old or 0, copy_of(value)
+
+    def _count_first_changes(self) -> None:
+        """Of the attributes that have since turned out to be sums."""
+        for path, (position, old, value) in list(self.first_changes.items()):
+            if self._is_sum(path, value):
+                del self.first_changes[path]
+                if ranks() > 1 or self.exact:
+                    self._note("sum", path, old, position, value - old)
+
+    def _is_only_assigned(self, path: Path) -> bool:
+        habits = self.habits[path[0]]
+        return path[1] not in habits.sums and path[1] not in habits.recursive
+
     def _rewind_sums(self, training: bool) -> None:
         """A micro-batch finds each sum as it was last shared, so its part is rounded alike on any rank.
 
@@ -108,7 +145,7 @@ class Collected:
         """
         for (kind, *path), start in self.starts.items():
             if kind == "sum" and (training or not _is_integer(self.added[kind, *path][-1][1])):
-                self._set(tuple(path), _copy(start))
+                self._set(tuple(path), copy_of(start))
 
     def _is_sum(self, path: Path, value: Any) -> bool:
         return path[1] in self.habits[path[0]].sums and isinstance(value, (Number, *ARRAYS))
@@ -121,13 +158,14 @@ class Collected:
         self.starts: dict[Path, Any] = {}  # a length, or a sum's value, before the first addition
         self.added: dict[Path, list[tuple[Position, Any]]] = defaultdict(list)
         self.assigned: dict[Path, tuple[Any, Any]] = {}
+        self.first_changes: dict[Path, tuple[Position, Any, Any]] = {}  # the values before and after
 
     def _values(self) -> dict[Path, Any]:
         found: dict[Path, Any] = {}
         for key, holder in self.holders.items():
             for name, value in own_attributes(holder):
                 found[key, name] = value
-                if isinstance(value, dict) and (len(value) <= MOST_KEYS or name in self.habits[key].sums):
+                if self.habits[key].has_items(name, value):
                     found |= {(key, name, inner): member for inner, member in value.items()}
         return found
 
@@ -167,12 +205,6 @@ def _joined(own: Any, start: int, parts: list[Any]) -> Any:
 
 def _by_path(tables: list[dict[Path, Any]]) -> dict[Path, list[Any]]:
     return {path: [table[path] for table in tables if path in table] for table in tables for path in table}
-
-
-def _copy(count: Any) -> Any:
-    if isinstance(count, ARRAYS):
-        return count.detach().clone() if isinstance(count, torch.Tensor) else count.copy()
-    return count
 
 
 def _moved(value: Any, device: torch.device | str) -> Any:

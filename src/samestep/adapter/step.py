@@ -111,8 +111,8 @@ class ModuleStep(Task):
     def training_step(self, step: Step) -> dict[str, Any] | None:
         self.step_begins = bool(step.micro_batches)
         line = super().training_step(step)
-        if self.collected.exact and self.collected.has_sums:  # The next step reads the same sums on every rank.
-            self.collected.share(self.device)
+        if self.collected.exact and self.collected.has_sums(self.device):
+            self.collected.share(self.device)  # The next step reads the same sums on every rank.
         return line
 
     def last_of_step(self, loss: float) -> tuple[Any, Any, int]:

@@ -1,0 +1,209 @@
+"""Observing what a step does with a number or an array. Values alone cannot tell a sum from a latest value.
+
+For one micro-batch, a tracer stands in for the value. It is an instance of the value's own class and computes the same
+results. Adding to a tracer gives a tracer, so a sum is an attribute that ends up holding one of its own.
+"""
+
+import inspect
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+ARRAYS = (torch.Tensor, np.ndarray)
+
+
+class Trace:
+    """What one micro-batch has done with one value."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.used = False  # for anything but adding to it
+        self.overwritten = False  # in place
+        self.before: Any = None  # a copy of an array, made before the first addition in place
+        self.tracer = _tracer(value, frozenset([self]))
+
+    def is_in(self, value: Any) -> bool:
+        """Whether `value` is the traced value plus or minus something."""
+        is_whole = isinstance(value, Tracer) and not value.is_item
+        return is_whole and self in value.traces and value.plain is not self.value
+
+    @property
+    def added_in_place(self) -> bool:
+        return self.before is not None and not self.overwritten and bool((self.before != self.value).any())
+
+    def keep_a_copy(self) -> None:
+        if self.before is None and isinstance(self.value, ARRAYS):
+            self.before = copy_of(self.value)
+
+
+def can_be_traced(value: Any) -> bool:
+    if type(value) is torch.Tensor:
+        return value.layout == torch.strided and not value.is_nested
+    return type(value) in (int, float, np.ndarray) or isinstance(value, np.number)
+
+
+def plain(value: Any) -> Any:
+    return value.plain if isinstance(value, Tracer) else value
+
+
+def without_tracers(value: Any, depth: int = 3) -> Any:
+    """A step may have put a tracer into a list, a dict or a tuple. Each stays the same object if it can."""
+    if depth and type(value) in (list, dict):
+        for key, member in list(value.items() if type(value) is dict else enumerate(value)):
+            value[key] = without_tracers(member, depth - 1)
+    elif type(value) is tuple and any(isinstance(member, Tracer) for member in value):
+        return tuple(map(plain, value))
+    return plain(value)
+
+
+def copy_of(value: Any) -> Any:
+    if isinstance(value, ARRAYS):
+        return value.detach().clone() if isinstance(value, torch.Tensor) else value.copy()
+    return value
+
+
+def _adding(add: Callable[..., Any], in_place: bool = False, subtracts: bool = False) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def method(self: "Tracer", *others: Any, **options: Any) -> Any:
+        traces = self.traces
+        if in_place:
+            for trace in traces:
+                trace.keep_a_copy()
+        for other in others:
+            if isinstance(other, Tracer) and subtracts:
+                other.use()
+            elif isinstance(other, Tracer):
+                traces |= other.traces
+        return _tracer(add(self.plain, *map(plain, others), **options), traces, self.is_item)
+
+    return method
+
+
+def _using(name: str) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def method(self: "Tracer", other: Any) -> Any:
+        return getattr(self.use(), name)(_used(other))
+
+    return method
+
+
+def _used(values: Any) -> Any:
+    """Without the tracers among a function's arguments."""
+    if type(values) in (list, tuple):
+        return type(values)(map(_used, values))
+    if type(values) is dict:
+        return {name: _used(value) for name, value in values.items()}
+    return values.use() if isinstance(values, Tracer) else values
+
+
+class Tracer:
+    plain: Any
+    traces: frozenset[Trace] = frozenset()  # of the values that are terms of this one
+    is_item = False  # whether it is made from an array's item, and not from the whole
+
+    def use(self) -> Any:
+        for trace in self.traces:
+            trace.used = True
+        return self.plain
+
+    def overwrite(self) -> None:
+        for trace in self.traces:
+            trace.overwritten = True
+
+    def __repr__(self) -> str:
+        return repr(self.plain)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.plain, spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if type(self.plain) in (int, float):
+            return type(self.plain), (self.plain,)
+        return self.plain.__reduce_ex__(protocol)
+
+    __add__ = _adding(operator.add)
+    __radd__ = _adding(lambda right, left: left + right)
+    __iadd__ = _adding(operator.iadd, in_place=True)
+    __sub__ = _adding(operator.sub, subtracts=True)
+    __isub__ = _adding(operator.isub, in_place=True, subtracts=True)
+
+
+class _ForNumPy:
+    """NumPy would take a subclass of float for a float64, and so change the type of its result."""
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        for target in options.get("out", ()):
+            if isinstance(target, Tracer):
+                target.overwrite()
+        if (ufunc, method) == (np.add, "at") and isinstance(inputs[0], Tracer):
+            return _adding(np.add.at, in_place=True)(*inputs)
+        return getattr(ufunc, method)(*_used(inputs), **_used(options))
+
+
+class _Number(Tracer, _ForNumPy):
+    __lt__, __le__, __gt__, __ge__ = map(_using, ("__lt__", "__le__", "__gt__", "__ge__"))
+    __mul__, __rmul__, __rsub__ = map(_using, ("__mul__", "__rmul__", "__rsub__"))
+    __truediv__, __rtruediv__ = map(_using, ("__truediv__", "__rtruediv__"))
+
+
+class _WithItems(Tracer):
+    @torch.compiler.disable
+    def __getitem__(self, index: Any) -> Any:
+        return _tracer(self.use()[_used(index)], self.traces, is_item=True)
+
+    @torch.compiler.disable
+    def __setitem__(self, index: Any, value: Any) -> None:
+        for trace in self.traces:
+            if isinstance(value, Tracer) and trace in value.traces:
+                trace.keep_a_copy()
+            else:
+                trace.overwritten = True
+        self.plain[_used(index)] = plain(value)
+
+
+class _Array(_WithItems, _ForNumPy, np.ndarray):  # type: ignore[misc]
+    def __array_finalize__(self, source: Any) -> None:
+        self.plain = self.view(np.ndarray)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        return function(*_used(arguments), **_used(options))
+
+
+class _Tensor(_WithItems, torch.Tensor):  # type: ignore[misc]
+    add = _adding(torch.Tensor.add)
+    add_ = _adding(torch.Tensor.add_, in_place=True)
+    sub_ = _adding(torch.Tensor.sub_, in_place=True, subtracts=True)
+    index_add_ = _adding(torch.Tensor.index_add_, in_place=True)
+    scatter_add_ = _adding(torch.Tensor.scatter_add_, in_place=True)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name.endswith("_") and not name.endswith("__") and arguments and isinstance(arguments[0], Tracer):
+            arguments[0].overwrite()
+        return function(*_used(arguments), **_used(options or {}))
+
+
+@cache
+def _number_class(kind: type) -> type:
+    """NumPy crashes unless its scalar type is the first base, so the tracer's methods are copied in front of that."""
+    methods = {name: each for base in _Number.__mro__ for name, each in vars(base).items() if inspect.isfunction(each)}
+    return type(kind.__name__, (kind, _Number), methods)
+
+
+def _tracer(value: Any, traces: frozenset[Trace], is_item: bool = False) -> Any:
+    if not can_be_traced(value):
+        return value
+    if isinstance(value, torch.Tensor):
+        tracer: Any = value.as_subclass(_Tensor)
+    elif isinstance(value, np.ndarray):
+        tracer = value.view(_Array)
+    else:
+        tracer = _number_class(type(value))(value)
+    tracer.plain, tracer.traces, tracer.is_item = value, traces, is_item
+    return tracer
