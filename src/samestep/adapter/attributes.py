@@ -11,6 +11,7 @@ from lightning_utilities import apply_to_collection
 from torch import nn
 from torchmetrics import Metric
 
+from samestep import redact
 from samestep.engine.plain_values import NotPlain, from_plain, to_plain
 
 
@@ -47,7 +48,9 @@ class Attributes:
                 is_new = (key, name) not in self.first or self.first[key, name][0] != _signature(value)
                 if is_new and not _follows_the_weights(holder, value):
                     with contextlib.suppress(NotPlain):  # `samestep verify` tells if training depends on such a one.
-                        changed.setdefault(key, {})[name] = to_plain(value)
+                        plain = to_plain(value)
+                        if redact.stored_data(plain) is plain:  # It holds no secret. A resume derives one again.
+                            changed.setdefault(key, {})[name] = plain
         return changed
 
     def load_state_dict(self, saved: dict[str, dict[str, Any]], device: torch.device) -> None:

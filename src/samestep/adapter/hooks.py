@@ -79,7 +79,7 @@ class Hooks(Callback):
     def teardown(self, trainer: Any, task: Any, stage: str) -> None:
         self.call("teardown", stage)
         # The test data was set up before training, and may be the very data that a teardown would close.
-        if stage != "fit" or "test" not in trainer.datamodule.splits:
+        if not trainer.datamodule.used_later:
             task.sources.tear_down_data()
 
     def on_train_epoch_start(self, trainer: Any, task: Any) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from samestep import redact
 from samestep.engine.plain_values import NotPlain, to_plain
 from samestep.errors import UserError
 
@@ -50,4 +51,4 @@ def plain_hyperparameters(module: Any, options: Mapping[str, Any]) -> tuple[dict
                 kept[name] = options[name]
             elif name in options:  # Otherwise it is the argument's default.
                 left_out.append(name)
-    return kept, left_out
+    return redact.stored(kept), left_out

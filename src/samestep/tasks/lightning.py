@@ -11,6 +11,7 @@ from lightning import Callback
 from torch import nn
 from torch.utils.data import default_collate
 
+from samestep import redact
 from samestep.adapter.attributes import Attributes
 from samestep.adapter.collected import Collected
 from samestep.adapter.hooks import Hooks
@@ -203,6 +204,9 @@ class LightningTask(ModuleStep):
     def load_extras(self, checkpoint: dict[str, Any]) -> None:
         self.on_load_checkpoint(checkpoint)
         super().load_extras(checkpoint)
+        state = checkpoint["callbacks"]["Checkpoints"]
+        if self.config["checkpoint"].monitor == "val/loss" and state["best"] is not None:
+            self.logged_values.keep_loss_of(state["scores"])
 
     def running_state(self) -> dict[str, Any]:
         self.collected.share(self.device)
@@ -249,7 +253,8 @@ class LightningTask(ModuleStep):
         module = self.named_model
         saved = {"pytorch-lightning_version": lightning.__version__, "state_dict": module.state_dict()}
         if module.hparams:
-            saved |= {"hyper_parameters": dict(module.hparams), "hparams_name": getattr(module, "_hparams_name", None)}
+            saved["hyper_parameters"] = redact.stored(dict(module.hparams))
+            saved["hparams_name"] = getattr(module, "_hparams_name", None)
         module.on_save_checkpoint(saved)
         torch.save(saved, folder / "model.ckpt")
         written = torch.load(folder / "model.ckpt", weights_only=False)["state_dict"]
