@@ -5,6 +5,7 @@ from functools import reduce
 from pathlib import Path
 
 from samestep.config.folds import division_of
+from samestep.config.limits import check_limits
 from samestep.config.overrides import ADVICE, LATER_KEYS, PATHS
 from samestep.config.schema import KEYS, Config
 from samestep.data.storage.filesystem import is_url
@@ -40,6 +41,7 @@ def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Confi
             raise UserError(f"{name}={value} is not allowed. It must be {describe(declared.type)}.")
     _check_combinations(config)
     _check_folds(config)
+    check_limits(config)
     absolute = {}
     for name in PATHS:
         if is_url(values[name]):

@@ -20,6 +20,7 @@ import torch
 
 from samestep.batching.cut import Part
 from samestep.batching.loader import Request, Steps
+from samestep.config.limits import MOST_MICRO_BATCHES, check_derived_accumulation
 from samestep.data.samples import Samples
 from samestep.distributed.allocator import return_freed_memory
 from samestep.distributed.group import in_turn
@@ -39,6 +40,7 @@ SPARE = {"cpu": 0.25, "gpu": 0.05}  # the share of memory that is left free. On 
 def with_micro_batch_size(job: Job) -> Job:
     """On every rank at once. The job's config then has a number in the place of `auto`."""
     if job.config.data.micro_batch_size != "auto":
+        check_derived_accumulation(job.config, job.topology.size)
         return job
     size, most = _try(job)
     gc.collect()
@@ -68,7 +70,7 @@ def _try(job: Job) -> tuple[int, int]:
     most = math.ceil(task.config.data.global_batch_size / job.topology.size)
     least = min(2 if has_batch_norm(task.model) else 1, most)
     # Only these sizes matter, because any other gives as many micro-batches as the next smaller of them.
-    sizes = sorted({max(math.ceil(most / count), least) for count in range(1, most + 1)})
+    sizes = sorted({max(math.ceil(most / count), least) for count in range(1, min(most, MOST_MICRO_BATCHES) + 1)})
     gather(None)  # Every rank of the node has its model by now, and what is still free can be shared out.
     room = _room_on_cpu(job) if job.device.type == "cpu" else None
 
