@@ -93,7 +93,10 @@ def assert_holds(found, expected, within, where=""):
 
 def assert_ends_as_released(run, name, within, release=SAMPLES):
     expected = Run(0, "", release / "expected" / name)
-    assert distance(run.weights, load_file(expected.path / "weights.safetensors")) < within
+    ours, theirs = run.weights, load_file(expected.path / "weights.safetensors")
+    if name == "lora":  # The pooler that its base lacks is now saved too.
+        ours = {key: value for key, value in ours.items() if key in theirs or ".pooler." not in key}
+    assert distance(ours, theirs) < within
     assert_holds(run.result, without_speed(expected.result), max(within, 1e-6))  # AUROC was in float32.
     assert len(expected.lines) > 6
     for ours, theirs in zip(run.lines, expected.lines, strict=True):
@@ -197,14 +200,17 @@ def first_input(path):
     return json.loads(lines[0])["messages"] if path.suffix == ".jsonl" else next(csv.DictReader(lines))["text"]
 
 
-def test_a_finished_sweep_is_still_finished(folder):
-    def scores():
-        rows = csv.DictReader((folder / "sweep" / "summary.csv").read_text().splitlines())
-        return [{key: value for key, value in row.items() if key not in ("run_dir", "rerun")} for row in rows]
+def read_table_of_jobs(path):
+    """Without the ranks: a sweep is now ranked by its best weights, and no longer by its last."""
+    rows = sorted(read_predictions(path), key=lambda row: row.get("job", ""))
+    return [{key: row[key] for key in row.keys() - {"run_dir", "rerun", "rank", "format"}} for row in rows]
 
-    before = scores()
+
+def test_a_finished_sweep_is_still_finished(folder):
     assert call(folder, "train", ABOUT["sweep"]).ok().output.count("has already finished") == 2
-    assert scores() == before and [row["status"] for row in before] == ["finished"] * 2
+    ours, theirs = (read_table_of_jobs(path / "sweep/summary.csv") for path in (folder, SAMPLES))
+    assert_holds(ours, theirs, 0)
+    assert [row["status"] for row in ours] == ["finished"] * 2
     call(folder, "report", "sweep").ok()
 
 
@@ -337,6 +343,8 @@ def test_a_file_of_the_second_release_is_written_again(second, path):
     command, settings = ABOUT_SECOND["others"][path].split(maxsplit=1)
     ours = second / "expected" / path
     os.utime(ours, (0, 0))
+    if path.startswith("module"):  # A module's columns are its own, so nothing tells its file from a user's.
+        settings += " overwrite=true"
     call(second, command, f"{settings} output={ours}").ok()
     assert ours.stat().st_mtime
     if command == "predict":
@@ -358,11 +366,8 @@ def test_adapters_and_modules_of_the_second_release_are_exported_alike(second):
 def test_a_finished_sweep_of_the_second_release_is_still_finished(second, name, jobs):
     assert call(second, "train", ABOUT_SECOND["sweeps"][name]).ok().output.count("has already finished") == jobs
     for path in (SECOND / "sweeps" / name).glob("*.csv"):
-        released = read_predictions(path)
-        for row in released:
-            for key in ("run_dir", "rerun", "format"):
-                row.pop(key, None)
-        assert_holds(read_predictions(second / "sweeps" / name / path.name), released, 1e-6, path.name)
+        ours = read_table_of_jobs(second / "sweeps" / name / path.name)
+        assert_holds(ours, read_table_of_jobs(path), 1e-6, path.name)
     call(second, "report", f"sweeps/{name}").ok()
 
 
