@@ -1,14 +1,11 @@
-"""Learning about a class by reading source files. Importing its module would run it, and would import torch."""
+"""Finding what a checkpoint names, without running it. Only definitions and imports count, and no comment or text."""
 
 import ast
 import sys
 from collections.abc import Iterator
-from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
-
-from samestep.settings import is_within
 
 
 def find_module(name: str) -> ModuleSpec | None:
@@ -55,27 +52,6 @@ def definition(dotted: str) -> ast.ClassDef | ast.FunctionDef | None:
         if source.partition(".")[0] == module.partition(".")[0]:
             dotted = source
     return None
-
-
-@cache
-def names_in(dotted: str, *also: str) -> set[str]:
-    """The attributes and strings in a class's module, and in what that imports from its own package or from `also`.
-
-    samestep's own modules count only if they are within `also`.
-    """
-    own = {dotted.partition(".")[0]} - {"samestep"}
-    names, waiting, seen = set(), [dotted.rpartition(".")[0]], set()
-    public = {f"samestep.{name}": full.rpartition(".")[0] for name, full in _read("samestep")[1]}
-    while waiting:
-        module = waiting.pop()
-        module = public.get(module, module)
-        if module not in seen and is_within(module, *own, *also):
-            seen.add(module)
-            nodes, imports = _read(module)
-            names |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-            names |= {str(node.value) for node in nodes if isinstance(node, ast.Constant)}
-            waiting += [name for _, full in imports for name in (full, full.rpartition(".")[0])]
-    return names
 
 
 def _leads(module: str, name: str) -> Iterator[str]:

@@ -1,10 +1,12 @@
-"""Finding the keys that nothing reads, before a job starts.
+"""Finding the keys that are given and that nothing reads.
 
-samestep reads only what it declares. What a task reads is found in its source, without importing it: a key counts
-as read if its last name occurs there as an attribute or a string. That can miss a slip, but seldom accuses wrongly.
+What samestep and its built-in tasks read is declared, so those warnings come before a job starts. What a task of the
+user's reads is observed: the command hands the keys in doubt to its ranks, which name those that stay unread.
 """
 
 import difflib
+import json
+import os
 import re
 from collections import ChainMap
 from collections.abc import Iterator
@@ -15,15 +17,32 @@ import yaml
 
 from samestep.config.overrides import LATER_KEYS, key_of
 from samestep.config.schema import KEYS, Config, is_passed_on, sections_of
-from samestep.config.source import names_in
-from samestep.settings import Settings, in_words, is_within
+from samestep.settings import Key, Settings, in_words, is_within, keys_read
 
-FOR_TASKS = (
-    "samestep.data",
-    "samestep.models",
-    "samestep.adapter",
-    "samestep.tasks",
-)  # Their keys are read only if the task uses them.
+IN_DOUBT = "SAMESTEP_KEYS_IN_DOUBT"  # in the environment, which every way of starting ranks hands on
+OBSERVED = ("train", "eval", "predict")  # the commands whose ranks use the task
+FOR_TASKS = ("samestep.data", "samestep.models", "samestep.tasks")  # Their keys are read only if the task uses them.
+FOR_PREDICTING = ("predict", "task.max_new_tokens")  # Training only stores these.
+
+IMAGES = "samestep.tasks.image_classification.ImageClassification"
+TEXTS = "samestep.tasks.text_classification.TextClassification"
+ENTITIES = "samestep.tasks.token_classification.TokenClassification"
+LANGUAGE = "samestep.tasks.causal_lm.CausalLM"
+LIGHTNING = "samestep.tasks.lightning.LightningTask"
+BUILT_IN = (IMAGES, TEXTS, ENTITIES, LANGUAGE, LIGHTNING)
+READERS = {  # the built-in tasks that read a key, by its name or else by the class that declares it
+    **dict.fromkeys(("ImageSettings", "AugmentationSettings", "ImageModelSettings"), (IMAGES,)),
+    **dict.fromkeys(("TextSettings", "TextModelSettings"), (TEXTS, ENTITIES, LANGUAGE)),
+    **dict.fromkeys(("task.problem", "task.threshold", "task.class_weights", "task.auroc"), (IMAGES, TEXTS)),
+    **dict.fromkeys(("task.mixup", "task.cutmix"), (IMAGES,)),
+    **dict.fromkeys(("task.format", "task.max_new_tokens", "ChatSettings"), (LANGUAGE,)),
+    "SourceSettings": (IMAGES, TEXTS, ENTITIES, LANGUAGE),
+    "DataModuleSettings": (LIGHTNING,),
+    "model._target_": (IMAGES, LIGHTNING),
+    "task.label_smoothing": (IMAGES, TEXTS, ENTITIES),
+    "data.text_pair_column": (TEXTS,),
+    "data.label_column": (IMAGES, TEXTS, ENTITIES),
+}
 
 
 class Origins(NamedTuple):
@@ -35,66 +54,109 @@ class Origins(NamedTuple):
     unresolved: str  # the config as YAML, with its interpolations
 
 
-def unread_keys(command: str, config: Config, origins: Origins) -> Iterator[str]:
-    """A warning for each."""
+class Unread(NamedTuple):
+    reason: str  # the rest of the warning's sentence
+    in_doubt: bool = False  # The task is the user's, and may yet read it.
+
+
+def unread_keys(command: str, config: Config, origins: Origins) -> list[str]:
+    """A warning for each key that is known to be unread. Those in doubt are left to `still_unread`."""
+    warnings, in_doubt = [], json.loads(os.environ.get(IN_DOUBT, "{}"))  # A sweep has a config for each job.
+    for name, unread in _candidates(command, config, origins):
+        warning = f"warning: nothing reads {name}{unread.reason}"
+        if unread.in_doubt and command in OBSERVED:
+            in_doubt.setdefault(str(config.task._target_), {})[name] = warning
+        elif not unread.in_doubt or (name not in KEYS and _resembles_a_key(name)):
+            warnings.append(warning)
+    if in_doubt:
+        os.environ[IN_DOUBT] = json.dumps(in_doubt)
+    keys_read.clear()  # Checking a key is not using it.
+    return warnings
+
+
+def still_unread(config: Config, training: bool, only_slips: bool = False) -> Iterator[str]:
+    """On a rank: a warning for each key in doubt that this process has not read so far. None is given twice.
+
+    `only_slips` is for a job that has only begun: near misses of the keys that are read while a task is set up.
+    """
+    by_task = json.loads(os.environ.get(IN_DOUBT, "{}"))
+    in_doubt = by_task.get(str(config.task._target_), {})
+    for name in sorted(in_doubt.keys() & config.flat().keys()):
+        if _was_read(name) or (training and is_within(name, *FOR_PREDICTING)):
+            continue
+        if only_slips and (is_within(name, "task") or not _resembles_a_key(name)):
+            continue
+        yield in_doubt.pop(name)
+        os.environ[IN_DOUBT] = json.dumps(by_task)
+
+
+def _was_read(name: str) -> bool:
+    """A task may use what lies below a section's key as a whole."""
+    section, _, rest = name.partition(".")
+    if rest and section in KEYS:
+        return (KEYS[section].type, rest.partition(".")[0]) in keys_read
+    return (Config, section) in keys_read
+
+
+def _candidates(command: str, config: Config, origins: Origins) -> Iterator[tuple[str, Unread]]:
     typed, of_the_task = set(map(key_of, origins.overrides)), _task_file(origins.folders, origins.task)
     interpolations = " ".join(re.findall(r"\$\{.*\}", origins.unresolved))
     interpolated = {name.lstrip(".") for name in re.findall(r"[\w.]+", interpolations)}
-    values = config.flat()
+    values, task = config.flat(), str(config.task._target_)
     for name, value in values.items():
         if any(is_within(name, other) or name.endswith(f".{other}") for other in interpolated):
             continue
         if name not in typed and command in ("eval", "predict", "export"):
             continue  # It is the checkpoint's, and was judged in training.
+        unread = None
         if is_within(name, "scheduler") and config.scheduler._target_:  # The other keys are that class's to check.
-            replaced = name in ("scheduler.name", "scheduler.warmup") and name in typed
-            reason = ", because scheduler._target_ takes its place." if replaced else None
+            if name in ("scheduler.name", "scheduler.warmup") and name in typed:
+                unread = Unread(", because scheduler._target_ takes its place.")
         elif name in ("model.name", "optimizer.name") and values.get(name.replace("name", "_target_")):
-            replaced = name in typed and str(config.task._target_).startswith("samestep.")
-            reason = f", because {name.replace('name', '_target_')} takes its place." if replaced else None
+            if name in typed and task in BUILT_IN:
+                unread = Unread(f", because {name.replace('name', '_target_')} takes its place.")
         elif name in KEYS or is_passed_on(name):
-            given = name in typed or name not in of_the_task
-            reason = _why_unused(name, values | {"command": command}) if given and value != _default(name) else None
+            if (name in typed or name not in of_the_task) and value != _default(name):
+                unread = _why_unused(name, values | {"command": command})
         else:
-            reason = _why_unknown(name, config.task._target_, of_the_task)
-        if reason:
-            yield f"warning: nothing reads {name}{reason}"
+            unread = _why_unknown(name, task, of_the_task)
+        if unread:
+            yield name, unread
 
 
 def _default(name: str) -> Any:
     return KEYS[name].default if name in KEYS else None
 
 
-def _why_unused(name: str, values: dict[str, Any]) -> str | None:
-    """For a key that is declared or passed on: the rest of the warning's sentence, or None if this job reads it."""
-    if name in LATER_KEYS and name.rpartition(".")[2] in names_in(str(values["task._target_"])):
-        return None  # The user's own source reads it.
+def _why_unused(name: str, values: dict[str, Any]) -> Unread | None:
+    """For a key that is declared or passed on. None if this job reads it."""
+    task = str(values["task._target_"])
     for declared in sections_of(name):
         condition, _, choices = (declared.only or "").partition("=")
         if condition and str(values.get(condition)) not in choices.split("|"):
-            return f" unless {condition} is {in_words(choices)}."
+            may_be_own = name in LATER_KEYS and task not in BUILT_IN
+            return Unread(f" unless {condition} is {in_words(choices)}.", may_be_own)
     if name not in KEYS and is_within(name, "logger") and values["logger.name"] == "none":
-        return ", as there is no logger."
-    task, declared = str(values["task._target_"]), sections_of(name)[0]
-    spelling = re.sub("^(train|val|test)(?=_files$)", "", declared.name)  # The readers write f"{split}_files".
-    if is_within(declared.owner.__module__, *FOR_TASKS) and {declared.name, spelling}.isdisjoint(
-        names_in(task, *FOR_TASKS)
-    ):
-        return f": {task} does not use it."
+        return Unread(", as there is no logger.")
+    declared = sections_of(name)[0]
+    is_for_tasks = is_within(name, "task", "model", "data") and is_within(declared.owner.__module__, *FOR_TASKS)
+    if is_for_tasks and task not in _readers(name, declared):
+        return Unread(f": {task} does not use it.", task not in BUILT_IN)
     return None
 
 
-def _why_unknown(name: str, task: str, of_the_task: dict[str, Any]) -> str | None:
+def _readers(name: str, declared: Key) -> tuple[str, ...]:
+    return READERS.get(name) or READERS.get(declared.owner.__name__, BUILT_IN)
+
+
+def _why_unknown(name: str, task: str, of_the_task: dict[str, Any]) -> Unread | None:
     """The same for any other key, which only a task can read."""
-    section, _, rest = name.partition(".")
-    own_name = rest.partition(".")[0] if section in KEYS else section  # The task may use what lies below as a whole.
-    if own_name in names_in(str(task)):
-        return None
+    section = name.partition(".")[0]
     open_to_tasks = section in ("task", "model", "data") or section not in KEYS
     if name in of_the_task and open_to_tasks and not _resembles_a_key(name):
         return None
     nearest = difflib.get_close_matches(name, list({*KEYS, *of_the_task} - {name}), n=1, cutoff=0)
-    return f". The nearest key is {nearest[0]}."
+    return Unread(f". The nearest key is {nearest[0]}.", task not in BUILT_IN)
 
 
 def _resembles_a_key(name: str) -> bool:

@@ -1,8 +1,5 @@
 """Which keys of `predict` a task honours."""
 
-import contextlib
-import inspect
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +8,6 @@ from samestep.engine.task import Task
 from samestep.errors import UserError
 
 OF_THE_TASK = ("top_k", "probabilities", "embeddings")
-READS_THE_SECTION = re.compile(r"""\b(config|cfg)(\.|\[["']|\.get\(["'])predict\b""")
-UNPACKS_THE_SECTION = re.compile(r"""\*\*[\w.]*(config|cfg)(\.|\[["'])predict\b""")
 
 
 def check_predict_keys(task: Task, asked: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
@@ -20,7 +15,7 @@ def check_predict_keys(task: Task, asked: Mapping[str, Any], stored: Mapping[str
     kind, stored = type(task), stored if isinstance(stored, Mapping) else {}
     for name in OF_THE_TASK:
         value = asked.get(name)
-        if value and value != stored.get(name) and name not in task.predict_keys and not _is_own(kind, name):
+        if value and value != stored.get(name) and name not in task.predict_keys:
             others = " and ".join(f"predict.{other}" for other in task.predict_keys)
             only = f", only {others}" if others else ""
             fix = "" if kind.__module__.startswith("samestep.") else ", or list it in the task's predict_keys"
@@ -28,21 +23,10 @@ def check_predict_keys(task: Task, asked: Mapping[str, Any], stored: Mapping[str
 
 
 def carried_names(kind: type[Task], settings: PredictSettings) -> list[str]:
-    if not settings.columns or _is_own(kind, "columns"):
+    """The input's columns to carry along. A task that lists `columns` in its predict_keys makes them itself."""
+    listed = kind.predict_keys if isinstance(kind.predict_keys, tuple | list) else ()  # Ours is a property.
+    if not settings.columns or "columns" in listed:
         return []
     if not isinstance(settings.columns, list):
         raise UserError(f"predict.columns={settings.columns} is not allowed. Give a list, such as [id,author].")
     return list(dict.fromkeys(map(str, settings.columns)))
-
-
-def _is_own(kind: type[Task], name: str) -> bool:
-    """Whether the task's source reads a key of that name for a purpose of its own, as one for the first release may."""
-    classes = [part for part in kind.__mro__ if issubclass(part, Task) and not part.__module__.startswith("samestep.")]
-    if any("predict_keys" in vars(part) for part in classes):
-        return False
-    source = ""
-    for part in classes:
-        with contextlib.suppress(OSError, TypeError):  # It has no source file.
-            source += inspect.getsource(inspect.getmodule(part) or part)
-    is_named = re.search(rf"""[."']{name}\b""", source) or (name in OF_THE_TASK and UNPACKS_THE_SECTION.search(source))
-    return bool(is_named and READS_THE_SECTION.search(source))

@@ -23,6 +23,7 @@ from samestep.engine.strategies import build_strategy
 from samestep.errors import UserError, did_you_mean
 from samestep.run.job import Job
 from samestep.run.precision import precision_plugin
+from samestep.run.unread_keys import UnreadKeys
 from samestep.settings import declarations
 
 OURS = {  # Lightning's keys that the engine carries out itself, or that the job has settled
@@ -72,6 +73,7 @@ def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = F
             Logged(),
             Progress(config.trainer.enable_progress_bar, config.checkpoint.monitor, job.watchdog.activity),
             Phases(job.watchdog),
+            UnreadKeys(config),
             *callbacks,
         ],
         default_root_dir=config.run_dir,

@@ -1,9 +1,5 @@
 """Which problem a task has. One whose own code assumes a class for each sample is refused any other."""
 
-import contextlib
-import inspect
-import re
-
 from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.tasks.problems.base import Problem
@@ -17,8 +13,6 @@ def choose_problem(task: Task) -> Problem | None:
     """None stands for multiclass."""
     name = task.config.task.get("problem", "multiclass")
     owner = next(kind for kind in type(task).__mro__ if vars(kind).keys() & {"problems", "read", "measure"})
-    if "problems" not in vars(owner) and _has_own_key(type(task)):
-        return None
     if name not in vars(owner).get("problems", ("multiclass",)):
         raise UserError(
             f"{owner.__name__} does not take task.problem={name}. A task with its own read or measure lists those "
@@ -31,13 +25,3 @@ def choose_problem(task: Task) -> Problem | None:
         return None
     task.card["problem"] = name
     return PROBLEMS[name](task)
-
-
-def _has_own_key(task: type) -> bool:
-    """A task for the first release may give task.problem a meaning of its own."""
-    for kind in task.__mro__:
-        if issubclass(kind, Task) and not kind.__module__.startswith("samestep."):
-            with contextlib.suppress(OSError, TypeError):  # It has no source file.
-                if re.search(r"""\btask(\.|\[["']|\.get\(["'])problem\b""", inspect.getsource(kind)):
-                    return True
-    return False
