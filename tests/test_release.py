@@ -329,11 +329,9 @@ def test_a_stopped_run_of_the_second_release_is_scored_and_resumed(second, name)
 @same_dropout  # The base of `lora` lacks a pooler, which is drawn.
 @pytest.mark.parametrize("name", [name for name, run in SECOND_RUNS.items() if run["input"]])
 def test_a_checkpoint_of_the_second_release_predicts_and_exports(second, name):
-    """The predictions replace those of the release, as an earlier predictions file always may be."""
     base = moved(second, name, data=False)
-    path = Path("expected", name, "predictions.csv")
-    call(second, "predict", f"ckpt_path=stopped/{name} {base} input={SECOND_RUNS[name]['input']} output={path}").ok()
-    assert_same_predictions(second / path, SECOND / path)
+    call(second, "predict", f"ckpt_path=stopped/{name} {base} input={SECOND_RUNS[name]['input']} output=new.csv").ok()
+    assert_same_predictions(second / "new.csv", SECOND / "expected" / name / "predictions.csv")
     call(second, "export", f"ckpt_path=stopped/{name} {base} output=new").ok()
     assert_same_export(second / "new", SECOND / "expected" / name / "export")
 
@@ -343,7 +341,7 @@ def test_a_file_of_the_second_release_is_written_again(second, path):
     command, settings = ABOUT_SECOND["others"][path].split(maxsplit=1)
     ours = second / "expected" / path
     os.utime(ours, (0, 0))
-    if path.startswith("module"):  # A module's columns are its own, so nothing tells its file from a user's.
+    if command != "compare":  # Nothing tells the release's other files from a user's.
         settings += " overwrite=true"
     call(second, command, f"{settings} output={ours}").ok()
     assert ours.stat().st_mtime
