@@ -5,6 +5,7 @@ passes through `text`. A secret is a value under a secret's name, or the credent
 learnt one, it is also recognised under other names and within other texts.
 """
 
+import operator
 import os
 import re
 from argparse import Namespace
@@ -33,8 +34,9 @@ SIGNATURE = re.compile(r"(^|_)(sig|signature|hmac)$")
 LOGIN = re.compile(r"(?<=://)(?P<user>[^\s/:\[]*):(?!\d+[/,?])(?P<password>(?:(?!://)[^\s])*?)@(?![^\s/?,]*@)")
 LONE_TOKEN = re.compile(r"(?:(?<=http://)|(?<=https://))(?P<token>[^\s/:@?,]+)@")
 QUERY = re.compile(r"(?P<address>://[^\s?]*)\?(?P<query>[^\s#'\"<>\]]*?)(?=[.,:;)]*(?:[\s#'\"<>\]]|$)|,\w+://)")
+PART = re.compile(r"(?<![\w-])(?P<name>[\w-]+)=['\"]?(?P<value>[^\s,;'\"$\[{][^\s,;'\"]*)")
 ASSIGNMENTS = (
-    re.compile(r"(?<![\w-])(?P<name>[\w-]+)=['\"]?(?P<value>[^\s,'\"$\[{][^\s,'\"]*)"),
+    PART,
     re.compile(r"[{,] ?['\"]?(?P<name>[\w-]+)['\"]?: ?['\"]?(?P<value>[^\s,'\"$\[{][^,'\"}\n]*)(?=[,'\"}])"),
     re.compile(r"(?m)^ +(?P<name>[\w-]+): (?P<value>(?!null$|true$|false$|'\*)[^\s$].*)$"),  # YAML
 )
@@ -81,7 +83,7 @@ def learn_environment() -> None:
     """Libraries read tokens and proxies' addresses from there, and may quote them in an error."""
     for name, value in os.environ.items():
         _learn_urls(value)
-        if name != "PWD" and is_secret(name, value) and _is_distinctive(value):
+        if name != "PWD" and is_secret(name, value) and len(value) >= 12 and _is_distinctive(value):
             learnt.setdefault(value, f"${{oc.env:{name}}}")
 
 
@@ -108,15 +110,13 @@ def stored_value(name: str, value: Any) -> Any:
 
 def stored_data(values: Any) -> Any:
     """As `stored`, where names say nothing: a task's card may hold a vocabulary with the word `password`."""
-    found = (value for _, value in leaves(values) if isinstance(value, str))
-    if all(_without_learnt(value) == value for value in found):
-        return values  # Its mappings keep their types.
     return map_leaves(values, lambda _, value: _without_learnt(value) if isinstance(value, str) else value)
 
 
 def stored_change(record: Mapping[str, Any]) -> dict[str, Any]:
     """An entry of a run's `changes`, which an earlier release may have written."""
     name = record["what"]
+    learn_stored({name: [record["was"], record["now"]]})
     return {**record, **{side: stored({name: record[side]})[name] for side in ("was", "now")}}
 
 
@@ -182,13 +182,19 @@ class _Masked:
 
 
 def map_leaves(values: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
-    """`change` gets each single value with its name. All within a section such as `credentials` has that name."""
-    if isinstance(values, Namespace):
-        return Namespace(**map_leaves(vars(values), change, name))
-    if isinstance(values, Mapping):
-        return {key: map_leaves(value, change, _inner_name(name, key)) for key, value in values.items()}
+    """`change` gets each single value with its name. All within a section such as `credentials` has that name.
+
+    Where nothing changes, the very object is returned, so that it keeps its type.
+    """
+    if isinstance(values, Mapping | Namespace):
+        before = dict(values) if isinstance(values, Mapping) else vars(values)
+        after = {key: map_leaves(value, change, _inner_name(name, key)) for key, value in before.items()}
+        if all(after[key] is before[key] for key in before):
+            return values
+        return after if isinstance(values, Mapping) else Namespace(**after)
     if type(values) in (list, tuple):
-        return type(values)(map_leaves(value, change, name) for value in values)
+        members = [map_leaves(value, change, name) for value in values]
+        return values if all(map(operator.is_, members, values)) else type(values)(members)
     return change(name, values)
 
 
@@ -223,6 +229,9 @@ def _learn_text(name: str, value: str) -> None:
     if "${" in value or value in (HIDDEN, "null", "true", "false"):
         return
     _learn_urls(value)
+    for part in PART.finditer(urls(value)):  # of a connection string, such as "host=db password=..."
+        if is_secret(part["name"], part["value"]):
+            learnt.setdefault(part["value"], HIDDEN)
     if is_secret(name, value):
         learnt.setdefault(value, HIDDEN)
         learnt.setdefault(value.rpartition(" ")[2] or value, HIDDEN)  # after `Bearer`
@@ -250,11 +259,11 @@ def _is_distinctive(secret: str) -> bool:
 
 
 def _without_learnt(value: str) -> str:
-    value = urls(value)
+    shown = urls(value)
     for secret in sorted(learnt, key=len, reverse=True):
         if _is_distinctive(secret):
-            value = value.replace(secret, learnt[secret])
-    return value
+            shown = shown.replace(secret, learnt[secret])
+    return value if shown == value else shown
 
 
 def _parameters(query: str) -> list[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """From a command line and conf/ to resolved settings."""
 
+import contextlib
 import os
 import re
 import sys
@@ -116,17 +117,23 @@ def compose(arguments: list[str]) -> Config:
 def checked(command: str, job: Composed, *must_exist: str) -> Composed:
     """The job with its config checked. Keys that nothing reads are named on the console, once."""
     config = check(job.config, must_exist)
-    _check_nothing_leaks(config)
-    for override in job.overrides:  # A sweep's command for a rerun has these.
-        if override.partition("=")[2].strip("'") == redact.HIDDEN and redact.is_secret(key_of(override), "a secret"):
-            raise UserError(f"{override} stands for a secret that was not stored. Give its value, or ${{oc.env:NAME}}.")
+    _check_secrets(job)
     for warning in unread_keys(command, config, job.origins):
         warn(warning)
     return job._replace(config=config)
 
 
-def _check_nothing_leaks(config: Config) -> None:
-    """These keys end up in files as they are, so a secret in one cannot be left out."""
+def _check_secrets(job: Composed) -> None:
+    """Refuse one that is missing, or that is where it cannot be left out of files."""
+    config = job.config
+    for override in job.overrides:  # A sweep's command for a rerun has these.
+        if override.partition("=")[2].strip("'") == redact.HIDDEN and redact.is_secret(key_of(override), "a secret"):
+            raise UserError(f"{override} stands for a secret that was not stored. Give its value, or ${{oc.env:NAME}}.")
+    for name, path in {"run_dir": config.run_dir, "hydra.sweep.dir": str(job.sweep_dir)}.items():
+        if "=" in (path or "") and redact.stored_data(path) != path:  # as with ${hydra:job.override_dirname}
+            with contextlib.suppress(OSError):
+                job.sweep_dir.rmdir()  # Hydra has just made it.
+            raise UserError(f"{name}={path} would put a secret into a folder's name. Choose another.")
     if redact.stored(config.sweep) != config.sweep:
         raise UserError("sweep.space holds a secret, and a search stores its choices. Sweep over that key with -m.")
     for line in config.cluster.get("setup") or ():

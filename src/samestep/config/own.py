@@ -16,7 +16,7 @@ from samestep.config.schema import Config
 
 def for_checkpoint(config: Config) -> dict[str, Any]:
     """The config without its secrets, which is noted as this user's own if opening it will raise the question."""
-    values = redact.stored(config)
+    values = redact.stored(config.plain())
     if "${" in repr(values) or "://" in repr(values):
         with contextlib.suppress(OSError, RuntimeError):  # Without a home, `eval` names the keys to repeat.
             mark = _mark(values)

@@ -36,7 +36,8 @@ class FileName(NamedTuple):
 
 
 def parse(name: str) -> FileName:
-    stem, suffix = posixpath.splitext(re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", posixpath.basename(name)).lower())
+    path = name.partition("?")[0] if name.startswith(("http://", "https://")) else name  # A signed URL has a query.
+    stem, suffix = posixpath.splitext(re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", posixpath.basename(path)).lower())
     compression = ""
     if suffix in COMPRESSED and stem.endswith(FORMATS + ALSO + CONLL):
         compression = suffix

@@ -100,7 +100,7 @@ class RunDirectory:
             details.unlink(missing_ok=True)
         if not resumed:
             forget_earlier_warnings(self.path)
-        text = yaml.safe_dump(redact.stored(config) | {"about": about}, sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(redact.stored(config.plain()) | {"about": about}, sort_keys=False, allow_unicode=True)
         atomic.write_text(self.path / "config.yaml", text)
         self.about = about
 

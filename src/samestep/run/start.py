@@ -64,7 +64,7 @@ def _every_gpu(trainer: DeviceSettings) -> int:
 
 def _start_ranks(module: str, config: Config, ranks: int, stop: StopRequest, quiet: bool) -> int:
     directory = RunDirectory(config.run_dir)
-    values, secrets = take_secrets_out(config)
+    values, secrets = take_secrets_out(config.plain())
     with tempfile.NamedTemporaryFile("w", prefix="samestep-", suffix=".json") as job:
         print(json.dumps({"module": module, "config": values, "path": sys.path}), file=job, flush=True)
         program = [sys.executable, "-P", "-m", "samestep.run.worker", job.name]

@@ -91,7 +91,7 @@ def _launcher(config: Config) -> dict[str, Any]:
 
 def _submit(submitit: Any, folder: Path, launcher: dict[str, Any], configs: tuple[Config, ...]) -> list[str]:
     """Returns SLURM's job ids. The configs travel resolved, so editing conf/ cannot change a queued job."""
-    plain, secrets = take_secrets_out(list(configs))
+    plain, secrets = take_secrets_out([config.plain() for config in configs])
     path, warnings, ids = list(sys.path), list(kept_warnings.early), []
 
     def on_each_rank(job: DictConfig) -> None:
