@@ -40,6 +40,10 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+def classifier(num_classes, api_key):
+    return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, num_classes))
+
+
 class Data(lightning.LightningDataModule):
     def __init__(self, password, headers=None):
         super().__init__()

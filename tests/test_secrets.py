@@ -14,12 +14,13 @@ import fsspec
 import pytest
 import torch
 import yaml
-from launching import Run, assert_same_run, command, forked, train
+from launching import Run, assert_same_run, command, forked, start_forked, train
 from logging_in import proof
 from probes import probe
 
 import samestep
 from samestep import redact
+from samestep.commands import scale, verify
 from samestep.errors import UserError
 
 MARK = "pl4nted"  # in every secret
@@ -185,6 +186,16 @@ def test_the_other_commands_and_their_errors_show_none(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("tool", [scale, verify])
+def test_trial_runs_keep_none(tool, tmp_path, monkeypatch):
+    """Their runs are real, but forked."""
+    monkeypatch.setattr(tool, "start", start_forked)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # scale sets it.
+    assert tool.main([*MODULE, "trainer.devices=1", "trainer.max_steps=4", f"run_dir={tmp_path / 'runs'}"], None) == 0
+    assert list(tmp_path.glob("runs/*/config.yaml")) and not leaks(tmp_path)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("logger", ["csv", "mlflow", "wandb"])
 def test_no_logger_gets_one(logger, tmp_path):
     env = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db?password=mlflow-{MARK}", "WANDB_MODE": "offline"}
@@ -289,6 +300,15 @@ def test_images_behind_a_password_leave_none_in_caches_shards_or_predictions(ima
         vault("train", *job, f"data.root=vault://me:{PASSWORD}@host{tmp_path}/shards", path=tmp_path / "packed").ok(),
     ]
     assert "resumed at step 3" in runs[1].output and not leaks(tmp_path, *runs)
+
+
+@pytest.mark.slow
+def test_an_image_models_export_names_the_variable(folders, tmp_path):
+    job = ["model._target_=logging_in.classifier", MODULE[3], f"data.root={folders}", "data.image_size=16"]
+    run = forked("train", *job, "trainer.max_steps=1", path=tmp_path / "run").ok()
+    exported = forked("export", f"ckpt_path={run.path}", "output=export").ok()
+    assert json.loads((tmp_path / "export/config.json").read_text())["options"] == {"api_key": "${oc.env:KEY}"}
+    assert not leaks(tmp_path, run, exported)
 
 
 @pytest.fixture
