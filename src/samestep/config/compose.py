@@ -23,6 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from samestep import redact
 from samestep.config import project
 from samestep.config.checks import check
+from samestep.config.limits import check_sweep_size
 from samestep.config.overrides import OPEN, OWN_PARTS, SWITCH_WORDS, is_multirun, key_of, prepare
 from samestep.config.project import CONF
 from samestep.config.schema import Config, is_passed_on
@@ -69,6 +70,8 @@ def run_hydra(arguments: list[str], job: Callable[[DictConfig], Any], source: Pa
     argv, full = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
     flags = [argument for argument in arguments if is_multirun([argument])]  # Hydra wants it first.
     rest = [argument for argument in prepare(arguments) if argument not in flags]
+    if flags:
+        check_sweep_size(rest)
     sys.argv, os.environ["HYDRA_FULL_ERROR"] = ["samestep", *flags, *rest], "1"
     try:
         with mock.patch.object(OmegaConf, "save"):  # Hydra would write the command line into multirun.yaml.

@@ -2,19 +2,16 @@
 
 import faulthandler
 import logging
-import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from samestep import redact
 from samestep.report.page import cell
-from samestep.report.records import scores_of
 
 log = logging.getLogger("samestep")
-COUNTS = ("train/samples_per_second", "train/skipped", "train/skipped_steps", "predict/samples")
 
 
 class _Print(logging.Handler):
@@ -44,17 +41,3 @@ def table(rows: Sequence[Sequence[Any]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
     return "\n".join([lines[0], "  ".join("-" * width for width in widths), *lines[1:]])
-
-
-def result_rows(result: Mapping[str, Any]) -> list[list[Any]]:
-    """A row for each metric, a column for each split, and one for what the task logged under other names."""
-    rows: dict[str, dict[str, Any]] = {}
-    for key, value in scores_of(dict(result)).items():
-        split, _, name = key.partition("/")
-        value = math.nan if value is None else value  # JSON holds a score that is undefined as null.
-        if split in ("val", "test") and name:
-            rows.setdefault(name, {})[split] = value
-        elif key not in COUNTS:
-            rows.setdefault(key, {})["logged"] = value
-    columns = [column for column in ("val", "test", "logged") if any(column in row for row in rows.values())]
-    return [["metric", *columns], *([name, *map(row.get, columns)] for name, row in rows.items())]
