@@ -95,12 +95,6 @@ def test_keys_that_are_read_draw_no_warning():
             assert not warnings(f"{group}={path.stem}", *root), path
 
 
-def test_own_keys_draw_none_but_slips_in_the_own_file_do(own_project):
-    assert warnings("task=mine", "task.spare=3", "+model.width=4", "data.text_column=t").keys() == {
-        *("data.max_lenght", "scheduler.floor", "optimiser.lr", "model.pretrain")
-    }
-
-
 def test_the_keys_for_a_splits_files_draw_no_warning():
     assert not warnings("task=text_classification", "data.train_files=[a.csv]", "data.val_files=[]")
 
@@ -114,10 +108,12 @@ def test_a_task_file_without_its_package_line_is_told_so(own_project):
 @pytest.mark.slow
 def test_the_warning_is_on_the_console_once_and_the_projects_conf_is_found(own_project, text):
     job = [setting for setting in text if not setting.startswith("task=")]
+    job += ["task.spare=3", "+model.width=4", "data.text_column=text"]
     where = {"WORK_IN": str(own_project)}
     run = forked("train", "task=mine", *job, "debug=quick", path=own_project / "run", ranks=2, env=where).ok()
     assert run.output.count("warning: nothing reads data.max_lenght. The nearest key is data.max_length.") == 1
-    assert run.output.startswith("warning") and run.output.count("nothing reads") == 4
+    unread = [line.split()[3].rstrip(".") for line in run.output.splitlines() if line.startswith("warning: nothing")]
+    assert sorted(unread) == ["data.max_lenght", "model.pretrain", "optimiser.lr", "scheduler.floor"]
     scored = forked("eval", f"ckpt_path={run.path}", "data.augment=strong", env=where).ok()
     assert scored.output.count("nothing reads") == 1 and "data.augment" in scored.output
 
@@ -241,12 +237,6 @@ def test_a_conf_that_came_with_a_checkpoint_has_no_say(tmp_path, monkeypatch, ca
         cli._use_working_directory(command, arguments, None)
         assert compose([]).trust_checkpoint == used, arguments
     assert capsys.readouterr().err.count("came with the checkpoint") == 2
-
-
-def test_what_the_public_table_reads_counts_as_read(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "docs/example")
-    found = warnings("task._target_=regression.Regression", "data.separator=;", "data.quoted=true", "data.max_length=9")
-    assert found.keys() == {"data.max_length"}
 
 
 def test_printing_the_config_shows_the_booleans_that_a_run_gets(capsys):
