@@ -101,7 +101,7 @@ def test_lora_saves_by_default_just_what_its_base_lacks(text, poolless, tmp_path
 
 @pytest.mark.slow
 def test_it_opens_where_the_processor_draws_other_numbers(text, poolless, tmp_path):
-    run = train(tmp_path / "run", *text, *LORA, f"model.name={poolless}", ONE_STEP).ok()
+    run = train(tmp_path / "run", *text, *LORA, SMALL, f"model.name={poolless}", ONE_STEP).ok()
     plain = {"program": (sys.executable, "-m", "samestep"), "env": {"ATEN_CPU_CAPABILITY": "default"}}
     scored = command("eval", f"ckpt_path={run.path}", path=tmp_path / "eval", **plain).ok()
     assert scored.result["val/loss"] == pytest.approx(run.result["val/loss"], rel=1e-5)
