@@ -3,9 +3,10 @@
 import os
 from pathlib import Path
 
+import lightning
 import numpy as np
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from samestep import Outcome, Samples, Table, Task
 
@@ -54,3 +55,41 @@ class InMemory(Task):
         return Outcome(
             torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1], reduction="sum"), len(batch[1])
         )
+
+
+class Closable(TensorDataset):
+    closed = False
+
+    def __getitem__(self, index):
+        assert not self.closed
+        return super().__getitem__(index)
+
+
+class Overlapping(lightning.LightningDataModule):
+    def setup(self, stage):
+        self.parts = Closable(torch.arange(8.0)[:, None]), Closable(torch.tensor([[0.0], [1], [30], [40]]))
+
+    def teardown(self, stage):
+        Closable.closed = True
+        print("closed")
+
+    def train_dataloader(self):
+        return DataLoader(self.parts[0], 4)
+
+    def val_dataloader(self):
+        return DataLoader(self.parts[1], 2)
+
+
+class MeanOfInputs(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+
+    def training_step(self, batch):
+        return self.layer(batch[0]).mean()
+
+    def validation_step(self, batch):
+        self.log("val_loss", batch[0].mean())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)

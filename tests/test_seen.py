@@ -159,15 +159,23 @@ def test_eval_leaves_out_trained_rows_and_refuses_if_that_is_all(rows):
     assert rows.take("scored") == {90, 91} and "5 of 7 val samples are not scored" in run.output
 
 
-def test_splits_that_overlap_are_also_scored_without_the_overlap(rows):
+@pytest.mark.parametrize("strategy", ["auto", pytest.param("fsdp", marks=pytest.mark.slow)])
+def test_splits_that_overlap_are_also_scored_without_the_overlap(rows, strategy):
     rows.write(range(20))
     rows.write([0, 1, 30, 40], "val.csv")
     rows.write([2, 50], "test.csv")
-    run = rows.train("a", "trainer.max_epochs=2", layout=(2, 1)).ok()
+    run = rows.train("a", "trainer.max_epochs=2", f"strategy={strategy}", layout=(2, 1)).ok()
     expected = {"val/loss": 71 / 4, "val/loss_without_overlap": 35, "val/samples_without_overlap": 2}
     assert run.result.items() >= (expected | {"test/loss": 26, "test/loss_without_overlap": 50}).items()
     assert run.result["best"].items() >= expected.items() and "2 of 4 val samples are also in train" in run.output
     assert rows.eval("a").ok().result.items() >= expected.items()
+
+
+def test_a_modules_overlap_is_scored_before_its_data_is_closed(tmp_path):
+    parts = ["model._target_=seen_probes.MeanOfInputs", "data._target_=seen_probes.Overlapping"]
+    run = train(tmp_path, "task=lightning", *parts, "trainer.max_epochs=2").ok()
+    expected = {"val_loss": 71 / 4, "val_loss_without_overlap": 35}.items()
+    assert run.result.items() >= expected and run.result["best"].items() >= expected and "closed" in run.output
 
 
 def test_a_group_in_two_of_the_users_splits_is_refused(text, tmp_path):
@@ -213,6 +221,8 @@ def test_a_datasets_samples_are_known_through_random_transforms_but_not_if_they_
     assert keys.by_content and keys.first_copies().tolist() == [0, 1, 2, 0]
     assert keys_of(DatasetSamples(Jittered([3, 7])), "others").among(keys.key_set()).tolist() == [True, False]
     assert not keys_of(DatasetSamples(Jittered([0] * 20)), "drawn").by_content
+    Jittered.sample_hashes = lambda self: [7, 8, 7]
+    assert keys_of(DatasetSamples(Jittered([0] * 3)), "told").first_copies().tolist() == [0, 1, 0]
 
 
 def test_a_sample_stays_the_same_under_another_label():

@@ -80,7 +80,7 @@ class Samples(Extras):
 
 
 class DatasetSamples(Samples):
-    """A map-style torch `Dataset`, with its `lengths`, `collate` and `fingerprint` if it has them."""
+    """A map-style torch `Dataset`, with its `lengths`, `collate`, `fingerprint` and `sample_hashes` if it has them."""
 
     def __init__(self, dataset: Any) -> None:
         if isinstance(dataset, IterableDataset) or not (
@@ -105,6 +105,9 @@ class DatasetSamples(Samples):
 
     def collate(self, samples: list[Any]) -> Any:
         return getattr(self.dataset, "collate", default_collate)(samples)
+
+    def sample_hashes(self) -> np.ndarray | None:
+        return self.dataset.sample_hashes() if hasattr(self.dataset, "sample_hashes") else None
 
     def fingerprint(self) -> str:
         return (
