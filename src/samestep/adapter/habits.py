@@ -49,7 +49,7 @@ class Habits:
                 if isinstance(value, defaultdict) and value.default_factory in (int, float):
                     zero = Trace(value.default_factory())
                     factories[name] = value, value.default_factory, zero
-                    value.default_factory = lambda tracer=zero.tracer: tracer  # type: ignore[misc]
+                    value.default_factory = lambda tracer=zero.tracer: tracer
             elif can_be_traced(value):
                 traces[name,] = Trace(value)
                 values[name] = traces[name,].tracer

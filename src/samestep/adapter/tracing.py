@@ -165,7 +165,7 @@ class _WithItems(Tracer):
         self.plain[_used(index)] = plain(value)
 
 
-class _Array(_WithItems, _ForNumPy, np.ndarray):  # type: ignore[misc]
+class _Array(_WithItems, _ForNumPy, np.ndarray):
     def __array_finalize__(self, source: Any) -> None:
         self.plain = self.view(np.ndarray)
 
@@ -204,6 +204,7 @@ def _tracer(value: Any, traces: frozenset[Trace], is_item: bool = False) -> Any:
     elif isinstance(value, np.ndarray):
         tracer = value.view(_Array)
     else:
-        tracer = _number_class(type(value))(value)
+        kind: type = type(value)
+        tracer = _number_class(kind)(value)
     tracer.plain, tracer.traces, tracer.is_item = value, traces, is_item
     return tracer

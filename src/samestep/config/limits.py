@@ -68,7 +68,7 @@ def _count_values(argument: str) -> int:
     with contextlib.suppress(HydraException):  # It is a flag, or Hydra will explain it.
         value = OverridesParser.create().parse_override(argument).value()
         if isinstance(value, RangeSweep) and value.step:
-            return max(1, math.ceil((value.stop - value.start) / value.step))
+            return max(1, math.ceil(((value.stop or 0) - (value.start or 0)) / value.step))
         if isinstance(value, ChoiceSweep):
             return len(value.list)
     return 1

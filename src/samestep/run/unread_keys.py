@@ -27,7 +27,7 @@ class UnreadKeys(Callback):
         if not trainer.sanity_checking:
             self.warn(trainer)
 
-    def warn(self, trainer: Trainer, *_: Any, only_slips: bool = False) -> None:
+    def warn(self, trainer: Trainer, *_: Any, only_slips: bool = False, **__: Any) -> None:
         if trainer.is_global_zero:
             for warning in still_unread(self.config, trainer.state.fn == TrainerFn.FITTING, only_slips):
                 log.warning(warning)
