@@ -7,6 +7,7 @@ import pytest
 from launching import forked, train
 
 from samestep.config.checks import check
+from samestep.config.compose import expand
 from samestep.config.limits import LIMITS, check_sweep_size
 from samestep.config.schema import Config
 from samestep.errors import UserError
@@ -50,3 +51,5 @@ def test_a_sweep_is_counted_before_its_jobs_are_listed():
     check_sweep_size(["-m", "seed=range(5000)", "optimizer.lr=1,2", "data.label_column=[a,b,c]", "--cfg", "job"])
     with pytest.raises(UserError, match=r"has 10,002 jobs, .* limit of 10,000\. .* than seed=range\(5001\)"):
         check_sweep_size(["-m", "seed=range(5001)", "optimizer.lr=1,2"])
+    with pytest.raises(UserError, match="has 100,000,000 jobs"):
+        expand(["-m", "seed=range(100000000)"])

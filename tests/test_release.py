@@ -91,19 +91,32 @@ def assert_holds(found, expected, within, where=""):
         assert found == expected, where
 
 
-def assert_ends_as_released(run, name, within, release=SAMPLES):
+def best_with_ties_broken(expected, step):
+    """The release kept the first of equal accuracies, at `step`. A new run keeps the one with the lowest loss."""
+    accuracies, losses = (dict(expected.series(key)) for key in ("val/accuracy", "val/loss"))
+    return min((other for other in accuracies if accuracies[other] == accuracies[step]), key=losses.get, default=step)
+
+
+def assert_ends_as_released(run, name, within, release=SAMPLES, is_new=False):
     expected = Run(0, "", release / "expected" / name)
     ours, theirs = run.weights, load_file(expected.path / "weights.safetensors")
     if name == "lora":  # The pooler that its base lacks is now saved too.
         ours = {key: value for key, value in ours.items() if key in theirs or ".pooler." not in key}
+    if name == "head":  # So are the frozen weights that came from init_from.
+        first = Run(0, "", SECOND / "stopped" / "image").checkpoint("best")["state_dict"]
+        theirs = {key: first[key] for key in ours.keys() - theirs.keys()} | theirs
     assert distance(ours, theirs) < within
-    assert_holds(run.result, without_speed(expected.result), max(within, 1e-6))  # AUROC was in float32.
+    with safe_open(expected.path / "weights.safetensors", "pt") as file:
+        step = int(file.metadata()["best_step"])
+    result = without_speed(expected.result)
+    if is_new and best_with_ties_broken(expected, step) != step:  # Other weights are then tested.
+        step = best_with_ties_broken(expected, step)
+        result = {key: value for key, value in result.items() if not key.startswith("test/")}
+    assert_holds(run.result, result, max(within, 1e-6))  # AUROC was in float32.
     assert len(expected.lines) > 6
     for ours, theirs in zip(run.lines, expected.lines, strict=True):
         assert_holds(ours, theirs, max(within, 1e-6))
     best = run.path / "checkpoints" / "best.ckpt"
-    with safe_open(expected.path / "weights.safetensors", "pt") as file:
-        step = int(file.metadata()["best_step"])
     assert torch.load(best / "meta.pt" if best.is_dir() else best)["global_step"] == step
 
 
@@ -134,11 +147,11 @@ def test_in_the_fixed_order_a_stopped_run_keeps_its_k_on_other_ranks(folder):
 def test_the_same_command_still_gives_the_same_run(folder, name):
     """First weights are drawn in float32, whose last bit can depend on the processor.
 
-    A new language-model run is cut by a token budget, and dropout's masks follow the cut.
+    A new language-model run is cut by a token budget, and dropout's masks follow the cut. It also saves no base.
     """
-    old_cut = " data.micro_batch_tokens=null" if name == "causal_lm" else ""
-    run = call(folder, "train", RUNS[name]["settings"] + old_cut, folder / "again").ok()
-    assert_ends_as_released(run, name, 1e-4)
+    as_then = " data.micro_batch_tokens=null checkpoint.trainable_only=false" if name == "causal_lm" else ""
+    run = call(folder, "train", RUNS[name]["settings"] + as_then, folder / "again").ok()
+    assert_ends_as_released(run, name, 1e-4, is_new=True)
     if name != "fsdp":
         ours, theirs = run.checkpoint(), Run(0, "", folder / "stopped" / name).checkpoint()
         assert ours.keys() >= theirs.keys() and ours["samestep"]["data"] == theirs["samestep"]["data"]
