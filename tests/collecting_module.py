@@ -37,6 +37,7 @@ class Tallies(L.LightningModule):
     def validation_step(self, batch, batch_idx):
         said, classes = self(batch[0]), batch[1].long()
         self.log("val_loss", (said - batch[1]).square().mean())
+        self.log_dict({"val_gain": self.gain, "val_width": self.width + 1, "val_shift": self.shift[0]})
         count_rows(self, len(said))
         self.reversed = said.sum().item() + self.reversed
         self.chained = self.chained + len(said) + batch_idx

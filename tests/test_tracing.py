@@ -13,6 +13,7 @@ import torch
 from launching import train
 from test_lightning import EXACT, assert_equals_stock, stock
 
+from samestep.adapter.attributes import Attributes
 from samestep.adapter.habits import Habits
 from samestep.adapter.tracing import Trace, plain
 
@@ -29,7 +30,7 @@ def test_tallies_of_a_module_without_a_source_file_are_those_of_one_process(in_o
     py_compile.compile(collecting_module.__file__, tmp_path / "compiled.pyc")
     job = [*JOB, "model._target_=compiled.Tallies"]
     run = train(tmp_path / "run", *job, layout=(3, 2), env={"WORK_IN": str(tmp_path)}).ok()
-    assert len(in_one_process[1]) == 19 and "warning" not in run.output
+    assert len(in_one_process[1]) == 22 and "warning" not in run.output
     assert_equals_stock(run, *in_one_process)
 
 
@@ -79,6 +80,14 @@ def test_a_tracer_computes_what_its_value_does(value):
     for use in uses:
         found, expected = plain(use(Trace(value).tracer)), use(value)
         assert type(found) is type(expected) and repr(found) == repr(expected)
+
+
+def test_what_a_step_hands_to_another_object_is_saved_all_the_same():
+    module, part, attributes = SimpleNamespace(warmth=0.0), SimpleNamespace(), Attributes()
+    attributes.add("part", part)
+    with Habits(module).observing(training=True):
+        part.weights = [module.warmth + 0.5]
+    assert attributes.state_dict() == {"part": {"weights": [0.5]}}
 
 
 def test_a_gradient_passes_through_a_tracer():

@@ -12,6 +12,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from samestep import redact
+from samestep.adapter.tracing import without_tracers
 from samestep.engine.plain_values import NotPlain, from_plain, to_plain
 
 
@@ -48,7 +49,7 @@ class Attributes:
                 is_new = (key, name) not in self.first or self.first[key, name][0] != _signature(value)
                 if is_new and not _follows_the_weights(holder, value):
                     with contextlib.suppress(NotPlain):  # `samestep verify` tells if training depends on such a one.
-                        plain = to_plain(value)
+                        plain = to_plain(without_tracers(value))
                         if redact.stored_data(plain) is plain:  # It holds no secret. A resume derives one again.
                             changed.setdefault(key, {})[name] = plain
         return changed

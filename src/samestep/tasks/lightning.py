@@ -19,6 +19,7 @@ from samestep.adapter.outputs import plain_hyperparameters
 from samestep.adapter.refusals import check_callback, defines, is_a, is_left_to_lightning, unread_settings
 from samestep.adapter.sources import Sources
 from samestep.adapter.step import Holder, ModuleStep
+from samestep.adapter.tracing import without_tracers
 from samestep.adapter.trainer_view import TrainerView
 from samestep.data.samples import Samples
 from samestep.engine.collectives import rank
@@ -272,7 +273,7 @@ def _as_in_one_process(data: Any, *_: Any, **__: Any) -> Any:
 
 def _state_of(owner: Any) -> Any:
     try:
-        return None if owner is None else to_plain(owner.state_dict())
+        return None if owner is None else to_plain(without_tracers(owner.state_dict()))
     except NotPlain as error:
         raise UserError(
             f"{type(owner).__name__}.state_dict holds a {error}, and a checkpoint is data. "
