@@ -48,7 +48,8 @@ def test_a_slow_loader_is_named(even, tmp_path):
 
 
 def test_heavy_padding_is_named(text, tmp_path):
-    path = write_table(tmp_path / "train.csv", [("w1 " * (60 if n % 4 == 0 else 1), n % 2) for n in range(200)])
+    rows = [(f"w{n % 40} w{n // 40} " * (30 if n % 4 == 0 else 1), n % 2) for n in range(200)]
+    path = write_table(tmp_path / "train.csv", rows)
     job = [*text, f"data.root={path}", "sampler=random", "data.global_batch_size=60", probe("Drag", seconds=0.05)]
     run = train(tmp_path / "run", *job, "trainer.max_steps=10").ok()
     assert json.loads((run.path / "monitor.json").read_text())["alarms"] == ["padding"]
