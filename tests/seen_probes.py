@@ -93,3 +93,20 @@ class MeanOfInputs(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Shaken(TensorDataset):
+    def __getitem__(self, index):
+        return (self.tensors[0][index] + torch.rand(1),)
+
+
+class SplitBySeed(lightning.LightningDataModule):
+    def __init__(self, seed=0):
+        super().__init__()
+        self.numbers = torch.randperm(200, generator=torch.Generator().manual_seed(seed)).float()[:, None]
+
+    def train_dataloader(self):
+        return DataLoader(Shaken(self.numbers[50:] / 200), 50)
+
+    def val_dataloader(self):
+        return DataLoader(TensorDataset(self.numbers[:50]), 50)

@@ -15,7 +15,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from samestep.config.compose import compose
 from samestep.data.identity import Keys, Source, keys_of
-from samestep.data.samples import DatasetSamples
+from samestep.data.samples import DatasetSamples, Samples
 from samestep.data.seen import Seen
 from samestep.errors import UserError
 from samestep.run.scored_samples import find_scored
@@ -242,6 +242,70 @@ def test_samples_that_all_change_with_one_new_row_are_not_taken_for_new(config, 
         list(splits.doubt.check(config, before))
 
 
+@pytest.mark.parametrize("shape", [lambda x, y, index: (x, y, index), lambda x, y, index: {"x": x, "index": index}])
+def test_a_sample_that_holds_its_index_is_known_at_another(shape):
+    inputs = torch.randn(6, 3)
+    first, second = (
+        keys_of(DatasetSamples([shape(x, 1, index) for index, x in enumerate(inputs[n:])]), str(n)) for n in (0, 1)
+    )
+    assert second.among(first.key_set()).all()
+    only_numbers_differ = DatasetSamples([shape(inputs[0], 1, number) for number in range(9)])
+    assert len(keys_of(only_numbers_differ, "numbers").key_set()) == 9
+
+
+def test_a_sample_that_is_only_a_place_is_known_by_what_is_there():
+    class Places(Samples):
+        def __init__(self, values):
+            self.values = values
+
+        def __len__(self):
+            return len(self.values)
+
+        def load(self, index, augment):
+            return index
+
+        def collate(self, samples):
+            return self.values[samples]
+
+    first, second = (keys_of(Places(torch.tensor(values)), str(values)) for values in ([5, 6], [7, 5]))
+    assert second.among(first.key_set()).tolist() == [False, True]
+
+
+def test_running_text_may_grow_but_not_shift(lm, tmp_path):
+    lines = [f"{words}\n" for words, _ in random_rows(40, 0)]
+    config, seen = compose([*lm, f"data.root={tmp_path}", "data.max_length=16"]), Seen()
+    for kept in (lines[:30], lines[:35], lines):
+        (tmp_path / "train.txt").write_text("".join(kept))
+        splits, _ = read_splits(build_task(config), seen)
+        assert not splits.doubt
+        seen = splits.seen
+    copy = tmp_path / "copy/train.txt"
+    copy.parent.mkdir()
+    copy.write_text("".join([*lines[:10], "w1\n", *lines[10:]]))
+    with pytest.raises(UserError, match="running text is cut into other windows"):
+        find_scored(build_task(config.replace({"data.root": str(copy.parent)})), "val", seen)
+
+
+def test_a_module_that_augments_and_splits_by_the_seed_scores_only_what_it_scored_before(rows):
+    job = ["task=lightning", "model._target_=seen_probes.MeanOfInputs", "data._target_=seen_probes.SplitBySeed"]
+    first = train(rows.folder / "a", *job, "trainer.max_epochs=1").ok()
+    assert "val is not searched for training samples" in first.output
+    held = [set(torch.randperm(200, generator=torch.Generator().manual_seed(seed))[:50].tolist()) for seed in (0, 1)]
+    again = [*job, f"init_from={first.path}", "+data.options.seed=1"]
+    runs = [train(rows.folder / "b", *again, f"trainer.max_epochs={epochs}").ok().result for epochs in (1, 2)]
+    for result in (*runs, rows.eval("a", "data.options.seed=1").ok().result):
+        assert result["val_loss"] == pytest.approx(np.mean([*held[0] & held[1]]))
+
+
+def test_weights_that_know_every_row_train_on_without_scores(rows):
+    rows.write(range(20))
+    rows.write([30], "val.csv")
+    rows.train("a").ok()
+    again = [f"init_from={rows.folder / 'a'}", "data.val_files=[]"]
+    assert "trainer.limit_val_batches=0" in rows.train("b", *again).last_line
+    assert "20 train" in rows.train("b", *again, "trainer.limit_val_batches=0").ok().output
+
+
 def test_the_record_takes_four_bytes_a_sample():
     keys = Keys(np.random.default_rng(0).integers(0, 2**48, 10**6), Source.HASHES).key_set()
     stored = Seen(trained=keys).packed()
@@ -279,6 +343,16 @@ def test_a_checkpoint_without_a_record_gets_one_from_its_data_or_is_refused(rows
     copy = write_table(rows.folder / "copy/train.csv", numbered(range(1, 40)), HEADER).parent
     rows.eval("a", f"data.root={copy}").ok()
     assert rows.take("scored") == set(range(1, 40)) - trained
+
+    # The parent of a run without a record counts too.
+    rows.train("child", f"init_from={rows.folder / 'a'}").ok()
+    saved = torch.load(path := rows.folder / "child/checkpoints/last.ckpt")
+    del saved["samestep"]["seen"]
+    saved["samestep"]["config"]["data"]["split_seed"] = 5
+    torch.save(saved, path)
+    rows.take("scored")
+    rows.train("grandchild", f"init_from={path}").ok()
+    assert not rows.take("scored") & trained
 
     rows.write(range(41))
     for run in (

@@ -4,7 +4,7 @@ import hashlib
 import io
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import cached_property
 from typing import Any
@@ -27,7 +27,9 @@ PROBED = 16
 
 class Source(Enum):
     HASHES = "the data set's sample_hashes"
+    WINDOWS = "the same, for windows of running text"
     LOADING = "what it loads"
+    TRANSFORMS = "what it loads through random transforms, under one seed"
     POSITION = "its fingerprint and the index"
 
 
@@ -87,11 +89,13 @@ def keys_of(samples: Samples, name: str, patience: float = PATIENCE) -> Keys:
         if len(hashes) != len(samples):
             raise UserError(f"sample_hashes gave {len(hashes):,} numbers for the {len(samples):,} samples of {name}.")
         values = _mixed(np.asarray(hashes))
-        return Keys(values, Source.HASHES, digest(values)[:12])
+        source = Source.WINDOWS if getattr(origin(samples), "are_windows", False) else Source.HASHES
+        return Keys(values, source, digest(values)[:12])
     loaded = compute_once(f"hashes of {name}", lambda: {"all": _loaded_hashes(samples, patience)})["all"]
     if not len(loaded):
         return keys_by_position(samples)
-    return Keys(_mixed(loaded[:, 0]), Source.LOADING, None if _has_own_fingerprint(samples) else digest(loaded)[:12])
+    source = Source.TRANSFORMS if _has_random_transforms(samples) else Source.LOADING
+    return Keys(_mixed(loaded[:, 0]), source, None if _has_own_fingerprint(samples) else digest(loaded)[:12])
 
 
 def keys_by_position(samples: Samples) -> Keys:
@@ -104,6 +108,13 @@ def _has_own_fingerprint(samples: Samples) -> bool:
     whole = origin(samples)
     owner = whole.dataset if isinstance(whole, DatasetSamples) else whole
     return getattr(type(owner), "fingerprint", Samples.fingerprint) is not Samples.fingerprint
+
+
+def _has_random_transforms(samples: Samples) -> bool:
+    load, probed = _loader(samples), spread(len(samples), PROBED).tolist()
+    return isinstance(origin(samples), DatasetSamples) and any(
+        _hash(load(index)) != _hash(_content(samples, samples.load(index, augment=False))) for index in probed
+    )
 
 
 def _run_starts(ascending: np.ndarray) -> np.ndarray:
@@ -132,12 +143,15 @@ def _loaded_hashes(samples: Samples, patience: float) -> np.ndarray:
         found = [_hash(load(index)) for index in probed]
         if found != [_hash(load(index)) for index in probed]:
             return nothing
-        as_scored = {_hash(samples.load(index, augment=False)) for index in probed}
+        as_scored = {_hash(_content(samples, samples.load(index, augment=False))) for index in probed}
         if len(as_scored) > 3 * len(set(found)):  # The samples are drawn as they are loaded.
             return nothing
+        inputs = {_hash(_input_and_label(load(index))[0]) for index in probed}
+        numbers_count = len(set(found)) > 3 * len(inputs)  # They are what tells the samples apart.
         hashes, began = np.empty((len(samples), 2), np.uint64), time.monotonic()
         for index in range(len(samples)):
-            hashes[index] = [*map(_hash, _input_and_label(load(index)))]
+            sample = load(index)
+            hashes[index] = [*map(_hash, (sample, None) if numbers_count else _input_and_label(sample))]
             spent = time.monotonic() - began
             if spent > 1 and spent * len(samples) / (index + 1) > patience:
                 return nothing
@@ -147,11 +161,18 @@ def _loaded_hashes(samples: Samples, patience: float) -> np.ndarray:
 
 
 def _input_and_label(sample: Any) -> tuple[Any, Any]:
-    """A sample stays the same one when its label is corrected or renumbered. If none is plain to see, all is input."""
-    if isinstance(sample, tuple | list) and len(sample) == 2 and _is_number(sample[1]) and not _is_number(sample[0]):
-        return sample[0], sample[1]
-    if isinstance(sample, dict) and len(sample) > 1 and _is_number(sample.get("label")):
-        return {name: value for name, value in sample.items() if name != "label"}, sample["label"]
+    """A sample stays the same one under another label or index. Beside an array or a text, single numbers are such."""
+    if isinstance(sample, Mapping):
+        fields = dict(sample)
+    elif isinstance(sample, tuple | list):
+        fields = dict(enumerate(sample))
+    else:
+        return sample, None
+    numbers = {name: value for name, value in fields.items() if _is_number(value)}
+    rest = {name: value for name, value in fields.items() if name not in numbers}
+    has_array = any(isinstance(value, torch.Tensor | np.ndarray | Image.Image | list) for value in rest.values())
+    if has_array or (len(rest) == 1 and numbers.keys() in ({1}, {"label"})):
+        return rest, numbers
     return sample, None
 
 
@@ -165,14 +186,19 @@ def _loader(samples: Samples) -> Callable[[int], Any]:
         load = _loader(samples.whole)
         return lambda index: load(int(samples.indices[index]))
     if not isinstance(samples, DatasetSamples):
-        return lambda index: samples.load(index, augment=False)
+        return lambda index: _content(samples, samples.load(index, augment=False))
 
     def load_alike(index: int) -> Any:
         reseed("sample hashes")
         samples.generators.reseed()
-        return samples.dataset[index]
+        return _content(samples, samples.dataset[index])
 
     return load_alike
+
+
+def _content(samples: Samples, loaded: Any) -> Any:
+    """`load` may give only a place in the data, which `collate` looks up."""
+    return samples.collate([loaded]) if isinstance(loaded, int | np.integer | slice) else loaded
 
 
 class _ByValue(pickle.Pickler):

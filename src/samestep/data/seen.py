@@ -1,5 +1,6 @@
 """What a run knows of the samples that its weights have seen: their keys, in four bytes each, and nothing of them."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,12 +17,14 @@ class Seen(NamedTuple):
     """Of a run and all those that it was resumed or started from. `Seen()` is that of new weights."""
 
     trained: np.ndarray = NO_KEYS  # Every sample of a training split counts, however short the run was.
-    held: np.ndarray = NO_KEYS  # held out by `division`
+    held: np.ndarray = NO_KEYS  # held out by `division`. If `opaque`, also those of the data's own val and test
     overlap: np.ndarray = NO_KEYS  # trained, and also in the latest run's validation or test split
     division: dict[str, Any] | None = None  # the keys of `data` that chose the held-out samples
     data: str | None = None  # the fingerprint of the latest run's training split
     root: str | None = None  # a digest of its data.root
     by_content: bool = True  # False: no sample can be found again in other data than that
+    opaque: bool = False  # A trained sample would have another key in a split of its own, as without its transforms.
+    sizes: Mapping[str, int] = {}  # the distinct samples of the latest run's splits, before any hold-out
     ignores_copies: bool = False  # It was split with no regard to equal samples and groups, and a resume repeats that.
 
     def packed(self) -> dict[str, Any]:

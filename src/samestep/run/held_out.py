@@ -18,6 +18,7 @@ from samestep.data.subsets import Subset
 from samestep.engine.settings import TaskConfig
 from samestep.engine.task import Task
 from samestep.errors import UserError
+from samestep.run.recognition import UNSCORED
 
 UNEVEN = 1.5  # A part that is so many times its share, or so small a fraction of it, gets a note.
 
@@ -92,7 +93,7 @@ def both_sides(whole: Samples, held_out: HeldOut) -> tuple[Subset, Subset]:
     """The training and the validation samples."""
     if not held_out.held.any():
         what = "the hold-out" if held_out.groups is None else "the hold-out, or on another of its group"
-        raise nothing_to_score(what, "Add a validation split, or start from other weights.")
+        raise nothing_to_score(what, f"Add a validation split, or {UNSCORED}")
     if held_out.held.all():
         raise UserError("every sample was held out before, so none is left to train on. Add some.")
     return Subset(whole, np.flatnonzero(~held_out.held)), Subset(whole, np.flatnonzero(held_out.held))

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from samestep.config.schema import Config
-from samestep.data.seen import Seen
+from samestep.data.seen import NO_KEYS, Seen
 from samestep.data.storage.filesystem import is_url
 from samestep.engine import checkpoint
 from samestep.engine.settings import names_weights
@@ -64,8 +64,8 @@ def seen_by(about: dict[str, Any], config: Config) -> Seen:
     """`about` is a checkpoint's `samestep` entry. This may build a task, so it comes before the job's own is read."""
     if "seen" in about:
         return Seen.unpacked(about["seen"])
-    if task_class(config).brings_loaders:
-        return Seen()
+    if task_class(config).brings_loaders and config.seed == about["config"]["seed"]:
+        return Seen()  # Its loaders are not built a second time, unless another seed could split their data anew.
     return _drawn_again(about, config)
 
 
@@ -84,13 +84,17 @@ def _drawn_again(about: dict[str, Any], config: Config) -> Seen:
     kept = {name: value for name, value in kept.items() if name not in ("data._target_", "data.cache_dir")}
     kept |= {f"data.{name}": value for name, value in (seen.division or {}).items()}
     kept |= {"seed": earlier.seed, "trainer.limit_val_batches": 1.0, "trainer.limit_test_batches": 1.0}
+    if earlier.init_from:
+        with contextlib.suppress(UserError):  # It may be gone.
+            parent = seen_by_first_weights(config.replace({"init_from": earlier.init_from}))
+            seen = seen._replace(trained=parent.trained)
     for root in dict.fromkeys([config.data.root, earlier.data.root]):
         if root != config.data.root and root and is_url(root):  # Only the command may name a URL.
             continue
-        with contextlib.suppress(UserError):
+        with contextlib.suppress(UserError, OSError):
             task = build_task(config.replace(kept | {"data.root": root}), copy.deepcopy(about["card"]))
             task.continue_from(about["card"])
             splits, fingerprint = read_splits(task, seen)
             if fingerprint == seen.data:
                 return splits.seen._replace(root=seen.root)
-    return seen._replace(by_content=False)
+    return seen._replace(trained=NO_KEYS, by_content=False)

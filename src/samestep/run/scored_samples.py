@@ -14,9 +14,9 @@ from samestep.data.storage import filesystem
 from samestep.data.subsets import Subset
 from samestep.engine.task import Task
 from samestep.errors import UserError
-from samestep.run.held_out import asked_division, check_division, divide, nothing_to_score
+from samestep.run.held_out import asked_division, check_division, check_groups_apart, divide, nothing_to_score
 from samestep.run.reading import read_split
-from samestep.run.recognition import doubt_about, root_digest, training_keys
+from samestep.run.recognition import doubt_about, find_trained, root_digest, training_keys
 from samestep.run.splits import fingerprint, left_out_warning, limited
 
 log = logging.getLogger(__name__)
@@ -75,11 +75,18 @@ def _untrained(task: Task, split: str, seen: Seen) -> tuple[Samples, np.ndarray]
 
 
 def _own(task: Task, split: str, samples: Samples, seen: Seen) -> tuple[Samples, np.ndarray]:
-    if not len(seen.trained):
+    if not seen.root:  # The weights are new.
         return samples, np.zeros(len(samples), bool)
+    remarks: list[str] = []
+    whole = read_split(task, "train") if division_of(task.config).group_column is not None else None
+    if whole and fingerprint(task, whole) == seen.data:
+        remarks += check_groups_apart({"train": whole, split: samples}, task.config, refuse=not seen.ignores_copies)
     keys = keys_of(samples, f"{split} in {task.config.data.root}")
     overlap = keys.among(seen.overlap)
-    return _without(split, samples, keys.among(seen.trained) & ~overlap, overlap)
+    trained = find_trained(split, keys, seen._replace(ignores_copies=False), remarks)
+    for remark in remarks:
+        log.warning(remark)
+    return _without(split, samples, trained & ~overlap, overlap)
 
 
 def _held_out(task: Task, whole: Samples, keys: Keys, seen: Seen, found: str) -> tuple[Samples, np.ndarray]:

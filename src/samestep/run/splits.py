@@ -14,7 +14,7 @@ from samestep.config.folds import division_of
 from samestep.data.account import NoLabels
 from samestep.data.digests import digest
 from samestep.data.file_names import NAMES
-from samestep.data.identity import keys_of, union
+from samestep.data.identity import Keys, Source, keys_of, union
 from samestep.data.samples import Samples, spread
 from samestep.data.seen import NO_KEYS, Seen
 from samestep.data.sources import describe_sources, describe_unused
@@ -39,7 +39,7 @@ from samestep.run.held_out import (
 )
 from samestep.run.job import Job
 from samestep.run.reading import read_split
-from samestep.run.recognition import Doubt, doubt_about, root_digest, training_keys
+from samestep.run.recognition import OPAQUE, Doubt, doubt_about, find_trained, root_digest, training_keys
 
 
 class Splits(dict[str, Samples]):
@@ -68,36 +68,41 @@ def read_splits(task: Task, seen: Seen | None = None) -> tuple[Splits, str]:
     splits.remarks += check_groups_apart(own, config, refuse=not as_before)
     held = np.zeros(len(whole), bool)
     if "val" not in own and not task.brings_loaders:
-        splits.held_out = divide(whole, keys, config, seen, as_before)
-        splits.doubt = doubt_about(seen, keys, found)
-        splits.remarks += splits.held_out.remarks
-        held = splits.held_out.held
-        own["train"], own["val"] = both_sides(whole, splits.held_out)
+        held_out = divide(whole, keys, config, seen, as_before)
+        if config.trainer.limit_val_batches:
+            splits.doubt = doubt_about(seen, keys, found)
+        if config.trainer.limit_val_batches or held_out.held.any():
+            splits.held_out, held = held_out, held_out.held
+            splits.remarks += held_out.remarks
+            own["train"], own["val"] = both_sides(whole, held_out)
     splits.remarks += unused_fraction(config, splits.held_out)
     splits["train"], splits.contents["train"] = own["train"], keys.content
 
-    training, overlap = keys.key_set(~held), NO_KEYS
-    for split in [name for name in ("val", "test") if name in own]:
-        if split == "val" and splits.held_out:
-            its_keys = keys.part(held)
-        else:
-            its_keys = keys_of(own[split], f"{split} in {config.data.root}")
-        in_train = its_keys.among(training)
-        overlap = union(overlap, its_keys.key_set(in_train))
-        _add_scored(splits, split, own[split], in_train, its_keys.among(seen.trained) & ~in_train, config)
-        splits.contents[split] = its_keys.content
-
     division = splits.held_out and splits.held_out.division._asdict()
+    training = keys.key_set(~held)
     splits.seen = Seen(
         trained=union(seen.trained, training),
-        held=union(seen.held if division == seen.division else NO_KEYS, keys.key_set(held)),
-        overlap=overlap,
+        held=union(seen.held if division and division == seen.division else NO_KEYS, keys.key_set(held)),
         division=division,
         data=found,
         root=root_digest(config),
         by_content=keys.by_content,
+        opaque=keys.source in (Source.TRANSFORMS, Source.POSITION),
+        sizes={"train": len(keys.key_set())},
         ignores_copies=splits.held_out.ignores_copies if splits.held_out else as_before,
     )
+    for split in [name for name in ("val", "test") if name in own]:
+        if split == "val" and splits.held_out:
+            its_keys = keys.part(held)
+            trained = its_keys.among(seen.trained)
+        else:
+            its_keys = keys_of(own[split], f"{split} in {config.data.root}")
+            trained = find_trained(split, its_keys, seen, splits.remarks)
+            if splits.seen.opaque and not its_keys.among(training).any():
+                splits.remarks.append(f"note     {split} is not searched for training samples: {OPAQUE}")
+        # A run that began with trained samples in a split goes on with them, as it does with the user's own overlap.
+        overlap = its_keys.among(training) | (trained & as_before)
+        _add_scored(splits, split, own[split], its_keys, overlap, trained & ~overlap, config)
     return splits, found
 
 
@@ -129,22 +134,36 @@ def _read_all(task: Task, splits: Splits) -> dict[str, Samples]:
 
 
 def _add_scored(
-    splits: Splits, split: str, samples: Samples, in_train: np.ndarray, trained: np.ndarray, config: TaskConfig
+    splits: Splits,
+    split: str,
+    samples: Samples,
+    keys: Keys,
+    overlap: np.ndarray,
+    trained: np.ndarray,
+    config: TaskConfig,
 ) -> None:
-    """A split keeps what the user has also put in train. What only earlier runs were `trained` on is left out."""
-    if trained.all():
-        raise nothing_to_score(split, f"Replace that split, or leave it out with 'data.{split}_files=[]'.")
-    if trained.any():
+    """A split keeps its `overlap` with train. What only earlier runs were `trained` on is left out."""
+    seen, limit = splits.seen, config.trainer[f"limit_{split}_batches"]
+    splits.contents[split] = keys.content
+    splits.seen = seen._replace(
+        trained=union(seen.trained, keys.key_set(trained)) if trained.any() else seen.trained,
+        held=union(seen.held, keys.key_set(~trained)) if seen.opaque else seen.held,
+        overlap=union(seen.overlap, keys.key_set(overlap)),
+        sizes={**seen.sizes, split: len(keys.key_set(~trained))},
+    )
+    if limit and trained.all():
+        raise nothing_to_score(split, f"Replace that split, or leave it out with trainer.limit_{split}_batches=0.")
+    if limit and trained.any():
         splits.remarks.append(left_out_warning(split, trained))
-        samples, in_train = Subset(samples, np.flatnonzero(~trained)), in_train[~trained]
-    part = splits[split] = limited(samples, config.trainer[f"limit_{split}_batches"], config.data)
-    splits.overlap[split] = in_train[spread(len(samples), len(part))]
+        samples, overlap = Subset(samples, np.flatnonzero(~trained)), overlap[~trained]
+    part = splits[split] = limited(samples, limit, config.data)
+    splits.overlap[split] = overlap[spread(len(samples), len(part))]
 
 
 def left_out_warning(split: str, trained: np.ndarray) -> str:
     return (
-        f"warning: {trained.sum():,} of {len(trained):,} {split} samples are not scored, because the weights were "
-        "trained on them."
+        f"warning: {trained.sum():,} of {len(trained):,} {split} samples are not scored, because the weights were, "
+        "or may have been, trained on them."
     )
 
 

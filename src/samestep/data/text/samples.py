@@ -58,6 +58,7 @@ class Texts(Samples):
         self.excerpts = Excerpts(source, self.arrays, tokenizer)
         self.lengths = self.arrays["lengths"]
         self.first_cut: int | None = self.about.get("first_cut")
+        self.are_windows: bool = self.about.get("pieces", False)  # of running text, which an edit shifts
         self.padding, self.pad_left = tokenizer.pad_token_id, pad_left
 
     def __getstate__(self) -> dict[str, Any]:

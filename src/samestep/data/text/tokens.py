@@ -112,7 +112,7 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
     rows = truncated = end = 0
     remarks: Counter[str] = Counter()
     corrections: dict[str, None] = {}
-    first_cut = None
+    first_cut, pieces = None, False
     hashers, reported = {name: hashlib.sha256() for name in FILES}, time.monotonic()
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
@@ -121,7 +121,7 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
             lengths = [len(tokens) for tokens in encoded.tokens]
             cells = [row[:-1] for row in chunk] if encoded.labels else chunk
             if encoded.pieces or len(lengths) != len(chunk):  # Only their tokens tell those apart.
-                cells = [[tokens] for tokens in encoded.tokens]
+                cells, pieces = [[tokens] for tokens in encoded.tokens], True
             openings = [text.encode() for text in encoded.kept or ()]
             values: dict[str, Any] = {
                 "tokens": chain.from_iterable(encoded.tokens),
@@ -154,6 +154,7 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
         "labels": list(labels),
         "truncated": truncated,
         "first_cut": first_cut,
+        "pieces": pieces,
         "notes": [*map(redact.urls, source.notes())],
         "remarks": remarks,
         "account": account._replace(files=(), corrections=[*account.corrections, *corrections])._asdict(),
