@@ -141,4 +141,4 @@ def test_slow_preparation_happens_once_and_trips_no_timeout(text, tmp_path):
     assert (
         "rows of" in run.output and "slowly" in run.output and "slowly" not in (run.path / "logs/rank1.log").read_text()
     )
-    assert "'A' and 'a' count as different" in run.output and "val samples are also in train" in run.output
+    assert "'A' and 'a' count as different" in run.output and "20 of 40 samples are copies" in run.output
