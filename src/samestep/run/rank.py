@@ -19,7 +19,7 @@ import torch.distributed as dist
 from samestep import redact
 from samestep.config.schema import Config
 from samestep.data.digests import digest
-from samestep.data.storage.shared import share_in
+from samestep.data.storage.shared import share_in, stop_sharing
 from samestep.distributed import cores, group, hardware, loopback, torchrun
 from samestep.distributed.heartbeats import Activity
 from samestep.distributed.requeue import may_be_requeued, requeue
@@ -90,8 +90,9 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
         torch.set_num_threads(min(gather(threads)))
         set_tf32(config.trainer)
         code = _run(module, Job(config, topology, device, directory, watchdog, stop))
-        gather(None)  # A launcher may end all ranks when one exits, so none does before the result is written.
         _end_workers()
+        gather(None)  # A launcher may end all ranks when one exits, so none does before the result is written.
+        stop_sharing(directory.heartbeats.folder)
         watchdog.stop()
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -185,6 +186,7 @@ def _leave(
             extra = {"py_callstack": redact.text(failure), "timestamp": str(int(time.time()))}
             Path(path).write_text(json.dumps({"message": {"message": redact.text(failure), "extraInfo": extra}}))
         _end_workers()
+        stop_sharing(directory.heartbeats.folder)
         dump_flight_record(directory.heartbeats.log(topology.rank))
         wait_for_writes(patience)
     finally:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from samestep.config.handover import take_secrets_out
 from samestep.config.schema import Config
+from samestep.data.storage.shared import stop_sharing
 from samestep.distributed.launcher import supervise
 from samestep.distributed.settings import DeviceSettings
 from samestep.distributed.topology import asked_devices, check_topology, find_topology
@@ -72,6 +73,7 @@ def _start_ranks(module: str, config: Config, ranks: int, stop: StopRequest, qui
     if codes in ({0}, {INTERRUPTED}):
         return codes.pop()
     time.sleep(0.3)  # Loader workers notice that their rank is gone.
+    stop_sharing(directory.heartbeats.folder)  # Ranks that were killed have not.
     failure = directory.heartbeats.failure() or f"error: the ranks ended with codes {sorted(codes)}."
     directory.write_failure(failure, ranks)
     print(failure, file=sys.stderr, flush=True)

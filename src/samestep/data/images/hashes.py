@@ -51,7 +51,7 @@ def _hashes(files: Listing, read: Callable[[int], bytes], cache_dir: str | None)
     else:
         hashes[loose] = _remembered(files, loose, read, cache_dir)
     for index in np.flatnonzero(hashes == 0).tolist():
-        hashes[index] = derive(ascii(files.name(index)))
+        hashes[index] = derive(ascii(redact.urls(files.name(index))))
     return hashes
 
 
@@ -82,8 +82,8 @@ def _version(files: Listing, index: int) -> int:
     """Changes when the file does, or is 0 if nothing would tell. `cp -p` keeps the other time stamp, but not ctime."""
     path = files.path(index)
     if filesystem.is_url(path):
-        stamp = int(files.stamps[index])
-        return 0 if stamp == NO_STAMP else derive(ascii(files.name(index)), int(files.sizes[index]), stamp)
+        name, stamp = redact.urls(files.name(index)), int(files.stamps[index])
+        return 0 if stamp == NO_STAMP else derive(ascii(name), int(files.sizes[index]), stamp)
     try:
         about = os.stat(path)  # noqa: PTH116
     except OSError:

@@ -64,6 +64,13 @@ class Listing(NamedTuple):
     def name(self, index: int) -> str:
         return os.fsdecode(self.names[index])
 
+    def lasting_names(self) -> np.ndarray:
+        """`names`, without the credentials of those that are URLs. A new signature makes no other image."""
+        if not (np.char.find(self.names, b"://") >= 0).any():
+            return self.names
+        names = np.array([os.fsencode(redact.urls(os.fsdecode(name))) for name in self.names])
+        return self.names if np.array_equal(names, self.names) else names
+
     def is_copied(self, index: int) -> bool:
         return self.copy is not None and self.offsets[index] >= 0
 

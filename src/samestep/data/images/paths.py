@@ -113,7 +113,8 @@ class Finder:
 
     def _file(self, start: str, listed: str) -> filesystem.File | None:
         name = filesystem.join(start, listed)
-        if not is_image(name):
+        has_query = filesystem.is_url(name) and "?" in name  # A signature opens one file, and not its folder.
+        if not is_image(name) and not has_query:
             name = self._with_extension(name)
         try:
             return filesystem.stat(filesystem.join(self.top, name))._replace(name=name)

@@ -163,7 +163,7 @@ class ImageFiles(Images):
         answers: Any = self.classes
         if self.target_rows:
             answers = self.target_rows.digest(self.files.codes)
-        return digest(self.files.names, answers, *map(self.exact_hash, spread(len(self), 256).tolist()))
+        return digest(self.files.lasting_names(), answers, *map(self.exact_hash, spread(len(self), 256).tolist()))
 
     def content_digest(self) -> str:
         """As earlier runs stored it. `sample_hashes` also sees a file that was replaced by one of its size."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,9 +16,20 @@ _folder: Path | None = None
 
 
 def share_in(folder: Path) -> None:
-    """The runner names a folder that all ranks see, and that is empty when a job starts."""
+    """The runner names a folder that all ranks see, and that is empty when a job starts.
+
+    The arrays lie in a private part of it, because a table may name its images by signed URLs.
+    """
     global _folder
-    _folder = folder
+    _folder = folder / "arrays"
+    _folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def stop_sharing(folder: Path) -> None:
+    """Remove the arrays, once the job has ended."""
+    global _folder
+    _folder = None
+    shutil.rmtree(folder / "arrays", ignore_errors=True)
 
 
 def compute_once(name: str, compute: Callable[[], Arrays]) -> Arrays:
