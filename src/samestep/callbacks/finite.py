@@ -29,7 +29,8 @@ class FiniteState:
         tensors = _weights_and_buffers(task)
         trained = {_address(weight) for weight in task.parameters() if weight.requires_grad}
         fixed = {name: each for name, each in tensors.items() if _address(each) not in trained}
-        self.known |= tensors.keys()
+        # An empty buffer is yet to be made, like one that is None.
+        self.known |= {name for name, each in tensors.items() if torch.nn.parameter.is_lazy(each) or each.numel()}
         self.meant |= {finding for finding in _non_finite(fixed) if not finding[0].endswith(STATISTICS)}
 
     def check(self, trainer: Any) -> None:

@@ -13,7 +13,7 @@ from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.run.predictor import Predictor
 
-TOLERANCE = 1e-3  # of the largest output
+TOLERANCE = 1e-3  # of the largest finite output
 
 
 def main(arguments: list[str], stop: StopRequest) -> int:
@@ -31,8 +31,8 @@ def export(config: Config) -> int:
         task = Predictor(config).task
         expected, found = task.export(staged) if config.export.merge else task.export_adapter(staged)
         for name, values in found.items():
-            error = (values - expected).abs().max().item()
-            if not error <= TOLERANCE * expected.abs().max().item():
+            error = torch.where(values == expected, 0, values - expected).abs().max().item()  # A mask holds -inf.
+            if not error <= TOLERANCE * expected.nan_to_num(0, 0, 0).abs().max().item():
                 raise UserError(f"{name} differs from {config.ckpt_path} by {error:.2g}, so nothing is written.")
             print(f"checked  {name}: its outputs are within {error:.1e} of the checkpoint's")
         for path in staged.glob("*.safetensors"):  # safetensors writes a file that only its owner can read.
