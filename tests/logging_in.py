@@ -1,5 +1,6 @@
 """A LightningModule and a DataModule that take secrets, and are as careless with them as people's are."""
 
+import dataclasses
 import hashlib
 import sys
 
@@ -38,6 +39,35 @@ class Module(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@dataclasses.dataclass
+class Service:
+    api_key: str
+
+
+class Encoder(torch.nn.Linear):
+    def __init__(self, password):
+        super().__init__(2, 2)
+        self.login = {"user": "me", "password": password}
+
+
+class Masked(Module):
+    """It has a mask from the start, and one that its first step makes."""
+
+    def __init__(self, api_key, **more):
+        super().__init__(api_key, **more)
+        self.register_buffer("banned", torch.tensor([0, -torch.inf]))
+        self.register_buffer("causal", torch.empty(0))
+
+    def on_train_start(self):
+        self.logger.log_hyperparams(self.hparams)
+
+    def on_train_batch_start(self, *_):
+        self.causal = torch.full((2, 2), -torch.inf).triu(1)
+
+    def on_load_checkpoint(self, checkpoint):
+        self.causal = torch.zeros(2, 2)
 
 
 def classifier(num_classes, api_key):

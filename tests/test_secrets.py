@@ -11,16 +11,19 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import fsspec
+import numpy as np
 import pytest
 import torch
 import yaml
 from launching import Run, assert_same_run, command, forked, start_forked, train
-from logging_in import proof
+from logging_in import Encoder, Service, proof
 from probes import probe
 
 import samestep
 from samestep import redact
 from samestep.commands import scale, verify
+from samestep.data.images.listing import Listing
+from samestep.data.storage import shared
 from samestep.errors import UserError
 
 MARK = "pl4nted"  # in every secret
@@ -42,13 +45,13 @@ def private(tmp_path, monkeypatch):
     for name, value in {"KEY": KEY, "PLAIN": BEARER, "WORK_IN": str(tmp_path)}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(redact, "learnt", {})
+    monkeypatch.setattr(redact, "ambient", {})
 
 
 @pytest.fixture
 def server(tables):
-    """Serves train.csv to whoever has its `password`, as a login or as a signature."""
-    state = SimpleNamespace(password=PASSWORD, requests=0)
-    content = (tables / "train.csv").read_bytes()
+    """Serves its `content` to whoever has its `password`, as a login or as a signature."""
+    state = SimpleNamespace(password=PASSWORD, requests=0, content=(tables / "train.csv").read_bytes())
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -57,6 +60,7 @@ def server(tables):
             if self.headers["Authorization"] != login and not self.path.endswith(f"Signature={state.password}"):
                 return self.send_error(403)
             first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+            content = state.content + (self.path.partition("?")[0].encode() if ".png" in self.path else b"")
             body = content[int(first) : int(last) + 1 if last else None]
             self.send_response(206 if "Range" in self.headers else 200)
             self.send_header("Content-Length", str(len(body)))
@@ -102,6 +106,8 @@ def test_what_is_a_secret():
         **{"eos_token": "<|endoftext|>", "new_token": "[ENTITY]", "token": True, "use_auth_token": None},
         **{"label_key": "layer4_output", "key": "image", "password_file": "/etc/pw", "first_pass": "forward"},
         **{"label2id": {"secret": 0, "password": 1}, "author": "someone", "prompt": "Say the password: please"},
+        **{"target_token": "positive", "first_token": "cls_pooled", "use_auth": "optional", "auth": "basic"},
+        **{"cache_key": "resnet50v2imagenet1k", "table": "github://myorg:reviews2024@main/data/train.csv"},
         "urls": ["abfs://box@me.dfs.core.windows.net/a", "http://host:80/me@home?page=2&", "sftp://me@host/a"],
     }
     secret = [
@@ -142,6 +148,84 @@ def test_what_is_a_secret():
 def test_a_url_loses_its_credentials(url, shown):
     assert redact.stored({"root": url}) == {"root": shown}
     assert str(UserError(f"cannot read {url}: 403. See {url}.")) == f"cannot read {shown}: 403. See {shown}."
+
+
+@pytest.mark.parametrize("password", [f"2024,{MARK}", f"{MARK} horse", f"a@b {MARK}"])
+@pytest.mark.parametrize("chain", ["", "simplecache::", "zip://a.csv::"])
+def test_a_value_that_is_one_url_may_have_any_password(chain, password):
+    settings = {"root": f"{chain}sftp://bob:{password}@host/d"}
+    redact.learn(settings)
+    assert redact.stored(settings) == {"root": f"{chain}sftp://host/d"}
+    assert MARK not in redact.text(f"cannot read {settings['root']}: 403")
+
+
+def test_the_environment_rewrites_no_innocent_setting(monkeypatch):
+    random = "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"
+    monkeypatch.setenv("BUILD_REPOSITORY_URI", "https://jsmith42@example.invalid/team/repo.git")
+    monkeypatch.setenv("DATABASE_URL", "postgresql://jsmith42:jsmith42@localhost/dev")
+    monkeypatch.setenv("BROKER_URL", "amqp://me:reviews2024@localhost")
+    monkeypatch.setenv("DB_PASSWORD", "bert-base-2024")
+    monkeypatch.setenv("HF_TOKEN", random)
+    innocent = {"name": "/x/home/jsmith42/bert", "hub": "jsmith42/bert-base-2024", "root": "data/reviews2024"}
+    innocent["vocabulary"] = "/x/summer2024/words.txt"
+    redact.learn_environment()
+    redact.learn({"password": "summer2024"})
+    assert redact.stored(innocent) == innocent
+    assert redact.stored({"flags": f"-t {random}"}) == {"flags": "-t ${oc.env:HF_TOKEN}"}
+    assert redact.text("/home/jsmith42: reviews2024 or bert-base-2024?") == "/home/jsmith42: *** or ***?"
+
+
+def test_any_token_is_a_secret_if_it_is_random_or_from_the_environment():
+    redact.learn({"shop_token": "${oc.env:PLAIN}"})
+    settings = {"shop_token": BEARER, "bank_token": "9f86d081884c7d659a2feaa0c55ad015"}
+    assert redact.stored(settings) == {"shop_token": "${oc.env:PLAIN}", "bank_token": "***"}
+
+
+def test_numbers_are_printed():
+    line = "loss_per_token=2.3457 (token=1.25e-03) {'secret': 0.912345, 'n': 3} pass=0.5"
+    assert redact.text(line) == line
+
+
+def test_a_sweep_over_a_secret_is_refused(tmp_path):
+    run = forked("train", "-m", *MODULE, f"{LITERAL},{NEW_KEY}", "seed=1,2", "hydra.sweep.dir=sweep")
+    assert run.code == 2 and "data.options.password holds a secret" in run.last_line and not leaks(tmp_path, run)
+
+
+def test_an_object_is_copied_without_its_secret():
+    redact.learn({"password": "training"})
+    given = {"service": Service("abc"), "encoder": Encoder(" training".strip()), "layer": torch.nn.Linear(1, 1)}
+    kept = redact.stored(given)
+    assert kept["service"] == Service("***") and kept["encoder"].login == {"user": "me", "password": "***"}
+    assert kept["encoder"].training and kept["encoder"].weight is given["encoder"].weight
+    assert kept["layer"] is given["layer"] and given["encoder"].login["password"] == "training"
+
+
+def test_a_module_with_masks_and_with_secrets_in_objects_trains_and_is_exported(tmp_path):
+    parts = [
+        *("model.options.service._target_=logging_in.Service", "model.options.service.api_key=${oc.env:KEY}"),
+        *("model.options.encoder._target_=logging_in.Encoder", "model.options.encoder.password=${oc.env:PLAIN}"),
+    ]
+    run = forked("train", *MODULE, "model._target_=logging_in.Masked", *parts, path=tmp_path / "run").ok()
+    exported = forked("export", f"ckpt_path={run.path}", "output=export", "trust_checkpoint=true").ok()
+    saved = torch.load(tmp_path / "export/model.ckpt", weights_only=False)
+    assert saved["hyper_parameters"]["service"] == Service("${oc.env:KEY}")
+    assert saved["state_dict"]["causal"][0, 1] == saved["state_dict"]["banned"][1] == -torch.inf
+    assert not leaks(tmp_path, run, exported) and not (run.path / ".ranks/arrays").exists()
+
+
+def test_signed_names_of_images_are_private_and_a_new_signature_changes_none(tmp_path):
+    def lasting(*names):
+        return Listing("", np.array(names), *[np.array([])] * 5).lasting_names().tobytes()
+
+    plain = [b"cat/1.png", b"https://host/2.png"]
+    assert lasting(*plain) == lasting(plain[0], plain[1] + b"?Expires=1&Signature=ab") == np.array(plain).tobytes()
+    shared.share_in(tmp_path)
+    try:
+        shared.compute_once("list", lambda: {"names": np.array([MARK])})
+        assert leaks(tmp_path) and [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [0o700]
+    finally:
+        shared.stop_sharing(tmp_path)
+    assert not leaks(tmp_path)
 
 
 def test_a_module_gets_its_secrets_and_nothing_keeps_them(tmp_path, monkeypatch):
@@ -267,6 +351,21 @@ def test_a_table_at_a_signed_url(text, server, tmp_path):
     server.password = NEW_KEY
     again = forked("train", *job, f"data.root={server.bare}?Expires=2&Signature={NEW_KEY}", path=run.path).ok()
     assert "has already finished" in again.output and not leaks(tmp_path, run, again)
+
+
+@pytest.mark.slow
+def test_images_at_signed_urls_resume_with_new_signatures(image, folders, server, tmp_path):
+    server.content = next(folders.rglob("*.png")).read_bytes()
+    table, run_dir = tmp_path / "data/train.csv", tmp_path / "run"
+    table.parent.mkdir()
+    job = [*image, f"data.root={table.parent}", "data.global_batch_size=4", "data.val_fraction=0.25"]
+    for epochs, server.password in enumerate([PASSWORD, NEW_KEY], 1):
+        rows = [f"{server.bare[:-9]}{n}.png?Signature={server.password},{'ab'[n % 2]}" for n in range(8)]
+        table.write_text("\n".join(["image,label", *rows]))
+        run = forked("train", *job, f"trainer.max_epochs={epochs}", path=run_dir).ok()
+        table.unlink()
+        assert not leaks(tmp_path, run)
+    assert "resumed at step" in run.output
 
 
 def _with_a_vault(arguments):

@@ -5,14 +5,18 @@ passes through `text`. A secret is a value under a secret's name, or the credent
 learnt one, it is also recognised under other names and within other texts.
 """
 
+import contextlib
+import io
 import operator
 import os
+import pickle
 import re
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from types import FunctionType
 from typing import Any, TextIO
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 HIDDEN = "***"
 REFERENCE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)[^{}]*\}")
@@ -27,11 +31,24 @@ VOCABULARY_NAME = re.compile(
     r"(^|_)(pad|padding|eos|bos|eot|unk|unknown|oov|sep|cls|class|mask|blank|start|end|stop|special|image|audio|video"
     r"|prefix|suffix|placeholder|pool|pooling|lang|delimiter|separator)_token$"
 )
-RANDOM_LOOKING = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{16}")
+LOGIN_TOKEN_NAME = re.compile(
+    r"(^|(^|_)(access|o?auth|api|app|session|sas|bearer|refresh|id|jwt|csrf|security|secret|private|personal|client"
+    r"|service|login|upload|deploy|webhook|bot|hf|hub|hugging_?face|git|gh|git_?hub|git_?lab|slack|telegram|discord"
+    r"|wandb|mlflow|tracking|neptune|comet|kaggle|databricks|vault|aws|azure|openai)_?)token$"
+)
+# A name or a value that says whether or how to log in.
+LOGIN_SWITCH = re.compile(
+    r"(use|requires?|needs?|enable|disable|skip|no)_(auth|authorization|cookie|credentials?)=.*"
+    r"|(\w+_)?(auth|credentials?)=(none|optional|required|auto|default|basic|digest|bearer|oauth2?|anonymous|on|off)"
+)
+LONG_RUN = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{16,}|[a-zA-Z]{24,}")
+UUID = re.compile(r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}", re.IGNORECASE)
 SIGNATURE = re.compile(r"(^|_)(sig|signature|hmac)$")
 
-# A password may hold an unescaped @ or /, but a port is no password.
-LOGIN = re.compile(r"(?<=://)(?P<user>[^\s/:\[]*):(?!\d+[/,?])(?P<password>(?:(?!://)[^\s])*?)@(?![^\s/?,]*@)")
+# A password may hold an unescaped @ or /, but a port is no password. Nor is the repository in github://org:repo@main.
+AFTER_SCHEME = r"(?<=://)(?<!github://)(?<!\bgit://)"
+LOGIN = re.compile(AFTER_SCHEME + r"(?P<user>[^\s/:\[]*):(?!\d+[/,?])(?P<password>(?:(?!://)[^\s])*?)@(?![^\s/?,]*@)")
+WHOLE_URL = re.compile(r"(?:\w+://\S*?::|\w+::)*[\w+.-]+://" + AFTER_SCHEME + r"(?P<rest>(?:(?!://).)*)")
 LONE_TOKEN = re.compile(r"(?:(?<=http://)|(?<=https://))(?P<token>[^\s/:@?,]+)@")
 QUERY = re.compile(r"(?P<address>://[^\s?]*)\?(?P<query>[^\s#'\"<>\]]*?)(?=[.,:;)]*(?:[\s#'\"<>\]]|$)|,\w+://)")
 PART = re.compile(r"(?<![\w-])(?P<name>[\w-]+)=['\"]?(?P<value>[^\s,;'\"$\[{][^\s,;'\"]*)")
@@ -43,6 +60,7 @@ ASSIGNMENTS = (
 SHORTEST = 6  # characters. A shorter secret is hidden under its name, but not searched for.
 
 learnt: dict[str, str] = {}  # each secret, and what is stored in its place
+ambient: dict[str, str] = {}  # Only the environment has these, and they may be part of an innocent setting by chance.
 
 
 def is_secret(name: object, value: str) -> bool:
@@ -51,10 +69,14 @@ def is_secret(name: object, value: str) -> bool:
     if not value:
         return False
     if SECRET_NAME.search(name):
-        return True
-    if name.endswith("token"):
-        return len(value) >= SHORTEST and value[0] not in "<[" and not VOCABULARY_NAME.search(name)
-    return name.endswith("key") and bool(RANDOM_LOOKING.search(value))
+        return not LOGIN_SWITCH.fullmatch(f"{name}={value.lower()}") or _looks_random(value)
+    if _may_be_a_token(name, value):
+        return bool(LOGIN_TOKEN_NAME.search(name)) or _looks_random(value)
+    return name.endswith("key") and _looks_random(value)
+
+
+def may_name_a_secret(name: str) -> bool:
+    return is_secret(name, "a1B2c3D4e5F6g7H8")
 
 
 def learn(values: Any) -> None:
@@ -82,9 +104,12 @@ def learn_arguments(arguments: list[str]) -> None:
 def learn_environment() -> None:
     """Libraries read tokens and proxies' addresses from there, and may quote them in an error."""
     for name, value in os.environ.items():
-        _learn_urls(value)
-        if name != "PWD" and is_secret(name, value) and len(value) >= 12 and _is_distinctive(value):
-            learnt.setdefault(value, f"${{oc.env:{name}}}")
+        found = dict.fromkeys(_secrets_in_urls(value), HIDDEN)
+        is_named = name != "PWD" and (is_secret(name, value) or _may_be_a_token(name, value))
+        if is_named and len(value) >= 12 and not _is_path(value):
+            found[value] = f"${{oc.env:{name}}}"
+        for secret in filter(_is_distinctive, found):
+            (learnt if _looks_random(secret) else ambient).setdefault(secret, found[secret])
 
 
 def stored(values: Any) -> Any:
@@ -95,17 +120,20 @@ def stored(values: Any) -> Any:
 def stored_value(name: str, value: Any) -> Any:
     if type(value) is int and str(value) in learnt and is_secret(name, str(value)):
         return learnt[str(value)]
-    if not isinstance(value, str) or name == "_target_":
+    if value is None or isinstance(value, int | float) or name == "_target_":
         return value
+    if not isinstance(value, str):
+        return _stored_object(value)
+    known = ambient | learnt
     if not is_secret(name, value):
-        is_from_the_environment = len(value) >= SHORTEST and learnt.get(value, HIDDEN) != HIDDEN
-        return learnt[value] if is_from_the_environment else _without_learnt(value)
+        is_from_the_environment = len(value) >= SHORTEST and known.get(value, HIDDEN) != HIDDEN
+        return known[value] if is_from_the_environment else _without_learnt(value)
     if REFERENCE.search(value):
         return value
     scheme, _, rest = value.partition(" ")
-    if scheme in ("Bearer", "Basic", "Token") and learnt.get(rest, HIDDEN) != HIDDEN:
-        return f"{scheme} {learnt[rest]}"
-    return learnt.get(value, HIDDEN)
+    if scheme in ("Bearer", "Basic", "Token") and known.get(rest, HIDDEN) != HIDDEN:
+        return f"{scheme} {known[rest]}"
+    return known.get(value, HIDDEN)
 
 
 def stored_data(values: Any) -> Any:
@@ -127,7 +155,7 @@ def comparable(values: Any) -> Any:
         value = stored_value(name, value)
         if not isinstance(value, str):
             return value
-        return HIDDEN if is_withheld(value) and is_secret(name, "a secret") else REFERENCE.sub(HIDDEN, value)
+        return HIDDEN if is_withheld(value) and may_name_a_secret(name) else REFERENCE.sub(HIDDEN, value)
 
     learn_stored(values)
     return map_leaves(values, blank)
@@ -142,15 +170,17 @@ def urls(message: str) -> str:
     """With each URL's login, signed query and secret parameters left out."""
     if "://" not in message:
         return message
+    if login := _login_of_whole_url(message):
+        message = message.replace(f"://{login}@", "://")
     return QUERY.sub(_without_secret_parameters, LONE_TOKEN.sub("", LOGIN.sub("", message)))
 
 
 def text(message: str) -> str:
     """A message as it may be shown or logged."""
-    message = urls(message)
-    for secret in sorted(learnt, key=len, reverse=True):
+    for secret in sorted(ambient | learnt, key=len, reverse=True):
         if len(secret) >= SHORTEST:
             message = message.replace(secret, HIDDEN)
+    message = urls(message)
     for pattern in ASSIGNMENTS:
         message = pattern.sub(_without_value, message)
     return message
@@ -179,6 +209,59 @@ class _Masked:
     def __call__(self, message: str) -> int:
         self.write(text(message) if isinstance(message, str) else message)
         return len(message)
+
+
+class _SecretFinder(pickle.Pickler):
+    """Pickle reaches all that a file would hold. Secrets, arrays and code are set aside, and not copied."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=2)  # as torch.save
+        self.aside: list[Any] = []
+        self.attributes: dict[int, Any] = {}  # what is stored for an attribute's value, by its id
+        self.has_found = False
+
+    def persistent_id(self, part: Any) -> int | None:
+        if isinstance(part, str | int):
+            kept = self.attributes.get(id(part), stored_data(part))
+            if kept == part:
+                return None
+            self.has_found = True
+        elif isinstance(part, type | FunctionType) or hasattr(type(part), "__array__"):
+            kept = part
+        else:
+            self._note_attributes(getattr(part, "__dict__", {}))
+            return None
+        self.aside.append(kept)
+        return len(self.aside) - 1
+
+    def _note_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """A name within an attribute says less: it may be a word of a vocabulary."""
+        for name, value in leaves(attributes):
+            if isinstance(value, str | int):
+                is_own, is_learnt = attributes.get(name) is value, str(value) in learnt
+                kept = stored_value(name, value) if is_own or is_learnt else value
+                if is_own and is_learnt and len(str(value)) >= SHORTEST:
+                    kept = learnt[str(value)]
+                if kept != value:
+                    self.attributes[id(value)] = kept
+
+
+def _stored_object(value: Any) -> Any:
+    """An object that keeps a secret, such as a dataclass among hyperparameters, becomes a copy without it."""
+    file = io.BytesIO()
+    finder = _SecretFinder(file)
+    try:
+        finder.dump(value)
+    except Exception:  # Pickle raises what the object does. Such a one can only be stored as its text.
+        return HIDDEN if finder.has_found else value
+    if not finder.has_found:
+        return value
+
+    class Copier(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return finder.aside[number]
+
+    return Copier(io.BytesIO(file.getvalue())).load()
 
 
 def map_leaves(values: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
@@ -238,19 +321,56 @@ def _learn_text(name: str, value: str) -> None:
 
 
 def _learn_urls(value: str) -> None:
+    for secret in _secrets_in_urls(value):
+        learnt.setdefault(secret, HIDDEN)
+
+
+def _secrets_in_urls(value: str) -> list[str]:
+    """A user's name is none, even where it is the password too."""
     if "://" not in value:
-        return
-    found = [login["password"] for login in LOGIN.finditer(value)] + LONE_TOKEN.findall(value)
+        return []
+    logins = [*LOGIN.findall(value), _login_of_whole_url(value).partition(":")[::2]]
+    found = [password for user, password in logins if password != user]
+    found += filter(_looks_random, LONE_TOKEN.findall(value))
     for url in QUERY.finditer(value):
         found += [content for name, content in _parameters(url["query"]) if _is_secret_parameter(name, content)]
-    for secret in filter(None, found):
-        learnt.setdefault(secret, HIDDEN)
-        learnt.setdefault(unquote(secret), HIDDEN)
+    return [form for secret in found if secret for form in (secret, unquote(secret))]
+
+
+def _login_of_whole_url(value: str) -> str:
+    """user:password, or nothing. Where a value is one URL, a comma or a space does not end it."""
+    url = WHOLE_URL.fullmatch(value)
+    with contextlib.suppress(ValueError):
+        if url and (parts := urlsplit(f"//{url['rest']}")).password is not None:
+            return parts.netloc.rpartition("@")[0]
+    return ""
+
+
+def _may_be_a_token(name: str, value: str) -> bool:
+    name = _snake_case(name)
+    is_vocabulary = value.startswith(("<", "[")) or VOCABULARY_NAME.search(name)
+    return name.endswith("token") and len(value) >= SHORTEST and not is_vocabulary
+
+
+def _looks_random(value: str) -> bool:
+    """A long run of letters and digits that is not mostly words, as resnet50v2imagenet1k is."""
+
+    def unless_a_word(letters: re.Match[str]) -> str:
+        vowels = len(re.findall("[aeiouy]", letters[0].lower()))
+        return "" if 5 * vowels >= len(letters[0]) and not re.search("[^aeiouy]{5}", letters[0]) else letters[0]
+
+    rests = (re.sub("[A-Z]?[a-z]{4,}", unless_a_word, run) for run in LONG_RUN.findall(value))
+    return any(len(rest) >= 9 for rest in rests) or bool(UUID.search(value))
+
+
+def _is_path(value: str) -> bool:
+    return value.startswith(("/", "./", "../", "~/")) and "=" not in value and not _looks_random(value)
 
 
 def _is_secret_variable(name: str, value: str) -> bool:
-    """In the environment, a key is seldom a column's."""
-    return name != "PWD" and (is_secret(name, value) or (name.upper().endswith("KEY") and _is_distinctive(value)))
+    """In the environment, a key is seldom a column's, and a token seldom a model's."""
+    is_key = name.upper().endswith("KEY") and _is_distinctive(value)
+    return name != "PWD" and (is_secret(name, value) or _may_be_a_token(name, value) or is_key)
 
 
 def _is_distinctive(secret: str) -> bool:
@@ -261,7 +381,7 @@ def _is_distinctive(secret: str) -> bool:
 def _without_learnt(value: str) -> str:
     shown = urls(value)
     for secret in sorted(learnt, key=len, reverse=True):
-        if _is_distinctive(secret):
+        if secret in shown and _is_distinctive(secret) and (secret == value or not _is_path(value)):
             shown = shown.replace(secret, learnt[secret])
     return value if shown == value else shown
 
@@ -272,7 +392,8 @@ def _parameters(query: str) -> list[tuple[str, str]]:
 
 def _is_secret_parameter(name: str, value: str) -> bool:
     name = _snake_case(name)
-    return bool(SIGNATURE.search(name)) or name in ("key", "token", "jwt") or is_secret(name, value)
+    is_named = bool(SIGNATURE.search(name)) or name in ("key", "token", "jwt")
+    return is_named or is_secret(name, value) or _may_be_a_token(name, value)
 
 
 def _without_secret_parameters(url: re.Match[str]) -> str:
@@ -286,8 +407,16 @@ def _without_secret_parameters(url: re.Match[str]) -> str:
     return f"{url['address']}?{'&'.join(kept)}".removesuffix("?")
 
 
+def _is_number(value: str) -> bool:
+    try:
+        float(value.rstrip(".%)]}"))
+    except ValueError:
+        return False
+    return True
+
+
 def _without_value(found: re.Match[str]) -> str:
-    if found["value"].lower() in ("null", "none", "true", "false", "...") or found["value"].isdigit():
+    if found["value"].lower() in ("null", "none", "true", "false", "...") or _is_number(found["value"]):
         return found[0]
     if not is_secret(found["name"], found["value"]):
         return found[0]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from samestep.config.compose import Composed, checked, expand
+from samestep.config.compose import Composed, check_swept, checked, expand
 from samestep.config.folds import division_of
 from samestep.config.overrides import is_multirun
 from samestep.distributed.topology import find_topology
@@ -38,6 +38,7 @@ def _needed_paths(job: Composed) -> tuple[str, ...]:
 
 
 def _sweep(arguments: list[str], jobs: list[Composed], stop: StopRequest) -> int:
+    check_swept(jobs)
     check_carried([job.config for job in jobs])
     first = jobs[0]
     folders = {job.config.run_dir for job in jobs}

@@ -33,6 +33,8 @@ from samestep.engine.settings import names_weights
 from samestep.errors import UserError, did_you_mean
 from samestep.report.kept_warnings import warn_early
 
+NO_SECRET_SWEEP = "Start a run for each value, or rename the key if it is no secret."
+
 
 def _required(key: str) -> None:
     """For an experiment, whose `???` would not replace a default."""
@@ -126,11 +128,20 @@ def checked(command: str, job: Composed, *must_exist: str) -> Composed:
     return job._replace(config=config)
 
 
+def check_swept(jobs: list[Composed]) -> None:
+    """Jobs that differ only in what is hidden would pass for one another."""
+    settings = [job.config.flat() for job in jobs]
+    hidden = [redact.comparable(each) for each in settings]
+    for key in settings[0]:
+        if len({repr(each.get(key)) for each in hidden}) < len({repr(each.get(key)) for each in settings}):
+            raise UserError(f"{key} holds a secret, which is not stored, so it cannot be swept. {NO_SECRET_SWEEP}")
+
+
 def _check_secrets(job: Composed) -> None:
     """Refuse one that is missing, or that is where it cannot be left out of files."""
     config = job.config
     for override in job.overrides:  # A sweep's command for a rerun has these.
-        if override.partition("=")[2].strip("'") == redact.HIDDEN and redact.is_secret(key_of(override), "a secret"):
+        if override.partition("=")[2].strip("'") == redact.HIDDEN and redact.may_name_a_secret(key_of(override)):
             raise UserError(f"{override} stands for a secret that was not stored. Give its value, or ${{oc.env:NAME}}.")
     for name, path in {"run_dir": config.run_dir, "hydra.sweep.dir": str(job.sweep_dir)}.items():
         if "=" in (path or "") and redact.stored_data(path) != path:  # as with ${hydra:job.override_dirname}
@@ -138,7 +149,7 @@ def _check_secrets(job: Composed) -> None:
                 job.sweep_dir.rmdir()  # Hydra has just made it.
             raise UserError(f"{name}={path} would put a secret into a folder's name. Choose another.")
     if redact.stored(config.sweep) != config.sweep:
-        raise UserError("sweep.space holds a secret, and a search stores its choices. Sweep over that key with -m.")
+        raise UserError(f"sweep.space holds a secret, and a search stores its choices. {NO_SECRET_SWEEP}")
     for line in config.cluster.get("setup") or ():
         if redact.text(str(line)) != str(line):
             raise UserError(
