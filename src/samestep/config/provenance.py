@@ -16,8 +16,7 @@ def cwd_came_with(arguments: list[str], *keys: str) -> bool:
     given = dict(argument.lstrip("+").partition("=")[::2] for argument in arguments)
     if given.get("trust_checkpoint", "").lower() in ("true", "yes", "on"):
         return False
-    named = [_checkpoint(given[key]) for key in keys if key in given]
-    return any(came_with(path, Path.cwd()) for path in named if path.exists() or path.parent != Path.cwd())
+    return any(came_with(_checkpoint(given[key]), Path.cwd()) for key in keys if key in given)
 
 
 def _checkpoint(typed: str) -> Path:
