@@ -110,3 +110,15 @@ class SplitBySeed(lightning.LightningDataModule):
 
     def val_dataloader(self):
         return DataLoader(TensorDataset(self.numbers[:50]), 50)
+
+
+class RandomSplit(lightning.LightningDataModule):
+    def setup(self, stage):
+        self.numbers = torch.randperm(200).float()[:, None]
+        print("held", *self.numbers[:50, 0].int().tolist())
+
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(self.numbers[50:]), 150)
+
+    def val_dataloader(self):
+        return DataLoader(TensorDataset(self.numbers[:50]), 50)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 
 import numpy as np
@@ -238,8 +239,9 @@ def test_samples_that_all_change_with_one_new_row_are_not_taken_for_new(config, 
         write_table(tmp_path / "train.csv", numbered(range(1, count)), HEADER)
         splits, _ = read_splits(build_task(config), before := seen)
         seen = splits.seen
-    with pytest.raises(UserError, match=r"none is found again without sample_hashes\(\)"):
-        list(splits.doubt.check(config, before))
+    for root in (tmp_path, tmp_path / "a copy"):
+        with pytest.raises(UserError, match=r"none is found again without sample_hashes\(\)"):
+            list(splits.doubt.check(config.replace({"data.root": str(root)}), before))
 
 
 @pytest.mark.parametrize("shape", [lambda x, y, index: (x, y, index), lambda x, y, index: {"x": x, "index": index}])
@@ -295,6 +297,17 @@ def test_a_module_that_augments_and_splits_by_the_seed_scores_only_what_it_score
     runs = [train(rows.folder / "b", *again, f"trainer.max_epochs={epochs}").ok().result for epochs in (1, 2)]
     for result in (*runs, rows.eval("a", "data.options.seed=1").ok().result):
         assert result["val_loss"] == pytest.approx(np.mean([*held[0] & held[1]]))
+
+
+def test_a_modules_checkpoint_without_a_record_is_not_flattered_by_another_seed(rows):
+    job = ["task=lightning", "model._target_=seen_probes.MeanOfInputs", "data._target_=seen_probes.RandomSplit"]
+    first = train(rows.folder / "a", *job, "trainer.max_epochs=1").ok()
+    saved = first.checkpoint()
+    del saved["samestep"]["seen"]
+    torch.save(saved, first.path / "checkpoints/last.ckpt")
+    again = rows.eval("a", "seed=7").ok()
+    before, now = (set(map(int, line.split())) for line in set(re.findall(r"(?m)^held (.*)", again.output)))
+    assert again.result["val_loss"] == pytest.approx(np.mean([*before & now]))
 
 
 def test_weights_that_know_every_row_train_on_without_scores(rows):

@@ -60,8 +60,9 @@ def doubt_about(seen: Seen, keys: Keys, fingerprint: str) -> Doubt | None:
     if keys.source is Source.HASHES:
         return Doubt("none is found again, as when all were edited or saved anew", refused=False, elsewhere=False)
     cause = "none is found again without sample_hashes(), as when a task's transforms or its scaling have changed"
-    # Of as many samples as before, the same positions are held out.
-    return Doubt(cause, refused=len(keys.key_set()) != seen.sizes["train"])
+    now, before = len(keys.key_set()), seen.sizes["train"]
+    # Of as many samples as before, the same positions are held out. Nearly as many are likely an edited copy.
+    return Doubt(cause, refused=now != before, is_own=abs(now - before) <= before / 10)
 
 
 def find_trained(split: str, keys: Keys, seen: Seen, remarks: list[str]) -> np.ndarray:
@@ -78,12 +79,17 @@ def find_trained(split: str, keys: Keys, seen: Seen, remarks: list[str]) -> np.n
 
 def training_keys(task: Task, whole: Samples, seen: Seen, fingerprint: str) -> Keys:
     """Data that the weights know gets the kind of keys that it had then."""
-    name = f"train in {task.config.data.root}"
+    name = split_name(task.config, "train")
     if fingerprint != seen.data or not len(seen.trained):
         return keys_of(whole, name)
     if seen.by_content:
         return keys_of(whole, f"all of {name}", patience=math.inf)
     return keys_by_position(whole)
+
+
+def split_name(config: TaskConfig, split: str) -> str:
+    """For `keys_of`. A job can also read the data of an earlier run, from another place or under another seed."""
+    return f"{split} in {config.data.root} with seed {config.seed}"
 
 
 def root_digest(config: TaskConfig) -> str:

@@ -16,7 +16,7 @@ from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.run.held_out import asked_division, check_division, check_groups_apart, divide, nothing_to_score
 from samestep.run.reading import read_split
-from samestep.run.recognition import doubt_about, find_trained, root_digest, training_keys
+from samestep.run.recognition import doubt_about, find_trained, root_digest, split_name, training_keys
 from samestep.run.splits import fingerprint, left_out_warning, limited
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def _own(task: Task, split: str, samples: Samples, seen: Seen) -> tuple[Samples,
     whole = read_split(task, "train") if division_of(task.config).group_column is not None else None
     if whole and fingerprint(task, whole) == seen.data:
         remarks += check_groups_apart({"train": whole, split: samples}, task.config, refuse=not seen.ignores_copies)
-    keys = keys_of(samples, f"{split} in {task.config.data.root}")
+    keys = keys_of(samples, split_name(task.config, split))
     overlap = keys.among(seen.overlap)
     trained = find_trained(split, keys, seen._replace(ignores_copies=False), remarks)
     for remark in remarks:

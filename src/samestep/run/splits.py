@@ -39,7 +39,7 @@ from samestep.run.held_out import (
 )
 from samestep.run.job import Job
 from samestep.run.reading import read_split
-from samestep.run.recognition import OPAQUE, Doubt, doubt_about, find_trained, root_digest, training_keys
+from samestep.run.recognition import OPAQUE, Doubt, doubt_about, find_trained, root_digest, split_name, training_keys
 
 
 class Splits(dict[str, Samples]):
@@ -96,7 +96,7 @@ def read_splits(task: Task, seen: Seen | None = None) -> tuple[Splits, str]:
             its_keys = keys.part(held)
             trained = its_keys.among(seen.trained)
         else:
-            its_keys = keys_of(own[split], f"{split} in {config.data.root}")
+            its_keys = keys_of(own[split], split_name(config, split))
             trained = find_trained(split, its_keys, seen, splits.remarks)
             if splits.seen.opaque and not its_keys.among(training).any():
                 splits.remarks.append(f"note     {split} is not searched for training samples: {OPAQUE}")
