@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 from samestep.errors import UserError
 
+SINCE_SECOND = "since 0.2, "  # begins each of `Account.corrections` that the second release lacked too
+
 
 class Account(NamedTuple):
     files: Sequence[str]  # every file that is read. A folder stands for all that is in it
     columns: Sequence[str] = ()
     other_columns: Sequence[str] = ()  # those that nothing reads
     left_out: Mapping[str, int] = {}  # rows, by a reason that completes "3 rows of train left out: ..."
-    corrections: Sequence[str] = ()  # how this data is read otherwise than by the first release, for a refused resume
+    corrections: Sequence[str] = ()  # how this data is read otherwise than by an earlier release, for its runs
     overlooked: bool = False  # whether the first release went on without this split
 
 
