@@ -13,6 +13,7 @@ from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.report.console import table
 from samestep.report.scores import score_rows
+from samestep.run.corrections import correction_warnings
 from samestep.run.job import Job
 from samestep.run.lineage import seen_by, seen_by_first_weights
 from samestep.run.overlap import score_again, without_overlap
@@ -54,6 +55,8 @@ def run(job: Job) -> None:
         log.info(line)
     for note in samples.notes():
         log.info(f"note     {note}")
+    for line in correction_warnings(saved["samestep"], {split: samples}) if saved else ():
+        log.info(line)
     for line in overlap_warning(split, samples, overlap):
         log.info(line)
     log.info(f"devices  {job.describe_ranks()}")

@@ -18,6 +18,7 @@ from samestep.engine.collectives import gather
 from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.report.predictions import SUFFIXES
+from samestep.run.corrections import correction_warnings
 from samestep.run.job import Job
 from samestep.run.predict_keys import carried_names, check_predict_keys
 from samestep.run.predictions import check_clashes, predict_to_file
@@ -69,6 +70,8 @@ def _predict(job: Job) -> None:
         log.info(line)
     for note in inputs.notes():
         log.info(f"note     {note}")
+    for line in correction_warnings(saved["samestep"], {"input": inputs}) if saved else ():
+        log.info(line)
     if output.suffix.lower() not in SUFFIXES:
         log.info(f"note     {output.name} will be CSV. The suffixes that choose a format are {', '.join(SUFFIXES)}")
     log.info(f"devices  {job.describe_ranks()}")

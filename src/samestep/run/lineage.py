@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,14 @@ from samestep.engine import checkpoint
 from samestep.engine.settings import names_weights
 from samestep.engine.weights import locate_start
 from samestep.errors import UserError
+from samestep.run.corrections import corrected
 from samestep.run.directory import Earlier
 from samestep.run.held_out import asked_division
 from samestep.run.recognition import root_digest
 from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task, task_class
+
+log = logging.getLogger(__name__)
 
 
 def seen_at_start(config: Config, resumed: Path | None) -> Seen:
@@ -97,4 +101,6 @@ def _drawn_again(about: dict[str, Any], config: Config) -> Seen:
             splits, fingerprint = read_splits(task, seen)
             if fingerprint == seen.data:
                 return splits.seen._replace(root=seen.root)
+            if words := corrected(about.get("inputs", {}), splits):
+                log.warning(f"warning: the checkpoint's samples cannot be found again, because {'; '.join(words)}.")
     return seen._replace(trained=NO_KEYS, by_content=False)

@@ -15,6 +15,7 @@ from samestep.engine.weights import locate_start
 from samestep.run.directory import Inputs
 from samestep.run.splits import Splits
 
+READING = "3"  # The version of what files are taken to mean. The first two releases recorded none.
 MOST_HASHED = 2**29  # bytes of first weights
 
 
@@ -22,7 +23,7 @@ def fingerprints(config: Config, splits: Splits, train: str) -> Inputs:
     """`splits` and `train` are from `read_splits`."""
     whole = origin(splits["train"])
     content = content_digest(whole)
-    found: Inputs = {"train": train, "train_content": content, "val": None, "test": None}
+    found: Inputs = {"train": train, "train_content": content, "val": None, "test": None, "reading": READING}
     found["copies"] = "ignored" if splits.seen.ignores_copies else "together"
     if splits.held_out and splits.held_out.groups:
         found["groups"] = splits.held_out.groups

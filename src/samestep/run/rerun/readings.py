@@ -8,6 +8,7 @@ from samestep.data.plain_splits import plain_table
 from samestep.data.samples import Samples
 from samestep.data.splits import find_tables
 from samestep.data.tables import Table
+from samestep.run.corrections import corrected
 from samestep.run.directory import Earlier
 from samestep.run.rerun.changes import Change
 from samestep.settings import Rule
@@ -20,7 +21,7 @@ def with_reasons(changes: list[Change], earlier: Earlier, config: Config, splits
         return changes
     if "val" in earlier.inputs:
         later = [words for words in account.corrections if "data.train_on_all_rows" in words]
-        return _explained(changes, [] if "copies" in earlier.inputs else later)
+        return _explained(changes, ([] if "copies" in earlier.inputs else later) + corrected(earlier.inputs, splits))
     reasons = list(account.corrections)
     root = str(config.data.root)
     plain = plain_table(root, "train") if _was_found(account.files, "train", config) else None
@@ -38,7 +39,7 @@ def with_reasons(changes: list[Change], earlier: Earlier, config: Config, splits
 
 def _explained(changes: list[Change], reasons: list[str]) -> list[Change]:
     why = f", as this version reads it otherwise than the run's did ({'; '.join(reasons)})" if reasons else ""
-    return [change._replace(why=why) if change.key == "data.root" else change for change in changes]
+    return [change._replace(why=why) if change.key in ("data.root", "val", "test") else change for change in changes]
 
 
 def _was_found(files: Sequence[str], split: str, config: Config) -> bool:
