@@ -20,7 +20,7 @@ from samestep.settings import is_within
 KEPT = ("seed", "task", "model", "data", "sampler", "checkpoint", "report", "trainer.precision", "trainer.tf32")
 OF_THE_MACHINE = ("data.num_workers", "data.micro_batch_size", "data.cache_dir", "data.cache_limit")
 OF_TRAINING = ("data.train_transform", "optimizer._target_", "scheduler._target_", "scheduler.schedulers")
-OF_THE_FILES = ("data.encoding", "data.separator", "data.quoted")
+OF_THE_FILES = ("data.encoding", "data.separator", "data.quoted", "data.sheet")
 
 
 def restored(command: str, arguments: list[str], must_exist: str) -> Config:

@@ -37,6 +37,7 @@ class SourceSettings(Settings):
     encoding: str | None = key(None, "A table's text encoding. null: detected", FREE)
     separator: Separator | None = key(None, "What separates a table's cells. null: detected", FREE)
     quoted: bool | None = key(None, "Whether quotes enclose cells. null: yes in a CSV, detected in a TSV", FREE)
+    sheet: Name | None = key(None, "The name of a workbook's sheet. null: the one that has the columns", FREE)
     label_column: Name = key("label", "The column that holds the label. Multi-label: or a list of 0/1 columns")
     label_separator: Name | None = key(
         None, "What separates the labels in one cell, such as a comma or space", only="task.problem=multilabel"
