@@ -1,6 +1,7 @@
 """Label names and their indices."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,6 +10,17 @@ import numpy as np
 from samestep.errors import UserError, did_you_mean
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|\d{1,3}(,\d{3})+(\.\d+)?)([eE][-+]?\d{1,2})?")
+
+
+def normal_label(label: str) -> str:
+    """The one spelling of equal Unicode and of equal whole numbers. Codes such as 01 and 1.10 stay as they are."""
+    whole = re.fullmatch(r"(-?\d+)\.0*", label)
+    return whole[1] if whole else unicodedata.normalize("NFC", label)
+
+
+def folded_label(label: str) -> str:
+    """The same in any letter case, for matching a model's names to the data's."""
+    return normal_label(normal_label(label).casefold())
 
 
 def label_names(found: Iterable[str], source: object) -> list[str]:
