@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -55,10 +56,18 @@ def check_optimizer(settings: OptimizerSettings) -> None:
             raise UserError(f"{kind.__name__} has no argument {name}, which optimizer.groups gives it.{hint}")
 
 
+def no_weight_decay(network: nn.Module) -> list[str]:
+    """Patterns for the weights that a timm model, or each one within `network`, wants spared by weight decay."""
+    model: Any = network
+    if callable(getattr(type(model), "no_weight_decay", None)):
+        return sorted({*model.no_weight_decay(), "*.bias"})  # timm also spares a bias of several dimensions.
+    return [f"{name}.{pattern}" for name, child in network.named_children() for pattern in no_weight_decay(child)]
+
+
 def build_optimizer(
-    model: nn.Module, settings: OptimizerSettings, network: nn.Module | None = None
+    model: nn.Module, settings: OptimizerSettings, network: nn.Module | None = None, spared: Sequence[str] = ()
 ) -> torch.optim.Optimizer:
-    """`network` is the part of `model` by whose names the patterns of `optimizer.groups` go."""
+    """`network` is the part of `model` by whose names the patterns of `optimizer.groups` and of `spared` go."""
     kind, options = _class_and_arguments(settings)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     fusable = kind in (torch.optim.Adam, torch.optim.AdamW) or not any(map(is_sharded, trained))
@@ -68,7 +77,7 @@ def build_optimizer(
         options.setdefault("fused", not options.get("foreach"))
     if settings.get("_target_"):
         options = targets.build_arguments("optimizer", options)
-    groups = _groups(trained, model if network is None else network, settings.get("groups") or [])
+    groups = _groups(trained, model if network is None else network, settings.get("groups") or [], spared)
     if kind.__name__ in NEED_WHOLE_TENSORS and any(map(is_sharded, trained)):
         kind = on_whole_tensors(kind)
     try:
@@ -103,12 +112,16 @@ def _unknown(kind: Any, names: Any) -> list[str]:
     return [] if takes_any else [name for name in names if name not in known]
 
 
-def _groups(trained: list[nn.Parameter], network: nn.Module, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _groups(
+    trained: list[nn.Parameter], network: nn.Module, entries: list[dict[str, Any]], spared: Sequence[str]
+) -> list[dict[str, Any]]:
     """The parameters that no pattern matches come first. Of several patterns that match one, the first counts.
 
-    Weight decay spares norms and biases, which are the parameters of one dimension, unless their group sets its own.
+    Weight decay spares `spared` and all of one dimension, which are norms and biases, unless their group sets its own.
     """
     left = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+    exempt = {id(weight) for name, weight in left.items() if any(fnmatchcase(name, pattern) for pattern in spared)}
+    exempt |= {id(weight) for weight in trained if weight.ndim <= 1}
     chosen = []
     for entry in entries:
         weights = []
@@ -125,8 +138,10 @@ def _groups(trained: list[nn.Parameter], network: nn.Module, entries: list[dict[
     taken = {id(weight) for weights, _ in chosen for weight in weights}
     groups = []
     for weights, options in [([weight for weight in trained if id(weight) not in taken], {}), *chosen]:
-        groups.append({"params": [weight for weight in weights if weight.ndim > 1], **options})
-        groups.append({"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0, **options})
+        groups.append({"params": [weight for weight in weights if id(weight) not in exempt], **options})
+        groups.append(
+            {"params": [weight for weight in weights if id(weight) in exempt], "weight_decay": 0.0, **options}
+        )
     return [group for group in groups if group["params"]]
 
 
