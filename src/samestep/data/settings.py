@@ -25,6 +25,7 @@ def _a_size(size: object) -> object:
 Size = Annotated[int | float | str, AfterValidator(_a_size), "a size such as 500GB"]
 Separator = Annotated[str, Field(pattern=r"^(.|tab|\\t)$"), "one character or tab"]
 Length = Annotated[Count, Field(ge=3), "a whole number from 3 up"]
+Cells = Annotated[list[Name], "a list of cells such as [NA,-1]"]
 Patterns = Annotated[str | list[str], "a pattern such as train-*.csv, or a list of them"]
 
 
@@ -41,6 +42,13 @@ class SourceSettings(Settings):
     label_column: Name = key("label", "The column that holds the label. Multi-label: or a list of 0/1 columns")
     label_separator: Name | None = key(
         None, "What separates the labels in one cell, such as a comma or space", only="task.problem=multilabel"
+    )
+    missing_labels: Cells | None = key(
+        None, "Label cells that stand for no label, such as [NA,-1]. []: none. null: refused where in doubt", FREE
+    )
+    exact_labels: bool = key(False, "Keep labels apart that differ only in case, or in how a number is written", FREE)
+    decimal: Literal["point", "comma"] | None = key(
+        None, "The targets' decimal mark. null: as the numbers show", FREE, only="task.problem=regression"
     )
     header: bool = key(True, "Whether a table has a header. If not, the column keys take positions, from 0", FREE)
     train_files: Patterns | None = key(None, "The training tables within data.root. null: found by name", FREE)
@@ -82,6 +90,9 @@ class TextSettings(SourceSettings):
     )
     text_column: Name = key("text", "The column that holds the text")
     text_pair_column: Name | None = key(None, "The column that holds the second sentence of a pair")
+    sentence_column: Name | None = key(
+        None, "Entities with a word in each row: the column, or columns, of its sentence. null: sentence_id or the like"
+    )
 
 
 class ChatSettings(TextSettings):
