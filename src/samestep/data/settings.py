@@ -100,6 +100,7 @@ class ChatSettings(TextSettings):
     messages_column: Name = key("messages", "The column that holds a chat")
     prompt_column: Name = key("prompt", "The column that holds a prompt")
     completion_column: Name = key("completion", "The column that holds the prompt's completion")
+    named_columns: list[str] = key([], "Filled in for you: the columns that the command names, which come first", FREE)
 
 
 class DataModuleSettings(Settings):
