@@ -277,7 +277,7 @@ class Task(WeightedStep):
         """Lightning's FSDP strategy insists on this hook. `assemble` has built and sharded the model by now."""
 
     def configure_optimizers(self) -> Any:
-        return build_optimizer(self, self.config.optimizer, self.named_model)
+        return build_optimizer(self, self.config.optimizer, self.named_model, self.card.get("no_weight_decay", ()))
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if self.trainer.training:

@@ -9,6 +9,7 @@ from torch import nn
 from samestep.engine import checkpoint
 from samestep.engine.base_model import BaseModel, describe_base, left_out
 from samestep.engine.collectives import gather
+from samestep.engine.optimizers import no_weight_decay
 from samestep.engine.origins import Origin
 from samestep.engine.task import Task
 from samestep.engine.weight_files import is_lasting
@@ -53,6 +54,9 @@ def assemble_to_train(
     # A LightningModule chooses its own modes, and a run that began in evaluation mode goes on in it.
     if not task.brings_loaders and (not start or start.card.get("training_mode")) and _set_training_mode(task):
         task.card["training_mode"] = True
+    spared = start.card.get("no_weight_decay") if start else no_weight_decay(task.named_model)
+    if spared:
+        task.card["no_weight_decay"] = spared
     if not leaves_out:
         return None
 
