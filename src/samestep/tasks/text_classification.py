@@ -24,7 +24,7 @@ from samestep.tasks.classification import ALL_PROBLEMS, Classification
 from samestep.tasks.problems.choice import PROBLEMS
 from samestep.tasks.texts import TextTask
 
-READING = 3  # in the token cache's key. Raise it when the same file must give other tokens or notes
+READING = 4  # in the token cache's key. Raise it when the same file must give other tokens or notes
 LONG_TEXT, LONG_TEXT_BUDGET = 512, 8192  # tokens
 
 
