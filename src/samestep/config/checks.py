@@ -8,6 +8,7 @@ from samestep.config.folds import division_of
 from samestep.config.limits import check_limits
 from samestep.config.overrides import ADVICE, LATER_KEYS, PATHS
 from samestep.config.schema import KEYS, Config
+from samestep.config.unread import BUILT_IN, LANGUAGE
 from samestep.data.storage.filesystem import is_url
 from samestep.engine.settings import names_weights
 from samestep.errors import UserError
@@ -72,6 +73,8 @@ def _check_combinations(config: Config) -> None:
         )
     if config.model.lora and config.model.base_dtype == "bfloat16" and trainer.precision != "bf16-mixed":
         raise UserError("model.base_dtype=bfloat16 computes in that type. Set trainer.precision=bf16-mixed too.")
+    if config.model.chat_template and config.task._target_ in BUILT_IN and config.task._target_ != LANGUAGE:
+        raise UserError("model.chat_template is for task=causal_lm, and this task reads no chats. Leave it out.")
     if trainer.max_steps == -1 and trainer.max_epochs in (-1, None):
         raise UserError("the schedule needs the run's length. Set trainer.max_epochs or trainer.max_steps.")
     if config.strategy.name == "fsdp" and (trainer.precision == "16-mixed" or config.strategy.compression):

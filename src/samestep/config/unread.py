@@ -35,7 +35,7 @@ READERS = {  # the built-in tasks that read a key, by its name or else by the cl
     **dict.fromkeys(("TextSettings", "TextModelSettings"), (TEXTS, ENTITIES, LANGUAGE)),
     **dict.fromkeys(("task.problem", "task.threshold", "task.class_weights", "task.auroc"), (IMAGES, TEXTS)),
     **dict.fromkeys(("task.mixup", "task.cutmix"), (IMAGES,)),
-    **dict.fromkeys(("task.format", "task.max_new_tokens", "ChatSettings"), (LANGUAGE,)),
+    **dict.fromkeys(("task.format", "task.max_new_tokens", "model.chat_template", "ChatSettings"), (LANGUAGE,)),
     "SourceSettings": (IMAGES, TEXTS, ENTITIES, LANGUAGE),
     "DataModuleSettings": (LIGHTNING,),
     "model._target_": (IMAGES, LIGHTNING),

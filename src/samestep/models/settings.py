@@ -18,6 +18,9 @@ class ImageModelSettings(BuilderSettings):
 
 class TextModelSettings(BuilderSettings):
     trust_remote_code: bool = key(False, "Run the code that comes with a Hugging Face model", FREE)
+    chat_template: Name | None = key(
+        None, "Language models: a Jinja file, or a model whose chat template to take. null: that of model.name"
+    )
     lora: bool = key(False, "Train only LoRA adapters, and a classifier's head")
     base_dtype: Literal["float32", "bfloat16"] = key(
         "float32", "The type of LoRA's frozen weights. bfloat16 needs bf16-mixed", only="model.lora=True"

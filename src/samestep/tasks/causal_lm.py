@@ -20,21 +20,53 @@ from samestep.data.text.tokens import Source
 from samestep.data.text.truncated import ANSWER_TRUNCATED, TextBatch
 from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
+from samestep.engine.weights import open_start
+from samestep.errors import UserError
 from samestep.metrics.perplexity import Perplexity
 from samestep.models.experts import asks_for_balance, without_balance
+from samestep.models.given_template import read_template
 from samestep.models.text import TextModel
 from samestep.models.token_loss import TokenLoss, note_positions
+from samestep.tasks.settings import BuiltInConfig
 from samestep.tasks.texts import TextTask
 
 
 class CausalLM(TextTask):
     fixed_default_length = 512
 
+    def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
+        super().__init__(config, card)
+        self.is_restored = card is not None
+        self.resumed_card: dict[str, Any] | None = None
+
     @cached_property
     def source(self) -> TextModel:
         source = TextModel(self.config.model, self.card, generates=True, trust=self.config.trust_checkpoint)
         self.settle_length(source)
+        if not self.is_restored:  # A checkpoint holds its template, and may not choose a file to be read.
+            self._settle_template(source.tokenizer)
+        if "chat_template" in self.card:
+            source.tokenizer.chat_template = self.card["chat_template"]["text"]
         return source
+
+    def _settle_template(self, tokenizer: Any) -> None:
+        """That of model.chat_template, or else the one that was given to the run which this one continues."""
+        config, earlier = self.config, self.resumed_card
+        if earlier is None and config.init_from:
+            earlier = open_start(config.init_from, config.trust_checkpoint)["samestep"]["card"]
+        held = (earlier or {}).get("chat_template")
+        name = config.model.chat_template and str(config.model.chat_template)
+        is_same = held and held["name"] == name
+        if name and not (is_same and not Path(name).expanduser().exists()):
+            given = {"name": name, "text": read_template(name, tokenizer, config.model.trust_remote_code)}
+            if self.resumed_card and is_same and given != held and "model.chat_template" not in config.resume.allow:
+                raise UserError(
+                    f"cannot resume: the template in model.chat_template={name} has changed. Undo that, or start "
+                    "from this run's weights in a new run_dir, with init_from."
+                )
+            self.card["chat_template"] = given
+        elif held:
+            self.card["chat_template"] = held
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -49,18 +81,31 @@ class CausalLM(TextTask):
 
     def continue_from(self, card: dict[str, Any]) -> None:
         """A run from before the date was fixed goes on with the tokens that it has in the cache."""
+        self.resumed_card = card
         super().continue_from(card)
         if "date" in card or ("files" in card and self._prints_a_date()):
             self.card["date"] = card.get("date")
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
+        if "chat_template" in self.card:
+            yield self._describe_template(f"model.chat_template={self.card['chat_template']['name']}")
         if self.card.get("date") and self.card.get("format") == "chat":
             yield f"note     the chat template prints a date, which is always {self.card['date']}"
         if self.card["text_rules"] == 1 and asks_for_balance(self.source.config):
             yield "warning: this run began without the experts' balancing loss, and goes on so. A new run adds it."
 
+    def _describe_template(self, given: str) -> str:
+        if self.card.get("format") != "chat":
+            return f"warning: {given} is not trained on, because the rows are not read as chats. See task.format."
+        split = self.encoder.template.split_markers()
+        if split:
+            return f"warning: {given} writes {', '.join(split)}, which the tokenizer of model.name reads as plain text."
+        return f"note     chats are written with {given}"
+
     def _key(self, rows: Source, *more: object) -> str:
         """Of the token cache. A run from before the date was fixed keeps its key, as its tokens are only there."""
+        if "chat_template" in self.card:
+            more = (*more, repr(self.card["chat_template"]["text"]))
         if "date" in self.card and self.card["date"] is None:
             return digest(rows.key, self.source.digest, *more)
         return digest(rows.key, self.source.digest, *more, self.encoder.date, READING)

@@ -43,7 +43,10 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, date: str | None) -> None:
         """`date` is what the template prints as today's. None: the real one."""
         if not tokenizer.chat_template:
-            raise UserError("model.name has no chat template. Choose an instruct model, or prompt/completion pairs.")
+            raise UserError(
+                "model.name has no chat template. Give one with model.chat_template=<a Jinja file, or a model whose "
+                "template to take>, or choose an instruct model."
+            )
         self.tokenizer, self.date = tokenizer, date
         self._sources: dict[bool, str] = {}
         self._renders: dict[tuple[str, str], bool] = {}
@@ -73,6 +76,29 @@ class ChatTemplate:
             ends = self.tokenizer.convert_tokens_to_ids(self._end_markers)
             return [] if set(ends) & set(known) else ends[:1]
         return [self.tokenizer.convert_tokens_to_ids(text.strip()) for text in self._next_markers.values() if text]
+
+    def check_fit(self, special: list[str]) -> None:
+        """For a template from elsewhere. `special` are the added tokens of the tokenizer that it was written for."""
+        chat = Chat([QUESTION, ANSWER], learnt=[1])
+        text = self._try(chat.messages)
+        if not text:
+            self._render(chat)  # It raises the template's own error.
+        asked, found, ending = text.partition(ANSWER["content"])
+        if not (found and QUESTION["content"] in asked):
+            raise UserError("it does not render the content of `messages`. Give a chat template, written in Jinja.")
+        needed = [token for token in special if token.strip() and token in text] + re.findall(MARKER, ending)
+        whole = {token.strip() for token in self.tokenizer.tokenize(text)}
+        lacking = [token for token in dict.fromkeys(needed) if token.strip() not in whole]
+        if lacking:
+            raise UserError(
+                f"the tokenizer of model.name has no token {' or '.join(lacking[:4])}. Give a template that was made "
+                "for this tokenizer, or one in plain words that ends an answer with {{ eos_token }}."
+            )
+
+    def split_markers(self) -> list[str]:
+        """Those that the template writes, such as <|user|>, and that the tokenizer takes for ordinary text."""
+        text = self._try([QUESTION, ANSWER])
+        return sorted(set(re.findall(MARKER, text)) - set(self._markers(text)))
 
     # Rendering, and checking that nothing is lost.
 
@@ -106,7 +132,7 @@ class ChatTemplate:
             names = [_in_words(part, chat) for part in lost if not _goes_with_its_call(part, lost)]
             raise UserError(
                 f"the chat template drops {' and '.join(names[:3])}. Choose a model.name whose template renders that, "
-                "or remove it from the data."
+                "give one with model.chat_template, or remove it from the data."
             )
         for arguments in (function["arguments"] for function in _functions(traced.chat)):
             if isinstance(arguments, str) and (arguments not in traced_text or f'"{arguments}"' in traced_text):
