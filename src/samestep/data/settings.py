@@ -5,7 +5,20 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from samestep.settings import FREE, RECORDED, TRAINING, Auto, Count, Location, Name, Options, Probability, Settings, key
+from samestep.settings import (
+    FREE,
+    RECORDED,
+    TRAINING,
+    Auto,
+    Count,
+    Location,
+    Name,
+    Options,
+    Probability,
+    Settings,
+    Whole,
+    key,
+)
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -22,6 +35,20 @@ def _a_size(size: object) -> object:
     return size
 
 
+def _ascending(ends: list[float]) -> list[float]:
+    if len(ends) != 2 or not ends[0] < ends[1]:
+        raise ValueError(ends)
+    return ends
+
+
+def _one_or_three(bands: list[int]) -> list[int]:
+    if len(bands) not in (1, 3):
+        raise ValueError(bands)
+    return bands
+
+
+Range = Annotated[list[float], AfterValidator(_ascending), "a low and a high value such as [0,4095]"]
+Bands = Annotated[list[Whole], AfterValidator(_one_or_three), "one or three positions from 0, such as [3,2,1]"]
 Size = Annotated[int | float | str, AfterValidator(_a_size), "a size such as 500GB"]
 Separator = Annotated[str, Field(pattern=r"^(.|tab|\\t)$"), "one character or tab"]
 Length = Annotated[Count, Field(ge=3), "a whole number from 3 up"]
@@ -54,6 +81,7 @@ class SourceSettings(Settings):
     train_files: Patterns | None = key(None, "The training tables within data.root. null: found by name", FREE)
     val_files: Patterns | None = key(None, "The same for validation. []: none, so some samples are held out", FREE)
     test_files: Patterns | None = key(None, "The same for the test split", FREE)
+    config_name: Name | None = key(None, "One of the configs in a hub data set's README.md. null: the default", FREE)
     train_on_all_rows: bool = key(
         False, "Train also on the rows of one table for all splits that name another split", FREE
     )
@@ -78,6 +106,8 @@ class ImageSettings(SourceSettings, AugmentationSettings):
         0.0, "The share of training images that lose a rectangle", TRAINING, only=OUR_CROP
     )
     image_column: Name | None = key(None, "The column of an image's bytes, path or id. null: image, path or the like")
+    pixel_range: Range | None = key(None, "Black and white in images of more than 8 bits. null: found from train")
+    bands: Bands | None = key(None, "The bands or pages of a TIFF that are grey, or red, green and blue")
     skip_bad_images: bool = key(False, "Count and skip an unreadable image instead of stopping", RECORDED)
     cache_limit: Size | None = key(None, "The most images to cache. null: until the disk is nearly full", FREE)
     shard_streams: Count | Auto = key("auto", "Groups of shards read at once; best a multiple of the nodes", TRAINING)
