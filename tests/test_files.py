@@ -25,13 +25,13 @@ def test_clutter_is_ignored_and_a_missing_class_keeps_its_index(image, tmp_path)
     root = tmp_path / "照片 (a=b)"
     write_images(root / "Train", 6, 0)
     write_images(root / "dev", 2, 0, labels=["owl"])
-    for name in (".git/a.png", "__MACOSX/cat/a.png", "cat/._00.jpg", "cat/.thumbs/a.png", "cat/notes.txt", "x.heic"):
+    for name in (".git/a.png", "__MACOSX/cat/a.png", "cat/._00.jpg", "cat/.thumbs/a.png", "cat/notes.txt", "x.psd"):
         (root / "Train" / name).parent.mkdir(parents=True, exist_ok=True)
         (root / "Train" / name).write_text("no image")
     (root / "Train/cat/00.jpg").rename(root / "Train/cat/00.JPG")
     task = task_for(*image, f"data.root={root}")
     assert len(samples := task.read("train")) == 6 and task.card["labels"] == ["cat", "dog", "owl"]
-    assert "1 .heic files" in samples.notes()[0] and task.read("val").classes.tolist() == [2, 2]
+    assert "1 .psd files" in samples.notes()[0] and task.read("val").classes.tolist() == [2, 2]
     (root / "Train/cat/loop").symlink_to(root / "Train")
     with pytest.raises(UserError, match="links back"):
         list_folder(str(root / "Train"))

@@ -55,6 +55,15 @@ def found(root, **keys):
         ("alpaca_data.json", "", "", "README.md"),
         ("", "", "", "train/pos/1.txt train/urls_pos.txt"),
         ("", "val.csv", "", "old/train.csv"),
+        ("train.xlsx", "val.ods", "", "notes.xlsx"),
+        ("train_set.xlsx", "", "test_set.xlsx", ""),
+        ("reviews.xlsx", "", "", "~$reviews.xlsx images/1.png"),
+        ("reviews.csv", "", "", "train.xlsx"),
+        ("train.csv.gz", "", "", "train.xlsx"),
+        ("alpaca.json", "", "", "notes.xlsx"),
+        ("train/0.parquet", "", "", "train/notes.xlsx"),
+        ("data/train.csv", "", "", "notes.xlsx"),
+        ("", "", "", "notes.xlsx pos/1.txt neg/2.txt"),
     ],
 )
 def test_splits_are_found(train, val, test, others, tmp_path):

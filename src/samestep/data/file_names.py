@@ -5,11 +5,12 @@ import re
 from typing import NamedTuple
 
 FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
-ALSO = (".txt", ".tab", ".json", ".ndjson", ".arrow")  # These give way to a file of the same name in FORMATS.
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")  # These give way to any other table.
+ALSO = (".txt", ".tab", ".json", ".ndjson", ".arrow", *WORKBOOKS)  # These give way to their namesakes in FORMATS.
 # A word and its tag on each line. Only token classification reads these. CoNLL-2003 has eng.train and eng.testa.
 CONLL = (".conll", ".conll03", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".bmes", ".train", ".testa", ".testb")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
-UNREAD = (".xlsx", ".xls", ".ods", ".numbers", *COMPRESSED)  # A split in one of these must not go unnoticed.
+UNREAD = (".numbers", *COMPRESSED)  # A split in one of these must not go unnoticed.
 NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev"), "test": ("test", "testing")}
 SPLIT_OF = {name: split for split, names in NAMES.items() for name in names}
 FILLERS = ("set", "data", "dataset", "split")  # test_set.csv is test.csv

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from samestep.data.file_names import ALSO as ALSO
-from samestep.data.file_names import BOOKKEEPING, COMPRESSED, FileName, in_order, parse, starts_with_split
+from samestep.data.file_names import BOOKKEEPING, COMPRESSED, WORKBOOKS, FileName, in_order, parse, starts_with_split
 from samestep.data.file_names import FORMATS as FORMATS
 from samestep.data.file_names import NAMES as NAMES
 from samestep.data.file_names import SPLIT_OF as SPLIT_OF
@@ -17,7 +17,9 @@ from samestep.data.file_names import table_suffix as table_suffix
 from samestep.data.storage import filesystem
 from samestep.errors import UserError
 
-TABLES = (*FORMATS, ".json", ".ndjson", ".arrow")  # A .txt file is taken for a table only if it has a split's name.
+EXPORTS = (*FORMATS, ".json", ".ndjson", ".arrow")  # as programs write tables
+TABLES = EXPORTS + WORKBOOKS  # A .txt file is taken for a table only if it has a split's name.
+LAST = WORKBOOKS + UNREAD
 MOST_FOLDERS = 8  # that are searched for a data set. More than these are classes, or subsets to choose from.
 
 Family = list[FileName]  # a file, or the numbered parts of one
@@ -122,12 +124,13 @@ def _home(root: str, inside: dict[str, bool]) -> str:
     here = [paths[0] for found in _splits_in(root, inside).values() for paths in found]
     if any(parse(path).split for path in here):
         return root
+    here = [path for path in here if table_suffix(path) not in WORKBOOKS]
     homes = []
     for name in ["data"] if "data" in folders else folders[:MOST_FOLDERS]:
         folder = filesystem.join(root, name)
         within = filesystem.children(folder) or {}
         if here:  # A table beside the hub's shards is a sample or a list of labels.
-            is_home = any(file.split == "train" and file.total for file in map(parse, _files(within, TABLES)))
+            is_home = any(file.split == "train" and file.total for file in map(parse, _files(within, EXPORTS)))
         else:
             named = any(parse(other).split for other in within) or len(folders) == 1 or name == "data"
             is_home = named and bool(_splits_in(folder, within, is_root=False))
@@ -146,6 +149,8 @@ def _splits_in(folder: str, inside: dict[str, bool], is_root: bool = True) -> di
     chosen = _by_name(families)
     if "train" not in chosen or not _is_surely_data(chosen["train"][0][0]):
         lone = _lone(families, is_root and not any(parse(name).split == "train" for name in split_folders))
+        if not lone and not chosen.get("train") and not split_folders and sum(inside.values()) < 2:
+            lone = [family for family in families if family[0].suffix in WORKBOOKS and not family[0].split]
         if lone:
             chosen = _by_name([family for family in families if family not in lone]) | {"train": lone}
     found = {
@@ -153,18 +158,20 @@ def _splits_in(folder: str, inside: dict[str, bool], is_root: bool = True) -> di
         for split, candidates in chosen.items()
     }
     for split in NAMES:
-        if split not in chosen or chosen[split][0][0].suffix in UNREAD:
+        if split not in chosen or chosen[split][0][0].suffix in LAST:
             paths = [filesystem.join(folder, name) for name in split_folders if parse(name).split == split]
             tables = [_tables_in(path, filesystem.children(path) or {}) for path in paths]
             if any(tables):
                 found[split] = [each for each in tables if each]
-            elif paths:
-                found.pop(split, None)  # train.zip has been unpacked into train/.
+            elif paths and split in chosen and chosen[split][0][0].suffix in UNREAD:
+                found.pop(split)  # train.zip has been unpacked into train/.
     return found
 
 
 def _tables_in(folder: str, inside: dict[str, bool]) -> list[str]:
-    tables = [name for name in _files(inside, TABLES + COMPRESSED) if table_suffix(name) in TABLES]
+    tables = [name for name in _files(inside, EXPORTS + COMPRESSED) if table_suffix(name) in EXPORTS]
+    if not tables and not any(inside.values()) and not _files(inside, (".txt",)):
+        tables = _files(inside, WORKBOOKS)
     return [filesystem.join(folder, name) for name in in_order(tables)]
 
 
@@ -199,9 +206,9 @@ def _are_parts(files: list[FileName]) -> bool:
 def _lone(families: list[Family], by_any_name: bool) -> list[Family]:
     """Tables that do not name their splits. One is the training split, and of several the user must choose."""
     files = [family[0] for family in families if family[0].number is None and not family[0].compression]
-    if any(file.family in SPLIT_OF and file.suffix not in (*UNREAD, ".arrow") for file in files):
+    if any(file.family in SPLIT_OF and file.suffix not in (*LAST, ".arrow") for file in files):
         return []
-    tables = [family for family in families if family[0].suffix in TABLES]
+    tables = [family for family in families if family[0].suffix in EXPORTS]
     plain = [family for family in tables if family[0].suffix in FORMATS and not family[0].compression]
     if len(plain) == 1 and (by_any_name or not plain[0][0].split):
         return plain
@@ -212,8 +219,8 @@ def _lone(families: list[Family], by_any_name: bool) -> list[Family]:
 def _is_surely_data(file: FileName) -> bool:
     """Beside reviews.csv, train_notes.json and train_data.txt may be anything."""
     if starts_with_split(file.name):
-        return file.suffix not in UNREAD
-    return file.suffix in FORMATS or (file.suffix in TABLES and not file.other_words)
+        return file.suffix not in LAST
+    return file.suffix in FORMATS or (file.suffix in EXPORTS and not file.other_words)
 
 
 def _by_name(families: list[Family]) -> dict[str, list[Family]]:
@@ -226,8 +233,10 @@ def _by_name(families: list[Family]) -> dict[str, list[Family]]:
             if starts_with_split(file.name):
                 fits = SPLIT_OF[file.name.lower().partition(".")[0]] == split
             else:
-                allowed = [(), *(other[0].other_words for other in found.get("train", ()))]
-                is_alike = file.other_words in allowed and file.suffix not in UNREAD
+                trains = [other[0] for other in found.get("train", ())]
+                is_alike = file.other_words in [(), *(train.other_words for train in trains)] and (
+                    file.suffix not in LAST or file.suffix in [train.suffix for train in trains]
+                )
                 fits = file.split == split and (split == "train" or is_alike)
             if fits:
                 candidates.append(family)
@@ -241,4 +250,4 @@ def _rank(family: Family) -> tuple[bool, ...]:
     """The lowest is the likeliest to be meant."""
     file = family[0]
     is_plain = starts_with_split(file.name)
-    return file.suffix in UNREAD, not is_plain, bool(file.compression), file.suffix in ALSO, bool(file.other_words)
+    return file.suffix in LAST, not is_plain, bool(file.compression), file.suffix in ALSO, bool(file.other_words)

@@ -113,9 +113,11 @@ def _read_all(task: Task, splits: Splits) -> dict[str, Samples]:
         raise UserError(f"data.root={data.root} does not exist on this node. Mount or copy it there.")
     whole = read_split(task, "train")
     if not whole:
+        names = [*(filesystem.children(data.root) or {})] if data.root else []
+        shown = ", ".join(names[:8]) + (", ..." if names[8:] else "")
         raise UserError(
             f"data.root={data.root} has no training split. It needs train/<class>/ folders, a table such as "
-            "train.csv, or data.train_files."
+            f"train.csv, or data.train_files. It holds: {shown or 'nothing'}"
         )
     own = {"train": whole, "val": read_split(task, "val", splits.remarks)}
     check_division(task)

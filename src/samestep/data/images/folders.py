@@ -10,7 +10,8 @@ from samestep.data.file_names import FORMATS, table_suffix
 from samestep.data.splits import SPLIT_OF, find_folder
 from samestep.data.storage import filesystem
 
-SUFFIXES = tuple(f".{kind}" for kind in "jpg jpeg jpe jfif png bmp gif webp avif tif tiff ppm pgm".split())  # noqa: SIM905
+HEIC = (".heic", ".heif", ".hif")
+SUFFIXES = (*(f".{kind}" for kind in "jpg jpeg jpe jfif png bmp gif webp avif tif tiff ppm pgm".split()), *HEIC)  # noqa: SIM905
 IMAGE_WORDS = {"image", "images", "img", "imgs", "photos", "pictures", "jpg", "jpeg", "png", "data"}
 FILLER_WORDS = {"set", "dataset", "files", "unknown", "unlabeled", "unlabelled"}
 

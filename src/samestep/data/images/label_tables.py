@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Iterator
 
-from samestep.data.file_names import ALSO, FORMATS, UNREAD, parse, starts_with_split, table_suffix
+from samestep.data.file_names import ALSO, FORMATS, UNREAD, WORKBOOKS, parse, starts_with_split, table_suffix
 from samestep.data.images.folders import (
     has_class_folders,
     holds_images,
@@ -130,8 +130,8 @@ def _named_for_labels(root: str, split: str, folder: str | None, by_class: bool)
         for name, is_folder in (filesystem.children(folder) or {}).items():
             if not is_folder and name.lower().endswith(FORMATS + ALSO) and words(name) & LABEL_WORDS:
                 named = splits_named(name)
-                if named == {split} or (is_ours and not named and table_suffix(name) in FORMATS):
-                    found.append((not named, filesystem.join(folder, name)))
+                if named == {split} or (is_ours and not named and table_suffix(name) in FORMATS + WORKBOOKS):
+                    found.append(((table_suffix(name) in WORKBOOKS, not named), filesystem.join(folder, name)))
         if found:
             return [path for rank, path in found if rank == min(found)[0]]
         folder = posixpath.dirname(folder) if folder != root else None

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samestep import redact
-from samestep.data.account import Account
+from samestep.data.account import SINCE_SECOND, Account
 from samestep.data.file_names import FORMATS, table_suffix
+from samestep.data.images.folders import HEIC, is_image
 from samestep.data.images.folders import SUFFIXES as SUFFIXES
-from samestep.data.images.folders import is_image
 from samestep.data.images.paths import Finder
 from samestep.data.images.stored import copy_of, read_copy
 from samestep.data.images.table_rows import PATH_COLUMNS as PATH_COLUMNS
@@ -35,7 +35,7 @@ from samestep.data.tables.columns import Column
 from samestep.errors import UserError
 from samestep.seeds import derive
 
-UNREAD = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".psd", ".svg", ".dcm")
+UNREAD = (".jxl", ".dng", ".cr2", ".nef", ".psd", ".svg", ".dcm")
 CHUNK = 20_000
 
 
@@ -108,9 +108,12 @@ def list_folder(folder: str, skip_bad: bool = False) -> Listing:
     def compute() -> Arrays:
         others: list[str] = []
         loops: list[str] = []
+        corrections = set()
 
         def images() -> Iterator[dict[str, Any]]:
             for file in filesystem.walk(folder, loops if skip_bad else None):
+                if file.name.lower().endswith(HEIC):
+                    corrections.add(f"{SINCE_SECOND}HEIC files are read, which were left out")
                 if is_image(file.name):
                     yield _fields(file, file.name.partition("/")[0] if "/" in file.name else "")
                 elif not is_clutter(file.name):
@@ -125,10 +128,11 @@ def list_folder(folder: str, skip_bad: bool = False) -> Listing:
         notes = [*_about_others(folder, others)]
         notes += [f"{loop} links back to a folder that holds it, and is skipped." for loop in sorted(loops)]
         ordered = {key: array if key == "labels" else array[order] for key, array in arrays.items()}
-        return ordered | {"notes": np.array([*map(redact.urls, notes)], str)}
+        return ordered | {"notes": np.array([*map(redact.urls, notes)], str), "corrections": np.array([*corrections])}
 
     arrays: Any = compute_once(f"list {folder}", compute)
-    return Listing(folder, **arrays, account=Account([folder]))
+    account = Account([folder], corrections=tuple(arrays.pop("corrections").tolist()))
+    return Listing(folder, **arrays, account=account)
 
 
 def _about_others(folder: str, names: list[str]) -> Iterator[str]:
