@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from sentences import SENTENCES
 
 from samestep.data import tables
-from samestep.data.tables import Table, delimited, json_rows
+from samestep.data.tables import Table, delimited, encodings, json_rows
 from samestep.errors import UserError
 
 PLAIN = [["null", "NA"], ["None", "007"], ['a, "b"; c\td', "1.0"], ["two\nlines", "=1+1"], ["<b>x</b>", "null"]]
@@ -75,10 +75,40 @@ def test_windows_code_pages_are_read_and_named(encoding, texts, read, tmp_path):
     assert note.startswith("t.csv is read as ") and "data.encoding" in note
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_a_late_accent_decides_the_encoding(encoding, read):
-    rows = [*[["plain words " * 9, "a"]] * 5000, ["We met at the café on the corner", "b"]]
-    assert read(saved(rows).encode(encoding)) == rows
+@pytest.mark.parametrize(("encoding", "text"), [("cp1252", "We met at the café"), ("cp1251", "Всем советую")])
+def test_a_late_accent_is_utf8_or_asks_for_the_encoding(encoding, text, read):
+    rows = [*[["plain words " * 9, "a"]] * 5000, [text, "b"]]
+    assert read(saved(rows).encode()) == rows
+    with pytest.raises(UserError, match=r"line 5002: not utf-8.*data\.encoding"):
+        read(saved(rows).encode(encoding))
+    assert read(saved(rows).encode(encoding), encoding=encoding) == rows
+
+
+@pytest.mark.parametrize("text", ["so naïve", "déjà vu", "it\u2019s £5", "São Paulo", "Straße", "El Niño"])
+def test_one_western_word_in_a_short_file_is_read(text, read):
+    rows = [*([f"an ordinary review, the {number}th", "a"] for number in range(4, 12)), [text, "b"]]
+    assert read(saved(rows).encode("cp1252")) == rows
+
+
+@pytest.mark.parametrize("first", ["id", "BMI", "ID3", "GIF89a"])
+@pytest.mark.parametrize("text", ["<meta charset=windows-1251>", "\x1b[31mred\x1b[0m", "\x1b$B$3$s\x1b(B", "+AGEAYg-"])
+def test_utf8_that_looks_like_something_else_is_utf8(first, text, read):
+    for between in (0, 2000):
+        rows = [[text, "a"], *[["plain words", "a"]] * between, ["café", "b"]]
+        assert read(saved([["1", *row] for row in rows], (first, "text", "label"))) == rows
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_a_character_may_lie_across_the_end_of_what_chardet_sees(shift, read):
+    for before in (0, encodings.SAMPLE - len(saved([])) - 4):
+        rows = [["a" * (before + shift) + "😀" * encodings.SAMPLE, "a"]]
+        assert read(saved(rows)) == rows == read(saved(rows).encode("utf-16"))
+
+
+def test_a_stray_byte_further_down_in_utf8_is_refused_with_its_line(read):
+    content = saved([["Le café était fermé", "a"]] * 1000).encode() + b"Un th\xe9,b\n"
+    with pytest.raises(UserError, match=r"line 1002: not utf-8.*data\.encoding"):
+        read(content)
 
 
 def test_the_console_shows_what_a_stray_byte_does_to_utf8_and_the_key_overrides_it(read, tmp_path):
@@ -206,7 +236,7 @@ def test_numbers_stay_as_typed(read, tmp_path):
         (packed(b"text,label", ".zip"), "t.csv", "workbook"),
         (gzip.compress(b"text,label", mtime=0), "t.csv", "the suffix of its compression"),
         ("a\t0\nb\t1\n", "t.txt", "data.header=false"),
-        ("", "t.xlsx", "Save it as one of"),
+        ("", "t.numbers", "Save it as one of"),
         ('{\n"data": []\n}', "t.json", "line 1: not one JSON object"),
         ('[{"text": "a", "label": "b"}, {"text": "c", "lab', "t.json", "item 2: not one JSON object"),
         ('[{"text": "a", "label": "b"}', "t.json", "after item 1: a comma or the array's end is missing"),

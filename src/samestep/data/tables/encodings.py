@@ -1,30 +1,26 @@
 """Asking chardet for a text file's encoding."""
 
-from functools import partial
 from typing import IO
 
 import chardet
 
-from samestep.errors import UserError
-
-SAMPLE = 200_000  # bytes, as many as chardet looks at
+# chardet's statistics end after this many bytes. Given more, it would name a code page without having seen an accent.
+SAMPLE = 16_384
 OTHERS = "utf-8, gb18030, big5, cp932, cp949, cp1250, cp1251, cp1252 or mac_roman"
+# ISO-2022 is valid UTF-8 too. Windows has a superset of each of the others.
+EXCLUDED = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "shift_jis_2004", "euc_kr", "tis-620")
 
 
-def detect(file: IO[bytes], name: str) -> str:
-    """chardet gets the lines that can tell. A file's first accent may come late, and ASCII fits any encoding."""
-    sample = bytearray()
-    for line in iter(partial(file.readline, 4096), b""):
-        if not line.isascii() or b"\0" in line:  # UTF-16 can be all ASCII bytes.
-            sample += line
-            if len(sample) > SAMPLE:
-                break
+def detect(file: IO[bytes]) -> str:
+    """UTF-8, unless chardet finds plain text in another encoding. A charset in HTML belongs to a cell, not the file."""
+    start = file.read(SAMPLE + 1)
     found = chardet.detect(
-        sample, prefer_superset=True, encoding_era=chardet.EncodingEra.MODERN_WEB, compat_names=False
+        start,
+        max_bytes=SAMPLE,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        exclude_encodings=EXCLUDED,
+        compat_names=False,
     )
-    if not found["encoding"]:
-        raise UserError(
-            f"{name} is not text but {found['mime_type']}, such as a workbook or an archive. "
-            "Save it as CSV UTF-8, or give it the suffix of its compression."
-        )
-    return found["encoding"]
+    encoding = found["encoding"] or "utf-8"
+    fits_any = start[: SAMPLE - 3].isascii() or found["mime_type"] != "text/plain"  # The end may cut a character.
+    return "utf-8" if fits_any and not encoding.startswith("utf") else encoding

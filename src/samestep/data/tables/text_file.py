@@ -35,7 +35,7 @@ class TextFile:
             except LookupError:
                 raise UserError(f"data.encoding={self.chosen} is unknown. Try {encodings.OTHERS}.") from None
         with self._open() as file:
-            found = codecs.lookup(encodings.detect(file, self.path)).name
+            found = codecs.lookup(encodings.detect(file)).name
         self.is_guessed = not found.startswith("utf-8")
         return found
 
@@ -65,9 +65,10 @@ class TextFile:
                     begins = piece.endswith("\n")
                     number += begins
         except UnicodeError as error:
-            raise UserError(
-                f"{self.path}, line {number}: not {encoding} text. Mend the line, or set data.encoding."
-            ) from error
+            fix = "Mend the line, or set data.encoding, as in data.encoding=cp1252 for Western Windows."
+            if number == 1:
+                fix += " If it is a workbook or an archive, give it its own suffix, or the suffix of its compression."
+            raise UserError(f"{self.path}, line {number}: not {encoding} text. {fix}") from error
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:
