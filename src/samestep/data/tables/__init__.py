@@ -1,4 +1,4 @@
-"""CSV, TSV, JSONL and Parquet files, as people save them."""
+"""CSV, TSV, JSONL and Parquet files and workbooks, as people save them."""
 
 from samestep import released
 from samestep.data.tables.table import Table as Table

@@ -12,7 +12,7 @@ from samestep.data.account import Account, NoLabels
 from samestep.data.file_names import ALSO, FORMATS, SPLIT_OF, parse, table_suffix
 from samestep.data.splits import find_tables, input_tables, turned_off
 from samestep.data.storage import filesystem
-from samestep.data.tables import arrow
+from samestep.data.tables import arrow, workbook
 from samestep.data.tables.answers import Answers, LabelSets, is_empty
 from samestep.data.tables.columns import (
     Column,
@@ -49,14 +49,23 @@ class Table:
         self.header = (data or {}).get("header") is not False
         if not self.header:
             self.dialect["header"] = False
+        sheet = (data or {}).get("sheet")
+        if sheet is not None:
+            self.dialect["sheet"] = sheet
         self.without: Sequence[str] = (data or {}).get("without_splits", ())
         if self.without:
             self.dialect["without_splits"] = self.without
         self.suffix = table_suffix(self.path)
+        self._files: dict[str, TextFile] = {}
+        self._workbooks: dict[str, workbook.Workbook] = {}
         for path in self.paths:
-            if table_suffix(path) not in FORMATS + ALSO:
+            suffix = table_suffix(path)
+            if suffix in workbook.SUFFIXES:
+                self._workbooks[path] = workbook.Workbook(path, sheet, self.header)
+            elif suffix not in FORMATS + ALSO:
                 raise UserError(f"{path} is not a table that can be read. Save it as one of: {', '.join(FORMATS)}.")
-        self._files = {path: TextFile(path, self.dialect["encoding"]) for path in self.paths}
+            elif suffix not in arrow.SUFFIXES:
+                self._files[path] = TextFile(path, self.dialect["encoding"])
         self._columns: dict[str, bool] = {}  # those that were seen, and whether each was used
         self._left_out: Counter[str] = Counter()
         self._names_files: list[str] = []
@@ -96,7 +105,11 @@ class Table:
 
     @property
     def encoding(self) -> str:
-        return "utf-8" if self.suffix in arrow.SUFFIXES else self._files[self.path].encoding
+        return self._files[self.path].encoding if self.path in self._files else "utf-8"
+
+    def is_blank(self, path: str) -> bool:
+        """Spark leaves empty parts."""
+        return path in self._files and not any(map(str.strip, self._files[path].lines()))
 
     def parts(self) -> list["Table"]:
         return [Table(path, self.dialect) for path in self.paths]
@@ -109,6 +122,8 @@ class Table:
         """Of the first file, or of its first row if it is JSON. Columns that are `expected` tell a title from them."""
         if self.suffix in arrow.SUFFIXES:
             return arrow.schema(self.path).names
+        if self.path in self._workbooks:
+            return self._workbooks[self.path].header(expected).cells
         if "json" in self.suffix:
             return next((list(row) for _, row in json_rows(self._files[self.path], self.header)), [])
         return self._delimited(self.path, expected).header.cells
@@ -177,13 +192,17 @@ class Table:
                 raise
             raise NoLabels(self.input, str(error)) from None
         if not kept:
-            raise NoLabels(self.input)
+            raise self._no_labels()
+
+    def _no_labels(self) -> NoLabels:
+        error = NoLabels(self.input)
+        return NoLabels(self.input, f"{error}\n{workbook.FORMULAS}") if self._workbooks else error
 
     def _answered(self, columns: Sequence[Column], answers: Answers) -> Iterator[list[str]]:
         names, count = self.label_names(answers), len(columns)
         try:
             if all(answers.is_missing(cells[count:]) for _, cells in self.records(*columns, *answers.columns)):
-                raise NoLabels(self.input)
+                raise self._no_labels()
         except MissingColumn as error:
             if error.column != answers.columns[0]:
                 raise
@@ -229,18 +248,25 @@ class Table:
         elif not text.isascii() and len(text.encode(errors="ignore").decode()) < len(text):
             problem = "holds half of a character"
         if problem:
-            raise UserError(f"{where}: the {first_name(column)!r} cell {problem}. Mend or remove the row.")
+            hint = f" {workbook.FORMULAS}" if self._workbooks else ""
+            raise UserError(f"{where}: the {first_name(column)!r} cell {problem}. Mend or remove the row.{hint}")
         return text
 
     def notes(self) -> list[str]:
-        guesses = {path: file.guess() for path, file in self._files.items() if table_suffix(path) not in arrow.SUFFIXES}
+        guesses = {path: file.guess() for path, file in self._files.items()}
         notes = [
             f"{posixpath.basename(path)} is read as {guess}. If that is wrong, set data.encoding."
             for path, guess in guesses.items()
             if guess
         ]
+        notes += [note for book in self._workbooks.values() for note in book.notes]
+        name = posixpath.basename(self.path)
+        takers = dict.fromkeys(DIALECT, bool(self._files)) | {"sheet": bool(self._workbooks)}
+        for key, is_taken in takers.items():
+            if self.dialect.get(key) is not None and not is_taken:
+                notes.append(f"data.{key} has no effect on {name}.")
         if not self.header:
-            name, headings = posixpath.basename(self.path), self.headings()
+            headings = self.headings()
             if headings != positions_as_headings(len(headings)):
                 notes.append(f"data.header=false has no effect on {name}, which names its columns.")
             elif matching(USUAL_HEADINGS, [str(cell) for cell in next(self._cells(self.path, (), ()))[2]]):
@@ -278,10 +304,15 @@ class Table:
             wanted = [headings[at] for at in self._positions(headings, columns, optional, path) if at is not None]
             for number, row in enumerate(arrow.rows(path, wanted)):
                 yield f"row {number}", headings, [row.get(heading) for heading in headings]
+        elif path in self._workbooks:
+            header = self._workbooks[path].header(columns)
+            positions = [at for at in self._positions(header.cells, columns, optional, path) if at is not None]
+            for where, values in self._workbooks[path].rows(header, positions, self._left_out):
+                yield where, header.cells, values
         elif "json" in suffix:
             for where, row in json_rows(self._files[path], self.header):
                 yield where, list(row), list(row.values())
-        elif not self.paths[1:] or any(map(str.strip, self._files[path].lines())):  # Spark leaves empty parts.
+        elif not self.paths[1:] or not self.is_blank(path):
             file = self._delimited(path, columns)
             self._positions(file.header.cells, columns, optional, path)  # A missing column comes before a bad row.
             for line, cells in file.rows(self._left_out):

@@ -1,0 +1,151 @@
+"""The table on a sheet of an Excel or OpenDocument workbook, which is in memory as a whole."""
+
+import io
+import posixpath
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+import python_calamine as calamine
+
+from samestep.data.file_names import table_suffix
+from samestep.data.storage import filesystem
+from samestep.data.tables.columns import Column, matching, positions_as_headings
+from samestep.data.tables.delimited import HEADER_WITHIN
+from samestep.data.tables.json_rows import NumberText
+from samestep.errors import UserError
+
+SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+FORMULAS = "A formula is empty until a spreadsheet program has saved the workbook."
+COVERED = object()  # a cell that is merged with the one to its left
+
+
+class Sheet(NamedTuple):
+    name: str
+    rows: dict[int, list[Any]]  # those that are not blank, by the number that the sheet shows
+    tops: dict[tuple[int, int], int]  # for the row and the position of a merged cell, the row in which it begins
+
+
+class Header(NamedTuple):
+    sheet: Sheet
+    row: int  # 0 if the sheet has none
+    cells: list[str]
+
+
+class Workbook:
+    def __init__(self, path: str, sheet: str | int | None, has_header: bool) -> None:
+        self.path, self.chosen, self.has_header = path, sheet, has_header
+        self.notes: list[str] = []  # once the rows have been read
+
+    def header(self, columns: Sequence[Column]) -> Header:
+        """The first row that names the columns, on the only sheet that does. Else the likeliest, for an error."""
+
+        def named(header: Header) -> int:
+            return sum(bool(matching(column, header.cells)) for column in columns)
+
+        def merit(header: Header) -> tuple[int, bool]:
+            return named(header), sum(map(bool, header.cells)) > 1
+
+        headers = [max(self._possible_headers(sheet), key=merit) for sheet in self._sheets]
+        best = max(headers, key=merit)
+        fitting = [header.sheet.name for header in headers if named(header) == named(best)]
+        if named(best) and len(fitting) > 1:
+            raise UserError(f"in {self.path}, the sheets {_listed(fitting)} could each be the table. Set data.sheet.")
+        return best
+
+    def rows(self, header: Header, wanted: Sequence[int], left_out: Counter[str]) -> Iterator[tuple[str, list[Any]]]:
+        """Where each row is, and its cells, of which those that are not `wanted` are None."""
+        sheet = header.sheet
+        others = [other.name for other in self._sheets if other is not sheet]
+        if others:
+            name = posixpath.basename(self.path)
+            self.notes = [f"{name} is read from the sheet {sheet.name!r}, and not {_listed(others)} (data.sheet)."]
+        for number, row in sheet.rows.items():
+            if number < header.row:
+                left_out["above the header"] += 1
+            elif number == header.row or any(sheet.tops.get((number, at)) == header.row for at in wanted):
+                continue  # A heading may span two rows.
+            elif row == sheet.rows.get(header.row):
+                left_out["a repeat of the header"] += 1
+            else:
+                where = f"sheet {sheet.name!r}, row {number}"
+                cells: list[Any] = [None] * len(row)
+                for position in wanted:
+                    self._check(row[position], header.cells[position], where)
+                    cells[position] = _value(row[position])
+                yield where, cells
+
+    def _check(self, cell: Any, heading: str, where: str) -> None:
+        if isinstance(cell, calamine.CellError):
+            raise UserError(f"{self.path}, {where}: the {heading!r} cell holds the error {cell.value}. Mend the row.")
+        if cell is COVERED:
+            raise UserError(
+                f"{self.path}, {where}: the {heading!r} cell is merged with the one to its left. "
+                "Unmerge them, or remove the row."
+            )
+
+    def _possible_headers(self, sheet: Sheet) -> Iterator[Header]:
+        for number, row in islice(sheet.rows.items(), HEADER_WITHIN):
+            if self.has_header:
+                yield Header(sheet, number, [str(_value(cell)) if _is_filled(cell) else "" for cell in row])
+            else:
+                yield Header(sheet, 0, positions_as_headings(len(row)))
+
+    @cached_property
+    def _sheets(self) -> list[Sheet]:
+        """The chosen one, or else all that are visible and not blank."""
+        try:
+            with calamine.load_workbook(io.BytesIO(filesystem.read(self.path))) as book:
+                sheets = [self._read(book, name) for name in self._names(book)]
+        except calamine.PasswordError:
+            raise UserError(f"{self.path} is encrypted. Save it without a password.") from None
+        except calamine.CalamineError as error:
+            raise UserError(
+                f"{self.path} cannot be read as a workbook: {error}. "
+                "Save it again from a spreadsheet program, or give it the suffix of its real format."
+            ) from None
+        if not any(sheet.rows for sheet in sheets):
+            raise UserError(f"{self.path} has no rows. If they are on a hidden sheet or another one, set data.sheet.")
+        return [sheet for sheet in sheets if sheet.rows]
+
+    def _names(self, book: calamine.CalamineWorkbook) -> list[str]:
+        sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == calamine.SheetTypeEnum.WorkSheet]
+        if self.chosen is None:
+            return [sheet.name for sheet in sheets if sheet.visible == calamine.SheetVisibleEnum.Visible]
+        names = [sheet.name for sheet in sheets]
+        found = matching(self.chosen, names)
+        if not found:
+            raise UserError(f"data.sheet={self.chosen} is not in {self.path}, which has the sheets {_listed(names)}.")
+        return [names[position] for position in found]
+
+    def _read(self, book: calamine.CalamineWorkbook, name: str) -> Sheet:
+        tells_merges = table_suffix(self.path) != ".ods"
+        sheet = book.get_sheet_by_name(name, load_merged_cells=tells_merges)
+        grid: list[list[Any]] = sheet.to_python(skip_empty_area=False, preserve_errors=True, empty_as_none=True)
+        rows = {number: row for number, row in enumerate(grid, 1) if any(map(_is_filled, row))}
+        tops = {}
+        for (top, left), (bottom, right) in sheet.merged_cell_ranges if tells_merges else []:
+            for number, row in enumerate(grid[top : bottom + 1], top + 1):  # A cell belongs to each row that it spans.
+                if left < len(row) and _is_filled(grid[top][left]):
+                    row[left], tops[number, left] = grid[top][left], top + 1
+                    row[left + 1 : right + 1] = [COVERED] * len(row[left + 1 : right + 1])
+        return Sheet(name, rows, tops)
+
+
+def _is_filled(cell: Any) -> bool:
+    return cell is not None and cell is not COVERED and bool(str(cell).strip())
+
+
+def _value(cell: Any) -> Any:
+    """A workbook stores every number as a float. A date becomes a text such as 2024-01-31."""
+    if cell is None or isinstance(cell, str | bool):
+        return cell
+    if isinstance(cell, int | float):
+        return NumberText(str(cell).removesuffix(".0"))
+    return str(cell)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names))
