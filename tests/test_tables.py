@@ -242,6 +242,8 @@ def test_numbers_stay_as_typed(read, tmp_path):
         ('[{"text": "a", "label": "b"}', "t.json", "after item 1: a comma or the array's end is missing"),
         ('[{"text": "a", "label": "b"}]\n[{"text": "c", "label": "d"}]', "t.json", "more follows it"),
         ("[]", "t.json", "has no rows"),
+        ('{"text": "a", "label": "b",}', "t.jsonl", '"label": "b",}'),
+        ("```csv\ntext,label\na,b\n```\n", "t.csv", "line 4: 1 cells under a header of 2, from '```' on. Remove"),
         ("version https://git-lfs.github.com/spec/v1", "t.parquet", "git lfs pull"),
         ('{"text": "a", "label": "b"}\n{"text": "c"}', "t.jsonl", "line 2, has no column 'label'"),
         ('{"text": "a", "label": NaN}', "t.jsonl", "is empty"),

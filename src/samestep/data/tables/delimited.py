@@ -128,13 +128,13 @@ def _rows(
             elif filled:
                 if len(row) != len(header.cells) and not filled <= width <= len(row):
                     others = "under a header of" if header.line else "where other rows have"
-                    raise csv.Error(f"{len(row)} cells {others} {len(header.cells)}")
+                    raise csv.Error(f"{len(row)} cells {others} {len(header.cells)}, from {row[0][:30]!r} on")
                 yield line, row
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
-            f"{name}, line {line}: {error}. Put a text with a separator in double quotes, and double the quotes "
-            "within it. If the file quotes no cell, set data.quoted=false."
+            f"{name}, line {line}: {error}. Remove a line that is no row. Put a text with a separator in double "
+            "quotes, and double the quotes within it. If the file quotes no cell, set data.quoted=false."
         ) from error
 
 

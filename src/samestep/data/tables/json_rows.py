@@ -25,6 +25,7 @@ PLAIN = json.JSONDecoder(strict=False, parse_float=TypedFloat)
 NUMBERS = (int, float, TypedFloat)
 AS_TYPED = json.JSONDecoder(strict=False, parse_int=NumberText, parse_float=NumberText)
 SPACE = re.compile(r"\s*")
+FORM = "Write one {...} on each line, or one array of them."
 
 
 def json_rows(file: TextFile, header: bool) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -40,9 +41,7 @@ def json_rows(file: TextFile, header: bool) -> Iterator[tuple[str, dict[str, Any
             row = {str(position): cell for position, cell in enumerate(row)}
             text = json.dumps(row)
         if not isinstance(row, dict):
-            raise UserError(
-                f"{file.path}, {where}: not one JSON object. Write one {{...}} on each line, or one array of them."
-            )
+            raise UserError(f"{file.path}, {where}: not one JSON object. {FORM}")
         if any(type(cell) in NUMBERS for cell in row.values()):  # A whole cell is a text or a label.
             typed = AS_TYPED.decode(text)
             row = {key: typed[key] if type(cell) in NUMBERS else cell for key, cell in row.items()}
@@ -54,8 +53,10 @@ def _lines(file: TextFile) -> Iterator[tuple[str, Any, str]]:
         if line.strip():
             try:
                 row = PLAIN.decode(line)
-            except (ValueError, RecursionError):
-                row = None
+            except (ValueError, RecursionError) as error:
+                raise UserError(
+                    f"{file.path}, line {number}: not one JSON object ({_cause(error, line)}). {FORM}"
+                ) from error
             yield f"line {number}", row, line
 
 
@@ -93,7 +94,7 @@ def _items(file: TextFile) -> Iterator[tuple[str, Any, str]]:
                 break
             except (ValueError, RecursionError) as error:
                 if len(text) - position > LINE_LIMIT or not read_more():
-                    cause = getattr(error, "msg", "nested too deeply").removesuffix(" at")
+                    cause = _cause(error, text)
                     raise UserError(f"{file.path}, item {number}: not one JSON object ({cause}). Mend it.") from error
         yield f"item {number}", row, text[position:end]
         position = end
@@ -101,3 +102,10 @@ def _items(file: TextFile) -> Iterator[tuple[str, Any, str]]:
     position += closed
     if not closed or next_sign():
         raise UserError(f"{file.path}, after item {number}: a comma or the array's end is missing, or more follows it.")
+
+
+def _cause(error: Exception, text: str) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return "too deep or too long"
+    near = text[max(error.pos - 20, 0) : error.pos + 20].strip()
+    return f"{error.msg.removesuffix(' at')}, in {near!r}"
