@@ -6,11 +6,14 @@ import zipfile
 
 import openpyxl
 import pytest
+from conftest import random_rows, write_table
+from launching import forked, train
 
 from samestep.data.account import NoLabels
 from samestep.data.tables import Table
 from samestep.data.tables.json_rows import NumberText
 from samestep.errors import UserError
+from samestep.testing.runs import assert_same_run
 
 HEADER = ["text", "label"]
 ROWS = [["très bon", "007"], ['a, "b"\nc', "NA"], [" padded ", "1.0"]]
@@ -163,3 +166,20 @@ def test_an_opendocument_sheet_is_read(tmp_path):
         file.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
         file.writestr("content.xml", f'<office:body><table:table table:name="a">{body}</table:table></office:body>')
     assert read(tmp_path / "t.ods") == [["été", "3"]]
+
+
+@pytest.mark.slow
+def test_workbooks_train_and_predict_as_their_csv_files(text, tmp_path):
+    books = tmp_path / "books"
+    books.mkdir()
+    for split, count in (("train", 13), ("val", 4)):
+        rows = random_rows(count, count, labels=(0, 1, 10))
+        write_table(tmp_path / "csv" / f"{split}.csv", rows)
+        save(books / f"{split}.xlsx", About=[["Made by hand"]], Data=[["Reviews"], [], HEADER, *rows])
+    (books / "~$train.xlsx").write_text("the lock of an open workbook")
+    run, plain = (train(tmp_path / f"{name}-run", *text, f"data.root={tmp_path / name}") for name in ("books", "csv"))
+    assert_same_run(run.ok(), plain.ok())
+    for name, table in (("a.csv", books / "val.xlsx"), ("b.csv", tmp_path / "csv" / "val.csv")):
+        keys = [f"input={table}", f"output={tmp_path / name}", "predict.columns=[label]"]
+        forked("predict", f"ckpt_path={tmp_path / 'books-run'}", *keys).ok()
+    assert (tmp_path / "a.csv").read_text() == (tmp_path / "b.csv").read_text()

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from samestep.data.account import Account, NoLabels
-from samestep.data.file_names import ALSO, FORMATS, SPLIT_OF, parse, table_suffix
+from samestep.data.account import SINCE_SECOND, Account, NoLabels
+from samestep.data.file_names import ALSO, FORMATS, SPLIT_OF, WORKBOOKS, parse, table_suffix
 from samestep.data.splits import find_tables, input_tables, turned_off
 from samestep.data.storage import filesystem
 from samestep.data.tables import arrow, workbook
@@ -60,7 +60,7 @@ class Table:
         self._workbooks: dict[str, workbook.Workbook] = {}
         for path in self.paths:
             suffix = table_suffix(path)
-            if suffix in workbook.SUFFIXES:
+            if suffix in WORKBOOKS:
                 self._workbooks[path] = workbook.Workbook(path, sheet, self.header)
             elif suffix not in FORMATS + ALSO:
                 raise UserError(f"{path} is not a table that can be read. Save it as one of: {', '.join(FORMATS)}.")
@@ -280,7 +280,9 @@ class Table:
         if any(reason.startswith(f"their {SPLIT_COLUMN} ") for reason in self._left_out):
             corrections.append("rows of a split that is turned off are left out, unless data.train_on_all_rows=true")
         for guessed in {file.encoding for file in self._files.values() if file.is_guessed}:
-            corrections.append(f"chardet takes the encoding for {guessed}, which data.encoding overrides")
+            corrections.append(
+                f"{SINCE_SECOND}the encoding may be another: it is {guessed}, unless data.encoding is set"
+            )
         return Account([*self.paths, *self._names_files], used, others, dict(self._left_out), corrections)
 
     def _positions(

@@ -17,7 +17,6 @@ from samestep.data.tables.delimited import HEADER_WITHIN
 from samestep.data.tables.json_rows import NumberText
 from samestep.errors import UserError
 
-SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 FORMULAS = "A formula is empty until a spreadsheet program has saved the workbook."
 COVERED = object()  # a cell that is merged with the one to its left
 
@@ -99,12 +98,10 @@ class Workbook:
         try:
             with calamine.load_workbook(io.BytesIO(filesystem.read(self.path))) as book:
                 sheets = [self._read(book, name) for name in self._names(book)]
-        except calamine.PasswordError:
-            raise UserError(f"{self.path} is encrypted. Save it without a password.") from None
         except calamine.CalamineError as error:
             raise UserError(
-                f"{self.path} cannot be read as a workbook: {error}. "
-                "Save it again from a spreadsheet program, or give it the suffix of its real format."
+                f"{self.path} cannot be read as a workbook: {str(error).rstrip('.')}. If it is damaged or has a "
+                "password, copy the table into a new one. If it has another format, give it that suffix."
             ) from None
         if not any(sheet.rows for sheet in sheets):
             raise UserError(f"{self.path} has no rows. If they are on a hidden sheet or another one, set data.sheet.")
@@ -140,11 +137,11 @@ def _is_filled(cell: Any) -> bool:
 
 def _value(cell: Any) -> Any:
     """A workbook stores every number as a float. A date becomes a text such as 2024-01-31."""
-    if cell is None or isinstance(cell, str | bool):
+    if cell is None or isinstance(cell, bool):
         return cell
     if isinstance(cell, int | float):
         return NumberText(str(cell).removesuffix(".0"))
-    return str(cell)
+    return str(cell).replace("\r\n", "\n")
 
 
 def _listed(names: Sequence[str]) -> str:
