@@ -13,17 +13,15 @@ import transformers
 from torch import nn
 
 from samestep.data.digests import digest
-from samestep.engine.base_model import without_lora
 from samestep.engine.task import Outputs
-from samestep.engine.weight_files import is_adapter
-from samestep.errors import Untrusted, UserError, did_you_mean, require
+from samestep.errors import Untrusted, UserError, did_you_mean
 from samestep.models import generation, hub
-from samestep.models.adapter_export import WEIGHTS, save_adapter
+from samestep.models.adapter_export import WEIGHTS
 from samestep.models.lengths import length_limit
+from samestep.models.lora import Lora
 from samestep.models.settings import TextModelSettings
+from samestep.models.text_export import PROBES, check_same_logits, load_copy, probe
 
-PROBES = ["A short one.", "What does the exported model make of a longer text, with 3 numbers: 14, 15 and 92?"]
-LORA_TASKS = {"AutoModelForTokenClassification": "TOKEN_CLS"}  # peft's names
 FIRST_TOKEN_HEADS = ("bert", "camembert", "deberta-v2", "distilbert", "electra", "roberta", "xlm-roberta")
 
 
@@ -67,37 +65,6 @@ def _is_byte_level(tokenizer: Any) -> bool:
     return isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel)
 
 
-def _probe(model: Any, tokenizer: Any) -> torch.Tensor:
-    return model(**tokenizer(PROBES, padding=True, truncation=True, return_tensors="pt")).logits
-
-
-def _auto_class_of(model: Any) -> Any:
-    """For a model that the task has loaded by itself."""
-    for head in ("ForSequenceClassification", "ForTokenClassification"):
-        if any(kind.__name__.endswith(head) for kind in type(model).__mro__):
-            return getattr(transformers, f"AutoModel{head}")
-    return transformers.AutoModelForCausalLM
-
-
-def check_same_logits(of_the_task: torch.Tensor, of_the_model: torch.Tensor) -> None:
-    same_shape = of_the_task.shape == of_the_model.shape
-    if not (same_shape and torch.allclose(of_the_task.double(), of_the_model.double(), atol=1e-5)):
-        raise _custom_model("the task's forward changes the model's logits")
-
-
-def _check_stock(stock: Any, odd_weights: list[str]) -> None:
-    """`stock` is what a reader of the export would build."""
-    if odd_weights:
-        raise _custom_model(f"it differs from {type(stock).__name__} at {min(odd_weights)}")
-
-
-def _custom_model(reason: str) -> UserError:
-    return UserError(
-        f"this is a custom model, which transformers would not build from an export: {reason}. "
-        "Nothing is written. Use samestep.load with the checkpoint and your project in its place."
-    )
-
-
 def _files_of(parts: tuple[Any, ...]) -> dict[str, bytes]:
     """What they save, by path. A tokenizer keeps its further chat templates in a folder of their own."""
     with tempfile.TemporaryDirectory() as folder:
@@ -137,10 +104,8 @@ class TextModel:
         self.name, stored = model.name, "files" in card
         self.card, self.remote_code = card, False
         self.builder: Any = None
-        self.tuner: Any = None
-        self.lora = model.lora_options.plain()
-        self.peft: Any = require("peft", "lora") if model.lora else None
         self.dtype = torch.bfloat16 if model.lora and model.base_dtype == "bfloat16" else torch.float32
+        self.lora = Lora(model.lora_options.plain(), self.dtype, generates) if model.lora else None
         transformers.logging.disable_progress_bar()
         transformers.logging.disable_default_handler()  # Its notes go to the rank's log.
         transformers.logging.enable_propagation()
@@ -219,32 +184,24 @@ class TextModel:
         if self.stops:
             padding = self.tokenizer.pad_token_id
             model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=padding)
-        if self.peft:
-            self._add_lora(model, LORA_TASKS.get(auto_class))
+        if self.lora:
+            self.lora.add(model, auto_class)
         return model.train()
 
     def export(self, model: Any, folder: Path) -> Outputs:
         """The copy is loaded, and its inputs are tokenised, from the folder alone."""
-        expected = _probe(model, self.tokenizer)
-        model = self.tuner.merge_and_unload() if self.tuner else model
+        expected = probe(model, self.tokenizer)
+        model = self.lora.merge(model) if self.lora else model
         model.float().save_pretrained(folder)
         self._save_beside_weights(folder)
-        copy, report = (self.builder or _auto_class_of(model)).from_pretrained(
-            folder,
-            trust_remote_code=self.remote_code,
-            use_kernels=False,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
-        reshaped = [name for name, *_ in report["mismatched_keys"]]
-        _check_stock(copy, [*report["unexpected_keys"], *report["missing_keys"], *reshaped])
-        return Outputs(expected, {"model.safetensors": _probe(copy, self._load(str(folder))[1])})
+        copy = load_copy(model, self.builder, folder, self.remote_code)
+        return Outputs(expected, {"model.safetensors": probe(copy, self._load(str(folder))[1])})
 
     def export_adapter(self, model: Any, folder: Path) -> Outputs:
         """The copy is what peft makes of the folder and of the base model, as that is today."""
-        if not self.tuner:
+        if not (self.lora and self.lora.tuner):
             raise UserError("export.merge=false is for a run with model.lora=true. Leave it out.")
-        save_adapter(self.peft, model, self.heads, self.name, self.revision, folder)
+        self.lora.save(model, self.name, self.revision, folder)
         self._save_beside_weights(folder)
         if self.stops:
             with self._fetching():
@@ -254,18 +211,8 @@ class TextModel:
             config = self._load(str(folder))[0]
         if self.remote_code:
             config.name_or_path = self.name
-        base = self._pretrained(config).float()
-        own = {without_lora(name): weight for name, weight in model.named_parameters() if not is_adapter(name)}
-        if not self.lora.keys() & {"modules_to_save", "trainable_token_indices"}:  # peft renames those layers.
-            _check_stock(base, list(own.keys() ^ dict(base.named_parameters()).keys()))
-        for name, weight in base.named_parameters():
-            if name in own and not own[name].requires_grad and not torch.equal(weight, own[name].float()):
-                raise UserError(
-                    f"the adapters need other frozen weights than those of model.name={self.name}, first in {name}. "
-                    "The run began elsewhere, or that model lacks them or has changed. Leave export.merge=false out."
-                )
-        copy = self.peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
-        return Outputs(_probe(model, self.tokenizer), {WEIGHTS: _probe(copy, self._load_tokenizer(str(folder)))})
+        copy = self.lora.load_copy(model, self._pretrained(config).float(), self.name, folder)
+        return Outputs(probe(model, self.tokenizer), {WEIGHTS: probe(copy, self._load_tokenizer(str(folder)))})
 
     def check_forward(self, model: Any, forward: Callable[[dict[str, torch.Tensor]], torch.Tensor]) -> None:
         """That the task's `forward`, which an export cannot hold, adds nothing to the model."""
@@ -282,26 +229,6 @@ class TextModel:
         if settings is None:
             print(f"note     model.name={self.name} is not on this machine, so the export lacks its sampling settings")
         generation.save_settings(settings or {}, self.stops, self.tokenizer.pad_token_id, folder)
-
-    def _add_lora(self, model: Any, task_type: str | None) -> None:
-        """In place, so that the model keeps its class. A classifier's new head is trained whole."""
-        others = {name: child for name, child in model.named_children() if child is not model.base_model}
-        self.heads = [name for name, child in others.items() if list(child.parameters()) and not self.stops]
-        head = [weight for name in self.heads for weight in others[name].parameters()]
-        try:
-            options = self.peft.LoraConfig(**self.lora, task_type="CAUSAL_LM" if self.stops else "SEQ_CLS")
-            self.tuner = self.peft.LoraModel(model, options, "default")
-        except (TypeError, ValueError) as error:
-            raise UserError(f"model.lora_options are refused: {error}") from error
-        if task_type:  # Only now, because all-linear leaves out the head of a SEQ_CLS model alone.
-            model.peft_config["default"].task_type = task_type
-        for weight in head:
-            weight.requires_grad_(True)
-        if self.dtype != torch.float32:  # A loaded model and a new one must agree on every type, for a resume.
-            exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-            for name, weight in model.named_parameters():
-                wide = weight.requires_grad or any(part in name for part in exact)
-                weight.data = weight.data.to(torch.float32 if wide else self.dtype)
 
     def _stops(self) -> list[int]:
         """The tokens that end an answer. An instruct model can have one besides its tokenizer's."""
