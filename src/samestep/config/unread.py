@@ -40,6 +40,8 @@ READERS = {  # the built-in tasks that read a key, by its name or else by the cl
     "DataModuleSettings": (LIGHTNING,),
     "model._target_": (IMAGES, LIGHTNING),
     "task.label_smoothing": (IMAGES, TEXTS, ENTITIES),
+    **dict.fromkeys(("data.missing_labels", "data.exact_labels", "data.decimal"), (IMAGES, TEXTS)),
+    "data.sentence_column": (ENTITIES,),
     "data.text_pair_column": (TEXTS,),
     "data.label_column": (IMAGES, TEXTS, ENTITIES),
 }
