@@ -23,6 +23,7 @@ from samestep.run.start import start
 from samestep.run.tasks import task_to_use
 from samestep.run.trainer import beginning, build_trainer
 from samestep.run.truncation import truncation_counts
+from samestep.run.unknown_tokens import unknown_tokens
 from samestep.seeds import reseed
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ def run(job: Job) -> None:
         log.info(line)
     for note in samples.notes():
         log.info(f"note     {note}")
+    for line in unknown_tokens({split: samples}, config.model.name):
+        log.info(line)
     for line in correction_warnings(saved["samestep"], {split: samples}) if saved else ():
         log.info(line)
     for line in overlap_warning(split, samples, overlap):

@@ -26,6 +26,7 @@ from samestep.run.start import start
 from samestep.run.tasks import task_class, task_to_use
 from samestep.run.trainer import beginning
 from samestep.run.truncation import TruncatedRows
+from samestep.run.unknown_tokens import unknown_tokens
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,8 @@ def _predict(job: Job) -> None:
         log.info(line)
     for note in inputs.notes():
         log.info(f"note     {note}")
+    for line in unknown_tokens({"input": inputs}, config.model.name):
+        log.info(line)
     for line in correction_warnings(saved["samestep"], {"input": inputs}) if saved else ():
         log.info(line)
     if output.suffix.lower() not in SUFFIXES:
