@@ -33,6 +33,7 @@ from samestep.engine.settings import names_weights
 from samestep.errors import UserError, did_you_mean
 from samestep.report.kept_warnings import warn_early
 
+COLUMN_KEYS = ("data.messages_column", "data.prompt_column", "data.completion_column", "data.text_column")
 NO_SECRET_SWEEP = "Start a run for each value, or rename the key if it is no secret."
 
 
@@ -125,7 +126,18 @@ def checked(command: str, job: Composed, *must_exist: str) -> Composed:
     _check_secrets(job)
     for warning in unread_keys(command, config, job.origins):
         warn(warning)
-    return job._replace(config=config)
+    return job._replace(config=_with_named_columns(command, config, job.overrides))
+
+
+def _with_named_columns(command: str, config: Config, overrides: list[str]) -> Config:
+    """data.text_column=text chooses that column, and only the command line tells it from the default."""
+    if "messages_column" not in config.data:
+        return config
+    values, typed = config.flat(), set(map(key_of, overrides))
+    named = [str(values[key]) for key in COLUMN_KEYS if key in typed]
+    if named or (command == "predict" and "data.named_columns" in values):  # Its input may have other columns.
+        return config.replace({"data.named_columns": named})
+    return config
 
 
 def check_swept(jobs: list[Composed]) -> None:

@@ -114,7 +114,8 @@ class CausalLM(TextTask):
         data = self.config.data
         if data.root is None and split == "train":
             return self.tokenise(list_source("the embedded data", [[text] for text, _ in docstrings()]), "text")
-        found = read_split(data, split, self.config.task.format, bool(self.source.tokenizer.chat_template))
+        is_released = self.is_restored and self.card["text_rules"] == 1  # It may have been trained on preference data.
+        found = read_split(data, split, self.config.task.format, bool(self.source.tokenizer.chat_template), is_released)
         return self.tokenise(*found) if found else None
 
     def tokenise(self, rows: Source, form: str) -> Samples:
@@ -148,7 +149,7 @@ class CausalLM(TextTask):
 
     def read_inputs(self, path: str) -> Samples:
         data, form = self.config.data, self.card["format"]
-        rows = read_inputs(data, path, form)
+        rows = read_inputs(data, path, form, self.config.task.format)
         rows = rows._replace(key=self._key(rows, self.encoder.prompt_limit, "prompts", form))
         encode = partial(self.encoder.prompt_rows, trained_on=form)
         return Texts(rows, encode, self.source.tokenizer, data.cache_dir, pad_left=True)

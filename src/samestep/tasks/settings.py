@@ -22,7 +22,7 @@ class BuiltInTaskSettings(TaskSettings):
     auroc: bool = key(True, "Classification: score AUROC, which takes a second pass over a large split", RECORDED)
     mixup: Number = key(0.0, "Images: mixup's alpha. With cutmix too, each micro-batch draws one of them", TRAINING)
     cutmix: Number = key(0.0, "Images: CutMix's alpha", TRAINING)
-    format: Name = key("auto", "Language models: chat, pairs or text. auto: the first whose columns the table has")
+    format: Name = key("auto", "Language models: chat, pairs or text. auto: by the table's columns", FREE)
     max_new_tokens: Count = key(128, "Language models: the most tokens that `predict` writes", FREE)
 
 

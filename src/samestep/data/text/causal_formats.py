@@ -1,17 +1,19 @@
 """Telling from a table's columns what a language model's rows hold, and reading them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from samestep.data.account import SINCE_SECOND
 from samestep.data.digests import digest
 from samestep.data.settings import ChatSettings
 from samestep.data.splits import input_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table, arrow
 from samestep.data.tables.columns import Column, first_name, matching
-from samestep.data.text.chat_cells import is_blank
+from samestep.data.text.chat_cells import is_blank, parsed
 from samestep.data.text.chats import OTHER_NAMES, holds_messages
 from samestep.data.text.folders import folder_source, text_folder
+from samestep.data.text.preferences import refuse_bad_answers, refuse_comparisons
 from samestep.data.text.samples import table_source
 from samestep.data.text.tokens import Source, file_digest
 from samestep.errors import UserError
@@ -44,7 +46,7 @@ class _Shape(NamedTuple):
 
 
 def _shapes(data: ChatSettings) -> list[_Shape]:
-    """In the order in which they are tried."""
+    """In the order in which they are tried. The last two come before a text that only writes them out."""
     pair: Columns = {"prompt": data.prompt_column, "completion": data.completion_column}
     if str(data.prompt_column).casefold() == "instruction":
         pair = {"instruction": data.prompt_column, "output": data.completion_column}
@@ -58,12 +60,40 @@ def _shapes(data: ChatSettings) -> list[_Shape]:
     ]
 
 
-def read_split(data: ChatSettings, split: str, chosen: str, has_template: bool = True) -> tuple[Source, str] | None:
+def _named(data: ChatSettings) -> set[str]:
+    """The columns that the user has chosen."""
+    given = {name: getattr(data, f"{name}_column") for name in ("messages", "prompt", "completion", "text")}
+    changed = (str(column) for name, column in given.items() if column not in (name, None))
+    return {*changed, *data.named_columns}
+
+
+def _with_named(shapes: list[_Shape], named: set[str]) -> list[_Shape]:
+    """Those that have the most of the `named` columns. All of them, if none has any."""
+
+    def count(shape: _Shape) -> int:
+        return sum(any(matching(column, [name]) for column in shape.columns.values()) for name in named)
+
+    most = max(map(count, shapes))
+    return [shape for shape in shapes if count(shape) == most]
+
+
+def read_split(
+    data: ChatSettings, split: str, chosen: str, has_template: bool = True, takes_preferences: bool = False
+) -> tuple[Source, str] | None:
     """The split's rows under `data.root` and their format, or None if it has none. `chosen` is `task.format`."""
     table = Table.find(data, split)
     if table:
+        is_unaware = chosen == "auto" and not takes_preferences and table.suffix != ".txt"
+        if is_unaware and not _named(data):
+            refuse_comparisons(table)
         form = find_format(table, data, chosen, has_template)
-        return read_rows(table, data, form), form
+        rows = read_rows(table, data, form)
+        if form == "running":
+            return rows, form
+        columns = _find_shape(table, data, chosen).columns
+        if is_unaware and form != "text":
+            refuse_bad_answers(_apart(table), [*columns.values()], "pairs" if form == "pairs" else "chat")
+        return _noting_choice(rows, table, columns, [shape.columns for shape in _allowed(data, chosen)]), form
     folder = text_folder(data.root, split) if data.root else None
     if not folder:
         return None
@@ -108,48 +138,93 @@ def read_rows(table: Table, data: ChatSettings, form: str) -> Source:
     return _chat_source(table, columns, _beside(columns, chat=True))
 
 
-def read_inputs(data: ChatSettings, path: str, trained_on: str) -> Source:
+def read_inputs(data: ChatSettings, path: str, trained_on: str, chosen: str = "auto") -> Source:
     """The prompts for a model that was trained on that format: a table's, or one in each file of a folder."""
     tables = input_tables(path)
     if tables or filesystem.children(path) is None:
-        return _prompts(Table(tables or path, data), data, trained_on)
+        return _prompts(Table(tables or path, data), data, trained_on, chosen)
     return folder_source(path, encoding=data.encoding)
 
 
-def _prompts(table: Table, data: ChatSettings, trained_on: str) -> Source:
+def _prompts(table: Table, data: ChatSettings, trained_on: str, chosen: str = "auto") -> Source:
     """A .txt file has a prompt on each line."""
     if table.suffix == ".txt" and table.header:
         return _text_source(table, blocks=False)
     chat, shapes = trained_on in ("chat", "instructions"), _shapes(data)
-    if chat and data.text_column == "text" and _has_its_answer_in_text(table, shapes):
+    named = _named(data)
+    wants_text = chosen == "text" or str(data.text_column) in named
+    if str(data.text_column) not in data.named_columns:  # It is the run's, and may hold the answer to a `prompt`.
+        named.discard(str(data.text_column))
+    first = _with_named(shapes, named) if named else []
+    if not wants_text and _is_written_out(table, data):
         shapes = [shape for shape in shapes if shape.form != "text"]
-    asked = [dict([next(iter(shape.columns.items()))]) for shape in shapes]
+    asked = [_asked(shape) for shape in (*first, *shapes)]
     columns = next((columns for columns in asked if _has(table, columns)), None)
     if columns is None:
         raise _no_columns(table, asked)
-    usual = tuple(map(str, (data.messages_column, data.prompt_column, data.text_column)))
-    if "instruction" in columns or columns.get("messages") == OTHER_NAMES["messages"]:
-        return _chat_source(table, columns, _beside(columns, chat or "messages" in columns))
     # Each row of a JSONL file may have another of the usual columns.
-    if "text" in columns or ("prompt" in columns and not chat):
-        return table_source(table, usual, nested=True)
-    return _chat_source(table, {"prompt": usual}, _beside(columns, chat=True))
+    usual = tuple(map(str, (data.messages_column, data.prompt_column, data.text_column)))
+    if named:
+        usual = (first_name(*columns.values()), *usual)
+    if "instruction" in columns or columns.get("messages") == OTHER_NAMES["messages"]:
+        rows = _chat_source(table, columns, _beside(columns, chat or "messages" in columns))
+    elif "text" in columns or ("prompt" in columns and not chat):
+        rows = table_source(table, usual, nested=True)
+    else:
+        rows = _chat_source(table, {"prompt": usual}, _beside(columns, chat=True))
+    return _noting_choice(rows, table, columns, [_asked(shape) for shape in (shapes if chat else _shapes(data))])
 
 
-def _has_its_answer_in_text(table: Table, shapes: list[_Shape]) -> bool:
+def _asked(shape: _Shape) -> Columns:
+    """The column that holds the prompt."""
+    return dict([next(iter(shape.columns.items()))])
+
+
+def _is_written_out(table: Table, data: ChatSettings) -> bool:
     """Data sets often add a column `text` in which a whole conversation or instruction is written out."""
-    conversation, alpaca = (shape.columns for shape in shapes[-2:])
-    if _has(table, conversation):
-        return holds_messages(next(table.records(*conversation.values())).cells[0])
-    return _has(table, alpaca)
+    text, conversation, alpaca = (shape.columns for shape in _shapes(data)[2:])
+    if not _has(table, text):
+        return False
+    if _has(table, alpaca):
+        return True
+    cells = next(_apart(table).records(*text.values(), optional=[*conversation.values(), "instruction"])).cells
+    turns, instruction = parsed(cells[1]), cells[2]
+    if isinstance(turns, list) and turns and isinstance(parsed(turns[0]), Mapping):
+        return True
+    return not is_blank(instruction) and str(instruction).strip() in str(cells[0])
+
+
+def _apart(table: Table) -> Table:
+    """A copy, to look at columns that are not to count as used."""
+    return Table(table.paths, table.dialect)
+
+
+def _noting_choice(rows: Source, table: Table, columns: Columns, in_order: list[Columns]) -> Source:
+    """The releases took the first columns that the table has."""
+    passed, account = next(each for each in in_order if _has(table, each)), rows.account
+    if passed == columns or not account:
+        return rows
+    ours, theirs = (first_name(next(iter(each.values()))) for each in (columns, passed))
+    words = f"{SINCE_SECOND}the column {ours} is read in place of {theirs}, unless task.format or a key chooses that"
+    return rows._replace(
+        key=digest(rows.key, words), account=lambda: account()._replace(corrections=[*account().corrections, words])
+    )
+
+
+def _allowed(data: ChatSettings, form: str) -> list[_Shape]:
+    return [shape for shape in _shapes(data) if form == "auto" or form in shape.forms]
 
 
 def _find_shape(table: Table, data: ChatSettings, form: str) -> _Shape:
-    shapes = [shape for shape in _shapes(data) if form == "auto" or form in shape.forms]
-    for shape in shapes:
-        if _has(table, shape.columns):
-            return shape
-    raise _no_columns(table, [shape.columns for shape in shapes])
+    shapes = _with_named(_allowed(data, form), _named(data))
+    found = (shape for shape in shapes if _has(table, shape.columns))
+    first = next(found, None)
+    if not first:
+        refuse_comparisons(table)
+        raise _no_columns(table, [shape.columns for shape in shapes])
+    if first.form == "text" and shapes[1:] and _is_written_out(table, data):
+        return next(found, first)
+    return first
 
 
 def _has(table: Table, columns: Columns) -> bool:
