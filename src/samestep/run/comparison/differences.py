@@ -18,7 +18,7 @@ OF_THE_ROUNDING = ("trainer.deterministic", "trainer.threads", "trainer.benchmar
 BESIDE_TRAINING = ("checkpoint", "trainer.enable_checkpointing", "trainer.limit_test_batches", "ckpt_path")
 # Where both runs have the fingerprint, it counts in place of these keys.
 FINGERPRINTED = {
-    "train": ("data.root", "data.train_files"),
+    "train": ("data.root", "data.train_files", "data.config_name"),
     "train_content": (),
     "val": ("data.val_files",),
     "init_from": ("init_from",),
