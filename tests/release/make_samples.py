@@ -239,15 +239,15 @@ def main(commit):
         assert not any(str(own).encode() in path.read_bytes() for own in (HERE.parents[1], sys.base_prefix)), path
 
 
-def start(commit):
-    """Unpack the release, and run this script again with the release's package in the place of today's."""
+def start(commit, script=__file__):
+    """Unpack the release, and run the script again with the release's package in the place of today's."""
     CODE.mkdir(parents=True)
     OUT.mkdir()
     archive = subprocess.run(["git", "archive", commit], cwd=HERE.parents[1], capture_output=True, check=True)
     subprocess.run(["tar", "-x"], cwd=CODE, input=archive.stdout, check=True)
     (WORK / "venv").symlink_to(sys.prefix)
     env = {"PYTHONPATH": f"{CODE / 'src'}:{CODE / 'tests'}", "OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": f"{WORK}/cache"}
-    subprocess.run([PYTHON, __file__, commit], env=os.environ | env, check=True)
+    subprocess.run([PYTHON, script, commit], env=os.environ | env, check=True)
     shutil.rmtree(WORK)  # After a failure it stays, to be looked at.
 
 
