@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from samestep.errors import UserError
 def check_columns(path: str | None, data: Mapping[str, Any], names: Sequence[str]) -> None:
     """What the headers tell, before the input is read."""
     for part in Table(_tables(input_tables(path) if path else [], path), data).parts():
-        if _has_fixed_columns(part.path) and (part.suffix in arrow.SUFFIXES or any(map(str.strip, part.lines()))):
+        if _has_fixed_columns(part.path) and not part.is_blank(part.path):
             try:
                 find_columns(names, part.headings(*names), part.path)
             except MissingColumn as error:
@@ -82,8 +83,9 @@ class CarriedColumns:
             records = self.table.records(*self.used, *self.names)
         else:
             records = self.table.records(optional=self.names)
+        firsts = origin(self.samples).first_rows() or repeat(True)
         try:
-            yield from (record.cells[len(self.used) :] for record in records)
+            yield from (record.cells[len(self.used) :] for record in compress(records, firsts))
         except MissingColumn as error:
             raise _missing(error, self.table.name) from None
 

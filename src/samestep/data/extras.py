@@ -1,6 +1,6 @@
 """What a data set may add to `Samples`, for the report, the checks before training, float16 and slow storage."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,10 @@ class Extras:
 
     def groups_by(self, column: str) -> Sequence[Any] | np.ndarray | None:
         """Each sample's group, for `data.group_column`. None: the samples are the rows of the table that has it."""
+        return None
+
+    def first_rows(self) -> Iterator[bool] | None:
+        """Whether each row of the table begins a sample, for its group and its carried cells. None: all do."""
         return None
 
     def expected_weight(self, indices: np.ndarray) -> float | None:

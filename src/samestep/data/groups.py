@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from decimal import MAX_PREC, Context, Decimal
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,10 +89,14 @@ def _cells(table: Table, column: str, samples: Samples, data: ImageSettings, spl
     """From the rows that became samples. Readers leave out those of other splits, and those marked as unlabelled."""
     part = shared_table(str(data.root), data).part(split) if isinstance(samples, ImageFiles) else None
     count = 0
+
+    def first_rows(without_unlabelled: bool) -> Iterator[Record]:
+        return compress(_records(table, column, data, part, without_unlabelled), samples.first_rows() or repeat(True))
+
     for without_unlabelled in (False, True):
-        count = sum(1 for _ in _records(table, column, data, part, without_unlabelled))
+        count = sum(1 for _ in first_rows(without_unlabelled))
         if count == len(samples):
-            records = _records(table, column, data, part, without_unlabelled)
+            records = first_rows(without_unlabelled)
             return (table.text(cells[0], column, where).strip() for where, cells in records)
     raise UserError(
         f"data.group_column={column} cannot be matched with the samples: the task made {len(samples):,} of the "

@@ -21,6 +21,7 @@ class EntityScores(Metric):
     def __init__(self, tags: Sequence[str]) -> None:
         super().__init__()
         self.scheme = Scheme(tags)
+        self.first_output = np.array([tags.index(tag) for tag in tags])  # Several may stand for one tag.
         self.add_state(
             "entities", torch.zeros(3, len(self.scheme.types), dtype=torch.int64), "sum"
         )  # right, said, true
@@ -30,6 +31,7 @@ class EntityScores(Metric):
         """`predictions` has the index of a tag for each word."""
         columns = torch.stack([predictions, targets.tags, targets.sentences]).cpu().numpy()
         said_tags, true_tags, sentences = columns[:, columns[1] >= 0]
+        said_tags, true_tags = self.first_output[said_tags], self.first_output[true_tags]
         said, true = (self.scheme.entities(tags, sentences) for tags in (said_tags, true_tags))
         _, ours, theirs = np.intersect1d(said.first, true.first, assume_unique=True, return_indices=True)
         right = ours[(said.last[ours] == true.last[theirs]) & (said.types[ours] == true.types[theirs])]

@@ -1,23 +1,37 @@
 """A tag for each word, such as a named entity's, with a Hugging Face encoder."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torchmetrics import Metric
 
+from samestep.data.account import SINCE_SECOND
 from samestep.data.digests import digest
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
+from samestep.data.text.character_spans import SpanRows
 from samestep.data.text.code_names import tagged_docstrings
 from samestep.data.text.samples import list_source
 from samestep.data.text.sentences import Sentences, aligned, spans
 from samestep.data.text.tagged import Tagged, find_untagged
-from samestep.data.text.tags import Locate, Scheme, all_tags, describe_types, named_tags, tag_indices
+from samestep.data.text.tags import (
+    Locate,
+    Scheme,
+    all_tags,
+    describe_respellings,
+    describe_types,
+    model_tags,
+    named_tags,
+    respelt,
+    tag_indices,
+)
 from samestep.data.text.tokens import Source
 from samestep.data.text.windows import Windows, Words
 from samestep.data.text.words import WordEncoder
@@ -28,7 +42,8 @@ from samestep.metrics.entities import EntityScores
 from samestep.models.text import PROBES, TextModel, check_same_logits, logits_at
 from samestep.tasks.settings import BuiltInConfig
 
-READING = 1  # in the token cache's key. Raise it when the same file must give other tokens or notes
+log = logging.getLogger(__name__)
+READING = 2  # in the token cache's key. Raise it when the same file must give other tokens or notes
 
 
 class TokenClassification(Task):
@@ -43,7 +58,7 @@ class TokenClassification(Task):
 
     @cached_property
     def encoder(self) -> WordEncoder:
-        return WordEncoder(self.source.tokenizer)
+        return WordEncoder(self.source.tokenizer, self.card.get("cuts_unspaced", False))
 
     @cached_property
     def windows(self) -> Windows:
@@ -51,31 +66,53 @@ class TokenClassification(Task):
 
     @cached_property
     def scheme(self) -> Scheme:
-        return Scheme(self.card["labels"])
+        return Scheme(model_tags(self.card["labels"]))
 
     def read(self, split: str) -> Samples | None:
         if self.config.data.root is None:
             return self.tokenise(list_source("the embedded data", tagged_docstrings())) if split == "train" else None
         files = Tagged.find(self.config.data, split)
-        return self.tokenise(files.source(), files.locate) if files else None
+        if not files:
+            return None
+        if "labels" not in self.card and isinstance(files.layout, SpanRows):
+            self.card["cuts_unspaced"] = True
+        sentences = self.tokenise(files.source(), files.locate)
+        if files.layout and isinstance(sentences, Sentences):
+            sentences.table_rows = files.layout.first_rows
+        return sentences
 
     def tokenise(self, rows: Source, locate: Locate | None = None) -> Samples:
         """Each row is a list of words, and then a list of their tags. The first split to be read fixes the tags."""
         sentences, names = self._tokenise(rows, "tagged"), rows.label_names or self.card.get("label_numbers")
-        found, place = named_tags(sentences.found_tags, names, locate or (lambda _: rows.name))
-        if "labels" not in self.card:
+        named, place_named = named_tags(sentences.found_tags, names, locate or (lambda _: rows.name))
+        known = model_tags(self.card.get("labels", ()))
+        commonest = named[np.bincount(sentences.arrays["codes"]).argmax()] if "o" in named else ""
+        written = [*(names or ()), *named] if named != sentences.found_tags else named
+        usual = dict(zip(written, respelt(written, known, commonest), strict=True))
+        found = [usual[tag] for tag in named]
+        sentences.respellings = describe_respellings(named, found)
+
+        def place(tag: str) -> str:
+            return place_named(named[found.index(tag)])
+
+        if not known:
             tags, published = all_tags(found, place), self.source.labels("ForTokenClassification")
-            if found != sentences.found_tags:
-                self.card["label_numbers"], tags = names, list(dict.fromkeys(names or ()))
+            if named != sentences.found_tags:
+                self.card["label_numbers"], tags = names, list(dict.fromkeys(usual[name] for name in names or ()))
             self.card["labels"] = published if set(published) == set(tags) else tags  # A trained head keeps its order.
-        sentences.tag_indices = tag_indices(found, self.card["labels"], place)
+            if sentences.respellings:
+                sentences.corrections.append(f"{SINCE_SECOND}the tag {sentences.respellings}")
+        sentences.tag_indices = tag_indices(found, model_tags(self.card["labels"]), place)
         return sentences
 
     def read_inputs(self, path: str) -> Samples:
-        return self._tokenise(find_untagged(self.config.data, path, self.card["labels"]), "untagged")
+        source, word_rows = find_untagged(self.config.data, path, model_tags(self.card["labels"]))
+        sentences = self._tokenise(source, "untagged")
+        sentences.table_rows = word_rows.first_rows if word_rows else None
+        return sentences
 
     def _tokenise(self, rows: Source, kind: str) -> Sentences:
-        rows = rows._replace(key=digest(rows.key, self.source.digest, kind, READING))
+        rows = rows._replace(key=digest(rows.key, self.source.digest, kind, self.encoder.cuts_unspaced, READING))
         return Sentences(rows, self.encoder, self.windows, self.config.data.cache_dir)
 
     def batch_of(self, items: Sequence[Any]) -> Any:
@@ -99,6 +136,9 @@ class TokenClassification(Task):
 
     def build_model(self, pretrained: bool) -> nn.Module:
         labels = dict(enumerate(self.card["labels"]))
+        changes = describe_respellings(self.card["labels"], model_tags(self.card["labels"]))
+        if changes:
+            log.warning(f"warning: among the model's outputs, the tag {changes}.")
         fields = {"id2label": labels, "label2id": {name: index for index, name in labels.items()}}
         return self.source.build("AutoModelForTokenClassification", pretrained, fields)
 
@@ -120,7 +160,7 @@ class TokenClassification(Task):
         return Outcome(loss, (words.tags >= 0).sum(), logits.argmax(1), words)
 
     def metrics(self) -> dict[str, Metric]:
-        return {"entities": EntityScores(self.card["labels"])}
+        return {"entities": EntityScores(model_tags(self.card["labels"]))}
 
     def higher_is_better(self, score: str) -> bool | None:
         return score.startswith("entity_") or score == "accuracy" or super().higher_is_better(score)

@@ -1,17 +1,17 @@
 """CoNLL files: a word and its tag on each line, and an empty line after each sentence."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from samestep.data.account import NoLabels
 from samestep.data.settings import TextSettings
 from samestep.data.tables.columns import matching
 from samestep.data.tables.text_file import TextFile
-from samestep.data.text.tags import is_tag
+from samestep.data.text.tags import OUTSIDE, WITHIN, is_spaced_tag, is_tag, respelt
 from samestep.errors import UserError
 
 SAMPLE = 400  # lines, from which the layout is judged
@@ -23,9 +23,14 @@ USUAL = {"text_column": ("tokens", 0), "label_column": ("ner_tags", -1)}  # each
 
 
 class Sentence(NamedTuple):
-    words: list[str]
+    words: Any  # a list, or a raw text
     tags: list[str]
     places: list[str]  # of each word: the file and the line
+
+
+def are_words(cells: Sequence[str]) -> bool:
+    """Paragraphs of Chinese have no spaces either, but they are longer."""
+    return 2 * sum(len(cell) > 15 or " " in cell.strip() for cell in cells) < len(cells)
 
 
 class Conll:
@@ -41,8 +46,10 @@ class Conll:
 
     @cached_property
     def width(self) -> int:
-        """The count of columns that most lines have."""
-        return next((width for width, _ in Counter(map(len, filter(None, self.opening))).most_common(1)), 2)
+        """The count of columns that most lines have. Those that end in O can have no type with spaces in it."""
+        rows = list(filter(None, self.opening))
+        outside = [row for row in rows if row[1:] and row[-1] == OUTSIDE]
+        return next((width for width, _ in Counter(map(len, outside or rows)).most_common(1)), 2)
 
     @cached_property
     def header(self) -> list[str]:
@@ -56,19 +63,52 @@ class Conll:
             return matching(given, self.header)[0]
         if given == name:
             return usual % self.width
+        if key == "label_column" and self.named_attribute:
+            return self.width - 1
         if not re.fullmatch(r"-?\d+", given) or not -self.width <= int(given) < self.width:
             raise UserError(
                 f"{self.path} is a CoNLL file, so data.{key}={given} must be a position from 0 to {self.width - 1}."
             )
         return int(given) % self.width
 
+    @cached_property
+    def named_attribute(self) -> str | None:
+        """data.label_column, if it is no position, and the last column holds pairs such as name=B-LOC."""
+        given = str(self.data.label_column)
+        is_name = not self.header and given != USUAL["label_column"][0] and not re.fullmatch(r"-?\d+", given)
+        return given if is_name and self.holds_attributes(self.width - 1) else None
+
+    @cached_property
+    def attribute(self) -> str | None:
+        """The name under which the tags are, if their column holds pairs. The whole file is read to tell."""
+        column = self.column("label_column")
+        if not self.holds_attributes(column):
+            return None
+        values = defaultdict(set)
+        for cell in {cells[column] for cells in map(self._cells, self.file.lines()) if len(cells) == self.width}:
+            for name, value in _attributes(cell).items():
+                values[name].add(value)
+        if self.named_attribute:
+            names = [name for name in values if name == self.named_attribute]
+        else:
+            names = [name for name in values if all(map(is_tag, values[name]))]
+        if len(names) == 1:
+            return names[0]
+        listed = ", ".join(sorted(names or values)[:12]) or "none"
+        problem = f"{self.path} has pairs such as NER=B-LOC in column {column}. Set data.label_column to the name that "
+        problem += f"holds the tags. It has: {listed}."
+        raise UserError(problem) if names else NoLabels(self.path, problem)
+
     def has_a_word_on_each_line(self, tags: Sequence[str]) -> bool:
         """False for running text, and for a table with a sentence in each row. `tags` are those that are known."""
         rows = list(filter(None, self.opening[bool(self.header) :]))
-        if self.width == 1:  # Paragraphs of Chinese have no spaces either, but they are longer.
-            are_words = all(len(row) == 1 for row in rows) and 2 * sum(len(row[0]) > 15 for row in rows) < len(rows)
-            return are_words and not all(self.opening[:-1])
-        return 2 * sum(len(row) == self.width and any(cell in tags for cell in row) for row in rows) > len(rows)
+        if self.width == 1:
+            is_narrow = all(len(row) == 1 for row in rows)
+            return is_narrow and are_words([row[0] for row in rows]) and not all(self.opening[:-1])
+        full = [row for row in map(self._joined, rows) if len(row) == self.width]
+        cells = list({cell for row in full for cell in row})
+        known = {cell for cell, tag in zip(cells, respelt(cells, tags), strict=True) if tag in tags}
+        return 2 * sum(not known.isdisjoint(row) for row in full) > len(rows)
 
     def sentences(self, labelled: bool) -> Iterator[Sentence]:
         if labelled and self.width == 1:
@@ -76,11 +116,19 @@ class Conll:
         word = self.column("text_column")
         tag = self.column("label_column") if labelled else word
         self._check_words(word)
+        attribute = self.attribute if labelled else None
+        spaced: defaultdict[str, list[int]] = defaultdict(list)  # the lines of each type with spaces in it
+        tags: set[str] = set()
         sentence, self.comments = Sentence([], [], []), 0
         for number, line in islice(enumerate(self.file.lines(), 1), bool(self.header), None):
             cells = self._cells(line)
+            if len(cells) > self.width and "\t" not in line:
+                cells = self._joined(cells)
+                if len(cells) == self.width:
+                    spaced[cells[-1][2:]].append(number)
             if not cells or cells[0] == DOCUMENT:
                 if sentence.words:
+                    tags.update(sentence.tags)
                     yield sentence
                 sentence = Sentence([], [], [])
             elif not sentence.words and self._is_comment(line, cells):
@@ -92,10 +140,29 @@ class Conll:
                 )
             elif not (self.width == CONLL_U and word and NO_WORD.fullmatch(cells[0])):
                 sentence.words.append(cells[word])
-                sentence.tags.append(cells[tag])
+                sentence.tags.append(_attributes(cells[tag]).get(attribute, OUTSIDE) if attribute else cells[tag])
                 sentence.places.append(f"{self.path}, line {number}")
         if sentence.words:
             yield sentence
+        types = {each[2:] for each in tags.union(sentence.tags)}
+        for name, lines in spaced.items():
+            if len(lines) == 1 and name.split()[0] in types:
+                raise UserError(
+                    f"{self.path}, line {lines[0]}: {name!r} is a type that no other line has, or a type and a stray "
+                    "cell. Mend the line, or put tabs between the columns."
+                )
+
+    def _joined(self, cells: list[str]) -> list[str]:
+        """Where spaces separate the columns, a last tag such as B-Company Name falls into several cells."""
+        if is_spaced_tag(cells[self.width - 1 :]):
+            return [*cells[: self.width - 1], " ".join(cells[self.width - 1 :])]
+        return cells
+
+    def holds_attributes(self, column: int) -> bool:
+        """As CoNLL-U's last column does. Its features, such as Case=Nom|Number=Sing, are tags as they are."""
+        cells = [row[column] for row in self.opening if len(row) == self.width]
+        is_misc = column == CONLL_U - 1 and all(cell == "_" or "=" in cell for cell in cells)
+        return is_misc or any(map(WITHIN.search, cells))
 
     def _cells(self, line: str) -> list[str]:
         """Only ASCII spaces separate cells, because a no-break space can be a word. Between tabs, so can any text."""
@@ -121,8 +188,15 @@ class Conll:
             if all(map(is_tag, words)):
                 fix = "holds tags. Give the right positions, as in data.text_column=1 data.label_column=0"
             elif self.width > 2 and words[:2] == ["1", "2"] and all(word[:1].isdigit() for word in words):
-                keys = f"data.text_column=1 data.label_column={3 if self.width == CONLL_U else 2}"
+                position = 2 if self.width != CONLL_U else 3
+                if any(WITHIN.search(row[-1]) for row in self.opening if row):
+                    position = self.width - 1
+                keys = f"data.text_column=1 data.label_column={position}"
                 fix = f"numbers the words. Give the right positions, as in {keys}"
             else:
                 return
             raise UserError(f"column {column} of {self.path} is taken for the words, but it {fix}.")
+
+
+def _attributes(cell: str) -> dict[str, str]:
+    return dict(pair.split("=", 1) for pair in cell.split("|") if "=" in pair)

@@ -1,11 +1,12 @@
 """The samples of token classification. A sample is a whole sentence, however long it is."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from samestep.data.account import Account
 from samestep.data.text.samples import Texts
 from samestep.data.text.tags import UNLABELLED, Scheme
 from samestep.data.text.tokens import OPENING, Source
@@ -25,6 +26,21 @@ class Sentences(Texts):
         self.word_ends = np.cumsum(self.word_counts)
         self.found_tags: list[str] = self.about["labels"]  # as the files have them, in the order of `codes`
         self.tag_indices: np.ndarray | None = None  # the model's output for each of those
+        self.respellings = ""  # in words, if the files spell some tags otherwise than the model
+        self.corrections: list[str] = []  # as in Account
+        self.table_rows: Callable[[], Iterator[bool]] | None = None  # gives `first_rows`
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"table_rows": None}
+
+    def first_rows(self) -> Iterator[bool] | None:
+        return self.table_rows() if self.table_rows else None
+
+    def account(self) -> Account | None:
+        account = super().account()
+        if not account:
+            return account
+        return account._replace(corrections=[*account.corrections, *self.corrections])
 
     def load(self, index: int, augment: bool) -> Any:
         end, last = int(self.arrays["ends"][index]), int(self.word_ends[index])
@@ -60,8 +76,8 @@ class Sentences(Texts):
                 f"{long:,} of {len(self):,} sentences in {name} exceed {self.windows.room + self.windows.special} "
                 "tokens (data.max_length). They are read in overlapping windows, and lose no words"
             )
-        if len(self) > 1 and self.word_counts.max() == 1 and self.found_tags:
-            notes.append(f"each sentence of {name} is one word. If its rows are words, save it as a CoNLL file")
+        if self.respellings:
+            notes.append(f"in {name}, the tag {self.respellings}")
         return notes
 
 

@@ -1,5 +1,6 @@
 """Finding the files of a split of tagged sentences. They are tables, or CoNLL files under the names that those have."""
 
+import contextlib
 import re
 
 from samestep.data.file_names import BOOKKEEPING, CONLL, SPLIT_OF, in_order, parse
@@ -7,6 +8,7 @@ from samestep.data.settings import TextSettings
 from samestep.data.splits import chosen_for_others, find_folder, find_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables.table import NAMES_FILE
+from samestep.data.text.conll import Conll
 from samestep.errors import UserError
 
 SPLITS = SPLIT_OF | {"devel": "val", "testa": "val", "testb": "test"}  # CoNLL-2003 has eng.testa and eng.testb.
@@ -18,7 +20,8 @@ def find_tagged_files(data: TextSettings, split: str) -> list[str]:
     if data.get(f"{split}_files") is not None or filesystem.children(root) is None:
         return find_tables(root, split, data)
     taken = chosen_for_others(root, split, data)
-    sure, likely = ([path for path in files_in(root, kinds) if path not in taken] for kinds in (CONLL, MAYBE_CONLL))
+    others = [path for path in files_in(root) if path not in taken]
+    sure, likely = ([path for path in others if parse(path).suffix in kinds] for kinds in (CONLL, MAYBE_CONLL))
     unnamed = [path for path in sure if not _split_of(path)] if split == "train" else []
     found = _named(sure, split) or (unnamed if unnamed and not _named(likely, split) else [])
     if not found:
@@ -28,7 +31,7 @@ def find_tagged_files(data: TextSettings, split: str) -> list[str]:
             return files_in(folder, CONLL + MAYBE_CONLL)
         if tables:
             return tables
-        found = _named(likely, split)
+        found = _named(likely, split) or [path for path in _named(others, split) if _is_conll(path, data)]
     if not found and split == "train":
         found = [path for path in likely if not _split_of(path) and parse(path).suffix]
     numbers = {parse(path).number for path in found} - {None}
@@ -39,10 +42,16 @@ def find_tagged_files(data: TextSettings, split: str) -> list[str]:
     return found
 
 
-def files_in(folder: str, suffixes: tuple[str, ...]) -> list[str]:
+def files_in(folder: str, suffixes: tuple[str, ...] = ()) -> list[str]:
     inside = filesystem.children(folder) or {}
     names = [name for name in inside if not inside[name] and name != NAMES_FILE and not BOOKKEEPING.fullmatch(name)]
-    return [filesystem.join(folder, name) for name in in_order(names) if parse(name).suffix in suffixes]
+    return [filesystem.join(folder, name) for name in in_order(names) if not suffixes or parse(name).suffix in suffixes]
+
+
+def _is_conll(path: str, data: TextSettings) -> bool:
+    with contextlib.suppress(UserError):  # It is no text.
+        return any(row[1:] and row[-1].startswith(("B-", "I-")) for row in Conll(path, data).opening)
+    return False
 
 
 def _named(paths: list[str], split: str) -> list[str]:

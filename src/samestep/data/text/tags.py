@@ -1,7 +1,7 @@
 """Tags such as B-person, and the entities that a sequence of them stands for."""
 
 import re
-from collections import defaultdict
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,7 +15,10 @@ UNLABELLED = -100  # cross_entropy's ignore_index
 NO_TAG = ("-100", "-1")  # how files mark a word without a label
 PREFIXES = "BIMELSU"  # of IOB1, IOB2, BIOES, BILOU and BMES
 PREFIXED = re.compile(rf"([{PREFIXES}])(?:-(\S.*))?")
-MISSPELT = re.compile(r"(?i:b[-_]).+|.+[-_]B")  # b-per, B_PER and PER-B must not pass for tags without a prefix
+ANY_PREFIX = re.compile(rf"(?P<prefix>(?i:[{PREFIXES}]))(?:[-_](?P<type>\S.*))?")  # also b-per and B_PER
+SUFFIXED = re.compile(rf"(?P<type>\S.*)[-_](?P<prefix>[{PREFIXES}])")  # PER-B
+BEGINS = re.compile(r"(?i:b[-_]).+|.+[-_]B")
+WITHIN = re.compile(rf"=([{PREFIXES}]-[^|]+)")  # as in SpaceAfter=No|name=B-LOC
 Locate = Callable[[str], str]  # gives the file and the line at which a tag first occurs
 
 
@@ -23,15 +26,61 @@ def is_tag(cell: str) -> bool:
     return cell == OUTSIDE or bool(PREFIXED.fullmatch(cell))
 
 
+def is_spaced_tag(parts: Sequence[str]) -> bool:
+    """Whether these are the parts of one tag such as B-Company Name, and not several tags."""
+    marked = [part in (OUTSIDE, "o", "0") or bool(part[2:] and ANY_PREFIX.fullmatch(part)) for part in parts]
+    return len(parts) > 1 and marked[0] and len(parts[0]) > 1 and not any(marked[1:])
+
+
 def has_prefixes(tags: Sequence[str]) -> bool:
     """Parts of speech have none, although some are one of those letters."""
     return any(is_tag(tag) and "-" in tag for tag in tags) or all(map(is_tag, tags))
 
 
+def respelt(found: Sequence[str], known: Sequence[str] = (), commonest: str = "") -> list[str]:
+    """The tags in their usual spelling, or in that of the `known` ones, which a model has.
+
+    Without prefixes, `o` can be a part of speech. It stands for O only if it is the `commonest` tag.
+    """
+    tags = [tag for tag in known or found if tag not in (*NO_TAG, OUTSIDE, "o", "0")]
+    is_prefixed = any(BEGINS.fullmatch(tag) or (PREFIXED.fullmatch(tag) and "-" in tag) for tag in tags)
+    is_prefixed |= all(map(ANY_PREFIX.fullmatch, tags)) and any(tag[1:] or tag in "bB" for tag in tags)
+    outside = set() if any(map(str.isdigit, tags)) and not is_prefixed else {"0"}
+    if is_prefixed or commonest == "o":
+        outside.add("o")
+    types: dict[str, str] = {}  # the first spelling of each, by its normal form in Unicode
+    theirs = {_caseless(tag): tag for tag in known}
+
+    def usual(tag: str) -> str:
+        if tag in known:
+            return tag
+        parts = (ANY_PREFIX.fullmatch(tag) or SUFFIXED.fullmatch(tag)) if is_prefixed else None
+        name = (parts["type"] or "") if parts else tag
+        name = types.setdefault(unicodedata.normalize("NFC", name), name)
+        if parts:
+            name = parts["prefix"].upper() + (name and f"-{name}")
+        return theirs.get(_caseless(name), OUTSIDE if tag in outside else name)
+
+    return list(map(usual, found))
+
+
+def model_tags(labels: Sequence[str]) -> list[str]:
+    """What a model's outputs stand for. Their names may be spelt as those of any file are."""
+    if any(map(WITHIN.search, labels)):
+        return [found[1] if (found := WITHIN.search(label)) else OUTSIDE for label in labels]
+    return respelt(labels)
+
+
+def describe_respellings(written: Sequence[str], meant: Sequence[str]) -> str:
+    """Empty if there are none."""
+    shown = [f"{old!r} is read as {new!r}" for old, new in zip(written, meant, strict=True) if old != new]
+    return ", ".join(shown[:3]) + (", and so on" if shown[3:] else "")
+
+
 def named_tags(found: Sequence[str], names: Sequence[str] | None, locate: Locate) -> tuple[list[str], Locate]:
     """Tags that are numbers become the `names` at those positions. The `Locate` that comes back takes such names."""
     numbers = [tag for tag in found if tag not in NO_TAG]
-    if not all(re.fullmatch(r"-?\d+", tag) for tag in numbers):
+    if not all(re.fullmatch(r"-?\d+", tag) for tag in numbers) or (numbers == ["0"] and not names):
         return list(found), locate
     if not names:
         raise UserError(
@@ -50,17 +99,33 @@ def all_tags(found: Sequence[str], locate: Locate) -> list[str]:
     tags = [tag for tag in found if tag not in NO_TAG]
     if len(set(tags)) < 2:
         raise UserError(f"{locate(tags[0])}: this tag and all others are {tags[0]!r}. Check data.label_column.")
-    if not has_prefixes(tags) and not any(map(MISSPELT.fullmatch, tags)):
+    if not has_prefixes(tags) and not any(map(WITHIN.search, tags)):
+        if OUTSIDE in tags:  # Some sets of parts of speech do tell Na from NA.
+            _check_case(tags, 0, locate)
         return sorted(set(tags), key=lambda tag: (tag != OUTSIDE, tag))
     for tag in tags:
         if not is_tag(tag) or (tag != OUTSIDE and "-" not in tag and any("-" in other for other in tags)):
             raise UserError(
                 f"{locate(tag)}: {tag[:40]!r} is no tag like O, B-PER or I-PER. Mend it, or check data.label_column."
             )
+    _check_case(tags, 2, locate)
     seen = {tag[0] for tag in tags}
     prefixes = [prefix for prefix in PREFIXES if prefix in seen or prefix in ("B" if "M" in seen else "BI")]
     endings = sorted({tag[1:] for tag in tags if tag != OUTSIDE})
     return [OUTSIDE, *(prefix + ending for ending in endings for prefix in prefixes)]
+
+
+def _caseless(tag: str) -> str:
+    return unicodedata.normalize("NFC", tag).casefold()
+
+
+def _check_case(tags: Sequence[str], start: int, locate: Locate) -> None:
+    """A tag's type begins at `start`."""
+    first: dict[str, str] = {}
+    for tag in tags:
+        other = first.setdefault(_caseless(tag[start:]), tag[start:])
+        if other != tag[start:]:
+            raise UserError(f"{locate(tag)}: the types {tag[start:]!r} and {other!r} differ only in case. Keep one.")
 
 
 def tag_indices(found: Sequence[str], tags: Sequence[str], locate: Locate) -> np.ndarray:
@@ -117,9 +182,3 @@ def describe_types(tags: Sequence[str], counts: np.ndarray) -> Iterator[str]:
             "note     the tags have no prefixes such as B-, so neighbours with one tag count as one entity. "
             "For parts of speech, set checkpoint.monitor=val/accuracy"
         )
-    spellings = defaultdict(list)
-    for name in types:
-        spellings[name.casefold()].append(name)
-    for alike in spellings.values():
-        if len(alike) > 1:
-            yield f"warning: {' and '.join(map(repr, alike))} count as different types."

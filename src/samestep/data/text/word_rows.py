@@ -1,0 +1,112 @@
+"""A table with one word in each row. A column tells the sentences apart, or else empty rows do."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from samestep.data.account import SINCE_SECOND, Account
+from samestep.data.settings import TextSettings
+from samestep.data.tables import Table
+from samestep.data.tables.answers import is_empty
+from samestep.data.tables.columns import matching
+from samestep.data.tables.table import Record
+from samestep.data.text.conll import SAMPLE, are_words
+from samestep.errors import UserError
+
+SENTENCE_HEADING = re.compile(r"\W*sent(ence)?[\W_]*(id|idx|index|no|nr|num|number)?\W*", re.IGNORECASE)
+
+
+class WordRows:
+    def __init__(self, table: Table, data: TextSettings) -> None:
+        self.table, self.word_column = table, data.text_column
+        given = data.get("sentence_column")
+        self.given: list[Any] = [given] if isinstance(given, str | int) else list(given or ())
+
+    @cached_property
+    def columns(self) -> list[Any]:
+        """Those that tell the sentence."""
+        headings = self.table.headings(self.word_column)
+        for column in self.given:
+            if not matching(column, headings):
+                raise UserError(f"data.sentence_column: {self.table.name} has no {column!r}, only {_shown(headings)}.")
+        if self.given:
+            return self.given
+        own = matching(self.word_column, headings)
+        named = [name for at, name in enumerate(headings) if SENTENCE_HEADING.fullmatch(name) and at not in own]
+        if named[1:]:
+            raise UserError(
+                f"in {self.table.name}, {' and '.join(map(repr, named))} could each tell a word's sentence. "
+                "Choose with data.sentence_column."
+            )
+        return named
+
+    def fits_without_tags(self) -> bool:
+        """False for a table with a text in each row."""
+        headings = self.table.headings(self.word_column)
+        if not all(matching(column, headings) for column in [self.word_column, *self.given]):
+            return False
+        words = [cells[0] for _, cells in islice(self.table.records(self.word_column), SAMPLE)]
+        if any(isinstance(word, list | dict) for word in words) or not are_words([str(word) for word in words]):
+            return False
+        begun = sum(islice(self.first_rows(), SAMPLE))
+        return begun < len(words) and (begun > 1 or bool(self.columns))
+
+    def sentences(self, *others: Any) -> Iterator[list[Record]]:
+        """The rows of each. Their cells are the word, and then those in the columns `others`."""
+        rows: list[Record] = []
+        count = longest = 0
+        for begins, (where, cells) in self._rows(*others):
+            word = str(cells[0])
+            if cells[0] in (None, ""):
+                raise UserError(f"{where}: the word is empty. Mend or remove the row.")
+            if "\n" in word.strip():
+                raise UserError(f"{where}: the word {word[:40]!r} runs over several lines. Set data.quoted=false.")
+            if begins and rows:
+                yield rows
+                rows = []
+            rows.append(Record(where, cells))
+            count, longest = count + begins, max(longest, len(rows))
+        if not self.given and (longest == 1 or (count == 1 and not self.columns)):
+            raise UserError(
+                f"{self.table.name} has one word in each row, and nothing tells its sentences apart. Name the column "
+                f"that does with data.sentence_column (it has {_shown(self.table.headings(self.word_column))}), "
+                "or put an empty row after each sentence."
+            )
+        if rows:
+            yield rows
+
+    def first_rows(self) -> Iterator[bool]:
+        """Whether each row begins a sentence."""
+        return (begins for begins, _ in self._rows())
+
+    def account(self) -> Account:
+        account = self.table.account()
+        correction = f"{SINCE_SECOND}rows that hold one word each are joined into sentences"
+        return account._replace(corrections=[*account.corrections, correction])
+
+    def _rows(self, *others: Any) -> Iterator[tuple[bool, Record]]:
+        """A sentence's name may be in each of its rows, or only in the first."""
+        count, above, file, next_line = 1 + len(others), None, None, 0
+        seen: set[str] = set()
+        for where, cells in self.table.records(self.word_column, *others, optional=self.columns):
+            place, _, line = where.rpartition(" ")
+            if place != file:
+                seen.clear()
+            after_gap = place != file or int(line) > next_line
+            name = "" if all(map(is_empty, cells[count:])) else " ".join(str(cell).strip() for cell in cells[count:])
+            begins = above is None or (name not in ("", above) if self.columns else after_gap)
+            if begins and name and not self.given:
+                if name in seen and not after_gap:
+                    raise UserError(
+                        f"{where}: sentence {name!r} has had other rows further up. Keep its rows together. If the "
+                        "numbers start again in each document, set data.sentence_column to the list of both columns."
+                    )
+                seen.add(name)
+            above, file, next_line = name, place, int(line) + 1 + str(cells[0]).count("\n")
+            yield begins, Record(where, cells[:count])
+
+
+def _shown(headings: list[str]) -> str:
+    return ", ".join(map(repr, headings[:12]))
