@@ -254,7 +254,7 @@ def test_a_file_of_weights_tells_its_labels_by_its_head(tmp_path):
     safetensors.torch.save_file(
         timm.create_model("test_resnet", num_classes=3).state_dict(), tmp_path / "w.safetensors"
     )
-    (tmp_path / "config.json").write_text('{"preprocessing": {}, "problem": "multilabel"}')
+    (tmp_path / "config.json").write_text('{"preprocessing": {}, "problem": "multilabel", "labels": ["a", "b", "c"]}')
     task = build_task(check(compose(["model.name=timm/test_resnet", f"model.weights={tmp_path / 'w.safetensors'}"])))
     with pytest.raises(UserError, match=r"Set task\.problem=multilabel"):
         list(task.prepare_baseline(False))

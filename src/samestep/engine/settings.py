@@ -26,6 +26,16 @@ def names_weights(value: object) -> bool:
     return str(value).endswith(WEIGHT_SUFFIXES)
 
 
+def _listed(names: object) -> object:
+    """One name needs no brackets, and a list that Hydra's grammar rejects, as for its accents, arrives as a text."""
+    if isinstance(names, str) and names.startswith("[") and names.endswith("]"):
+        return [name.strip().strip("'\"") for name in names[1:-1].split(",")]
+    return [names] if isinstance(names, str | int) else names
+
+
+Labels = Annotated[list[StrictStr | bool | int | float], BeforeValidator(_listed), "a list, such as [cat,dog]"]
+
+
 class TaskSettings(WithOwnKeys):
     _target_: str = key(None, "The import path of the task's class")
 
@@ -33,6 +43,7 @@ class TaskSettings(WithOwnKeys):
 class WeightFileSettings(WithOwnKeys):
     _in_every_config = False
     weights: Name | None = key(None, "A .pth, .pt or .safetensors state dict to start from")
+    output_names: Labels | None = key(None, "What the outputs of the first weights stand for, in their order")
 
 
 class ModelSettings(WeightFileSettings):
@@ -103,13 +114,6 @@ class StepSettings(LengthSettings):
     )
     sync_batchnorm: bool = key(False, "GPUs only. BatchNorm then spans the ranks, and so depends on the layout")
     log_every_n_steps: Count = key(10, "The steps between two lines of metrics.jsonl", FREE)
-
-
-def _listed(names: object) -> object:
-    """One name needs no brackets, and a list that Hydra's grammar rejects, as for its accents, arrives as a text."""
-    if isinstance(names, str) and names.startswith("[") and names.endswith("]"):
-        return [name.strip().strip("'\"") for name in names[1:-1].split(",")]
-    return [names] if isinstance(names, str | int) else names
 
 
 Columns = Annotated[list[StrictStr | Whole], BeforeValidator(_listed), "a list of columns, such as [id,author]"]

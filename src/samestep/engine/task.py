@@ -20,10 +20,13 @@ from samestep.data.samples import Samples
 from samestep.engine import fsdp
 from samestep.engine.blocks import recompute_activations
 from samestep.engine.clock import Clock
+from samestep.engine.collectives import gather
 from samestep.engine.deterministic import pool_by_slices
 from samestep.engine.ema import EMA
 from samestep.engine.embeddings import HeadInput, as_vectors
 from samestep.engine.evaluation import Evaluation
+from samestep.engine.head_names import HeadNames
+from samestep.engine.heads import FirstHead, Heads
 from samestep.engine.hub_kernels import turn_off_hub_kernels
 from samestep.engine.logs import Logs
 from samestep.engine.optimizers import build_optimizer
@@ -62,6 +65,7 @@ class Task(WeightedStep):
         self.scores: dict[str, Any] = {}  # of the latest evaluation
         self.logged_values = Logs(self, has_fixed_order(config))
         self.weight_origins, self.average = Origins(), None
+        self._first_head = FirstHead({})
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, map_location: Any = None, trust: bool = False) -> Self:  # type: ignore[override]
@@ -71,6 +75,18 @@ class Task(WeightedStep):
         if not isinstance(task, cls):
             raise UserError(f"{checkpoint_path} holds a {type(task).__name__}, which is no {cls.__name__}.")
         return task
+
+    def follow_labels(self, pretrained: bool, file: str | None, init_from: str | None) -> None:
+        """Before a new model is assembled from those weights: work out its head. On every rank at once."""
+        if not output_names(self.card) or self.card.get("problem") == "regression":
+            if self.config.model.get("output_names"):
+                raise UserError("model.output_names is for a task with labels, and this has none. Leave it out.")
+            return
+        sharded = self.config.strategy.name == "fsdp"  # Only rank 0 may then hold a whole model.
+        if not sharded or dist.get_rank() == 0:
+            self._first_head = Heads(self, pretrained, file, init_from).follow_labels()
+        if sharded:
+            self._first_head = gather(self._first_head)[0]
 
     def assemble(
         self, pretrained: bool, device: torch.device, weights_from: str | None = None, weights_file: str | None = None
@@ -112,18 +128,27 @@ class Task(WeightedStep):
         if backend:  # In place, so that checkpoints keep their names.
             self.model.compile(dynamic=True, backend="inductor" if backend is True else backend)
         if weights_file:
-            loaded = load_file(self.named_model, weights_file, on_pretrained=pretrained)
+            loaded = load_file(self.named_model, weights_file, pretrained, self._first_head.tensors)
             self.weight_origins.note_loaded(self, loaded, Origin.FILE if is_lasting(weights_file) else Origin.DERIVED)
         if weights_from:
-            loaded = load_weights(self, weights_from, config.trust_checkpoint)
+            loaded = load_weights(self, weights_from, config.trust_checkpoint, self._first_head.tensors)
             self.weight_origins.note_loaded(self, loaded, Origin.DERIVED)
-        elif pretrained or weights_file:
+        self._load_first_head()
+        if (pretrained or weights_file) and not weights_from:
             self.adjust_first_weights(from_file=bool(weights_file))
         self.average = EMA(self.model, config.model.ema_decay) if config.model.ema_decay else None
         self.clock = Clock(device)
         self.logged_values.held.adopt()
         self.configure_optimizers = partial(self._with_schedule, self.configure_optimizers)  # type: ignore[method-assign]
         return self
+
+    @torch.no_grad()
+    def _load_first_head(self) -> None:
+        tensors, origin = self._first_head
+        for name, tensor in tensors.items():
+            own = self.model.state_dict(keep_vars=True)[name]
+            fsdp.copy_into(own.detach(), tensor.to(own.device, own.dtype))
+            self.weight_origins.note_loaded(self, [own], origin)
 
     @property
     def named_model(self) -> nn.Module:
@@ -166,6 +191,10 @@ class Task(WeightedStep):
     def build_model(self, pretrained: bool) -> nn.Module:
         """`pretrained` is False also when a checkpoint is about to replace the weights."""
         raise UserError(f"{type(self).__name__} defines no build_model(pretrained), which returns an nn.Module.")
+
+    def published_head(self) -> HeadNames | None:
+        """What the outputs of the pretrained model stand for, if it has a trained head."""
+        return None
 
     def adjust_first_weights(self, from_file: bool) -> None:
         """On every rank, once pretrained weights or those of `model.weights` are in the model."""

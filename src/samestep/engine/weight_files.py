@@ -4,7 +4,7 @@ import argparse
 import logging
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -77,11 +77,25 @@ def read_tensors(location: object) -> dict[str, torch.Tensor]:
     return _tensors(saved)
 
 
+def read_for(own: dict[str, torch.Tensor], location: object, wanted: Iterable[str]) -> dict[str, torch.Tensor]:
+    """The file's tensors for some of a model's `own`, in whatever shape it has them."""
+    saved, _ = _renamed(_plain(read_tensors(location)), _plain(own))
+    return {name: saved[ADDED.sub("", name)] for name in wanted if ADDED.sub("", name) in saved}
+
+
 @torch.no_grad()
-def load_file(model: nn.Module, location: object, on_pretrained: bool = False) -> list[torch.Tensor]:
-    """Returns the tensors that it fills. The console names those that the file lacks, or has in another shape."""
-    own = {ADDED.sub("", name): tensor for name, tensor in _tensors(model.state_dict(keep_vars=True)).items()}
-    saved = _renamed({ADDED.sub("", name): tensor for name, tensor in read_tensors(location).items()}, own)
+def load_file(
+    model: nn.Module, location: object, on_pretrained: bool = False, head: dict[str, torch.Tensor] | None = None
+) -> list[torch.Tensor]:
+    """Returns the tensors that it fills. The console names those that the file lacks, or has in another shape.
+
+    `head` has tensors that stand in for the file's.
+    """
+    own = _plain(_tensors(model.state_dict(keep_vars=True)))
+    saved, way = _renamed(_plain(read_tensors(location)), own)
+    if way:
+        log.info(f"weights  the file's names are read {way}")
+    saved |= {name: tensor for name, tensor in _plain(head or {}).items() if name in saved}
     fitting = [name for name in own if name in saved and saved[name].shape == own[name].shape]
     _check_fit(location, own, saved, fitting, on_pretrained)
     for name in fitting:
@@ -139,7 +153,11 @@ def _tensors(values: Mapping) -> dict[str, torch.Tensor]:
     return {name: value for name, value in values.items() if isinstance(name, str) and torch.is_tensor(value)}
 
 
-def _renamed(saved: dict[str, torch.Tensor], own: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _plain(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {ADDED.sub("", name): tensor for name, tensor in tensors.items()}
+
+
+def _renamed(saved: dict[str, torch.Tensor], own: dict[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], str]:
     """With the prefix added or dropped that lets most tensors fit, as where one side wraps the other in `model.`."""
 
     def rename(drop: str, add: str) -> dict[str, torch.Tensor]:
@@ -153,12 +171,11 @@ def _renamed(saved: dict[str, torch.Tensor], own: dict[str, torch.Tensor]) -> di
     ways = {f"without {drop}": rename(drop, "") for drop in drops} | {f"after {add}": rename("", add) for add in adds}
     most = max(map(fits, ways.values()))
     if most <= fits(saved):
-        return saved
+        return saved, ""
     best = [way for way in ways if fits(ways[way]) == most]
     if len(best) > 1:
         raise UserError(f"the names in model.weights fit as well {best[0]} as {best[1]} Rename them in the file.")
-    log.info(f"weights  the file's names are read {best[0]}")
-    return ways[best[0]]
+    return ways[best[0]], best[0]
 
 
 def _shaped(tensors: dict[str, torch.Tensor]) -> list[str]:

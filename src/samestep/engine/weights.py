@@ -1,6 +1,7 @@
 """`init_from`: starting a new run from a checkpoint's weights alone."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +34,28 @@ def open_start(source: str, trust: bool) -> dict[str, Any]:
     return checkpoint.load(locate_start(source, trust), trust)
 
 
-def load_weights(task: nn.Module, source: str, trust: bool) -> list[torch.Tensor]:
-    """Returns the tensors that it fills. Those of another shape, such as a head for other labels, keep their values."""
+def read_start(source: str, trust: bool, wanted: Iterable[str]) -> dict[str, torch.Tensor]:
+    """Some of the model's tensors, whole, in the shape that the checkpoint of `init_from` has them."""
+    saved = open_start(source, trust)["state_dict"]
+    saved_as = {without_lora(name): _averaged(name, saved) for name in saved}
+    theirs = {name: own for name in wanted if (own := saved_as.get(without_lora(f"model.{name}")))}
+    tensors = {name: torch.empty(saved[name].shape, dtype=saved[name].dtype) for name in theirs.values()}
+    checkpoint.read_into(locate_start(source, trust), {"state_dict": tensors}, trust)
+    return {name: tensors[own] for name, own in theirs.items()}
+
+
+def load_weights(task: nn.Module, source: str, trust: bool, head: Iterable[str] = ()) -> list[torch.Tensor]:
+    """Returns the tensors that it fills. Those of another shape keep their values, and so do those of the `head`."""
     path = locate_start(source, trust)
     whole = checkpoint.load_verified(path, trust)
     earlier = base_source(whole)["init_from"]
     loaded = load_weights(task, earlier, trust) if earlier else []
     check_base(path, whole, task)
-    saved, own = whole["state_dict"], task.state_dict(keep_vars=True)
+    apart = {without_lora(f"model.{name}") for name in head}
+    saved, own = (
+        {name: tensor for name, tensor in tensors.items() if without_lora(name) not in apart}
+        for tensors in (whole["state_dict"], task.state_dict(keep_vars=True))
+    )
     saved_as = {without_lora(name): name for name in saved}
     fitting = {}  # by their names in the checkpoint
     for name, tensor in own.items():

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 
 from samestep import targets
 from samestep.data.images.transforms import SMALL, Preprocessing
+from samestep.engine.head_names import placeholders
 from samestep.errors import UserError, did_you_mean, require
 from samestep.models import hub
 from samestep.models.settings import ImageModelSettings
@@ -96,14 +98,21 @@ def published_labels(model: ImageModelSettings) -> list[list[str]]:
     """What the outputs of the published weights stand for, in each spelling that is known."""
     if model.get("_target_") or not model.pretrained:
         return []
-    if not model.name.startswith(TIMM):
-        return [list(_torchvision_weights(model.name).meta["categories"])]
-    data = require("timm.data", "timm")
-    subset = data.infer_imagenet_subset(_timm_config(model.name).to_dict())
-    if not subset:
-        return []
-    about = data.ImageNetInfo(subset)
-    return [[text.partition(",")[0] for text in about.label_descriptions()], list(about.label_names())]
+    if model.name.startswith(TIMM):
+        published = _timm_config(model.name)
+        subset = require("timm.data", "timm").infer_imagenet_subset(published.to_dict())
+        if subset:
+            return _imagenet_labels(subset)
+        return [placeholders(published.num_classes)] if published.num_classes else []
+    categories = list(_torchvision_weights(model.name).meta["categories"])  # All are ImageNet's.
+    return [categories, *(_imagenet_labels("imagenet-1k") if find_spec("timm") else [])]
+
+
+def _imagenet_labels(subset: str) -> list[list[str]]:
+    """As "tench", as "n01440764" and as "tench, Tinca tinca"."""
+    about = require("timm.data", "timm").ImageNetInfo(subset)
+    descriptions = list(about.label_descriptions())
+    return [[text.partition(",")[0] for text in descriptions], list(about.label_names()), descriptions]
 
 
 def freeze_backbone(model: Any) -> None:

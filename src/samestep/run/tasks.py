@@ -95,14 +95,16 @@ def assemble_new(task: Task, device: torch.device) -> str | None:
     config, file = task.config, weights_file(task)
     if config.model.weights and not file:
         with _noting_reads(config.model) as read:
-            assemble_from(task, device, None, config.init_from)
+            assemble_from(task, device, None, config.init_from, is_new=True)
         if "weights" not in read:
             find_file(config.model.weights)
         return None
-    return assemble_from(task, device, file, config.init_from)
+    return assemble_from(task, device, file, config.init_from, is_new=True)
 
 
-def assemble_from(task: Task, device: torch.device, file: str | None, init_from: str | None) -> str | None:
+def assemble_from(
+    task: Task, device: torch.device, file: str | None, init_from: str | None, is_new: bool = False
+) -> str | None:
     """A checkpoint that holds only the trained weights is loaded over its base model, which may be a file."""
     config = task.config
     pretrained, base = config.model.pretrained, init_from
@@ -118,6 +120,8 @@ def assemble_from(task: Task, device: torch.device, file: str | None, init_from:
         file, base = file or base_source(saved)["model.weights"], base_source(saved)["init_from"]
     if not names_weights(file):
         file = None
+    if is_new:
+        task.follow_labels(pretrained, file, init_from)
     # A task of the first release may have overridden `assemble` with its three arguments.
     more = {"weights_file": file} if file else {}
     task.assemble(pretrained, device, init_from, **more)

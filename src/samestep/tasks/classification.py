@@ -16,11 +16,11 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from samestep.data.labels import count_labels, label_indices, label_names, likely_problem, named_labels
 from samestep.data.samples import Samples
+from samestep.engine.head_names import HeadNames
 from samestep.engine.step import Outcome, at_least_float32
-from samestep.engine.task import Task
-from samestep.engine.weight_files import read_tensors
 from samestep.errors import UserError
 from samestep.metrics.classes import ClassScores, PresentAUROC
+from samestep.tasks.named_outputs import NamedOutputs
 from samestep.tasks.problems.base import Problem
 from samestep.tasks.problems.choice import choose_problem
 from samestep.tasks.ranked import ranked_columns, top_count
@@ -28,10 +28,9 @@ from samestep.tasks.settings import BuiltInConfig
 
 log = logging.getLogger(__name__)
 ALL_PROBLEMS = ("multiclass", "multilabel", "regression")
-ODD_COUNT = 97  # labels. No other layer has that width
 
 
-class Classification(Task):
+class Classification(NamedOutputs):
     """A batch is (inputs, classes), and `forward` turns inputs into logits."""
 
     config: BuiltInConfig
@@ -64,7 +63,7 @@ class Classification(Task):
             self.card["labels"] = label_names(labels, source)
             for hint in likely_problem(self.card["labels"], source):  # now, because an error may follow from it
                 log.info(f"warning: {hint}")
-        return label_indices(labels, self.card["labels"], source)
+        return label_indices(self.respelt(labels), self.card["labels"], source)
 
     def named_classes(self, labels: list[str], source: object, names: list[str] | None = None) -> np.ndarray:
         """The same where a file's metadata may have `names` for the classes. The labels are then positions in those."""
@@ -116,7 +115,7 @@ class Classification(Task):
                 yield f"warning: the labels {' and '.join(map(repr, alike))} count as different classes."
 
     def adjust_first_weights(self, from_file: bool) -> None:
-        if self.other_problem:
+        if self.other_problem and not self.has_trained_labels:
             self.other_problem.start_from(self.model, from_file)
 
     def on_train_start(self) -> None:
@@ -156,41 +155,8 @@ class Classification(Task):
         """The names of the pretrained model's outputs, in each spelling that is known."""
         return []
 
-    def published_problem(self) -> str | None:
-        """The pretrained model's task.problem, if its files tell."""
-        return None
-
-    def _outputs_in(self, file: str) -> int:
-        """The head is found as the weights whose size follows the number of labels."""
-        self.card["labels"], tensors = [str(number) for number in range(ODD_COUNT)], read_tensors(file)
-        head = tuple(
-            name for name, each in self.build_model(False).named_parameters() if each.shape[:1] == (ODD_COUNT,)
-        )
-        found = [each for name, each in tensors.items() if f".{name}".endswith(tuple(f".{own}" for own in head))]
-        return len((found or list(tensors.values()))[-1])
-
-    def prepare_baseline(self, with_data: bool) -> Iterator[str]:
-        """The pretrained head is kept if the data's labels are among its own, or are as many. No other is scored."""
-        published, file = self.published_labels(), self.config.model.weights
-        if (trained := self.published_problem()) not in (None, self.card.get("problem", "multiclass")):
-            raise UserError(f"the model was trained for another problem than this. Set task.problem={trained}.")
-        if self.other_problem and self.card["problem"] == "regression":
-            self.card["labels"] = ["target"]  # With that, no scale is taken from the data.
-            return
-        if not with_data and (published or file):
-            count = self._outputs_in(file) if file else 0
-            self.card["labels"] = [str(number) for number in range(count)] if file else published[0]
-            if file:
-                yield "note     the classes are numbered. To name them, set data.root to data that has their labels"
-            return
-        if not any(self.read(split) for split in ("train", "val", "test")):
-            raise UserError(f"data.root={self.config.data.root} has no split from which to take the labels.")
-        labels = self.card["labels"]
-        known = next((names for names in published if set(labels) <= set(names)), None)
-        if known and not file:
-            self.card["labels"] = known
-        else:
-            yield f"note     the model's outputs are taken to be, in order: {', '.join(labels[:12])[:200]}"
+    def published_head(self) -> HeadNames | None:
+        return HeadNames.of(self.published_labels())
 
     def metrics(self) -> dict[str, Metric]:
         if self.other_problem:

@@ -21,14 +21,14 @@ from samestep.engine.task import Outputs
 from samestep.models.experts import asks_for_balance
 from samestep.models.text import PROBES, TextModel, keep_first_token
 from samestep.tasks.classification import ALL_PROBLEMS, Classification
-from samestep.tasks.problems.choice import PROBLEMS
+from samestep.tasks.named_outputs import HubOutputs
 from samestep.tasks.texts import TextTask
 
 READING = 4  # in the token cache's key. Raise it when the same file must give other tokens or notes
 LONG_TEXT, LONG_TEXT_BUDGET = 512, 8192  # tokens
 
 
-class TextClassification(TextTask, Classification):
+class TextClassification(TextTask, HubOutputs, Classification):
     problems = ALL_PROBLEMS
     fixed_default_length = 256
 
@@ -43,14 +43,8 @@ class TextClassification(TextTask, Classification):
         return self.source.limit(self.config.data.max_length)
 
     def published_labels(self) -> list[list[str]]:
-        about = self.source.config
-        classifies = any(name.endswith("ForSequenceClassification") for name in about.architectures or ())
-        return [[about.id2label[index] for index in sorted(about.id2label)]] if classifies else []
-
-    def published_problem(self) -> str | None:
-        names = {kind.hub_name: name for name, kind in PROBLEMS.items()} | {"single_label_classification": "multiclass"}
-        has_one_output = 1 in map(len, self.published_labels())
-        return names.get(getattr(self.source.config, "problem_type", ""), "regression" if has_one_output else None)
+        head = self.published_head()
+        return [list(head.spellings[0])] if head else []
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         yield from super().describe_data(splits)

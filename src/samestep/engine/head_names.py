@@ -1,0 +1,107 @@
+"""What the outputs of a trained head stand for, and which of them a label is."""
+
+import contextlib
+import json
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from samestep.data.labels import folded_label, normal_label
+from samestep.engine import checkpoint
+from samestep.errors import UserError
+
+HUB_PROBLEMS = {
+    "single_label_classification": "multiclass",
+    "multi_label_classification": "multilabel",
+    "regression": "regression",
+}
+TAGS = "tags"  # in the place of a task.problem, for a head that labels each word
+DIGITS = 10  # Up to this many numbers have one order, whether they are sorted by value or as text.
+
+
+class HeadNames(NamedTuple):
+    size: int
+    spellings: Sequence[Sequence[str]] = ()  # Each has a name for every output. A bare state dict has none.
+    problem: str | None = None  # that it was trained for
+    scale: Sequence[float] | None = None  # of a regression's target
+
+    @classmethod
+    def of(cls, spellings: Sequence[Sequence[str]], problem: str | None = None) -> Self | None:
+        return cls(len(spellings[0]), spellings, problem) if spellings else None
+
+    @classmethod
+    def of_run(cls, saved: Mapping[str, Any]) -> Self | None:
+        """From a checkpoint."""
+        card, task = saved["samestep"]["card"], saved["samestep"]["config"]["task"]
+        names = [str(label) for label in card.get("labels") or ()]
+        return cls(len(names), [names], task.get("problem"), card.get("scale")) if names else None
+
+    @classmethod
+    def of_hub(cls, config: Mapping[str, Any]) -> Self | None:
+        """From a transformers config.json, which leaves out the names if they are two placeholders."""
+        by_number = config.get("id2label") or dict(enumerate(placeholders(2)))
+        names = [str(by_number[number]) for number in sorted(by_number, key=int)]
+        classes = " ".join(config.get("architectures") or ())
+        if "Classification" not in classes and names == placeholders(len(names)):
+            return None
+        if "ForTokenClassification" in classes:
+            return cls.of([names], TAGS)
+        return cls.of([names], HUB_PROBLEMS.get(config.get("problem_type", ""), None if names[1:] else "regression"))
+
+    @classmethod
+    def of_file(cls, weights: Path) -> Self | None:
+        """From a checkpoint of ours, or from the config.json of an export, of transformers or of timm beside it."""
+        with contextlib.suppress(UserError):
+            return cls.of_run(checkpoint.load(weights))
+        with contextlib.suppress(OSError, ValueError, TypeError, LookupError, AttributeError):  # any program's
+            about = json.loads(weights.with_name("config.json").read_bytes())
+            if "preprocessing" in about:
+                return cls.of([about["labels"]], about.get("problem", "multiclass"))
+            return cls.of([list(about["label_names"])]) if about.get("label_names") else cls.of_hub(about)
+        return None
+
+    @property
+    def are_numbered(self) -> bool:
+        return all(list(names) == placeholders(self.size) for names in self.spellings)
+
+    def spelt_for(self, labels: Sequence[str]) -> list[str]:
+        """The spelling that has most of the labels. Numbered outputs are the labels only if those are their numbers."""
+        numbers = [str(number) for number in range(self.size)]
+        if self.are_numbered and set(labels) == set(numbers) and (self.spellings or self.size <= DIGITS):
+            return numbers
+        return list(max(self.spellings, key=lambda names: len(find_outputs(labels, names)), default=[]))
+
+    def advice(self, labels: Sequence[str]) -> str:
+        """For labels that are not found."""
+        names = self.spelt_for(labels)
+        state = "have no names" if self.are_numbered else f"are {listed(names)}"
+        has_example = self.size == len(labels) <= 12 and not find_outputs(labels, names)
+        example = f", as in 'model.output_names=[{','.join(labels)}]'" if has_example else " with model.output_names"
+        return f"Its {self.size:,} outputs {state}. If they stand for your labels, name each in its order{example}."
+
+
+def placeholders(count: int) -> list[str]:
+    return [f"LABEL_{number}" for number in range(count)]
+
+
+def find_outputs(labels: Iterable[str], names: Sequence[str]) -> dict[str, int]:
+    """The position of each label that one of the names spells best: exactly, as equal Unicode, or in another case."""
+    found: dict[str, int] = {}
+    distinct = dict.fromkeys(labels)
+    for spell in (_loosely, normal_label, str):
+        positions = defaultdict(list)
+        for position, name in enumerate(names):
+            positions[spell(name)].append(position)
+        found |= {label: alike[0] for label in distinct if len(alike := positions[spell(label)]) == 1}
+    return found
+
+
+def _loosely(name: str) -> str:
+    return folded_label(unicodedata.normalize("NFKC", name.strip()))
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(name[:40] for name in names[:most]) + rest

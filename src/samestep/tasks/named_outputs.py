@@ -1,0 +1,98 @@
+"""Tasks whose outputs are the card's labels: using a trained head as it is, with data that spells them its own way."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from samestep.engine.head_names import TAGS, HeadNames, find_outputs, listed
+from samestep.engine.heads import Heads, TrainedHead
+from samestep.engine.settings import names_weights
+from samestep.engine.task import Task
+from samestep.errors import UserError
+
+
+class NamedOutputs(Task):
+    def __init__(self, config: Any, card: dict[str, Any] | None = None) -> None:
+        super().__init__(config, card)
+        self.has_trained_labels = "labels" in self.card  # They are a model's, and not taken from the data
+
+    @property
+    def problem_name(self) -> str:
+        return self.card.get("problem", "multiclass")
+
+    def respelt(self, found: list[str]) -> list[str]:
+        """The data's labels as a trained model spells them. One that it lacks stays as it is."""
+        if not self.has_trained_labels:
+            return found
+        labels = self.card["labels"]
+        outputs = find_outputs(found, labels)
+        return [labels[outputs[label]] if label in outputs else label for label in found]
+
+    def follow_labels(self, pretrained: bool, file: str | None, init_from: str | None) -> None:
+        if not self.has_trained_labels:
+            super().follow_labels(pretrained, file, init_from)
+
+    def prepare_baseline(self, with_data: bool) -> Iterator[str]:
+        """The card gets the names of the trained head, which must have all of the data's labels."""
+        model = self.config.model
+        file = model.weights if names_weights(model.weights) else None
+        heads = Heads(self, model.pretrained, file, self.config.init_from)
+        head = heads.find()
+        if head:
+            self._check_problem(head.names.problem)
+        if self.problem_name == "regression":
+            self.card["labels"] = ["target"]  # With that, no scale is taken from the data.
+            if head and head.names.scale:
+                self.card["scale"] = head.names.scale
+        elif with_data or not head:
+            self._match_data(heads, head)
+        elif head.names.spellings:
+            self.card["labels"] = list(head.names.spellings[0])
+        else:
+            self.card["labels"] = [str(number) for number in range(head.names.size)]
+            yield "note     the classes are numbered. To name them, set model.output_names"
+        self.has_trained_labels = True
+
+    def _check_problem(self, trained: str | None) -> None:
+        if trained in (None, self.problem_name):
+            return
+        fix = f"task.problem={trained}"
+        if trained == TAGS:
+            fix = "task=token_classification"
+        elif self.problem_name == TAGS:
+            fix = f"task=text_classification {fix}"
+        raise UserError(f"the model was trained for another problem than this. Set {fix}.")
+
+    def _match_data(self, heads: Heads, head: TrainedHead | None) -> None:
+        split = next((split for split in ("train", "val", "test") if self.read(split)), None)
+        if not split:
+            raise UserError(f"data.root={self.config.data.root} has no split from which to take the labels.")
+        labels = self.card["labels"]
+        head = head or heads.built_in(len(labels))
+        if not head:  # The runner will name the layer that is not trained.
+            return
+        names = head.names.spelt_for(labels)
+        outputs = find_outputs(labels, names)
+        self.card["labels"], self.has_trained_labels = names, True
+        missing = [label for label in labels if label not in outputs]
+        if missing and not (outputs and set(missing).isdisjoint(names) and self._can_read(split)):
+            raise UserError(
+                f"{head.source} has no output named {listed(missing, 5)}, so it could only guess. "
+                f"{head.names.advice(labels)} Otherwise train it, and give that run as ckpt_path."
+            )
+
+    def _can_read(self, split: str) -> bool:
+        """The data may declare a label that no sample has, as each type of entity gets every prefix."""
+        try:
+            self.read(split)
+        except UserError:
+            return False
+        return True
+
+
+class HubOutputs(NamedOutputs):
+    """For a task whose `source` is a TextModel."""
+
+    def published_head(self) -> HeadNames | None:
+        files = self.source.card["files"]  # type: ignore[union-attr]
+        return HeadNames.of_hub(json.loads(files["config.json"]) | self.config.model.options.plain())
