@@ -487,9 +487,13 @@ def test_a_test_folder_that_is_trained_on_is_not_scored(task_at, tmp_path):
         pytest.param([("image", "label"), ("x.png", 0), ("y.png", 0)], id="placeholder"),
     ],
 )
-def test_an_unfit_table_beside_class_folders_is_named_and_left(split, rows, task_at, tmp_path):
+def test_an_unfit_table_beside_class_folders_is_refused_unless_it_is_an_unlabelled_test(split, rows, task_at, tmp_path):
     lay_out(tmp_path, CLASSES | {"images/x.png": 4, "images/y.png": 5, f"{split}.csv": rows})
     task = task_at(tmp_path)
+    if split == "val" or rows[1][-1] == "dog":
+        with pytest.raises(UserError, match=rf"{split}\.csv.*data\.{split}_files=\[\]"):
+            read_splits(task)
+        task = task_at(tmp_path, **{f"{split}_files": []})
     splits, _ = read_splits(task)
     assert len(splits["train"]) + len(splits["val"]) == 4 and "test" not in splits and f"{split}.csv" in console(task)
     chosen = task_at(tmp_path, **{f"{split}_files": f"{split}.csv"})

@@ -7,6 +7,9 @@ from typing import NamedTuple
 FORMATS = (".csv", ".tsv", ".jsonl", ".parquet")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")  # These give way to any other table.
 ALSO = (".txt", ".tab", ".json", ".ndjson", ".arrow", *WORKBOOKS)  # These give way to their namesakes in FORMATS.
+EXPORTS = (*FORMATS, ".json", ".ndjson", ".arrow")  # as programs write tables
+HEIC = (".heic", ".heif", ".hif")
+IMAGES = (*(f".{kind}" for kind in "jpg jpeg jpe jfif png bmp gif webp avif tif tiff ppm pgm".split()), *HEIC)  # noqa: SIM905
 # A word and its tag on each line. Only token classification reads these. CoNLL-2003 has eng.train and eng.testa.
 CONLL = (".conll", ".conll03", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".bmes", ".train", ".testa", ".testb")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
@@ -57,6 +60,10 @@ def parse(name: str) -> FileName:
 def table_suffix(name: str) -> str:
     """The format's suffix, such as .jsonl for train.jsonl.gz."""
     return parse(name).suffix
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGES)
 
 
 def starts_with_split(name: str) -> bool:

@@ -3,20 +3,20 @@
 import posixpath
 from typing import Any, NamedTuple
 
-from samestep.data.account import NoLabels
-from samestep.data.file_names import ALSO, FORMATS, parse, starts_with_split, table_suffix
+from samestep.data.account import SINCE_SECOND, NoLabels
+from samestep.data.file_names import ALSO, FORMATS, NAMES, is_image, parse, starts_with_split, table_suffix
 from samestep.data.images.folders import has_class_folders, holds_images, split_folder, subfolders
-from samestep.data.images.label_tables import has_own_table, label_tables, trains_on_class_folders
+from samestep.data.images.label_tables import has_own_table, label_tables, may_hold_classes
 from samestep.data.images.listing import Listing, list_file, list_folder, list_table
 from samestep.data.images.shared_table import SharedTable, shared_table
-from samestep.data.images.table_rows import Part, is_annotations, is_storage_fault
+from samestep.data.images.table_rows import Part, is_annotations
 from samestep.data.settings import ImageSettings
 from samestep.data.shards.index import read_index
-from samestep.data.splits import chosen_for_others, find_folder, input_tables
+from samestep.data.splits import chosen_files, chosen_for_others, corrections, data_folder, find_folder, input_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
-from samestep.data.tables.answers import Answers
-from samestep.data.tables.columns import Column, MissingColumn
+from samestep.data.tables.answers import Answers, LabelSets
+from samestep.data.tables.columns import Column, MissingColumn, matching
 from samestep.errors import UserError
 
 ALL_ROWS = "data.train_on_all_rows=true"
@@ -45,27 +45,71 @@ class Sharded(NamedTuple):
 def find_images(root: str, split: str, data: ImageSettings) -> Listing | Sharded | None:
     """Raises NoLabels for a split that has images and no labels."""
     root = root.rstrip("/") or root
-    is_chosen = data.get(f"{split}_files") is not None
+    chosen = chosen_files(root, split, data)
+    if chosen is None and data_folder(root, data) != root:
+        given = [each for each in NAMES if data.get(f"{each}_files") is not None]
+        keys = {f"{each}_files": chosen_files(root, each, data) for each in given}
+        return find_images(data_folder(root, data), split, data.replace(keys | {"config_name": None}))
+    images = {image for path in chosen or () for image in _images_at(path)}
+    if images:
+        return _from_images(root, split, images, [path for path in chosen or () if not _images_at(path)], data)
+    return _find(root, split, chosen is not None, data)
+
+
+def _images_at(path: str) -> list[str]:
+    if is_image(path):
+        return [path]
+    if filesystem.children(path) is None:
+        return []
+    return [filesystem.join(path, file.name) for file in filesystem.walk(path) if is_image(file.name)]
+
+
+def _from_images(root: str, split: str, images: set[str], tables: list[str], data: ImageSettings) -> Listing:
+    """A key or the hub's README lists the images themselves. Its tables label them, or else their folders."""
+    common, folder = posixpath.dirname(posixpath.commonprefix([*images])), split_folder(root, split)
+    is_given = data.get(f"{split}_files") is not None
+    is_usual = bool(folder) and f"{common}/".startswith(f"{folder}/")
+    if folder == root:  # Its classes lie directly in it.
+        is_usual = is_usual and all(path.count("/") <= root.count("/") + 2 for path in images)
+    found = _find(root, split, False, data) if is_usual and not is_given else None
+    if isinstance(found, Listing):
+        files = found.only(images)
+    elif tables and (data["label_column"] != "label" or matching("label", Table(tables, data).headings("label"))):
+        files = _list_tables(tables, data, root, split, labelled=True).only(images)
+    elif is_usual:
+        files = _folder_labels(str(folder), data).only(images)
+    else:
+        files = _folder_labels(common, data).only(images, by_parent=True)
+        if split != "train" and len(files.labels) == 1 and files.labels[0] not in _classes(root, data):
+            raise NoLabels(common)
+    if not len(files.names):
+        raise UserError(f"{files.source} labels none of the images of the {split} split. Check data.{split}_files.")
+    if files is found or is_given:
+        return files
+    return files.corrected(f"{SINCE_SECOND}the configs in README.md choose the {split} split", overlooked=False)
+
+
+def _find(root: str, split: str, is_chosen: bool, data: ImageSettings) -> Listing | Sharded | None:
     plain_folder = None if is_chosen else find_folder(root, split)
     index = read_index(plain_folder) if plain_folder else None
     if plain_folder and index:
         return Sharded(plain_folder, index)
     folder = None if is_chosen else split_folder(root, split)
     shared = shared_table(root, data)
-    if split in shared.apart and not is_chosen:
+    has_own = data.get(f"{split}_files") is not None or (is_chosen and chosen_files(root, split, data))
+    if split in shared.apart and not has_own:
         return _rows_in_folder(root, split, shared, data)
     taken = chosen_for_others(root, split, data)
     try:
-        tables = [path for path in label_tables(root, split, folder, data) if is_chosen or path not in taken]
+        tables = [path for path in label_tables(root, split, data) if path not in taken]
     except UserError as error:
         if split == "train":
             _offer_class_folders(root, str(error), data)
         raise
     if tables and split == "train":
         return _training_table(root, tables, shared, data)
-    files = _from_tables(root, split, tables, data) if tables else None
-    if files:
-        return files
+    if tables:
+        return _scored_table(root, split, tables, data)
     if split == "val" and not plain_folder and has_own_table(root, "train"):
         return None  # A folder such as images/val is only where some of the training table's files may lie.
     if not folder or (split == "test" and _is_empty_beside_tables(root, folder)):
@@ -88,10 +132,12 @@ def _offer_class_folders(root: str, problem: str, data: ImageSettings) -> None:
 
 def _from_folder(root: str, split: str, folder: str, data: ImageSettings) -> Listing | None:
     plain_folder = find_folder(root, split)
-    beside_table = split == "test" and has_own_table(root, "train") and not trains_on_class_folders(root, data)
+    beside_table = split == "test" and bool(label_tables(root, "train", data))
     if beside_table and not plain_folder and not holds_images(folder):
         return None
-    files = list_folder(folder, data.skip_bad_images)
+    if beside_table and isinstance(data["label_column"], Answers):
+        raise NoLabels(folder)
+    files = _folder_labels(folder, data)
     labels = files.labels.tolist()
     if labels == [""]:
         raise NoLabels(
@@ -102,17 +148,24 @@ def _from_folder(root: str, split: str, folder: str, data: ImageSettings) -> Lis
         )
     if split == "train" and len(labels) == 1:
         _offer_class_folders(root, f"all the images in {root} are in one folder.", data)
-    if beside_table and isinstance(data["label_column"], Answers):
-        raise NoLabels(folder)
     if beside_table:
         classes = _classes(root, data)
         if {*labels}.isdisjoint(classes):
             raise NoLabels(folder)  # Its folders are batches or the like.
-        if not plain_folder and not _are_among(labels, classes):
+        if not plain_folder and not {*labels} <= {*classes}:
             return None
     if folder == plain_folder:
         return files
     return files.corrected(f"the {split} split is now the folders in {folder}", overlooked=not plain_folder)
+
+
+def _folder_labels(folder: str, data: ImageSettings) -> Listing:
+    if isinstance(data["label_column"], LabelSets):
+        raise UserError(
+            f"no table labels the images in {folder}, and task.problem=multilabel cannot take labels from folders. "
+            "Name the table in data.train_files, data.val_files or data.test_files."
+        )
+    return list_folder(folder, data.skip_bad_images)
 
 
 def _training_table(root: str, tables: list[str], shared: SharedTable, data: ImageSettings) -> Listing:
@@ -121,6 +174,10 @@ def _training_table(root: str, tables: list[str], shared: SharedTable, data: Ima
     except MissingColumn as error:
         _offer_class_folders(root, str(error), data)
         raise
+    home = split_folder(root, "train")
+    was_passed_over = home and has_class_folders(home) and may_hold_classes(root, home)
+    if was_passed_over and data.get("train_files") is None and parse(tables[0]).family != "metadata":
+        files = files.corrected(f"{SINCE_SECOND}the labels are those of {tables[0]}, not the folders' names", True)
     for split, folder in shared.folders.items():
         key = f"data.{split}_files"
         if split in shared.apart:
@@ -146,38 +203,20 @@ def _rows_in_folder(root: str, split: str, shared: SharedTable, data: ImageSetti
     return files.corrected(f"the {split} split is now read from {shared.paths[0]}", overlooked=True)
 
 
-def _from_tables(root: str, split: str, tables: list[str], data: ImageSettings) -> Listing | None:
-    """A table that the first release trained without is left unused if it does not fit."""
-    if not _is_optional(root, split, tables[0], data):
-        return _list_split(root, split, tables, data)
-    try:
-        files = _list_split(root, split, tables, data)
-    except UserError as error:
-        if is_storage_fault(error) or (split == "test" and isinstance(error, NoLabels)):
-            raise
-        return None
-    labels, classes = files.labels.tolist(), _classes(root, data)
-    fits = _are_among(labels, classes) or _are_among(labels, classes, files.label_names)
-    if split == "test" and (labels in PLACEHOLDERS or (len(labels) == 1 and not fits)):
+def _scored_table(root: str, split: str, tables: list[str], data: ImageSettings) -> Listing:
+    """A test table that nothing asked for may have one made-up label in every row."""
+    files = _list_split(root, split, tables, data)
+    labels = files.labels.tolist()
+    is_doubtful = split == "test" and files.account.overlooked and len(labels) == 1 and not files.label_names
+    if is_doubtful and (labels in PLACEHOLDERS or labels[0] not in _classes(root, data)):
         raise NoLabels(Table(tables).input)
-    return files if fits else None
-
-
-def _is_optional(root: str, split: str, table: str, data: ImageSettings) -> bool:
-    """Whether nobody asked for the table, and the first release trained on this root without it."""
-    if isinstance(data["label_column"], Answers):
-        return False
-    if data.get(f"{split}_files") is not None or (split == "val" and find_folder(root, split)):
-        return False
-    names = filesystem.children(root) or {}
-    has_plain_table = any(
-        name.lower().endswith(FORMATS) and name.lower().partition(".")[0] == "train" for name in names
-    )
-    return trains_on_class_folders(root, data) or (has_plain_table and _was_passed_over(root, split, table, data))
+    return files
 
 
 def _list_split(root: str, split: str, tables: list[str], data: ImageSettings, part: Part | None = None) -> Listing:
     files = _list_tables(tables, data, root, split, labelled=True, part=part)
+    for sentence in corrections(tables, data):
+        files = files.corrected(sentence, overlooked=False)
     overlooked = data.get(f"{split}_files") is None and _was_passed_over(root, split, tables[0], data)
     if len(tables) > 1 or overlooked:
         return files.corrected(f"the {split} split is now read from {Table(tables).name}", overlooked)
@@ -188,12 +227,6 @@ def _classes(root: str, data: ImageSettings) -> list[str]:
     """The training split's labels, and their names if they have any."""
     train = find_images(root, "train", data)
     return [*train.class_names(), *(train.label_names or ())] if train else []
-
-
-def _are_among(labels: list[str], classes: list[str], names: list[str] | None = None) -> bool:
-    """With `names`, a label that is a number stands for the name at that position."""
-    name_of = {str(number): name for number, name in enumerate(names or ())}
-    return {name_of.get(label, label) for label in labels} <= {*classes}
 
 
 def is_table(path: str) -> bool:
@@ -242,7 +275,7 @@ def _was_passed_over(root: str, split: str, table: str, data: ImageSettings) -> 
             return False
         return len(subfolders(folder)) > 1  # It took them for classes.
     is_plain = posixpath.dirname(table) == root and starts_with_split(posixpath.basename(table))
-    return not is_plain or trains_on_class_folders(root, data)
+    return not is_plain or not label_tables(root, "train", data)
 
 
 def _is_empty_beside_tables(root: str, folder: str) -> bool:

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from samestep.data.account import Account
-from samestep.data.file_names import ALSO, BOOKKEEPING, CONLL, FORMATS, UNREAD, in_order, parse
-from samestep.data.images.listing import SUFFIXES
+from samestep.data.file_names import ALSO, BOOKKEEPING, CONLL, FORMATS, IMAGES, UNREAD, in_order, parse
 from samestep.data.samples import Samples
 from samestep.data.settings import SourceSettings
 from samestep.data.storage import filesystem
@@ -20,7 +19,7 @@ OTHER_FORMATS = tuple(
     f".{kind}"
     for kind in "tar tgz 7z rar feather avro orc npy npz h5 hdf5 mat pkl pickle pt tfrecord sqlite db xml".split()  # noqa: SIM905
 )
-DATA = (*FORMATS, *ALSO, *CONLL, *UNREAD, *SUFFIXES, *OTHER_FORMATS)
+DATA = (*FORMATS, *ALSO, *CONLL, *UNREAD, *IMAGES, *OTHER_FORMATS)
 DEPTH = 4  # of the folders in which a file that looks like data is sought
 
 
@@ -73,17 +72,17 @@ def check_parts(samples: Samples, split: str, data: SourceSettings) -> None:
 def describe_unused(accounts: Sequence[Account | None], root: str | None, also_known: Sequence[str]) -> Iterator[str]:
     """`also_known` are paths or patterns that the console names elsewhere. Without every account, nothing is known."""
     if root and all(accounts):
-        used = {_normal(path) for account in accounts if account for path in account.files}
-        holding = {folder for path in [*used, *map(_normal, also_known)] for folder in _above(path)}
+        used = {filesystem.normal(path) for account in accounts if account for path in account.files}
+        holding = {folder for path in [*used, *map(filesystem.normal, also_known)] for folder in _above(path)}
 
         def is_known(path: str) -> bool:
             return path in used or any(
-                path == _normal(known) or fnmatch.fnmatchcase(path, known) for known in also_known
+                path == filesystem.normal(known) or fnmatch.fnmatchcase(path, known) for known in also_known
             )
 
         def unused(folder: str) -> Iterator[str]:
             for name, is_folder in (filesystem.children(folder) or {}).items():
-                path = _normal(filesystem.join(folder, name))
+                path = filesystem.normal(filesystem.join(folder, name))
                 if is_known(path):
                     continue
                 if is_folder and path in holding:
@@ -91,19 +90,19 @@ def describe_unused(accounts: Sequence[Account | None], root: str | None, also_k
                 elif _holds_data(path, DEPTH) if is_folder else _is_data(name):
                     yield f"{path}/" if is_folder else path
 
-        found = [] if is_known(_normal(root)) else list(unused(root))
+        found = [] if is_known(filesystem.normal(root)) else list(unused(root))
         if found:
             yield f"warning: these look like data, and are not used: {_listed(found, root)}"
 
 
 def _listed(paths: Sequence[str], root: str | None) -> str:
     """Relative to `root`. Of many files that differ only in a number, or of many images, the first and the last."""
-    start = f"{_normal(root)}/" if root else ""
+    start = f"{filesystem.normal(root)}/" if root else ""
     names = in_order([path.removeprefix(start) if path != root else posixpath.basename(path) or path for path in paths])
 
     def kind(name: str) -> tuple[str, ...]:
         found = parse(name)
-        return posixpath.dirname(name), *(["images"] if found.suffix in SUFFIXES else [found.family, found.suffix])
+        return posixpath.dirname(name), *(["images"] if found.suffix in IMAGES else [found.family, found.suffix])
 
     groups = [list(group) for _, group in groupby(sorted(names, key=kind), kind)]
     return ", ".join(
@@ -123,10 +122,6 @@ def _holds_data(folder: str, depth: int) -> bool:
         folders = [filesystem.join(folder, name) for name in inside if inside[name]]
         return depth > 1 and any(_holds_data(path, depth - 1) for path in folders)
     return False
-
-
-def _normal(path: str) -> str:
-    return path.rstrip("/") if filesystem.is_url(path) else posixpath.normpath(path)
 
 
 def _above(path: str) -> Iterator[str]:

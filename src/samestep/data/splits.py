@@ -3,23 +3,35 @@
 import fnmatch
 import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from samestep.data.file_names import ALSO as ALSO
-from samestep.data.file_names import BOOKKEEPING, COMPRESSED, WORKBOOKS, FileName, in_order, parse, starts_with_split
+from samestep.data import hub_configs
+from samestep.data.account import SINCE_SECOND
+from samestep.data.file_names import (
+    ALSO,
+    BOOKKEEPING,
+    COMPRESSED,
+    EXPORTS,
+    UNREAD,
+    WORKBOOKS,
+    FileName,
+    in_order,
+    is_image,
+    parse,
+    starts_with_split,
+    table_suffix,
+)
 from samestep.data.file_names import FORMATS as FORMATS
 from samestep.data.file_names import NAMES as NAMES
 from samestep.data.file_names import SPLIT_OF as SPLIT_OF
-from samestep.data.file_names import UNREAD as UNREAD
-from samestep.data.file_names import table_suffix as table_suffix
 from samestep.data.storage import filesystem
 from samestep.errors import UserError
 
-EXPORTS = (*FORMATS, ".json", ".ndjson", ".arrow")  # as programs write tables
 TABLES = EXPORTS + WORKBOOKS  # A .txt file is taken for a table only if it has a split's name.
 LAST = WORKBOOKS + UNREAD
+WHOLE_FOLDER = re.compile(r"([^*?\[]*/)?(\*\*?/)*\*\*?(\.txt)?")  # as in train/*/*.txt
 MOST_FOLDERS = 8  # that are searched for a data set. More than these are classes, or subsets to choose from.
 
 Family = list[FileName]  # a file, or the numbered parts of one
@@ -40,21 +52,115 @@ def find_folder(root: str, split: str) -> str | None:
 
 
 def find_tables(root: str, split: str, data: Mapping[str, Any] | None = None) -> list[str]:
-    """The files of a split, in order. A lone table, or a root that is one, is the training split."""
-    patterns = (data or {}).get(f"{split}_files")
+    """The files of a split, in order: those that are chosen, or else those that have its name."""
+    chosen = chosen_files(root, split, data or {})
+    if chosen is None:
+        return tables_by_name(data_folder(root, data or {}), split, chosen_for_others(root, split, data or {}))
+    return [] if listed_texts(root, split, data or {}) else chosen
+
+
+def tables_by_name(root: str, split: str, taken: Collection[str] = ()) -> list[str]:
+    """A lone table, or a root that is one, is the training split. Files that are `taken` are in other splits."""
     inside = filesystem.children(root)
-    if patterns is not None:
-        folder = posixpath.dirname(root) if inside is None else root
-        return _chosen(folder, [patterns] if isinstance(patterns, str) else patterns, f"data.{split}_files")
     if inside is None:
-        return [root] if split == "train" else []
-    home = _home(root, inside)
-    found = _splits_in(home, inside if home == root else filesystem.children(home) or {}, home == root).get(split, [])
+        return [root] if split == "train" and root not in taken else []
+    home = _home(root, inside, taken)
+    candidates = _splits_in(home, filesystem.children(home) or {}, home == root).get(split, [])
+    found = [left for paths in candidates if (left := [path for path in paths if path not in taken])]
     if len(found) > 1:
         shown = " and ".join(posixpath.relpath(paths[0], home) for paths in found[:5])
         raise UserError(f"in {home}, {shown} could each be the {split} split. Choose with data.{split}_files.")
-    taken = chosen_for_others(root, split, data or {})  # No file is in two splits.
-    return [path for paths in found for path in paths if path not in taken]
+    return found[0] if found else []
+
+
+def chosen_files(root: str, split: str, data: Mapping[str, Any]) -> list[str] | None:
+    """Those that a key such as data.val_files names, or else the hub's README. None if neither has a say."""
+    files, taken = _given(root, split, data), chosen_for_others(root, split, data)
+    if files is not None:
+        _check_once([*files, *taken], "data.train_files, data.val_files and data.test_files name")
+        return files
+    config = hub_config(root, data)
+    if not config or config.data_files is None:
+        return None
+    free = [other for other in NAMES if data.get(f"{other}_files") is None and len(config.names(other)) == 1]
+    listed = {other: _listed(root, config.patterns(other)) for other in dict.fromkeys([split, "train", *free])}
+    if split != "train" and not listed[split] and _as_named(root, "train", listed["train"]):
+        return []  # Only the training split was fetched.
+    files = hub_configs.split_files(root, config, split)
+    others = [path for other in free if other != split for path in listed[other]]
+    if any(map(is_image, files)):  # One metadata.csv may label every split.
+        others = [path for path in others if is_image(path)]
+    _check_once([*files, *{*others} & {*files}], f"the configs in {filesystem.join(root, hub_configs.README)} name")
+    return [path for path in _as_named(root, split, files) or files if path not in taken]
+
+
+def chosen_for_others(root: str, split: str, data: Mapping[str, Any]) -> list[str]:
+    """The files that keys such as data.val_files give to the other splits."""
+    return [path for other in NAMES if other != split for path in _given(root, other, data) or ()]
+
+
+def hub_config(root: str, data: Mapping[str, Any]) -> hub_configs.HubConfig | None:
+    return hub_configs.find_config(root, data.get("config_name"), _given(root, "train", data))
+
+
+def data_folder(root: str, data: Mapping[str, Any]) -> str:
+    """The root, or the data_dir that the hub's README gives."""
+    return hub_configs.config_folder(root, hub_config(root, data))
+
+
+def listed_texts(root: str, split: str, data: Mapping[str, Any]) -> str | None:
+    """The folder, if the hub's README lists a whole one with a text in each file."""
+    config = hub_config(root, data) if data.get(f"{split}_files") is None else None
+    patterns = config.patterns(split) if config else []
+    whole = WHOLE_FOLDER.fullmatch(patterns[0]) if len(patterns) == 1 else None
+    files = _listed(root, patterns) if whole else []
+    if (
+        whole
+        and files
+        and all(table_suffix(path) in (".txt", "") for path in files)
+        and not _as_named(root, split, files)
+    ):
+        return filesystem.join(root, whole[1] or "").rstrip("/")
+    return None
+
+
+def corrections(paths: list[str], data: Mapping[str, Any]) -> Iterator[str]:
+    """For the account of a table. Earlier releases found every split by its name."""
+    root = str(data.get("root"))
+    if paths[0].startswith(filesystem.join(root, "")):
+        with filesystem.unless_unfit():
+            free = [split for split in NAMES if data.get(f"{split}_files") is None and hub_config(root, data)]
+            for split in free:
+                named = tables_by_name(root, split, chosen_for_others(root, split, data))
+                if named != [path for path in find_tables(root, split, data) if not is_image(path)]:
+                    yield f"{SINCE_SECOND}the configs in README.md choose the {split} split"
+
+
+def _listed(root: str, patterns: list[str]) -> list[str]:
+    return [path for pattern in patterns for path in hub_configs.matches(root, pattern)]
+
+
+def _as_named(root: str, split: str, files: list[str]) -> list[str]:
+    """The files in the order of their numbers, if their names alone make them the split."""
+    with filesystem.unless_unfit():
+        named = tables_by_name(root, split)
+        return named if {*named} == {*files} else []
+    return []
+
+
+def _given(root: str, split: str, data: Mapping[str, Any]) -> list[str] | None:
+    patterns = data.get(f"{split}_files")
+    if patterns is None:
+        return None
+    folder = posixpath.dirname(root) if filesystem.children(root) is None else root
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    return filesystem.remembered(root, repr(patterns), lambda: _chosen(folder, patterns, f"data.{split}_files"))
+
+
+def _check_once(paths: list[str], who: str) -> None:
+    for path, count in Counter(paths).most_common(1):
+        if count > 1:
+            raise UserError(f"{who} {path} twice. Give each file to one split, once, with keys such as data.val_files.")
 
 
 def turned_off(data: Mapping[str, Any]) -> list[str]:
@@ -62,12 +168,6 @@ def turned_off(data: Mapping[str, Any]) -> list[str]:
     if data.get("train_on_all_rows"):
         return []
     return [split for split in ("val", "test") if data.get(f"{split}_files") in ([], ())]
-
-
-def chosen_for_others(root: str, split: str, data: Mapping[str, Any]) -> set[str]:
-    """The files that keys such as data.val_files give to the other splits."""
-    others = [other for other in NAMES if other != split and data.get(f"{other}_files")]
-    return {path for other in others for path in find_tables(root, other, data)}
 
 
 def find_table(root: str, split: str) -> str | None:
@@ -96,16 +196,18 @@ def _chosen(root: str, patterns: list[str], key: str) -> list[str]:
     paths = []
     for pattern in patterns:
         if filesystem.is_url(pattern) or pattern.startswith("/"):
-            found = _matches(*posixpath.split(pattern.rstrip("/")))
+            found = _matches(*posixpath.split(filesystem.normal(pattern)))
         else:
             found = [root]
             for part in pattern.rstrip("/").split("/"):
                 found = [path for folder in found for path in _matches(folder, part)]
-        files = [file for path in found for file in input_tables(path) or [path]]
+        files = []
+        for path in found:
+            files += [path] if is_image(path) else input_tables(path) or [path]
         if not files:
             raise UserError(f"{key}={pattern} matches nothing in {root}. Check the name.")
         paths += files
-    return list(dict.fromkeys(paths))
+    return paths
 
 
 def _matches(folder: str, pattern: str) -> list[str]:
@@ -116,7 +218,7 @@ def _matches(folder: str, pattern: str) -> list[str]:
     return [filesystem.join(folder, name) for name in in_order(found)]
 
 
-def _home(root: str, inside: dict[str, bool]) -> str:
+def _home(root: str, inside: dict[str, bool], taken: Collection[str]) -> str:
     """The root, or else its one folder that holds a data set, as the hub's `data` and `plain_text` do."""
     folders = [name for name in inside if inside[name]]
     if any(name.lower() in SPLIT_OF for name in folders):
@@ -136,6 +238,8 @@ def _home(root: str, inside: dict[str, bool]) -> str:
             is_home = named and bool(_splits_in(folder, within, is_root=False))
         if is_home:
             homes.append(folder)
+    if len(homes) > 1 and taken:
+        homes = [home for home in homes if any(path.startswith(f"{home}/") for path in taken)][:1]
     if len(homes) > 1 and not here:
         shown = ", ".join(folders[:MOST_FOLDERS]) + (", ..." if len(folders) > MOST_FOLDERS else "")
         raise UserError(f"{root} holds several data sets: {shown}. Choose one, as in data.root={homes[0]}")

@@ -1,33 +1,40 @@
 """Reading one of a task's splits, and telling a file that only resembles one."""
 
-import contextlib
 import posixpath
 
 from samestep.data.account import NoLabels
-from samestep.data.file_names import SPLIT_OF, starts_with_split
-from samestep.data.plain_splits import plain_table
+from samestep.data.file_names import starts_with_split
 from samestep.data.samples import Samples, as_samples
 from samestep.data.settings import SourceSettings
 from samestep.data.sources import check_parts
-from samestep.data.splits import find_tables
+from samestep.data.splits import chosen_files, find_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
+from samestep.data.tables.columns import MissingColumn, matching
 from samestep.engine.task import Task
 from samestep.errors import UserError
 
 
+@filesystem.remembering()
 def read_split(task: Task, split: str, remarks: list[str] | None = None) -> Samples | None:
-    """Beside train.csv, a file such as test_data.csv may be anything. Without train's columns, it is not that split."""
+    """A table that is not the split after all is named in `remarks`."""
     data = task.config.data
     try:
         samples = as_samples(task.read(split))
     except UserError as error:
-        root = data.root if split != "train" and data[f"{split}_files"] is None else None
-        if not root or (isinstance(error, NoLabels) and split == "test") or not _is_only_likely(root, split):
+        is_found = split != "train" and data.root and data[f"{split}_files"] is None and not filesystem.is_fault(error)
+        paths = []
+        if is_found and not (isinstance(error, NoLabels) and split == "test"):
+            with filesystem.unless_unfit():
+                paths = find_tables(data.root, split, data)
+        if not paths:
             raise
-        if _has_the_training_columns(data, split):
+        name = posixpath.basename(paths[0])
+        if remarks is not None and split == "test" and isinstance(error, MissingColumn) and _lacks_labels(data):
+            remarks.append(f"note     test is not scored, because {name} lacks the training table's columns")
+        elif not _is_something_else(data, split, paths[0]):
             raise UserError(f"{error} If that is no {split} split, set 'data.{split}_files=[]'.") from error
-        if remarks is not None:
+        elif remarks is not None:
             remarks.append(f"warning: what looks like a {split} split is not used, because {error}")
         return None
     if samples:
@@ -35,21 +42,29 @@ def read_split(task: Task, split: str, remarks: list[str] | None = None) -> Samp
     return samples
 
 
-def _is_only_likely(root: str, split: str) -> bool:
-    """Whether the training table has a plain name, and this split's tables lie in a folder or have more to theirs."""
-    train = plain_table(root, "train")
-    if not train or not starts_with_split(posixpath.basename(train)):
+def _lacks_labels(data: SourceSettings) -> bool:
+    """As GLUE's test.tsv does. Without a header, only the number of columns can tell."""
+    ours, theirs = _headings(data, "train"), _headings(data, "test")
+    return not matching(data.label_column, theirs) if data.header else len(theirs) < len(ours)
+
+
+def _is_something_else(data: SourceSettings, split: str, path: str) -> bool:
+    """Beside a plain train.csv, test_data.csv or test/results.json may be anything, unless two columns agree."""
+    root = str(data.root)
+    train = find_tables(root, "train", data)
+    if not train or not _is_plain(train[0], root) or _is_plain(path, root) or chosen_files(root, split, data):
         return False
-    with contextlib.suppress(UserError):  # There are several.
-        names = [posixpath.relpath(path, root) for path in find_tables(root, split)]
-        return bool(names) and ("/" in names[0] or not starts_with_split(names[0]))
-    return not any(SPLIT_OF.get(name.lower().partition(".")[0]) == split for name in filesystem.children(root) or {})
+    ours, theirs = ({name.casefold() for name in _headings(data, each)} for each in ("train", split))
+    return len(ours & theirs) < min(len(ours), 2) or not ours
 
 
-def _has_the_training_columns(data: SourceSettings, split: str) -> bool:
-    """Two of them are enough, since either table may have columns that nothing reads."""
-    with contextlib.suppress(UserError):
-        tables = [Table.find(data, name) for name in ("train", split)]
-        ours, theirs = ({name.casefold() for name in table.headings()} if table else set() for table in tables)
-        return len(ours & theirs) >= min(len(ours), 2)
-    return False
+def _is_plain(path: str, root: str) -> bool:
+    name = posixpath.relpath(path, root)
+    return "/" not in name and starts_with_split(name)
+
+
+def _headings(data: SourceSettings, split: str) -> list[str]:
+    with filesystem.unless_unfit():
+        table = Table.find(data, split)
+        return table.headings() if table else []
+    return []

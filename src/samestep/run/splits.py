@@ -14,10 +14,12 @@ from samestep.config.folds import division_of
 from samestep.data.account import NoLabels
 from samestep.data.digests import digest
 from samestep.data.file_names import NAMES
+from samestep.data.hub_configs import describe_config
 from samestep.data.identity import Keys, Source, keys_of, union
 from samestep.data.samples import Samples, spread
 from samestep.data.seen import NO_KEYS, Seen
 from samestep.data.sources import describe_sources, describe_unused
+from samestep.data.splits import hub_config
 from samestep.data.storage import filesystem
 from samestep.data.storage.filesystem import is_url
 from samestep.data.subsets import Subset
@@ -40,6 +42,7 @@ from samestep.run.held_out import (
 from samestep.run.job import Job
 from samestep.run.reading import read_split
 from samestep.run.recognition import OPAQUE, Doubt, doubt_about, find_trained, root_digest, split_name, training_keys
+from samestep.run.unknown_tokens import unknown_tokens
 
 
 class Splits(dict[str, Samples]):
@@ -198,6 +201,7 @@ def build_data(job: Job, task: Task, splits: dict[str, Samples]) -> DataModule:
     )
 
 
+@filesystem.remembering()
 def describe_data(task: Task, splits: Splits) -> list[str]:
     """All that the console says of the data before training."""
     root, unlabelled, held_out = task.config.data.root, splits.unlabelled, splits.held_out
@@ -210,10 +214,15 @@ def describe_data(task: Task, splits: Splits) -> list[str]:
     accounts = [samples.account() for samples in splits.values()]
     named = [*splits.passed_over, *([unlabelled.path] if unlabelled else [])]
     lines += describe_unused(accounts, root, named)
+    if root and all(accounts):
+        with filesystem.unless_unfit():  # A task of the user's may not have asked for the README.
+            free = [split for split in NAMES if task.config.data[f"{split}_files"] is None]
+            lines += describe_config(root, hub_config(root, task.config.data), free)
     for split in NAMES:
         if task.config.data[f"{split}_files"] and not any(accounts):
             lines.append(f"warning: data.{split}_files has no effect, unless the task reads it with Table.find.")
     lines += task.describe_data(splits)
+    lines += unknown_tokens(splits, task.config.model.name)
     lines += dict.fromkeys(f"note     {note}" for samples in splits.values() for note in samples.notes())
     for split, overlap in splits.overlap.items():
         lines += overlap_warning(split, splits[split], overlap)

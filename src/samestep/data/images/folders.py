@@ -6,18 +6,14 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
-from samestep.data.file_names import FORMATS, table_suffix
+from samestep.data.file_names import FORMATS, IMAGES, table_suffix
+from samestep.data.file_names import is_image as is_image
 from samestep.data.splits import SPLIT_OF, find_folder
 from samestep.data.storage import filesystem
 
-HEIC = (".heic", ".heif", ".hif")
-SUFFIXES = (*(f".{kind}" for kind in "jpg jpeg jpe jfif png bmp gif webp avif tif tiff ppm pgm".split()), *HEIC)  # noqa: SIM905
+SUFFIXES = IMAGES
 IMAGE_WORDS = {"image", "images", "img", "imgs", "photos", "pictures", "jpg", "jpeg", "png", "data"}
 FILLER_WORDS = {"set", "dataset", "files", "unknown", "unlabeled", "unlabelled"}
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
 
 
 def words(name: str) -> set[str]:

@@ -1,21 +1,21 @@
 """Whether a split of images is labelled by its folders or by a table, and by which."""
 
 import posixpath
-from collections.abc import Iterator
 
-from samestep.data.file_names import ALSO, FORMATS, UNREAD, WORKBOOKS, parse, starts_with_split, table_suffix
+from samestep.data.file_names import ALSO, FORMATS, UNREAD, WORKBOOKS, is_image, parse, starts_with_split, table_suffix
 from samestep.data.images.folders import (
     has_class_folders,
     holds_images,
     is_part,
+    is_wrapping,
     split_folder,
     splits_named,
     subfolders,
     words,
 )
-from samestep.data.images.table_rows import image_column_of, is_annotations, plain_path, unless_unfit
+from samestep.data.images.table_rows import image_column_of, is_annotations, plain_path
 from samestep.data.settings import ImageSettings
-from samestep.data.splits import find_folder, find_tables
+from samestep.data.splits import chosen_files, chosen_for_others, find_folder, tables_by_name
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
 from samestep.data.tables.answers import Answers
@@ -25,64 +25,91 @@ from samestep.errors import UserError
 LABEL_WORDS = {"label", "labels", "annotation", "annotations", "metadata", "solution"}
 
 
-def label_tables(root: str, split: str, folder: str | None, data: ImageSettings) -> list[str]:
-    """The files of the table that labels a split, whose images begin in `folder`. Empty if its folders do."""
+def label_tables(root: str, split: str, data: ImageSettings) -> list[str]:
+    """The files of the table that labels a split. Empty if its folders do."""
+    chosen, folder = chosen_files(root, split, data), split_folder(root, split)
+    if chosen is not None and all(table_suffix(path) and not is_image(path) for path in chosen):
+        return chosen
     if data.get(f"{split}_files") is not None:
-        return find_tables(root, split, data)
-    by_class = trains_on_class_folders(root, data)
-    if folder and (
-        has_class_folders(folder, 2 if split == "train" else 1) or (by_class and _has_classes(folder, root))
-    ):
-        if by_class or not has_own_table(root, split):
-            return _contradicting_metadata(folder, data)
-    elif by_class and split == "train":
         return []
-    # Without a table such a split is absent or unlabelled, so a file that only has the name of one is no obstacle.
-    optional = split == "test" or (split == "val" and not folder)
-    try:
-        tables = _tables(root, split, folder, by_class, data)
-    except UserError:
-        if optional and by_class:
-            return []
-        raise
-    if tables and optional and (by_class or not has_own_table(root, split)):
-        return tables if _lists_images(tables, data) else []
-    return tables
+    if split == "train":
+        if folder and may_hold_classes(root, folder):
+            return _before_folders(root, split, folder, _names_a_column(data), data)
+        return _tables(root, split, folder, False, data)
+    by_class = not label_tables(root, "train", data)
+    if folder and (by_class or not has_own_table(root, split)):
+        shared = {*subfolders(folder)} & {*subfolders(split_folder(root, "train") or folder)}
+        if has_class_folders(folder, 1) or (by_class and shared):
+            return _before_folders(root, split, folder, not by_class, data)
+    tables = _tables(root, split, folder, by_class, data)
+    if split == "val" and (folder or has_own_table(root, split)):
+        return tables
+    is_sure = has_own_table(root, split) and not by_class  # Beside class folders, test.csv may hold anything.
+    return tables if tables and (is_sure or _lists_images(tables, data)) else []
 
 
-def trains_on_class_folders(root: str, data: ImageSettings) -> bool:
-    """A root with no split folders holds the classes itself, unless it has a table such as train.csv."""
-    folder = find_folder(root, "train")
-    if not folder:
-        return False
+def may_hold_classes(root: str, folder: str) -> bool:
+    """Of the training folder. A root with a table such as train.csv holds none, nor does a wrapping beside a table."""
+    is_plain = folder == find_folder(root, "train")
     if folder == root and (any(map(starts_with_split, filesystem.children(root) or {})) or _is_from_the_hub(root)):
+        is_plain = False
+    if has_class_folders(folder):
+        return is_plain or not has_own_table(root, "train")
+    names = [name for name in subfolders(folder) if is_plain and holds_images(filesystem.join(folder, name))]
+    return len(names) > 1 and not any(splits_named(name) or is_part(name) for name in names)
+
+
+def _names_a_column(data: ImageSettings) -> bool:
+    return data["label_column"] != "label" or data.image_column not in (None, "")
+
+
+def _before_folders(root: str, split: str, folder: str, is_asked: bool, data: ImageSettings) -> list[str]:
+    """The table beside folders that may be classes, if it `is_asked` for or shows that they are none."""
+    try:
+        tables = _tables(root, split, folder, False, data)
+    except UserError as error:
+        if filesystem.is_fault(error) or (is_asked and _names_a_column(data)):
+            raise
+        return []
+    if not tables or not _lists_images(tables, data, or_labels=True):
+        return []
+    question = repr((tables, is_asked, data["label_column"]))
+    wins = filesystem.remembered(folder, question, lambda: _wins(root, split, folder, tables, is_asked, data))
+    return tables if wins else []
+
+
+def _wins(root: str, split: str, folder: str, tables: list[str], is_asked: bool, data: ImageSettings) -> bool:
+    if is_asked and isinstance(data["label_column"], Answers):
+        return True
+    names, rows = set(subfolders(folder)), []
+    table = Table(tables, data)
+    if table.suffix in WORKBOOKS:
+        table.headings(image_column_of(table, data.image_column))  # The user may have to choose a sheet.
+    with filesystem.unless_unfit():
+        for path, label in table.rows(image_column_of(table, data.image_column), data.label_column):
+            rows.append((plain_path(path), label))
+    if not rows:
+        return is_asked and _names_a_column(data)  # Its reader will say what is wrong.
+    pairs = {(next((part for part in path.split("/")[:-1] if part in names), ""), label) for path, label in rows}
+    placed = {(name, label) for name, label in pairs if name}
+    agrees = all(label == name if name else label in names for name, label in pairs)
+    if is_asked:  # If both say the same, it is the folders that are read.
+        return not agrees or (bool(placed) and len(rows) != sum(is_image(f.name) for f in filesystem.walk(folder, [])))
+    if all(map(is_wrapping, names)) and pairs != placed and not agrees:
+        return True
+    if len(dict(rows)) < len(rows):  # It has a row for each box, or the like.
         return False
-    if split_folder(root, "train") != folder:
+    if len(dict(placed)) < len(placed):  # One folder has several labels.
+        return True
+    if split != "train" or len({label for _, label in placed}) == len(placed):
         return False
-    return has_class_folders(folder) or _are_classes_after_all(root, folder, data)
-
-
-def _has_classes(folder: str, root: str) -> bool:
-    """Whether it has folders that the training split has too."""
-    return bool({*subfolders(folder)} & {*subfolders(str(find_folder(root, "train")))})
-
-
-def _are_classes_after_all(root: str, folder: str, data: ImageSettings) -> bool:
-    """Folders such as img001 or photos may only wrap images, but it takes a table with other labels to show that."""
-    names = {name for name in subfolders(folder) if holds_images(filesystem.join(folder, name))}
-    if len(names) < 2 or any(splits_named(name) or is_part(name) for name in names):
-        return False
-    seen: dict[str, str] = {}
-    with unless_unfit():
-        tables = _tables(root, "train", folder, False, data)
-        if not tables:
-            return True
-        table = Table(tables, data)
-        for path, label in _paths_and_labels(table, data):
-            name = next((part for part in [*plain_path(path).split("/"), label] if part in names), None)
-            if name is None or seen.setdefault(name, label) != label:
-                return False
-    return True
+    if {*subfolders(split_folder(root, "val") or folder)}.isdisjoint(names):  # They are patients, or the like.
+        return True
+    images, name = (posixpath.relpath(path, root) for path in (f"{folder}/*/*", tables[0]))
+    raise UserError(
+        f"{tables[0]} gives several folders in {folder} the same label, so the classes could be its labels or the "
+        f"folders. Choose with data.train_files={name} or 'data.train_files={images}'"
+    )
 
 
 def has_own_table(root: str, split: str) -> bool:
@@ -105,7 +132,7 @@ def _is_from_the_hub(root: str) -> bool:
 def _tables(root: str, split: str, folder: str | None, by_class: bool, data: ImageSettings) -> list[str]:
     named = _named_for_labels(root, split, folder, by_class)
     try:
-        found = find_tables(root, split, data)
+        found = tables_by_name(root, split, chosen_for_others(root, split, data))
     except UserError:
         if len(named) != 1:
             raise
@@ -138,33 +165,18 @@ def _named_for_labels(root: str, split: str, folder: str | None, by_class: bool)
     return []
 
 
-def _lists_images(tables: list[str], data: ImageSettings) -> bool:
+def _lists_images(tables: list[str], data: ImageSettings, or_labels: bool = False) -> bool:
     try:
         table = Table(tables, data)
         column = image_column_of(table, data.image_column)
-        return is_annotations(table.path) or bool(matching(column, table.headings(column)))
+        labels = getattr(data["label_column"], "columns", data["label_column"])
+        headings = table.headings(column)
+        return is_annotations(table.path) or bool(
+            matching(column, headings) or (or_labels and matching(labels, headings))
+        )
     except UserError:
-        return table_suffix(tables[0]) in (".parquet", ".arrow")  # Its reader will say what is wrong with it.
-
-
-def _contradicting_metadata(folder: str, data: ImageSettings) -> list[str]:
-    """The hub's metadata.csv gives the labels if it has several for one folder, which is then no class."""
-    inside = filesystem.children(folder) or {}
-    paths = [filesystem.join(folder, name) for name in inside if name in [f"metadata{kind}" for kind in FORMATS]]
-    if not paths:
-        return []
-    classes, seen = set(subfolders(folder)), dict[str, str]()
-    try:
-        table = Table(paths[0], data)
-        for path, label in _paths_and_labels(table, data):
-            first = path.partition("/")[0]
-            if first in classes and seen.setdefault(first, label) != label:
-                return paths[:1]
-    except UserError:  # It holds captions or the like.
-        pass
-    return []
-
-
-def _paths_and_labels(table: Table, data: ImageSettings) -> Iterator[list[str]]:
-    read = table.labelled if isinstance(data["label_column"], Answers) else table.rows
-    return read(image_column_of(table, data.image_column), data.label_column)
+        return table_suffix(tables[0]) in (
+            ".parquet",
+            ".arrow",
+            *WORKBOOKS,
+        )  # Its reader will say what is wrong with it.

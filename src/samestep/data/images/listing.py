@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,21 +12,11 @@ import numpy as np
 
 from samestep import redact
 from samestep.data.account import SINCE_SECOND, Account
-from samestep.data.file_names import FORMATS, table_suffix
-from samestep.data.images.folders import HEIC, is_image
-from samestep.data.images.folders import SUFFIXES as SUFFIXES
+from samestep.data.file_names import FORMATS, HEIC, IMAGES, is_image, table_suffix
 from samestep.data.images.paths import Finder
 from samestep.data.images.stored import copy_of, read_copy
 from samestep.data.images.table_rows import PATH_COLUMNS as PATH_COLUMNS
-from samestep.data.images.table_rows import (
-    ImageTable,
-    Part,
-    Row,
-    holds_bytes,
-    image_column_of,
-    plain_path,
-    unless_unfit,
-)
+from samestep.data.images.table_rows import ImageTable, Part, Row, holds_bytes, image_column_of, plain_path
 from samestep.data.images.unused import Usage, is_clutter, some_files
 from samestep.data.storage import filesystem
 from samestep.data.storage.shared import Arrays, compute_once
@@ -94,6 +84,20 @@ class Listing(NamedTuple):
             )
         return labels
 
+    def only(self, paths: Collection[str], by_parent: bool = False) -> "Listing":
+        """The images at `paths`. With `by_parent`, the label of each is the folder that it lies directly in."""
+        kept = [index for index in range(len(self.names)) if filesystem.normal(self.path(index)) in paths]
+        labels, account = self.labels[self.codes[kept]], self.account
+        if by_parent:
+            labels = np.array([self.path(index).split("/")[-2] for index in kept])
+        elif len(kept) == len(self.names):
+            return self
+        if len(kept) < len(self.names):
+            account = account._replace(left_out={**account.left_out, "not listed for it": len(self.names) - len(kept)})
+        labels, codes = np.unique(labels, return_inverse=True)
+        arrays: Any = {field: getattr(self, field)[kept] for field in ("names", "sizes", "stamps")}
+        return self._replace(**arrays, codes=codes.astype(np.int32), labels=labels, account=account)
+
     def noted(self, sentence: str) -> "Listing":
         return self._replace(notes=np.array([*self.notes, sentence]))
 
@@ -123,7 +127,7 @@ def list_folder(folder: str, skip_bad: bool = False) -> Listing:
         if not arrays:
             has_shards = any(name.lower().endswith(".tar") for name in others)
             fix = f"Index its shards with: samestep shard input={folder}" if has_shards else ""
-            raise UserError(f"{folder} holds no images. {fix or 'These are read: ' + ', '.join(SUFFIXES) + '.'}")
+            raise UserError(f"{folder} holds no images. {fix or 'These are read: ' + ', '.join(IMAGES) + '.'}")
         order = np.argsort(arrays["names"])
         notes = [*_about_others(folder, others)]
         notes += [f"{loop} links back to a folder that holds it, and is skipped." for loop in sorted(loops)]
@@ -242,7 +246,7 @@ def _has_paths_beside_bytes(table: Table) -> bool:
         return False
 
     def compute() -> Arrays:
-        with unless_unfit():
+        with filesystem.unless_unfit():
             finder = Finder(posixpath.dirname(table.path), table.path, None)
             paths = (plain_path(path) for (path,) in table.rows(PATH_COLUMNS))
             found = all(finder.find(path) and finder.start in finder.usual for path in paths)
@@ -270,7 +274,8 @@ def _named_file(row: Row, finder: Finder, skip_bad: bool) -> filesystem.File:
     if finder.start is None:
         raise UserError(
             f"{row.table} lists {listed}, but no such image is in {finder.searched()}. "
-            "Check data.image_column, mend or remove the row, or set data.skip_bad_images=true."
+            "Check data.image_column. If its paths begin with the data set's own folder, data.root must have that "
+            "name. Or else mend or remove the row, or set data.skip_bad_images=true."
         )
     raise UserError(
         f"{row.table} lists {listed}, but there is no {filesystem.join(finder.top, name)}. "

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from samestep.data.file_names import parse
 from samestep.data.images.folders import IMAGE_WORDS, is_image, is_part, is_wrapping, splits_named, subfolders, words
+from samestep.data.images.table_rows import below
 from samestep.data.storage import filesystem
 from samestep.errors import UserError
 
@@ -28,11 +29,22 @@ class Finder:
         self.splits = [each for each in (parse(name).split or parse(self.home).split, split) if each]
         self.start: str | None = None
         self.passed_over: str | None = None  # a usual start that has other images under the same names
-        self.added_extensions = False
+        self.added_extensions = self.is_below_top = False
         self.misses = 0  # before the start was settled
         self._by_stem: dict[str, dict[str, list[str]]] = {}
 
     def find(self, listed: str) -> filesystem.File | None:
+        """The paths may lead through `top` itself, from a folder above it or on another machine."""
+        if self.is_below_top:
+            return self._file("", below(self.top, listed) or listed)
+        found = self._find(listed)
+        if self.start is None and below(self.top, listed):
+            found = self._file("", below(self.top, listed))
+            if found:
+                self.start, self.is_below_top = "", True
+        return found
+
+    def _find(self, listed: str) -> filesystem.File | None:
         if self.start is not None:
             if self.start not in self.usual and self.start in self._parts:
                 return self._settle(self._parts, listed)
@@ -78,6 +90,8 @@ class Finder:
 
     def expected(self, listed: str) -> str:
         """The name of a file that was not found."""
+        if self.is_below_top:
+            return below(self.top, listed) or listed
         return filesystem.join(self.home if self.start is None else self.start, listed)
 
     def searched(self) -> str:

@@ -9,14 +9,16 @@ import numpy as np
 from samestep.data.file_names import NAMES, parse
 from samestep.data.images.folders import split_folder
 from samestep.data.images.label_tables import label_tables
-from samestep.data.images.table_rows import Part, holds_bytes, image_column_of, unless_unfit
+from samestep.data.images.table_rows import Part, holds_bytes, image_column_of
 from samestep.data.settings import ImageSettings
 from samestep.data.splits import find_folder, turned_off
+from samestep.data.storage.filesystem import unless_unfit
 from samestep.data.storage.shared import Arrays, compute_once
 from samestep.data.tables import Table
 
 
 class SharedTable(NamedTuple):
+    root: str
     paths: list[str]
     folders: dict[str, str]  # of the other splits, if its rows name images there
     apart: list[str]  # the splits whose rows are not trained on
@@ -26,7 +28,9 @@ class SharedTable(NamedTuple):
         if not self.apart or split not in ("train", *self.apart):
             return None
         folders = [self.folders[other] for other in self.apart if split in ("train", other)]
-        return Part(tuple(start for folder in folders for start in _starts(folder, self.paths[0])), split != "train")
+        return Part(
+            tuple(start for folder in folders for start in _starts(folder, self.paths[0])), split != "train", self.root
+        )
 
 
 def shared_table(root: str, data: ImageSettings) -> SharedTable:
@@ -34,12 +38,12 @@ def shared_table(root: str, data: ImageSettings) -> SharedTable:
     wanted = [split for split in ("val", "test") if split in turned_off(data) or data.get(f"{split}_files") != []]
     others = {split: split_folder(root, split) for split in wanted}
     folders = {split: folder for split, folder in others.items() if folder}
-    paths = label_tables(root, "train", split_folder(root, "train"), data) if folders else []
+    paths = label_tables(root, "train", data) if folders else []
     if not paths:
-        return SharedTable([], {}, [], {})
+        return SharedTable(root, [], {}, [], {})
 
     def compute() -> Arrays:
-        parts = {split: Part(_starts(folder, paths[0]), True) for split, folder in folders.items()}
+        parts = {split: Part(_starts(folder, paths[0]), True, root) for split, folder in folders.items()}
         seen: Counter[str] = Counter()
         with unless_unfit():  # The training split's reader will say what is wrong.
             table = Table(paths, data)
@@ -57,7 +61,7 @@ def shared_table(root: str, data: ImageSettings) -> SharedTable:
     # images/val/, nothing shows that they are splits, and the first release rightly trained on every row.
     is_for_all = name.family == "metadata" or (not name.split and all(find_folder(root, split) for split in folders))
     apart = [split for split in folders if is_for_all or (split in turned_off(data) and not name.split)]
-    return SharedTable(paths, folders, apart if counts["train"] else [], counts)
+    return SharedTable(root, paths, folders, apart if counts["train"] else [], counts)
 
 
 def _starts(folder: str, table: str) -> tuple[str, ...]:

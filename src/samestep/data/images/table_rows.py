@@ -1,12 +1,10 @@
 """The column of a table that holds images or their paths, and its rows."""
 
-import contextlib
 import posixpath
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from samestep.data.images.folders import is_image
-from samestep.data.storage import filesystem
 from samestep.data.tables import Table, arrow
 from samestep.data.tables.columns import Column, matching
 from samestep.data.tables.table import Record
@@ -31,28 +29,20 @@ class Part(NamedTuple):
 
     starts: tuple[str, ...]
     is_within: bool
+    root: str
 
     def has(self, path: Any) -> bool:
-        return plain_path(str(path)).removeprefix("./").startswith(self.starts) == self.is_within
+        path = plain_path(str(path)).removeprefix("./")
+        return (path.startswith(self.starts) or below(self.root, path).startswith(self.starts)) == self.is_within
 
 
 def plain_path(cell: str) -> str:
     return cell.strip().replace("\\", "/")
 
 
-def is_storage_fault(error: UserError) -> bool:
-    """The next try may not have such a fault, so it must never decide which data is read."""
-    return isinstance(error, filesystem.StorageError) and not isinstance(error, filesystem.Unreadable)
-
-
-@contextlib.contextmanager
-def unless_unfit() -> Iterator[None]:
-    """Passes over a fault in a table, but never one of the storage or the cache."""
-    try:
-        yield
-    except UserError as error:
-        if is_storage_fault(error):
-            raise
+def below(top: str, path: str) -> str:
+    """What follows the name of the folder `top`, with which a table's paths may begin."""
+    return f"/{path}".partition(f"/{posixpath.basename(top.rstrip('/'))}/")[2]
 
 
 def image_column_of(table: Table, chosen: Column | None) -> Column:

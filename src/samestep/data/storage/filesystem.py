@@ -45,12 +45,31 @@ class File(NamedTuple):
     stamp: str  # changes when the file does
 
 
+def is_fault(error: UserError) -> bool:
+    """The next try may not have such a fault, so it must never decide which data is read."""
+    return isinstance(error, StorageError) and not isinstance(error, Unreadable)
+
+
+@contextlib.contextmanager
+def unless_unfit() -> Iterator[None]:
+    """Passes over a fault in a file, but never one of the storage or the cache."""
+    try:
+        yield
+    except UserError as error:
+        if is_fault(error):
+            raise
+
+
 def is_url(path: object) -> bool:
     return "://" in str(path)
 
 
 def join(folder: str, name: str) -> str:
     return name if is_url(name) else posixpath.join(folder, name)
+
+
+def normal(path: str) -> str:
+    return path.rstrip("/") if is_url(path) else posixpath.normpath(path)
 
 
 def visible(name: str) -> bool:
@@ -175,7 +194,7 @@ def remembering() -> Iterator[None]:
         _remembered = outer
 
 
-def _once(folder: str, version: object, attempt: Callable[[], T]) -> T:
+def remembered(folder: str, version: object, attempt: Callable[[], T]) -> T:
     known, key = {} if _remembered is None else _remembered, (folder.rstrip("/"), version)
     if key not in known:
         known[key] = with_retries(folder, attempt)
@@ -186,7 +205,7 @@ def children(folder: str) -> dict[str, bool] | None:
     """For each visible name in a folder, whether it is a folder too. None if `folder` is a file."""
     if not is_url(folder):
         return None if with_retries(folder, Path(folder).is_file) else dict(_entries_here(folder))
-    if not _once(folder, "kind", lambda: _is_remote_folder(folder)):
+    if not remembered(folder, "kind", lambda: _is_remote_folder(folder)):
         return None
     return {name: about["type"] == "directory" for name, about in _remote_entries(folder).items()}
 
@@ -199,7 +218,7 @@ def walk(folder: str, loops: list[str] | None = None) -> Iterator[File]:
     if not is_url(folder):
         yield from _walk_here(Path(folder), "", (), loops)
     elif folder.partition("://")[0] in OBJECT_STORES:
-        yield from _once(folder, "tree", lambda: _objects(folder))
+        yield from remembered(folder, "tree", lambda: _objects(folder))
     else:
         yield from _walk_remote(folder, "")
 
@@ -210,7 +229,7 @@ def _entries_here(folder: str) -> dict[str, bool]:
             return dict(sorted((entry.name, _is_folder(entry)) for entry in entries if visible(entry.name)))
 
     # A task may put files there between two questions.
-    return _once(folder, stat(folder).stamp, attempt)
+    return remembered(folder, stat(folder).stamp, attempt)
 
 
 def _walk_here(folder: Path, prefix: str, above: tuple[Path, ...], loops: list[str] | None) -> Iterator[File]:
@@ -282,7 +301,7 @@ def _remote_entries(folder: str) -> dict[str, dict[str, Any]]:
                 found[name] = dict(about)
         return dict(sorted(found.items()))
 
-    return _once(folder, "entries", attempt)
+    return remembered(folder, "entries", attempt)
 
 
 def _is_web(url: str) -> bool:

@@ -3,12 +3,13 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from samestep.data.account import Account, NoLabels
 from samestep.data.digests import digest
 from samestep.data.file_names import BOOKKEEPING, table_suffix
-from samestep.data.splits import SPLIT_OF, find_folder, find_tables
+from samestep.data.splits import SPLIT_OF, chosen_files, data_folder, find_folder, find_tables, listed_texts
 from samestep.data.storage import filesystem
 from samestep.data.tables.text_file import TextFile
 from samestep.data.text.tokens import Source
@@ -18,11 +19,14 @@ SPLIT_WORD = re.compile("|".join(sorted(SPLIT_OF, key=len, reverse=True)))
 UNLABELLED = ("unsup", "unsupervised", "unlabeled", "unlabelled")  # folders that lie beside the classes, and are none
 
 
-def text_folder(root: str, split: str) -> str | None:
+def text_folder(root: str, split: str, data: Mapping[str, Any] | None = None) -> str | None:
     """The split's folder, if it holds texts. Beside a training table, a folder such as dev/ is no split."""
-    if split != "train" and find_tables(root, "train"):
+    data = data or {}
+    if chosen_files(root, split, data) is not None:
+        return listed_texts(root, split, data)
+    if split != "train" and find_tables(root, "train", data):
         return None
-    root = _unwrapped(root)
+    root = _unwrapped(data_folder(root, data))
     folder = find_folder(root, split)
     if find_folder(root, "train") == root:
         pairs = _pairs(root)
