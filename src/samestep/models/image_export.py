@@ -24,13 +24,15 @@ def export_model(
     about: dict[str, Any],
     folder: Path,
     build_named: Callable[[dict[str, Any]], nn.Module],
+    bands: list[int] | None = None,
 ) -> dict[str, torch.Tensor]:
     """Returns each file's logits for the normalised `inputs`. `blank` is a new model of the task's.
 
     `build_named` builds the model that `about` names. If that is not the task's, config.json names none.
     """
     safetensors, runtime, _ = (require(name, "onnx") for name in ("safetensors.torch", "onnxruntime", "onnxscript"))
-    about = about | {"preprocessing": about.get("preprocessing", how._asdict())}
+    steps = about.get("preprocessing", how._asdict()) | {"pixel_range": how.pixel_range, "bands": bands}
+    about = about | {"preprocessing": {name: value for name, value in steps.items() if value is not None}}
     weights = {name: tensor.contiguous().clone() for name, tensor in model.float().state_dict().items()}
     safetensors.save_file(weights, folder / "model.safetensors")
     blank.eval().load_state_dict(safetensors.load_file(folder / "model.safetensors"))
@@ -75,10 +77,15 @@ def _builds_the_same(
     return True
 
 
-def exported_problem(weights: Path) -> str | None:
-    """That of the export to which a file of weights belongs, if it does."""
+def exported_with(weights: Path) -> dict[str, Any]:
+    """The config.json of the export to which a file of weights belongs, if it does."""
     with contextlib.suppress(OSError, ValueError):
         about = json.loads(weights.with_name("config.json").read_text())
         if "preprocessing" in about:
-            return about.get("problem", "multiclass")
-    return None
+            return about
+    return {}
+
+
+def exported_problem(weights: Path) -> str | None:
+    about = exported_with(weights)
+    return about.get("problem", "multiclass") if about else None

@@ -1,6 +1,7 @@
 """Image classification and regression with a torchvision or timm model."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -11,10 +12,13 @@ from torch import nn
 from torchvision.transforms import v2
 
 from samestep.data.image_sources import Sharded, find_images, is_table, list_inputs
+from samestep.data.images.decoding import Decoder
+from samestep.data.images.depth import as_key
 from samestep.data.images.digits import Digits, digit_labels
 from samestep.data.images.listing import unused_notes
 from samestep.data.images.own_transforms import OwnTransform, own_transform, stack
-from samestep.data.images.samples import ImageFiles
+from samestep.data.images.samples import ImageFiles, Images
+from samestep.data.images.survey import find_range
 from samestep.data.images.transforms import Preprocessing, prepare
 from samestep.data.samples import Samples
 from samestep.data.shards.index import read_index
@@ -22,21 +26,70 @@ from samestep.data.shards.samples import ImageShards
 from samestep.data.subsets import origin
 from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
+from samestep.engine.weights import open_start
 from samestep.errors import UserError
 from samestep.models import images
-from samestep.models.image_export import FORMAT, export_model, exported_problem
+from samestep.models.image_export import FORMAT, export_model, exported_problem, exported_with
 from samestep.tasks.classification import ALL_PROBLEMS, Classification
+from samestep.tasks.settings import BuiltInConfig
 
 
 class ImageClassification(Classification):
     problems = ALL_PROBLEMS
 
+    def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
+        super().__init__(config, card)
+        self._is_older = "preprocessing" in self.card and "pixel_range" not in self.card
+        self.read = partial(self._read_with_range, self.read)  # type: ignore[method-assign]
+
+    def continue_from(self, card: dict[str, Any]) -> None:
+        super().continue_from(card)
+        self._is_older = "pixel_range" not in card
+        if not self._is_older:
+            self.card["pixel_range"] = card["pixel_range"]
+
     @property
     def preprocessing(self) -> Preprocessing:
         if "preprocessing" not in self.card:
             found = images.preprocessing(self.config.model, self.config.data.image_size)
-            self.card["preprocessing"] = found._asdict()
-        return Preprocessing(**self.card["preprocessing"])
+            self.card["preprocessing"] = {name: value for name, value in found._asdict().items() if value is not None}
+        kept = self.card.get("pixel_range") if self._has_settled_range else self._inherited_range
+        return Preprocessing(**self.card["preprocessing"], pixel_range=self.config.data.pixel_range or kept)
+
+    @property
+    def _has_settled_range(self) -> bool:
+        return self._is_older or "pixel_range" in self.card
+
+    @cached_property
+    def _inherited_range(self) -> list[float] | None:
+        """That of the first weights, if they are from one of our checkpoints or exports."""
+        source = self.config.init_from or self.config.model.weights
+        if not source:
+            return None
+        path = Path(str(source)).expanduser()
+        with contextlib.suppress(UserError):  # What is wrong with the file is said when it is loaded.
+            return open_start(str(path), self.config.trust_checkpoint)["samestep"]["card"].get("pixel_range")
+        return exported_with(path).get("preprocessing", {}).get("pixel_range") if path.name else None
+
+    def _decoder(self) -> Decoder:
+        return Decoder(self.preprocessing.pixel_range, self.config.data.bands, self._is_older)
+
+    def _read_with_range(self, read: Callable[[str], Any], split: str) -> Any:
+        """Around `read`, a subclass's too. The first split, which is the training split, settles the range."""
+        samples = read(split)
+        whole = origin(samples)
+        if samples is not None and not self._has_settled_range:
+            found = self.preprocessing.pixel_range
+            if isinstance(whole, Images):
+                found = find_range(whole, f"the {split} split", self.config.data.pixel_range, self._inherited_range)
+            self.card["pixel_range"] = found and [*found]
+        return self._with_decoder(samples)
+
+    def _with_decoder(self, samples: Any) -> Any:
+        whole = origin(samples)
+        if isinstance(whole, Images):
+            whole.decoder = self._decoder()
+        return samples
 
     @cached_property
     def _eval_transform(self) -> OwnTransform | None:
@@ -53,6 +106,8 @@ class ImageClassification(Classification):
         wholes = [origin(samples) for samples in splits.values()]
         for note in unused_notes([whole.files for whole in wholes if isinstance(whole, ImageFiles)]):
             yield f"note     {note}"
+        if ends := self.preprocessing.pixel_range:
+            yield f"pixels   images of more than 8 bits go from black to white as {as_key(ends)}"
         data = self.config.data
         if bool(data.train_transform) != bool(data.eval_transform):
             unset, use = ("eval", "evaluation") if data.train_transform else ("train", "training")
@@ -80,11 +135,11 @@ class ImageClassification(Classification):
         by_row = is_table(path)
         index = None if by_row else read_index(path)
         if index:
-            return ImageShards(path, index, [0] * len(index["counts"]), self.preprocessing, data)
-        return ImageFiles(list_inputs(path, data), None, self.preprocessing, data, by_row)
+            return self._with_decoder(ImageShards(path, index, [0] * len(index["counts"]), self.preprocessing, data))
+        return self._with_decoder(ImageFiles(list_inputs(path, data), None, self.preprocessing, data, by_row))
 
     def batch_of(self, items: Sequence[Any]) -> Any:
-        opened = (item if isinstance(item, Image.Image) else Image.open(item) for item in items)
+        opened = map(self._decoder().given, items)
         own = self._eval_transform
         return stack([own(image) if own else prepare(image, self.preprocessing, "none") for image in opened]), None
 
@@ -159,7 +214,10 @@ class ImageClassification(Classification):
         def write() -> Outputs:
             expected, named = self(pixels), partial(images.build_named, is_target=bool(model._target_))
             return Outputs(
-                expected, export_model(self.model, blank, self._normalised(pixels), how, about, folder, named)
+                expected,
+                export_model(
+                    self.model, blank, self._normalised(pixels), how, about, folder, named, self.config.data.bands
+                ),
             )
 
         if self.other_problem:

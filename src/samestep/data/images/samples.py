@@ -1,6 +1,7 @@
 """Image data sets, and the one that reads loose files."""
 
 import base64
+import importlib.util
 import io
 import logging
 from functools import cached_property, partial
@@ -13,6 +14,7 @@ from PIL import Image, UnidentifiedImageError
 
 from samestep.data.account import Account
 from samestep.data.digests import digest
+from samestep.data.images.decoding import UNREADABLE, Decoder, read_heic
 from samestep.data.images.hashes import file_hashes
 from samestep.data.images.listing import Listing
 from samestep.data.images.own_transforms import Pixels, own_transform, stack
@@ -27,8 +29,6 @@ from samestep.seeds import reseed
 
 log = logging.getLogger(__name__)
 PREVIEW_SIZE = 144
-PIXEL_LIMIT = 500_000_000  # Pillow's own limit refuses a 200-megapixel phone photo.
-Image.MAX_IMAGE_PIXELS = PIXEL_LIMIT // 2  # It refuses at twice this, from the file's header.
 
 
 class Images(Samples):
@@ -38,6 +38,7 @@ class Images(Samples):
 
     def __init__(self, preprocessing: Preprocessing, data: ImageSettings) -> None:
         self.preprocessing, self.skip = preprocessing, data.skip_bad_images
+        self.decoder = Decoder(preprocessing.pixel_range, data.bands)
         self.augmentation = data.augment, data.random_erasing, data.mirror
         self.transforms = {True: own_transform(data, "train_transform"), False: own_transform(data, "eval_transform")}
         self.cache = Cache(data.cache_dir, data.cache_limit) if data.cache_dir else None
@@ -59,14 +60,15 @@ class Images(Samples):
         return -1 if numbers is None else int(numbers[index])
 
     def open(self, index: int) -> Image.Image:
-        return Image.open(io.BytesIO(self.content(index)))
+        return self.decoder.open(self.content(index), partial(self.path, index))
 
     def load(self, index: int, augment: bool) -> tuple[Pixels, int] | None:
         own = self.transforms[augment]
         if own and not augment:
             reseed("dataset", index)  # If it is random, each score still repeats.
         try:
-            with self.open(index) as image:
+            with self.open(index) as opened:
+                image = self.decoder.scaled(opened, partial(self.path, index))  # A subclass may open its own.
                 if own:
                     return own(image), self.class_of(index)
                 augmentation = self.augmentation if augment else ("none", 0.0, False)
@@ -75,14 +77,7 @@ class Images(Samples):
             raise UserError(
                 f"no memory is left to decode {self.path(index)}. Scale it down, or lower data.num_workers."
             ) from error
-        except (
-            OSError,
-            SyntaxError,
-            ValueError,
-            EOFError,
-            Image.DecompressionBombError,
-            filesystem.Unreadable,
-        ) as error:
+        except (*UNREADABLE, filesystem.Unreadable) as error:
             reason = "it is empty, or no image" if isinstance(error, UnidentifiedImageError) else str(error).rstrip(".")
             problem = f"cannot read the image {self.path(index)}: {reason}."
             if not self.skip:
@@ -121,6 +116,8 @@ class ImageFiles(Images):
         """`classes` has a class or a row for each of the listing's labels. `by_row` names samples by their number."""
         super().__init__(preprocessing, data)
         self.files, self.by_row, self.cache_dir = files, by_row, data.cache_dir
+        if not importlib.util.find_spec("pillow_heif") and _has_heic(files):
+            read_heic()  # It names the extra now, and not when an epoch gets to the file.
         if classes is not None and classes.ndim > 1:
             self.set_targets(classes, files.codes)
         elif classes is not None:
@@ -189,3 +186,7 @@ class ImageFiles(Images):
 
     def account(self) -> Account:
         return self.files.account
+
+
+def _has_heic(files: Listing) -> bool:
+    return any(name.lower().endswith((b".heic", b".heif", b".hif")) for name in files.names.tolist())

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 
+from samestep.data.images.depth import Deep
+
 Box = tuple[float, float, float, float]
 STRIP = 2**23  # pixels
 LONGEST_SIDE = 1_000_000  # pixels, as in libpng. Pillow keeps tables for every row and column.
@@ -19,6 +21,7 @@ class Preprocessing(NamedTuple):
     interpolation: str
     mean: list[float]
     std: list[float]
+    pixel_range: list[float] | None = None  # black and white, in images of more than 8 bits
 
 
 def prepare(
@@ -27,6 +30,10 @@ def prepare(
     """Height x width x 3 bytes. The crop is chosen first, so that a JPEG is decoded no larger than needed."""
     if max(image.size) > LONGEST_SIDE:
         raise ValueError(f"its {image.width:,} x {image.height:,} pixels exceed the limit of {LONGEST_SIDE:,} a side")
+    if image.format == "TIFF":
+        image.load()  # Pillow gives its upright size at once, and keeps its orientation until it turns the pixels here.
+    if deep := Deep.of(image):
+        image = deep.scaled(how.pixel_range)
     turn = image.getexif().get(ExifTags.Base.Orientation, 1)
     width, height = image.size[::-1] if turn in (5, 6, 7, 8) else image.size
     if augment == "none":
@@ -58,10 +65,8 @@ def prepare(
 
 
 def upright(image: Image.Image) -> Image.Image:
-    """The whole image in RGB, as a viewer shows it."""
-    image = ImageOps.exif_transpose(image)
-    unit = image.mode == "F" and np.nan_to_num(np.asarray(image)).max() <= 1
-    return _as_shown(image, 1.0 if unit else 255.0)
+    """The whole of an 8-bit image in RGB, as a viewer shows it."""
+    return _as_shown(ImageOps.exif_transpose(image))
 
 
 def _random_box(width: int, height: int, least_area: float) -> Box:
@@ -84,28 +89,17 @@ def _resized(image: Image.Image, size: int, method: Image.Resampling, box: Box) 
     """
     rows = max(STRIP // image.width, 1)
     strips = [(0, top, image.width, min(top + rows, image.height)) for top in range(0, image.height, rows)]
-    white = 255.0
-    if image.mode == "F" and all(np.nan_to_num(np.asarray(image.crop(strip))).max() <= 1 for strip in strips):
-        white = 1.0
     if len(strips) == 1:
-        return _as_shown(image, white).resize((size, size), method, box)
+        return _as_shown(image).resize((size, size), method, box)
     narrow = Image.new("RGB", (size, image.height))
     for strip in strips:
-        part = _as_shown(image.crop(strip), white)
+        part = _as_shown(image.crop(strip))
         narrow.paste(part.resize((size, part.height), method, (box[0], 0, box[2], part.height)), strip[:2])
     return narrow.resize((size, size), method, (0, box[1], size, box[3]))
 
 
-def _as_shown(image: Image.Image, white: float) -> Image.Image:
-    """RGB as a viewer shows it: 16 bits are scaled, not clipped, and transparency lies over white.
-
-    `white` is the value that stands for it in an image of floats.
-    """
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    elif image.mode == "F":
-        values = np.nan_to_num(np.asarray(image))
-        image = Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
+def _as_shown(image: Image.Image) -> Image.Image:
+    """RGB as a viewer shows it: transparency lies over white."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
