@@ -196,8 +196,8 @@ def test_every_orientation_gives_the_upright_twin(task_at, tmp_path, kind):
             options = {"tif": {}, "lzw.tif": {"compression": "tiff_lzw"}}.get(kind, {"quality": 95})
             Image.fromarray(values).save(path, exif=exif.tobytes(), **options)
     twin = Image.fromarray(picture[..., 1] if kind == "deep.png" else picture).convert("RGB")
-    twin = np.asarray(twin.resize((SIZE, SIZE), Image.Resampling.BICUBIC, (24, 0, 72, 48)))
     task, paths = task_at(tmp_path), sorted(tmp_path.iterdir())
+    twin = task.batch_of([twin])[0].numpy()
     from_files, from_pillow = loaded(task.read_inputs(str(tmp_path))), task.batch_of([*map(Image.open, paths)])[0]
     assert len(from_files) == 8 and np.array_equal(from_files, from_pillow)
     assert np.abs(from_files - twin).mean((1, 2, 3)).max() <= (0 if kind.endswith(("tif", "png")) else 3)
@@ -283,7 +283,7 @@ def test_the_range_stays_with_the_model(tmp_path):
     write(tmp_path / "data", arrays)
     dim = [values // 4 for values in arrays[:4]]  # By themselves, these would be taken for 10 bits.
     paths = write(tmp_path / "dim", dim)
-    forked("shard", f"input={tmp_path / 'data'}", f"output={tmp_path / 'shards'}").ok()
+    forked("shard", f"input={tmp_path / 'data'}", f"output={tmp_path / 'shards'}", "shard.workers=1").ok()
     job = [*MODEL, "data.global_batch_size=4", "trainer.max_epochs=1", f"data.cache_dir={tmp_path / 'cache'}"]
     run = train(tmp_path / "run", *job, f"data.root={tmp_path / 'shards'}", layout=(2, 1)).ok()
     assert "data.pixel_range=[0,4095]" in run.output

@@ -84,8 +84,3 @@ def exported_with(weights: Path) -> dict[str, Any]:
         if "preprocessing" in about:
             return about
     return {}
-
-
-def exported_problem(weights: Path) -> str | None:
-    about = exported_with(weights)
-    return about.get("problem", "multiclass") if about else None

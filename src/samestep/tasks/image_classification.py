@@ -29,7 +29,7 @@ from samestep.engine.task import Outputs
 from samestep.engine.weights import open_start
 from samestep.errors import UserError
 from samestep.models import images
-from samestep.models.image_export import FORMAT, export_model, exported_problem, exported_with
+from samestep.models.image_export import FORMAT, export_model, exported_with
 from samestep.tasks.classification import ALL_PROBLEMS, Classification
 from samestep.tasks.settings import BuiltInConfig
 
@@ -46,7 +46,7 @@ class ImageClassification(Classification):
         super().continue_from(card)
         self._is_older = "pixel_range" not in card
         if not self._is_older:
-            self.card["pixel_range"] = card["pixel_range"]
+            self.card["pixel_range"] = self.config.data.pixel_range or card["pixel_range"]
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -97,9 +97,6 @@ class ImageClassification(Classification):
 
     def published_labels(self) -> list[list[str]]:
         return images.published_labels(self.config.model)
-
-    def published_problem(self) -> str | None:
-        return exported_problem(Path(self.config.model.weights)) if self.config.model.weights else None
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         yield from super().describe_data(splits)

@@ -18,7 +18,7 @@ from typing import IO, Any
 import numpy as np
 
 from samestep import atomic
-from samestep.data.images.folders import SUFFIXES
+from samestep.data.file_names import IMAGES
 from samestep.data.storage import filesystem
 from samestep.errors import UserError, check_format
 
@@ -87,7 +87,7 @@ def _scan(path: str, label_key: str) -> list[tuple[int, int, int, str, str]]:
     with filesystem.open_file(path) as file:
         for key, members in groupby(_members(file, path), key=lambda member: member[0]):
             parts = {kind: (offset, content) for _, kind, offset, content in members}
-            image = next((kind for kind in parts if f".{kind}".endswith(SUFFIXES)), None)
+            image = next((kind for kind in parts if f".{kind}".endswith(IMAGES)), None)
             try:
                 about = dict(json.loads(parts["json"][1])) if "json" in parts else {}
                 label = str(about[label_key]) if label_key in about else parts["cls"][1].decode().strip()
