@@ -35,22 +35,24 @@ from samestep.data.text.tags import (
 from samestep.data.text.tokens import Source
 from samestep.data.text.windows import Windows, Words
 from samestep.data.text.words import WordEncoder
+from samestep.engine.head_names import TAGS
 from samestep.engine.step import Outcome, at_least_float32
-from samestep.engine.task import Outputs, Task
-from samestep.errors import UserError
+from samestep.engine.task import Outputs
 from samestep.metrics.entities import EntityScores
 from samestep.models.text import PROBES, TextModel, check_same_logits, logits_at
+from samestep.tasks.named_outputs import HubOutputs
 from samestep.tasks.settings import BuiltInConfig
 
 log = logging.getLogger(__name__)
 READING = 2  # in the token cache's key. Raise it when the same file must give other tokens or notes
 
 
-class TokenClassification(Task):
+class TokenClassification(HubOutputs):
     """A batch is (inputs, words). Each word is read from the model's output at its first token."""
 
     config: BuiltInConfig
     divides_by_weight = True
+    problem_name = TAGS
 
     @cached_property
     def source(self) -> TextModel:
@@ -122,17 +124,6 @@ class TokenClassification(Task):
         whole = origin(splits["train"])
         if isinstance(whole, Sentences):
             yield from describe_types(self.card["labels"], whole.entity_counts(self.scheme))
-
-    def prepare_baseline(self, with_data: bool) -> Iterator[str]:
-        """The pretrained head is kept if the data's tags are among its own, or are as many."""
-        published = [] if self.config.model.weights else self.source.labels("ForTokenClassification")
-        if (with_data or not published) and not any(self.read(split) for split in ("train", "val", "test")):
-            raise UserError(f"data.root={self.config.data.root} has no split from which to take the tags.")
-        tags = self.card.get("labels", published)
-        if set(tags) <= set(published):
-            self.card["labels"] = published
-        else:
-            yield f"note     the model's outputs are taken to be, in order: {', '.join(tags[:12])[:200]}"
 
     def build_model(self, pretrained: bool) -> nn.Module:
         labels = dict(enumerate(self.card["labels"]))
