@@ -78,6 +78,12 @@ def test_a_model_gives_its_template_and_a_prompt_that_is_not_written_with_it_is_
     assert f"warning: model.chat_template={other} is not trained on" in next(task.describe_data({}))
 
 
+def test_markers_that_are_no_tokens_are_named(config, tmp_path):
+    (tmp_path / "a.jinja").write_text(IN_WORDS.replace("{{ m.role }}: ", "<open>[turn]").replace("'assistant: '", "''"))
+    task, _ = first_row(config, tmp_path / "a.jinja")
+    assert "a.jinja writes [turn], which the tokenizer" in next(task.describe_data({}))
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [

@@ -32,7 +32,7 @@ def read_template(name: str, tokenizer: Any, trust_remote_code: bool) -> Templat
         ChatTemplate(tokenizer, None).check_fit(special)
     except UserError as error:
         raise UserError(f"model.chat_template={name[:200]}: {error}") from error
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"cannot read model.chat_template={name[:200]}: {str(error).splitlines()[0].rstrip('.: ')}. "
             "Give a Jinja file in UTF-8, a model's folder, or a Hugging Face id that this machine can reach."

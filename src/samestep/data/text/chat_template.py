@@ -87,8 +87,7 @@ class ChatTemplate:
         if not (found and QUESTION["content"] in asked):
             raise UserError("it does not render the content of `messages`. Give a chat template, written in Jinja.")
         needed = [token for token in special if token.strip() and token in text] + re.findall(MARKER, ending)
-        whole = {token.strip() for token in self.tokenizer.tokenize(text)}
-        lacking = [token for token in dict.fromkeys(needed) if token.strip() not in whole]
+        lacking = self._not_tokens(needed, text)
         if lacking:
             raise UserError(
                 f"the tokenizer of model.name has no token {' or '.join(lacking[:4])}. Give a template that was made "
@@ -98,7 +97,11 @@ class ChatTemplate:
     def split_markers(self) -> list[str]:
         """Those that the template writes, such as <|user|>, and that the tokenizer takes for ordinary text."""
         text = self._try([QUESTION, ANSWER])
-        return sorted(set(re.findall(MARKER, text)) - set(self._markers(text)))
+        return self._not_tokens(re.findall(MARKER, text), text)
+
+    def _not_tokens(self, pieces: list[str], text: str) -> list[str]:
+        tokens = {token.strip() for token in self.tokenizer.tokenize(text)}
+        return [piece for piece in dict.fromkeys(pieces) if piece.strip() not in tokens]
 
     # Rendering, and checking that nothing is lost.
 
