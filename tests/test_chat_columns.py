@@ -69,6 +69,7 @@ def test_a_prompt_never_holds_the_answer_and_an_old_run_is_told(read, tmp_path):
     path = write_table(tmp_path / "in.csv", [("Hi", WRITTEN)], ("instruction", "text"))
     assert prompts_in(task, path) == ["Hi"]
     assert "instruction is read in place of text" in task.read_inputs(str(path)).account().corrections[0]
+    assert shown(read([{"text": WRITTEN} | STRUCTURED[0][0]], card={"format": "text"})) == [AS_TEXT]  # as it was scored
     assert shown(read([{"conversation": "17", "text": WRITTEN}])) == [AS_TEXT]
 
 

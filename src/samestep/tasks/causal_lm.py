@@ -114,9 +114,18 @@ class CausalLM(TextTask):
         data = self.config.data
         if data.root is None and split == "train":
             return self.tokenise(list_source("the embedded data", [[text] for text, _ in docstrings()]), "text")
-        is_released = self.is_restored and self.card["text_rules"] == 1  # It may have been trained on preference data.
-        found = read_split(data, split, self.config.task.format, bool(self.source.tokenizer.chat_template), is_released)
+        has_template = bool(self.source.tokenizer.chat_template)
+        found = read_split(data, split, self.config.task.format, has_template, self._released_format())
         return self.tokenise(*found) if found else None
+
+    def _released_format(self) -> str | None:
+        """That of a run which a release stored. It is scored on a `text` that it misread, but learns no more of it."""
+        if self.card["text_rules"] > 1:
+            return None
+        if self.is_restored:
+            return self.card.get("format")
+        form = (self.resumed_card or {}).get("format")
+        return None if form == "text" else form
 
     def tokenise(self, rows: Source, form: str) -> Samples:
         """`form` says what a row holds: one `text`, `pairs` of prompt and completion, a `chat`, or `running` text.

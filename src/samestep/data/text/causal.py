@@ -30,7 +30,7 @@ from samestep.errors import UserError
 
 IGNORED = -100  # cross_entropy's ignore_index
 DATE = "2025-01-01"  # for chat templates that print one. With the real date, the tokens would change overnight
-READING = 4  # It is in the token cache's key. Raise it whenever some row gets other tokens or targets than before.
+READING = 5  # It is in the token cache's key. Raise it whenever some row gets other tokens or targets than before.
 DROPPED = 64  # the most tokens to keep of those that the length limit cuts off a row
 
 

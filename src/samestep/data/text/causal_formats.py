@@ -78,12 +78,17 @@ def _with_named(shapes: list[_Shape], named: set[str]) -> list[_Shape]:
 
 
 def read_split(
-    data: ChatSettings, split: str, chosen: str, has_template: bool = True, takes_preferences: bool = False
+    data: ChatSettings, split: str, chosen: str, has_template: bool = True, trained_on: str | None = None
 ) -> tuple[Source, str] | None:
-    """The split's rows under `data.root` and their format, or None if it has none. `chosen` is `task.format`."""
+    """The split's rows under `data.root` and their format, or None if it has none. `chosen` is `task.format`.
+
+    `trained_on` is the format of a run that a release stored. It finds the samples that it had, to be scored on them.
+    """
     table = Table.find(data, split)
     if table:
-        is_unaware = chosen == "auto" and not takes_preferences and table.suffix != ".txt"
+        if trained_on == "text" and chosen == "auto" and not _named(data) and _has(table, {"text": data.text_column}):
+            chosen = "text"
+        is_unaware = chosen == "auto" and not trained_on and table.suffix != ".txt"
         if is_unaware and not _named(data):
             refuse_comparisons(table)
         form = find_format(table, data, chosen, has_template)
