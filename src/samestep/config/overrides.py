@@ -19,7 +19,7 @@ OPEN = (  # New keys need no `+`.
 OWN_PARTS = (  # Neither do these, which are in no config until they are set.
     *("model._target_", "model.weights", "model.options", "data._target_", "data.options", "data.mirror"),
     *("data.train_transform", "data.eval_transform", "optimizer._target_", "optimizer.groups", "scheduler._target_"),
-    *("model.trust_remote_code", "model.base_dtype", "model.chat_template"),
+    *("model.trust_remote_code", "model.base_dtype", "model.chat_template", "model.output_names"),
 )
 # A task for the first release may have added keys of these names itself, so a `+` before them is no error.
 LATER_KEYS = (
