@@ -99,7 +99,7 @@ def read_split(
         if is_unaware and form != "text":
             refuse_bad_answers(_apart(table), [*columns.values()], "pairs" if form == "pairs" else "chat")
         return _noting_choice(rows, table, columns, [shape.columns for shape in _allowed(data, chosen)]), form
-    folder = text_folder(data.root, split) if data.root else None
+    folder = text_folder(data.root, split, data) if data.root else None
     if not folder:
         return None
     if chosen not in ("auto", "text"):
