@@ -113,3 +113,11 @@ def test_answers_that_are_labelled_bad_are_refused(read, name):
     assert shown(read([good, good], name=name)) == [PAIR] * 2
     assert shown(read([good | {"label": "greeting"}], name=name)) == [PAIR]
     assert shown(read([good, bad], name=name, card={"format": "pairs"})) == [PAIR] * 2  # a release's checkpoint
+
+
+def test_a_role_may_have_spaces_or_wide_letters_and_an_empty_question_is_counted(read):
+    wide = "".join(chr(ord(letter) + 0xFEE0) for letter in "user")
+    chat = [{"role": wide, "content": "Hi"}, {"role": " Assistant ", "content": "Hello"}]
+    task, samples = read([{"messages": chat}, {"messages": [{"role": "user"}, assistant("Hello")]}])
+    assert shown((task, samples))[0] == HELLO
+    assert "1 rows of train.jsonl have an empty turn of the user" in samples.notes()

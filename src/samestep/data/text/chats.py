@@ -1,9 +1,11 @@
 """Reading one chat, from any shape in which chats are published, into the messages that a chat template takes."""
 
+import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from samestep.data.account import SINCE_SECOND
 from samestep.data.text.chat_cells import (
     TEXT_PARTS,
     are_parts,
@@ -112,7 +114,7 @@ def holds_messages(cell: Any, known_roles: bool = False) -> bool:
     for turn in map(parsed, turns):
         if not isinstance(turn, Mapping):
             return False
-        is_known = str(turn.get("role") or turn.get("from")).lower() in ROLES | RARE_ROLES
+        is_known = _plain(turn.get("role") or turn.get("from")) in ROLES | RARE_ROLES
         has_body = bool(turn.keys() & {"content", "value", "tool_calls", "function_call", "refusal"})
         if not (has_body and (is_known or (not known_roles and {"role", "content"} <= turn.keys()))):
             return False
@@ -230,6 +232,8 @@ class _Reader:
         if message["role"] not in (*ROLES.values(), *RARE_ROLES):
             chat.remarks.add(f"have turns with the unknown role {message['role'][:40]!r}, which are context only")
         elif message["role"] != "assistant":
+            if message["role"] == "user" and is_blank(message.get("content")):
+                chat.remarks.add("have an empty turn of the user")
             if weight == 1:
                 chat.remarks.add("give the weight 1 to a turn that is not the assistant's, which stays context only")
         elif weight == 0:
@@ -243,12 +247,13 @@ class _Reader:
     def _settle_role(self, message: Message, where: str) -> None:
         if "role" in message:
             given = message["role"]
-            message["role"] = ROLES.get(str(given).lower(), given)
+            message["role"] = ROLES.get(_plain(given), given)
             if message["role"] != given:
-                self.chat.corrections.add(f"the role {given} is read as {message['role']}")
+                since = "" if given.lower() in ROLES else SINCE_SECOND
+                self.chat.corrections.add(f"{since}the role {given} is read as {message['role']}")
         else:  # ShareGPT's shape
             given = message.pop("from", None)
-            message["role"] = (ROLES | RARE_ROLES).get(str(given).lower())
+            message["role"] = (ROLES | RARE_ROLES).get(_plain(given))
         if not (message["role"] and isinstance(message["role"], str)):
             raise UserError(f"{where} is from {given!r}, which is no role. Use system, user, assistant or tool.")
         if "content" not in message and "value" in message:
@@ -344,6 +349,10 @@ class _Reader:
         if kept != value:
             self.chat.remarks.add("have null fields in tools or calls, which are dropped as the padding of the format")
         return kept
+
+
+def _plain(role: Any) -> str:
+    return unicodedata.normalize("NFKC", str(role)).strip().lower()
 
 
 def _brief(value: Any) -> str:
