@@ -37,8 +37,8 @@ def _unknown_share(texts: Texts) -> float:
         return 0
     starts = BLOCK * spread(-(-len(tokens) // BLOCK), MOST_BLOCKS)
     sample = np.concatenate([tokens[start : start + BLOCK] for start in starts])
-    count = np.count_nonzero(sample == unknown)
-    known = np.count_nonzero(~np.isin(sample, [unknown, *tokenizer.all_special_ids]))
+    count = int(np.count_nonzero(sample == unknown))
+    known = int(np.count_nonzero(~np.isin(sample, [unknown, *tokenizer.all_special_ids])))
     return count / max(count + known, 1)
 
 

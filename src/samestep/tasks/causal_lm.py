@@ -59,7 +59,7 @@ class CausalLM(TextTask):
         is_same = held and held["name"] == name
         if name and not (is_same and not Path(name).expanduser().exists()):
             given = {"name": name, "text": read_template(name, tokenizer, config.model.trust_remote_code)}
-            if self.resumed_card and is_same and given != held and "model.chat_template" not in config.resume.allow:
+            if self.resumed_card and is_same and given != held:
                 raise UserError(
                     f"cannot resume: the template in model.chat_template={name} has changed. Undo that, or start "
                     "from this run's weights in a new run_dir, with init_from."
