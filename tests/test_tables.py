@@ -266,3 +266,22 @@ def test_limits_lie_above_a_book_and_refuse_beyond(read):
         read(f"text,label\n{'x' * (delimited.FIELD_LIMIT + 1)},a")
     with pytest.raises(UserError, match="line 1: longer than"):
         read("x" * tables.LINE_LIMIT, "t.jsonl")
+
+
+def test_a_return_within_a_cell_is_kept_for_those_who_count_characters(tmp_path):
+    (tmp_path / "t.csv").write_bytes(b',\r\ntext,label\r\n"a\r\nb",c\r\n')
+    table = Table(tmp_path / "t.csv", keeps_returns=True)
+    assert list(table.rows("text", "label")) == [["a\r\nb", "c"]] and not table.account().left_out
+    assert list(Table(tmp_path / "t.csv").rows("text", "label")) == [["a\nb", "c"]]
+
+
+@pytest.mark.parametrize(("option", "top"), [("", ""), ("\n  header: 0", "stars;review\n")])
+def test_a_readme_names_the_columns(option, top, tmp_path):
+    card = f"---\nconfigs:\n- data_files: t.csv\n  sep: ';'\n  names: [label, text]{option}\n---\n"
+    (tmp_path / "README.md").write_text(card)
+    (tmp_path / "t.csv").write_text(f"{top}1;a, b\n2;c, d\n")
+    table = Table(tmp_path / "t.csv", {"root": str(tmp_path)})
+    assert list(table.rows("text", "label")) == [["a, b", "1"], ["c, d", "2"]] and table.notes() == []
+    (tmp_path / "t.csv").write_text("1;a;b\n")
+    with pytest.raises(UserError, match=r"3 columns, and README\.md names 2"):
+        list(table.rows("text", "label"))

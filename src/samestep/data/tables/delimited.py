@@ -49,7 +49,7 @@ class Delimited:
         quoted = self.quoted
         if quoted is None:
             quoted = self.header.separator != "\t" or _has_quoting(self.name, self.lines, self.header)
-        titles = [line for line in self.top[: max(self.header.line - 1, 0)] if line.strip(f"{SEPARATORS} \n")]
+        titles = [line for line in self.top[: max(self.header.line - 1, 0)] if line.strip(f"{SEPARATORS} \r\n")]
         if titles:
             left_out["above the header"] += len(titles)
         return _rows(self.name, self.lines, self.header, quoted, left_out)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Self
 
 from samestep.data.account import SINCE_SECOND, Account, NoLabels
 from samestep.data.file_names import ALSO, FORMATS, SPLIT_OF, WORKBOOKS, parse, table_suffix
+from samestep.data.hub_configs import with_options
+from samestep.data.splits import corrections as split_corrections
 from samestep.data.splits import find_tables, input_tables, turned_off
 from samestep.data.storage import filesystem
 from samestep.data.tables import arrow, workbook
@@ -22,7 +24,7 @@ from samestep.data.tables.columns import (
     matching,
     positions_as_headings,
 )
-from samestep.data.tables.delimited import Delimited
+from samestep.data.tables.delimited import Delimited, Header
 from samestep.data.tables.json_rows import json_rows
 from samestep.data.tables.text_file import LINE_LIMIT as LINE_LIMIT
 from samestep.data.tables.text_file import TextFile
@@ -41,18 +43,26 @@ class Record(NamedTuple):
 
 
 class Table:
-    def __init__(self, place: str | Path | Sequence[str | Path], data: Mapping[str, Any] | None = None) -> None:
-        """`place` is a path or a URL, or a list of them, and `data` is the config's section of that name."""
+    def __init__(
+        self,
+        place: str | Path | Sequence[str | Path],
+        data: Mapping[str, Any] | None = None,
+        keeps_returns: bool = False,
+    ) -> None:
+        """`place` is a path or a URL, or a list of them, and `data` is the config's section of that name.
+
+        With `keeps_returns`, a line within a quoted cell ends as it does in the file, and not always in LF.
+        """
         self.paths = [str(place)] if isinstance(place, str | Path) else [str(path) for path in place]
         self.path = self.place = self.paths[0]
-        self.dialect = {key: (data or {}).get(key) for key in DIALECT}
-        self.header = (data or {}).get("header") is not False
+        self._data = data = with_options(self.path, data or {})
+        self._keeps_returns = keeps_returns
+        self.dialect = {key: data.get(key) for key in DIALECT}
+        self.header = data.get("header") is not False
         if not self.header:
             self.dialect["header"] = False
-        sheet = (data or {}).get("sheet")
-        if sheet is not None:
-            self.dialect["sheet"] = sheet
-        self.without: Sequence[str] = (data or {}).get("without_splits", ())
+        self.dialect |= {key: data[key] for key in ("sheet", "names") if data.get(key) is not None}
+        self.without: Sequence[str] = data.get("without_splits", ())
         if self.without:
             self.dialect["without_splits"] = self.without
         self.suffix = table_suffix(self.path)
@@ -61,11 +71,11 @@ class Table:
         for path in self.paths:
             suffix = table_suffix(path)
             if suffix in WORKBOOKS:
-                self._workbooks[path] = workbook.Workbook(path, sheet, self.header)
+                self._workbooks[path] = workbook.Workbook(path, data.get("sheet"), self.header)
             elif suffix not in FORMATS + ALSO:
                 raise UserError(f"{path} is not a table that can be read. Save it as one of: {', '.join(FORMATS)}.")
             elif suffix not in arrow.SUFFIXES:
-                self._files[path] = TextFile(path, self.dialect["encoding"])
+                self._files[path] = TextFile(path, self.dialect["encoding"], keeps_returns)
         self._columns: dict[str, bool] = {}  # those that were seen, and whether each was used
         self._left_out: Counter[str] = Counter()
         self._names_files: list[str] = []
@@ -82,7 +92,7 @@ class Table:
         """Of one table for all splits, without the rows whose `split` column names a split that is turned off."""
         if not turned_off(data) or any(parse(path).split for path in self.paths):
             return self
-        return type(self)(self.paths, self.dialect | {"without_splits": turned_off(data)})
+        return type(self)(self.paths, {**self._data, "without_splits": turned_off(data)}, self._keeps_returns)
 
     @property
     def name(self) -> str:
@@ -112,7 +122,7 @@ class Table:
         return path in self._files and not any(map(str.strip, self._files[path].lines()))
 
     def parts(self) -> list["Table"]:
-        return [Table(path, self.dialect) for path in self.paths]
+        return [Table(path, self.dialect, self._keeps_returns) for path in self.paths]
 
     def lines(self) -> Iterator[str]:
         for file in self._files.values():
@@ -265,7 +275,7 @@ class Table:
         for key, is_taken in takers.items():
             if self.dialect.get(key) is not None and not is_taken:
                 notes.append(f"data.{key} has no effect on {name}.")
-        if not self.header:
+        if not self.header and "names" not in self.dialect:
             headings = self.headings()
             if headings != positions_as_headings(len(headings)):
                 notes.append(f"data.header=false has no effect on {name}, which names its columns.")
@@ -283,6 +293,7 @@ class Table:
             corrections.append(
                 f"{SINCE_SECOND}the encoding may be another: it is {guessed}, unless data.encoding is set"
             )
+        corrections += split_corrections(self.paths, self._data)
         return Account([*self.paths, *self._names_files], used, others, dict(self._left_out), corrections)
 
     def _positions(
@@ -321,5 +332,14 @@ class Table:
                 yield f"line {line}", file.header.cells, cells
 
     def _delimited(self, path: str, columns: Sequence[Column]) -> Delimited:
-        lines = self._files[path].lines
-        return Delimited(path, lines, columns, self.dialect["separator"], self.dialect["quoted"], self.header)
+        lines, names = self._files[path].lines, self.dialect.get("names")
+        has_names = self.header and not names
+        file = Delimited(path, lines, columns, self.dialect["separator"], self.dialect["quoted"], has_names)
+        if names:  # A data set's README gives them, in place of the first line if that is a header.
+            if len(names) != len(file.header.cells):
+                raise UserError(
+                    f"{path} has {len(file.header.cells)} columns, and README.md names {len(names)}. "
+                    "Mend the names, or set data.separator."
+                )
+            file.header = Header(int(self.header), file.header.separator, names)
+        return file

@@ -23,8 +23,9 @@ DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 class TextFile:
-    def __init__(self, path: str, encoding: str | None = None) -> None:
+    def __init__(self, path: str, encoding: str | None = None, keeps_returns: bool = False) -> None:
         self.path, self.chosen = path, encoding
+        self.newline = "" if keeps_returns else None
         self.is_guessed = False  # whether the encoding has been detected, and is not UTF-8
 
     @cached_property
@@ -58,11 +59,11 @@ class TextFile:
         number, encoding, begins = 1, self.encoding, True
         errors = "strict" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
         try:
-            with self._open() as source, io.TextIOWrapper(source, encoding, errors) as file:
+            with self._open() as source, io.TextIOWrapper(source, encoding, errors, self.newline) as file:
                 for piece in iter(partial(file.readline, size), ""):
                     piece.encode()  # fails on a byte that the encoding had no meaning for
                     yield piece.removeprefix("\ufeff") if begins else piece
-                    begins = piece.endswith("\n")
+                    begins = piece.endswith(("\n", "\r"))
                     number += begins
         except UnicodeError as error:
             fix = "Mend the line, or set data.encoding, as in data.encoding=cp1252 for Western Windows."

@@ -141,7 +141,7 @@ def _value(cell: Any) -> Any:
         return cell
     if isinstance(cell, int | float):
         return NumberText(str(cell).removesuffix(".0"))
-    return str(cell).replace("\r\n", "\n")
+    return str(cell)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -47,7 +47,7 @@ def find_labelled(data: TextSettings, split: str) -> Source | None:
         source = labelled_source(table, *text_columns(data), column)
         # Sets of labels are cached by their names, which may come from another file.
         return source._replace(key=digest(source.key, source.label_names)) if isinstance(column, Answers) else source
-    folder = text_folder(str(data.root), split) if data.get(f"{split}_files") is None else None
+    folder = text_folder(str(data.root), split, data)
     return _files(folder, data, labelled=True) if folder else None
 
 
