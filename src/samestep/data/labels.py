@@ -1,15 +1,19 @@
 """Label names and their indices."""
 
+import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from samestep.errors import UserError, did_you_mean
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|\d{1,3}(,\d{3})+(\.\d+)?)([eE][-+]?\d{1,2})?")
+# What programs write in place of a missing value, and what they write that may also be a word or a sign.
+ERROR = re.compile(r"#N/A|#NV|#[A-Z/0]+[!?]|NaN|nan|NAN|<NA>|\\N")
+GAP = re.compile(r"(?i:n/?a|n\.a\.|null|nil)|None|[-.?\u2013\u2014]|--")
 
 
 def normal_label(label: str) -> str:
@@ -33,6 +37,7 @@ def label_names(found: Iterable[str], source: object) -> list[str]:
 
 def named_labels(numbers: Sequence[str], names: Sequence[str], source: object) -> list[str]:
     known = {name: name for name in names} | {str(number): name for number, name in enumerate(names)}
+    numbers = [number if number in known else normal_label(number) for number in numbers]
     for number in numbers:
         if number not in known:
             raise UserError(
@@ -41,16 +46,36 @@ def named_labels(numbers: Sequence[str], names: Sequence[str], source: object) -
     return [known[number] for number in numbers]
 
 
-def label_indices(found: Sequence[str], labels: Sequence[str], source: object) -> np.ndarray:
+def label_indices(
+    found: Sequence[str],
+    labels: Sequence[str],
+    source: object,
+    exact: bool = False,
+    place: Callable[[str], str] | None = None,
+) -> np.ndarray:
+    """A label's own spelling comes first, and then its normal form. `place` tells where a label is, for an error."""
     index = {name: number for number, name in enumerate(labels)}
+    normal = {} if exact else {normal_label(name): number for name, number in index.items()}
+    index |= {name: normal[normal_label(name)] for name in {*found} - {*index} if normal_label(name) in normal}
     unseen = sorted(set(found) - set(index))
     if unseen:
+        where = place(unseen[0]) if place else str(source)
         raise UserError(
             f"{source} has labels that the training data lacks: {', '.join(map(repr, unseen[:10]))}."
             f"{did_you_mean(unseen[0], labels)} Remove those samples, or add some to the training data."
+            + (f" {unseen[0]!r} is in {where}." if where != str(source) else "")
+            + if_missing(unseen)
             + "".join(f" Also, {hint}" for hint in likely_problem(labels, "the training data"))
         )
     return np.fromiter((index[name] for name in found), np.int32, len(found))
+
+
+def if_missing(cells: Iterable[object]) -> str:
+    """A sentence for an error, if any of the cells looks like a missing value."""
+    texts = ["" if cell is None else str(cell).strip() for cell in cells]
+    gaps = [text for text in texts if ERROR.fullmatch(text) or GAP.fullmatch(text) or normal_label(text) in ("", "-1")]
+    listed = json.dumps(gaps, separators=(",", ":"))
+    return f" If that stands for no label, set 'data.missing_labels={listed}'." if gaps else ""
 
 
 def count_labels(labels: Sequence[str], counts: np.ndarray) -> str:

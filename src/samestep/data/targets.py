@@ -18,8 +18,9 @@ class LabelRows:
 
     ndim = 2
 
-    def __init__(self, sets: Sequence[Collection[int]], labels: int) -> None:
-        """Each of the `sets` has the distinct numbers of its labels."""
+    def __init__(self, sets: Sequence[Collection[int]], labels: int, unsure: Sequence[Collection[int]] = ()) -> None:
+        """Each of the `sets` has the distinct numbers of its labels. If any are `unsure`, rows have NaN for those."""
+        self.unsure = LabelRows(unsure, labels) if any(unsure) else None
         self.shape = len(sets), labels
         self.sizes = np.fromiter(map(len, sets), np.int64, len(sets))
         self.starts = np.cumsum(self.sizes) - self.sizes
@@ -33,7 +34,8 @@ class LabelRows:
         flags = np.zeros((sizes.size, self.shape[1]), bool)
         for row, start, size in zip(flags, starts.flat, sizes.flat, strict=True):
             row[self.labels[start : start + size]] = True
-        return flags.reshape(*sizes.shape, self.shape[1])
+        flags = flags.reshape(*sizes.shape, self.shape[1])
+        return flags if self.unsure is None else np.where(self.unsure[answers], np.float32("nan"), flags)
 
     def tolist(self) -> Self:
         """Tasks hand `classes.tolist()` to the reader of shards, and lists would spell out every flag."""
@@ -82,6 +84,11 @@ class TargetRows(NamedTuple):
         """Of flags: the samples that have each label."""
         rows = self.label_rows()
         return np.bincount(rows.labels, self.counts[rows.answers()], rows.shape[1]).astype(np.int64)
+
+    def unsure_totals(self) -> np.ndarray:
+        """Of flags: the samples that are unsure of each label."""
+        unsure = self.label_rows().unsure
+        return np.zeros(self.values.shape[1], np.int64) if unsure is None else TargetRows(unsure, self.counts).totals()
 
     def strata(self) -> np.ndarray:
         """For each answer, what to stratify by: its rarest label, or the range that its number lies in."""

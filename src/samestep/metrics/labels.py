@@ -1,4 +1,7 @@
-"""Multi-label scores as scikit-learn defines them. Each gets probabilities and flags of samples x labels."""
+"""Multi-label scores as scikit-learn defines them. Each gets probabilities and flags of samples x labels.
+
+A flag of NaN is unsure, and counts in no score.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -21,23 +24,31 @@ class LabelScores(Metric):
     def __init__(self, labels: int, threshold: float) -> None:
         super().__init__()
         self.threshold = threshold
-        self.add_state("counts", torch.zeros(3, labels, dtype=torch.int64), "sum")
+        self.add_state("counts", torch.zeros(4, labels, dtype=torch.int64), "sum")
 
     def update(self, probabilities: torch.Tensor, flags: torch.Tensor) -> None:
-        said, true = probabilities > self.threshold, flags.bool()
-        self.counts += torch.stack([said & true, said, true]).sum(1)
+        known, true = ~flags.isnan(), flags > 0
+        said = known & (probabilities > self.threshold)
+        self.counts += torch.stack([said & true, said, true, known]).sum(1)
 
     def compute(self) -> dict[str, torch.Tensor]:
-        right, said, support = self.counts.cpu().double()
+        right, said, support, known = self.counts.cpu().double()
         f1 = 2 * right / (said + support).clamp(min=1)
         return {
             "f1_micro": 2 * right.sum() / (said + support).sum().clamp(min=1),
-            "f1_macro": f1.mean(),
+            "f1_macro": f1[known > 0].mean(),
             "label_precision": right / said.clamp(min=1),
             "label_recall": right / support.clamp(min=1),
             "label_f1": f1,
             "label_support": support.long(),
         }
+
+
+def _known(probabilities: torch.Tensor, flags: torch.Tensor | None) -> torch.Tensor:
+    """Where a flag is unsure, the sample ranks below all that have the label, and so changes no precision."""
+    if flags is None or not flags.is_floating_point():
+        return probabilities
+    return probabilities.masked_fill(flags.isnan(), -torch.inf)
 
 
 class _Block(NamedTuple):
@@ -88,13 +99,13 @@ class AveragePrecision(TwoPassMetric):
         return samples * self.labels > KEPT_SCORES
 
     def update(self, probabilities: torch.Tensor, flags: torch.Tensor) -> None:
-        samples, labels = flags.nonzero().T
+        samples, labels = (flags > 0).nonzero().T
         append_joined(self.own, torch.column_stack([labels, probabilities[samples, labels].double()]))
         self.samples += len(flags)
         if self.needs_second_pass(self.samples):
             self.kept.clear()
         else:
-            append_joined(self.kept, probabilities)
+            append_joined(self.kept, _known(probabilities, flags))
 
     def start_second_pass(self) -> None:
         labels, own = torch.cat([part for parts in gather([part.cpu() for part in self.own]) for part in parts]).T
@@ -106,7 +117,7 @@ class AveragePrecision(TwoPassMetric):
         self.counting = True
 
     def update_again(self, probabilities: torch.Tensor, flags: torch.Tensor | None = None) -> None:
-        columns = probabilities.cpu().double().T
+        columns = _known(probabilities, flags).cpu().double().T
         for block in self.blocks:
             places = torch.searchsorted(block.rows, columns[block.labels].contiguous(), right=True)
             places = (places.minimum(block.support) + block.starts).flatten()

@@ -4,32 +4,76 @@ A reader takes one in place of the label column's name, and gives each row's ans
 """
 
 import json
-import math
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from itertools import chain, pairwise
+from typing import Any, Self
 
+from samestep.data.account import SINCE_SECOND
+from samestep.data.labels import folded_label, if_missing
 from samestep.data.settings import SourceSettings
+from samestep.data.tables.json_rows import NumberText
+from samestep.data.tables.numerals import currency_of, readings
 from samestep.errors import UserError, did_you_mean
 
-FLAGS = {"0": False, "0.0": False, "false": False, "no": False, "1": True, "1.0": True, "true": True, "yes": True}
-QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
-PRINTED = re.compile(r"""(?s)\[.*\]|[({]\s*(?:['"\d].*|np\..*)?[)}]""")  # a list, a tuple or a set
+Row = tuple[str, list[Any]]  # the file and the line, and the cells
+A_TOTAL = "a last row of totals"
+FIRST_ROWS = 1000  # from which a table's way of writing its answers is taken
+YES, NO = {"1", "1,0", "true", "yes", "y", "t"}, {"", "0", "0,0", "false", "no", "n", "f"}
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# A list, a tuple or a set, as Python, NumPy, R or PostgreSQL prints it. (other) is a label.
+PRINTED = re.compile(r"""(?s)\[(.*)\]|\{(.*)\}|(?:c|set)?\((\s*|\s*['"\d].*|np\..*|[^()]*,[^()]*)\)""")
+ONCE_MISREAD = re.compile(r"""c\(|['"]|[{(]\s*(?!np\.)[^\W\d]|\[[^\W\d][^,'"]*[ ;|][^,'"]*\]$""")
+OUR_NUMBER = re.compile(r"-?(\d+\.0|\d+\.\d*[1-9]|\d([.,]\d+)?e[-+]\d+)")  # a text of Numbers
+BY_KEY = "data.decimal says"
 SEPARATOR_WORDS = {"space": " ", "tab": "\t", "\\t": "\t"}
+TOTAL = re.compile(r"(?i)((grand )?total[es]?|totaal|sum|summ[ae]|gesamt\w*|ergebnis|итого|合计|合計)\s*(:|\(.*\))?")
 
 
 def is_empty(cell: Any) -> bool:
     return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())
 
 
+def without_totals(records: Iterable[Row], left_out: Counter[str]) -> Iterator[Row]:
+    """A spreadsheet's sum is a file's last row, with a word such as Total for its input, and a number or no label."""
+    for (where, cells), (following, _) in pairwise(chain(records, [("", [])])):
+        is_named = isinstance(cells[0], str) and TOTAL.fullmatch(cells[0].strip())
+        is_last = is_named and where.rpartition(", ")[0] != following.rpartition(", ")[0]
+        if is_last and (is_empty(cells[-1]) or readings(str(cells[-1]))):
+            left_out[A_TOTAL] += 1
+        else:
+            yield where, cells
+
+
+def spelling(cell: Any) -> str:
+    """What is compared with data.missing_labels."""
+    return "" if is_empty(cell) else folded_label(str(cell).strip())
+
+
+def missing_labels(data: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """Hydra reads null and NaN as values, which then stand for their names too."""
+    given = data.get("missing_labels")
+    if given is None:
+        return None
+    names = ["null" if item is None else str(item) for item in given]
+    return tuple(sorted({*map(spelling, [*given, *names])}))
+
+
 @dataclass(frozen=True)
 class Answers:
     columns: tuple[str, ...]
+    missing: tuple[str, ...] | None = None  # data.missing_labels
+    corrections: tuple[str, ...] = field(default=(), repr=False)  # as in Account, once a table's first rows are seen
+
+    def for_table(self, name: str, first_rows: Sequence[Sequence[Any]], separators: Set[str]) -> Self:
+        """What reads one table, whose first rows show how it writes its answers."""
+        return self
 
     def is_missing(self, cells: Sequence[Any]) -> bool:
         """If it holds for every row, the split has no labels."""
-        return all(is_empty(cell) or cell == [] for cell in cells)
+        return all(is_empty(cell) or cell == [] or self._is_marked(cell) for cell in cells)
 
     def is_unlabelled(self, cells: Sequence[Any]) -> bool:
         """Whether the row is marked to be left out."""
@@ -39,60 +83,174 @@ class Answers:
         """`names` are what the file's numbers stand for."""
         raise NotImplementedError
 
+    def _is_marked(self, cell: Any) -> bool:
+        return bool(self.missing and spelling(cell) in self.missing)
+
 
 @dataclass(frozen=True)
 class Numbers(Answers):
+    """Its texts keep a decimal comma, by which the other splits are held to it."""
+
+    decimal: str | None = None  # "point" or "comma"
+    reason: str = field(default=BY_KEY, repr=False)  # for that mark
+    currency: str = field(default="", repr=False)
+    is_plain: bool = field(default=True, repr=False)  # whether 1.200 is 1.2 where nothing else shows the mark
+
+    def for_table(self, name: str, first_rows: Sequence[Sequence[Any]], separators: Set[str]) -> Self:
+        typed = [cell for (cell,) in first_rows if _is_typed(cell) and not self._is_marked(cell)]
+        found = [*map(readings, typed)]
+        own = replace(self, currency=next(filter(None, map(currency_of, typed)), ""))
+        doubtful = [cell for cell, fitting in zip(typed, found, strict=True) if len({*fitting.values()}) > 1]
+        if self.decimal == "comma" and doubtful:
+            return replace(own, corrections=(f"{SINCE_SECOND}a point in a target sets thousands apart",))
+        if self.decimal:
+            return own
+        for cell, fitting in zip(typed, found, strict=True):
+            if len(fitting) == 1:
+                return replace(own, decimal=next(iter(fitting)), reason=f"{cell.strip()!r} shows")
+        # Programs write 1.200 for 1.2. Spreadsheets that write it for 1200 put no comma between the cells.
+        has_whole_numbers = len(doubtful) < sum(map(bool, found))
+        is_plain = separators <= {","} or not (";" in separators or has_whole_numbers)
+        if not is_plain or own.currency or any("," in cell for cell in doubtful):
+            return replace(own, is_plain=False)
+        return replace(own, decimal="point", reason=f"{doubtful[0].strip()!r} suggests") if doubtful else own
+
     def is_missing(self, cells: Sequence[Any]) -> bool:
-        return is_empty(cells[0]) or _plain(cells[0]) in ("0", "-1")  # as in Kaggle's and the hub's test splits
+        return super().is_missing(cells) or spelling(cells[0]) in ("0", "-1")  # as in Kaggle's and the hub's tests
+
+    def is_unlabelled(self, cells: Sequence[Any]) -> bool:
+        return self._is_marked(cells[0])
 
     def text(self, cells: Sequence[Any], where: object, names: Sequence[str] | None = None) -> str:
         (cell,) = cells
-        try:
-            number = float(str(cell))
-        except ValueError:
-            number = math.nan
-        if not math.isfinite(number):
-            found = "is empty" if is_empty(cell) else f"holds {str(cell)[:40]!r}"
+        found, problem = readings(str(cell)), f"{where}: the {self.columns[0]!r} cell {_holding(cell)}"
+        if not found:
+            fix = "Write 12% as 12 or as 0.12." if "%" in str(cell) else f"Mend or remove the row.{if_missing([cell])}"
+            raise UserError(f"{problem}, and task.problem=regression needs a number such as 1200.5. {fix}")
+        if not _is_typed(cell):
+            return repr(found["point"])
+        if self.currency and currency_of(cell) not in ("", self.currency):
+            raise UserError(f"{problem}, and others are in {self.currency}. Give all targets in one unit.")
+        if self.decimal:
+            mark = self.decimal
+        elif len({*found.values()}) == 1 or (self.is_plain and "," not in cell):
+            mark = next(iter(found))
+        else:
             raise UserError(
-                f"{where}: the {self.columns[0]!r} cell {found}, and task.problem=regression needs a number such as "
-                "1200.5. Mend or remove the row."
+                f"{problem}, which is {found['point']:g} with data.decimal=point, and {found['comma']:g} with "
+                "data.decimal=comma. Set one of them."
             )
-        return repr(number)
+        if mark not in found:
+            raise UserError(
+                f"{problem}, but the column has a decimal {mark}, as {self.reason}. Write all targets with one "
+                "decimal mark, and name it in data.decimal."
+            )
+        return repr(found[mark]) if mark == "point" else f"{found[mark]:.16e}".replace(".", ",")
+
+    def numbers(self, texts: Sequence[str], source: object) -> tuple[list[float], str | None]:
+        """Of a split's distinct texts, and the decimal mark that they show. A folder's name is read as a cell."""
+        names = [[text] for text in texts if not OUR_NUMBER.fullmatch(text)]
+        own = self.for_table(str(source), names, set())
+        texts = [text if OUR_NUMBER.fullmatch(text) else own.text([text], source) for text in texts]
+        numbers = [float(text.replace(",", ".")) for text in texts]
+        marks = {"comma" for text in texts if "," in text}
+        marks |= {"point" for text, number in zip(texts, numbers, strict=True) if "," not in text and number % 1}
+        if self.reason == BY_KEY and self.decimal:
+            return numbers, self.decimal
+        if len(marks) > 1:
+            raise UserError(
+                f"{source} has targets with a decimal point, and others with a comma. Write all with one, and name it "
+                "in data.decimal."
+            )
+        return numbers, next(iter(marks), None)
 
 
 @dataclass(frozen=True)
 class LabelSets(Answers):
-    """One column with lists or with `separator` between the labels, or a column of 0 and 1 for each label."""
+    """One column with lists or with `separator` between the labels, or a column of 0 and 1 for each label.
+
+    A row's text is a JSON list of its labels. With flags that are unsure, it is {"labels": [...], "unsure": [...]}.
+    """
 
     separator: str | None = None
     # The training split's labels, once they are fixed. They only bring errors forward, so no cache's key has them.
     known: frozenset[str] = field(default=frozenset(), repr=False)
 
+    def for_table(self, name: str, first_rows: Sequence[Sequence[Any]], separators: Set[str]) -> Self:
+        if len(self.columns) == 1:
+            texts = [cell for (cell,) in first_rows if isinstance(cell, str)]
+            misread = any(ONCE_MISREAD.match(text) and _inside(text) for text in texts)
+            words = f"{SINCE_SECOND}cells such as {{a,b}} and [two words] are lists of labels without quotes"
+            return replace(self, corrections=(words,)) if misread else self
+        if self.missing == () or self._is_marked(-1):
+            return self
+        rows = [[*map(spelling, cells)] for cells in first_rows if not self.is_unlabelled(cells)]
+        have_no = [any(cell in NO for cell in cells) for cells in zip(*rows, strict=True)]
+        if self.known and any(have_no):  # A small split may lack a 0 in some column.
+            return self
+        for position, has_no in enumerate(have_no):
+            if not has_no and any(cells[position] == "-1" for cells in rows):
+                raise UserError(
+                    f"{name}: the column {self.columns[position]!r} has -1 and no 0. If -1 means no, set "
+                    "'data.missing_labels=[]'. If it means unsure, set 'data.missing_labels=[-1]'."
+                )
+        return self
+
     def is_missing(self, cells: Sequence[Any]) -> bool:
-        return super().is_missing(cells) or (len(cells) > 1 and {*map(_plain, cells)} <= {"0", "-1"})
+        if len(cells) == 1:
+            return super().is_missing(cells)
+        return all(spelling(cell) in ("", "0", "-1") or self._is_marked(cell) for cell in cells)
 
     def is_unlabelled(self, cells: Sequence[Any]) -> bool:
-        return len(cells) > 1 and {*map(_plain, cells)} == {"-1"}
+        return len(cells) > 1 and all(self._is_unsure(spelling(cell)) for cell in cells)
 
     def text(self, cells: Sequence[Any], where: object, names: Sequence[str] | None = None) -> str:
         if len(cells) > 1:
-            labels = [name for name, cell in zip(self.columns, cells, strict=True) if _is_set(cell, name, where)]
+            labels, unsure = self._flagged(cells, where)
         else:
-            labels = [self._named(label, names, where) for label in self._labels(cells[0], where)]
-        for label in labels:
-            if self.known and label not in self.known:
+            labels, unsure = [self._named(label, names, where) for label in self._labels(cells[0], where)], []
+        for label in labels + unsure:
+            if self.known and folded_label(label) not in self.known:
                 raise UserError(
                     f"{where}: the training data lacks the label {label!r}.{did_you_mean(label, sorted(self.known))} "
-                    "Mend or remove the row, or add such samples to the training data."
+                    f"Mend or remove the row, or add such samples to the training data.{if_missing([label])}"
+                    + "".join(f" Also, {words.removeprefix(SINCE_SECOND)}." for words in self.corrections)
                 )
-        return json.dumps(sorted(set(labels)))
+        listed = sorted(set(labels))
+        return json.dumps({"labels": listed, "unsure": unsure} if unsure else listed)
+
+    def sets(self, text: str, source: object) -> tuple[list[str], list[str]]:
+        """The labels and the unsure ones, from a row's text. A folder's name or a shard's label is read as a cell."""
+        if text.startswith('{"labels": '):
+            found = json.loads(text)
+            return found["labels"], found["unsure"]
+        return json.loads(self.text([text], source)), []
+
+    def _is_unsure(self, flag: str) -> bool:
+        return self.missing != () and (flag == "-1" or flag in (self.missing or ()))
+
+    def _flagged(self, cells: Sequence[Any], where: object) -> tuple[list[str], list[str]]:
+        """The labels that are set, and those that are unsure."""
+        labels, unsure = [], []
+        for column, cell in zip(self.columns, cells, strict=True):
+            flag = spelling(cell)
+            if self._is_unsure(flag):
+                unsure.append(column)
+            elif flag in YES:
+                labels.append(column)
+            elif flag not in NO and flag != "-1":
+                raise UserError(
+                    f"{where}: the {column!r} cell {_holding(cell)}, and must be 0 or 1. Mend or remove the row. "
+                    f"If it means unsure, set 'data.missing_labels={json.dumps([str(cell).strip()[:40]])}'."
+                )
+        return labels, unsure
 
     def _labels(self, cell: Any, where: object) -> list[str]:
         items = [] if is_empty(cell) else self._split(cell.strip()) if isinstance(cell, str) else cell
         items = items if isinstance(items, list) else [items]
         if any(isinstance(item, list | dict | bytes) for item in items):
             raise UserError(f"{where}: the {self.columns[0]!r} cell is no list of names or numbers. Mend the row.")
-        items = [item for item in items if not is_empty(item)]
+        items = [item for item in items if not is_empty(item) and not self._is_marked(item)]
         labels = [_plain(item) for item in items]
         are_flags = {label.lower() for label in labels} <= {"0", "1", "false", "true"} and len({*labels}) < len(labels)
         if are_flags or any(isinstance(item, float) and not item.is_integer() for item in items):
@@ -103,12 +261,13 @@ class LabelSets(Answers):
         return labels
 
     def _split(self, cell: str) -> list[Any]:
-        if cell == "set()" or PRINTED.fullmatch(cell):
-            try:
-                return json.loads(cell)
-            except ValueError:
-                return _printed_items(cell.removeprefix("set")[1:-1])
-        return cell.split(SEPARATOR_WORDS.get(self.separator, self.separator)) if self.separator else [cell]
+        separator, inside = SEPARATOR_WORDS.get(self.separator or "", self.separator), _inside(cell)
+        if inside is None:
+            return cell.split(separator) if separator else [cell]
+        try:
+            return json.loads(cell) if cell[0] == "[" else _printed_items(inside, separator)
+        except ValueError:
+            return _printed_items(inside, separator)
 
     def _named(self, label: str, names: Sequence[str] | None, where: object) -> str:
         if names and label.isdecimal() and int(label) < len(names):
@@ -126,23 +285,40 @@ def answers_for(problem: str, data: SourceSettings, known: Iterable[str] = ()) -
     if problem == "regression":
         if len(columns) != 1:
             raise UserError(f"task.problem=regression has one target, and data.label_column names {len(columns)}.")
-        return Numbers(columns)
+        return Numbers(columns, missing_labels(data), decimal=data.decimal)
     if len(set(columns)) < max(len(columns), 1):
         raise UserError(f"data.label_column=[{','.join(columns)}] must name one column or more, each once.")
     if separator is not None and (len(columns) > 1 or not isinstance(separator, str) or not separator):
         raise UserError(f"data.label_separator={separator} must be a text, and splits the cells of one column.")
-    return LabelSets(columns, separator, frozenset(known))
+    return LabelSets(columns, missing_labels(data), separator=separator, known=frozenset(map(folded_label, known)))
 
 
-def _printed_items(inner: str) -> list[Any]:
-    """Of a list as Python or NumPy prints it, the latter without commas. A nested one gives a list as its item."""
-    inner = re.sub(r"""np\.\w+\(('[^']*'|"[^"]*"|[^()]*)\)""", r"\1", inner)
-    items: list[Any] = ["".join(found) for found in QUOTED.findall(inner)]
-    bare = QUOTED.sub("", inner)
-    if re.search(r"[\[\]{}]", bare):
+def _inside(cell: str) -> str | None:
+    """The items of a printed list, between its brackets if it has any. None if the cell is no such list."""
+    if cell == "character(0)":
+        return ""
+    if re.fullmatch(rf"({QUOTED})(\s*[,;|]?\s*({QUOTED}))*", cell):
+        return cell
+    printed = PRINTED.fullmatch(cell)
+    return "".join(printed.groups("")) if printed else None
+
+
+def _printed_items(inside: str, separator: str | None) -> list[Any]:
+    """NumPy puts no comma between numbers, or between texts in quotes. A nested list gives a list as its item."""
+    inside = re.sub(rf"np\.\w+\(({QUOTED}|[^()]*)\)", r"\1", inside)
+    quoted = re.compile(rf"(?<![^\s,;|])({QUOTED})(?![^\s,;|])[;|]?")
+    items: list[Any] = [re.sub(r"""\\(['"])""", r"\1", found[1:-1]) for found in quoted.findall(inside)]
+    bare = quoted.sub("", inside)
+    if re.search(r"""[\[\]{}]|['"]:""", bare):
         return [[]]
-    for word in map(str.strip, bare.split("," if "," in bare else None)):
-        if word not in ("None", "nan"):
+    if "," in bare:
+        words = bare.split(",")
+    elif items or re.fullmatch(r"(nan|None|True|False|[-+\d.e\s])*", bare):
+        words = bare.split()
+    else:
+        words = bare.split(separator) if separator else [bare]
+    for word in map(str.strip, words):
+        if word not in ("None", "nan", "NULL"):
             items.append(float(word) if re.fullmatch(r"\d*\.\d+(e-?\d+)?", word) else word)
     return items
 
@@ -152,9 +328,10 @@ def _plain(item: Any) -> str:
     return re.sub(r"^(-?\d+)\.0?$", r"\1", str(item).strip())
 
 
-def _is_set(cell: Any, column: str, where: object) -> bool:
-    flag = FLAGS.get(str(cell).strip().lower())
-    if flag is None:
-        found = "is empty" if is_empty(cell) else f"holds {str(cell)[:40]!r}"
-        raise UserError(f"{where}: the {column!r} cell {found}, and must be 0 or 1. Mend or remove the row.")
-    return flag
+def _is_typed(cell: Any) -> bool:
+    """Whether the file stores it as text, and not as a number."""
+    return isinstance(cell, str) and not isinstance(cell, NumberText)
+
+
+def _holding(cell: Any) -> str:
+    return "is empty" if is_empty(cell) else f"holds {str(cell)[:40]!r}"

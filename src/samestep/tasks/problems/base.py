@@ -21,6 +21,7 @@ class Problem:
     hub_name: str  # transformers' `problem_type`
     predict_keys: tuple[str, ...]
     higher_is_better: Mapping[str, bool]  # by score
+    resumed_labels: list[str] | None = None
 
     def __init__(self, task: Any) -> None:
         self.task, self.card = task, task.card
@@ -28,6 +29,10 @@ class Problem:
     @property
     def config(self) -> BuiltInConfig:
         return self.task.config
+
+    def continue_from(self, card: dict[str, Any]) -> None:
+        """`card` is that of the run that is resumed."""
+        self.resumed_labels = card.get("labels")
 
     def label_column(self) -> Answers:
         """What the readers get in place of data.label_column."""
@@ -59,6 +64,10 @@ class Problem:
 
     def answers(self, targets: torch.Tensor) -> list[Any]:
         raise NotImplementedError
+
+    def target_columns(self, targets: torch.Tensor) -> dict[str, list[Any]]:
+        """What stands beside the predictions of labelled samples."""
+        return {"target": self.answers(targets)}
 
     def about(self) -> dict[str, Any]:
         """For the config.json of an image model's export."""

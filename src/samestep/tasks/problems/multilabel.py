@@ -1,7 +1,7 @@
 """`task.problem=multilabel`: a sample has any number of the labels, and each output says yes or no to one."""
 
-import json
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torchmetrics import Metric
 
-from samestep.data.labels import count_labels, label_names, likely_separator, named_labels
+from samestep.data.classes import FoundLabels
+from samestep.data.labels import count_labels, named_labels
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
 from samestep.data.targets import LabelRows
@@ -27,20 +28,29 @@ class MultiLabel(Problem):
 
     def targets_of(self, labels: list[str], source: object, names: list[str] | None) -> LabelRows:
         """A table's labels have been read by now. Those of folders, shards and a task's own rows have not."""
-        column = self.label_column()
-        sets = [json.loads(column.text([label], source)) for label in labels]
-        found, numbered = {name for own in sets for name in own}, names or self.card.get("label_numbers")
-        if numbered and not found <= {*numbered}:  # They are numbers, in shards or in a split without the metadata.
-            sets = [named_labels(own, numbered, source) for own in sets]
+        column: Any = self.label_column()
+        columns = [*column.columns] if self.config.data.root else []
+        sets, unsure = zip(*(column.sets(label, source) for label in labels), strict=True)
+        numbered = names or self.card.get("label_numbers")
+        if numbered and not {*chain(*sets)} <= {*numbered}:  # They are numbers, in shards or without the metadata.
+            sets = tuple(named_labels(own, numbered, source) for own in sets)
+        found = FoundLabels(sorted({*chain(*sets, *unsure)}), source, self.config.data, are_sets=True)
         if "labels" not in self.card:
-            if len({frozenset(own) for own in sets}) < 2:
+            if len({frozenset(own) for own in sets}) < 2 and not any(unsure):
                 raise UserError(f"every row of {source} has the labels {sets[0][:10]}. Check data.label_column.")
-            listed = column.columns if len(column.columns) > 1 and self.config.data.root else names
-            self.card["labels"] = list(dict.fromkeys(listed)) if listed else label_names(found, source)
+            listed = columns if len(columns) > 1 else names
+            self.card["labels"] = [*dict.fromkeys(listed or found.label_sets(sets, self.resumed_labels))]
             if names:
                 self.card["label_numbers"] = names
-        index = {name: number for number, name in enumerate(self.card["labels"])}
-        return LabelRows([{index[name] for name in own} for own in sets], len(index))
+        outputs = self.card["labels"]
+        numbers = found._replace(labels=self.task.respelt(found.labels)).indices(outputs)
+        index = dict(zip(found.labels, numbers.tolist(), strict=True))
+        own, unknown = ([{index[name] for name in row} for row in rows] for rows in (sets, unsure))
+        if len(columns) > 1:  # Such a table says nothing of a model's outputs that it has no column for.
+            stated = {*self.task.respelt(columns), *(outputs[number] for number in numbers)}
+            absent = {number for number, name in enumerate(outputs) if name not in stated}
+            unknown = [row | absent for row in unknown]
+        return LabelRows(own, len(outputs), unknown)
 
     def describe(self, train: Samples) -> Iterator[str]:
         labels, rows = self.card["labels"], origin(train).target_rows
@@ -50,25 +60,32 @@ class MultiLabel(Problem):
         yield f"labels   {count_labels(labels, totals)}"
         mean, without = totals.sum() / rows.counts.sum(), rows.counts[sizes == 0].sum()
         yield f"note     a sample has {mean:.2f} labels on average, and {without:,} have none"
+        if unsure := rows.unsure_totals().sum():
+            yield f"note     {unsure:,} training cells are unsure, such as -1. Those count in no loss and no score"
         if sizes.max() <= 1:
-            separator = likely_separator(labels)
-            fix = f"set data.label_separator='{separator}'" if separator else "check data.label_separator"
-            yield f"warning: no sample has more than one label. If some should, {fix}."
+            yield "warning: no sample has more than one label. If some should, check data.label_separator."
 
     def balanced_weights(self, train: Samples) -> np.ndarray | None:
         """The samples that have a label then weigh as much as those that lack it."""
         rows = origin(train).target_rows
         if rows is None:
             raise UserError("task.class_weights=true cannot count this data's labels. Give a list of weights.")
-        return (rows.counts.sum() - rows.totals()).clip(1) / rows.totals().clip(1)
+        return (rows.counts.sum() - rows.totals() - rows.unsure_totals()).clip(1) / rows.totals().clip(1)
 
     def measure(self, logits: torch.Tensor, targets: torch.Tensor, weights: Any, training: bool) -> Outcome:
-        """The mean over samples and labels, as in transformers. In training, `targets` may also be shares."""
+        """The mean over samples and labels, as in transformers, without the targets that are NaN.
+
+        In training, `targets` may also be shares. A mix of an unsure flag with any other is unsure.
+        """
         wanted, smoothing = targets.to(logits.dtype), self.config.task.label_smoothing
         if training and smoothing:
             wanted = wanted * (1 - smoothing) + smoothing / 2
-        loss = F.binary_cross_entropy_with_logits(logits, wanted, pos_weight=weights, reduction="sum")
-        return Outcome(loss / logits.shape[1], len(targets), logits.detach().double().sigmoid(), targets)
+        known, weight = None, float(len(targets))
+        if targets.is_floating_point() and (unsure := int(targets.isnan().sum())):
+            known, weight = (~targets.isnan()).to(logits.dtype), (targets.numel() - unsure) / logits.shape[1]
+            wanted = wanted.nan_to_num()
+        loss = F.binary_cross_entropy_with_logits(logits, wanted, known, pos_weight=weights, reduction="sum")
+        return Outcome(loss / logits.shape[1], weight, logits.detach().double().sigmoid(), targets)
 
     def metrics(self) -> dict[str, Metric]:
         count = len(self.card["labels"])
@@ -84,7 +101,11 @@ class MultiLabel(Problem):
 
     def answers(self, targets: torch.Tensor) -> list[Any]:
         labels = self.card["labels"]
-        return [[labels[number] for number in row.nonzero()[:, 0].tolist()] for row in targets.cpu()]
+        return [[labels[number] for number in row.nonzero()[:, 0].tolist()] for row in targets.cpu() > 0]
+
+    def target_columns(self, targets: torch.Tensor) -> dict[str, list[Any]]:
+        unsure = {"unsure": self.answers(targets.isnan())} if targets.is_floating_point() else {}
+        return super().target_columns(targets) | unsure
 
     def about(self) -> dict[str, Any]:
         return super().about() | {"threshold": self.config.task.threshold}

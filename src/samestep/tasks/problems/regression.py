@@ -1,6 +1,7 @@
 """`task.problem=regression`: the model learns the target in standard units, and all else has it in the user's."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torchmetrics import Metric
 
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
+from samestep.data.tables.answers import Numbers
 from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
 from samestep.errors import UserError
@@ -28,14 +30,26 @@ class Regression(Problem):
         mean, deviation = self.card.get("scale", (0.0, 1.0))
         return mean, deviation
 
+    def continue_from(self, card: dict[str, Any]) -> None:
+        if "scale" in card:
+            self.card["scale"] = card["scale"]
+
+    def label_column(self) -> Numbers:
+        """The training split settles the decimal mark for the others. Earlier releases knew only the point."""
+        column: Any = super().label_column()
+        if column.decimal or not {"labels", "scale"} <= self.card.keys():
+            return column
+        return replace(column, decimal=self.card.get("decimal", "point"), reason="the training data has")
+
     def targets_of(self, labels: list[str], source: object, names: list[str] | None) -> np.ndarray:
         column = self.label_column()
-        values = np.array([float(column.text([label], source)) for label in labels])
+        numbers, decimal = column.numbers(labels, source)
+        values = np.array(numbers)
         if "labels" not in self.card:
             distinct = np.unique(values)
             if len(distinct) < 2:
                 raise UserError(f"every target in {source} is {values[0]:g}. Check data.label_column.")
-            self.card["labels"] = [*column.columns]
+            self.card["labels"], self.card["decimal"] = [*column.columns], decimal
             self.card.setdefault("scale", [float(distinct.mean()), float(distinct.std())])
         return values[:, None]
 

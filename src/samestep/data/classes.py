@@ -1,0 +1,157 @@
+"""The classes or labels of a new model, from the distinct labels of its training split. Doubtful ones are refused."""
+
+import contextlib
+import json
+import logging
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from decimal import Decimal
+from typing import NamedTuple
+
+import numpy as np
+
+from samestep.data.labels import (
+    ERROR,
+    GAP,
+    label_indices,
+    label_names,
+    likely_problem,
+    likely_separator,
+    normal_label,
+)
+from samestep.data.settings import SourceSettings
+from samestep.data.splits import input_tables
+from samestep.data.storage import filesystem
+from samestep.data.tables import Table
+from samestep.data.tables.answers import missing_labels, spelling
+from samestep.errors import UserError
+
+log = logging.getLogger(__name__)
+AS_TYPED = "set data.exact_labels=true"
+DECIMAL = re.compile(r"[-+]?\d*\.?\d+")
+VALUE = re.compile(rf"(?i){DECIMAL.pattern}|true|false|yes|no")
+
+
+class FoundLabels(NamedTuple):
+    labels: Sequence[str]  # the distinct ones of a split, as they are spelled
+    source: object
+    data: SourceSettings
+    are_sets: bool = False  # whether a cell may hold several
+
+    def classes(self, resumed: Sequence[str] | None = None) -> list[str]:
+        """A run that is `resumed` goes on with the classes that it began with."""
+        names = self._names(resumed)
+        for hint in likely_problem(names, self.source):  # now, because an error may follow from it
+            log.info(f"warning: {hint}")
+        if resumed is None:
+            self._check_spellings(names)
+            self._check_gaps(_gaps_among_classes(names), "Those rows are then left out")
+            self._remark(names)
+        return names
+
+    def label_sets(self, sets: Sequence[Collection[str]], resumed: Sequence[str] | None = None) -> list[str]:
+        names = self._names(resumed)
+        if resumed is None:
+            together = {label for own in sets if len(own) > 1 for label in own}
+            gaps = [name for name in names if ERROR.fullmatch(name) or (GAP.fullmatch(name) and name not in together)]
+            self._check_gaps(gaps, "Such a cell is then an empty one")
+            self._check_lists(names, are_split=bool(together))
+            self._check_spellings(names)
+        return names
+
+    def indices(self, names: Sequence[str]) -> np.ndarray:
+        return label_indices(self.labels, names, self.source, self.data.exact_labels, self._place)
+
+    def _names(self, resumed: Sequence[str] | None) -> list[str]:
+        """Labels that each have one spelling keep it."""
+        found, normal = {*self.labels}, {*map(normal_label, self.labels)}
+        stay_apart = self.data.exact_labels or len(normal) == len(found) or found == {*(resumed or ())}
+        return label_names(found if stay_apart else normal, self.source)
+
+    def _check_spellings(self, names: Sequence[str]) -> None:
+        seen: dict[object, str] = {}
+        for name in () if self.data.exact_labels else names:
+            other = seen.setdefault(_likeness(name), name)
+            if other != name:
+                raise UserError(
+                    f"the labels {other!r} ({self._place(other)}) and {name!r} ({self._place(name)}) differ only in "
+                    f"how they are written. Spell them alike. If they are two labels, {AS_TYPED}."
+                )
+
+    def _check_gaps(self, gaps: Sequence[str], effect: str) -> None:
+        missing = missing_labels(self.data)
+        if missing is None and gaps:
+            raise UserError(
+                f"{self._place(gaps[0])}: {gaps[0]!r} may stand for a missing label. If so, set "
+                f"'data.missing_labels={json.dumps(gaps, separators=(',', ':'))}'. {effect}. "
+                "If it is a label, set 'data.missing_labels=[]'."
+            )
+        for label in self.labels:
+            if missing and spelling(label) in missing:
+                raise UserError(
+                    f"{self._place(label)}: data.missing_labels leaves out only rows of tables. "
+                    f"Remove the samples with the label {label!r}."
+                )
+
+    def _check_lists(self, names: Sequence[str], are_split: bool) -> None:
+        if self.data.exact_labels:
+            return
+        known = {*names}
+        likely = None if are_split else likely_separator(names)
+        for name in names:
+            joining = [sign for sign in ",;|" if sign in name and {*map(str.strip, name.split(sign))} <= known]
+            if likely and likely in name:
+                joining.append(likely)
+            if joining:
+                raise UserError(
+                    f"{self._place(name)}: {name!r} looks like several labels. Put the same sign between the labels "
+                    f"of every cell, and set data.label_separator='{joining[0]}'. If it is one label, {AS_TYPED}."
+                )
+        opened = [name for name in names if sum(map(name.count, "([{")) > sum(map(name.count, ")]}"))]
+        if opened:
+            raise UserError(
+                f"{self._place(opened[0])}: {opened[0]!r} looks like a piece of a list or of a label. Write the cells "
+                f'as ["first", "second"], or check data.label_separator. If it is a label, {AS_TYPED}.'
+            )
+
+    def _remark(self, names: Sequence[str]) -> None:
+        for name in names if self.data.missing_labels is None else ():
+            words = f"{name!r} counts as a class. If it stands for no label, set 'data.missing_labels=[\"{name}\"]'"
+            if name.lower() in ("na", "n/a", "null"):
+                log.info(f"warning: {words}.")
+            elif normal_label(name) == "-1" and "0" in map(normal_label, names):
+                log.info(f"note     {words}")
+
+    def _place(self, label: str) -> str:
+        """The first line or the folder that has it. The table is read again, so this is for errors alone."""
+        source, normal = str(self.source), normal_label(label)
+        within = re.compile(rf"(?<![\w.]){re.escape(normal)}(?!\w)")
+        with contextlib.suppress(UserError):
+            folders = [name for name in filesystem.children(source) or () if normal_label(name) == normal]
+            if folders:
+                return filesystem.join(source, label if label in folders else folders[0])
+            for where, (cell,) in Table(input_tables(source) or source, self.data).records(self.data.label_column):
+                text = normal_label(str(cell).strip())
+                if text == normal or (self.are_sets and within.search(text)):
+                    return where
+        return source
+
+
+def _gaps_among_classes(names: Sequence[str]) -> list[str]:
+    """NA can be North America, but not among numbers. Many data sets have -1, 0 and 1, but none -1 to 2."""
+    others = [name for name in names if not (ERROR.fullmatch(name) or GAP.fullmatch(name))]
+    are_values = len(others) > 1 and all(map(VALUE.fullmatch, others))
+    gaps = [name for name in names if ERROR.fullmatch(name) or (are_values and GAP.fullmatch(name))]
+    negative = [name for name in others if re.fullmatch(r"-[\d.]+", name)]
+    if len(negative) == 1 and normal_label(negative[0]) in ("-1", "-99", "-100", "-999"):
+        is_sign = normal_label(negative[0]) == "-1" and {*map(normal_label, others)} <= {"-1", "0", "1", "+1"}
+        gaps += [] if is_sign else negative
+    return gaps
+
+
+def _likeness(label: str) -> object:
+    """What labels share if they differ only in case, width, spacing, brackets, a final stop or a number's zeros."""
+    visible = "".join(sign for sign in unicodedata.normalize("NFKC", label) if unicodedata.category(sign) != "Cf")
+    plain = re.sub(r"""^[(\["'](.+)[)\]"']$|(?<=\w\w)\.$""", r"\1", " ".join(visible.lower().split()))
+    return Decimal(plain) if DECIMAL.fullmatch(plain) else plain
