@@ -25,10 +25,10 @@ def export(config: Config) -> int:
         raise UserError("export needs output=<a new folder>.")
     folder = Path(config.output)
     output_rule.check_folder(folder)
-    logging.disable(logging.WARNING)  # The exporters' remarks about operators that the model does not use.
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), atomic.replacing(folder) as staged:
         staged.mkdir()
         task = Predictor(config).task
+        logging.disable(logging.WARNING)  # The exporters' remarks about operators that the model does not use.
         expected, found = task.export(staged) if config.export.merge else task.export_adapter(staged)
         for name, values in found.items():
             error = torch.where(values == expected, 0, values - expected).abs().max().item()  # A mask holds -inf.
