@@ -80,12 +80,12 @@ def run(job: Job) -> None:
     with group.in_turn(job.topology, name="remembered"):
         seen = seen_at_start(config, start.path if start else None)
     task = build_task(config, None, job.topology)
-    if start:
-        task.continue_from(start.card)
     if not task.has_own_optimizer:  # A task's own may take any name and argument.
         check_optimizer(config.optimizer)
         check_scheduler(config.scheduler)
     prepare_first_weights(task, start)
+    if start:
+        task.continue_from(start.card)
     own, seconds = own_callbacks(config)
     splits, inputs, remarks = _read(job, task, seen)
     changes = []
