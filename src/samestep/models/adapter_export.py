@@ -9,14 +9,32 @@ import safetensors.torch
 WEIGHTS = "adapter_model.safetensors"
 
 
-def save_adapter(peft: Any, model: Any, heads: list[str], base: str, revision: str | None, folder: Path) -> None:
-    """`model` has its adapters in place. `heads` names its children that were trained whole, as a classifier's are."""
+def save_adapter(
+    peft: Any,
+    model: Any,
+    heads: list[str],
+    base: str,
+    revision: str | None,
+    folder: Path,
+    tables: dict[str, Any],
+    rows: dict[str, list[int]],
+) -> None:
+    """`model` has its adapters in place. `heads` names its children that were trained whole, as a classifier's are.
+
+    Of embeddings that differ from the base model's, the `tables` are saved whole, and of others the `rows`.
+    """
     config = copy.deepcopy(model.peft_config["default"])
     whole = [name for name in heads if name not in (config.modules_to_save or ())]
     # Left to itself, peft would ask the hub whether the base model's vocabulary has another size.
     state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     for name in whole:
         state |= model.get_submodule(name).state_dict(prefix=f"{name}.")
+    for name, layer in tables.items():
+        state |= layer.state_dict(prefix=f"{name}.")
+    for name, tokens in rows.items():
+        state[f"{name}.token_adapter.trainable_tokens_delta"] = model.get_submodule(name).weight[tokens]
+    if rows:
+        config.trainable_token_indices = rows
     config.modules_to_save = [*(config.modules_to_save or ()), *whole] or None
     config.base_model_name_or_path = str(Path(base).absolute()) if Path(base).is_dir() else base
     config.revision = revision

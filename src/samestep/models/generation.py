@@ -24,9 +24,7 @@ def published_settings(name: str, revision: str | None, fetch: bool = True) -> d
 
 def save_settings(settings: dict[str, Any], stops: list[int], padding: int | None, folder: Path) -> None:
     """transformers itself refuses to save some that it loads, such as a temperature without `do_sample`."""
-    settings = settings | {"eos_token_id": stops}
-    if settings.get("pad_token_id") is None:
-        settings["pad_token_id"] = padding
+    settings = settings | {"eos_token_id": stops, "pad_token_id": padding}
     (folder / FILE).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
 

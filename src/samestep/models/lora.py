@@ -1,16 +1,22 @@
 """peft's LoRA in a Hugging Face model. The adapters are put in place, so that the model keeps its class."""
 
+import logging
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from samestep.engine.base_model import without_lora
 from samestep.engine.weight_files import is_adapter
 from samestep.errors import UserError, require
 from samestep.models.adapter_export import save_adapter
 from samestep.models.text_export import check_stock
+from samestep.models.token_rows import add_rows, merge_rows, tables
 
+log = logging.getLogger(__name__)
 TASKS = {"AutoModelForTokenClassification": "TOKEN_CLS"}  # peft's names
 
 
@@ -19,10 +25,19 @@ class Lora:
         """`dtype` is that of the frozen weights."""
         self.options, self.dtype, self.generates = options, dtype, generates
         self.peft: Any = require("peft", "lora")
-        self.tuner: Any = None
+        self.forget()
 
-    def add(self, model: Any, auto_class: str) -> None:
+    def forget(self) -> None:
+        """The model of an earlier `add`, so that its memory is free for the next."""
+        self.tuner: Any = None
+        self.tokens: list[int] = []  # those whose rows need training
+        self.tables: list[Any] = []  # the layers that have these rows
+        self.has_rows = False  # whether we train them. If the options choose rows or whole layers, those hold.
+
+    def add(self, model: Any, auto_class: str, rows: list[list[int]]) -> None:
         """A classifier's new head is trained whole."""
+        self.tokens = [token for group in rows for token in group]
+        self.tables = tables(model) if rows else []
         others = {name: child for name, child in model.named_children() if child is not model.base_model}
         self.heads = [name for name, child in others.items() if list(child.parameters()) and not self.generates]
         head = [weight for name in self.heads for weight in others[name].parameters()]
@@ -35,24 +50,63 @@ class Lora:
             model.peft_config["default"].task_type = TASKS[auto_class]
         for weight in head:
             weight.requires_grad_(True)
+        is_chosen = "trainable_token_indices" in self.options or any(
+            getattr(layer, "original_module", None) in self.tables for layer in model.modules()
+        )
+        self.has_rows = bool(rows) and not is_chosen
+        if self.has_rows:
+            add_rows(self.tables, rows)
         if self.dtype != torch.float32:  # A loaded model and a new one must agree on every type, for a resume.
             exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
             for name, weight in model.named_parameters():
                 wide = weight.requires_grad or any(part in name for part in exact)
                 weight.data = weight.data.to(torch.float32 if wide else self.dtype)
 
-    def merge(self, model: Any) -> Any:
-        """A task that has loaded its model by itself has no adapters of ours."""
-        return self.tuner.merge_and_unload() if self.tuner else model
+    def report(self, model: Any, named: Callable[[list[int]], str]) -> None:
+        if self.has_rows:
+            log.info(f"note     beside LoRA's adapters, the embeddings of {named(self.tokens)} are trained")
+        elif self.tokens:
+            ends = {"output": model.get_output_embeddings(), "input": model.get_input_embeddings()}
+            for side, layer in ends.items():
+                if frozen := sorted(_frozen(layer, self.tokens)):
+                    log.warning(
+                        f"warning: model.lora_options leave the untrained {side} embeddings of {named(frozen)} frozen. "
+                        "Without trainable_token_indices and modules_to_save, they are trained."
+                    )
+                    return
 
-    def save(self, model: Any, base: str, revision: str | None, folder: Path) -> None:
-        save_adapter(self.peft, model, self.heads, base, revision, folder)
+    def merge(self, model: Any) -> Any:
+        if not self.tuner:  # The task has loaded its model by itself.
+            return model
+        self._merge_rows()
+        _untie_adapted(model)
+        return self.tuner.merge_and_unload()
+
+    def save(self, model: Any, base: str, revision: str | None, folder: Path, is_enlarged: bool) -> None:
+        """The rows become peft's trainable tokens. Where it would not take those, their layers are saved whole."""
+        names = {layer: name for name, layer in model.named_modules() if layer in self.tables}
+        has_rows = self._merge_rows()
+        whole, rows = {}, {}
+        if is_enlarged or (has_rows and any(name.endswith(".base_layer") for name in names.values())):
+            whole = {name: layer for layer, name in names.items()}
+        elif has_rows:
+            first = {layer.weight: name for layer, name in reversed(names.items())}  # peft follows ties itself.
+            rows = dict.fromkeys(first.values(), self.tokens)
+        save_adapter(self.peft, model, self.heads, base, revision, folder, whole, rows)
+
+    def _merge_rows(self) -> bool:
+        had_rows, self.has_rows = self.has_rows, False
+        if had_rows:
+            merge_rows(self.tables)
+        return had_rows
 
     def load_copy(self, model: Any, base: Any, base_name: str, folder: Path) -> Any:
         """What peft makes of `base` and of the folder in which `model`'s adapters were saved."""
         own = {without_lora(name): weight for name, weight in model.named_parameters() if not is_adapter(name)}
         if not self.options.keys() & {"modules_to_save", "trainable_token_indices"}:  # peft renames those layers.
             check_stock(base, list(own.keys() ^ dict(base.named_parameters()).keys()))
+        exported = {weight for layer in self.tables for weight in layer.parameters()}
+        own = {name: weight for name, weight in own.items() if weight not in exported}
         for name, weight in base.named_parameters():
             if name in own and not own[name].requires_grad and not torch.equal(weight, own[name].float()):
                 raise UserError(
@@ -60,3 +114,25 @@ class Lora:
                     "The run began elsewhere, or that model lacks them or has changed. Leave export.merge=false out."
                 )
         return self.peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
+
+
+def _frozen(layer: Any, tokens: list[int]) -> set[int]:
+    """Those whose rows peft does not train in this layer."""
+    if layer is None or hasattr(layer, "modules_to_save"):
+        return set()
+    listed = layer.token_adapter.token_indices["default"] if hasattr(layer, "token_adapter") else ()
+    return set(tokens) - set(listed)
+
+
+def _untie_adapted(model: Any) -> None:
+    """An adapter on one of two tied layers would be merged into both."""
+    places = [(layer, *item) for layer in model.modules() for item in layer.named_parameters(recurse=False)]
+    uses = Counter(weight for *_, weight in places)
+    adapted = (layer.get_base_layer() for layer in model.modules() if hasattr(layer, "lora_embedding_A"))
+    if not any(uses[weight] > 1 for layer in adapted for weight in layer.parameters()):
+        return
+    for layer, name, weight in places:
+        if uses[weight] > 1:
+            uses[weight] -= 1
+            setattr(layer, name, nn.Parameter(weight.detach().clone(), weight.requires_grad))
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

@@ -19,8 +19,10 @@ from samestep.models import generation, hub
 from samestep.models.adapter_export import WEIGHTS
 from samestep.models.lengths import length_limit
 from samestep.models.lora import Lora
+from samestep.models.padding import Padding
 from samestep.models.settings import TextModelSettings
 from samestep.models.text_export import PROBES, check_same_logits, load_copy, probe
+from samestep.models.vocabulary import Vocabulary
 
 FIRST_TOKEN_HEADS = ("bert", "camembert", "deberta-v2", "distilbert", "electra", "roberta", "xlm-roberta")
 
@@ -102,7 +104,7 @@ class TextModel:
         if not isinstance(model.name, str):
             raise UserError(f"model.name={model.name} is not allowed. Give a Hugging Face id, or a folder.")
         self.name, stored = model.name, "files" in card
-        self.card, self.remote_code = card, False
+        self.card, self.remote_code, self.is_new = card, False, not stored
         self.builder: Any = None
         self.dtype = torch.bfloat16 if model.lora and model.base_dtype == "bfloat16" else torch.float32
         self.lora = Lora(model.lora_options.plain(), self.dtype, generates) if model.lora else None
@@ -141,14 +143,21 @@ class TextModel:
         self.digest = digest(sorted(card["files"].items()))
         if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
             raise UserError(f"model.name={self.name} has no tokenizer files. Save its tokenizer there too.")
-        if self.tokenizer.pad_token is None:
-            self.tokenizer.pad_token = self.tokenizer.eos_token
-        if getattr(self.config, "pad_token_id", None) is None:
-            self.config.pad_token_id = self.tokenizer.pad_token_id
         for field in model.options:
-            if not hasattr(self.config, field):
+            if not hasattr(self.config, field) and field != "pad_token_id":
                 raise UserError(f"{self.name} has no option {field}.{did_you_mean(field, self.config.to_dict())}")
         self.config.update(model.options.plain())
+        if not stored and model.weights:  # The file's embeddings must fit.
+            card.setdefault("vocabulary", {"size": 0})
+        settled = card.get("vocabulary") if stored else card.setdefault("vocabulary", {})
+        self.vocabulary = Vocabulary(self.name, self.config, self.tokenizer, settled, bool(model.pretrained))
+        self.padding = Padding(self.config, self.tokenizer, self.vocabulary.size, self.vocabulary.is_older)
+        if generates:
+            self.padding.for_generation()
+        elif takes_words:
+            self.padding.for_tagging()
+        else:
+            self.padding.for_classification(given="pad_token_id" in model.options)
         if generates and "stops" not in card:
             card["stops"] = self._stops()
         self.stops = card.get("stops")
@@ -177,31 +186,44 @@ class TextModel:
                 raise self._has_own_code()
             raise UserError(f"model.name={self.name} is no model for this task: {auto_class} does not take it.")
         self.builder = builder
+        if self.lora:
+            self.lora.forget()
+        self.vocabulary.settle_size()
         if pretrained:
             model = self._pretrained(self.config)
         else:
-            model = builder.from_config(self.config, dtype=self.dtype, trust_remote_code=self.remote_code)
+            config = self.vocabulary.for_loading(self.config)
+            model = builder.from_config(config, dtype=self.dtype, trust_remote_code=self.remote_code)
+        self.vocabulary.fit(model, self.stops or [])
+        self.padding.apply(model)
         if self.stops:
             padding = self.tokenizer.pad_token_id
             model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=padding)
         if self.lora:
-            self.lora.add(model, auto_class)
+            self.lora.add(model, auto_class, self.vocabulary.rows_to_train(model, pretrained, self.stops or []))
+        self.padding.report()
+        if pretrained and self.is_new:
+            self.vocabulary.report()
+            if self.lora:
+                self.lora.report(model, self.vocabulary.named)
         return model.train()
 
     def export(self, model: Any, folder: Path) -> Outputs:
         """The copy is loaded, and its inputs are tokenised, from the folder alone."""
-        expected = probe(model, self.tokenizer)
+        expected = probe(model, self.tokenizer, self._trained_tokens())
         model = self.lora.merge(model) if self.lora else model
         model.float().save_pretrained(folder)
         self._save_beside_weights(folder)
         copy = load_copy(model, self.builder, folder, self.remote_code)
-        return Outputs(expected, {"model.safetensors": probe(copy, self._load(str(folder))[1])})
+        found = probe(copy, self._load_tokenizer(str(folder)), self._trained_tokens())
+        return Outputs(expected, {"model.safetensors": found})
 
     def export_adapter(self, model: Any, folder: Path) -> Outputs:
         """The copy is what peft makes of the folder and of the base model, as that is today."""
         if not (self.lora and self.lora.tuner):
             raise UserError("export.merge=false is for a run with model.lora=true. Leave it out.")
-        self.lora.save(model, self.name, self.revision, folder)
+        expected = probe(model, self.tokenizer, self._trained_tokens())
+        self.lora.save(model, self.name, self.revision, folder, self.vocabulary.is_enlarged)
         self._save_beside_weights(folder)
         if self.stops:
             with self._fetching():
@@ -211,8 +233,14 @@ class TextModel:
             config = self._load(str(folder))[0]
         if self.remote_code:
             config.name_or_path = self.name
-        copy = self.lora.load_copy(model, self._pretrained(config).float(), self.name, folder)
-        return Outputs(probe(model, self.tokenizer), {WEIGHTS: probe(copy, self._load_tokenizer(str(folder)))})
+        base = self._pretrained(config).float()
+        self.vocabulary.fit(base, [])
+        self.padding.apply(base)
+        copy = self.lora.load_copy(model, base, self.name, folder)
+        return Outputs(expected, {WEIGHTS: probe(copy, self._load_tokenizer(str(folder)), self._trained_tokens())})
+
+    def _trained_tokens(self) -> str:
+        return self.tokenizer.decode(self.lora.tokens[-3:]) if self.lora else ""
 
     def check_forward(self, model: Any, forward: Callable[[dict[str, torch.Tensor]], torch.Tensor]) -> None:
         """That the task's `forward`, which an export cannot hold, adds nothing to the model."""
@@ -248,7 +276,7 @@ class TextModel:
             model, report = self.builder.from_pretrained(
                 self.name,
                 revision=self.revision,
-                config=config,
+                config=self.vocabulary.for_loading(config),
                 dtype=self.dtype,
                 ignore_mismatched_sizes=True,  # a head for other labels is replaced
                 output_loading_info=True,

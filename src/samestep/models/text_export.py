@@ -11,8 +11,9 @@ from samestep.errors import UserError
 PROBES = ["A short one.", "What does the exported model make of a longer text, with 3 numbers: 14, 15 and 92?"]
 
 
-def probe(model: Any, tokenizer: Any) -> torch.Tensor:
-    return model(**tokenizer(PROBES, padding=True, truncation=True, return_tensors="pt")).logits
+def probe(model: Any, tokenizer: Any, beginning: str = "") -> torch.Tensor:
+    texts = [beginning + text for text in PROBES]
+    return model(**tokenizer(texts, padding=True, truncation=True, return_tensors="pt")).logits
 
 
 def _auto_class_of(model: Any) -> Any:
