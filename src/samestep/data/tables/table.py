@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +16,16 @@ from samestep.data.splits import corrections as split_corrections
 from samestep.data.splits import find_tables, input_tables, turned_off
 from samestep.data.storage import filesystem
 from samestep.data.tables import arrow, workbook
-from samestep.data.tables.answers import Answers, LabelSets, is_empty
+from samestep.data.tables.answers import (
+    A_TOTAL,
+    FIRST_ROWS,
+    Answers,
+    LabelSets,
+    is_empty,
+    missing_labels,
+    spelling,
+    without_totals,
+)
 from samestep.data.tables.columns import (
     Column,
     MissingColumn,
@@ -32,7 +42,7 @@ from samestep.errors import UserError
 
 DIALECT = ("encoding", "separator", "quoted")  # keys of `data` that settle how a file is read
 USUAL_HEADINGS = ("text", "label", "image", "prompt", "id")
-UNLABELLED = "unlabelled (-1 or null)"
+UNLABELLED, MARKED = "unlabelled (-1 or null)", "their label is in data.missing_labels"
 SPLIT_COLUMN = "split"
 NAMES_FILE = "labels.txt"  # beside a multi-label table: what its numbers stand for, a name on each line
 
@@ -62,6 +72,9 @@ class Table:
         if not self.header:
             self.dialect["header"] = False
         self.dialect |= {key: data[key] for key in ("sheet", "names") if data.get(key) is not None}
+        self.missing = missing_labels(data)
+        if self.missing:
+            self.dialect["missing_labels"] = self.missing
         self.without: Sequence[str] = data.get("without_splits", ())
         if self.without:
             self.dialect["without_splits"] = self.without
@@ -79,6 +92,7 @@ class Table:
         self._columns: dict[str, bool] = {}  # those that were seen, and whether each was used
         self._left_out: Counter[str] = Counter()
         self._names_files: list[str] = []
+        self._corrections: Sequence[str] = ()
 
     @classmethod
     def find(cls, data: Mapping[str, Any], split: str) -> Self | None:
@@ -184,9 +198,12 @@ class Table:
             return
         named, kept = self.label_names(columns[-1]) is not None, 0
         try:
-            for where, cells in self.records(*columns):
+            for where, cells in without_totals(self.records(*columns), self._left_out):
                 if named and cells[-1] in (None, -1):
                     self._left_out[UNLABELLED] += 1
+                    continue
+                if self.missing and spelling(cells[-1]) in self.missing:
+                    self._left_out[MARKED] += 1
                     continue
                 if not kept and is_empty(cells[-1]) and all(is_empty(row[-1]) for _, row in self.records(*columns)):
                     break
@@ -217,9 +234,15 @@ class Table:
             if error.column != answers.columns[0]:
                 raise
             raise NoLabels(self.input, str(error)) from None
-        for where, cells in self.records(*columns, *answers.columns):
+        wanted = (*columns, *answers.columns)
+        first_rows = [cells[count:] for _, cells in islice(self.records(*wanted), FIRST_ROWS)]
+        filled = (path for path in self._files if "json" not in table_suffix(path) and not self.is_blank(path))
+        separators = {self._delimited(path, wanted).header.separator for path in islice(filled, 1)}
+        answers = answers.for_table(self.name, first_rows, separators)
+        self._corrections = answers.corrections
+        for where, cells in without_totals(self.records(*wanted), self._left_out):
             if answers.is_unlabelled(cells[count:]):
-                self._left_out[UNLABELLED] += 1
+                self._left_out[MARKED if self.missing else UNLABELLED] += 1
                 continue
             inputs = [self.text(cell, column, where) for column, cell in zip(columns, cells, strict=False)]
             yield [*inputs, answers.text(cells[count:], where, names)]
@@ -287,6 +310,9 @@ class Table:
         """It is complete once the rows have been read."""
         used, others = ([name for name, is_used in self._columns.items() if is_used == side] for side in (True, False))
         corrections = ["rows whose label is -1 are left out, and are no class"] if self._left_out[UNLABELLED] else []
+        corrections += self._corrections
+        if self._left_out[A_TOTAL]:
+            corrections.append(f"{SINCE_SECOND}{A_TOTAL} is no sample")
         if any(reason.startswith(f"their {SPLIT_COLUMN} ") for reason in self._left_out):
             corrections.append("rows of a split that is turned off are left out, unless data.train_on_all_rows=true")
         for guessed in {file.encoding for file in self._files.values() if file.is_guessed}:
