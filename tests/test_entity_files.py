@@ -146,7 +146,12 @@ def test_a_stray_cell_is_no_part_of_a_type(make, line):
 
 
 def test_conll_files_under_any_suffix(make):
-    files = {"zh.train.char": conll(ROWS), "zh.dev.char": conll(ROWS[:2]), "test.py": "import this\n"}
+    files = {
+        "zh.train.char": conll(ROWS),
+        "zh.dev.char": conll(ROWS[:2]),
+        "test.char": "import this\n",
+        "test.out": conll(ROWS),
+    }
     task = make(files | {"train.bin": bytes(range(256))})
     assert [contents(task, task.read(split)) for split in ("train", "val")] == [ROWS, ROWS[:2]]
     assert task.read("test") is None
@@ -179,10 +184,11 @@ FIRST = word_rows(lambda number, at: "" if at else f"Sentence: {number}")
             {"sentence_column": ["Author", "Sentence #"]},
         ),
         ("ner.tsv", delimited(EVERY, delimiter="\t"), {}),
+        ("ner.tsv", delimited(word_rows(lambda *_: "NN", "POS", [[]]), delimiter="\t"), {}),
         ("train.txt", "".join("\t".join(row) + "\n" for row in FIRST), {}),
         ("ner.jsonl", jsonl({column[0]: column[1:] for column in zip(*EVERY, strict=True)}), {}),
     ],
-    ids=["first", "every", "gaps", "key", "two keys", "tsv", "bare quotes", "jsonl"],
+    ids=["first", "every", "gaps", "key", "two keys", "tsv", "tsv gaps", "bare quotes", "jsonl"],
 )
 def test_a_word_in_each_row(make, tmp_path, name, text, data):
     task = make({name: text}, **NAMED, **data)
@@ -200,6 +206,7 @@ def test_a_word_in_each_row(make, tmp_path, name, text, data):
         ("a.csv", delimited(word_rows(lambda number, _: number, "Satz")), r"data.sentence_column \(it has 'Satz'"),
         ("a.tsv", delimited(word_rows(lambda number, _: number, "id"), delimiter="\t"), "data.sentence_column"),
         ("a.csv", delimited(word_rows(lambda number, _: number % 2)), "line 8: sentence '0' has had other rows"),
+        ("a.csv", delimited([["id", *EVERY[0][1:]], *EVERY[1:3], [], *EVERY[3:]]), "Set data.sentence_column=id"),
         ("a.csv", "sent,sentence_id,Word,Tag\n1,1,w1,O\n", "could each tell .* data.sentence_column"),
         (
             "a.csv",
@@ -297,10 +304,12 @@ def test_character_spans(make, name, text):
 @pytest.mark.parametrize("write", [json.dumps, repr])
 def test_spans_as_text_in_a_cell(make, write):
     task = make({"a.csv": delimited([("text", "label"), *((text, write(spans)) for text, spans in TEXTS)])}, **SPANS)
-    samples = task.read("train")
-    found = task.answers(samples.collate([samples.load(index, False) for index in range(len(TEXTS))]))["target"]
-    expected = [[(text[start:end], kind) for start, end, kind in spans] for text, spans in TEXTS]
-    assert [[(span["text"], span["label"]) for span in row] for row in found] == expected
+    assert entities(task, task.read("train")) == [spans for _, spans in TEXTS]
+
+
+def test_spans_that_count_cr_lf_as_one_character(make):
+    task = make({"a.jsonl": jsonl({"text": ["w1\r\nw2 w3."], "label": [[[6, 8, "a"]]]})}, **SPANS)
+    assert entities(task, task.read("train")) == [[(7, 9, "a")]]
 
 
 def test_spaces_at_the_ends_of_a_span_are_no_part_of_it(make):

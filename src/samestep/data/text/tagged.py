@@ -60,7 +60,7 @@ class Tagged:
         labelled = (cells for _, cells in records if not is_empty(cells[1]) and cells[1] not in ([], "[]"))
         opening = list(islice(labelled, SAMPLE))
         if opening and holds_spans(opening[0][1]):
-            found: WordRows | SpanRows | None = SpanRows(self.table, self.data)
+            found: WordRows | SpanRows | None = SpanRows(_table(self.paths, self.data, keeps_returns=True), self.data)
         elif any(_are_lists(*cells) for cells in opening):
             found = None
         else:
@@ -155,7 +155,7 @@ def find_untagged(data: TextSettings, path: str, tags: Sequence[str]) -> tuple[S
     files = [Conll(each, data) for each in paths]
     suffix = table_suffix(paths[0])
     is_plain = suffix not in TABLES or suffix == ".tsv"
-    if not is_plain or _names_sentences(files[0]):
+    if _is_table(paths[0], data):
         words = WordRows(_table(paths, data), data)
         if words.fits_without_tags():
             return _word_inputs(words), words
@@ -243,6 +243,8 @@ def _is_table(path: str, data: TextSettings) -> bool:
     if suffix != ".tsv":
         return False
     rows = file.opening[:-1] or file.opening
+    if file.header and any('""""' in row for row in rows):  # A program has quoted the cells, as CoNLL files do not.
+        return True
     has_sentences = any(" " in cell or cell.startswith("[") for row in rows for cell in row[1:])
     return all(rows) and (has_sentences or len(file.header) > 2)
 
@@ -259,12 +261,12 @@ def _names_sentences(file: Conll) -> bool:
     return bool(matching(file.data.text_column, first)) and any(map(SENTENCE_HEADING.fullmatch, first))
 
 
-def _table(paths: list[str], data: TextSettings) -> Table:
+def _table(paths: list[str], data: TextSettings, keeps_returns: bool = False) -> Table:
     """Between tabs, a quotation mark that stands alone is a word, so such a file quotes nothing."""
     has_tabs = data.quoted is None and table_suffix(paths[0]) in TABBED
     if has_tabs and any('"' in row for row in Conll(paths[0], data).opening):
-        return Table(paths, {**data, "quoted": False})
-    return Table(paths, data)
+        return Table(paths, {**data, "quoted": False}, keeps_returns)
+    return Table(paths, data, keeps_returns)
 
 
 def _are_lists(words: Any, tags: Any) -> bool:

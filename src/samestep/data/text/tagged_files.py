@@ -5,7 +5,7 @@ import re
 
 from samestep.data.file_names import BOOKKEEPING, CONLL, SPLIT_OF, in_order, parse
 from samestep.data.settings import TextSettings
-from samestep.data.splits import chosen_for_others, find_folder, find_tables
+from samestep.data.splits import chosen_files, chosen_for_others, data_folder, find_folder, find_tables, tables_by_name
 from samestep.data.storage import filesystem
 from samestep.data.tables.table import NAMES_FILE
 from samestep.data.text.conll import Conll
@@ -17,21 +17,26 @@ MAYBE_CONLL = (".txt", ".tsv", ".annotated", ".dev", ".valid", ".test", "")
 
 def find_tagged_files(data: TextSettings, split: str) -> list[str]:
     root = str(data.root)
-    if data.get(f"{split}_files") is not None or filesystem.children(root) is None:
+    chosen = chosen_files(root, split, data)
+    if chosen is not None:
+        return chosen
+    if filesystem.children(root) is None:
         return find_tables(root, split, data)
-    taken = chosen_for_others(root, split, data)
-    others = [path for path in files_in(root) if path not in taken]
-    sure, likely = ([path for path in others if parse(path).suffix in kinds] for kinds in (CONLL, MAYBE_CONLL))
+    taken, root = chosen_for_others(root, split, data), data_folder(root, data)
+    suffixes = {parse(path).suffix for path in _named(files_in(root), "train")}
+    files = [path for path in files_in(root) if path not in taken]
+    sure, likely = ([path for path in files if parse(path).suffix in kinds] for kinds in (CONLL, MAYBE_CONLL))
     unnamed = [path for path in sure if not _split_of(path)] if split == "train" else []
     found = _named(sure, split) or (unnamed if unnamed and not _named(likely, split) else [])
     if not found:
-        tables = find_tables(root, split, data)
+        tables = tables_by_name(root, split, taken)
         folder = find_folder(root, split)
         if not tables and folder and folder != root:
             return files_in(folder, CONLL + MAYBE_CONLL)
         if tables:
             return tables
-        found = _named(likely, split) or [path for path in _named(others, split) if _is_conll(path, data)]
+        alike = [path for path in _named(files, split) if parse(path).suffix in suffixes]
+        found = _named(likely, split) or [path for path in alike if _is_conll(path, data)]
     if not found and split == "train":
         found = [path for path in likely if not _split_of(path) and parse(path).suffix]
     numbers = {parse(path).number for path in found} - {None}

@@ -1,9 +1,9 @@
 """A table with one word in each row. A column tells the sentences apart, or else empty rows do."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 from samestep.data.account import SINCE_SECOND, Account
@@ -55,6 +55,8 @@ class WordRows:
 
     def sentences(self, *others: Any) -> Iterator[list[Record]]:
         """The rows of each. Their cells are the word, and then those in the columns `others`."""
+        if not self.columns:
+            self._check_gaps(others)
         rows: list[Record] = []
         count = longest = 0
         for begins, (where, cells) in self._rows(*others):
@@ -85,6 +87,21 @@ class WordRows:
         account = self.table.account()
         correction = f"{SINCE_SECOND}rows that hold one word each are joined into sentences"
         return account._replace(corrections=[*account.corrections, correction])
+
+    def _check_gaps(self, used: Sequence[Any]) -> None:
+        """A few stray empty rows must not pass for the ends of sentences, if a column divides the words further."""
+        headings = self.table.headings(self.word_column)
+        taken = [at for column in (self.word_column, *used) for at in matching(column, headings)]
+        others = [name for at, name in enumerate(headings) if at not in taken and len(matching(name, headings)) == 1]
+        rows = [cells[1:] for _, cells in islice(self.table.records(self.word_column, optional=others), SAMPLE)]
+        begun = sum(islice(self.first_rows(), SAMPLE))
+        for name, cells in zip(others, zip(*rows, strict=True), strict=True):
+            runs = [value for value, _ in groupby(str(cell) for cell in cells if not is_empty(cell))]
+            if 1 < begun < len(set(runs)) == len(runs) <= len(rows) / 2:
+                raise UserError(
+                    f"in {self.table.name}, the empty rows and the column {name!r} could each tell a word's sentence. "
+                    f"Set data.sentence_column={name}, or remove that column."
+                )
 
     def _rows(self, *others: Any) -> Iterator[tuple[bool, Record]]:
         """A sentence's name may be in each of its rows, or only in the first."""
