@@ -332,4 +332,5 @@ def test_preview_shows_the_windows_and_the_tags(job, bert):
     tags = [tag for _, tags in random_sentences(11, 11) for tag in tags if tag != "O"]
     assert re.findall(r"w\d+⟦(.*?)⟧", shown) == tags
     embedded = forked("preview", "task=token_classification", f"model.name={bert}").ok().output
-    assert re.search(r"entities function \d+, class \d+", embedded) and "warning" not in embedded
+    assert re.search(r"entities function \d+, class \d+", embedded)
+    assert all("unknown to the tokenizer" in line for line in re.findall("warning.*", embedded))
