@@ -178,6 +178,10 @@ def test_a_model_without_a_range_reads_as_before_and_says_what_is_lost(task_at, 
     loaded(task_at(tmp_path, card).read_inputs(str(tmp_path / "turned.tif")))
     loaded(new.read_inputs(str(tmp_path / "turned.tif")))
     assert len(warnings) == 1 and "now corrected" in warnings[0]
+    pages = np.array(scenes(0, 255, "u1"))
+    (tmp_path / "pages.tif").write_bytes(encoded(pages, "tif"))
+    assert np.array_equal(loaded(task_at(tmp_path, card).read_inputs(str(tmp_path / "pages.tif")))[0, ..., 0], pages[0])
+    assert "loses bands: it has 6 pages" in warnings[1]
 
 
 @pytest.mark.parametrize("kind", ["tif", "lzw.tif", "deep.tif", "jpg", "png", "deep.png", "webp", "avif", "heic"])
@@ -228,12 +232,16 @@ def test_heic_without_its_extra_is_refused_and_never_skipped(task_at, monkeypatc
         (4, {"photometric": "rgb", "planarconfig": "contig", "extrasamples": ["unspecified"]}),
         (4, {"photometric": "rgb", "planarconfig": "contig", "extrasamples": ["unassalpha"]}),
         (3, {"photometric": "minisblack"}),  # pages
+        (7, {"planarconfig": None}),  # a page for each row
     ],
 )
 def test_bands_are_refused_by_their_number_until_they_are_chosen(task_at, tmp_path, count, options, dtype):
     arrays = np.random.default_rng(0).integers(256 if dtype == "u1" else 4096, size=(4, SIZE, SIZE, count), dtype=dtype)
     write(
-        tmp_path, arrays if options.get("planarconfig") == "contig" else arrays.transpose(0, 3, 1, 2), "tif", **options
+        tmp_path,
+        arrays if options.get("planarconfig", "separate") != "separate" else arrays.transpose(0, 3, 1, 2),
+        "tif",
+        **options,
     )
     for skip in (False, True):
         with pytest.raises(UserError, match=rf"000\.tif.* {count} bands.*data\.bands"):

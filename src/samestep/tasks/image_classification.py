@@ -12,7 +12,7 @@ from torch import nn
 from torchvision.transforms import v2
 
 from samestep.data.image_sources import Sharded, find_images, is_table, list_inputs
-from samestep.data.images.decoding import Decoder
+from samestep.data.images.decoder import Decoder
 from samestep.data.images.depth import as_key
 from samestep.data.images.digits import Digits, digit_labels
 from samestep.data.images.listing import unused_notes

@@ -3,18 +3,17 @@
 import io
 import logging
 import struct
-from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image
 
-from samestep.data.images.depth import Deep, as_key, is_flattened, is_outside
+from samestep.data.images.depth import Deep
 from samestep.errors import require
 
-log = logging.getLogger(__name__)
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # It would remark on an odd tag each time a file is read.
 PIXEL_LIMIT = 500_000_000  # Pillow's own limit refuses a 200-megapixel phone photo.
 Image.MAX_IMAGE_PIXELS = PIXEL_LIMIT // 2  # It refuses at twice this, from the file's header.
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -23,68 +22,12 @@ DEEP_COLOUR_PNG = (b"\x10\x02", b"\x10\x04", b"\x10\x06")  # its header's depth 
 WHITE_IS_ZERO, BLACK_IS_ZERO, RGB = range(3)  # of a TIFF's photometric tag
 ALPHA = ((1,), (2,))  # of its extra samples
 NOT_ALPHA = "bands (the last is marked as alpha, but does not look like transparency)"
-MAY_BE_DEEP = ("PNG", "TIFF", "PPM")
 UNREADABLE = (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError)
 
 
 class ManyBands(ValueError):
     def __init__(self, found: str) -> None:
         super().__init__(f"it has {found}. Choose one or three, as in 'data.bands=[0]' or 'data.bands=[0,1,2]'")
-
-
-class Decoder:
-    """Gives images of 8 bits, and says once of each kind of loss that it happens."""
-
-    def __init__(
-        self, pixel_range: Sequence[float] | None, bands: Sequence[int] | None, is_older: bool = False
-    ) -> None:
-        """`is_older` is for a model that a release without `pixel_range` trained."""
-        self.pixel_range, self.bands, self.is_older = pixel_range, bands, is_older
-        self.said: set[str] = set()
-
-    def open(self, content: bytes, name: Callable[[], str]) -> Image.Image:
-        """`name` is asked only for a warning."""
-        image = decode(content, self.bands)
-        if not content.startswith(TIFF_STARTS):
-            if self.bands and not isinstance(image, Deep):
-                self._warn("bands", name, "is no TIFF, so data.bands does not apply to it")
-        elif self.is_older and _was_misread(content):
-            self._warn("corrected", name, "is a TIFF whose orientation or colours are now corrected, unlike in the run")
-        return self.scaled(image, name)
-
-    def given(self, image: Any) -> Image.Image:
-        """A path, a file or a PIL image from a program. One that is still as in its file is read from there."""
-        name = partial(
-            str, getattr(image, "filename", None) or (image if isinstance(image, str | Path) else "an image")
-        )
-        if not isinstance(image, Image.Image):
-            return self.open(image.read() if hasattr(image, "read") else Path(image).read_bytes(), name)
-        content = _file_of(image)
-        if content:
-            return self.open(content, name)
-        if self.pixel_range and image.mode in ("L", "RGB", "RGBA") and image.format in (None, *MAY_BE_DEEP):
-            self._warn("cut", name, "may have been cut to 8 bits by Pillow. If its file has more, pass its path")
-        return self.scaled(image, name)
-
-    def scaled(self, image: Image.Image | Deep, name: Callable[[], str]) -> Image.Image:
-        if isinstance(image, Image.Image):
-            deep = Deep.of(image)
-            return self.scaled(deep, name) if deep else image
-        if image.values.dtype != np.uint8:
-            ends, low, high = image.ends(self.pixel_range), image.values.min(), image.values.max()
-            fix = "If that loses what matters, train with another range"
-            if not ends[0] <= low <= high <= ends[1]:
-                if "clipped" not in self.said:
-                    count = f"{is_outside(image.values, ends).sum():,} of {image.values.size:,} values"
-                    self._warn("clipped", name, f"has {count} outside {as_key(ends)}, which are clipped. {fix}")
-            elif is_flattened(image.some_values(), ends, shades=2 if self.pixel_range else 16):
-                self._warn("flat", name, f"({low:g} to {high:g}) is nearly constant under {as_key(ends)}. {fix}")
-        return image.scaled(self.pixel_range)
-
-    def _warn(self, kind: str, name: Callable[[], str], words: str) -> None:
-        if kind not in self.said:
-            self.said.add(kind)
-            log.warning(f"warning: {name()} {words}. Further such images are not named.")
 
 
 def decode(content: bytes, bands: Sequence[int] | None = None) -> Image.Image | Deep:
@@ -97,16 +40,21 @@ def decode(content: bytes, bands: Sequence[int] | None = None) -> Image.Image | 
         raise ValueError(f"it is damaged, or of a kind that cannot be decoded ({error})") from error
 
 
+def is_heif(content: bytes) -> bool:
+    """HEIC or AVIF. They state their depth, and are decoded to 8 bits by it."""
+    return content[4:8] == b"ftyp"
+
+
 def read_heic() -> None:
     require("pillow_heif", "heic").register_heif_opener()
 
 
 def _other(content: bytes, bands: Sequence[int] | None) -> Image.Image | Deep:
-    if content[4:8] == b"ftyp" and content[8:12] in HEIF_BRANDS and b"avif" not in content[12:32]:
+    if is_heif(content) and content[8:12] in HEIF_BRANDS and b"avif" not in content[12:32]:
         read_heic()
     image = Image.open(io.BytesIO(content))
-    if image.format in ("HEIF", "AVIF"):
-        image.load()
+    if is_heif(content):
+        image.load()  # here, where its codec's errors are known for what they are
     if image.format == "PNG" and content[24:26] in DEEP_COLOUR_PNG:
         import imagecodecs
 
@@ -128,35 +76,43 @@ def _tiff(content: bytes, bands: Sequence[int] | None) -> Image.Image | Deep:
         first, *others = (page.aspage() for page in file.pages)
         if first.imagewidth * first.imagelength * first.imagedepth > PIXEL_LIMIT:
             raise ValueError(f"it exceeds the limit of {PIXEL_LIMIT} pixels")
+        if first.dtype is not None and first.dtype.kind == "c":
+            raise ValueError("its values are complex numbers")
+        if others and file.is_shaped and _ends_in_bands(file.series[0]):
+            count = file.series[0].shape[2]
+            if not bands or max(bands) >= count:
+                raise ManyBands(f"{count} bands")
+            return Deep(file.asarray(maxworkers=1)[..., bands])
         pages = [first, *(page for page in others if not _is_preview(page, first))]
-        counts = [page.samplesperpixel * page.imagedepth for page in pages]
-        has_alpha = first.extrasamples in ALPHA
-        if sum(counts) == 1 or (bands and [*bands] == [*range(counts[0])]):
-            bands = None  # It is the first page as it is.
-        elif bands and max(bands) >= sum(counts):
-            raise ManyBands(f"only {sum(counts)} bands, which data.bands counts from 0")
-        elif not bands and len(pages) > 1:
-            raise ManyBands(f"{len(pages)} pages with {sum(counts)} bands in all")
-        elif not bands and (first.imagedepth > 1 or (_has_extra_bands(first) and not has_alpha)):
-            raise ManyBands(f"{counts[0]} bands")
-        is_shallow = first.dtype in (np.uint8, bool) and not _is_colour_in_grey(first)
-        if not bands and (is_shallow or first.photometric > RGB):
-            image = Image.open(io.BytesIO(content))
-            if has_alpha and image.has_transparency_data:
-                _check_alpha(np.asarray(image.getchannel(len(image.getbands()) - 1)), counts[0])
-            return image
-        if bands:
-            planes = [(page, number) for page, count in zip(pages, counts, strict=True) for number in range(count)]
-            chosen = [planes[band] for band in bands]
-            decoded = {page.index: _planes(page) for page in {page.index: page for page, _ in chosen}.values()}
-            image = Deep(np.stack([decoded[page.index][..., number] for page, number in chosen], 2))
-        else:
-            values = _planes(first)
-            if has_alpha:
-                _check_alpha(values[..., -1], counts[0])
-            image = _channels(values, None)
-        orientation = int(first.tags.valueof("Orientation", 1))
-        return image._replace(orientation=orientation, is_negative=_is_negative(first))
+        planes = [(page, number) for page in pages for number in range(page.samplesperpixel * page.imagedepth)]
+        if bands and len(planes) > 1 and [*bands] != [*range(first.samplesperpixel)]:
+            return _as_tagged(_chosen(planes, bands), first)
+        if not bands and len(pages) > 1:
+            raise ManyBands(f"{len(pages)} pages with {len(planes)} bands in all")
+        if first.imagedepth > 1 or (_has_extra_bands(first) and first.extrasamples not in ALPHA):
+            raise ManyBands(f"{len(planes)} bands")
+        if first.extrasamples in ALPHA:
+            _check_alpha(_planes(first))
+        if first.photometric > RGB or (first.dtype in (np.uint8, bool) and not _is_colour_in_grey(first)):
+            return Image.open(io.BytesIO(content))
+        return _as_tagged(_channels(_planes(first), None), first)
+
+
+def _chosen(planes: list[tuple[Any, int]], bands: Sequence[int]) -> Deep:
+    """`planes` has each band's page, and its place in that."""
+    if max(bands) >= len(planes):
+        raise ManyBands(f"only {len(planes)} bands, which data.bands counts from 0")
+    decoded = cache(_planes)
+    return Deep(np.stack([decoded(page)[..., number] for page, number in (planes[band] for band in bands)], 2))
+
+
+def _as_tagged(image: Deep, page: Any) -> Deep:
+    return image._replace(orientation=int(page.tags.valueof("Orientation", 1)), is_negative=_is_negative(page))
+
+
+def _ends_in_bands(series: Any) -> bool:
+    """tifffile writes an array of height x width x bands with a page for each row, and notes its shape."""
+    return len(series.pages) > 1 and series.ndim == 3 and series.shape[2] < min(series.shape[:2])
 
 
 def _is_preview(page: Any, first: Any) -> bool:
@@ -200,37 +156,21 @@ def _opaque(alpha: np.ndarray) -> int:
     return 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
 
 
-def _check_alpha(alpha: np.ndarray, count: int) -> None:
+def _check_alpha(values: np.ndarray) -> None:
     """Writers of TIFFs call any fourth band alpha, be it infrared. Transparency is even, or is solid in parts."""
+    alpha = values[..., -1]
     opaque, high = _opaque(alpha), alpha.max()
     is_even = alpha.min() == high and (high == 0 or opaque / 8 < high <= opaque)
     if not is_even and (high != opaque or np.mean((alpha == 0) | (alpha == opaque)) < 0.05):
-        raise ManyBands(f"{count} {NOT_ALPHA}")
+        raise ManyBands(f"{values.shape[2]} {NOT_ALPHA}")
 
 
-def _was_misread(content: bytes) -> bool:
+def was_misread(content: bytes) -> bool:
+    """Whether the releases before `pixel_range` made another picture of this TIFF."""
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(content)) as file:
         page = file.pages.first
         is_sideways = page.tags.valueof("Orientation", 1) >= 5
-        return (
-            is_sideways
-            or _is_colour_in_grey(page)
-            or page.dtype == np.int8
-            or (_is_negative(page) and page.bitspersample > 8)
-        )
-
-
-def _file_of(image: Image.Image) -> bytes | None:
-    """Of the formats of which Pillow may lose something."""
-    if not isinstance(image, ImageFile.ImageFile) or image.format not in MAY_BE_DEEP or image.tell():
-        return None
-    if image.tile and image.fp:  # It is not decoded yet, so nothing can have changed it.
-        image.fp.seek(0)
-        return image.fp.read()
-    if image.filename and Path(str(image.filename)).is_file():
-        with Image.open(image.filename) as stored:
-            if stored.tobytes() == image.tobytes():
-                return Path(str(image.filename)).read_bytes()
-    return None
+        is_odd_and_deep = page.bitspersample > 8 and (_is_negative(page) or page.axes.startswith("S"))
+        return is_sideways or is_odd_and_deep or _is_colour_in_grey(page) or page.dtype == np.int8

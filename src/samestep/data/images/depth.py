@@ -81,9 +81,9 @@ def is_outside(values: np.ndarray, ends: Sequence[float]) -> np.ndarray:
     return ~((values >= ends[0]) & (values <= ends[1]))
 
 
-def is_flattened(values: np.ndarray, ends: Sequence[float], shades: int) -> bool:
-    """Whether values that differ widely end within so many `shades` of each other."""
-    return np.ptp(to_bytes(values, ends)) <= shades and len(np.unique(values)) > 8 * shades
+def is_flattened(values: np.ndarray, ends: Sequence[float], shades: int, of: int) -> bool:
+    """Whether more than `of` different values all end within so many `shades` of each other."""
+    return np.ptp(to_bytes(values, ends)) <= shades and len(np.unique(values)) > of
 
 
 def fitting_range(extremes: np.ndarray, are_whole: bool) -> list[float]:

@@ -14,7 +14,8 @@ from PIL import Image, UnidentifiedImageError
 
 from samestep.data.account import Account
 from samestep.data.digests import digest
-from samestep.data.images.decoding import UNREADABLE, Decoder, read_heic
+from samestep.data.images.decoder import Decoder
+from samestep.data.images.decoding import UNREADABLE, read_heic
 from samestep.data.images.hashes import file_hashes
 from samestep.data.images.listing import Listing
 from samestep.data.images.own_transforms import Pixels, own_transform, stack

@@ -2,13 +2,12 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
-from samestep.data.images.decoding import UNREADABLE, ManyBands, decode
+from samestep.data.images.decoding import UNREADABLE, ManyBands, decode, is_heif
 from samestep.data.images.depth import Deep, as_key, fitting_range, is_flattened, is_outside
 from samestep.data.images.samples import Images
 from samestep.data.samples import spread
@@ -29,8 +28,8 @@ class Finding(NamedTuple):
 
 
 def find_range(
-    images: Images, name: str, given: Sequence[float] | None, inherited: Sequence[float] | None
-) -> Sequence[float] | None:
+    images: Images, name: str, given: list[float] | None, inherited: list[float] | None
+) -> list[float] | None:
     """`given` is the user's, and `inherited` that of the first weights. None: there is no image of more than 8 bits."""
     found = compute_once(f"survey {name}", lambda: _survey(images))
     if given and not found:
@@ -47,7 +46,7 @@ def find_range(
     if (
         inherited
         and own != inherited
-        and (is_outside(values, inherited).mean() > 0.25 or is_flattened(values, inherited, 16))
+        and (is_outside(values, inherited).mean() > 0.25 or is_flattened(values, inherited, shades=16, of=1))
     ):
         raise UserError(
             f"the first weights were trained with {as_key(inherited)}, under which much of the images in {name} is "
@@ -55,7 +54,7 @@ def find_range(
         )
     for marker in {values.min(), values.max()} & MARKERS:
         rest = values[values != marker]
-        if not inherited and rest.size and is_flattened(rest, own, 8):
+        if not inherited and rest.size and is_flattened(rest, own, shades=8, of=64):
             raise UserError(
                 f"the images in {name} hold the value {marker:g}, beside which all others are nearly alike. If it "
                 f"marks what is missing, set '{as_key([rest.min(), rest.max()])}', and else '{as_key(own)}'."
@@ -67,7 +66,8 @@ def _survey(images: Images) -> Arrays:
     def look(index: int) -> Finding | ManyBands | None:
         with contextlib.suppress(*UNREADABLE, MemoryError, filesystem.Unreadable):  # It is named when loaded.
             try:
-                image = decode(images.content(index), images.decoder.bands)
+                content = images.content(index)
+                image = None if is_heif(content) else decode(content, images.decoder.bands)
             except ManyBands as error:
                 return error
             if isinstance(image, Deep) and image.values.dtype != np.uint8 and (extremes := image.extremes()):
