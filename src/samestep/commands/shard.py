@@ -19,11 +19,12 @@ from samestep import atomic, redact
 from samestep.config.compose import checked, one_job
 from samestep.config.schema import Config
 from samestep.data.account import NoLabels
+from samestep.data.classes import FoundLabels
 from samestep.data.digests import digest
 from samestep.data.image_sources import find_images
 from samestep.data.images.folders import is_image
 from samestep.data.images.listing import Listing, unused_notes
-from samestep.data.labels import label_indices, label_names, named_labels
+from samestep.data.labels import named_labels
 from samestep.data.settings import ImageSettings, parse_size
 from samestep.data.shards.index import INDEX, UNFINISHED, check_replaceable, index_shard, write_index
 from samestep.data.shards.packing import assign, pack
@@ -135,14 +136,14 @@ def _packing(source: str, output: Path, config: Config) -> tuple[Work, str, list
         splits = _labelled_splits(source, config.data)
         names = splits["train"].label_names
         splits = {split: _with_names(files, files.label_names or names) for split, files in splits.items()}
-        labels = names or label_names(splits["train"].class_names(), source)
+        labels = names or FoundLabels(splits["train"].class_names(), splits["train"].source, config.data).classes()
     else:  # Each set of labels, or each number, is stored as a class would be.
         data = config.data.replace({"label_column": answers_for(config.task.problem, config.data)})
         splits, names = _labelled_splits(source, data), None
         labels = sorted({label for files in splits.values() for label in files.class_names()})
     work: Work = {split: [] for split in splits}
     for split, files in splits.items():
-        classes = label_indices(files.class_names(), labels, files.folder).tolist()
+        classes = FoundLabels(files.class_names(), files.source, config.data).indices(labels).tolist()
         shards = assign(files, parse_size(config.shard.size))
         paths = [f"{split}/{split}-{number:06}.tar" for number in range(len(shards))]
         check_replaceable(output / split, [(output / path).with_suffix(".npz") for path in paths])

@@ -97,7 +97,9 @@ def _named(answer: torch.Tensor, labels: list[str]) -> list[str]:
 
 def _flagged(answer: torch.Tensor, labels: list[str]) -> list[str]:
     shares = zip(labels, answer.double().tolist(), strict=True)
-    return [name if share > 0.995 else f"{share:.0%} {name}" for name, share in shares if share] or ["no label"]
+    named = [name if share > 0.995 else f"{share:.0%} {name}" for name, share in shares if share > 0]
+    unsure = [f"{name} (unsure)" for name, is_unsure in zip(labels, answer.isnan(), strict=True) if is_unsure]
+    return named + unsure or ["no label"]
 
 
 def _number(answer: torch.Tensor, labels: list[str]) -> list[str]:

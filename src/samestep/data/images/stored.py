@@ -50,7 +50,8 @@ class Copy(NamedTuple):
 def copy_of(table: ImageTable, cache_dir: str | None) -> Copy:
     """The first process on the node to ask makes the copy. It serves until a file of the table changes."""
     files = [filesystem.stat(path) for path in table.paths]
-    source = digest(FORMAT, [*map(redact.urls, table.paths)], table.image_column, table.label_column, *table.without)
+    left_out = [*table.without, *(table.dialect.get("missing_labels") or ())]
+    source = digest(FORMAT, [*map(redact.urls, table.paths)], table.image_column, table.label_column, *left_out)
     tails = (filesystem.read(file.name, max(file.size - TAIL, 0), min(file.size, TAIL)) for file in files)
     column: Any = table.label_column
     names = [table.label_names(column)] if isinstance(column, Answers) else []  # They may come from another file.
