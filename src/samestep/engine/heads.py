@@ -225,4 +225,5 @@ def _last_layer(model: nn.Module, count: int) -> dict[str, _Part]:
     if not layers or count not in (0, len(layers[-1][1].weight)):
         return {}
     prefix, layer = layers[-1]
+    layer.reset_parameters()  # Its builder may have loaded it.
     return {name: _Part(weight.detach(), [0]) for name, weight in layer.named_parameters(prefix)}
