@@ -215,7 +215,7 @@ def test_every_spelling_of_label_sets_gives_the_same_answers(text, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "train_cell", "val_cell", "message"),
     [
-        (["task.problem=regression"], "1,5", "1", r"train.csv, line 4: the 'label' cell holds '1,5'"),
+        (["task.problem=regression"], "1,5,", "1", r"train.csv, line 4: the 'label' cell holds '1,5,'"),
         (["task.problem=regression"], "nan", "1", r"train.csv, line 4: .* needs a number"),
         (["task.problem=regression"], "3", "", r"val.csv, line 3: the 'label' cell is empty"),
         (MULTILABEL, "1|2", "1|22", r"val.csv, line 3: the training data lacks the label '22'"),

@@ -3,7 +3,6 @@
 It is written for one class for each sample. problems/ has what `task.problem` puts in its place.
 """
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +13,8 @@ import torch.nn.functional as F
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 
-from samestep.data.labels import count_labels, label_indices, label_names, likely_problem, named_labels
+from samestep.data.classes import FoundLabels
+from samestep.data.labels import count_labels, label_names, named_labels
 from samestep.data.samples import Samples
 from samestep.engine.head_names import HeadNames
 from samestep.engine.step import Outcome, at_least_float32
@@ -26,7 +26,6 @@ from samestep.tasks.problems.choice import choose_problem
 from samestep.tasks.ranked import ranked_columns, top_count
 from samestep.tasks.settings import BuiltInConfig
 
-log = logging.getLogger(__name__)
 ALL_PROBLEMS = ("multiclass", "multilabel", "regression")
 
 
@@ -37,6 +36,7 @@ class Classification(NamedOutputs):
     class_weights: torch.Tensor | None = None  # for the training loss
     other_problem: Problem | None = None  # None under task.problem=multiclass
     _keeps_numbers = _is_resumed = False
+    _resumed_labels: list[str] | None = None
 
     def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
         """A subclass with its own `read` or `measure` lists in `problems` what it takes beside multiclass."""
@@ -60,10 +60,8 @@ class Classification(NamedOutputs):
         if self.other_problem:
             return self.other_problem.targets_of(labels, source, None)
         if "labels" not in self.card:
-            self.card["labels"] = label_names(labels, source)
-            for hint in likely_problem(self.card["labels"], source):  # now, because an error may follow from it
-                log.info(f"warning: {hint}")
-        return label_indices(self.respelt(labels), self.card["labels"], source)
+            self.card["labels"] = FoundLabels(labels, source, self.config.data).classes(self._resumed_labels)
+        return FoundLabels(self.respelt(labels), source, self.config.data).indices(self.card["labels"])
 
     def named_classes(self, labels: list[str], source: object, names: list[str] | None = None) -> np.ndarray:
         """The same where a file's metadata may have `names` for the classes. The labels are then positions in those."""
@@ -82,8 +80,9 @@ class Classification(NamedOutputs):
     def continue_from(self, card: dict[str, Any]) -> None:
         """A run that began with numbers for labels goes on with them, whatever names the metadata has."""
         self._keeps_numbers, self._is_resumed = "label_numbers" not in card, True
-        if card.get("problem") == "regression":
-            self.card["scale"] = card["scale"]
+        self._resumed_labels = card.get("labels")
+        if self.other_problem:
+            self.other_problem.continue_from(card)
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         labels = self.card["labels"]
@@ -191,5 +190,5 @@ class Classification(NamedOutputs):
 
     def answers(self, batch: Any) -> dict[str, list[Any]]:
         if self.other_problem:
-            return {"target": self.other_problem.answers(batch[1])}
+            return self.other_problem.target_columns(batch[1])
         return {"target": [self.card["labels"][index] for index in batch[1].tolist()]}
