@@ -14,6 +14,7 @@ from samestep.engine.origins import Origin
 from samestep.engine.task import Task
 from samestep.engine.weight_files import is_lasting
 from samestep.engine.weights import open_start
+from samestep.models import vocabulary
 from samestep.run.rerun.resume import Start
 from samestep.run.tasks import assemble_from, assemble_new, assemble_on_base, check_first_weights, weights_file
 
@@ -30,6 +31,7 @@ def prepare_first_weights(task: Task, start: Start | None) -> None:
             card = open_start(config.init_from, config.trust_checkpoint)["samestep"]["card"]
     if "revisions" in card:
         task.card["revisions"] = card["revisions"]
+    vocabulary.inherit(task.card, card, resumed=bool(start))
 
 
 def assemble_to_train(

@@ -22,6 +22,7 @@ from samestep.engine.task import Task
 from samestep.engine.weight_files import find_file, is_adapter
 from samestep.engine.weights import open_start
 from samestep.errors import UserError, did_you_mean
+from samestep.models import vocabulary
 from samestep.run.predict_keys import check_predict_keys
 from samestep.seeds import reseed
 from samestep.settings import Settings
@@ -195,6 +196,7 @@ def task_to_use(config: Config, device: torch.device, topology: Topology, with_d
         return task, saved
     task = build_task(config, None, topology, baseline=True)
     check_first_weights(task)
+    vocabulary.keep_as_published(task.card)
     with in_turn(topology, name="labelled"):
         remarks = list(task.prepare_baseline(with_data))
     log.info(f"model    {describe_model(task)}, without a checkpoint")
