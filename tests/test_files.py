@@ -136,6 +136,7 @@ def test_the_token_cache_follows_content_and_settings_and_mends_itself(text, tmp
 def test_slow_preparation_happens_once_and_trips_no_timeout(text, tmp_path):
     table = write_table(tmp_path / "t.csv", random_rows(20, 0, "aAb") * 2)
     limits = ["watchdog.timeout=3", "watchdog.collective_timeout=5", "trainer.max_steps=1", "data.val_fraction=0.3"]
+    limits.append("data.exact_labels=true")
     job = [*text, f"data.root={table}", "task._target_=odd_tasks.Laborious", f"data.cache_dir={tmp_path}", *limits]
     run = train(tmp_path / "run", *job, layout=(2, 1)).ok()
     assert (

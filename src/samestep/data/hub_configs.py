@@ -10,13 +10,25 @@ import pydantic
 import yaml
 from fsspec.utils import glob_translate
 
-from samestep.data.file_names import ALSO, BOOKKEEPING, CONLL, EXPORTS, NAMES, SPLIT_OF, is_image, parse, table_suffix
+from samestep.data.file_names import (
+    ALSO,
+    BOOKKEEPING,
+    COMPRESSED,
+    CONLL,
+    EXPORTS,
+    NAMES,
+    SPLIT_OF,
+    is_image,
+    parse,
+    table_suffix,
+)
 from samestep.data.storage import filesystem
 from samestep.errors import UserError
 
 README = "README.md"
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)(\n---|\Z)", re.DOTALL)
 NO_DATA = re.compile(rf"{BOOKKEEPING.pattern}|config\.json", re.IGNORECASE)
+ARCHIVES = (".tar", ".tgz", ".7z", ".rar", *COMPRESSED)  # They are read once they are unpacked or indexed.
 WILDCARD = re.compile(r"[*?\[]")
 # The options of `datasets` that a Table takes, and those that change nothing here.
 OPTIONS = {"sep": "separator", "delimiter": "separator", "encoding": "encoding", "sheet_name": "sheet"}
@@ -57,15 +69,16 @@ class HubConfig(pydantic.BaseModel, extra="allow", coerce_numbers_to_str=True):
         return [pattern for name in self.names(split) for pattern in self.splits()[name]]
 
     def lists(self, root: str, path: str) -> bool:
-        patterns = [pattern for each in self.splits().values() for pattern in each]
-        if self.data_files is None:
-            patterns = [posixpath.join(self.data_dir or "", "**")]
-        return any(_regex(pattern).match(path.removeprefix(filesystem.join(root, ""))) for pattern in patterns)
+        return any(_regex(pattern).match(path.removeprefix(filesystem.join(root, ""))) for pattern in self._all())
 
     def is_present(self, root: str) -> bool:
         """People often fetch one config of many, or keep the README of files that they have converted."""
-        patterns = [pattern for each in self.splits().values() for pattern in each] or [f"{self.data_dir or '.'}/**"]
-        return any(_leaves(pattern) or matches(root, pattern) for pattern in patterns)
+        if not self.data_files and not self.data_dir:
+            return True
+        return any(_leaves(pattern) or matches(root, pattern) for pattern in self._all())
+
+    def _all(self) -> list[str]:
+        return [pattern for each in self.splits().values() for pattern in each] or [f"{self.data_dir or '.'}/**"]
 
 
 class _Card(pydantic.BaseModel):
@@ -106,7 +119,7 @@ def split_files(root: str, config: HubConfig, split: str) -> list[str]:
     for pattern in config.patterns(split):
         found = matches(root, pattern)
         if not found:
-            cause = "must lie within data.root" if _leaves(pattern) else "is not there"
+            cause = "must lie within data.root" if _leaves(pattern) else "is not there, or is an archive"
             none = "" if split == "train" else f", or set '{fix}=[]'"
             raise UserError(f"{readme} lists {pattern} for {split}, which {cause}. Name the files with {fix}{none}.")
         files += found
@@ -139,6 +152,7 @@ def matches(root: str, pattern: str) -> list[str]:
         names = sorted(name for name in names if regex.match(posixpath.join(start, name)))
         if WILDCARD.search(rest):
             names = [name for name in names if not NO_DATA.fullmatch(posixpath.basename(name))]
+        names = [name for name in names if is_image(name) or table_suffix(name) not in ARCHIVES]
         data = [name for name in names if is_image(name) or table_suffix(name) in EXPORTS]
         data = data or [name for name in names if table_suffix(name) in ALSO + CONLL] or names
         return [filesystem.join(folder, name) for name in data]
@@ -171,7 +185,7 @@ def with_options(path: str, data: Mapping[str, Any]) -> Mapping[str, Any]:
 def describe_config(root: str, config: HubConfig | None, free: Sequence[str]) -> Iterator[str]:
     """`free` are the splits for which the user has named no files."""
     if "train" in free and not config and _configs(root):
-        yield f"warning: none of the files that {README} lists is there, so the splits are found by their names."
+        yield f"warning: {README} lists only archives or missing files, so the splits are found by their names."
     if not config or not free:
         return
     if _configs(root)[1:]:

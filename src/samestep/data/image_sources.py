@@ -4,12 +4,13 @@ import posixpath
 from typing import Any, NamedTuple
 
 from samestep.data.account import SINCE_SECOND, NoLabels
-from samestep.data.file_names import ALSO, FORMATS, NAMES, is_image, parse, starts_with_split, table_suffix
-from samestep.data.images.folders import has_class_folders, holds_images, split_folder, subfolders
+from samestep.data.file_names import ALSO, FORMATS, NAMES, parse, starts_with_split, table_suffix
+from samestep.data.images.folders import has_class_folders, holds_images, images_at, split_folder, subfolders
 from samestep.data.images.label_tables import has_own_table, label_tables, may_hold_classes
 from samestep.data.images.listing import Listing, list_file, list_folder, list_table
 from samestep.data.images.shared_table import SharedTable, shared_table
 from samestep.data.images.table_rows import Part, is_annotations
+from samestep.data.labels import normal_label
 from samestep.data.settings import ImageSettings
 from samestep.data.shards.index import read_index
 from samestep.data.splits import chosen_files, chosen_for_others, corrections, data_folder, find_folder, input_tables
@@ -50,37 +51,35 @@ def find_images(root: str, split: str, data: ImageSettings) -> Listing | Sharded
         given = [each for each in NAMES if data.get(f"{each}_files") is not None]
         keys = {f"{each}_files": chosen_files(root, each, data) for each in given}
         return find_images(data_folder(root, data), split, data.replace(keys | {"config_name": None}))
-    images = {image for path in chosen or () for image in _images_at(path)}
+    images = {image for path in chosen or () for image in images_at(path)}
+    found: Listing | Sharded | None
     if images:
-        return _from_images(root, split, images, [path for path in chosen or () if not _images_at(path)], data)
-    return _find(root, split, chosen is not None, data)
-
-
-def _images_at(path: str) -> list[str]:
-    if is_image(path):
-        return [path]
-    if filesystem.children(path) is None:
-        return []
-    return [filesystem.join(path, file.name) for file in filesystem.walk(path) if is_image(file.name)]
+        found = _from_images(root, split, images, [path for path in chosen or () if not images_at(path)], data)
+    else:
+        found = _find(root, split, chosen is not None, data)
+    taken = {image for path in chosen_for_others(root, split, data) for image in images_at(path)}
+    if taken and isinstance(found, Listing):
+        found = found.only(lambda path: path not in taken)
+    return None if isinstance(found, Listing) and not len(found.names) else found
 
 
 def _from_images(root: str, split: str, images: set[str], tables: list[str], data: ImageSettings) -> Listing:
     """A key or the hub's README lists the images themselves. Its tables label them, or else their folders."""
     common, folder = posixpath.dirname(posixpath.commonprefix([*images])), split_folder(root, split)
     is_given = data.get(f"{split}_files") is not None
-    is_usual = bool(folder) and f"{common}/".startswith(f"{folder}/")
+    is_usual = folder and f"{common}/".startswith(f"{filesystem.normal(folder)}/")
     if folder == root:  # Its classes lie directly in it.
-        is_usual = is_usual and all(path.count("/") <= root.count("/") + 2 for path in images)
+        is_usual = is_usual and all(path.count("/") <= filesystem.normal(root).count("/") + 2 for path in images)
     found = _find(root, split, False, data) if is_usual and not is_given else None
     if isinstance(found, Listing):
-        files = found.only(images)
+        files = found.only(images.__contains__)
     elif tables and (data["label_column"] != "label" or matching("label", Table(tables, data).headings("label"))):
-        files = _list_tables(tables, data, root, split, labelled=True).only(images)
+        files = _list_tables(tables, data, root, split, labelled=True).only(images.__contains__)
     elif is_usual:
-        files = _folder_labels(str(folder), data).only(images)
+        files = _folder_labels(str(folder), data).only(images.__contains__)
     else:
-        files = _folder_labels(common, data).only(images, by_parent=True)
-        if split != "train" and len(files.labels) == 1 and files.labels[0] not in _classes(root, data):
+        files = _folder_labels(common, data).only(images.__contains__, by_parent=True)
+        if split != "train" and len(files.labels) == 1 and _has_no_class(files.labels.tolist(), root, data):
             raise NoLabels(common)
     if not len(files.names):
         raise UserError(f"{files.source} labels none of the images of the {split} split. Check data.{split}_files.")
@@ -112,7 +111,7 @@ def _find(root: str, split: str, is_chosen: bool, data: ImageSettings) -> Listin
         return _scored_table(root, split, tables, data)
     if split == "val" and not plain_folder and has_own_table(root, "train"):
         return None  # A folder such as images/val is only where some of the training table's files may lie.
-    if not folder or (split == "test" and _is_empty_beside_tables(root, folder)):
+    if not folder or (split == "test" and has_own_table(root, "train") and not holds_images(folder)):
         return None
     is_in_another_split = split in shared.folders or any(parse(path).split == split for path in taken)
     if is_in_another_split and not (plain_folder and has_class_folders(folder, 1)):
@@ -133,8 +132,6 @@ def _offer_class_folders(root: str, problem: str, data: ImageSettings) -> None:
 def _from_folder(root: str, split: str, folder: str, data: ImageSettings) -> Listing | None:
     plain_folder = find_folder(root, split)
     beside_table = split == "test" and bool(label_tables(root, "train", data))
-    if beside_table and not plain_folder and not holds_images(folder):
-        return None
     if beside_table and isinstance(data["label_column"], Answers):
         raise NoLabels(folder)
     files = _folder_labels(folder, data)
@@ -148,12 +145,8 @@ def _from_folder(root: str, split: str, folder: str, data: ImageSettings) -> Lis
         )
     if split == "train" and len(labels) == 1:
         _offer_class_folders(root, f"all the images in {root} are in one folder.", data)
-    if beside_table:
-        classes = _classes(root, data)
-        if {*labels}.isdisjoint(classes):
-            raise NoLabels(folder)  # Its folders are batches or the like.
-        if not plain_folder and not {*labels} <= {*classes}:
-            return None
+    if beside_table and _has_no_class(labels, root, data):
+        raise NoLabels(folder)  # Its folders are batches or the like.
     if folder == plain_folder:
         return files
     return files.corrected(f"the {split} split is now the folders in {folder}", overlooked=not plain_folder)
@@ -207,9 +200,10 @@ def _scored_table(root: str, split: str, tables: list[str], data: ImageSettings)
     """A test table that nothing asked for may have one made-up label in every row."""
     files = _list_split(root, split, tables, data)
     labels = files.labels.tolist()
-    is_doubtful = split == "test" and files.account.overlooked and len(labels) == 1 and not files.label_names
-    if is_doubtful and (labels in PLACEHOLDERS or labels[0] not in _classes(root, data)):
-        raise NoLabels(Table(tables).input)
+    if split == "test" and files.account.overlooked and len(labels) == 1 and not files.label_names:
+        is_plain = all(starts_with_split(posixpath.basename(path)) for path in label_tables(root, "train", data))
+        if is_plain and (labels in PLACEHOLDERS or _has_no_class(labels, root, data)):
+            raise NoLabels(Table(tables).input)
     return files
 
 
@@ -223,10 +217,11 @@ def _list_split(root: str, split: str, tables: list[str], data: ImageSettings, p
     return files
 
 
-def _classes(root: str, data: ImageSettings) -> list[str]:
-    """The training split's labels, and their names if they have any."""
+def _has_no_class(labels: list[str], root: str, data: ImageSettings) -> bool:
+    """Whether none of them is a label of the training split, or the name of one."""
     train = find_images(root, "train", data)
-    return [*train.class_names(), *(train.label_names or ())] if train else []
+    classes = [*train.class_names(), *(train.label_names or ())] if train else []
+    return {*map(normal_label, labels)}.isdisjoint(map(normal_label, classes))
 
 
 def is_table(path: str) -> bool:
@@ -276,8 +271,3 @@ def _was_passed_over(root: str, split: str, table: str, data: ImageSettings) -> 
         return len(subfolders(folder)) > 1  # It took them for classes.
     is_plain = posixpath.dirname(table) == root and starts_with_split(posixpath.basename(table))
     return not is_plain or not label_tables(root, "train", data)
-
-
-def _is_empty_beside_tables(root: str, folder: str) -> bool:
-    has_tables = any(name.lower().endswith(FORMATS) for name in filesystem.children(root) or {})
-    return has_tables and not subfolders(folder) and not holds_images(folder)

@@ -15,6 +15,10 @@ from samestep.engine.task import Task
 from samestep.errors import UserError
 
 
+class OtherShape(NoLabels):
+    """A test table that the run's keys cannot read, for `predict` either."""
+
+
 @filesystem.remembering()
 def read_split(task: Task, split: str, remarks: list[str] | None = None) -> Samples | None:
     """A table that is not the split after all is named in `remarks`."""
@@ -26,15 +30,14 @@ def read_split(task: Task, split: str, remarks: list[str] | None = None) -> Samp
         paths = []
         if is_found and not (isinstance(error, NoLabels) and split == "test"):
             with filesystem.unless_unfit():
-                paths = find_tables(data.root, split, data)
+                paths = find_tables(str(data.root), split, data)
         if not paths:
             raise
-        name = posixpath.basename(paths[0])
-        if remarks is not None and split == "test" and isinstance(error, MissingColumn) and _lacks_labels(data):
-            remarks.append(f"note     test is not scored, because {name} lacks the training table's columns")
-        elif not _is_something_else(data, split, paths[0]):
+        if split == "test" and isinstance(error, MissingColumn) and _lacks_labels(data):
+            raise OtherShape(paths[0], f"{paths[0]} lacks the training table's columns.") from error
+        if not _is_something_else(data, split, paths[0]):
             raise UserError(f"{error} If that is no {split} split, set 'data.{split}_files=[]'.") from error
-        elif remarks is not None:
+        if remarks is not None:
             remarks.append(f"warning: what looks like a {split} split is not used, because {error}")
         return None
     if samples:

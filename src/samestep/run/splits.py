@@ -40,7 +40,7 @@ from samestep.run.held_out import (
     unused_fraction,
 )
 from samestep.run.job import Job
-from samestep.run.reading import read_split
+from samestep.run.reading import OtherShape, read_split
 from samestep.run.recognition import OPAQUE, Doubt, doubt_about, find_trained, root_digest, split_name, training_keys
 from samestep.run.unknown_tokens import unknown_tokens
 
@@ -207,7 +207,9 @@ def describe_data(task: Task, splits: Splits) -> list[str]:
     root, unlabelled, held_out = task.config.data.root, splits.unlabelled, splits.held_out
     words = held_out.words if held_out else ""
     lines = [*describe_sources(splits, root, words, division_of(task.config).group_column), *splits.remarks]
-    if unlabelled:
+    if isinstance(unlabelled, OtherShape):
+        lines.append(f"note     test is not scored, because {unlabelled}")
+    elif unlabelled:
         run = task.config.get("run_dir") or "RUN_DIR"
         keys = shlex.join([f"ckpt_path={run}", f"input={unlabelled.path}", "output=predictions.csv"])
         lines.append(f"test     has no labels, so it is not scored. To predict it: {project.command} predict {keys}")

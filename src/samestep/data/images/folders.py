@@ -6,12 +6,11 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
-from samestep.data.file_names import FORMATS, IMAGES, table_suffix
+from samestep.data.file_names import FORMATS, table_suffix
 from samestep.data.file_names import is_image as is_image
 from samestep.data.splits import SPLIT_OF, find_folder
 from samestep.data.storage import filesystem
 
-SUFFIXES = IMAGES
 IMAGE_WORDS = {"image", "images", "img", "imgs", "photos", "pictures", "jpg", "jpeg", "png", "data"}
 FILLER_WORDS = {"set", "dataset", "files", "unknown", "unlabeled", "unlabelled"}
 
@@ -44,6 +43,14 @@ def holds_images(folder: str) -> bool:
     with contextlib.suppress(filesystem.Unreadable):
         return any(is_image(file.name) for file in filesystem.walk(folder, loops=[]))
     return False
+
+
+def images_at(path: str) -> list[str]:
+    """The image itself, or those in the folder."""
+    if is_image(path):
+        return [filesystem.normal(path)]
+    files = [] if filesystem.children(path) is None else filesystem.walk(path)
+    return [filesystem.normal(filesystem.join(path, file.name)) for file in files if is_image(file.name)]
 
 
 def has_class_folders(folder: str, least: int = 2) -> bool:

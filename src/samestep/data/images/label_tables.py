@@ -6,6 +6,7 @@ from samestep.data.file_names import ALSO, FORMATS, UNREAD, WORKBOOKS, is_image,
 from samestep.data.images.folders import (
     has_class_folders,
     holds_images,
+    images_at,
     is_part,
     is_wrapping,
     split_folder,
@@ -28,7 +29,7 @@ LABEL_WORDS = {"label", "labels", "annotation", "annotations", "metadata", "solu
 def label_tables(root: str, split: str, data: ImageSettings) -> list[str]:
     """The files of the table that labels a split. Empty if its folders do."""
     chosen, folder = chosen_files(root, split, data), split_folder(root, split)
-    if chosen is not None and all(table_suffix(path) and not is_image(path) for path in chosen):
+    if chosen is not None and not any(map(images_at, chosen)):
         return chosen
     if data.get(f"{split}_files") is not None:
         return []
@@ -94,7 +95,7 @@ def _wins(root: str, split: str, folder: str, tables: list[str], is_asked: bool,
     placed = {(name, label) for name, label in pairs if name}
     agrees = all(label == name if name else label in names for name, label in pairs)
     if is_asked:  # If both say the same, it is the folders that are read.
-        return not agrees or (bool(placed) and len(rows) != sum(is_image(f.name) for f in filesystem.walk(folder, [])))
+        return not agrees or (bool(placed) and len(rows) < sum(is_image(f.name) for f in filesystem.walk(folder, [])))
     if all(map(is_wrapping, names)) and pairs != placed and not agrees:
         return True
     if len(dict(rows)) < len(rows):  # It has a row for each box, or the like.
@@ -103,8 +104,9 @@ def _wins(root: str, split: str, folder: str, tables: list[str], is_asked: bool,
         return True
     if split != "train" or len({label for _, label in placed}) == len(placed):
         return False
-    if {*subfolders(split_folder(root, "val") or folder)}.isdisjoint(names):  # They are patients, or the like.
-        return True
+    others = filter(None, (split_folder(root, other) for other in ("val", "test")))
+    if any(has_class_folders(other) and names.isdisjoint(subfolders(other)) for other in others):
+        return True  # They are patients, or the like.
     images, name = (posixpath.relpath(path, root) for path in (f"{folder}/*/*", tables[0]))
     raise UserError(
         f"{tables[0]} gives several folders in {folder} the same label, so the classes could be its labels or the "

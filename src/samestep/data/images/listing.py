@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -84,9 +84,9 @@ class Listing(NamedTuple):
             )
         return labels
 
-    def only(self, paths: Collection[str], by_parent: bool = False) -> "Listing":
-        """The images at `paths`. With `by_parent`, the label of each is the folder that it lies directly in."""
-        kept = [index for index in range(len(self.names)) if filesystem.normal(self.path(index)) in paths]
+    def only(self, is_kept: Callable[[str], bool], by_parent: bool = False) -> "Listing":
+        """Some images, by their paths. With `by_parent`, the label of each is the folder that it lies directly in."""
+        kept = [index for index in range(len(self.names)) if is_kept(filesystem.normal(self.path(index)))]
         labels, account = self.labels[self.codes[kept]], self.account
         if by_parent:
             labels = np.array([self.path(index).split("/")[-2] for index in kept])

@@ -3,6 +3,7 @@
 import contextlib
 import posixpath
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cached_property
 
 from samestep.data.file_names import parse
@@ -29,19 +30,43 @@ class Finder:
         self.splits = [each for each in (parse(name).split or parse(self.home).split, split) if each]
         self.start: str | None = None
         self.passed_over: str | None = None  # a usual start that has other images under the same names
-        self.added_extensions = self.is_below_top = False
+        self.added_extensions = False
+        self._way: Callable[[str], filesystem.File | None] | None = None  # if no start has the files
         self.misses = 0  # before the start was settled
         self._by_stem: dict[str, dict[str, list[str]]] = {}
 
     def find(self, listed: str) -> filesystem.File | None:
-        """The paths may lead through `top` itself, from a folder above it or on another machine."""
-        if self.is_below_top:
-            return self._file("", below(self.top, listed) or listed)
+        if self._way:
+            return self._way(listed)
         found = self._find(listed)
-        if self.start is None and below(self.top, listed):
-            found = self._file("", below(self.top, listed))
+        for way in (self._through_top, self._in_a_subfolder) if self.start is None else ():
+            found = way(listed)
             if found:
-                self.start, self.is_below_top = "", True
+                self.start, self._way = "", way
+                break
+        return found
+
+    def _through_top(self, listed: str) -> filesystem.File | None:
+        """The paths lead through `top` itself, from a folder above it or on another machine."""
+        return self._file("", below(self.top, listed) or listed)
+
+    def _in_a_subfolder(self, listed: str) -> filesystem.File | None:
+        """The table has only the names of images that lie in a folder for each class or patient."""
+        folders = [] if "/" in listed else self._subfolders.get(_stem(listed) if is_image(listed) else listed, [])
+        found = self._settle(folders, listed)
+        self.start = "" if found else self.start
+        return found
+
+    @cached_property
+    def _subfolders(self) -> dict[str, list[str]]:
+        """Those of every start, by the stems of their files."""
+        found = defaultdict(list)
+        for start in dict.fromkeys([*self.usual, *self._other_starts]):
+            with contextlib.suppress(filesystem.Unreadable):
+                for name in subfolders(filesystem.join(self.top, start)):
+                    folder = posixpath.join(start, name)
+                    for stem in () if splits_named(name) else _files_by_stem(filesystem.join(self.top, folder)):
+                        found[stem].append(folder)
         return found
 
     def _find(self, listed: str) -> filesystem.File | None:
@@ -90,7 +115,7 @@ class Finder:
 
     def expected(self, listed: str) -> str:
         """The name of a file that was not found."""
-        if self.is_below_top:
+        if self._way:
             return below(self.top, listed) or listed
         return filesystem.join(self.home if self.start is None else self.start, listed)
 

@@ -19,9 +19,8 @@ SPLIT_WORD = re.compile("|".join(sorted(SPLIT_OF, key=len, reverse=True)))
 UNLABELLED = ("unsup", "unsupervised", "unlabeled", "unlabelled")  # folders that lie beside the classes, and are none
 
 
-def text_folder(root: str, split: str, data: Mapping[str, Any] | None = None) -> str | None:
+def text_folder(root: str, split: str, data: Mapping[str, Any]) -> str | None:
     """The split's folder, if it holds texts. Beside a training table, a folder such as dev/ is no split."""
-    data = data or {}
     if chosen_files(root, split, data) is not None:
         return listed_texts(root, split, data)
     if split != "train" and find_tables(root, "train", data):
