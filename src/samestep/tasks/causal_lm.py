@@ -140,6 +140,7 @@ class CausalLM(TextTask):
         targets = Targets(
             rows, getattr(self.encoder, form), self.source.tokenizer, self.config.data.cache_dir, pad_left=False
         )
+        self.source.vocabulary.note(targets.arrays)
         return targets if self.card["text_rules"] == 1 else targets.answered()
 
     def _settle_format(self, form: str) -> None:
