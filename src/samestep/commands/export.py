@@ -25,6 +25,8 @@ def export(config: Config) -> int:
         raise UserError("export needs output=<a new folder>.")
     folder = Path(config.output)
     output_rule.check_folder(folder)
+    if logging.lastResort:  # Of what is said while the checkpoint is opened, only our warnings are shown.
+        logging.lastResort.addFilter(logging.Filter("samestep"))
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), atomic.replacing(folder) as staged:
         staged.mkdir()
         task = Predictor(config).task
