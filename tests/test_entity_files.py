@@ -93,6 +93,8 @@ def test_types_are_one_in_any_unicode_form_and_refused_in_two_cases(make):
     for prefix in ("B-", ""):
         with pytest.raises(UserError, match="line 3: the types 'Town' and 'town' differ only in case"):
             make({"train.conll": f"w1 {prefix}town\nw2 O\nw3 {prefix}Town\n"}).read("train")
+    task = make({}, exact_labels=True)
+    assert contents(task, task.read("train"))[0][1] == ["town", "O", "Town"]
 
 
 @pytest.mark.parametrize("labels", [["0", "firm"], ["SpaceAfter=No|name=O", "name=B-firm", "name=O"]])
@@ -207,6 +209,7 @@ def test_a_word_in_each_row(make, tmp_path, name, text, data):
         ("a.tsv", delimited(word_rows(lambda number, _: number, "id"), delimiter="\t"), "data.sentence_column"),
         ("a.csv", delimited(word_rows(lambda number, _: number % 2)), "line 8: sentence '0' has had other rows"),
         ("a.csv", delimited([["id", *EVERY[0][1:]], *EVERY[1:3], [], *EVERY[3:]]), "Set data.sentence_column=id"),
+        ("a.csv", "sent,Word,Tag\n,w1,B-town\n,w2,O\n", "line 2: the 'sent' cell is empty"),
         ("a.csv", "sent,sentence_id,Word,Tag\n1,1,w1,O\n", "could each tell .* data.sentence_column"),
         (
             "a.csv",
@@ -307,8 +310,9 @@ def test_spans_as_text_in_a_cell(make, write):
     assert entities(task, task.read("train")) == [spans for _, spans in TEXTS]
 
 
-def test_spans_that_count_cr_lf_as_one_character(make):
-    task = make({"a.jsonl": jsonl({"text": ["w1\r\nw2 w3."], "label": [[[6, 8, "a"]]]})}, **SPANS)
+@pytest.mark.parametrize("text", ["w1\r\nw2 w3.", "we\u0301 w2 w3."])
+def test_spans_that_count_two_characters_as_one(make, text):
+    task = make({"a.jsonl": jsonl({"text": [text], "label": [[[6, 8, "a"]]]})}, **SPANS)
     assert entities(task, task.read("train")) == [[(7, 9, "a")]]
 
 

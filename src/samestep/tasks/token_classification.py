@@ -98,7 +98,8 @@ class TokenClassification(HubOutputs):
             return place_named(named[found.index(tag)])
 
         if not known:
-            tags, published = all_tags(found, place), self.source.labels("ForTokenClassification")
+            tags = all_tags(found, place, self.config.data.exact_labels)
+            published = self.source.labels("ForTokenClassification")
             if named != sentences.found_tags:
                 self.card["label_numbers"], tags = names, list(dict.fromkeys(usual[name] for name in names or ()))
             self.card["labels"] = published if set(published) == set(tags) else tags  # A trained head keeps its order.

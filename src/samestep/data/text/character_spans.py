@@ -20,10 +20,11 @@ from samestep.errors import UserError
 
 WRITTEN = re.compile(r"""\s*(\[\s*[\[({]|\{\s*["'])""")  # how a cell of text begins that holds spans
 FIELDS = (("start", "start_offset"), ("end", "end_offset"), ("label", "labels", "type", "entity", "tag"))
-# Browsers count some characters otherwise than Python: the pattern, and what each match counts for.
+# Other programs count some characters otherwise: the pattern, and what each match counts for.
 COUNTINGS = {
     "an emoji as two characters": (r"[^\0-\uffff]", 2),
     "CR LF as one character": (r"\r(?=\n)", 0),
+    "a letter and its accent as one character": (r".(?=[\u0300-\u036f])", 0),
 }
 NOT_ACCEPTED = "not annotated, or not accepted"
 

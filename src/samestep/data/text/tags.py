@@ -94,13 +94,13 @@ def named_tags(found: Sequence[str], names: Sequence[str] | None, locate: Locate
     return named, lambda name: locate(found[named.index(name)])
 
 
-def all_tags(found: Sequence[str], locate: Locate) -> list[str]:
+def all_tags(found: Sequence[str], locate: Locate, exact: bool = False) -> list[str]:
     """The model's outputs. Each type gets every prefix, because a rare one may occur only in another split."""
     tags = [tag for tag in found if tag not in NO_TAG]
     if len(set(tags)) < 2:
         raise UserError(f"{locate(tags[0])}: this tag and all others are {tags[0]!r}. Check data.label_column.")
     if not has_prefixes(tags) and not any(map(WITHIN.search, tags)):
-        if OUTSIDE in tags:  # Some sets of parts of speech do tell Na from NA.
+        if OUTSIDE in tags and not exact:  # Some sets of parts of speech do tell Na from NA.
             _check_case(tags, 0, locate)
         return sorted(set(tags), key=lambda tag: (tag != OUTSIDE, tag))
     for tag in tags:
@@ -108,7 +108,8 @@ def all_tags(found: Sequence[str], locate: Locate) -> list[str]:
             raise UserError(
                 f"{locate(tag)}: {tag[:40]!r} is no tag like O, B-PER or I-PER. Mend it, or check data.label_column."
             )
-    _check_case(tags, 2, locate)
+    if not exact:
+        _check_case(tags, 2, locate)
     seen = {tag[0] for tag in tags}
     prefixes = [prefix for prefix in PREFIXES if prefix in seen or prefix in ("B" if "M" in seen else "BI")]
     endings = sorted({tag[1:] for tag in tags if tag != OUTSIDE})
@@ -116,16 +117,19 @@ def all_tags(found: Sequence[str], locate: Locate) -> list[str]:
 
 
 def _caseless(tag: str) -> str:
-    return unicodedata.normalize("NFC", tag).casefold()
+    return unicodedata.normalize("NFKC", tag).casefold()
 
 
 def _check_case(tags: Sequence[str], start: int, locate: Locate) -> None:
     """A tag's type begins at `start`."""
     first: dict[str, str] = {}
     for tag in tags:
-        other = first.setdefault(_caseless(tag[start:]), tag[start:])
+        other = first.setdefault(_caseless(tag[start:]).rstrip(".") or tag, tag[start:])
         if other != tag[start:]:
-            raise UserError(f"{locate(tag)}: the types {tag[start:]!r} and {other!r} differ only in case. Keep one.")
+            raise UserError(
+                f"{locate(tag)}: the types {tag[start:]!r} and {other!r} differ only in case or spelling. Keep one. "
+                "If they are two types, set data.exact_labels=true."
+            )
 
 
 def tag_indices(found: Sequence[str], tags: Sequence[str], locate: Locate) -> np.ndarray:

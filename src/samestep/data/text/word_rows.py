@@ -113,6 +113,10 @@ class WordRows:
                 seen.clear()
             after_gap = place != file or int(line) > next_line
             name = "" if all(map(is_empty, cells[count:])) else " ".join(str(cell).strip() for cell in cells[count:])
+            if above is None and self.columns and not name:
+                raise UserError(
+                    f"{where}: the {self.columns[0]!r} cell is empty. Fill it, or set data.sentence_column."
+                )
             begins = above is None or (name not in ("", above) if self.columns else after_gap)
             if begins and name and not self.given:
                 if name in seen and not after_gap:
