@@ -142,6 +142,8 @@ def test_train_files_settles_a_choice_between_tables(text, lm, tmp_path):
 def test_a_file_that_is_named_twice_is_refused(keys, tmp_path):
     with pytest.raises(UserError, match=r"a\.csv twice"):
         find_tables(str(lay_out(tmp_path, {"a.csv": TEXTS, "more/b.csv": TEXTS})), "train", keys)
+    with pytest.raises(UserError, match=r"a\.csv twice"):
+        find_tables(f"{tmp_path}/a.csv", "val", {"val_files": "*.csv"})
 
 
 def test_a_test_table_of_another_shape_is_not_scored(text, tmp_path):

@@ -85,7 +85,9 @@ def _from_images(root: str, split: str, images: set[str], tables: list[str], dat
         raise UserError(f"{files.source} labels none of the images of the {split} split. Check data.{split}_files.")
     if files is found or is_given:
         return files
-    return files.corrected(f"{SINCE_SECOND}the configs in README.md choose the {split} split", overlooked=False)
+    return files.corrected(
+        f"{SINCE_SECOND}README.md chooses the {split} split, unless data.{split}_files does", overlooked=False
+    )
 
 
 def _find(root: str, split: str, is_chosen: bool, data: ImageSettings) -> Listing | Sharded | None:
@@ -170,7 +172,8 @@ def _training_table(root: str, tables: list[str], shared: SharedTable, data: Ima
     home = split_folder(root, "train")
     was_passed_over = home and has_class_folders(home) and may_hold_classes(root, home)
     if was_passed_over and data.get("train_files") is None and parse(tables[0]).family != "metadata":
-        files = files.corrected(f"{SINCE_SECOND}the labels are those of {tables[0]}, not the folders' names", True)
+        pattern = posixpath.relpath(f"{home}/*/*", root)
+        files = files.corrected(f"{SINCE_SECOND}{tables[0]} has the labels, unless 'data.train_files={pattern}'", True)
     for split, folder in shared.folders.items():
         key = f"data.{split}_files"
         if split in shared.apart:

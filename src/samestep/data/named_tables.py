@@ -33,7 +33,7 @@ def tables_by_name(root: str, split: str, taken: Collection[str] = ()) -> list[s
     """A lone table, or a root that is one, is the training split. Files that are `taken` are in other splits."""
     inside = filesystem.children(root)
     if inside is None:
-        return [root] if split == "train" and root not in taken else []
+        return [root] if split == "train" else []
     home = _home(root, inside, taken)
     candidates = _splits_in(home, filesystem.children(home) or {}, home == root).get(split, [])
     found = [left for paths in candidates if (left := [path for path in paths if path not in taken])]

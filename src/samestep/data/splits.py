@@ -57,6 +57,8 @@ def chosen_files(root: str, split: str, data: Mapping[str, Any]) -> list[str] | 
     files, taken = _given(root, split, data), chosen_for_others(root, split, data)
     if files is not None:
         _check_once([*files, *taken], "data.train_files, data.val_files and data.test_files name")
+        if split != "train" and data.get("train_files") is None and filesystem.children(root) is None:
+            _check_once([*files, root], f"data.root and data.{split}_files name")
         return files
     config = hub_config(root, data)
     if not config or config.data_files is None:
@@ -107,7 +109,7 @@ def corrections(paths: list[str], data: Mapping[str, Any]) -> Iterator[str]:
             for split in free:
                 named = tables_by_name(root, split, chosen_for_others(root, split, data))
                 if named != [path for path in find_tables(root, split, data) if not is_image(path)]:
-                    yield f"{SINCE_SECOND}the configs in README.md choose the {split} split"
+                    yield f"{SINCE_SECOND}README.md chooses the {split} split, unless data.{split}_files does"
 
 
 def _listed(root: str, patterns: list[str]) -> list[str]:
