@@ -194,6 +194,14 @@ def test_a_bare_file_is_scored_only_once_its_outputs_are_named(folders, tmp_path
     assert task.card["labels"] == ["owl", "cat", "dog"] and torch.equal(task.model.fc.weight, source.fc.weight)
 
 
+def test_a_folders_config_does_not_name_another_file_in_it(bert, tables, tmp_path):
+    torch.save(publish(bert, tmp_path, "fedcba").state_dict(), tmp_path / "mine.pt")
+    job = ["task=text_classification", f"model.name={tmp_path}", f"data.root={tables}"]
+    assert baseline(*job, f"model.weights={tmp_path / 'model.safetensors'}").card["labels"] == list("fedcba")
+    with pytest.raises(UserError, match="have no names"):
+        baseline(*job, f"model.weights={tmp_path / 'mine.pt'}")
+
+
 def test_a_tagger_is_scored_on_the_tags_that_occur_and_is_no_classifier(bert, tables, tmp_path):
     publish(bert, tmp_path / "model", ["I-PER", "B-LOC", "O"], "ForTokenClassification")
     (tmp_path / "data").mkdir()
@@ -222,6 +230,16 @@ def test_a_run_starts_from_the_published_loss_and_is_scored_in_any_case(problem,
     run = train(tmp_path / "run", *job, f"data.root={tmp_path / 'data'}", "model.lora=true", *STILL).ok()
     scored = forked("eval", f"ckpt_path={run.path}", f"data.root={tmp_path / 'upper'}", path=tmp_path / "eval").ok()
     assert [run.result["val/loss"], scored.result["val/loss"]] == pytest.approx([loss, loss], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_regressions_checkpoint_is_scored_in_its_own_units(text, tmp_path):
+    for split, count in [("train", 12), ("val", 5)]:
+        write_table(tmp_path / f"data/{split}.csv", random_rows(count, count, [100, 250, 900]))
+    job = [*text[:2], "task.problem=regression", f"data.root={tmp_path / 'data'}"]
+    run = train(tmp_path / "run", *job, "trainer.max_steps=1").ok()
+    scored = forked("eval", *job, f"model.weights={run.path}/checkpoints/last.ckpt", path=tmp_path / "eval").ok()
+    assert scored.result["val/mae"] == pytest.approx(run.result["val/mae"], rel=1e-6)
 
 
 @pytest.mark.slow

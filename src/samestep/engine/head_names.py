@@ -17,6 +17,7 @@ HUB_PROBLEMS = {
     "multi_label_classification": "multilabel",
     "regression": "regression",
 }
+DESCRIBED = ("model.safetensors", "pytorch_model.bin")  # If a folder has one, its config.json is about no other file.
 TAGS = "tags"  # in the place of a task.problem, for a head that labels each word
 DIGITS = 10  # Up to this many numbers have one order, whether they are sorted by value or as text.
 
@@ -55,6 +56,8 @@ class HeadNames(NamedTuple):
         """From a checkpoint of ours, or from the config.json of an export, of transformers or of timm beside it."""
         with contextlib.suppress(UserError):
             return cls.of_run(checkpoint.load(weights))
+        if weights.name not in DESCRIBED and any(weights.with_name(name).exists() for name in DESCRIBED):
+            return None
         with contextlib.suppress(OSError, ValueError, TypeError, LookupError, AttributeError):  # any program's
             about = json.loads(weights.with_name("config.json").read_bytes())
             if "preprocessing" in about:

@@ -47,7 +47,7 @@ class _Part(NamedTuple):
     def shape(self, count: int) -> tuple[int, ...]:
         return tuple(count if axis in self.axes else size for axis, size in enumerate(self.fresh.shape))
 
-    def index(self, outputs: list[int]) -> tuple[torch.Tensor, ...]:
+    def cells(self, outputs: list[int]) -> tuple[torch.Tensor, ...]:
         along = [torch.arange(size) for size in self.fresh.shape]
         for axis in self.axes:
             along[axis] = torch.tensor(outputs, dtype=torch.int64)
@@ -107,10 +107,10 @@ class Heads:
         kept = [number for number, label in enumerate(labels) if label in outputs]
         tensors = {}
         for name, part in self._parts.items():
-            tensors[name] = part.fresh[part.index(list(range(len(labels))))].double()
+            tensors[name] = part.fresh[part.cells(list(range(len(labels))))].double()
             if name in trained:
-                rows = trained[name][part.index([outputs[labels[number]] for number in kept])]
-                tensors[name][part.index(kept)] = rows.double()
+                rows = trained[name][part.cells([outputs[labels[number]] for number in kept])]
+                tensors[name][part.cells(kept)] = rows.double()
         self._report(head, names, outputs)
         return FirstHead(tensors, Origin.DERIVED if len(kept) == len(labels) else Origin.FRESH)
 
@@ -147,7 +147,7 @@ class Heads:
             size = tensor.shape[part.axes[0]] if tensor.ndim == part.fresh.ndim else 0
             if tensor.ndim > 1 and tensor.shape == part.shape(size):
                 names = HeadNames.of_file(find_file(self.file))
-                if not names or names.size != size:  # A config.json may belong to another file of the folder.
+                if not names or names.size != size:
                     names = HeadNames(size)
                 return TrainedHead(f"model.weights={self.file}", names, lambda: tensors)
         return None

@@ -93,6 +93,8 @@ class NamedOutputs(Task):
 class HubOutputs(NamedOutputs):
     """For a task whose `source` is a TextModel."""
 
+    source: Any
+
     def published_head(self) -> HeadNames | None:
-        files = self.source.card["files"]  # type: ignore[union-attr]
-        return HeadNames.of_hub(json.loads(files["config.json"]) | self.config.model.options.plain())
+        published = json.loads(self.source.card["files"]["config.json"])
+        return HeadNames.of_hub(published | self.config.model.options.plain())
