@@ -193,3 +193,13 @@ def test_images_in_tables_or_a_data_dir_and_the_fingerprint_of_folders(task_at, 
     assert samples.fingerprint() == before and not samples.account().corrections
     both = readme(*({"config_name": name, "data_dir": name} for name in ("hub", "plain")))
     assert seen(task_at(lay_out(tmp_path, both), config_name="plain"), "train") == TRAIN
+
+
+def test_listed_images_and_chats_are_read_at_a_url(task_at, lm, tmp_path, url):
+    lay_out(tmp_path / "photos", moved("old") | {"new/dog/x.png": 4} | readme(config(train="old/**", dev="new/*/*")))
+    task = task_at(f"{url}/photos/")
+    assert (seen(task, "train"), seen(task, "val")) == (TRAIN, VAL[:1]) and "not used" not in console(task)
+    row = '{"prompt": "w1", "completion": "w2"}\n'
+    lay_out(tmp_path / "lm", {"a.jsonl": row * 3, "b.jsonl": row} | readme(config(train="a.jsonl", test="b.jsonl")))
+    task = build_task(compose([*lm, f"data.root={url}/lm"]))
+    assert [len(task.read(split) or ()) for split in SPLITS] == [3, 0, 1]
