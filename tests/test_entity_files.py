@@ -66,18 +66,20 @@ def test_other_spellings_of_tags(make, tmp_path, change):
     assert len(task.read_inputs(str(tmp_path / "test.txt"))) == len(ROWS)
 
 
-@pytest.mark.parametrize("outside", ["0", "o"])
+@pytest.mark.parametrize("outside", ["0", "o", "-", "_"])
 def test_outside_among_tags_without_prefixes(make, outside):
-    task = make({"train.txt": conll(retagged(lambda tag: tag[2:] or outside)), "dev.txt": f"w1 {outside}\n"})
+    task = make(
+        {"train.txt": conll(retagged(lambda tag: tag[2:] or outside)), "dev.txt": f"w1 {outside}\nw2 town\nw3 town\n"}
+    )
     samples = task.read("train")
     assert contents(task, samples) == retagged(lambda tag: tag[2:] or "O")
     assert next(task.describe_data({"train": samples})) == "entities town 3, firm 1"
     assert samples.account().corrections == [f"{SINCE_SECOND}the tag {outside!r} is read as 'O'"]
-    assert contents(task, task.read("val")) == [(["w1"], ["O"])]
+    assert contents(task, task.read("val")) == [(["w1", "w2", "w3"], ["O", "town", "town"])]
 
 
 @pytest.mark.parametrize(
-    "tags", [["n", "n", "o", "b", "Na", "NA"], ["0", "0", "1", "X"], ["Case=Nom|Number=Sing", "_"]]
+    "tags", [["n", "n", "o", "b", "Na", "NA"], ["0", "0", "1", "X"], ["Case=Nom|Number=Sing", "_", "_"]]
 )
 def test_parts_of_speech_stay_as_they_are(make, tags):
     task = make({"train.conll": conll([(["w1"] * len(tags), tags)])})
@@ -131,6 +133,11 @@ def test_tags_among_the_pairs_of_conll_u(make, change, column):
 def test_pairs_without_one_clear_name_are_refused(make, change):
     with pytest.raises(UserError, match=r"Set data.label_column to the name .* It has: .*NER"):
         make({"train.conllu": conllu(change)}, text_column=1, label_column=9).read("train")
+
+
+def test_a_tag_beside_pairs_is_no_type(make):
+    with pytest.raises(UserError, match=r"line 1: 'B-firm.SpaceAfter=No' holds more than a tag"):
+        make({"train.conll": "w1 B-firm|SpaceAfter=No\nw2 O\n"}).read("train")
 
 
 @pytest.mark.parametrize("line", ["{} -X- _ {}\n", "{} {}\n", "{}\t{}\n"])
@@ -316,6 +323,11 @@ def test_spans_that_count_two_characters_as_one(make, text):
     assert entities(task, task.read("train")) == [[(7, 9, "a")]]
 
 
+def test_spans_in_the_first_column_of_a_tsv_file_with_an_empty_row(make):
+    task = make({"a.tsv": 'label\ttext\n[[0,2,"a"]]\tw1 w2\n\n[[3,5,"a"]]\tw1 w2\n'}, **SPANS)
+    assert entities(task, task.read("train")) == [[(0, 2, "a")], [(3, 5, "a")]]
+
+
 def test_spaces_at_the_ends_of_a_span_are_no_part_of_it(make):
     task = make({"a.jsonl": jsonl({"text": ["w1 w2 w3 w4"], "label": [[[2, 6, "a"], [5, 9, "a"]]]})}, **SPANS)
     assert entities(task, task.read("train")) == [[(3, 5, "a"), (6, 8, "a")]]
@@ -332,6 +344,7 @@ def test_spaces_at_the_ends_of_a_span_are_no_part_of_it(make):
         ([{"start": 0, "end": 2, "labels": ["a", "b"]}], "line 2: .* is no span with one type"),
         ([{"start": 0, "end": 2, "label": "a", "text": "w2"}], "line 2: .* covers 'w1', not 'w2'"),
         ([[3, 4, "a"]], "ends one character before its word does"),
+        ([[0, 1, "a"], [1, 2, "b"]], "most spans cut a word, and all could be positions of words"),
     ],
 )
 def test_bad_spans_are_refused(make, spans, message):

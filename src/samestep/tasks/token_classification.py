@@ -88,7 +88,7 @@ class TokenClassification(HubOutputs):
         sentences, names = self._tokenise(rows, "tagged"), rows.label_names or self.card.get("label_numbers")
         named, place_named = named_tags(sentences.found_tags, names, locate or (lambda _: rows.name))
         known = model_tags(self.card.get("labels", ()))
-        commonest = named[np.bincount(sentences.arrays["codes"]).argmax()] if "o" in named else ""
+        commonest = "" if known else named[np.bincount(sentences.arrays["codes"]).argmax()]
         written = [*(names or ()), *named] if named != sentences.found_tags else named
         usual = dict(zip(written, respelt(written, known, commonest), strict=True))
         found = [usual[tag] for tag in named]

@@ -50,6 +50,27 @@ def text_within(cell: Any) -> Any:
     return cell.get("text", cell) if isinstance(cell, dict) else cell
 
 
+class Slips:
+    """Some spans do cut a word. But if a whole file's do, it counts positions in another way."""
+
+    def __init__(self) -> None:
+        self.before: set[str] = set()  # the first letters of what spans leave of their first words
+        self.after: set[str] = set()  # and of their last words
+        self.cutting: Counter[bool] = Counter()  # spans, by whether they cut a word
+        self.may_count_words = True
+
+    def check(self, name: str) -> None:
+        if len(self.after) > 1 and all(len(rest) == 1 for rest in self.after):
+            problem = "every span ends one character before its word does"
+        elif len(self.before) > 1 and all(len(rest) == 1 for rest in self.before):
+            problem = "every span begins one character after its word does"
+        elif self.may_count_words and self.cutting[True] > self.cutting[False]:
+            problem = "most spans cut a word, and all could be positions of words"
+        else:
+            return
+        raise UserError(f"in {name}, {problem}. Count characters from 0, and end each span after its last one.")
+
+
 class SpanRows:
     def __init__(self, table: Table, data: TextSettings) -> None:
         self.table, self.data = table, data
@@ -59,7 +80,7 @@ class SpanRows:
     def sentences(self) -> Iterator[Sentence]:
         """Words are cut as those of a raw text are, and also wherever a span begins or ends."""
         self.remarks, self.left_out = Counter(), 0
-        rests: set[str] = set()  # what is left of the words in which spans end
+        slips = Slips()
         for where, cell, entities, is_accepted in self._rows():
             if not is_accepted:
                 self.left_out += 1
@@ -79,13 +100,12 @@ class SpanRows:
             for span in spans:
                 first, end = (bisect_left(words, (edge,)) for edge in span[:2])
                 tags[first:end] = [f"B-{span.kind}", *[f"I-{span.kind}"] * (end - first - 1)]
-                rests.add(text[slice(*words[end])] if span.end in inside else "")
+                slips.before.add(text[slice(*words[first - 1])][:2] if span.start in inside else "")
+                slips.after.add(text[slice(*words[end])][:2] if span.end in inside else "")
+                slips.cutting[not inside.isdisjoint(span[:2])] += 1
+                slips.may_count_words = slips.may_count_words and span.end <= len(words) - len(inside)
             yield Sentence(sentence, tags, [where] * len(tags))
-        if len(rests) > 1 and all(len(rest) == 1 for rest in rests):
-            raise UserError(
-                f"every span of {self.table.name} ends one character before its word does. An end is the position "
-                "after the last character, so add 1 to each."
-            )
+        slips.check(self.table.name)
 
     def first_rows(self) -> Iterator[bool]:
         return (is_accepted for *_, is_accepted in self._rows())

@@ -245,6 +245,10 @@ def _is_table(path: str, data: TextSettings) -> bool:
     rows = file.opening[:-1] or file.opening
     if file.header and any('""""' in row for row in rows):  # A program has quoted the cells, as CoNLL files do not.
         return True
+    if file.header and any(
+        len(row) == len(file.header) and holds_spans(row[file.column("label_column")]) for row in rows
+    ):
+        return True
     has_sentences = any(" " in cell or cell.startswith("[") for row in rows for cell in row[1:])
     return all(rows) and (has_sentences or len(file.header) > 2)
 

@@ -11,6 +11,7 @@ from samestep.data.labels import count_labels
 from samestep.errors import UserError, did_you_mean
 
 OUTSIDE = "O"
+MAYBE_OUTSIDE = ("o", "-", "_")
 UNLABELLED = -100  # cross_entropy's ignore_index
 NO_TAG = ("-100", "-1")  # how files mark a word without a label
 PREFIXES = "BIMELSU"  # of IOB1, IOB2, BIOES, BILOU and BMES
@@ -40,14 +41,18 @@ def has_prefixes(tags: Sequence[str]) -> bool:
 def respelt(found: Sequence[str], known: Sequence[str] = (), commonest: str = "") -> list[str]:
     """The tags in their usual spelling, or in that of the `known` ones, which a model has.
 
-    Without prefixes, `o` can be a part of speech. It stands for O only if it is the `commonest` tag.
+    Without prefixes, `o`, `-` and `_` can be parts of speech. One stands for O if it is the `commonest` tag.
     """
     tags = [tag for tag in known or found if tag not in (*NO_TAG, OUTSIDE, "o", "0")]
     is_prefixed = any(BEGINS.fullmatch(tag) or (PREFIXED.fullmatch(tag) and "-" in tag) for tag in tags)
     is_prefixed |= all(map(ANY_PREFIX.fullmatch, tags)) and any(tag[1:] or tag in "bB" for tag in tags)
     outside = set() if any(map(str.isdigit, tags)) and not is_prefixed else {"0"}
-    if is_prefixed or commonest == "o":
+    if is_prefixed:
         outside.add("o")
+    elif OUTSIDE in known:
+        outside.update(MAYBE_OUTSIDE)
+    elif commonest in MAYBE_OUTSIDE and not any(tag == OUTSIDE or "=" in tag for tag in found):
+        outside.add(commonest)
     types: dict[str, str] = {}  # the first spelling of each, by its normal form in Unicode
     theirs = {_caseless(tag): tag for tag in known}
 
@@ -99,7 +104,12 @@ def all_tags(found: Sequence[str], locate: Locate, exact: bool = False) -> list[
     tags = [tag for tag in found if tag not in NO_TAG]
     if len(set(tags)) < 2:
         raise UserError(f"{locate(tags[0])}: this tag and all others are {tags[0]!r}. Check data.label_column.")
-    if not has_prefixes(tags) and not any(map(WITHIN.search, tags)):
+    for tag in tags:
+        if WITHIN.search(tag) or ("=" in tag and any(map(is_tag, tag.split("|")))):
+            raise UserError(
+                f"{locate(tag)}: {tag[:40]!r} holds more than a tag. Put the tags in a column of their own."
+            )
+    if not has_prefixes(tags):
         if OUTSIDE in tags and not exact:  # Some sets of parts of speech do tell Na from NA.
             _check_case(tags, 0, locate)
         return sorted(set(tags), key=lambda tag: (tag != OUTSIDE, tag))
