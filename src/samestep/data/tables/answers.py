@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import chain, pairwise
 from typing import Any, Self
 
@@ -21,7 +22,7 @@ from samestep.errors import UserError, did_you_mean
 Row = tuple[str, list[Any]]  # the file and the line, and the cells
 A_TOTAL = "a last row of totals"
 FIRST_ROWS = 1000  # from which a table's way of writing its answers is taken
-YES, NO = {"1", "1,0", "true", "yes", "y", "t"}, {"", "0", "0,0", "false", "no", "n", "f"}
+YES, NO = {"1", "true", "yes", "y", "t"}, {"", "0", "false", "no", "n", "f"}
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # A list, a tuple or a set, as Python, NumPy, R or PostgreSQL prints it. (other) is a label.
 PRINTED = re.compile(r"""(?s)\[(.*)\]|\{(.*)\}|(?:c|set)?\((\s*|\s*['"\d].*|np\..*|[^()]*,[^()]*)\)""")
@@ -49,7 +50,16 @@ def without_totals(records: Iterable[Row], left_out: Counter[str]) -> Iterator[R
 
 def spelling(cell: Any) -> str:
     """What is compared with data.missing_labels."""
-    return "" if is_empty(cell) else folded_label(str(cell).strip())
+    return "" if is_empty(cell) else _spelt(str(cell))
+
+
+@lru_cache(maxsize=1024)
+def _spelt(text: str) -> str:
+    """1.000e+00 and 1,0 are 1, and 01 is a code."""
+    text, numbers = text.strip(), {*readings(text).values()}
+    if len(numbers) == 1 and not re.match(r"0\d", text):
+        return f"{numbers.pop() + 0.0:.17g}"
+    return folded_label(text)
 
 
 def missing_labels(data: Mapping[str, Any]) -> tuple[str, ...] | None:

@@ -17,7 +17,7 @@ def readings(text: str) -> dict[str, float]:
     for name, numeral in NUMERALS.items():
         if parts := numeral.fullmatch(text):
             whole, between, decimals, exponent = parts.groups("")
-            if decimals or whole.lstrip("+-"):
+            if (decimals or whole.lstrip("+-")) and not (between and exponent):
                 found[name] = float(f"{whole.replace(between, '')}.{decimals}{exponent}")
     return {name: number for name, number in found.items() if math.isfinite(number)}
 
