@@ -37,6 +37,12 @@ def is_empty(cell: Any) -> bool:
     return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())
 
 
+def is_total(cells: Sequence[Any]) -> bool:
+    """Of a file's last row. A spreadsheet's sum has a word such as Total for its input, and a number or no label."""
+    is_named = isinstance(cells[0], str) and TOTAL.fullmatch(cells[0].strip())
+    return bool(is_named and (is_empty(cells[-1]) or readings(str(cells[-1]))))
+
+
 def without_totals(records: Iterable[Row], left_out: Counter[str]) -> Iterator[Row]:
     """A spreadsheet's sum is a file's last row, with a word such as Total for its input, and a number or no label."""
     for (where, cells), (following, _) in pairwise(chain(records, [("", [])])):
