@@ -4,8 +4,8 @@ import contextlib
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -22,9 +22,9 @@ from samestep.data.tables.answers import (
     Answers,
     LabelSets,
     is_empty,
+    is_total,
     missing_labels,
     spelling,
-    without_totals,
 )
 from samestep.data.tables.columns import (
     Column,
@@ -93,6 +93,7 @@ class Table:
         self._left_out: Counter[str] = Counter()
         self._names_files: list[str] = []
         self._corrections: Sequence[str] = ()
+        self._unlabelled_rows: list[int] = []
 
     @classmethod
     def find(cls, data: Mapping[str, Any], split: str) -> Self | None:
@@ -197,14 +198,12 @@ class Table:
             yield from self._answered(columns[:-1], columns[-1])
             return
         named, kept = self.label_names(columns[-1]) is not None, 0
+
+        def is_unlabelled(cells: list[Any]) -> bool:
+            return (named and cells[-1] in (None, -1)) or bool(self.missing and spelling(cells[-1]) in self.missing)
+
         try:
-            for where, cells in without_totals(self.records(*columns), self._left_out):
-                if named and cells[-1] in (None, -1):
-                    self._left_out[UNLABELLED] += 1
-                    continue
-                if self.missing and spelling(cells[-1]) in self.missing:
-                    self._left_out[MARKED] += 1
-                    continue
+            for where, cells in self._samples(columns, is_unlabelled):
                 if not kept and is_empty(cells[-1]) and all(is_empty(row[-1]) for _, row in self.records(*columns)):
                     break
                 if isinstance(cells[-1], list):
@@ -220,6 +219,19 @@ class Table:
             raise NoLabels(self.input, str(error)) from None
         if not kept:
             raise self._no_labels()
+
+    def _samples(self, columns: Sequence[Column], is_unlabelled: Callable[[list[Any]], bool]) -> Iterator[Record]:
+        self._unlabelled_rows = []
+        records = chain(self.records(*columns), [Record("", [])])
+        for position, (record, following) in enumerate(pairwise(records)):
+            if is_total(record.cells) and record.where.rpartition(", ")[0] != following.where.rpartition(", ")[0]:
+                self._left_out[A_TOTAL] += 1
+            elif is_unlabelled(record.cells):
+                self._left_out[MARKED if self.missing else UNLABELLED] += 1
+            else:
+                yield record
+                continue
+            self._unlabelled_rows.append(position)
 
     def _no_labels(self) -> NoLabels:
         error = NoLabels(self.input)
@@ -240,10 +252,7 @@ class Table:
         separators = {self._delimited(path, wanted).header.separator for path in islice(filled, 1)}
         answers = answers.for_table(self.name, first_rows, separators)
         self._corrections = answers.corrections
-        for where, cells in without_totals(self.records(*wanted), self._left_out):
-            if answers.is_unlabelled(cells[count:]):
-                self._left_out[MARKED if self.missing else UNLABELLED] += 1
-                continue
+        for where, cells in self._samples(wanted, lambda cells: answers.is_unlabelled(cells[count:])):
             inputs = [self.text(cell, column, where) for column, cell in zip(columns, cells, strict=False)]
             yield [*inputs, answers.text(cells[count:], where, names)]
 
@@ -320,7 +329,8 @@ class Table:
                 f"{SINCE_SECOND}the encoding may be another: it is {guessed}, unless data.encoding is set"
             )
         corrections += split_corrections(self.paths, self._data)
-        return Account([*self.paths, *self._names_files], used, others, dict(self._left_out), corrections)
+        files, left_out = [*self.paths, *self._names_files], dict(self._left_out)
+        return Account(files, used, others, left_out, corrections, unlabelled_rows=self._unlabelled_rows)
 
     def _positions(
         self, headings: list[str], columns: Sequence[Column], optional: Sequence[Column], source: str
