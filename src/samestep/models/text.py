@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 
 from samestep.data.digests import digest
+from samestep.engine.settings import names_weights
 from samestep.engine.task import Outputs
 from samestep.errors import Untrusted, UserError, did_you_mean
 from samestep.models import generation, hub
@@ -147,7 +148,8 @@ class TextModel:
             if not hasattr(self.config, field) and field != "pad_token_id":
                 raise UserError(f"{self.name} has no option {field}.{did_you_mean(field, self.config.to_dict())}")
         self.config.update(model.options.plain())
-        if not stored and model.weights:  # The file's embeddings must fit.
+        # A file's embeddings must fit. To read the key itself would count as the task's taking care of its value.
+        if not stored and names_weights(model.plain().get("weights")):
             card.setdefault("vocabulary", {"size": 0})
         settled = card.get("vocabulary") if stored else card.setdefault("vocabulary", {})
         self.vocabulary = Vocabulary(self.name, self.config, self.tokenizer, settled, bool(model.pretrained))
