@@ -126,7 +126,7 @@ class FoundLabels(NamedTuple):
     def _place(self, label: str) -> str:
         """The first line or the folder that has it. The table is read again, so this is for errors alone."""
         source, normal = str(self.source), normal_label(label)
-        within = re.compile(rf"(?<![\w.]){re.escape(normal)}(?!\w)")
+        within = re.compile(rf"(?<![\w.]){re.escape(normal)}(?![\w.])")
         with contextlib.suppress(UserError):
             folders = [name for name in filesystem.children(source) or () if normal_label(name) == normal]
             if folders:

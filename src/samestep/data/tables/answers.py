@@ -5,11 +5,9 @@ A reader takes one in place of the label column's name, and gives each row's ans
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import chain, pairwise
 from typing import Any, Self
 
 from samestep.data.account import SINCE_SECOND
@@ -19,7 +17,6 @@ from samestep.data.tables.json_rows import NumberText
 from samestep.data.tables.numerals import currency_of, readings
 from samestep.errors import UserError, did_you_mean
 
-Row = tuple[str, list[Any]]  # the file and the line, and the cells
 A_TOTAL = "a last row of totals"
 FIRST_ROWS = 1000  # from which a table's way of writing its answers is taken
 YES, NO = {"1", "true", "yes", "y", "t"}, {"", "0", "false", "no", "n", "f"}
@@ -41,17 +38,6 @@ def is_total(cells: Sequence[Any]) -> bool:
     """Of a file's last row. A spreadsheet's sum has a word such as Total for its input, and a number or no label."""
     is_named = isinstance(cells[0], str) and TOTAL.fullmatch(cells[0].strip())
     return bool(is_named and (is_empty(cells[-1]) or readings(str(cells[-1]))))
-
-
-def without_totals(records: Iterable[Row], left_out: Counter[str]) -> Iterator[Row]:
-    """A spreadsheet's sum is a file's last row, with a word such as Total for its input, and a number or no label."""
-    for (where, cells), (following, _) in pairwise(chain(records, [("", [])])):
-        is_named = isinstance(cells[0], str) and TOTAL.fullmatch(cells[0].strip())
-        is_last = is_named and where.rpartition(", ")[0] != following.rpartition(", ")[0]
-        if is_last and (is_empty(cells[-1]) or readings(str(cells[-1]))):
-            left_out[A_TOTAL] += 1
-        else:
-            yield where, cells
 
 
 def spelling(cell: Any) -> str:
@@ -230,7 +216,7 @@ class LabelSets(Answers):
                 raise UserError(
                     f"{where}: the training data lacks the label {label!r}.{did_you_mean(label, sorted(self.known))} "
                     f"Mend or remove the row, or add such samples to the training data.{if_missing([label])}"
-                    + "".join(f" Also, {words.removeprefix(SINCE_SECOND)}." for words in self.corrections)
+                    + "".join(f" An older model may need new training: {words}." for words in self.corrections)
                 )
         listed = sorted(set(labels))
         return json.dumps({"labels": listed, "unsure": unsure} if unsure else listed)
