@@ -1,6 +1,7 @@
 """What a data set may add to `Samples`, for the report, the checks before training, float16 and slow storage."""
 
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,11 @@ class Extras:
 
     def first_rows(self) -> Iterator[bool] | None:
         """Whether each row of the table begins a sample, for its group and its carried cells. None: all do."""
-        return None
+        account = self.account()
+        if not account or not account.unlabelled_rows:
+            return None
+        unlabelled = {*account.unlabelled_rows}
+        return (position not in unlabelled for position in count())
 
     def expected_weight(self, indices: np.ndarray) -> float | None:
         """What these samples' loss is summed over, if not the samples. It keeps `16-mixed` from overflowing."""
