@@ -15,6 +15,8 @@ from sklearn import metrics
 import samestep
 from samestep.config.checks import check
 from samestep.config.compose import compose
+from samestep.data.carried import CarriedColumns
+from samestep.data.groups import read_groups
 from samestep.errors import UserError
 from samestep.metrics import labels as label_metrics
 from samestep.run.splits import describe_data, read_splits
@@ -224,6 +226,16 @@ def test_labels_in_sets_follow_the_rules_for_classes(read):
 def test_doubtful_label_sets_are_refused(read, cells, message):
     with pytest.raises(UserError, match=message):
         read(cells, SETS, "data.label_separator=,")
+
+
+@pytest.mark.parametrize("keys", [[], [REGRESSION], [SETS, "data.label_column=[label,other]"]])
+def test_groups_and_carried_cells_follow_the_rows_that_are_kept(text, tmp_path, keys):
+    rows = [("w1", 0, 1, "p"), ("w2", "NA", -1, "q"), ("w3", 1, 0, "r"), ("Total", 1, 1, "")]
+    write_table(tmp_path / "train.csv", rows, ("text", "label", "other", "patient"))
+    task = build_task(check(compose([*text, f"data.root={tmp_path}", "data.missing_labels=[NA]", *keys])))
+    samples, data = task.read("train"), task.config.data
+    assert read_groups(samples, data, "patient").names == ["p", "r"]
+    assert [*CarriedColumns(samples, data, ["patient"], None).rows()] == [["p"], ["r"]]
 
 
 def test_flags_in_any_spelling(read):
