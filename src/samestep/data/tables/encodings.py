@@ -12,15 +12,11 @@ EXCLUDED = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "shift_jis_2004
 
 
 def detect(file: IO[bytes]) -> str:
-    """UTF-8, unless chardet finds plain text in another encoding. A charset in HTML belongs to a cell, not the file."""
-    start = file.read(SAMPLE + 1)
     found = chardet.detect(
-        start,
+        file.read(SAMPLE + 1),  # By the byte too many, it knows that the last character may be cut.
         max_bytes=SAMPLE,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         exclude_encodings=EXCLUDED,
         compat_names=False,
-    )
-    encoding = found["encoding"] or "utf-8"
-    fits_any = start[: SAMPLE - 3].isascii() or found["mime_type"] != "text/plain"  # The end may cut a character.
-    return "utf-8" if fits_any and not encoding.startswith("utf") else encoding
+    )["encoding"]
+    return "utf-8" if found in (None, "ascii") else found
