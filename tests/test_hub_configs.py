@@ -3,6 +3,7 @@
 import datasets
 import pytest
 import yaml
+from launching import forked
 from test_published_images import CLASSES, TRAIN, VAL, VAL_ROWS, console, hub_rows, lay_out, seen, write_parquet
 from test_published_images import task_at as task_at
 
@@ -203,3 +204,11 @@ def test_listed_images_and_chats_are_read_at_a_url(task_at, lm, tmp_path, url):
     lay_out(tmp_path / "lm", {"a.jsonl": row * 3, "b.jsonl": row} | readme(config(train="a.jsonl", test="b.jsonl")))
     task = build_task(compose([*lm, f"data.root={url}/lm"]))
     assert [len(task.read(split) or ()) for split in SPLITS] == [3, 0, 1]
+
+
+def test_shard_reads_a_table_as_the_readme_says(task_at, tmp_path):
+    options = {"sep": "|", "encoding": "cp1251", "names": ["file_name", "label"]}
+    root = lay_out(tmp_path / "hub", {"a.png": 0, "b.png": 1} | readme(config(train="list.csv") | options))
+    (root / "list.csv").write_text("a.png|да\nb.png|ёж\n", "cp1251")
+    forked("shard", f"input={root}", f"output={tmp_path / 'shards'}", "shard.workers=1").ok()
+    assert sorted(seen(task_at(tmp_path / "shards"), "train")) == [(0, "да"), (1, "ёж")]

@@ -50,7 +50,7 @@ def main(arguments: list[str], stop: StopRequest) -> int:
     if tars:
         work, key, names = _indexing(config.input, tars, Path(output), config.data), None, None
     else:
-        work, key, names = _packing(config.input, Path(output), config)
+        work, key, names = _packing(config.input, Path(output), config.replace({"data.root": config.input}))
     source = redact.urls(config.input) if tars and output != config.input else None
     if source not in (None, config.input):
         print(f"note     the index names {source} without its login. Give that to fsspec in its config or environment")
