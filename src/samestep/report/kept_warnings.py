@@ -58,6 +58,14 @@ def keep_warnings(run_dir: Path) -> list[str]:
     return [entry["text"] for entry in entries]
 
 
+def print_other_ranks_warnings(run_dir: Path) -> None:
+    """The console has only rank 0's, and an image that draws a warning may be loaded by any one rank."""
+    shown = {entry["text"] for entry in _read(run_dir / THIS_START / "warnings-rank0")}
+    files = sorted((run_dir / THIS_START).glob("warnings-rank*"))
+    for entry in _bounded(entry for path in files for entry in _read(path) if entry["text"] not in shown):
+        print(f"{PREFIX}{entry['text']}", flush=True)
+
+
 def forget_earlier_warnings(run_dir: Path) -> None:
     """For a job that does not continue the one that was here."""
     (run_dir / KEPT).unlink(missing_ok=True)

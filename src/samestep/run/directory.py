@@ -20,7 +20,13 @@ from samestep.config.schema import Config
 from samestep.distributed.heartbeats import Heartbeats
 from samestep.errors import UserError, check_format
 from samestep.report.html import write_report
-from samestep.report.kept_warnings import forget_earlier_warnings, hand_over_early_warnings, keep_warnings, warn_early
+from samestep.report.kept_warnings import (
+    forget_earlier_warnings,
+    hand_over_early_warnings,
+    keep_warnings,
+    print_other_ranks_warnings,
+    warn_early,
+)
 from samestep.report.records import for_json, read_json
 from samestep.run.ownership import check_run_dir
 from samestep.version import __version__
@@ -110,6 +116,8 @@ class RunDirectory:
     def write_result(self, status: str, step: int, ranks: int, values: dict[str, Any]) -> None:
         result = {"format": FORMAT, "status": status, "step": step, "world_size": ranks}
         result |= for_json(values) | {"warnings": keep_warnings(self.path)}
+        if status == "finished":
+            print_other_ranks_warnings(self.path)
         if self.about.get("changes"):
             result["changes"] = self.about["changes"]
         atomic.write_text(self.path / "result.json", json.dumps(result, indent=2) + "\n")
