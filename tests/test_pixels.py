@@ -21,6 +21,7 @@ from PIL import ExifTags, Image
 import samestep
 from samestep.config.compose import compose
 from samestep.errors import UserError
+from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task
 
 SIZE = 32
@@ -155,6 +156,39 @@ def test_what_no_one_range_shows_is_refused(task_at, tmp_path):
         task_at(tmp_path / "map").read("train")
 
 
+def test_deep_images_that_training_did_not_show_are_read_rightly_or_refused(task_at, tmp_path):
+    plain, dim, full = scenes(0, 255, "u1"), scenes(0, 4000, "u2"), scenes(0, 65535, "u2")
+    for name, arrays in [("dim", dim), ("full", full)]:
+        write(tmp_path / name, plain)
+        write(tmp_path / name, arrays, split="val")
+    task = task_at(tmp_path / "full")
+    assert task.read("train") and np.array_equal(loaded(task.read("val"))[..., 0], np.array(full) >> 8)
+    with pytest.raises(UserError, match=r"005\.png has more than 8 bits.*data\.pixel_range"):
+        read_splits(task_at(tmp_path / "dim"))
+    with pytest.raises(UserError, match="has more than 8 bits"):
+        task.read_inputs(str(tmp_path / "dim/val"))
+    splits, _ = read_splits(task_at(tmp_path / "dim", pixel_range=[0, 4095]))
+    assert np.abs(loaded(splits["val"]) - shown(dim, 0, 4095)).max() <= 1
+
+    write(tmp_path / "rare", [plain[0], dim[0], *[plain[0]] * 600])  # The survey does not look at the second.
+    with pytest.raises(UserError, match=r"001\.png has more than 8 bits"):
+        task_at(tmp_path / "rare", skip_bad_images=True).read("train").load(1, False)
+
+
+@pytest.mark.parametrize(("trained", "other"), [(4095, 65535), (65535, 1023)])
+def test_images_of_another_depth_are_refused_until_the_key_decides(task_at, tmp_path, trained, other):
+    write(tmp_path, scenes(0, trained, "u2"))
+    paths = write(tmp_path, arrays := scenes(0, other, "u2"), split="test")
+    task = task_at(tmp_path)
+    task.read("train")
+    for read, what in [(task_at(tmp_path, task.card).read, "test"), (task.read_inputs, str(tmp_path / "test"))]:
+        with pytest.raises(UserError, match=rf"trained with data.pixel_range=\[0,{trained}\].*\[0,{other}\]"):
+            read(what)
+    assert np.abs(loaded(task.read_inputs(str(paths[0]))) - shown(arrays[:1], 0, trained)).max() <= 1
+    given = task_at(tmp_path, task.card, pixel_range=[0, other])
+    assert np.abs(loaded(given.read("test")) - shown(arrays, 0, other)).max() <= 1
+
+
 def test_a_table_of_bytes_and_an_own_transform_get_the_range(task_at, tmp_path):
     arrays = scenes(0, 1000, "u2", colour=True)
     rows = {"image": [encoded(values, "png") for values in arrays], "label": [*"aaabbb"]}
@@ -283,6 +317,15 @@ def test_loader_workers_read_heic(tmp_path):
     write_heic(tmp_path)
     run = train(tmp_path / "run", *MODEL, f"data.root={tmp_path}", "data.num_workers=1", "trainer.max_epochs=1").ok()
     assert "4 train, 2 val" in run.output and run.result["val/samples"] == 2
+
+
+@pytest.mark.slow
+def test_the_console_has_the_warning_of_any_rank(tmp_path):
+    write(tmp_path, scenes(0, 1000, "u2"))
+    paths = write(tmp_path, scenes(0, 3000, "u2", count=2), split="val")
+    job = [*MODEL, f"data.root={tmp_path}", "trainer.max_epochs=1", "data.eval_batch_size=1"]
+    run = train(tmp_path / "run", *job, "data.global_batch_size=4", layout=(2, 1)).ok()
+    assert [run.output.count(f"warning: {path} has") for path in paths] == [1, 1] and len(run.result["warnings"]) == 2
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from samestep.data.images.digits import Digits, digit_labels
 from samestep.data.images.listing import unused_notes
 from samestep.data.images.own_transforms import OwnTransform, own_transform, stack
 from samestep.data.images.samples import ImageFiles, Images
-from samestep.data.images.survey import find_range
+from samestep.data.images.survey import check_range, find_range
 from samestep.data.images.transforms import Preprocessing, prepare
 from samestep.data.samples import Samples
 from samestep.data.shards.index import read_index
@@ -77,19 +77,24 @@ class ImageClassification(Classification):
 
     def _read_with_range(self, read: Callable[[str], Any], split: str) -> Any:
         """Around `read`, a subclass's too. The first split, which is the training split, settles the range."""
-        samples = read(split)
+        samples, name = read(split), f"the {split} split"
         whole = origin(samples)
-        if samples is not None and not self._has_settled_range:
-            found = self.preprocessing.pixel_range
-            if isinstance(whole, Images):
-                found = find_range(whole, f"the {split} split", self.config.data.pixel_range, self._inherited_range)
-            self.card["pixel_range"] = found and [*found]
-        return self._with_decoder(samples)
+        if samples is None or self._has_settled_range:
+            return self._checked(samples, name)
+        found = self.preprocessing.pixel_range
+        if isinstance(whole, Images):
+            found = find_range(whole, name, self.config.data.pixel_range, self._inherited_range)
+            whole.decoder = Decoder(found, self.config.data.bands)
+        self.card["pixel_range"] = found and [*found]
+        return samples
 
-    def _with_decoder(self, samples: Any) -> Any:
+    def _checked(self, samples: Any, name: str) -> Any:
+        """With the model's range, which must suit them unless the user gave it."""
         whole = origin(samples)
         if isinstance(whole, Images):
             whole.decoder = self._decoder()
+            if not (self._is_older or self.config.data.pixel_range):
+                check_range(whole, name, self.preprocessing.pixel_range)
         return samples
 
     @cached_property
@@ -139,8 +144,9 @@ class ImageClassification(Classification):
         by_row = is_table(path)
         index = None if by_row else read_index(path)
         if index:
-            return self._with_decoder(ImageShards(path, index, [0] * len(index["counts"]), self.preprocessing, data))
-        return self._with_decoder(ImageFiles(list_inputs(path, data), None, self.preprocessing, data, by_row))
+            shards = ImageShards(path, index, [0] * len(index["counts"]), self.preprocessing, data)
+            return self._checked(shards, path)
+        return self._checked(ImageFiles(list_inputs(path, data), None, self.preprocessing, data, by_row), path)
 
     def batch_of(self, items: Sequence[Any]) -> Any:
         opened = map(self._decoder().given, items)

@@ -12,6 +12,7 @@ from PIL import Image, ImageFile
 
 from samestep.data.images.decoding import TIFF_STARTS, ManyBands, decode, was_misread
 from samestep.data.images.depth import Deep, as_key, is_flattened, is_outside
+from samestep.errors import UserError
 
 log = logging.getLogger(__name__)
 MAY_BE_DEEP = ("PNG", "TIFF", "PPM")
@@ -61,6 +62,12 @@ class Decoder:
             return self.scaled(deep, name) if deep else image
         if image.values.dtype != np.uint8:
             ends, low, high = image.ends(self.pixel_range), image.values.min(), image.values.max()
+            if not (self.pixel_range or self.is_older or image.fills(ends)):
+                raise UserError(
+                    f"{name()} has more than 8 bits, with values from {low:g} to {high:g}, and no such image was found "
+                    "in training to give their range. Say what is black and white, as in 'data.pixel_range=[0,4095]' "
+                    "for 12 bits, or convert it to 8 bits."
+                )
             fix = "If that loses what matters, train with another range"
             if not ends[0] <= low <= high <= ends[1]:
                 if "clipped" not in self.said:

@@ -35,6 +35,11 @@ class Deep(NamedTuple):
             return [0, 65535]
         return [0, 255] if (self.values > 1).any() else [0, 1]
 
+    def fills(self, ends: Sequence[float]) -> bool:
+        """Whether these can only be its ends. An image in their lowest quarter may be dark, or have fewer bits."""
+        _, low, high, _ = self.extremes() or [0, 0, 0, 0]
+        return low == high == 0 or (ends[0] <= low and ends[1] / 4 < high <= ends[1])
+
     def scaled(self, pixel_range: Sequence[float] | None) -> Image.Image:
         pixels = self.values
         if pixels.dtype != np.uint8:

@@ -39,7 +39,7 @@ class Images(Samples):
 
     def __init__(self, preprocessing: Preprocessing, data: ImageSettings) -> None:
         self.preprocessing, self.skip = preprocessing, data.skip_bad_images
-        self.decoder = Decoder(preprocessing.pixel_range, data.bands)
+        self.decoder = Decoder(preprocessing.pixel_range or data.pixel_range, data.bands)
         self.augmentation = data.augment, data.random_erasing, data.mirror
         self.transforms = {True: own_transform(data, "train_transform"), False: own_transform(data, "eval_transform")}
         self.cache = Cache(data.cache_dir, data.cache_limit) if data.cache_dir else None

@@ -18,6 +18,7 @@ from samestep.errors import UserError
 log = logging.getLogger(__name__)
 IMAGES = 256  # those that the fingerprint reads too. Of 8 bits, only the header is decoded.
 THREADS = 4
+FEW = 3  # So few images may all be dark, or bright, by chance.
 MARKERS = {-32768, -32767, -9999, -999, 32767, 65535}  # of what is missing, in maps and scans
 
 
@@ -43,15 +44,8 @@ def find_range(
             "Convert them to one kind, or set data.pixel_range."
         )
     own = fitting_range(extremes, bool(whole.all()))
-    if (
-        inherited
-        and own != inherited
-        and (is_outside(values, inherited).mean() > 0.25 or is_flattened(values, inherited, shades=16, of=1))
-    ):
-        raise UserError(
-            f"the first weights were trained with {as_key(inherited)}, under which much of the images in {name} is "
-            f"lost. Set '{as_key(own)}', which fits them, or the former to keep it."
-        )
+    if inherited:
+        _check_suits(inherited, found, name, "the first weights were")
     for marker in {values.min(), values.max()} & MARKERS:
         rest = values[values != marker]
         if not inherited and rest.size and is_flattened(rest, own, shades=8, of=64):
@@ -60,6 +54,24 @@ def find_range(
                 f"marks what is missing, set '{as_key([rest.min(), rest.max()])}', and else '{as_key(own)}'."
             )
     return inherited or own
+
+
+def check_range(images: Images, name: str, kept: list[float] | None) -> None:
+    """Refuses, before they are used, further images that the range which a model has `kept` would not show."""
+    found = compute_once(f"survey {name}", lambda: _survey(images))
+    if found and not kept:
+        images.open(int(found["indices"][found["extremes"][:, 2].argmin()]))  # Its decoder judges the darkest.
+    elif kept and len(found.get("indices", ())) > FEW:
+        _check_suits(kept, found, name, "the model was")
+
+
+def _check_suits(ends: list[float], found: Arrays, name: str, whose: str) -> None:
+    own, values = fitting_range(found["extremes"], bool(found["whole"].all())), found["values"]
+    if own != ends and (is_outside(values, ends).mean() > 0.25 or is_flattened(values, ends, shades=16, of=1)):
+        raise UserError(
+            f"{whose} trained with {as_key(ends)}, under which much of the images in {name} is "
+            f"lost. Set '{as_key(own)}', which fits them, or the former to keep it."
+        )
 
 
 def _survey(images: Images) -> Arrays:
@@ -81,8 +93,8 @@ def _survey(images: Images) -> Arrays:
     refused = [index for index in indices if isinstance(results[index], ManyBands)]
     if refused and (not images.skip or 2 * len(refused) >= len(indices)):
         raise UserError(f"cannot use the image {images.path(refused[0])}: {results[refused[0]]}.")
-    found = [result for result in results.values() if isinstance(result, Finding)]
+    found = {index: result for index, result in results.items() if isinstance(result, Finding)}
     if not found:
         return {}
-    extremes, values, whole = map(np.array, zip(*found, strict=True))
-    return {"extremes": extremes, "values": values, "whole": whole}
+    extremes, values, whole = map(np.array, zip(*found.values(), strict=True))
+    return {"indices": np.array([*found]), "extremes": extremes, "values": values, "whole": whole}
