@@ -25,6 +25,11 @@ def save_adapter(
     """
     config = copy.deepcopy(model.peft_config["default"])
     whole = [name for name in heads if name not in (config.modules_to_save or ())]
+    for name in heads:  # peft puts no adapter into a module that it saves whole.
+        for path, layer in list(model.get_submodule(name).named_modules(prefix=name)):
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                layer.merge()
+                model.set_submodule(path, layer.get_base_layer())
     # Left to itself, peft would ask the hub whether the base model's vocabulary has another size.
     state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     for name in whole:

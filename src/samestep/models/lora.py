@@ -1,5 +1,6 @@
 """peft's LoRA in a Hugging Face model. The adapters are put in place, so that the model keeps its class."""
 
+import copy
 import logging
 from collections import Counter
 from collections.abc import Callable
@@ -42,7 +43,8 @@ class Lora:
         self.heads = [name for name, child in others.items() if list(child.parameters()) and not self.generates]
         head = [weight for name in self.heads for weight in others[name].parameters()]
         try:
-            options = self.peft.LoraConfig(**self.options, task_type="CAUSAL_LM" if self.generates else "SEQ_CLS")
+            given = copy.deepcopy(self.options)  # peft changes its lists.
+            options = self.peft.LoraConfig(**given, task_type="CAUSAL_LM" if self.generates else "SEQ_CLS")
             self.tuner = self.peft.LoraModel(model, options, "default")
         except (TypeError, ValueError) as error:
             raise UserError(f"model.lora_options are refused: {error}") from error
@@ -61,6 +63,14 @@ class Lora:
             for name, weight in model.named_parameters():
                 wide = weight.requires_grad or any(part in name for part in exact)
                 weight.data = weight.data.to(torch.float32 if wide else self.dtype)
+
+    def check_ties(self, model: Any) -> None:
+        """peft ties adapters as two parameters in the same memory, which part when they are copied or moved."""
+        if getattr(model.peft_config["default"], "target_modules_to_tie", None):
+            raise UserError(
+                "model.lora_options.ensure_weight_tying cannot keep the adapters of the embeddings and of the head "
+                "tied in training. Leave it out, so that each has its own, or give those layers in modules_to_save."
+            )
 
     def report(self, model: Any, named: Callable[[list[int]], str]) -> None:
         if self.has_rows:

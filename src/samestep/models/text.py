@@ -203,6 +203,8 @@ class TextModel:
             model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=padding)
         if self.lora:
             self.lora.add(model, auto_class, self.vocabulary.rows_to_train(model, pretrained, self.stops or []))
+            if not self.vocabulary.is_older:
+                self.lora.check_ties(model)
         self.padding.report()
         if pretrained and self.is_new:
             self.vocabulary.report()
