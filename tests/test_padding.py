@@ -61,6 +61,15 @@ def test_a_decoders_logits_are_those_of_its_texts_last_token_in_any_batch(family
         assert_close(model.score(model.base_model(ids[1]).last_hidden_state[0, -1]), alone[1])
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["gpt2", "bloom"])
+def test_an_empty_text_is_one_padding_token_in_any_batch(family, root, tmp_path):
+    task, _ = new_task("text_classification", save_model(tmp_path / "model", family, tokenizer_of()), root)
+    alone = task.model(input_ids=torch.tensor([[END]])).logits
+    for texts in (["", " "], [TEXTS[2], "", ""]):
+        assert_close(task(task.batch_of(texts)[0])[-2:], alone.expand(2, -1))
+
+
 @pytest.mark.parametrize("mismatch", MISMATCHES)
 def test_any_padding_id_is_made_to_agree(mismatch, root, tmp_path):
     options, padding = MISMATCHES[mismatch]

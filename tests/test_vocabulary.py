@@ -199,6 +199,33 @@ def test_a_classifier_learns_added_tokens_under_lora(family, marked, tmp_path):
     assert_exports_agree(make, NEW_IDS, tmp_path, auto)
 
 
+@pytest.mark.parametrize("family", ["distilbert", "roberta", "bart"])
+def test_both_exports_keep_the_adapters_in_a_classifiers_head(family, marked, tmp_path):
+    tokenizer = tokenizer_of(pad_token="<pad>", model_input_names=["input_ids", "attention_mask"])
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "$A <end>", special_tokens=[("<end>", END)]
+    )
+    source = save_model(tmp_path / "model", family, tokenizer, auto=transformers.AutoModel, pad_token_id=PAD)
+    make = partial(with_lora, "text_classification", source, marked / "texts", target_modules="all-linear")
+    assert_exports_agree(make, IDS[:, :4], tmp_path, transformers.AutoModelForSequenceClassification)
+
+
+def test_tied_adapters_are_refused_and_tied_copies_are_not(chats, tmp_path):
+    source = save_model(tmp_path / "model", "llama", tokenizer_of(), tie_word_embeddings=True)
+    make = partial(with_lora, "causal_lm", source, chats, ensure_weight_tying=True)
+    with pytest.raises(UserError, match=r"ensure_weight_tying cannot keep the adapters.*modules_to_save"):
+        make(target_modules=["embed_tokens", "lm_head"])
+    assert make(modules_to_save=["lm_head"]).config.model.lora_options.modules_to_save == ["lm_head"]
+    assert_exports_agree(partial(make, modules_to_save=["embed_tokens", "lm_head"]), IDS, tmp_path)
+
+
+@pytest.mark.parametrize(("task", "data"), [("causal_lm", "pairs"), ("text_classification", "texts")])
+def test_a_token_that_can_get_no_row_is_refused_when_its_split_is_read(task, data, marked, tmp_path):
+    source = save_model(tmp_path / "model", "llama", tokenizer_of(ADDED))
+    with pytest.raises(UserError, match=f"has {SIZE + 2} tokens and the model {SIZE}, .* nothing of <say>"):
+        new_task(task, source, marked / data, model__weights=str(source / "model.safetensors"))
+
+
 def test_a_table_is_enlarged_only_where_that_is_right(pairs, marked, tmp_path):
     larger = save_model(tmp_path / "larger", "gpt2", tokenizer_of(ADDED), vocab_size=64)
     assert new_task("causal_lm", larger, marked / "pairs")[0].model.lm_head.out_features == 64

@@ -75,6 +75,15 @@ class Vocabulary:
         self.inputs |= set(np.unique(tokens[is_added]).tolist())
         largest = int(arrays["tokens"].max()) if self.needed > self.published else 0
         self.largest = max(self.largest or 0, largest, self.tokenizer.pad_token_id)
+        self.check(arrays["tokens"])
+
+    def check(self, tokens: np.ndarray | torch.Tensor) -> None:
+        """That each has a row, if the embeddings can grow no more."""
+        if self.size and self.needed > self.size and (token := int(tokens.max())) >= self.size:
+            raise UserError(
+                f"{self._mismatch(self.size)}, so these weights know nothing of {self.named([token])}. "
+                "Take it out of the texts, or train on texts that have it, without init_from and model.weights."
+            )
 
     def for_loading(self, config: Any) -> Any:
         """A copy of `config` for the model as it is published, whose embeddings refuse a padding id beyond them."""
@@ -138,14 +147,9 @@ class Vocabulary:
         return ", ".join(f"{self.tokenizer.convert_ids_to_tokens(token)} ({token})" for token in tokens[:5]) + more
 
     def _check_tokens(self, table: Any, arguments: tuple[torch.Tensor, ...]) -> None:
-        if table.training and self.largest is not None and self.largest < table.num_embeddings:
-            return  # That spares a GPU's host a wait in each step.
-        token = int(arguments[0].max())
-        if token >= table.num_embeddings:
-            raise UserError(
-                f"{self._mismatch(table.num_embeddings)}, so these weights know nothing of {self.named([token])}. "
-                "Take it out of the texts, or train on texts that have it, without init_from and model.weights."
-            )
+        """For texts that no split has, as from Python."""
+        if not table.training or self.largest is None:  # That spares a GPU's host a wait in each step.
+            self.check(arguments[0])
 
     def _mismatch(self, rows: int) -> str:
         return f"the tokenizer of model.name={self.name} has {self.needed:,} tokens and the model {rows:,}"

@@ -77,12 +77,13 @@ class TextClassification(TextTask, HubOutputs, Classification):
         return self._tokenise(find_inputs(self.config.data, path), labelled=False)
 
     def batch_of(self, items: Sequence[Any]) -> Any:
-        columns = self._shortened(
-            [list(item) if len(text_columns(self.config.data)) == 2 else [item] for item in items]
-        )
-        found = self.source.tokenizer(
-            *columns, padding=True, truncation=True, max_length=self.limit, return_tensors="pt"
-        )
+        tokenizer = self.source.tokenizer
+        rows = [list(item) if len(text_columns(self.config.data)) == 2 else [item] for item in items]
+        for row in rows:  # With no token to attend to, a decoder would read its batch's padding.
+            if not "".join(row).strip() and not tokenizer(*row)["input_ids"]:
+                row[0] = tokenizer.pad_token
+        columns = self._shortened(rows)
+        found = tokenizer(*columns, padding=True, truncation=True, max_length=self.limit, return_tensors="pt")
         return TextBatch(dict(found), self._are_truncated(found, columns))
 
     def _are_truncated(self, found: Any, columns: list[list[str]]) -> list[bool]:
@@ -111,9 +112,11 @@ class TextClassification(TextTask, HubOutputs, Classification):
             return Encoded(found["input_ids"], sum(cut), types, labels, _dropped(found), cut=cut)
 
         key = digest(source.key, self.source.digest, limit, labelled, READING)
-        return LabelledTexts(
+        texts = LabelledTexts(
             source._replace(key=key), encode, tokenizer, self.config.data.cache_dir, tokenizer.padding_side == "left"
         )
+        self.source.vocabulary.check(texts.arrays["tokens"])
+        return texts
 
     def build_model(self, pretrained: bool) -> nn.Module:
         labels = dict(enumerate(self.card["labels"]))
