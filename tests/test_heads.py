@@ -23,6 +23,7 @@ from samestep.engine.head_names import find_outputs
 from samestep.errors import UserError
 from samestep.run.first_weights import assemble_to_train, prepare_first_weights
 from samestep.run.tasks import assemble_new, build_task
+from samestep.tasks.text_classification import TextClassification
 
 CPU = torch.device("cpu")
 NAMES = ["wren", "Émeu", "owl", "KITE", "crow"]
@@ -182,6 +183,64 @@ def test_a_baseline_matches_names_and_never_positions(names, labels, given, outp
             baseline(*job)
         job.append(f"model.output_names={given}")
     assert baseline(*job).read("val").classes.tolist() == outputs
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_data_with_a_single_label_is_scored_by_a_head_that_has_it(kind, bert, tmp_path):
+    settings, names, head, problem = KINDS[kind]
+    publish(bert, tmp_path / "model", names, head, problem)
+    job = [*settings, f"model.name={tmp_path / 'model'}", f"data.root={tmp_path / 'data'}"]
+
+    def targets(label):
+        if kind == "tags":
+            (tmp_path / "data").mkdir(exist_ok=True)
+            (tmp_path / "data/val.conll").write_text(f"w1 {label}\n\nw2 {label}\n")
+        else:
+            write_table(tmp_path / "data/val.csv", random_rows(2, 0, [label]))
+        samples = baseline(*job).read("val")
+        found = samples.collate([samples.load(index, False) for index in range(2)])[1]
+        return getattr(found, "tags", found).tolist()
+
+    expected = {"classes": 3, "sets": [0, 0, 0, 1, 0], "tags": 1}[kind]
+    assert targets("O" if kind == "tags" else "Kite") == [expected] * 2
+    with pytest.raises(UserError, match="B-elk"):
+        targets("B-elk")
+
+
+@pytest.mark.parametrize("classes", [None, ["BertModel"], ["ReviewRater"]])
+def test_names_count_whatever_class_the_config_has(classes, bert, tmp_path):
+    source = publish(bert, tmp_path, ["pos", "neg"])(**TOKENS).logits
+    about = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(about | {"architectures": classes}))
+    config = configured("task=text_classification", f"model.name={tmp_path}")
+    assert_follows(started(config, ["neg", "pos"])(**TOKENS).logits, source, [1, 0])
+
+
+def test_a_head_that_ones_own_code_loads_is_scored_only_once_its_outputs_are_named(folders, tmp_path):
+    source, pixels = timm.create_model("test_resnet", num_classes=3).eval(), torch.randn(1, 3, 32, 32)
+    torch.save(source.state_dict(), tmp_path / "w.pt")
+    job = ["model._target_=timm.create_model", f"data.root={folders}", "model.options.model_name=test_resnet"]
+    job.append(f"model.options.checkpoint_path={tmp_path / 'w.pt'}")
+    with pytest.raises(UserError, match=r"could only guess.*model\.output_names"):
+        baseline(*job)
+    named, labels = "model.output_names=[owl,cat,dog]", ["cat", "dog", "owl"]
+    assert baseline(*job, named).card["labels"] == ["owl", "cat", "dog"]
+    assert_follows(started(configured(*job), labels)(pixels), source(pixels), [0, 1, 2])
+    assert_follows(started(configured(*job, named), labels)(pixels), source(pixels), [1, 2, 0])
+
+
+def test_finding_the_head_draws_no_other_weights(bert, tmp_path, monkeypatch):
+    publish(bert, tmp_path, ["pos", "neg"])
+    build, drawn = TextClassification.build_model, []
+
+    def noting(task, pretrained):
+        model = build(task, pretrained)
+        drawn.extend(name for name, weight in model.named_parameters() if not (pretrained or weight.is_meta))
+        return model
+
+    monkeypatch.setattr(TextClassification, "build_model", noting)
+    started(configured("task=text_classification", f"model.name={tmp_path}"), ["neg", "pos"])
+    assert drawn == ["classifier.weight", "classifier.bias"]
 
 
 def test_a_bare_file_is_scored_only_once_its_outputs_are_named(folders, tmp_path):

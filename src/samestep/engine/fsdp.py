@@ -17,11 +17,13 @@ from samestep.engine.collectives import Sum
 
 
 @contextlib.contextmanager
-def without_weights() -> Iterator[None]:
+def without_weights(but_of_width: int | None = None) -> Iterator[None]:
     """Parameters made meanwhile take no memory. Buffers stay real, as many constructors compute with them."""
 
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-        return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+        if weight.is_meta or but_of_width in weight.shape:
+            return weight
+        return nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         yield

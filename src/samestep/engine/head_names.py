@@ -45,7 +45,7 @@ class HeadNames(NamedTuple):
         by_number = config.get("id2label") or dict(enumerate(placeholders(2)))
         names = [str(by_number[number]) for number in sorted(by_number, key=int)]
         classes = " ".join(config.get("architectures") or ())
-        if "Classification" not in classes and names == placeholders(len(names)):
+        if "Classifi" not in classes and names == placeholders(len(names)):
             return None
         if "ForTokenClassification" in classes:
             return cls.of([names], TAGS)

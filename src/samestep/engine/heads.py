@@ -6,6 +6,7 @@ The head is whatever changes its size with the number of labels. So this holds f
 import contextlib
 import logging
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from samestep.engine.fsdp import without_weights
 from samestep.engine.head_names import HeadNames, find_outputs, listed, placeholders
 from samestep.engine.origins import Origin, Origins
 from samestep.engine.weight_files import find_file, read_for
@@ -57,9 +59,10 @@ class _Part(NamedTuple):
 class Heads:
     """It builds the task's model for other labels than the card's, and keeps only the head."""
 
-    def __init__(self, task: Any, pretrained: bool, file: str | None, init_from: str | None) -> None:
+    def __init__(self, task: Any, pretrained: bool, file: str | None, init_from: str | None, trains: bool) -> None:
+        """A task that `trains` needs an output for each of its labels and no more. Another takes the head's."""
         self.task, self.config, self.pretrained = task, task.config, pretrained
-        self.file, self.init_from = file, init_from
+        self.file, self.init_from, self.trains = file, init_from, trains
         self.given = [str(name) for name in self.config.model.get("output_names") or ()]
 
     @property
@@ -183,14 +186,13 @@ class Heads:
     @cached_property
     def _probe(self) -> tuple[dict[str, _Part], Tensors]:
         """The head, and all the model's tensors without their values."""
-        count = len(self.labels)
+        count = len(self.labels if self.trains else self.given or self.labels)
         odd = ODD_COUNT * math.ceil(max(count, 1) / ODD_COUNT)
         try:
-            with self._labelled(odd):
+            with self._labelled(odd), without_weights(but_of_width=odd), warnings.catch_warnings(action="ignore"):
                 model = self.task.build_model(False)
-        except Exception:  # A builder may insist on its number of outputs. Any other error comes again.
-            with self._labelled(count):
-                model = self.task.build_model(False)
+        except Exception:
+            model = self._built_whole(odd, count)
         tensors = {name: each for name, each in model.state_dict().items() if torch.is_tensor(each)}
         parts = {
             name: _Part(tensor, [axis for axis, size in enumerate(tensor.shape) if size == odd])
@@ -199,14 +201,21 @@ class Heads:
         }
         shapes = {name: parts[name].shape(count) if name in parts else each.shape for name, each in tensors.items()}
         blank = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-        return parts or _last_layer(model, count), blank
+        return parts or _last_layer(model, count if self.trains else None), blank
+
+    def _built_whole(self, odd: int, count: int) -> nn.Module:
+        """A builder may compute with its weights, or insist on its number of outputs. Any other error comes again."""
+        with contextlib.suppress(Exception), self._labelled(odd):
+            return self.task.build_model(False)
+        with self._labelled(count):
+            return self.task.build_model(False)
 
     @contextlib.contextmanager
     def _labelled(self, count: int) -> Iterator[None]:
         """What a builder logs meanwhile is not about the run's model."""
         card, silenced = self.task.card, logging.root.manager.disable
         labels = card.get("labels")
-        if count != len(labels or ()):
+        if labels is None or count != len(labels):
             card["labels"] = placeholders(count)
         reseed(self.config.seed, "head")
         logging.disable(logging.WARNING)
@@ -219,11 +228,11 @@ class Heads:
                 del card["labels"]
 
 
-def _last_layer(model: nn.Module, count: int) -> dict[str, _Part]:
-    """Of a model whose size is fixed, if it has an output for each label, or the labels are not known yet."""
+def _last_layer(model: nn.Module, count: int | None) -> dict[str, _Part]:
+    """Of a model whose size is fixed, if it has `count` outputs or any number will do."""
     layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    if not layers or count not in (0, len(layers[-1][1].weight)):
+    if not layers or count not in (None, len(layers[-1][1].weight)):
         return {}
     prefix, layer = layers[-1]
-    layer.reset_parameters()  # Its builder may have loaded it.
+    layer.to_empty(device="cpu").reset_parameters()  # Its builder may have loaded it.
     return {name: _Part(weight.detach(), [0]) for name, weight in layer.named_parameters(prefix)}

@@ -84,7 +84,7 @@ class Task(WeightedStep):
             return
         sharded = self.config.strategy.name == "fsdp"  # Only rank 0 may then hold a whole model.
         if not sharded or dist.get_rank() == 0:
-            self._first_head = Heads(self, pretrained, file, init_from).follow_labels()
+            self._first_head = Heads(self, pretrained, file, init_from, trains=True).follow_labels()
         if sharded:
             self._first_head = gather(self._first_head)[0]
 

@@ -1,7 +1,7 @@
 """Tasks whose outputs are the card's labels: using a trained head as it is, with data that spells them its own way."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from samestep.engine.head_names import TAGS, HeadNames, find_outputs, listed
@@ -34,18 +34,19 @@ class NamedOutputs(Task):
 
     def prepare_baseline(self, with_data: bool) -> Iterator[str]:
         """The card gets the names of the trained head, which must have all of the data's labels."""
-        model = self.config.model
+        model, is_regression = self.config.model, self.problem_name == "regression"
+        refusal = self._read_labels() if with_data and not is_regression else None  # A builder may need the card.
         file = model.weights if names_weights(model.weights) else None
-        heads = Heads(self, model.pretrained, file, self.config.init_from)
+        heads = Heads(self, model.pretrained, file, self.config.init_from, trains=False)
         head = heads.find()
         if head:
             self._check_problem(head.names.problem)
-        if self.problem_name == "regression":
+        if is_regression:
             self.card["labels"] = ["target"]  # With that, no scale is taken from the data.
             if head and head.names.scale:
                 self.card["scale"] = head.names.scale
         elif with_data or not head:
-            self._match_data(heads, head)
+            self._match_data(heads, head, refusal if with_data else self._read_labels())
         elif head.names.spellings:
             self.card["labels"] = list(head.names.spellings[0])
         else:
@@ -63,10 +64,11 @@ class NamedOutputs(Task):
             fix = f"task=text_classification {fix}"
         raise UserError(f"the model was trained for another problem than this. Set {fix}.")
 
-    def _match_data(self, heads: Heads, head: TrainedHead | None) -> None:
-        split = next((split for split in ("train", "val", "test") if self.read(split)), None)
-        if not split:
-            raise UserError(f"data.root={self.config.data.root} has no split from which to take the labels.")
+    def _match_data(self, heads: Heads, head: TrainedHead | None, refusal: UserError | None) -> None:
+        if refusal:  # Data with a single class gives a new model no labels, but a trained one can be scored on it.
+            if head and any(map(self._can_read_as, head.names.spellings)):
+                return
+            raise refusal
         labels = self.card["labels"]
         head = head or heads.built_in(len(labels))
         if not head:  # The runner will name the layer that is not trained.
@@ -75,19 +77,25 @@ class NamedOutputs(Task):
         outputs = find_outputs(labels, names)
         self.card["labels"], self.has_trained_labels = names, True
         missing = [label for label in labels if label not in outputs]
-        if missing and not (outputs and set(missing).isdisjoint(names) and self._can_read(split)):
+        if missing and not (outputs and set(missing).isdisjoint(names) and self._can_read_as(names)):
             raise UserError(
                 f"{head.source} has no output named {listed(missing, 5)}, so it could only guess. "
                 f"{head.names.advice(labels)} Otherwise train it, and give that run as ckpt_path."
             )
 
-    def _can_read(self, split: str) -> bool:
-        """The data may declare a label that no sample has, as each type of entity gets every prefix."""
+    def _read_labels(self) -> UserError | None:
+        """From the first split that there is. Returns what is wrong with it."""
         try:
-            self.read(split)
-        except UserError:
-            return False
-        return True
+            if any(map(self.read, ("train", "val", "test"))):
+                return None
+        except UserError as error:
+            return error
+        return UserError(f"data.root={self.config.data.root} has no split from which to take the labels.")
+
+    def _can_read_as(self, names: Sequence[str]) -> bool:
+        """The data may declare a label that no sample has, as each type of entity gets every prefix."""
+        self.card["labels"], self.has_trained_labels = list(names), True
+        return not self._read_labels()
 
 
 class HubOutputs(NamedOutputs):
