@@ -64,9 +64,9 @@ class Decoder:
             ends, low, high = image.ends(self.pixel_range), image.values.min(), image.values.max()
             if not (self.pixel_range or self.is_older or image.fills(ends)):
                 raise UserError(
-                    f"{name()} has more than 8 bits, with values from {low:g} to {high:g}, and no such image was found "
-                    "in training to give their range. Say what is black and white, as in 'data.pixel_range=[0,4095]' "
-                    "for 12 bits, or convert it to 8 bits."
+                    f"{name()} has more than 8 bits, with values from {low:g} to {high:g}, but the training images "
+                    "that were sampled to find a range had only 8. Say what is black and white, as in "
+                    "'data.pixel_range=[0,4095]' for 12 bits, or convert it to 8 bits."
                 )
             fix = "If that loses what matters, train with another range"
             if not ends[0] <= low <= high <= ends[1]:
