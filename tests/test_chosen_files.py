@@ -58,6 +58,8 @@ def test_a_label_column_chooses_the_table(files, keys, expected, image, tmp_path
 def test_a_column_that_the_table_lacks_or_no_table_is_refused(image, task_at, tmp_path):
     with pytest.raises(UserError, match=r"train\.csv has no column 'findng'"):
         task_at(lay_out(tmp_path / "a", patients("train/", "train.csv")), label_column="findng").read("train")
+    with pytest.raises(UserError, match=r"train\.csv has no column 'label'.*data\.label_column"):
+        task_at(lay_out(tmp_path / "a", patients("valid/", "valid.csv", 4))).read("train")
     with pytest.raises(UserError, match="cannot take labels from folders"):
         root = lay_out(tmp_path / "b", CLASSES)
         build_task(compose([*image, f"data.root={root}", "task.problem=multilabel"])).read("train")

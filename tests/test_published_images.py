@@ -22,6 +22,8 @@ from samestep.data.digests import digest
 from samestep.data.images import folders, stored
 from samestep.data.tables import Table
 from samestep.errors import UserError
+from samestep.run.directory import Earlier
+from samestep.run.rerun.readings import with_reasons
 from samestep.run.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
 
@@ -141,14 +143,20 @@ def test_a_table_labels_a_flat_folder_beside_class_folders(image, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("files", "overlooked"),
+    ("files", "is_refused"),
     [
-        ({"val.csv": VAL_ROWS, "images/x.png": 4, "images/y.png": 5}, True),
-        ({"val/cat/x.png": 4, "val/dog/y.png": 5}, False),
+        (CLASSES | {"val.csv": VAL_ROWS, "images/x.png": 4, "images/y.png": 5}, True),
+        (CLASSES | {"val/cat/x.png": 4, "val/dog/y.png": 5}, False),
+        (CLASSES, False),
+        ({"train.csv": VAL_ROWS, "val.csv": VAL_ROWS, "images/x.png": 4, "images/y.png": 5}, False),
+        ({"train.csv": VAL_ROWS, "val_set.csv": VAL_ROWS, "images/x.png": 4, "images/y.png": 5}, True),
     ],
 )
-def test_a_validation_split_that_the_first_release_overlooked_is_marked(files, overlooked, task_at, tmp_path):
-    assert task_at(lay_out(tmp_path, CLASSES | files)).read("val").account().overlooked == overlooked
+def test_a_validation_split_that_the_first_release_overlooked_stops_its_resume(files, is_refused, task_at, tmp_path):
+    task = task_at(lay_out(tmp_path, files))
+    splits, fingerprint = read_splits(task)
+    changes = with_reasons([], Earlier(task.config, {"train": fingerprint}), task.config, splits)
+    assert [change.key for change in changes] == ["data.root"] * is_refused
 
 
 def test_tiny_imagenet_trains_as_it_is(image, task_at, tmp_path):
@@ -339,7 +347,7 @@ def test_an_id_is_never_guessed(files, words, task_at, tmp_path):
 def test_a_flat_folder_is_labelled_by_a_table_beside_or_in_it(table, folder, task_at, tmp_path):
     task = task_at(lay_out(tmp_path, CLASSES | {f"{folder}/x.png": 4, f"{folder}/y.png": 5, table: VAL_ROWS}))
     assert (seen(task, "train"), seen(task, "val")) == (TRAIN, VAL) and "not used" not in console(task)
-    assert task.read("val").account().corrections == [f"the val split is now read from {tmp_path / table}"]
+    assert task.read("val").account().files[0] == str(tmp_path / table)
 
 
 def test_a_flat_validation_folder_without_a_table_is_refused_with_the_ways_out(task_at, tmp_path):
@@ -372,7 +380,7 @@ def test_class_folders_come_before_a_table_unless_it_is_named_or_contradicts_the
     named = task_at(tmp_path, train_files="train/metadata.csv")
     assert seen(named, "train") == [(0, "x"), (1, "x"), (2, "y")] and "(d.png) is not used" in console(named)
     lay_out(tmp_path, {"train/metadata.csv": [*rows, ("dog/d.png", "x")]})
-    assert seen(task := task_at(tmp_path), "train")[3] == (3, "x") and task.read("train").account().corrections
+    assert seen(task_at(tmp_path), "train")[3] == (3, "x")
 
 
 def test_splits_share_a_folder_and_only_what_none_lists_is_named(task_at, tmp_path):
@@ -408,7 +416,7 @@ def test_a_table_takes_its_own_splits_images_where_ids_repeat(task_at, tmp_path)
         lay_out(tmp_path, {"train.csv": IDS, **by_id("images"), **ids_for_test("test_images")}), image_column="id"
     )
     assert (seen(task, "train"), seen(task, "test")) == (TRAIN, TEST)
-    assert "now those in test_images/" in task.read("test").account().corrections[0]
+    assert f"{tmp_path}/test_images" in task.read("test").account().files
     assert task.read_inputs(f"{tmp_path}/test.csv").content(0) == picture(10)
 
 
@@ -438,11 +446,12 @@ def test_one_table_for_all_splits_is_divided_by_its_paths(table, task_at, tmp_pa
         [(2, "dog")],
         [(3, "cat")],
     ]
-    assert "not used" not in console(task) and "data.test_files=[]" in task.read("train").account().corrections[-1]
+    assert "not used" not in console(task)
     for off, rows in [({"test_files": []}, 1), ({"val_files": []}, 1), ({"val_files": [], "test_files": []}, 2)]:
         task = task_at(tmp_path, **off)
         assert seen(task, "train") == [(0, "cat"), (1, "dog")] and all(task.read(key[:-6]) is None for key in off)
         assert sum(task.read("train").account().left_out.values()) == rows
+        assert "unless data.train_on_all_rows=true" in task.read("train").account().corrections[-1]
     whole = task_at(tmp_path, val_files=[], test_files=[], train_on_all_rows=True).read("train")
     assert len(whole) == 4 and not whole.account().corrections
 
@@ -559,11 +568,18 @@ def test_ids_are_found_in_numbered_parts(spellings, task_at, tmp_path):
         task.read("train")
 
 
-def test_a_run_that_took_parts_for_classes_is_told_why_it_cannot_resume(task_at, tmp_path):
+def test_parts_beside_a_table_are_no_classes(task_at, tmp_path):
     files = {"train/images_part_1/x.png": 4, "train/images_part_2/y.png": 5, "train.csv": VAL_ROWS}
     task = task_at(lay_out(tmp_path, files))
     assert seen(task, "train") == VAL
-    assert task.read("train").account().corrections == [f"the train split is now read from {tmp_path}/train.csv"]
+    assert task.read("train").account().files[0] == f"{tmp_path}/train.csv"
+
+
+def test_parts_need_only_a_number(task_at, tmp_path):
+    """As in the NIH's chest X-rays."""
+    files = {f"images_00{n % 3}/images/{n}.png": n for n in range(4)}
+    lay_out(tmp_path, files | {"entries.csv": [("image", "label"), *((f"{n}.png", label) for n, label in TRAIN)]})
+    assert seen(task_at(tmp_path, train_files="entries.csv"), "train") == TRAIN
 
 
 def test_a_table_may_be_named_for_one_part(task_at, tmp_path):

@@ -243,7 +243,7 @@ def test_an_old_run_resumes_where_it_read_rightly_and_is_told_why_not_elsewhere(
     for name in ("train_2", "val_1"):
         data_set(6, 1).to_parquet(root / f"{name}.parquet")
     refusal = train(old.path, *job).last_line
-    assert "train_files=train.parquet reads as before" in refusal and "'data.val_files=[]' goes on as before" in refusal
+    assert "data.test_files choose them" in refusal and "'data.val_files=[]' goes on as before" in refusal
     resumed = train(old.path, *job, "data.train_files=train.parquet", "data.val_files=[]").ok()
     assert resumed.result["digest"] == whole.result["digest"]
     assert (

@@ -14,7 +14,6 @@ class Account(NamedTuple):
     other_columns: Sequence[str] = ()  # those that nothing reads
     left_out: Mapping[str, int] = {}  # rows, by a reason that completes "3 rows of train left out: ..."
     corrections: Sequence[str] = ()  # how this data is read otherwise than by an earlier release, for its runs
-    overlooked: bool = False  # whether the first release went on without this split
     unlabelled_rows: Sequence[int] = ()  # the positions, among a table's rows, of those that are no sample
 
 

@@ -71,6 +71,12 @@ def starts_with_split(name: str) -> bool:
     return name.lower().partition(".")[0] in SPLIT_OF
 
 
+def is_plain(path: str, root: str) -> bool:
+    """Whether it lies directly in the root, and starts with a split's name."""
+    name = posixpath.relpath(path, root)
+    return "/" not in name and starts_with_split(name)
+
+
 def in_order(names: list[str]) -> list[str]:
     """part2 comes before part10, and train.csv before train-2.csv."""
 

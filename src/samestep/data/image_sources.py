@@ -4,7 +4,7 @@ import posixpath
 from typing import Any, NamedTuple
 
 from samestep.data.account import SINCE_SECOND, NoLabels
-from samestep.data.file_names import ALSO, FORMATS, NAMES, parse, starts_with_split, table_suffix
+from samestep.data.file_names import ALSO, FORMATS, NAMES, is_plain, parse, table_suffix
 from samestep.data.images.folders import has_class_folders, holds_images, images_at, split_folder, subfolders
 from samestep.data.images.label_tables import has_own_table, label_tables, may_hold_classes
 from samestep.data.images.listing import Listing, list_file, list_folder, list_table
@@ -13,14 +13,21 @@ from samestep.data.images.table_rows import Part, is_annotations
 from samestep.data.labels import normal_label
 from samestep.data.settings import ImageSettings
 from samestep.data.shards.index import read_index
-from samestep.data.splits import chosen_files, chosen_for_others, corrections, data_folder, find_folder, input_tables
+from samestep.data.splits import (
+    CHOSEN_BY_README,
+    chosen_files,
+    chosen_for_others,
+    corrections,
+    data_folder,
+    find_folder,
+    input_tables,
+)
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
 from samestep.data.tables.answers import Answers, LabelSets
 from samestep.data.tables.columns import Column, MissingColumn, matching
 from samestep.errors import UserError
 
-ALL_ROWS = "data.train_on_all_rows=true"
 PLACEHOLDERS = (["0"], ["-1"])  # the labels of a test table that is only there to be filled in
 
 
@@ -83,11 +90,7 @@ def _from_images(root: str, split: str, images: set[str], tables: list[str], dat
             raise NoLabels(common)
     if not len(files.names):
         raise UserError(f"{files.source} labels none of the images of the {split} split. Check data.{split}_files.")
-    if files is found or is_given:
-        return files
-    return files.corrected(
-        f"{SINCE_SECOND}README.md chooses the {split} split, unless data.{split}_files does", overlooked=False
-    )
+    return files if files is found or is_given else files.corrected(CHOSEN_BY_README.format(split=split))
 
 
 def _find(root: str, split: str, is_chosen: bool, data: ImageSettings) -> Listing | Sharded | None:
@@ -108,9 +111,9 @@ def _find(root: str, split: str, is_chosen: bool, data: ImageSettings) -> Listin
             _offer_class_folders(root, str(error), data)
         raise
     if tables and split == "train":
-        return _training_table(root, tables, shared, data)
+        return _training_table(root, tables, shared, data).corrected(*corrections(tables, data))
     if tables:
-        return _scored_table(root, split, tables, data)
+        return _scored_table(root, split, tables, data).corrected(*corrections(tables, data))
     if split == "val" and not plain_folder and has_own_table(root, "train"):
         return None  # A folder such as images/val is only where some of the training table's files may lie.
     if not folder or (split == "test" and has_own_table(root, "train") and not holds_images(folder)):
@@ -132,7 +135,6 @@ def _offer_class_folders(root: str, problem: str, data: ImageSettings) -> None:
 
 
 def _from_folder(root: str, split: str, folder: str, data: ImageSettings) -> Listing | None:
-    plain_folder = find_folder(root, split)
     beside_table = split == "test" and bool(label_tables(root, "train", data))
     if beside_table and isinstance(data["label_column"], Answers):
         raise NoLabels(folder)
@@ -149,9 +151,7 @@ def _from_folder(root: str, split: str, folder: str, data: ImageSettings) -> Lis
         _offer_class_folders(root, f"all the images in {root} are in one folder.", data)
     if beside_table and _has_no_class(labels, root, data):
         raise NoLabels(folder)  # Its folders are batches or the like.
-    if folder == plain_folder:
-        return files
-    return files.corrected(f"the {split} split is now the folders in {folder}", overlooked=not plain_folder)
+    return files
 
 
 def _folder_labels(folder: str, data: ImageSettings) -> Listing:
@@ -165,58 +165,43 @@ def _folder_labels(folder: str, data: ImageSettings) -> Listing:
 
 def _training_table(root: str, tables: list[str], shared: SharedTable, data: ImageSettings) -> Listing:
     try:
-        files = _list_split(root, "train", tables, data, shared.part("train"))
+        files = _list_tables(tables, data, root, "train", labelled=True, part=shared.part("train"))
     except MissingColumn as error:
         _offer_class_folders(root, str(error), data)
         raise
     home = split_folder(root, "train")
-    was_passed_over = home and has_class_folders(home) and may_hold_classes(root, home)
-    if was_passed_over and data.get("train_files") is None and parse(tables[0]).family != "metadata":
+    is_beside_classes = home and has_class_folders(home) and may_hold_classes(root, home)
+    if is_beside_classes and data.get("train_files") is None and parse(tables[0]).family != "metadata":
         pattern = posixpath.relpath(f"{home}/*/*", root)
-        files = files.corrected(f"{SINCE_SECOND}{tables[0]} has the labels, unless 'data.train_files={pattern}'", True)
+        files = files.corrected(f"{SINCE_SECOND}{tables[0]} has the labels, unless 'data.train_files={pattern}'")
     for split, folder in shared.folders.items():
         key = f"data.{split}_files"
-        if split in shared.apart:
-            sentence = f"the rows that name images in {folder} are no longer trained on, unless {key}=[] and {ALL_ROWS}"
-            files = files.corrected(sentence, files.account.overlooked)
-            if data.get(f"{split}_files") is not None:
-                how = f"which {key} replaces" if data.get(f"{split}_files") else f"and {key}=[]"
-                left_out = {**files.account.left_out, f"in {posixpath.basename(folder)}/, {how}": shared.counts[split]}
-                files = files._replace(account=files.account._replace(left_out=left_out))
-        else:
-            files = files.noted(
-                f"{tables[0]} lists images in {folder}, which are trained on. "
-                f"To hold them out, move their rows to {split}.csv."
-            )
+        if split not in shared.apart:
+            fix = f"To hold them out, move their rows to {split}.csv."
+            files = files.noted(f"{tables[0]} lists images in {folder}, which are trained on. {fix}")
+        elif data.get(f"{split}_files"):
+            files = files.leaving_out(f"in {posixpath.basename(folder)}/, which {key} replaces", shared.counts[split])
+        elif data.get(f"{split}_files") is not None:
+            files = files.leaving_out(f"in {posixpath.basename(folder)}/, and {key}=[]", shared.counts[split])
+            files = files.corrected(f"{SINCE_SECOND}{key}=[] leaves rows out, unless data.train_on_all_rows=true")
     return files
 
 
 def _rows_in_folder(root: str, split: str, shared: SharedTable, data: ImageSettings) -> Listing:
     try:
-        files = _list_tables(shared.paths, data, root, split, labelled=True, part=shared.part(split))
+        return _list_tables(shared.paths, data, root, split, labelled=True, part=shared.part(split))
     except NoLabels:
         raise NoLabels(shared.folders[split]) from None
-    return files.corrected(f"the {split} split is now read from {shared.paths[0]}", overlooked=True)
 
 
 def _scored_table(root: str, split: str, tables: list[str], data: ImageSettings) -> Listing:
-    """A test table that nothing asked for may have one made-up label in every row."""
-    files = _list_split(root, split, tables, data)
-    labels = files.labels.tolist()
-    if split == "test" and files.account.overlooked and len(labels) == 1 and not files.label_names:
-        is_plain = all(starts_with_split(posixpath.basename(path)) for path in label_tables(root, "train", data))
-        if is_plain and (labels in PLACEHOLDERS or _has_no_class(labels, root, data)):
+    """Unless it is the training table's twin or a key names it, a test table may have one made-up label for all."""
+    files = _list_tables(tables, data, root, split, labelled=True)
+    if split == "test" and data.get("test_files") is None and files.labels.tolist() in PLACEHOLDERS:
+        train = label_tables(root, "train", data)
+        is_twin = train and (is_plain(tables[0], root) or not is_plain(train[0], root))
+        if not is_twin and not files.label_names:
             raise NoLabels(Table(tables).input)
-    return files
-
-
-def _list_split(root: str, split: str, tables: list[str], data: ImageSettings, part: Part | None = None) -> Listing:
-    files = _list_tables(tables, data, root, split, labelled=True, part=part)
-    for sentence in corrections(tables, data):
-        files = files.corrected(sentence, overlooked=False)
-    overlooked = data.get(f"{split}_files") is None and _was_passed_over(root, split, tables[0], data)
-    if len(tables) > 1 or overlooked:
-        return files.corrected(f"the {split} split is now read from {Table(tables).name}", overlooked)
     return files
 
 
@@ -261,16 +246,3 @@ def _list_tables(
         table, image_column, label_column = Table(paths, {"header": False, "separator": "tab"}), 0, 1
     labels = label_column if labelled else None
     return list_table(table, image_column, labels, data.skip_bad_images, root, split, data.cache_dir, part)
-
-
-def _was_passed_over(root: str, split: str, table: str, data: ImageSettings) -> bool:
-    """Whether the first release could train on this root without reading the table."""
-    if isinstance(data["label_column"], Answers):
-        return False
-    if split == "train":
-        folder = find_folder(root, "train")
-        if not folder or (folder == root and starts_with_split(posixpath.basename(table))):
-            return False
-        return len(subfolders(folder)) > 1  # It took them for classes.
-    is_plain = posixpath.dirname(table) == root and starts_with_split(posixpath.basename(table))
-    return not is_plain or not label_tables(root, "train", data)

@@ -26,6 +26,7 @@ from samestep.data.storage import filesystem
 from samestep.errors import UserError
 
 TABLES = EXPORTS + WORKBOOKS  # A .txt file is taken for a table only if it has a split's name.
+CHOSEN_BY_README = SINCE_SECOND + "README.md chooses the {split} split, unless data.{split}_files does"
 WHOLE_FOLDER = re.compile(r"([^*?\[]*/)?(\*\*?/)*\*\*?(\.txt)?")  # as in train/*/*.txt
 
 
@@ -109,7 +110,7 @@ def corrections(paths: list[str], data: Mapping[str, Any]) -> Iterator[str]:
             for split in free:
                 named = tables_by_name(root, split, chosen_for_others(root, split, data))
                 if named != [path for path in find_tables(root, split, data) if not is_image(path)]:
-                    yield f"{SINCE_SECOND}README.md chooses the {split} split, unless data.{split}_files does"
+                    yield CHOSEN_BY_README.format(split=split)
 
 
 def _listed(root: str, patterns: list[str]) -> list[str]:

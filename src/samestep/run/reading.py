@@ -1,9 +1,7 @@
 """Reading one of a task's splits, and telling a file that only resembles one."""
 
-import posixpath
-
 from samestep.data.account import NoLabels
-from samestep.data.file_names import starts_with_split
+from samestep.data.file_names import is_plain
 from samestep.data.samples import Samples, as_samples
 from samestep.data.settings import SourceSettings
 from samestep.data.sources import check_parts
@@ -55,15 +53,10 @@ def _is_something_else(data: SourceSettings, split: str, path: str) -> bool:
     """Beside a plain train.csv, test_data.csv or test/results.json may be anything, unless two columns agree."""
     root = str(data.root)
     train = find_tables(root, "train", data)
-    if not train or not _is_plain(train[0], root) or _is_plain(path, root) or chosen_files(root, split, data):
+    if not train or not is_plain(train[0], root) or is_plain(path, root) or chosen_files(root, split, data):
         return False
     ours, theirs = ({name.casefold() for name in _headings(data, each)} for each in ("train", split))
     return len(ours & theirs) < min(len(ours), 2) or not ours
-
-
-def _is_plain(path: str, root: str) -> bool:
-    name = posixpath.relpath(path, root)
-    return "/" not in name and starts_with_split(name)
 
 
 def _headings(data: SourceSettings, split: str) -> list[str]:

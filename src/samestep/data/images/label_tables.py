@@ -16,7 +16,7 @@ from samestep.data.images.folders import (
 )
 from samestep.data.images.table_rows import image_column_of, is_annotations, plain_path
 from samestep.data.settings import ImageSettings
-from samestep.data.splits import chosen_files, chosen_for_others, find_folder, tables_by_name
+from samestep.data.splits import chosen_files, chosen_for_others, find_folder, tables_by_name, turned_off
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
 from samestep.data.tables.answers import Answers
@@ -90,7 +90,8 @@ def _wins(root: str, split: str, folder: str, tables: list[str], is_asked: bool,
         for path, label in table.rows(image_column_of(table, data.image_column), data.label_column):
             rows.append((plain_path(path), label))
     if not rows:
-        return is_asked and _names_a_column(data)  # Its reader will say what is wrong.
+        # Its reader will say what is wrong.
+        return (is_asked and _names_a_column(data)) or (split == "train" and _are_no_classes(root, names, data))
     pairs = {(next((part for part in path.split("/")[:-1] if part in names), ""), label) for path, label in rows}
     placed = {(name, label) for name, label in pairs if name}
     agrees = all(label == name if name else label in names for name, label in pairs)
@@ -104,14 +105,19 @@ def _wins(root: str, split: str, folder: str, tables: list[str], is_asked: bool,
         return True
     if split != "train" or len({label for _, label in placed}) == len(placed):
         return False
-    others = filter(None, (split_folder(root, other) for other in ("val", "test")))
-    if any(has_class_folders(other) and names.isdisjoint(subfolders(other)) for other in others):
-        return True  # They are patients, or the like.
+    if _are_no_classes(root, names, data):
+        return True
     images, name = (posixpath.relpath(path, root) for path in (f"{folder}/*/*", tables[0]))
     raise UserError(
         f"{tables[0]} gives several folders in {folder} the same label, so the classes could be its labels or the "
         f"folders. Choose with data.train_files={name} or 'data.train_files={images}'"
     )
+
+
+def _are_no_classes(root: str, names: set[str], data: ImageSettings) -> bool:
+    """Whether another split has only other folders than the training split's, as it has of patients."""
+    others = (split_folder(root, other) for other in ("val", "test") if other not in turned_off(data))
+    return any(other and has_class_folders(other) and names.isdisjoint(subfolders(other)) for other in others)
 
 
 def has_own_table(root: str, split: str) -> bool:

@@ -87,23 +87,24 @@ class Listing(NamedTuple):
     def only(self, is_kept: Callable[[str], bool], by_parent: bool = False) -> "Listing":
         """Some images, by their paths. With `by_parent`, the label of each is the folder that it lies directly in."""
         kept = [index for index in range(len(self.names)) if is_kept(filesystem.normal(self.path(index)))]
-        labels, account = self.labels[self.codes[kept]], self.account
+        labels, count = self.labels[self.codes[kept]], len(self.names) - len(kept)
         if by_parent:
             labels = np.array([self.path(index).split("/")[-2] for index in kept])
-        elif len(kept) == len(self.names):
+        elif not count:
             return self
-        if len(kept) < len(self.names):
-            account = account._replace(left_out={**account.left_out, "not listed for it": len(self.names) - len(kept)})
         labels, codes = np.unique(labels, return_inverse=True)
         arrays: Any = {field: getattr(self, field)[kept] for field in ("names", "sizes", "stamps")}
-        return self._replace(**arrays, codes=codes.astype(np.int32), labels=labels, account=account)
+        files = self._replace(**arrays, codes=codes.astype(np.int32), labels=labels)
+        return files.leaving_out("not listed for it", count) if count else files
 
     def noted(self, sentence: str) -> "Listing":
         return self._replace(notes=np.array([*self.notes, sentence]))
 
-    def corrected(self, sentence: str, overlooked: bool) -> "Listing":
-        corrections = [*self.account.corrections, sentence]
-        return self._replace(account=self.account._replace(corrections=corrections, overlooked=overlooked))
+    def leaving_out(self, reason: str, count: int) -> "Listing":
+        return self._replace(account=self.account._replace(left_out={**self.account.left_out, reason: count}))
+
+    def corrected(self, *sentences: str) -> "Listing":
+        return self._replace(account=self.account._replace(corrections=(*self.account.corrections, *sentences)))
 
 
 def list_folder(folder: str, skip_bad: bool = False) -> Listing:
@@ -217,21 +218,13 @@ def list_table(
             if finder.misses and finder.start is None:
                 raise UserError(f"none of the files that {finder.table} lists is in {finder.searched()}.")
         account = copy.account if copy else table.account()
-        corrections = [*account.corrections]
-        if skip_bad and any(finder.added_extensions for finder in finders.values()):
-            corrections.append("an id without an extension now finds its image, which was skipped before")
-        for finder in finders.values():
-            if finder.passed_over is not None:
-                before = filesystem.join(top, finder.passed_over)
-                corrections.append(f"the images of {finder.table} are now those in {finder.start}/, not in {before}")
         # These arrays are stored in the run directory, and `top` may be a URL with a password.
         files = [path.removeprefix(top) for path in (*table.account().files, *usage.folders())]
-        account = account._replace(files=files, corrections=[*map(redact.urls, corrections)])
         unused = [] if label_column is None else usage.unused(table.paths)
         return arrays | {
             "notes": np.array(table.notes(), str),
             "unused": np.array([os.fsencode(name) for name in unused], bytes),
-            "account": np.array([json.dumps(account)]),
+            "account": np.array([json.dumps(account._replace(files=files))]),
         }
 
     arrays: Any = compute_once(f"list {table.paths} {image_column} {label_column} {split} {part}", compute)
@@ -241,7 +234,7 @@ def list_table(
 
 
 def _has_paths_beside_bytes(table: Table) -> bool:
-    """Whether all of its paths lead to files, which the first release read. Its runs have their fingerprint."""
+    """Whether all of its paths, as they are written, lead to files. Those are then read in place of the bytes."""
     if len(table.paths) > 1 or not holds_bytes(table, image_column_of(table, None)) or holds_bytes(table, PATH_COLUMNS):
         return False
 
@@ -249,8 +242,8 @@ def _has_paths_beside_bytes(table: Table) -> bool:
         with filesystem.unless_unfit():
             finder = Finder(posixpath.dirname(table.path), table.path, None)
             paths = (plain_path(path) for (path,) in table.rows(PATH_COLUMNS))
-            found = all(finder.find(path) and finder.start in finder.usual for path in paths)
-            return {"found": np.array([found and not finder.added_extensions])}
+            found = all((file := finder.find(path)) and file.name.endswith(path) for path in paths)
+            return {"found": np.array([found and finder.start in finder.usual])}
         return {"found": np.array([False])}
 
     return bool(compute_once(f"paths in {table.path}", compute)["found"][0])

@@ -2,12 +2,13 @@
 
 import contextlib
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
 from samestep.data.file_names import parse
-from samestep.data.images.folders import IMAGE_WORDS, is_image, is_part, is_wrapping, splits_named, subfolders, words
+from samestep.data.images.folders import IMAGE_WORDS, is_image, is_wrapping, splits_named, subfolders, words
 from samestep.data.images.table_rows import below
 from samestep.data.storage import filesystem
 from samestep.errors import UserError
@@ -29,8 +30,6 @@ class Finder:
         # The table's name counts before its use, as with data.val_files=test.csv.
         self.splits = [each for each in (parse(name).split or parse(self.home).split, split) if each]
         self.start: str | None = None
-        self.passed_over: str | None = None  # a usual start that has other images under the same names
-        self.added_extensions = False
         self._way: Callable[[str], filesystem.File | None] | None = None  # if no start has the files
         self.misses = 0  # before the start was settled
         self._by_stem: dict[str, dict[str, list[str]]] = {}
@@ -71,9 +70,7 @@ class Finder:
 
     def _find(self, listed: str) -> filesystem.File | None:
         if self.start is not None:
-            if self.start not in self.usual and self.start in self._parts:
-                return self._settle(self._parts, listed)
-            return self._file(self.start, listed)
+            return self._settle(self._parts, listed)
         for start in self.usual:
             found = self._file(start, listed)
             if found:
@@ -109,8 +106,6 @@ class Finder:
                 own = self._file(start, listed)
                 if own and self._content(own) != self._content(found):
                     starts.append(start)
-        if starts:
-            self.passed_over = self.start
         return self._settle(starts, listed)
 
     def expected(self, listed: str) -> str:
@@ -137,7 +132,9 @@ class Finder:
 
     @cached_property
     def _parts(self) -> list[str]:
-        return [start for start in self._other_starts if is_part(posixpath.basename(start))]
+        """The start, once it is settled, and those whose names differ from it only in their numbers."""
+        starts = [str(self.start)] if self.start in self.usual else self._other_starts
+        return [start for start in starts if _unnumbered(start) == _unnumbered(str(self.start))]
 
     def _folders_of(self, split: str | None, parent: str, depth: int = DEPTH) -> list[str]:
         """Never another split's folder, because the same ids often stand for other images there."""
@@ -178,13 +175,16 @@ class Finder:
                 f"{self.table} lists {stem}, which could be {' or '.join(files)} in "
                 f"{filesystem.join(self.top, folder)}. Remove all but one, or write the extensions into the table."
             )
-        self.added_extensions = True
         return posixpath.join(folder, files[0])
 
 
 def _is_same_but_for_case(file: filesystem.File, other: filesystem.File) -> bool:
     """Kaggle's HAM10000 has each of its folders twice, once in lower case."""
     return file.name.lower() == other.name.lower() and file.size == other.size
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"\d+", "0", name.lower())
 
 
 def _stem(name: str) -> str:

@@ -58,7 +58,7 @@ def shared_table(root: str, data: ImageSettings) -> SharedTable:
     folders = {split: folder for split, folder in folders.items() if counts[split]}
     name = parse(paths[0])
     # A table such as labels.csv is divided only beside plain val/ or test/ folders. Where they lie deeper, as in
-    # images/val/, nothing shows that they are splits, and the first release rightly trained on every row.
+    # images/val/, nothing shows that they are splits.
     is_for_all = name.family == "metadata" or (not name.split and all(find_folder(root, split) for split in folders))
     apart = [split for split in folders if is_for_all or (split in turned_off(data) and not name.split)]
     return SharedTable(root, paths, folders, apart if counts["train"] else [], counts)

@@ -23,7 +23,7 @@ from samestep.errors import UserError
 from samestep.seeds import derive
 
 log = logging.getLogger(__name__)
-FORMAT = 3
+FORMAT = 4
 FILES = {
     "tokens": np.int32,
     "types": np.uint8,

@@ -1,17 +1,18 @@
 """Why data that has not changed may be other data than in a run of an earlier release, which misread some."""
 
-import posixpath
-from collections.abc import Sequence
-
 from samestep.config.schema import Config
-from samestep.data.plain_splits import plain_table
+from samestep.data.file_names import FORMATS, is_plain
 from samestep.data.samples import Samples
 from samestep.data.splits import find_tables
-from samestep.data.tables import Table
+from samestep.data.storage import filesystem
+from samestep.data.subsets import origin
 from samestep.run.corrections import corrected
 from samestep.run.directory import Earlier
 from samestep.run.rerun.changes import Change
 from samestep.settings import Rule
+
+FIRST_FORMATS = (*FORMATS, ".txt", ".tab", ".json", ".ndjson")
+OTHER_FILES = "other files may be found, and data.train_files, data.val_files and data.test_files choose them"
 
 
 def with_reasons(changes: list[Change], earlier: Earlier, config: Config, splits: dict[str, Samples]) -> list[Change]:
@@ -20,20 +21,13 @@ def with_reasons(changes: list[Change], earlier: Earlier, config: Config, splits
     if not account:
         return changes
     if "val" in earlier.inputs:
-        later = [words for words in account.corrections if "data.train_on_all_rows" in words]
-        return _explained(changes, ([] if "copies" in earlier.inputs else later) + corrected(earlier.inputs, splits))
-    reasons = list(account.corrections)
-    root = str(config.data.root)
-    plain = plain_table(root, "train") if _was_found(account.files, "train", config) else None
-    if plain and [plain] != [*account.files]:
-        name, now = posixpath.basename(plain), Table(account.files).name
-        reasons.append(f"the split is now {posixpath.relpath(now, root)}. data.train_files={name} reads as before")
-    changes = _explained(changes, reasons)
-    val = splits["val"].account() if "val" in splits else None
-    if val and (val.overlooked or (_was_found(val.files, "val", config) and not plain_table(root, "val"))):
-        now = posixpath.relpath(val.files[0], root)
-        why = ", as the run's version overlooked it. 'data.val_files=[]' goes on as before"
-        changes.append(Change("data.root", "held out from train", now, Rule.REFUSED, "the validation data", why))
+        return _explained(changes, corrected(earlier.inputs, splits))
+    changes = _explained(changes, [*account.corrections, OTHER_FILES])
+    val = splits.get("val")
+    own = val.account() if val and origin(val) is not origin(splits["train"]) else None
+    if own and _may_be_new(own.files[0], account.files[0], config):
+        why = ", if the run's version overlooked it. 'data.val_files=[]' goes on as before"
+        changes.append(Change("data.root", "held out", own.files[0], Rule.REFUSED, "the validation data", why))
     return changes
 
 
@@ -42,9 +36,14 @@ def _explained(changes: list[Change], reasons: list[str]) -> list[Change]:
     return [change._replace(why=why) if change.key in ("data.root", "val", "test") else change for change in changes]
 
 
-def _was_found(files: Sequence[str], split: str, config: Config) -> bool:
-    """By their names, and not through a key or by a task's own code."""
-    root = config.data.root
-    return (
-        bool(root) and config.data[f"{split}_files"] is None and [*files] == find_tables(str(root), split, config.data)
-    )
+def _may_be_new(val: str, train: str, config: Config) -> bool:
+    """The first release's fingerprint has the held-out samples too, so it does not show if they are now trained on.
+
+    Of validation tables, it surely knew a plain val.csv beside a plain train.csv, and what a task's own code reads.
+    """
+    root = str(config.data.root)
+    if all(is_plain(path, root) and path.lower().endswith(FIRST_FORMATS) for path in (val, train)):
+        return False
+    with filesystem.unless_unfit():
+        return bool(config.data["val_files"]) or val in find_tables(root, "val", config.data)
+    return False
