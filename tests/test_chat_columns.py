@@ -115,6 +115,17 @@ def test_answers_that_are_labelled_bad_are_refused(read, name):
     assert shown(read([good, bad], name=name, card={"format": "pairs"})) == [PAIR] * 2  # a release's checkpoint
 
 
+@pytest.mark.parametrize("name", ["train.jsonl", "train.csv"])
+def test_zero_marks_a_bad_answer_unless_it_is_a_class(read, name):
+    def rows(*answers):
+        return [{"messages": [user(f"Hi {n}"), assistant(text)], "label": of} for n, (text, of) in enumerate(answers)]
+
+    with pytest.raises(UserError, match=r"line [23]: the label is 0, so this is preference data"):
+        read(rows(("Hello", 1), ("Go", 0), ("Hi", 1)), name=name)
+    assert len(read(rows(("yes", 1), ("no", 0), ("yes", 1)), name=name)[1]) == 3
+    assert len(read(rows(("Hello", 1), ("Go", 0), ("Hi", 2)), name=name)[1]) == 3
+
+
 def test_a_role_may_have_spaces_or_wide_letters_and_an_empty_question_is_counted(read):
     wide = "".join(chr(ord(letter) + 0xFEE0) for letter in "user")
     chat = [{"role": wide, "content": "Hi"}, {"role": " Assistant ", "content": "Hello"}]

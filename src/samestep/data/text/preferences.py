@@ -1,6 +1,7 @@
 """Refusing preference data, of which a language model would learn the bad answers too, or the wrong column."""
 
 from samestep.data.tables import Table
+from samestep.data.tables.answers import spelling
 from samestep.data.tables.columns import Column, matching
 from samestep.data.text.chat_cells import parsed
 from samestep.data.text.chats import holds_messages
@@ -34,15 +35,24 @@ def refuse_comparisons(table: Table) -> None:
 
 
 def refuse_bad_answers(table: Table, columns: list[Column], form: str) -> None:
-    """Rows that say whether their answer is good, as for KTO. `form` is the task.format that reads them all."""
+    """Rows that say whether their answer is good, as for KTO. `form` is the task.format that reads them all.
+
+    0 and 1 may also be a class, which the answer puts into words. Each then has one answer, of its own.
+    """
     if not matching(VERDICT, table.headings(*columns)):
         return
-    for where, (*_, verdict) in table.records(*columns, optional=[VERDICT]):
-        word = str(verdict).strip().lower()
-        if word == "false":
-            raise UserError(
-                f"{where}: the label is false, so this is preference data, as for KTO, and task=causal_lm would learn "
-                f"its bad answers too. Remove those rows. To train on every row all the same, set task.format={form}"
-            )
-        if word != "true":
+    bad, answers = None, set[tuple[str, str]]()
+    for where, (*_, answer, verdict) in table.records(*columns, optional=[VERDICT]):
+        word = spelling(verdict)
+        if word not in ("true", "false", "1", "0"):
             return
+        if not bad and word in ("false", "0"):
+            bad = where, word
+        if len(answers) <= 2:
+            answers.add((word, str(parsed(answer)[-1] if holds_messages(answer) else answer)))
+    are_classes = len(answers) == len({*dict(answers).values()})
+    if bad and (bad[1] == "false" or not are_classes):
+        raise UserError(
+            f"{bad[0]}: the label is {bad[1]}, so this is preference data, as for KTO, and task=causal_lm would learn "
+            f"its bad answers too. Remove those rows. To train on every row all the same, set task.format={form}"
+        )
