@@ -2,6 +2,7 @@
 
 import json
 import logging
+import string
 import unicodedata
 
 import numpy as np
@@ -87,6 +88,21 @@ def test_a_stored_run_keeps_its_classes(read, cells):
     assert read(cells, card={"labels": cells})[1] == read(cells, resumed={"labels": cells})[1] == cells
 
 
+def test_an_alphabet_has_both_cases(read):
+    assert read([*string.ascii_letters])[1] == [*string.ascii_letters]
+    with pytest.raises(UserError, match="differ only in how they are written"):
+        read([*"YNyn"])
+
+
+def test_merged_spellings_and_a_dash_are_pointed_out(read, caplog):
+    with caplog.at_level(logging.INFO, "samestep"):
+        read(["250.0", "250.00", "other", "-"])
+    assert "'250.0' are read as '250' (data.exact_labels)" in caplog.text
+    assert "warning: '-' counts as a class" in caplog.text
+    with pytest.raises(UserError, match=r"'250.0' .* and '250.00' .*data.exact_labels=true"):
+        read(["250.0", "250.00", "V58.6"])
+
+
 def test_another_case_in_val_is_named_with_its_line(read):
     with pytest.raises(UserError, match=r"Did you mean good\?.*'Good' is in .*val.csv, line 3"):
         read(["good", "bad"], val=["bad", "Good"])
@@ -132,6 +148,8 @@ def test_na_among_words_is_pointed_out(read, caplog):
         (["1.200", "0.125"], ";", [], [1.2, 0.125]),
         (["950", "1.200", "12.500"], ",", [], [950, 1.2, 12.5]),
         (["5.000", "3.800"], "\t", [], [5, 3.8]),
+        ([*["0"] * 1001, "1,250", "2,5"], ";", [], [*[0] * 1001, 1.25, 2.5]),
+        ([*["1.250"] * 1001, "2.500,5"], ",", [], [*[1250] * 1001, 2500.5]),
         (["950", "1.200", "12.500"], ";", ["data.decimal=comma"], [950, 1200, 12500]),
         (["950", "1.200", "12.500"], ";", ["data.decimal=point"], [950, 1.2, 12.5]),
         (["1\u202f200,5", "\u22123", "12 000", "1'000"], ";", [], [1200.5, -3, 12000, 1000]),
@@ -151,7 +169,7 @@ def test_numbers_as_people_write_them(read, cells, separator, keys, numbers):
         (["950", "1,200"], ";", r"line 3: .* 1200 with data.decimal=point, and 1.2 with data.decimal=comma"),
         (["950 €", "1.200 €"], ",", "line 3: .*data.decimal=comma"),
         (["0,5", "2.5"], ";", "line 3: .* decimal comma, as '0,5' shows"),
-        ([*["1"] * 1000, "0,5", "2.5"], ";", "a decimal point, and others with a comma"),
+        ([*["1"] * 1000, "0,5", "2.5"], ";", "line 1003: .* decimal comma, as '0,5' shows"),
         (["$3", "€4"], ",", "line 3: .* one unit"),
         (["3", "12%"], ",", "line 3: .* 12 or as 0.12"),
         *((["3", cell], ",", "line 3: .* needs a number") for cell in ("1 2", "1,2,3", "(5)", "5$5", "1e999", "-")),
@@ -202,6 +220,21 @@ def test_a_last_row_of_totals_is_no_sample(text, tmp_path, problem):
 )
 def test_lists_without_quotes_give_the_clean_labels(read, cells, keys):
     assert read(cells, SETS, *keys)[1] == [["joy", "women's health"], ["joy"], [], ["women's health"]]
+
+
+def test_what_a_list_holds_is_whole(read):
+    sets = [["I.2; I.4", "cs.CV"], [":(", "I.2"], ["I.4"]]
+    assert read([*map(str, sets)], SETS)[1] == sets
+    assert read([str(np.array(own)) for own in ([0, 3, 17], [3], [])], SETS)[1] == [["0", "3", "17"], ["3"], []]
+    with pytest.raises(UserError, match="line 4: 'a,b' looks like several labels"):
+        read(["[a, b]", "[a]", "a,b"], SETS)
+
+
+@pytest.mark.parametrize("keys", [[], [REGRESSION]])
+def test_a_last_text_may_be_the_word_total(text, tmp_path, keys):
+    write_table(tmp_path / "train.csv", [("w1", 1), ("w2", 0), ("w3", 1), ("Total", 1)])
+    task = build_task(check(compose([*text, f"data.root={tmp_path}", *keys])))
+    assert [*map(float, targets(task, task.read("train"))["target"])] == [1, 0, 1, 1]
 
 
 def test_labels_in_sets_follow_the_rules_for_classes(read):
@@ -256,6 +289,12 @@ def test_a_column_of_minus_one_and_one_has_two_readings(read):
         task, found, _ = read(cells, *FLAGS, f"data.missing_labels={key}")
         assert found == [["a", "c"], ["b", "c"], []][:rows]
         assert targets(task, task.read("train")).get("unsure") == unsure
+
+
+def test_a_sorted_table_of_flags_is_judged_as_a_whole(read):
+    assert read([*[(-1, 1, 0)] * 1001, (0, 0, 1)], *FLAGS)[1] == [*[["b"]] * 1001, ["c"]]
+    with pytest.raises(UserError, match="'a' has -1 and no 0"):
+        read([*[(1, 1, 0)] * 1001, (-1, 0, 1)], *FLAGS)
 
 
 def test_outputs_without_a_column_are_not_scored(read):

@@ -382,3 +382,32 @@ def test_groups_and_predictions_are_of_sentences(bert, tmp_path):
     assert "9 train, 3 val" in run.output
     forked("predict", f"ckpt_path={run.path}", f"input={table}", f"output={output}", "predict.columns=[Satz]").ok()
     assert [json.loads(line)["Satz"] for line in output.read_text().splitlines()] == [str(n) for n in range(12)]
+
+
+@pytest.mark.parametrize("layout", ["lists", "words", "spans"])
+def test_rows_of_a_split_that_is_turned_off_are_left_out(make, layout):
+    rows, keys = [], {"lists": {}, "words": NAMED, "spans": SPANS}[layout]
+    for number, split in enumerate(["test", "train", "test", "train"]):
+        words, about = [f"w{number}", "w9"], {"split": split, "author": f"a{number}"}
+        if layout == "words":
+            rows += [{"sentence_id": number, "Word": w, "Tag": t} | about for w, t in zip(words, "BO", strict=True)]
+        else:
+            lists, spans = {"tokens": words, "ner_tags": [*"BO"]}, {"text": " ".join(words), "label": [[0, 2, "X"]]}
+            rows.append((lists if layout == "lists" else spans) | about)
+    task = make({"all.jsonl": "".join(json.dumps(row) + "\n" for row in rows)}, test_files=[], **keys)
+    samples, data = task.read("train"), task.config.data
+    assert [samples.preview(index)["text"] for index in range(len(samples))] == ["w1 w9", "w3 w9"]
+    assert read_groups(samples, data, "author").names == ["a1", "a3"]
+    assert list(CarriedColumns(samples, data, ["author"], None).rows()) == [["a1"], ["a3"]]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_the_error_for_wrapped_annotations_says_how_to_go_on(make, indent):
+    rows = [["w1 w2", {"entities": [[3, 5, "town"]]}]]
+    with pytest.raises(UserError, match='within "annotations"') as refusal:
+        make({"train.json": json.dumps({"classes": ["town"], "annotations": rows}, indent=indent)}).read("train")
+    assert str(refusal.value).endswith("data.header=false data.text_column=0 data.label_column=1")
+    with pytest.raises(UserError, match=r"but a list.*data.header=false"):
+        make({"train.json": json.dumps(rows)}).read("train")
+    task = make({"train.json": json.dumps(rows)}, header=False, text_column=0, label_column=1)
+    assert entities(task, task.read("train")) == [[(3, 5, "town")]]

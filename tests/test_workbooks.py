@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 import zipfile
 
 import openpyxl
@@ -9,8 +10,8 @@ import pytest
 from conftest import random_rows, write_table
 from launching import forked, train
 
-from samestep.data.account import NoLabels
 from samestep.data.tables import Table
+from samestep.data.tables.answers import LabelSets
 from samestep.data.tables.json_rows import NumberText
 from samestep.errors import UserError
 from samestep.testing.runs import assert_same_run
@@ -100,7 +101,7 @@ def test_the_second_row_of_a_header_is_no_sample(tmp_path):
     ("row", "merged", "words"),
     [
         (["b", "#N/A"], [], "row 4: the 'label' cell holds the error #N/A"),
-        (["b", "=B2"], [], "row 4: the 'label' cell is empty.*formula"),
+        (["b", "=B2"], [], "row 4: the 'label' cell is a formula without a result"),
         (["Second batch"], ["A4:B4"], "row 4: the 'label' cell is merged"),
     ],
 )
@@ -111,12 +112,27 @@ def test_a_cell_without_a_value_is_refused_with_its_row(row, merged, words, tmp_
 
 def test_a_formula_gives_the_value_that_was_saved_with_it(tmp_path):
     path = save(tmp_path / "t.xlsx", a=[HEADER, ["a", "=1+1"]])
-    with pytest.raises(NoLabels, match="formula"):
+    with pytest.raises(UserError, match=r"row 2: .* formula"):
         read(path)
     with zipfile.ZipFile(path) as source, zipfile.ZipFile(tmp_path / "saved.xlsx", "w") as saved:
         for name in source.namelist():
             saved.writestr(name, source.read(name).replace(b"<v />", b"<v>2</v>").replace(b"<v></v>", b"<v>2</v>"))
     assert read(tmp_path / "saved.xlsx") == [["a", "2"]]
+
+
+@pytest.mark.parametrize("result", [b"<v></v>", b"<v>0</v>"])
+def test_a_formula_that_nothing_has_computed_is_no_flag(tmp_path, result):
+    rows = [["text", *[None] * 26, "a", "b"], ["x", *[None] * 26, 1, "=1-0"]]
+    path = save(tmp_path / "t.xlsx", first=[["notes"]], second=rows)
+    for name, mark in [("script.xlsx", b'fullCalcOnLoad="1"'), ("program.xlsx", b"")]:
+        with zipfile.ZipFile(path) as source, zipfile.ZipFile(tmp_path / name, "w") as saved:
+            for part in source.namelist():
+                content = re.sub(b"<v ?/>|<v></v>", result, source.read(part))
+                saved.writestr(part, content.replace(b'fullCalcOnLoad="1"', mark))
+    with pytest.raises(UserError, match="sheet 'second', row 2: the 'b' cell is a formula without a result"):
+        list(Table(tmp_path / "script.xlsx").labelled("text", LabelSets(("a", "b"))))
+    assert list(Table(tmp_path / "script.xlsx").rows("text", "a")) == [["x", "1"]]
+    assert list(Table(tmp_path / "program.xlsx").labelled("text", LabelSets(("a", "b")))) == [["x", '["a"]']]
 
 
 def test_the_only_sheet_with_the_columns_is_read_and_the_others_are_named(tmp_path):

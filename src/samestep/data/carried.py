@@ -1,25 +1,24 @@
 """The columns of an input table that predictions carry along. The table is read again for them, a row at a time."""
 
-import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
 
-from samestep.data.file_names import ALSO, FORMATS, table_suffix
+from samestep.data.account import Account
+from samestep.data.file_names import table_suffix
 from samestep.data.samples import Samples
 from samestep.data.splits import input_tables
 from samestep.data.subsets import Subset, origin
 from samestep.data.tables import Table, arrow
 from samestep.data.tables.columns import Column, MissingColumn, find_columns, matching
-from samestep.data.tables.table import NAMES_FILE
 from samestep.errors import UserError
 
 
 def check_columns(path: str | None, data: Mapping[str, Any], names: Sequence[str]) -> None:
     """What the headers tell, before the input is read."""
-    for part in Table(_tables(input_tables(path) if path else [], path), data).parts():
+    for part in _table(None, path, data).parts():
         if _has_fixed_columns(part.path) and not part.is_blank(part.path):
             try:
                 find_columns(names, part.headings(*names), part.path)
@@ -32,8 +31,7 @@ class CarriedColumns:
         """Reads the table once, to check it. `path` is where the samples come from, if they do not tell."""
         self.samples, self.names = samples, names
         whole, account = origin(samples), samples.account()
-        files = account.files if account else input_tables(path) if path else []
-        self.table = Table(_tables(files, path), data)
+        self.table = _table(account, path, data)
         # The reader finds the header below any title rows by the columns that it is asked for.
         is_delimited = all(
             _has_fixed_columns(file) and table_suffix(file) not in arrow.SUFFIXES for file in self.table.paths
@@ -90,16 +88,14 @@ class CarriedColumns:
             raise _missing(error, self.table.name) from None
 
 
-def _tables(files: Sequence[str], path: str | None) -> list[str]:
-    tables = [file for file in files if table_suffix(file) in FORMATS + ALSO]
-    if len(tables) > 1:  # A file that only names the labels is no part of the table.
-        tables = [file for file in tables if posixpath.basename(file) != NAMES_FILE]
-    if not tables:
+def _table(account: Account | None, path: str | None, data: Mapping[str, Any]) -> Table:
+    table = Table.of(account or Account(input_tables(path) if path else []), data)
+    if not table:
         raise UserError(
             f"predict.columns takes columns from a table, and {path or 'the input'} is not read as one. "
             "Give a table as the input, or set predict.columns=[]"
         )
-    return tables
+    return table
 
 
 def _has_fixed_columns(path: str) -> bool:

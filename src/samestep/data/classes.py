@@ -29,6 +29,8 @@ from samestep.errors import UserError
 
 log = logging.getLogger(__name__)
 AS_TYPED = "set data.exact_labels=true"
+BOTH_CASES = 10  # letters that are labels in both cases make an alphabet, as in EMNIST, and are no slips
+CODE = re.compile(r"[A-Z]+\d+\.\d+")
 DECIMAL = re.compile(r"[-+]?\d*\.?\d+")
 VALUE = re.compile(rf"(?i){DECIMAL.pattern}|true|false|yes|no")
 
@@ -56,7 +58,9 @@ class FoundLabels(NamedTuple):
             together = {label for own in sets if len(own) > 1 for label in own}
             gaps = [name for name in names if ERROR.fullmatch(name) or (GAP.fullmatch(name) and name not in together)]
             self._check_gaps(gaps, "Such a cell is then an empty one")
-            self._check_lists(names, are_split=bool(together))
+            # A label that a list holds beside others is whole, whatever signs it has.
+            doubtful = [name for name in names if self.data.label_separator or name not in together]
+            self._check_lists(doubtful, {*names}, are_split=bool(together))
             self._check_spellings(names)
         return names
 
@@ -64,14 +68,16 @@ class FoundLabels(NamedTuple):
         return label_indices(self.labels, names, self.source, self.data.exact_labels, self._place)
 
     def _names(self, resumed: Sequence[str] | None) -> list[str]:
-        """Labels that each have one spelling keep it."""
+        """Labels that each have one spelling keep it. Beside a code such as V58.6, 250.0 may not be 250.00."""
         found, normal = {*self.labels}, {*map(normal_label, self.labels)}
         stay_apart = self.data.exact_labels or len(normal) == len(found) or found == {*(resumed or ())}
-        return label_names(found if stay_apart else normal, self.source)
+        return label_names(found if stay_apart or any(map(CODE.fullmatch, found)) else normal, self.source)
 
     def _check_spellings(self, names: Sequence[str]) -> None:
         seen: dict[object, str] = {}
-        for name in () if self.data.exact_labels else names:
+        letters = [name.lower() for name in names if len(name) == 1]
+        is_alphabet = len(letters) - len({*letters}) >= BOTH_CASES
+        for name in () if self.data.exact_labels or is_alphabet else names:
             other = seen.setdefault(_likeness(name), name)
             if other != name:
                 raise UserError(
@@ -94,10 +100,9 @@ class FoundLabels(NamedTuple):
                     f"Remove the samples with the label {label!r}."
                 )
 
-    def _check_lists(self, names: Sequence[str], are_split: bool) -> None:
+    def _check_lists(self, names: Sequence[str], known: set[str], are_split: bool) -> None:
         if self.data.exact_labels:
             return
-        known = {*names}
         likely = None if are_split else likely_separator(names)
         for name in names:
             joining = [sign for sign in ",;|" if sign in name and {*map(str.strip, name.split(sign))} <= known]
@@ -116,9 +121,11 @@ class FoundLabels(NamedTuple):
             )
 
     def _remark(self, names: Sequence[str]) -> None:
+        for label in sorted({*self.labels} - {*names})[:1]:
+            log.info(f"note     labels such as {label!r} are read as {normal_label(label)!r} (data.exact_labels)")
         for name in names if self.data.missing_labels is None else ():
             words = f"{name!r} counts as a class. If it stands for no label, set 'data.missing_labels=[\"{name}\"]'"
-            if name.lower() in ("na", "n/a", "null"):
+            if name.lower() in ("na", "n/a", "null") or (name == "-" and "+" not in names):
                 log.info(f"warning: {words}.")
             elif normal_label(name) == "-1" and "0" in map(normal_label, names):
                 log.info(f"note     {words}")

@@ -1,6 +1,5 @@
 """Each sample's group, such as its patient or its author, from the column that data.group_column names."""
 
-import posixpath
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samestep.data.file_names import ALSO, FORMATS, table_suffix
 from samestep.data.images.samples import ImageFiles
 from samestep.data.images.shared_table import shared_table
 from samestep.data.images.table_rows import Part, image_column_of
@@ -19,7 +17,7 @@ from samestep.data.settings import ImageSettings
 from samestep.data.subsets import Subset
 from samestep.data.tables import Table
 from samestep.data.tables.columns import MissingColumn
-from samestep.data.tables.table import NAMES_FILE, Record
+from samestep.data.tables.table import Record
 from samestep.errors import UserError
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", re.ASCII)
@@ -48,7 +46,8 @@ def read_groups(samples: Samples, data: ImageSettings, column: str, split: str =
         if len(own) != len(samples):
             raise UserError(f"{type(source).__name__}.groups_by gave {len(own):,} groups for {len(samples):,} samples.")
         return _groups(own.tolist() if hasattr(own, "tolist") else own, [])
-    table = _table_of(samples, data, split)
+    account = samples.account()
+    table = Table.of(account, data) if account else Table.find(data, split)
     if not table:
         raise UserError(
             f"data.group_column={column} needs a table with that column, and the {split} samples come from none. "
@@ -56,7 +55,7 @@ def read_groups(samples: Samples, data: ImageSettings, column: str, split: str =
         )
     assumed = f"the samples are taken to be the rows of {table.name}, in order. If not, define groups_by(column)"
     try:
-        return _groups(_cells(table, column, samples, data, split), [] if samples.account() else [assumed])
+        return _groups(_cells(table, column, samples, data, split), [] if account else [assumed])
     except MissingColumn as error:
         lack = str(error).partition(" It has: ")[0]  # It names the file, and in JSON the line.
         raise UserError(f"data.group_column: {lack} It has: {error.found}.") from error
@@ -73,16 +72,6 @@ def _name(spelling: Any) -> str:
     if NUMBER.fullmatch(text):
         return format(Decimal(text).normalize(EXACTLY), "f")
     return text
-
-
-def _table_of(samples: Samples, data: ImageSettings, split: str) -> Table | None:
-    account = samples.account()
-    if not account:
-        return Table.find(data, split)
-    paths = [path for path in account.files if table_suffix(path) in FORMATS + ALSO]
-    if len(paths) > 1:  # A file that only names the labels is no part of the table.
-        paths = [path for path in paths if posixpath.basename(path) != NAMES_FILE]
-    return Table(paths, data) if paths else None
 
 
 def _cells(table: Table, column: str, samples: Samples, data: ImageSettings, split: str) -> Iterator[str]:

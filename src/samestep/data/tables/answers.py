@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import filterfalse, islice
 from typing import Any, Self
 
 from samestep.data.account import SINCE_SECOND
@@ -18,7 +19,7 @@ from samestep.data.tables.numerals import currency_of, readings
 from samestep.errors import UserError, did_you_mean
 
 A_TOTAL = "a last row of totals"
-FIRST_ROWS = 1000  # from which a table's way of writing its answers is taken
+FIRST_ROWS = 1000  # at least, from which a table's way of writing its answers is taken
 YES, NO = {"1", "true", "yes", "y", "t"}, {"", "0", "false", "no", "n", "f"}
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # A list, a tuple or a set, as Python, NumPy, R or PostgreSQL prints it. (other) is a label.
@@ -34,10 +35,15 @@ def is_empty(cell: Any) -> bool:
     return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())
 
 
-def is_total(cells: Sequence[Any]) -> bool:
-    """Of a file's last row. A spreadsheet's sum has a word such as Total for its input, and a number or no label."""
-    is_named = isinstance(cells[0], str) and TOTAL.fullmatch(cells[0].strip())
-    return bool(is_named and (is_empty(cells[-1]) or readings(str(cells[-1]))))
+def is_total(cells: Sequence[Any], labels: Iterable[Any]) -> bool:
+    """Of a file's last row. A spreadsheet's sum has a word such as Total for its input, and a number or no label.
+
+    `labels` are those of the whole file. A number that several rows above have too is a label, and no sum.
+    """
+    if not (isinstance(cells[0], str) and TOTAL.fullmatch(cells[0].strip())):
+        return False
+    own = spelling(cells[-1])
+    return not own or (bool(readings(str(cells[-1]))) and sum(spelling(label) == own for label in labels) <= 2)
 
 
 def spelling(cell: Any) -> str:
@@ -69,8 +75,8 @@ class Answers:
     missing: tuple[str, ...] | None = None  # data.missing_labels
     corrections: tuple[str, ...] = field(default=(), repr=False)  # as in Account, once a table's first rows are seen
 
-    def for_table(self, name: str, first_rows: Sequence[Sequence[Any]], separators: Set[str]) -> Self:
-        """What reads one table, whose first rows show how it writes its answers."""
+    def for_table(self, name: str, rows: Iterable[Sequence[Any]], separators: Set[str]) -> Self:
+        """What reads one table. Its rows are read until they have shown how it writes its answers."""
         return self
 
     def is_missing(self, cells: Sequence[Any]) -> bool:
@@ -98,20 +104,26 @@ class Numbers(Answers):
     currency: str = field(default="", repr=False)
     is_plain: bool = field(default=True, repr=False)  # whether 1.200 is 1.2 where nothing else shows the mark
 
-    def for_table(self, name: str, first_rows: Sequence[Sequence[Any]], separators: Set[str]) -> Self:
-        typed = [cell for (cell,) in first_rows if _is_typed(cell) and not self._is_marked(cell)]
-        found = [*map(readings, typed)]
-        own = replace(self, currency=next(filter(None, map(currency_of, typed)), ""))
-        doubtful = [cell for cell, fitting in zip(typed, found, strict=True) if len({*fitting.values()}) > 1]
+    def for_table(self, name: str, rows: Iterable[Sequence[Any]], separators: Set[str]) -> Self:
+        found: dict[str, dict[str, float]] = {}  # the readings of each distinct cell
+        is_settled = bool(self.decimal)
+        for count, (cell,) in enumerate(rows, 1):
+            if _is_typed(cell) and cell not in found and not self._is_marked(cell):
+                found[cell] = readings(cell)
+                is_settled = is_settled or len(found[cell]) == 1
+            if count >= FIRST_ROWS and (is_settled or not found):
+                break
+        own = replace(self, currency=next(filter(None, map(currency_of, found)), ""))
+        doubtful = [cell for cell, fitting in found.items() if len({*fitting.values()}) > 1]
         if self.decimal == "comma" and doubtful:
             return replace(own, corrections=(f"{SINCE_SECOND}a point in a target sets thousands apart",))
         if self.decimal:
             return own
-        for cell, fitting in zip(typed, found, strict=True):
+        for cell, fitting in found.items():
             if len(fitting) == 1:
                 return replace(own, decimal=next(iter(fitting)), reason=f"{cell.strip()!r} shows")
         # Programs write 1.200 for 1.2. Spreadsheets that write it for 1200 put no comma between the cells.
-        has_whole_numbers = len(doubtful) < sum(map(bool, found))
+        has_whole_numbers = len(doubtful) < sum(map(bool, found.values()))
         is_plain = separators <= {","} or not (";" in separators or has_whole_numbers)
         if not is_plain or own.currency or any("," in cell for cell in doubtful):
             return replace(own, is_plain=False)
@@ -178,20 +190,24 @@ class LabelSets(Answers):
     # The training split's labels, once they are fixed. They only bring errors forward, so no cache's key has them.
     known: frozenset[str] = field(default=frozenset(), repr=False)
 
-    def for_table(self, name: str, first_rows: Sequence[Sequence[Any]], separators: Set[str]) -> Self:
+    def for_table(self, name: str, rows: Iterable[Sequence[Any]], separators: Set[str]) -> Self:
         if len(self.columns) == 1:
-            texts = [cell for (cell,) in first_rows if isinstance(cell, str)]
+            texts = [cell for (cell,) in islice(rows, FIRST_ROWS) if isinstance(cell, str)]
             misread = any(ONCE_MISREAD.match(text) and _inside(text) for text in texts)
             words = f"{SINCE_SECOND}cells such as {{a,b}} and [two words] are lists of labels without quotes"
             return replace(self, corrections=(words,)) if misread else self
         if self.missing == () or self._is_marked(-1):
             return self
-        rows = [[*map(spelling, cells)] for cells in first_rows if not self.is_unlabelled(cells)]
-        have_no = [any(cell in NO for cell in cells) for cells in zip(*rows, strict=True)]
-        if self.known and any(have_no):  # A small split may lack a 0 in some column.
-            return self
-        for position, has_no in enumerate(have_no):
-            if not has_no and any(cells[position] == "-1" for cells in rows):
+        # The flags of each column that has shown no 0 so far.
+        flags: dict[int, set[str]] = {position: set() for position in range(len(self.columns))}
+        for cells in filterfalse(self.is_unlabelled, rows):
+            for position, seen in flags.items():
+                seen.add(spelling(cells[position]))
+            flags = {position: seen for position, seen in flags.items() if seen.isdisjoint(NO)}
+            if not flags or (self.known and len(flags) < len(cells)):  # A small split may lack a 0 in some column.
+                return self
+        for position, seen in flags.items():
+            if "-1" in seen:
                 raise UserError(
                     f"{name}: the column {self.columns[position]!r} has -1 and no 0. If -1 means no, set "
                     "'data.missing_labels=[]'. If it means unsure, set 'data.missing_labels=[-1]'."

@@ -37,7 +37,12 @@ def json_rows(file: TextFile, header: bool) -> Iterator[tuple[str, dict[str, Any
             break
     is_array = opening.startswith(("[{", "[[", "[]")) or (header and opening.startswith("["))
     for where, row, text in _items(file) if is_array else _lines(file):
-        if isinstance(row, list) and not header:
+        if isinstance(row, list):
+            if header:
+                raise UserError(
+                    f"{file.path}, {where}: not one JSON object, but a list. {FORM} Or set data.header=false, and "
+                    "give the column keys positions from 0."
+                )
             row = {str(position): cell for position, cell in enumerate(row)}
             text = json.dumps(row)
         if not isinstance(row, dict):

@@ -18,7 +18,6 @@ from samestep.data.storage import filesystem
 from samestep.data.tables import arrow, workbook
 from samestep.data.tables.answers import (
     A_TOTAL,
-    FIRST_ROWS,
     Answers,
     LabelSets,
     is_empty,
@@ -44,6 +43,7 @@ DIALECT = ("encoding", "separator", "quoted")  # keys of `data` that settle how 
 USUAL_HEADINGS = ("text", "label", "image", "prompt", "id")
 UNLABELLED, MARKED = "unlabelled (-1 or null)", "their label is in data.missing_labels"
 SPLIT_COLUMN = "split"
+OTHER_SPLITS = "rows of a split that is turned off are left out, unless data.train_on_all_rows=true"
 NAMES_FILE = "labels.txt"  # beside a multi-label table: what its numbers stand for, a name on each line
 
 
@@ -102,6 +102,16 @@ class Table:
         if not paths:
             return None
         return cls(paths, data).for_training(data) if split == "train" else cls(paths, data)
+
+    @classmethod
+    def of(cls, account: Account, data: Mapping[str, Any]) -> Self | None:
+        """The table that samples were read from, with the same rows. None if they come from no table."""
+        paths = [path for path in account.files if table_suffix(path) in FORMATS + ALSO]
+        if paths[1:]:  # A file that only names the labels is no part of the table.
+            paths = [path for path in paths if posixpath.basename(path) != NAMES_FILE]
+        if not paths:
+            return None
+        return cls(paths, data).for_training(data) if OTHER_SPLITS in account.corrections else cls(paths, data)
 
     def for_training(self, data: Mapping[str, Any]) -> Self:
         """Of one table for all splits, without the rows whose `split` column names a split that is turned off."""
@@ -218,13 +228,14 @@ class Table:
                 raise
             raise NoLabels(self.input, str(error)) from None
         if not kept:
-            raise self._no_labels()
+            raise NoLabels(self.input)
 
     def _samples(self, columns: Sequence[Column], is_unlabelled: Callable[[list[Any]], bool]) -> Iterator[Record]:
         self._unlabelled_rows = []
         records = chain(self.records(*columns), [Record("", [])])
         for position, (record, following) in enumerate(pairwise(records)):
-            if is_total(record.cells) and record.where.rpartition(", ")[0] != following.where.rpartition(", ")[0]:
+            is_last = record.where.rpartition(", ")[0] != following.where.rpartition(", ")[0]
+            if is_last and is_total(record.cells, self._labels_in(record.where, columns)):
                 self._left_out[A_TOTAL] += 1
             elif is_unlabelled(record.cells):
                 self._left_out[MARKED if self.missing else UNLABELLED] += 1
@@ -233,24 +244,25 @@ class Table:
                 continue
             self._unlabelled_rows.append(position)
 
-    def _no_labels(self) -> NoLabels:
-        error = NoLabels(self.input)
-        return NoLabels(self.input, f"{error}\n{workbook.FORMULAS}") if self._workbooks else error
+    def _labels_in(self, where: str, columns: Sequence[Column]) -> Iterator[Any]:
+        """The cells of the last column, in the whole file that a row is in."""
+        for path in self.paths:
+            if where.startswith(f"{path}, "):
+                yield from (cells[-1] for _, cells in Table(path, self._data).records(*columns))
 
     def _answered(self, columns: Sequence[Column], answers: Answers) -> Iterator[list[str]]:
         names, count = self.label_names(answers), len(columns)
         try:
             if all(answers.is_missing(cells[count:]) for _, cells in self.records(*columns, *answers.columns)):
-                raise self._no_labels()
+                raise NoLabels(self.input)
         except MissingColumn as error:
             if error.column != answers.columns[0]:
                 raise
             raise NoLabels(self.input, str(error)) from None
         wanted = (*columns, *answers.columns)
-        first_rows = [cells[count:] for _, cells in islice(self.records(*wanted), FIRST_ROWS)]
         filled = (path for path in self._files if "json" not in table_suffix(path) and not self.is_blank(path))
         separators = {self._delimited(path, wanted).header.separator for path in islice(filled, 1)}
-        answers = answers.for_table(self.name, first_rows, separators)
+        answers = answers.for_table(self.name, (cells[count:] for _, cells in self.records(*wanted)), separators)
         self._corrections = answers.corrections
         for where, cells in self._samples(wanted, lambda cells: answers.is_unlabelled(cells[count:])):
             inputs = [self.text(cell, column, where) for column, cell in zip(columns, cells, strict=False)]
@@ -290,8 +302,7 @@ class Table:
         elif not text.isascii() and len(text.encode(errors="ignore").decode()) < len(text):
             problem = "holds half of a character"
         if problem:
-            hint = f" {workbook.FORMULAS}" if self._workbooks else ""
-            raise UserError(f"{where}: the {first_name(column)!r} cell {problem}. Mend or remove the row.{hint}")
+            raise UserError(f"{where}: the {first_name(column)!r} cell {problem}. Mend or remove the row.")
         return text
 
     def notes(self) -> list[str]:
@@ -323,7 +334,7 @@ class Table:
         if self._left_out[A_TOTAL]:
             corrections.append(f"{SINCE_SECOND}{A_TOTAL} is no sample")
         if any(reason.startswith(f"their {SPLIT_COLUMN} ") for reason in self._left_out):
-            corrections.append("rows of a split that is turned off are left out, unless data.train_on_all_rows=true")
+            corrections.append(OTHER_SPLITS)
         for guessed in {file.encoding for file in self._files.values() if file.is_guessed}:
             corrections.append(
                 f"{SINCE_SECOND}the encoding may be another: it is {guessed}, unless data.encoding is set"

@@ -1,7 +1,10 @@
 """The table on a sheet of an Excel or OpenDocument workbook, which is in memory as a whole."""
 
+import contextlib
 import io
 import posixpath
+import re
+import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -17,7 +20,10 @@ from samestep.data.tables.delimited import HEADER_WITHIN
 from samestep.data.tables.json_rows import NumberText
 from samestep.errors import UserError
 
-FORMULAS = "A formula is empty until a spreadsheet program has saved the workbook."
+# openpyxl and XlsxWriter compute no formula. They save nothing or 0 as its result, which calamine reads as if typed.
+TO_BE_COMPUTED = b'fullCalcOnLoad="1"'
+WITHOUT_RESULT = re.compile(rb'<c r="([A-Z]+)(\d+)"[^>]*><f\b[^<]*(?:</f>)?<v(?: ?/>|>0?</v>)')
+UNCOMPUTED = object()  # such a cell
 COVERED = object()  # a cell that is merged with the one to its left
 
 
@@ -79,6 +85,11 @@ class Workbook:
     def _check(self, cell: Any, heading: str, where: str) -> None:
         if isinstance(cell, calamine.CellError):
             raise UserError(f"{self.path}, {where}: the {heading!r} cell holds the error {cell.value}. Mend the row.")
+        if cell is UNCOMPUTED:
+            raise UserError(
+                f"{self.path}, {where}: the {heading!r} cell is a formula without a result. Open the workbook in a "
+                "spreadsheet program and save it, or write the values."
+            )
         if cell is COVERED:
             raise UserError(
                 f"{self.path}, {where}: the {heading!r} cell is merged with the one to its left. "
@@ -95,9 +106,12 @@ class Workbook:
     @cached_property
     def _sheets(self) -> list[Sheet]:
         """The chosen one, or else all that are visible and not blank."""
+        content = filesystem.read(self.path)
         try:
-            with calamine.load_workbook(io.BytesIO(filesystem.read(self.path))) as book:
+            with calamine.load_workbook(io.BytesIO(content)) as book:
                 sheets = [self._read(book, name) for name in self._names(book)]
+                for sheet in sheets:
+                    _mark_uncomputed(sheet, content, book.sheet_names.index(sheet.name) + 1)
         except calamine.CalamineError as error:
             raise UserError(
                 f"{self.path} cannot be read as a workbook: {str(error).rstrip('.')}. If it is damaged or has a "
@@ -131,8 +145,18 @@ class Workbook:
         return Sheet(name, rows, tops)
 
 
+def _mark_uncomputed(sheet: Sheet, content: bytes, number: int) -> None:
+    """`content` is the whole workbook's, and `number` counts its sheets from 1."""
+    with contextlib.suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(io.BytesIO(content)) as parts:
+        if TO_BE_COMPUTED in parts.read("xl/workbook.xml"):
+            for letters, digits in WITHOUT_RESULT.findall(parts.read(f"xl/worksheets/sheet{number}.xml")):
+                position = sum((letter - 64) * 26**power for power, letter in enumerate(letters[::-1])) - 1
+                if position < len(sheet.rows.get(int(digits), ())):
+                    sheet.rows[int(digits)][position] = UNCOMPUTED
+
+
 def _is_filled(cell: Any) -> bool:
-    return cell is not None and cell is not COVERED and bool(str(cell).strip())
+    return cell not in (None, COVERED, UNCOMPUTED) and bool(str(cell).strip())
 
 
 def _value(cell: Any) -> Any:

@@ -40,15 +40,20 @@ WRITTEN_LIST = re.compile(rf"\[\s*(?:(?:{ITEM})[,\s]*)*\]")
 class Tagged:
     """The files of one split."""
 
-    def __init__(self, paths: list[str], data: TextSettings) -> None:
-        self.paths, self.data = paths, data
-        self.table = _table(paths, data) if _is_table(paths[0], data) else None
+    def __init__(self, paths: list[str], data: TextSettings, split: str) -> None:
+        self.paths, self.data, self.split = paths, data, split
+        _refuse_wrapped(paths[0], data)
+        self.table = self._table() if _is_table(paths[0], data) else None
         self.files = [] if self.table else [Conll(path, data) for path in paths]
 
     @classmethod
     def find(cls, data: TextSettings, split: str) -> Self | None:
         paths = find_tagged_files(data, split)
-        return cls(paths, data) if paths else None
+        return cls(paths, data, split) if paths else None
+
+    def _table(self, keeps_returns: bool = False) -> Table:
+        table = _table(self.paths, self.data, keeps_returns)
+        return table.for_training(self.data) if self.split == "train" else table
 
     @cached_property
     def layout(self) -> WordRows | SpanRows | None:
@@ -60,7 +65,7 @@ class Tagged:
         labelled = (cells for _, cells in records if not is_empty(cells[1]) and cells[1] not in ([], "[]"))
         opening = list(islice(labelled, SAMPLE))
         if opening and holds_spans(opening[0][1]):
-            found: WordRows | SpanRows | None = SpanRows(_table(self.paths, self.data, keeps_returns=True), self.data)
+            found: WordRows | SpanRows | None = SpanRows(self._table(keeps_returns=True), self.data)
         elif any(_are_lists(*cells) for cells in opening):
             found = None
         else:
@@ -231,6 +236,16 @@ def _conll_source(files: list[Conll], labelled: bool) -> Source:
     return Source(
         name, key, lambda: ([found.words] for each in files for found in each.sentences(False)), notes, account
     )
+
+
+def _refuse_wrapped(path: str, data: TextSettings) -> None:
+    """NER Annotator, which many use for spaCy, writes one object."""
+    opening = islice(TextFile(path, data.encoding).pieces(1000), SAMPLE) if table_suffix(path) == ".json" else ()
+    if re.match(r'\{"classes":\[.*?\],"annotations":\[(\[|null)', "".join("".join(opening).split())):
+        raise UserError(
+            f'{path} has its rows within "annotations". Save that list as a file of its own, without any null, and '
+            "set data.header=false data.text_column=0 data.label_column=1"
+        )
 
 
 def _is_table(path: str, data: TextSettings) -> bool:
