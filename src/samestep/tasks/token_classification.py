@@ -116,7 +116,9 @@ class TokenClassification(HubOutputs):
 
     def _tokenise(self, rows: Source, kind: str) -> Sentences:
         rows = rows._replace(key=digest(rows.key, self.source.digest, kind, self.encoder.cuts_unspaced, READING))
-        return Sentences(rows, self.encoder, self.windows, self.config.data.cache_dir)
+        sentences = Sentences(rows, self.encoder, self.windows, self.config.data.cache_dir)
+        self.source.vocabulary.check(sentences.arrays["tokens"])
+        return sentences
 
     def batch_of(self, items: Sequence[Any]) -> Any:
         return self.windows.batch(aligned(items, self.encoder))
