@@ -68,5 +68,6 @@ def test_it_resumes_as_it_would_have_or_says_what_was_corrected(folder, name):
         if name not in OLD_READING:
             return
         run = call(folder, f"train {RUNS[name]['settings']} {OLD_READING[name]}", run.path)
+        assert "cannot be found again" not in run.output
     assert "resumed at step 4" in run.ok().output
     assert distance(run.weights, load_file(SAMPLES / "expected" / name / "weights.safetensors")) < 1e-8

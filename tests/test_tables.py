@@ -196,7 +196,7 @@ def test_several_files_are_one_table_whatever_the_order_of_their_columns(tmp_pat
     table = Table([tmp_path / "a.csv", tmp_path / "empty.csv", tmp_path / "b.jsonl"])
     assert list(table.rows("text", "label")) == [["a", "x"], ["b", "y"], ["c", "z"]]
     left_out = {"above the header": 1, "a repeat of the header": 1}
-    assert table.account() == (table.paths, ["text", "label"], ["id", "source"], left_out, [], False, [])
+    assert table.account() == (table.paths, ["text", "label"], ["id", "source"], left_out, [], [])
 
 
 @pytest.mark.parametrize(

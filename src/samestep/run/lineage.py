@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from samestep.config.schema import Config
+from samestep.config.schema import Config, rule_of
 from samestep.data.seen import NO_KEYS, Seen
 from samestep.data.storage.filesystem import is_url
 from samestep.engine import checkpoint
@@ -21,6 +21,7 @@ from samestep.run.held_out import asked_division
 from samestep.run.recognition import root_digest
 from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task, task_class
+from samestep.settings import FREE
 
 log = logging.getLogger(__name__)
 
@@ -86,21 +87,26 @@ def _drawn_again(about: dict[str, Any], config: Config) -> Seen:
     # Sections can name code, and so stay those of the command.
     kept = {f"data.{name}": value for name, value in earlier.data.items() if not isinstance(value, dict)}
     kept = {name: value for name, value in kept.items() if name not in ("data._target_", "data.cache_dir")}
-    kept |= {f"data.{name}": value for name, value in (seen.division or {}).items()}
-    kept |= {"seed": earlier.seed, "trainer.limit_val_batches": 1.0, "trainer.limit_test_batches": 1.0}
+    division = {f"data.{name}": value for name, value in (seen.division or {}).items()}
+    kept |= division | {"seed": earlier.seed, "trainer.limit_val_batches": 1.0, "trainer.limit_test_batches": 1.0}
     if earlier.init_from:
         with contextlib.suppress(UserError):  # It may be gone.
             parent = seen_by_first_weights(config.replace({"init_from": earlier.init_from}))
             seen = seen._replace(trained=parent.trained)
-    for root in dict.fromkeys([config.data.root, earlier.data.root]):
-        if root != config.data.root and root and is_url(root):  # Only the command may name a URL.
-            continue
+    # The command may have a key, such as data.decimal, that reads the files as the run's version did.
+    given = {name: value for name, value in config.flat().items() if name in kept and rule_of(name) == FREE} | division
+    attempts = [kept | {"data.root": config.data.root}, kept | given]
+    if not is_url(earlier.data.root or ""):  # Only the command may name a URL.
+        attempts.append(kept)
+    words: list[str] = []
+    for keys in (keys for number, keys in enumerate(attempts) if keys not in attempts[:number]):
         with contextlib.suppress(UserError, OSError):
-            task = build_task(config.replace(kept | {"data.root": root}), copy.deepcopy(about["card"]))
+            task = build_task(config.replace(keys), copy.deepcopy(about["card"]))
             task.continue_from(about["card"])
             splits, fingerprint = read_splits(task, seen)
             if fingerprint == seen.data:
                 return splits.seen._replace(root=seen.root)
-            if words := corrected(about.get("inputs", {}), splits):
-                log.warning(f"warning: the checkpoint's samples cannot be found again, because {'; '.join(words)}.")
+            words = words or corrected(about.get("inputs", {}), splits)
+    if words:
+        log.warning(f"warning: the checkpoint's samples cannot be found again, because {'; '.join(words)}.")
     return seen._replace(trained=NO_KEYS, by_content=False)
