@@ -43,7 +43,7 @@ DIALECT = ("encoding", "separator", "quoted")  # keys of `data` that settle how 
 USUAL_HEADINGS = ("text", "label", "image", "prompt", "id")
 UNLABELLED, MARKED = "unlabelled (-1 or null)", "their label is in data.missing_labels"
 SPLIT_COLUMN = "split"
-OTHER_SPLITS = "rows of a split that is turned off are left out, unless data.train_on_all_rows=true"
+OTHER_SPLITS = f"{SINCE_SECOND}a split that is turned off is left out, unless data.train_on_all_rows=true"
 NAMES_FILE = "labels.txt"  # beside a multi-label table: what its numbers stand for, a name on each line
 
 
