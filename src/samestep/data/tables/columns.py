@@ -1,12 +1,10 @@
 """Finding wanted columns among a table's headings. Those of a table without a header are its positions."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from samestep.errors import UserError
 
 Column = str | int | tuple[str, ...]  # a name, a position, or several names of which the first that is present counts
-Rows = Iterator[tuple[str, list[Any]]]  # where each row is, and its wanted cells
 
 
 class MissingColumn(UserError):

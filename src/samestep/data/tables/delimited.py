@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from samestep.data.file_names import table_suffix
-from samestep.data.tables.columns import Column, Rows, find_columns, matching, positions_as_headings
+from samestep.data.tables.columns import Column, matching, positions_as_headings
 from samestep.errors import UserError
 
 SEPARATORS = ",;\t|"
@@ -53,15 +53,6 @@ class Delimited:
         if titles:
             left_out["above the header"] += len(titles)
         return _rows(self.name, self.lines, self.header, quoted, left_out)
-
-
-def read_delimited(
-    name: str, lines: Lines, columns: Sequence[Column], separator: str | None, quoted: bool | None
-) -> Rows:
-    file = Delimited(name, lines, columns, separator, quoted, has_header=True)
-    wanted = find_columns(columns, file.header.cells, name)
-    for line, row in file.rows(Counter()):
-        yield f"line {line}", [row[position] for position in wanted]
 
 
 def _without_header(name: str, top: list[str], separator: str | None, quoted: bool | None) -> Header:
