@@ -26,6 +26,7 @@ COUNTINGS = {
     "CR LF as one character": (r"\r(?=\n)", 0),
     "a letter and its accent as one character": (r".(?=[\u0300-\u036f])", 0),
 }
+STRAY_LETTER = re.compile(r"[^\uac00-\ud7a3]")  # In Korean, a syllable that follows a name is a particle.
 NOT_ACCEPTED = "not annotated, or not accepted"
 
 
@@ -60,7 +61,7 @@ class Slips:
         self.may_count_words = True
 
     def check(self, name: str) -> None:
-        if len(self.after) > 1 and all(len(rest) == 1 for rest in self.after):
+        if len(self.after) > 1 and all(map(STRAY_LETTER.fullmatch, self.after)):
             problem = "every span ends one character before its word does"
         elif len(self.before) > 1 and all(len(rest) == 1 for rest in self.before):
             problem = "every span begins one character after its word does"
