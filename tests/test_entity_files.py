@@ -414,6 +414,6 @@ def test_the_error_for_wrapped_annotations_says_how_to_go_on(make, indent):
 
 
 def test_a_korean_particle_after_each_span_is_no_slip(make):
-    rows = [{"text": f"서울{particle} w1", "label": [[0, 2, "town"]]} for particle in "에은"]
+    rows = [{"text": f"w1 서울{particle}", "label": [[3, 5, "town"]]} for particle in "에은"]
     task = make({"train.jsonl": "".join(json.dumps(row) + "\n" for row in rows)}, **SPANS)
-    assert entities(task, task.read("train")) == [[(0, 2, "town")]] * 2
+    assert entities(task, task.read("train")) == [[(3, 5, "town")]] * 2
