@@ -99,7 +99,7 @@ def test_merged_spellings_and_a_dash_are_pointed_out(read, caplog):
         read(["250.0", "250.00", "other", "-"])
     assert "'250.0' are read as '250' (data.exact_labels)" in caplog.text
     assert "warning: '-' counts as a class" in caplog.text
-    with pytest.raises(UserError, match=r"'250.0' .* and '250.00' .*data.exact_labels=true"):
+    with pytest.raises(UserError, match=r"'250.0' .*line 2\) and '250.00' .*line 3\).*data.exact_labels=true"):
         read(["250.0", "250.00", "V58.6"])
 
 

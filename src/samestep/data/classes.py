@@ -139,8 +139,9 @@ class FoundLabels(NamedTuple):
             if folders:
                 return filesystem.join(source, label if label in folders else folders[0])
             for where, (cell,) in Table(input_tables(source) or source, self.data).records(self.data.label_column):
-                text = normal_label(str(cell).strip())
-                if text == normal or (self.are_sets and within.search(text)):
+                text = str(cell).strip()
+                is_same = text == label if label in self.labels else normal_label(text) == normal
+                if is_same or (self.are_sets and within.search(normal_label(text))):
                     return where
         return source
 
