@@ -39,13 +39,15 @@ def chats(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def marked(tmp_path_factory):
-    """Texts with the added tokens, for a language model and for a classifier."""
+    """Texts with the added tokens, for a language model, a classifier and a tagger."""
     root = tmp_path_factory.mktemp("marked")
     for split, count in [("train", 12), ("val", 4)]:
         rows = [(f"<ask> w{n} w{count}", f"<say> w{n}") for n in range(count)]
         write_table(root / "pairs" / f"{split}.csv", rows, ("prompt", "completion"))
         rows = [(f"w{n} w{count} {ADDED[n % 2]} <end>", "ab"[n % 2]) for n in range(count)]
         write_table(root / "texts" / f"{split}.csv", rows)
+    (root / "tags").mkdir()
+    (root / "tags/train.conll").write_text("w1 O\n<say> B-CUE\n\nw2 O\n")
     return root
 
 
@@ -219,7 +221,9 @@ def test_tied_adapters_are_refused_and_tied_copies_are_not(chats, tmp_path):
     assert_exports_agree(partial(make, modules_to_save=["embed_tokens", "lm_head"]), IDS, tmp_path)
 
 
-@pytest.mark.parametrize(("task", "data"), [("causal_lm", "pairs"), ("text_classification", "texts")])
+@pytest.mark.parametrize(
+    ("task", "data"), [("causal_lm", "pairs"), ("text_classification", "texts"), ("token_classification", "tags")]
+)
 def test_a_token_that_can_get_no_row_is_refused_when_its_split_is_read(task, data, marked, tmp_path):
     source = save_model(tmp_path / "model", "llama", tokenizer_of(ADDED))
     with pytest.raises(UserError, match=f"has {SIZE + 2} tokens and the model {SIZE}, .* nothing of <say>"):
