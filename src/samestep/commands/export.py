@@ -31,7 +31,10 @@ def export(config: Config) -> int:
         staged.mkdir()
         task = Predictor(config).task
         logging.disable(logging.WARNING)  # The exporters' remarks about operators that the model does not use.
-        expected, found = task.export(staged) if config.export.merge else task.export_adapter(staged)
+        try:
+            expected, found = task.export(staged) if config.export.merge else task.export_adapter(staged)
+        finally:
+            logging.disable(logging.NOTSET)
         for name, values in found.items():
             error = torch.where(values == expected, 0, values - expected).abs().max().item()  # A mask holds -inf.
             if not error <= TOLERANCE * expected.nan_to_num(0, 0, 0).abs().max().item():
