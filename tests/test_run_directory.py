@@ -71,7 +71,7 @@ def test_other_names_are_welcome(tmp_path):
 
 def test_what_the_releases_wrote_is_ours_whole_or_in_part(tmp_path):
     runs = [path.parent for path in RELEASES.glob("*/stopped/*/checkpoints")]
-    assert {run.parts[-3] for run in runs} == {"c78a0b3", "e5e2943"}
+    assert {run.parts[-3] for run in runs} == {"c78a0b3", "e5e2943", "e5e2943_misread"}
     for number, run in enumerate(runs):
         check_run_dir(run)
         check_run_dir(shutil.copytree(run / "checkpoints", tmp_path / str(number) / "checkpoints").parent)

@@ -125,7 +125,8 @@ class FoundLabels(NamedTuple):
             log.info(f"note     labels such as {label!r} are read as {normal_label(label)!r} (data.exact_labels)")
         for name in names if self.data.missing_labels is None else ():
             words = f"{name!r} counts as a class. If it stands for no label, set 'data.missing_labels=[\"{name}\"]'"
-            if name.lower() in ("na", "n/a", "null") or (name == "-" and "+" not in names):
+            is_odd_number = name == "-1" and not all(map(VALUE.fullmatch, names))
+            if name.lower() in ("na", "n/a", "null") or (name == "-" and "+" not in names) or is_odd_number:
                 log.info(f"warning: {words}.")
             elif normal_label(name) == "-1" and "0" in map(normal_label, names):
                 log.info(f"note     {words}")
@@ -152,7 +153,7 @@ def _gaps_among_classes(names: Sequence[str]) -> list[str]:
     are_values = len(others) > 1 and all(map(VALUE.fullmatch, others))
     gaps = [name for name in names if ERROR.fullmatch(name) or (are_values and GAP.fullmatch(name))]
     negative = [name for name in others if re.fullmatch(r"-[\d.]+", name)]
-    if len(negative) == 1 and normal_label(negative[0]) in ("-1", "-99", "-100", "-999"):
+    if are_values and len(negative) == 1 and normal_label(negative[0]) in ("-1", "-99", "-100", "-999"):
         is_sign = normal_label(negative[0]) == "-1" and {*map(normal_label, others)} <= {"-1", "0", "1", "+1"}
         gaps += [] if is_sign else negative
     return gaps
