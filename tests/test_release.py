@@ -385,7 +385,7 @@ def test_a_finished_sweep_of_the_second_release_is_still_finished(second, name, 
 def test_the_rest_of_a_fold_sweep_of_the_second_release_takes_the_same_folds(second):
     """Otherwise some samples would be in two folds of the one sweep, and others in none."""
     shutil.rmtree(second / "sweeps/folds/1")
-    call(second, "train", ABOUT_SECOND["sweeps"]["folds"] + " data.exact_labels=true").ok()  # It had 0 and 0.0.
+    call(second, "train", ABOUT_SECOND["sweeps"]["folds"]).ok()
     ours, theirs = (read_predictions(path / "sweeps/folds/out_of_fold.csv") for path in (second, SECOND))
     assert [(row["id"], row["fold"]) for row in ours] == [(row["id"], row["fold"]) for row in theirs]
 

@@ -79,6 +79,8 @@ def run(job: Job) -> None:
 
     with group.in_turn(job.topology, name="remembered"):
         seen = seen_at_start(config, start.path if start else None)
+    if seen.ignores_copies and not start:  # A fold of a sweep that an earlier release began has that one's classes.
+        config.data["exact_labels"] = True
     task = build_task(config, None, job.topology)
     if not task.has_own_optimizer:  # A task's own may take any name and argument.
         check_optimizer(config.optimizer)
