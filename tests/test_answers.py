@@ -222,6 +222,13 @@ def test_lists_without_quotes_give_the_clean_labels(read, cells, keys):
     assert read(cells, SETS, *keys)[1] == [["joy", "women's health"], ["joy"], [], ["women's health"]]
 
 
+def test_a_separator_is_asked_for_though_no_part_stands_alone(read):
+    cells = ["No Finding", "Mass|Edema", "Hernia|Nodule"]
+    with pytest.raises(UserError, match=r"looks like several labels.*label_separator='\|'"):
+        read(cells, SETS)
+    assert read(cells, SETS, "data.label_separator=|")[1] == [["No Finding"], ["Edema", "Mass"], ["Hernia", "Nodule"]]
+
+
 def test_what_a_list_holds_is_whole(read):
     sets = [["I.2; I.4", "cs.CV"], [":(", "I.2"], ["I.4"]]
     assert read([*map(str, sets)], SETS)[1] == sets

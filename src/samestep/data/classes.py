@@ -105,7 +105,9 @@ class FoundLabels(NamedTuple):
             return
         likely = None if are_split else likely_separator(names)
         for name in names:
-            joining = [sign for sign in ",;|" if sign in name and {*map(str.strip, name.split(sign))} <= known]
+            joining = [sign for sign in ",;|" if sign in name]
+            if are_split:  # Some rows have several labels already, so this sign may be part of a name.
+                joining = [sign for sign in joining if {*map(str.strip, name.split(sign))} <= known]
             if likely and likely in name:
                 joining.append(likely)
             if joining:
