@@ -21,7 +21,7 @@ from samestep.distributed.topology import find_topology
 from samestep.engine.collectives import gather
 from samestep.engine.task import Task
 from samestep.errors import UserError
-from samestep.processes import StopRequest
+from samestep.processes import StopRequest, in_child
 from samestep.run.directory import versions
 from samestep.run.job import Job
 from samestep.run.largest_batch import with_micro_batch_size
@@ -40,7 +40,7 @@ def main(arguments: list[str], stop: StopRequest) -> int:
     config = checked("doctor", one_job(arguments)).config  # Missing data is a finding, rank by rank.
     if config.run_dir:  # The job that it is meant for may be running there.
         config = config.replace({"run_dir": str(Path(config.run_dir, "doctor"))})
-    if not find_topology().launcher and config.trainer.accelerator != "cpu" and _no_gpu_fits():
+    if not find_topology().launcher and config.trainer.accelerator != "cpu" and in_child(_no_gpu_fits):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The mismatch is then one finding, and the rest is checked on the CPU.
     return start(__name__, config, stop)
 

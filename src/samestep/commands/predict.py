@@ -16,7 +16,7 @@ from samestep.data.tables.columns import matching
 from samestep.distributed.group import in_turn
 from samestep.engine.collectives import gather
 from samestep.errors import UserError
-from samestep.processes import StopRequest
+from samestep.processes import StopRequest, in_child
 from samestep.report.predictions import SUFFIXES
 from samestep.run.corrections import correction_warnings
 from samestep.run.job import Job
@@ -33,14 +33,16 @@ log = logging.getLogger(__name__)
 
 def main(arguments: list[str], stop: StopRequest) -> int:
     config = restored("predict", arguments, "input")
-    if not (config.output and (config.input or task_class(config).brings_loaders)):
+    if not (config.output and (config.input or in_child(lambda: task_class(config).brings_loaders))):
         raise UserError("predict needs input=<images or a table> and output=<file.csv, .jsonl or .parquet>.")
     if Path(config.output).is_dir() or Path(config.output).resolve() == Path(config.input or "").resolve():
         raise UserError(f"output={config.output} is a folder, or the input itself. Name a new file.")
     output_rule.check(Path(config.output), output_rule.PREDICTIONS, config.overwrite)
     if config.predict_settings.excel and Path(config.output).suffix.lower() in (".jsonl", ".parquet"):
         raise UserError(f"predict.excel is for CSV and TSV, and output={config.output} is neither. Set it to false.")
-    names = carried_names(task_class(config), config.predict_settings) if config.predict_settings.columns else []
+    names = []
+    if config.predict_settings.columns:
+        names = in_child(lambda: carried_names(task_class(config), config.predict_settings))
     if names:
         # The first batch shows what other columns the task makes.
         check_clashes(names, ["prediction", "embedding"] if config.predict_settings.embeddings else ["prediction"])

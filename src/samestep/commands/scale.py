@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from samestep import atomic
-from samestep.distributed import cores, hardware
+from samestep.distributed import cores
 from samestep.distributed.topology import Topology, asked_devices
 from samestep.processes import StopRequest
 from samestep.report.charts import legend, line_chart
@@ -15,7 +15,7 @@ from samestep.report.page import grid, tag, write_page
 from samestep.report.records import read_json
 from samestep.run.directory import fresh_run_dir
 from samestep.run.job import accumulation
-from samestep.run.start import TRAIN, start
+from samestep.run.start import TRAIN, count_gpus, start
 from samestep.run.trial_runs import TRIAL, empty_folder, trial_config
 
 
@@ -23,7 +23,7 @@ def main(arguments: list[str], stop: StopRequest) -> int:
     """The global batch and its micro-batches stay the same, and every rank has the cores that it has on the most."""
     config = trial_config("scale", arguments, "trainer.max_steps=22")
     folder = empty_folder("scale", config, fresh_run_dir("scale"))
-    most = asked_devices(config.trainer) or hardware.gpus(config.trainer) or cores.cores_per_rank(Topology())
+    most = asked_devices(config.trainer) or count_gpus(config.trainer) or cores.cores_per_rank(Topology())
     micro_batches = most * accumulation(config, most)
     os.environ["OMP_NUM_THREADS"] = str(cores.threads(Topology(local_size=most, size=most)))
     epochs, advice = {}, []

@@ -13,7 +13,6 @@ from torch import nn
 from samestep.callbacks.digests import FILE, Digests
 from samestep.config.overrides import key_of
 from samestep.config.schema import Config
-from samestep.distributed import hardware
 from samestep.distributed.topology import asked_devices
 from samestep.engine.checkpoint import PREVIOUS
 from samestep.engine.settings import has_fixed_order
@@ -22,7 +21,7 @@ from samestep.processes import StopRequest
 from samestep.report.records import read_lines, step_lines
 from samestep.run.comparison.parting import TOLERANCE
 from samestep.run.job import accumulation
-from samestep.run.start import TRAIN, start
+from samestep.run.start import TRAIN, count_gpus, start
 from samestep.run.tasks import task_class
 from samestep.run.trial_runs import TRIAL, empty_folder, trial_config
 
@@ -79,7 +78,7 @@ def _short(config: Config) -> Config:
 
 
 def _agree(config: Config, rounded: str, folder: Path, run: Callable[[str, dict[str, Any]], Lines]) -> bool:
-    gpus, size = hardware.gpus(config.trainer), config.data.global_batch_size
+    gpus, size = count_gpus(config.trainer), config.data.global_batch_size
     ranks = asked_devices(config.trainer) or gpus or 1
     each = max(accumulation(config, ranks), math.ceil(2 / ranks))
     k, exact = ranks * each, has_fixed_order(config)

@@ -1,4 +1,4 @@
-"""Handing configs to other processes. They travel in a file, and their secrets in the environment."""
+"""Handing configs to SLURM jobs. They travel in a file, and their secrets in the environment."""
 
 import json
 import os

@@ -54,6 +54,11 @@ def definition(dotted: str) -> ast.ClassDef | ast.FunctionDef | None:
     return None
 
 
+def imported_names(module: str) -> list[str]:
+    """The full name of each thing that the module imports."""
+    return [full for _, full in _read(module)[1]]
+
+
 def _leads(module: str, name: str) -> Iterator[str]:
     """The full names of the bases of the module's class `name`, or of what the module imports as `name`."""
     nodes, imports = _read(module)

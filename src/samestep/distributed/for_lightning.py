@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
+import torchmetrics.utilities.prints
 from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities import rank_zero_only
 
 from samestep.distributed.topology import Topology
 
@@ -65,6 +67,12 @@ class Gpu(Accelerator):
 
 class Cuda(Gpu, CUDAAccelerator):
     """Callbacks ask whether the accelerator is a CUDAAccelerator."""
+
+
+def set_rank_zero_only(topology: Topology) -> None:
+    """Both libraries read the rank from the environment as they are imported, which may have been before the fork."""
+    rank_zero_only.rank = topology.rank  # type: ignore[attr-defined]
+    torchmetrics.utilities.prints.rank_zero_only.rank = topology.local_rank  # type: ignore[attr-defined]
 
 
 def placement(topology: Topology, device: torch.device) -> dict[str, Any]:

@@ -5,51 +5,53 @@ that stops. It also has each child rerun the command line, which in a sweep is t
 """
 
 import os
+import signal
 import socket
-import subprocess
+import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 
+from samestep import redact
 from samestep.distributed import diagnosis
 from samestep.distributed.heartbeats import Heartbeat, Heartbeats
-from samestep.distributed.topology import RENDEZVOUS, SUPERVISOR
-from samestep.processes import INTERRUPTED, LAST_WRITE, StopRequest, hold_stop_signals
+from samestep.distributed.topology import RENDEZVOUS, Topology
+from samestep.processes import INTERRUPTED, LAST_WRITE, Child, StopRequest
 
 GRACE = 6  # seconds that ranks get to write their stacks after a failure
 
+Rank = Callable[[Topology], int]  # a rank's work, and its exit code
 
-def supervise(
-    program: list[str],
-    ranks: int,
-    heartbeats: Heartbeats,
-    stop: StopRequest,
-    lock: int,
-    quiet: bool,
-    env: dict[str, str],
-) -> set[int]:
-    """Run `program` as each rank, and return their exit codes. Each inherits the descriptor `lock`, and gets `env`."""
-    processes: list[subprocess.Popen] = []
+
+def supervise(main: Rank, ranks: int, heartbeats: Heartbeats, stop: StopRequest, quiet: bool) -> set[int]:
+    """Fork a process for each rank, and return their exit codes."""
+    processes: list[Child] = []
     with tempfile.TemporaryDirectory(prefix="samestep-") as scratch:
         try:
-            hold_stop_signals(True)
             for rank in range(ranks):
                 heartbeats.post(Heartbeat(rank, socket.gethostname()))
-                process = subprocess.Popen(
-                    program,
-                    env=os.environ | env | rank_variables(rank, ranks, scratch) | {SUPERVISOR: str(os.getpid())},
-                    stdin=subprocess.DEVNULL if rank else None,
-                    stdout=subprocess.DEVNULL if quiet else None,
-                    pass_fds=[lock],
-                )
-                processes.append(process)
-            hold_stop_signals(False)
+                processes.append(Child(partial(_become_rank, main, rank, ranks, scratch, quiet)))
             _watch(processes, heartbeats, stop)
         finally:
             for process in processes:
-                process.kill()
+                process.send(signal.SIGKILL)
                 process.wait()
-            os.close(lock)
-    return {process.returncode for process in processes}
+    return {process.wait() for process in processes}
+
+
+def _become_rank(main: Rank, rank: int, ranks: int, scratch: str, quiet: bool) -> int:
+    os.environ.update(rank_variables(rank, ranks, scratch))
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    if rank:
+        os.dup2(nowhere, 0)
+    if quiet:
+        os.dup2(nowhere, 1)
+    os.close(nowhere)
+    if sys.__stdout__ and sys.__stderr__:  # A notebook's own streams would bypass the rank's log.
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    redact.mask(sys.stdout, sys.stderr)
+    return main(Topology(launcher="samestep", rank=rank, local_rank=rank, local_size=ranks, size=ranks))
 
 
 def rank_variables(rank: int, ranks: int, scratch: str) -> dict[str, str]:
@@ -63,7 +65,7 @@ def _is_saving(heartbeats: Heartbeats) -> bool:
     return any(heartbeats.run_dir.glob("checkpoints/.*.partial"))
 
 
-def _watch(processes: list[subprocess.Popen], heartbeats: Heartbeats, stop: StopRequest) -> None:
+def _watch(processes: list[Child], heartbeats: Heartbeats, stop: StopRequest) -> None:
     """Pass on a stop signal, and return once all ranks have ended or a failure's grace is over."""
     passed_on, deadline = False, float("inf")
     while time.monotonic() < deadline or (time.monotonic() < deadline + LAST_WRITE and _is_saving(heartbeats)):
@@ -76,7 +78,7 @@ def _watch(processes: list[subprocess.Popen], heartbeats: Heartbeats, stop: Stop
         if stop.signal and not passed_on:
             passed_on = True
             for process in processes:
-                process.terminate()
+                process.send(signal.SIGTERM)
         failed = [(code, rank) for rank, code in enumerate(codes) if code not in (None, 0, INTERRUPTED)]
         if failed:
             code, rank = min(failed)  # A death by signal comes before the errors that it causes.

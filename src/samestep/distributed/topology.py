@@ -10,8 +10,7 @@ import psutil
 from samestep.distributed.settings import DeviceSettings
 from samestep.errors import UserError
 
-SUPERVISOR = "SAMESTEP_SUPERVISOR"  # the pid of the process that started the ranks
-RENDEZVOUS = "SAMESTEP_RENDEZVOUS"  # the URL at which they meet
+RENDEZVOUS = "SAMESTEP_RENDEZVOUS"  # the URL at which the ranks of our own launcher meet
 
 
 class Topology(NamedTuple):
@@ -30,9 +29,12 @@ def find_topology() -> Topology:
     env = os.environ
     if "LOCAL_RANK" in env and "WORLD_SIZE" in env:
         size, local_rank = int(env["WORLD_SIZE"]), int(env["LOCAL_RANK"])
-        launcher = "samestep" if SUPERVISOR in env else "torchrun"
         return Topology(
-            launcher, int(env.get("RANK", local_rank)), local_rank, int(env.get("LOCAL_WORLD_SIZE", size)), size
+            launcher="torchrun",
+            rank=int(env.get("RANK", local_rank)),
+            local_rank=local_rank,
+            local_size=int(env.get("LOCAL_WORLD_SIZE", size)),
+            size=size,
         )
     if "SLURM_STEP_NUM_TASKS" in env and not _typed_into_a_shell():  # A batch script is in no step.
         per_node = [int(count) for count in re.findall(r"(?:^|,)(\d+)", env["SLURM_STEP_TASKS_PER_NODE"])]

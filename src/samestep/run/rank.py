@@ -21,6 +21,7 @@ from samestep.config.schema import Config
 from samestep.data.digests import digest
 from samestep.data.storage.shared import share_in, stop_sharing
 from samestep.distributed import cores, group, hardware, loopback, torchrun
+from samestep.distributed.for_lightning import set_rank_zero_only
 from samestep.distributed.heartbeats import Activity
 from samestep.distributed.requeue import may_be_requeued, requeue
 from samestep.distributed.stacks import dump_flight_record
@@ -49,6 +50,7 @@ log = logging.getLogger(__name__)
 
 
 def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest) -> int:
+    set_rank_zero_only(topology)
     redact.learn(config)
     redact.learn_environment()
     activity = Activity()

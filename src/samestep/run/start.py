@@ -1,28 +1,28 @@
-"""Starting one job: in this process if it is a rank or the only one, and otherwise in new ones."""
+"""Starting one job: in this process if it is a rank or the only one, and otherwise in forks of it."""
 
-import json
+import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from samestep.config.handover import take_secrets_out
 from samestep.config.schema import Config
 from samestep.data.storage.shared import stop_sharing
 from samestep.distributed.launcher import supervise
 from samestep.distributed.settings import DeviceSettings
-from samestep.distributed.topology import asked_devices, check_topology, find_topology
+from samestep.distributed.topology import Topology, asked_devices, check_topology, find_topology
 from samestep.errors import UserError
-from samestep.processes import INTERRUPTED, StopRequest, importing
+from samestep.processes import INTERRUPTED, StopRequest, importing, in_child
 from samestep.run.directory import RunDirectory, fresh_run_dir
 from samestep.run.ownership import check_run_dir
+from samestep.run.preload import preload
 from samestep.run.rerun.finished import has_finished
+from samestep.settings import keys_read
 
 TRAIN = "samestep.run.train"
 
 
 def start(module: str, config: Config, stop: StopRequest, fresh: bool = False, quiet: bool = False) -> int:
-    """Call the `run` of `module` on each rank, and return the exit code. Only ranks import it, and with it torch.
+    """Call the `run` of `module` on each rank, and return the exit code.
 
     Under torchrun or srun this process is one of the ranks. A job of one rank runs here too, unless `fresh`.
     """
@@ -40,11 +40,9 @@ def start(module: str, config: Config, stop: StopRequest, fresh: bool = False, q
             how = _how_it_may_differ(RunDirectory(config.run_dir))
             print(f"{config.run_dir} has already finished, {how}. Raise its length, or choose another run_dir.")
         return 0
-    ranks = 1 if topology.launcher else asked_devices(config.trainer) or _every_gpu(config.trainer)
+    ranks = 1 if topology.launcher else asked_devices(config.trainer) or count_gpus(config.trainer) or 1
     if topology.launcher or (ranks == 1 and not fresh):
-        with importing():
-            from samestep.run.rank import run_rank
-        return run_rank(module, config, topology, stop)
+        return _run_rank(module, config, topology, stop)
     config = config.replace({"run_dir": config.run_dir or fresh_run_dir(module.rpartition(".")[2])})
     return _start_ranks(module, config, ranks, stop, quiet)
 
@@ -57,21 +55,36 @@ def _how_it_may_differ(directory: RunDirectory) -> str:
     return "and has no fingerprint by which to check its validation data"
 
 
-def _every_gpu(trainer: DeviceSettings) -> int:
-    from samestep.distributed.hardware import gpus
+def count_gpus(trainer: DeviceSettings) -> int:
+    """Without starting CUDA in this process."""
+    with importing():
+        from samestep.distributed.hardware import gpus
+    return in_child(lambda: gpus(trainer))
 
-    return gpus(trainer) or 1
+
+def _run_rank(module: str, config: Config, topology: Topology, stop: StopRequest) -> int:
+    with importing():
+        from samestep.run.rank import run_rank
+    return run_rank(module, config, topology, stop)
 
 
 def _start_ranks(module: str, config: Config, ranks: int, stop: StopRequest, quiet: bool) -> int:
     directory = RunDirectory(config.run_dir)
-    values, secrets = take_secrets_out(config.plain())
-    with tempfile.NamedTemporaryFile("w", prefix="samestep-", suffix=".json") as job:
-        print(json.dumps({"module": module, "config": values, "path": sys.path}), file=job, flush=True)
-        program = [sys.executable, "-P", "-m", "samestep.run.worker", job.name]
-        codes = supervise(program, ranks, directory.heartbeats, stop, directory.claim(), quiet, secrets)
-    if codes in ({0}, {INTERRUPTED}):
-        return codes.pop()
+
+    def rank(topology: Topology) -> int:
+        keys_read.clear()  # What a sweep has read, the task has not.
+        return _run_rank(module, config, topology, stop)
+
+    lock = directory.claim()  # The ranks inherit it.
+    try:
+        preload(config, module)
+        codes = supervise(rank, ranks, directory.heartbeats, stop, quiet)
+    finally:
+        os.close(lock)
+    if codes == {0}:
+        return 0
+    if codes == {INTERRUPTED}:
+        return INTERRUPTED
     time.sleep(0.3)  # Loader workers notice that their rank is gone.
     stop_sharing(directory.heartbeats.folder)  # Ranks that were killed have not.
     failure = directory.heartbeats.failure() or f"error: the ranks ended with codes {sorted(codes)}."

@@ -7,6 +7,7 @@ from samestep.config.overrides import key_of
 from samestep.config.schema import Config
 from samestep.distributed.topology import Topology, find_topology
 from samestep.errors import UserError
+from samestep.processes import in_child
 from samestep.run.tasks import build_task
 
 TRIAL = {
@@ -24,9 +25,14 @@ def trial_config(command: str, arguments: list[str], *defaults: str) -> Config:
     unset = [default for default in defaults if key_of(default) not in map(key_of, arguments)]
     config = checked(command, one_job([*unset, *arguments]), "data.root", "init_from").config
     if config.data.global_batch_size is None:  # The layouts are chosen by it, and the task takes it from its loader.
-        build_task(config, None, Topology()).read("train")
+        config = config.replace({"data.global_batch_size": in_child(lambda: _batch_size_of_loader(config))})
     say_that_auto_is_not_tried(config)
     return config
+
+
+def _batch_size_of_loader(config: Config) -> int:
+    build_task(config, None, Topology()).read("train")
+    return config.data.global_batch_size
 
 
 def say_that_auto_is_not_tried(config: Config) -> None:

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from samestep.config.schema import Config
-from samestep.processes import importing
-from samestep.run.directory import RunDirectory
+from samestep.processes import in_child
+from samestep.run.directory import Earlier, RunDirectory
+from samestep.run.preload import preload
 from samestep.run.rerun import changes
 
 
@@ -33,12 +34,17 @@ def has_finished(config: Config) -> bool:
         and config.checkpoint.likely_mode() != earlier.config.checkpoint.mode
     ):
         return False  # The mode was given then and is `auto` now, which only the task's metric can settle.
-    with importing():
-        from samestep.engine import checkpoint
-        from samestep.run.lineage import seen_by_finished
-        from samestep.run.rerun import inputs, readings
-        from samestep.run.splits import read_splits
-        from samestep.run.tasks import build_task
+    preload(config)
+    return in_child(lambda: _is_intact(directory, earlier, config, step))
+
+
+def _is_intact(directory: RunDirectory, earlier: Earlier, config: Config, step: int) -> bool:
+    """Whether the run's checkpoints are whole. Refuses the command if its data is no longer the run's."""
+    from samestep.engine import checkpoint
+    from samestep.run.lineage import seen_by_finished
+    from samestep.run.rerun import inputs, readings
+    from samestep.run.splits import read_splits
+    from samestep.run.tasks import build_task
 
     best, last = (directory.checkpoints / name for name in (checkpoint.BEST, checkpoint.LAST))
     present = [path for path in (best, last) if path.exists()]
