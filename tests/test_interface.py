@@ -72,14 +72,6 @@ def test_an_image_task_with_its_own_model_mixes_and_exports(image, tmp_path):
     assert "checked  model.onnx" in forked("export", f"ckpt_path={run.path}", f"output={tmp_path}/model").ok().output
 
 
-def test_extras_under_their_first_names_still_count():
-    class Marked(Samples):
-        def marks(self):
-            return np.array([5, 6, 5, 6])
-
-    assert Subset(Marked(), np.array([1, 2])).sample_hashes().tolist() == [6, 5]
-
-
 def test_extras_can_still_be_called_on_a_base_class_or_a_subset():
     class Shown(Samples):
         def sample_hashes(self):
@@ -89,9 +81,9 @@ def test_extras_can_still_be_called_on_a_base_class_or_a_subset():
             return super().preview(index) | {"text": str(index)}
 
     class Doubled(Shown):
-        def marks(self):
-            return 2 * super().marks()
+        def sample_hashes(self):
+            return 2 * super().sample_hashes()
 
     part = Subset(Doubled(), np.array([1, 3]))
-    assert part.marks().tolist() == part.sample_hashes().tolist() == [20, 60]
+    assert part.sample_hashes().tolist() == [20, 60]
     assert (part.preview(1), part.lookahead(8)) == ({"text": "3"}, 0)

@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from samestep.released import forward_moved_modules
 from samestep.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -45,6 +44,3 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'samestep' has no attribute {name!r}")
     return getattr(importlib.import_module(f"samestep.{_HOMES[name]}"), name)
-
-
-forward_moved_modules()

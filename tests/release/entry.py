@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from samestep import cli, tasks
-from samestep.run.place import RENDEZVOUS
+from samestep.distributed.topology import RENDEZVOUS
 
 
 def main(arguments):

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from samestep import released
 from samestep.data.tables.answers import LabelSets, Numbers
 
 PACKAGES = ("asyncio", "email", "logging", "unittest")
@@ -42,6 +41,3 @@ def _definitions() -> dict[str, tuple[str, Definition]]:
 
 def _traits(node: Definition) -> list[str]:
     return ["class"] * isinstance(node, ast.ClassDef) + ["private"] * node.name.startswith("_")
-
-
-__getattr__ = released.moved_names(__name__)

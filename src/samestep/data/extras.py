@@ -6,16 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from samestep import released
 from samestep.data.account import Account
 
 
 class Extras:
     """Each is optional. A `Subset` passes them on to its whole data set."""
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        released.link_method_names(cls)
 
     def account(self) -> Account | None:
         """The files and columns that the samples come from, for the console."""
@@ -56,6 +51,3 @@ class Extras:
         """Any sample, for the filler that replaces a micro-batch whose samples were all skipped."""
         loaded = (self.load(index, augment=False) for index in range(len(self)))
         return next(sample for sample in loaded if sample is not None)
-
-
-released.link_method_names(Extras)

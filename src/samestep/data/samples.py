@@ -10,7 +10,6 @@ from lightning_utilities import apply_to_collection
 from PIL import Image
 from torch.utils.data import IterableDataset, default_collate
 
-from samestep import released
 from samestep.data.digests import digest
 from samestep.data.extras import Extras
 from samestep.data.generators import OwnGenerators
@@ -49,7 +48,6 @@ class Samples(Extras):
     target_rows: TargetRows | None = None  # if its answers are sets of labels or numbers
     shard_layout: ShardLayout | None = None
     loader_settings: LoaderSettings | None = None
-    shelf = released.alias("shard_layout")
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -148,6 +146,3 @@ def _array_digest(array: Any) -> str:
 def spread(size: int, count: int) -> np.ndarray:
     """Up to `count` indices, evenly spaced over `size`."""
     return np.linspace(0, size - 1, min(size, count)).round().astype(np.int64)
-
-
-__getattr__ = released.moved_names(__name__)

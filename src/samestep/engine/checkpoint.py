@@ -24,7 +24,7 @@ import torch.distributed.checkpoint as dcp
 from lightning.pytorch.plugins import CheckpointIO
 from lightning_utilities import apply_to_collection
 
-from samestep import released
+from samestep import migrations
 from samestep.atomic import replacing
 from samestep.data.digests import digest
 from samestep.engine import checkpoint_folders
@@ -103,7 +103,7 @@ def load(path: Path, trust: bool = False, lazily: bool = True) -> dict[str, Any]
             if named:
                 raise Untrusted(path, named[1], "which is no tensor and no plain value") from error
             raise
-    if not isinstance(saved, dict) or not released.find_entry(saved):
+    if not isinstance(saved, dict) or not migrations.find_entry(saved):
         raise Foreign(f"{path} was not written by samestep. To start from a state dict, set model.weights.")
     check_format(path, saved["samestep"]["format"], FORMAT)
     if left_out(saved):

@@ -56,13 +56,6 @@ def _after_last_attention(model: Any) -> nn.Module | None:
     return base.transformer.layer[-1].sa_layer_norm if kind == "distilbert" else base.encoder.layer[-1].attention.output
 
 
-def count_truncated(found: Any, limit: int | None) -> int:
-    """`found` is a tokenizer's result. Only those written in Rust tell a text that was cut from one that just fits."""
-    if found.encodings:
-        return sum(bool(encoding.overflowing) for encoding in found.encodings)
-    return sum(len(tokens) == limit for tokens in found["input_ids"])
-
-
 def _is_byte_level(tokenizer: Any) -> bool:
     splitter = getattr(getattr(tokenizer, "backend_tokenizer", None), "pre_tokenizer", None)
     return isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel)

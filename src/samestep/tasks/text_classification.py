@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep import released
 from samestep.data.digests import digest
 from samestep.data.embedded import labelled_docstrings
 from samestep.data.samples import Samples
@@ -168,6 +167,3 @@ def _dropped(found: Any) -> list[list[int]] | None:
         ]
         for rest in rests
     ]
-
-
-__getattr__ = released.moved_names(__name__)

@@ -1,5 +1,1 @@
 """Listing, decoding and augmenting image files."""
-
-from samestep import released
-
-__getattr__ = released.moved_names(__name__)
