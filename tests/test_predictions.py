@@ -183,17 +183,14 @@ def test_a_key_that_the_task_does_not_list_is_refused(lm, tmp_path):
     check_predict_keys(task, {"top_k": 5, "probabilities": False}, stored={"top_k": 5})
 
 
-def test_a_task_of_the_first_release_keeps_its_own_keys_under_predict(tmp_path):
+def test_a_task_reads_its_own_keys_under_predict(tmp_path):
     job = ["task._target_=sampling_task.Sampling", "checkpoint.monitor=val/loss", "trainer.max_steps=1"]
-    run = train(tmp_path / "run", *job, "+predict.top_k=50", "+predict.beams=4", "+predict.columns=[a]").ok()
+    run = train(tmp_path / "run", *job, "predict.top_k=50", "+predict.beams=4").ok()
     torch.save(torch.randn(1, 16), tmp_path / "in.pt")
     files = [f"input={tmp_path / 'in.pt'}", f"output={tmp_path / 'out.csv'}"]
     assert "warning" not in forked("predict", f"ckpt_path={run.path}", *files, "predict.top_k=7").ok().output
     assert (tmp_path / "out.csv").read_bytes() == b"id,a\r\n0,7 of 4\r\n"
-    run = train(tmp_path / "flag", "task._target_=odd_tasks.FromDataset", *job[1:], "+predict=true").ok()
-    assert samestep.load(run.path).task.config.predict is True
-    forked("eval", f"ckpt_path={run.path}").ok()
-    assert carried_names(FromDataset, Config({"predict": {"columns": "[é, 1,é]"}}).predict) == ["é", "1"]
+    assert carried_names(Config({"predict": {"columns": "[é, 1,é]"}}).predict) == ["é", "1"]
 
 
 class Listed(Samples):

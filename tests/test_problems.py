@@ -318,16 +318,6 @@ class OwnLoss(TextClassification):
         return super().measure(batch)
 
 
-class OwnKey(TextClassification):
-    problems = ("binary",)
-
-    def measure(self, batch):
-        assert self.config.task.problem
-        return super().measure(batch)
-
-
 def test_a_subclass_gets_only_the_problems_that_it_knows(text):
     with pytest.raises(UserError, match=r"OwnLoss does not take task\.problem=regression"):
         read(*text, "task._target_=test_problems.OwnLoss", "task.problem=regression")
-    task, _ = read(*text, "task._target_=test_problems.OwnKey", "+task.problem=binary")
-    assert task.other_problem is None

@@ -209,9 +209,12 @@ def test_a_file_that_only_resembles_a_split_stops_no_run_on_train_csv(read, tmp_
         read(tmp_path / "more")
 
 
-def test_a_task_may_still_add_a_key_that_has_been_declared_since():
-    config = check(compose(["task._target_=odd_tasks.FromDataset", "+data.header=2", "+data.train_files=3"]))
-    assert (config.data.header, config.data.train_files) == (2, 3)
+def test_a_declared_key_is_checked_for_every_task_and_may_have_a_plus():
+    own = "task._target_=odd_tasks.FromDataset"
+    assert check(compose([own, "+data.header=false"])).data.header is False
+    for wrong in ("data.header=2", "task.problem=binary", "data.fold=first", "+predict.top_k=many"):
+        with pytest.raises(UserError, match=f"{wrong.lstrip('+')} is not allowed"):
+            check(compose([own, wrong]))
 
 
 def as_first_release(run):

@@ -10,7 +10,7 @@ StepCount = Annotated[Count | Literal[-1], BeforeValidator(lambda steps: -1 if s
 
 
 class FoldSettings(Settings):
-    _in_every_config = False  # A task for the first release may look for keys of its own under these names.
+    _in_every_config = False
     folds: Annotated[Count, Field(ge=2), "a whole number from 2 up"] | None = key(
         None, "Cross-validation: the parts into which the training split is cut, in place of the hold-out"
     )

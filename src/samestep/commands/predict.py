@@ -38,14 +38,12 @@ def main(arguments: list[str], stop: StopRequest) -> int:
     if Path(config.output).is_dir() or Path(config.output).resolve() == Path(config.input or "").resolve():
         raise UserError(f"output={config.output} is a folder, or the input itself. Name a new file.")
     output_rule.check(Path(config.output), output_rule.PREDICTIONS, config.overwrite)
-    if config.predict_settings.excel and Path(config.output).suffix.lower() in (".jsonl", ".parquet"):
+    if config.predict.excel and Path(config.output).suffix.lower() in (".jsonl", ".parquet"):
         raise UserError(f"predict.excel is for CSV and TSV, and output={config.output} is neither. Set it to false.")
-    names = []
-    if config.predict_settings.columns:
-        names = in_child(lambda: carried_names(task_class(config), config.predict_settings))
+    names = carried_names(config.predict)
     if names:
         # The first batch shows what other columns the task makes.
-        check_clashes(names, ["prediction", "embedding"] if config.predict_settings.embeddings else ["prediction"])
+        check_clashes(names, ["prediction", "embedding"] if config.predict.embeddings else ["prediction"])
         check_columns(config.input, config.data, names)
     return start(__name__, config, stop)
 
@@ -61,15 +59,13 @@ def _predict(job: Job) -> None:
     config, output = job.config, Path(str(job.config.output))
     task, saved = task_to_use(config, job.device, job.topology, with_data=bool(config.data.root))
     if saved:
-        check_predict_keys(task, config.predict_settings, saved["samestep"]["config"].get("predict"))
+        check_predict_keys(task, config.predict, saved["samestep"]["config"].get("predict"))
     with in_turn(job.topology):
         inputs: Any = as_samples(task.read_inputs(config.input or ""))
     account = inputs.account()
     if account and output.resolve() in (Path(file).resolve() for file in account.files):
         raise UserError(f"output={output} is one of the input's files. Name a new file elsewhere.")
-    for line in describe_sources(
-        {"input": _Carrying(inputs, carried_names(type(task), config.predict_settings))}, None
-    ):
+    for line in describe_sources({"input": _Carrying(inputs, carried_names(config.predict))}, None):
         log.info(line)
     for note in inputs.notes():
         log.info(f"note     {note}")

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from samestep.config.folds import division_of
 from samestep.config.limits import check_limits
-from samestep.config.overrides import ADVICE, LATER_KEYS, PATHS
+from samestep.config.overrides import ADVICE, PATHS
 from samestep.config.schema import KEYS, Config
 from samestep.config.unread import BUILT_IN, LANGUAGE
 from samestep.data.storage.filesystem import is_url
 from samestep.engine.settings import names_weights
 from samestep.errors import UserError
-from samestep.settings import Settings, describe, is_within
+from samestep.settings import Settings, describe
 
 LIGHTNING_TASK = "samestep.tasks.lightning.LightningTask"
 OPEN_SECTIONS = ("data.options", "data.train_transform", "data.eval_transform")
@@ -24,21 +24,15 @@ def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Confi
     replaced = ADVICE.keys() & values.keys()
     if replaced:
         raise UserError(ADVICE[min(replaced)])
-    is_built_in = str(config.task._target_).startswith("samestep.")
     for name, declared in KEYS.items():  # A section comes before its keys.
-        if is_within(name, "predict") and not (is_built_in or isinstance(config.predict, dict)):
-            continue  # A task for the first release has a key of that name.
         value = reduce(getattr, name.split("."), config)
-        # null also turns a switch off, and the first release took it for the two keys named here.
         may_be_null = (
             declared.default is None
-            or isinstance(declared.default, bool)
+            or isinstance(declared.default, bool)  # null turns a switch off.
             or name in ("data.split_seed", "model.options", *OPEN_SECTIONS)
             or (name == "data.global_batch_size" and config.task._target_ == LIGHTNING_TASK)  # its loader's
         )
-        # A task for the first release may have a key of its own under a name that has been declared since.
-        its_own = name in (*OPEN_SECTIONS, "data.mirror", *LATER_KEYS) and not is_built_in
-        if not (declared.accepts(value) or (value is None and may_be_null) or its_own):
+        if not (declared.accepts(value) or (value is None and may_be_null)):
             raise UserError(f"{name}={value} is not allowed. It must be {describe(declared.type)}.")
     _check_combinations(config)
     _check_folds(config)
@@ -88,12 +82,9 @@ def _check_combinations(config: Config) -> None:
 
 def _check_folds(config: Config) -> None:
     division = division_of(config)
-    given = {f"data.{name}": value for name, value in division._asdict().items() if value is not None}
-    for name, value in given.items():  # `check` has let any value pass for a task of the user's.
-        if not KEYS[name].accepts(value):
-            raise UserError(f"{name}={value} is not allowed. It must be {describe(KEYS[name].type)}.")
+    given = [f"data.{name}" for name, value in division._asdict().items() if value is not None]
     if given and config.task._target_ == LIGHTNING_TASK:
-        raise own_loaders_refusal(next(iter(given)))
+        raise own_loaders_refusal(given[0])
     folds, fold, _ = division
     if folds is None and fold is not None:
         raise UserError(f"data.fold={fold} needs data.folds, the number of folds, as in data.folds=5.")

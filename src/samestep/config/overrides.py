@@ -5,7 +5,7 @@ import re
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from samestep.config.schema import keys_of_type
+from samestep.config.schema import KEYS, keys_of_type
 from samestep.data.settings import Separator
 from samestep.errors import UserError
 from samestep.settings import Location, Name
@@ -20,12 +20,7 @@ OWN_PARTS = (  # Neither do these, which are in no config until they are set.
     *("model._target_", "model.weights", "model.options", "data._target_", "data.options", "data.mirror"),
     *("data.train_transform", "data.eval_transform", "optimizer._target_", "optimizer.groups", "scheduler._target_"),
     *("model.trust_remote_code", "model.base_dtype", "model.chat_template", "model.output_names"),
-)
-# A task for the first release may have added keys of these names itself, so a `+` before them is no error.
-LATER_KEYS = (
-    *("data.header", "data.train_files", "data.val_files", "data.test_files"),
-    *("task.problem", "task.threshold", "data.label_separator", "data.folds", "data.fold", "data.group_column"),
-    *("predict", "predict.top_k", "predict.probabilities", "predict.embeddings", "predict.columns"),
+    *("task.problem", "task.threshold", "data.folds", "data.fold", "data.group_column"),
 )
 SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 ADVICE = {
@@ -69,8 +64,9 @@ def prepare(arguments: list[str]) -> list[str]:
             if (key_of(name) in AS_TYPED or not _parses(argument)) and not (already_quoted or is_list):
                 is_swept = is_multirun(arguments) and key_of(name) != "hydra.sweep.dir" and value != ","
                 value = ",".join(map(_quote, value.split(",") if is_swept else [value]))
-            is_open = key_of(name).startswith((*OPEN, *chosen)) or key_of(name) in (*OWN_PARTS, *LATER_KEYS)
-            if is_open and not name.startswith("~"):
+            is_open = key_of(name).startswith((*OPEN, *chosen)) or key_of(name) in OWN_PARTS
+            has_spare_plus = name.startswith("+") and key_of(name) in KEYS and not KEYS[key_of(name)].is_section
+            if (is_open and not name.startswith("~")) or has_spare_plus:
                 name = f"++{key_of(name)}"
             argument = f"{name}={value}"
         prepared.append(argument)

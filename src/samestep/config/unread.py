@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from samestep.config.overrides import LATER_KEYS, key_of
+from samestep.config.overrides import key_of
 from samestep.config.schema import KEYS, Config, is_passed_on, sections_of
 from samestep.settings import Key, Settings, in_words, is_within, keys_read
 
@@ -137,8 +137,7 @@ def _why_unused(name: str, values: dict[str, Any]) -> Unread | None:
     for declared in sections_of(name):
         condition, _, choices = (declared.only or "").partition("=")
         if condition and str(values.get(condition)) not in choices.split("|"):
-            may_be_own = name in LATER_KEYS and task not in BUILT_IN
-            return Unread(f" unless {condition} is {in_words(choices)}.", may_be_own)
+            return Unread(f" unless {condition} is {in_words(choices)}.")
     if name not in KEYS and is_within(name, "logger") and values["logger.name"] == "none":
         return Unread(", as there is no logger.")
     declared = sections_of(name)[0]

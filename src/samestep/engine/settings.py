@@ -22,7 +22,7 @@ WEIGHT_SUFFIXES = (".pth", ".pt", ".safetensors", ".bin", ".ckpt", ".tar")
 
 
 def names_weights(value: object) -> bool:
-    """A task for the first release may have a `model.weights` of its own, such as IMAGENET1K_V2."""
+    """Whether `model.weights` is a file. A task may read another value itself, such as IMAGENET1K_V2."""
     return str(value).endswith(WEIGHT_SUFFIXES)
 
 
@@ -141,11 +141,6 @@ class TaskConfig(Settings):
     strategy: StrategySettings
     trainer: StepSettings
     predict: PredictSettings
-
-    @property
-    def predict_settings(self) -> PredictSettings:
-        """`predict`, unless a config for the first release has a value of its own there, such as true."""
-        return self.predict if isinstance(self.predict, dict) else PredictSettings({})
 
 
 def layout_dependent(config: TaskConfig) -> list[str]:

@@ -254,7 +254,7 @@ class Task(WeightedStep):
 
     def predicted_columns(self, batch: Any, samples: int) -> Mapping[str, list[Any]]:
         """Those of `predict`, and `embedding` if that is asked for and the task has not made it itself."""
-        if not ("embeddings" in self.predict_keys and self.config.predict_settings.embeddings):
+        if not ("embeddings" in self.predict_keys and self.config.predict.embeddings):
             return self.predict(batch)
         head = HeadInput(self.model, self.find_head())
         with head.watching(compiled=bool(self.config.strategy.compile)):

@@ -34,9 +34,7 @@ def check_fold_predictions(task: Task, splits: dict[str, Samples]) -> list[str]:
         return []
     if _why_not(task):
         return [f"note     {_why_not(task)}"]
-    check_clashes(
-        carried_names(type(task), task.config.predict_settings), ["fold", "target", "prediction", "confidence"]
-    )
+    check_clashes(carried_names(task.config.predict), ["fold", "target", "prediction", "confidence"])
     carried_columns(task, splits["val"])
     return []
 

@@ -12,7 +12,7 @@ OF_THE_TASK = ("top_k", "probabilities", "embeddings")
 
 def check_predict_keys(task: Task, asked: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> None:
     """Refuses a key that the task would ignore. `stored` is the checkpoint's section, which training has accepted."""
-    kind, stored = type(task), stored if isinstance(stored, Mapping) else {}
+    kind, stored = type(task), stored or {}
     for name in OF_THE_TASK:
         value = asked.get(name)
         if value and value != stored.get(name) and name not in task.predict_keys:
@@ -22,11 +22,6 @@ def check_predict_keys(task: Task, asked: Mapping[str, Any], stored: Mapping[str
             raise UserError(f"this {kind.__name__} does not take predict.{name}{only}. Leave it out{fix}.")
 
 
-def carried_names(kind: type[Task], settings: PredictSettings) -> list[str]:
-    """The input's columns to carry along. A task that lists `columns` in its predict_keys makes them itself."""
-    listed = kind.predict_keys if isinstance(kind.predict_keys, tuple | list) else ()  # Ours is a property.
-    if not settings.columns or "columns" in listed:
-        return []
-    if not isinstance(settings.columns, list):
-        raise UserError(f"predict.columns={settings.columns} is not allowed. Give a list, such as [id,author].")
+def carried_names(settings: PredictSettings) -> list[str]:
+    """The input's columns to carry along."""
     return list(dict.fromkeys(map(str, settings.columns)))

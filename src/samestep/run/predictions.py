@@ -31,7 +31,7 @@ ROW_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")
 
 def carried_columns(task: Task, samples: Samples, source: str | None = None) -> CarriedColumns | None:
     """Those of predict.columns, checked against the table that `samples` come from. `source` is its path."""
-    names = carried_names(type(task), task.config.predict_settings)
+    names = carried_names(task.config.predict)
     return CarriedColumns(samples, task.config.data, names, source) if names else None
 
 
@@ -58,7 +58,7 @@ def predict_to_file(
     A row has `id`, the columns of predict.columns, the task's, with `answers` those of `Task.answers`, and `constants`.
     """
     constants, is_first = constants or {}, job.topology.rank == 0
-    names = carried_names(type(task), task.config.predict_settings)
+    names = carried_names(task.config.predict)
     check_clashes(names, constants)
     with in_turn(job.topology, name=f"opened {path}"):
         carried = carried_columns(task, samples, job.config.input) if is_first else None
@@ -72,9 +72,7 @@ def predict_to_file(
             raise UserError(f"none of the inputs in {job.config.input or job.config.data.root} can be read.")
         with in_turn(job.topology, name=f"wrote {path}"):
             if is_first:
-                for note in write_rows(
-                    path, _rows(samples, carried, spool, constants), bool(job.config.predict_settings.excel)
-                ):
+                for note in write_rows(path, _rows(samples, carried, spool, constants), bool(job.config.predict.excel)):
                     log.info(f"note     {note}")
     return spool.count
 

@@ -59,8 +59,8 @@ class Predictor:
             if not declared.accepts(value):
                 raise UserError(f"{name}={value!r} is not allowed. It must be {describe(declared.type)}.")
         config, stored = self.task.config, self.task.config.predict
-        check_predict_keys(self.task, given, config.predict_settings)
-        config["predict"] = config.predict_settings.replace(given) if given else stored
+        check_predict_keys(self.task, given, stored)
+        config["predict"] = stored.replace(given)
         try:
             return self._rows(items)
         finally:

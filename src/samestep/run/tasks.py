@@ -45,7 +45,7 @@ def build_task(
     reseed(config.seed, "data")
     task = kind(config, card)
     if not config.ckpt_path:  # A checkpoint must open whatever it has stored.
-        check_predict_keys(task, config.predict_settings)
+        check_predict_keys(task, config.predict)
     if baseline or (card is None and config.checkpoint.trainable_only is True):
         task.weight_origins.observe()
     if topology and task.brings_loaders:
@@ -123,9 +123,7 @@ def assemble_from(
         file = None
     if is_new:
         task.follow_labels(pretrained, file, init_from)
-    # A task of the first release may have overridden `assemble` with its three arguments.
-    more = {"weights_file": file} if file else {}
-    task.assemble(pretrained, device, init_from, **more)
+    task.assemble(pretrained, device, init_from, file)
     return file
 
 

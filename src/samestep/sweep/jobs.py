@@ -64,7 +64,7 @@ class Sweep:
         """The job's entry from an earlier time, whatever else the sweep now holds, or a new one."""
         swept, overrides = _shown(swept), _shown(job.overrides)
         free = [entry for entry in self.entries if all(entry is not other for other in self.claimed)]
-        same = (e for e in free if set(e.swept) <= set(overrides) and set(swept) <= set(e.overrides))
+        same = (e for e in free if _are_among(e.swept, overrides) and _are_among(swept, e.overrides))
         entry = next(same, None)
         if entry is None:
             entry = Entry(str(len(self.entries)), swept, [])
@@ -180,6 +180,11 @@ class Sweep:
 
 def _shown(overrides: list[str]) -> list[str]:
     return [redact.override(text) for text in overrides]
+
+
+def _are_among(some: list[str], overrides: list[str]) -> bool:
+    """A `+` before a key does not make another job."""
+    return {text.lstrip("+") for text in some} <= {text.lstrip("+") for text in overrides}
 
 
 def _split(override: str) -> tuple[str, str]:

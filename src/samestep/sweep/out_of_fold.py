@@ -62,13 +62,12 @@ def write_out_of_fold(folder: Path, experiments: Sequence[Repeats]) -> list[str]
                 yield [swept.get(name, row.get(name)) for name in names]
 
     configs = [member.config for member in members if member.config]
-    excel = any(config.predict_settings.excel for config in configs)
+    excel = any(config.predict.excel for config in configs)
     return write_rows(folder / NAME, Rows(names, read, _carried(configs)), excel)
 
 
 def _carried(configs: Sequence[Config]) -> set[str]:
-    asked = [config.predict_settings.columns for config in configs]
-    return {str(name) for columns in asked if isinstance(columns, list) for name in columns}
+    return {str(name) for config in configs for name in config.predict.columns}
 
 
 def _blocks(repeats: Repeats, with_seed: bool) -> Iterator[Block]:

@@ -10,7 +10,7 @@ from samestep.errors import UserError
 
 
 def top_count(labels: Sequence[str], config: TaskConfig) -> int:
-    count = config.predict_settings.top_k or 0
+    count = config.predict.top_k or 0
     if count > len(labels):
         raise UserError(f"predict.top_k={count} is more than the model's {len(labels)} labels. Lower it.")
     return count
@@ -20,7 +20,7 @@ def ranked_columns(
     probabilities: torch.Tensor, labels: Sequence[str], config: TaskConfig, first: int
 ) -> dict[str, list[Any]]:
     """`first` is the first place to be given: 2 where the prediction itself is the likeliest label."""
-    asked, columns = config.predict_settings, dict[str, list[Any]]()
+    asked, columns = config.predict, dict[str, list[Any]]()
     count = top_count(labels, config)
     if count:
         values, order = probabilities.sort(dim=1, descending=True, stable=True)

@@ -54,7 +54,7 @@ class OwnTransform:
 def own_transform(data: ImageSettings, name: str) -> OwnTransform | None:
     """`name` is train_transform or eval_transform."""
     section = data.get(name)
-    if not section or not isinstance(section, Mapping):  # A task of the first release may have a key of this name.
+    if not section:
         return None
     if not section.get("_target_"):
         raise UserError(f"data.{name} names no transform. Set data.{name}._target_ to its import path.")
