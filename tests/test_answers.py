@@ -203,7 +203,7 @@ def test_a_last_row_of_totals_is_no_sample(text, tmp_path, problem):
     task = build_task(check(compose([*text, f"data.root={tmp_path}", f"task.problem={problem}"])))
     samples = task.read("train")
     assert [*map(float, targets(task, samples)["target"])] == [1, 2, 1, 2]
-    assert samples.account().left_out == {"a last row of totals": 2} and samples.account().corrections
+    assert samples.account().left_out == {"a last row of totals": 2}
 
 
 @pytest.mark.parametrize(

@@ -64,11 +64,10 @@ def test_structured_columns_win_over_a_text_that_writes_them_out(read, tmp_path,
         assert shown(read([{"text": WRITTEN} | row], key, name=name)) == [AS_TEXT]
 
 
-def test_a_prompt_never_holds_the_answer_and_an_old_run_is_told(read, tmp_path):
+def test_a_prompt_never_holds_the_answer_and_an_old_run_keeps_its_column(read, tmp_path):
     task, _ = read([{"text": "Any text"}])
     path = write_table(tmp_path / "in.csv", [("Hi", WRITTEN)], ("instruction", "text"))
     assert prompts_in(task, path) == ["Hi"]
-    assert "instruction is read in place of text" in task.read_inputs(str(path)).account().corrections[0]
     assert shown(read([{"text": WRITTEN} | STRUCTURED[0][0]], card={"format": "text"})) == [AS_TEXT]  # as it was scored
     assert shown(read([{"conversation": "17", "text": WRITTEN}])) == [AS_TEXT]
 

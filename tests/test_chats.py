@@ -120,7 +120,6 @@ def test_a_tool_call_is_the_same_target_in_every_spelling(read, tmp_path):
     ]
     found = read(rows, LLAMA, starts=True)
     assert shown(found) == [TEA] * len(rows)
-    assert "the chat template is given the row's tools" in found[1].account().corrections
     cells = [(spell(rows[1]["messages"]), spell([KETTLE])) for spell in (json.dumps, repr)]
     assert shown(read(write_table(tmp_path / "train.csv", cells, ("messages", "tools")), LLAMA)) == [TEA] * 2
 
@@ -256,7 +255,7 @@ def test_a_turn_with_weight_zero_or_in_the_prompt_is_context_only(read):
         "<open>user\n2+2?<close>\n<open>assistant\n5<close>\n<open>user\nNo.<close>\n<open>assistant\n«4<close>\n»"
     )
     found = read([{"messages": turns}])
-    assert shown(found) == [expected] and found[1].account().corrections == ["a turn with weight 0 is context only"]
+    assert shown(found) == [expected]
     turns[1] = assistant(5)
     assert shown(read([{"prompt": turns[:3], "completion": turns[3:]}])) == [expected]
 

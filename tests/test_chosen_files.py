@@ -7,7 +7,6 @@ from test_published_images import CLASSES, TRAIN, console, lay_out, picture, see
 from test_published_images import task_at as task_at
 
 from samestep.config.compose import compose
-from samestep.data.account import SINCE_SECOND
 from samestep.data.image_sources import find_images
 from samestep.data.splits import find_tables
 from samestep.errors import UserError
@@ -52,7 +51,6 @@ def test_a_label_column_chooses_the_table(files, keys, expected, image, tmp_path
         found = find_images(root, split, task.data_settings)
         assert found.labels[found.codes].tolist() == expected and len(task.read(split)) == 4
         assert [found.read(n) for n in range(4)] == [picture(first + n) for n in range(4)]
-    assert any(words.startswith(SINCE_SECOND) for words in task.read("train").account().corrections)
 
 
 def test_a_column_that_the_table_lacks_or_no_table_is_refused(image, task_at, tmp_path):

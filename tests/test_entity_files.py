@@ -14,7 +14,7 @@ from tagged_words import conll
 from test_entities import contents, jsonl, task_for  # noqa: F401
 
 import samestep
-from samestep.data.account import SINCE_SECOND, NoLabels
+from samestep.data.account import NoLabels
 from samestep.data.carried import CarriedColumns
 from samestep.data.groups import read_groups
 from samestep.errors import UserError
@@ -74,7 +74,7 @@ def test_outside_among_tags_without_prefixes(make, outside):
     samples = task.read("train")
     assert contents(task, samples) == retagged(lambda tag: tag[2:] or "O")
     assert next(task.describe_data({"train": samples})) == "entities town 3, firm 1"
-    assert samples.account().corrections == [f"{SINCE_SECOND}the tag {outside!r} is read as 'O'"]
+    assert samples.respellings == f"{outside!r} is read as 'O'"
     assert contents(task, task.read("val")) == [(["w1", "w2", "w3"], ["O", "town", "town"])]
 
 
@@ -84,7 +84,7 @@ def test_outside_among_tags_without_prefixes(make, outside):
 def test_parts_of_speech_stay_as_they_are(make, tags):
     task = make({"train.conll": conll([(["w1"] * len(tags), tags)])})
     samples = task.read("train")
-    assert contents(task, samples)[0][1] == tags and not samples.account().corrections
+    assert contents(task, samples)[0][1] == tags and not samples.respellings
 
 
 def test_types_are_one_in_any_unicode_form_and_refused_in_two_cases(make):

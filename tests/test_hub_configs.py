@@ -8,7 +8,7 @@ from test_published_images import CLASSES, TRAIN, VAL, VAL_ROWS, console, hub_ro
 from test_published_images import task_at as task_at
 
 from samestep.config.compose import compose
-from samestep.data.account import SINCE_SECOND, NoLabels
+from samestep.data.account import NoLabels
 from samestep.data.splits import find_tables
 from samestep.data.tables import Table
 from samestep.errors import UserError
@@ -139,14 +139,8 @@ def test_what_the_names_told_rightly_keeps_its_order_and_fingerprint(files, word
     before = read_splits(build_task(job))[1]
     lay_out(tmp_path, files)
     task = build_task(job)
-    assert read_splits(task)[1] == before and not task.read("train").account().corrections
+    assert read_splits(task)[1] == before
     assert names(tmp_path)[0] == "data/train-9.csv data/train-10.csv" and words in console(task)
-
-
-def test_a_run_from_before_is_told_that_the_readme_chooses(tmp_path):
-    root = lay_out(tmp_path, tables("train.csv", "more.csv") | readme(config(train=["train.csv", "more.csv"])))
-    (correction,) = Table.find({"root": str(root)}, "train").account().corrections
-    assert correction.startswith(SINCE_SECOND) and "README.md" in correction
 
 
 def test_folders_of_texts_and_tagged_words(text, tmp_path):
@@ -191,7 +185,7 @@ def test_images_in_tables_or_a_data_dir_and_the_fingerprint_of_folders(task_at, 
     assert [[number for number, _ in seen(task, split) or ()] for split in SPLITS] == [[3, 0, 1, 2], [], [4]]
     before = task_at(lay_out(tmp_path / "plain", CLASSES)).read("train").fingerprint()
     samples = task_at(lay_out(tmp_path / "plain", readme(config(train="train/**")))).read("train")
-    assert samples.fingerprint() == before and not samples.account().corrections
+    assert samples.fingerprint() == before
     both = readme(*({"config_name": name, "data_dir": name} for name in ("hub", "plain")))
     assert seen(task_at(lay_out(tmp_path, both), config_name="plain"), "train") == TRAIN
 

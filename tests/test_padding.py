@@ -1,7 +1,6 @@
 """A text's logits do not depend on its batch, whatever the tokenizer and the config say of padding."""
 
 import json
-import logging
 
 import pytest
 import torch
@@ -103,23 +102,18 @@ def test_a_padding_id_that_the_user_gives_holds_or_is_refused(root, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "side", "padding", "kept", "correction"),
+    ("family", "side", "padding", "kept"),
     [
-        ("llama", "left", END, "left", None),
-        ("gpt2", "right", None, "right", None),
-        ("gpt2", "left", END, "right", "padded on the left"),
-        ("llama", "right", 0, "right", f"padded with token {END} while its head looked for token 0"),
+        ("llama", "left", END, "left"),
+        ("gpt2", "right", None, "right"),
+        ("gpt2", "left", END, "right"),
+        ("llama", "right", 0, "right"),
     ],
 )
-def test_an_older_run_goes_on_as_it_was_unless_that_was_wrong(
-    family, side, padding, kept, correction, root, tmp_path, caplog
-):
+def test_an_older_run_goes_on_as_it_was_unless_that_was_wrong(family, side, padding, kept, root, tmp_path):
     source = save_model(tmp_path / "model", family, tokenizer_of(padding_side=side), pad_token_id=padding)
-    with caplog.at_level(logging.WARNING, "samestep"):
-        task, samples = new_task("text_classification", source, root, card={"vocabulary": None})
+    task, samples = new_task("text_classification", source, root, card={"vocabulary": None})
     assert task.source.tokenizer.padding_side == kept
-    warnings = [message for message in caplog.messages if message.startswith("warning: this run padded")]
-    assert [correction in warning for warning in warnings] == [True] * bool(correction)
     assert_independent_of_batch(task, samples, tmp_path / "out")
 
 

@@ -208,14 +208,10 @@ def test_a_model_without_a_range_reads_as_before_and_says_what_is_lost(task_at, 
     for old in (task_at(tmp_path, card), resumed):
         assert np.array_equal(loaded(old.read("train"))[..., 0], np.array(arrays) >> 8)
         assert "pixel_range" not in old.card and "(0 to 1000) is nearly constant" in warnings.pop()
-    (tmp_path / "turned.tif").write_bytes(encoded(np.uint8(255 * RAMP), "tif", extratags=[(274, "H", 1, 6)]))
-    loaded(task_at(tmp_path, card).read_inputs(str(tmp_path / "turned.tif")))
-    loaded(new.read_inputs(str(tmp_path / "turned.tif")))
-    assert len(warnings) == 1 and "now corrected" in warnings[0]
     pages = np.array(scenes(0, 255, "u1"))
     (tmp_path / "pages.tif").write_bytes(encoded(pages, "tif"))
     assert np.array_equal(loaded(task_at(tmp_path, card).read_inputs(str(tmp_path / "pages.tif")))[0, ..., 0], pages[0])
-    assert "loses bands: it has 6 pages" in warnings[1]
+    assert "loses bands: it has 6 pages" in warnings[0]
 
 
 @pytest.mark.parametrize("kind", ["tif", "lzw.tif", "deep.tif", "jpg", "png", "deep.png", "webp", "avif", "heic"])

@@ -155,7 +155,8 @@ def test_a_table_labels_a_flat_folder_beside_class_folders(image, tmp_path):
 def test_a_validation_split_that_the_first_release_overlooked_stops_its_resume(files, is_refused, task_at, tmp_path):
     task = task_at(lay_out(tmp_path, files))
     splits, fingerprint = read_splits(task)
-    changes = with_reasons([], Earlier(task.config, {"train": fingerprint}), task.config, splits)
+    scored = "1 samples" if is_refused else f"{len(splits['val'])} samples"
+    changes = with_reasons([], Earlier(task.config, {"train": fingerprint, "val_size": scored}), splits)
     assert [change.key for change in changes] == ["data.root"] * is_refused
 
 
@@ -375,7 +376,7 @@ def test_class_folders_come_before_a_table_unless_it_is_named_or_contradicts_the
     rows = [("file_name", "label"), ("cat/a.png", "x"), ("cat/b.png", "x"), ("dog/c.png", "y")]
     lay_out(tmp_path, CLASSES | {"train/metadata.csv": rows, "test.csv": [("score",), (1,)]})
     task = task_at(tmp_path)
-    assert seen(task, "train") == TRAIN and task.read("train").account().corrections == ()
+    assert seen(task, "train") == TRAIN
     assert "(metadata.csv) is not used" in console(task) and "are not used: test.csv" in console(task)
     named = task_at(tmp_path, train_files="train/metadata.csv")
     assert seen(named, "train") == [(0, "x"), (1, "x"), (2, "y")] and "(d.png) is not used" in console(named)
@@ -425,7 +426,7 @@ def test_a_copy_or_a_mask_does_not_displace_the_images_folder(other, task_at, tm
     samples = task_at(lay_out(tmp_path, {"train.csv": IDS, **by_id("images"), **other}), image_column="id").read(
         "train"
     )
-    assert samples.path(0) == f"{tmp_path}/images/000.jpg" and not samples.account().corrections
+    assert samples.path(0) == f"{tmp_path}/images/000.jpg"
 
 
 def test_a_test_table_that_is_chosen_for_validation_keeps_its_images(task_at, tmp_path):
@@ -451,9 +452,8 @@ def test_one_table_for_all_splits_is_divided_by_its_paths(table, task_at, tmp_pa
         task = task_at(tmp_path, **off)
         assert seen(task, "train") == [(0, "cat"), (1, "dog")] and all(task.read(key[:-6]) is None for key in off)
         assert sum(task.read("train").account().left_out.values()) == rows
-        assert "unless data.train_on_all_rows=true" in task.read("train").account().corrections[-1]
     whole = task_at(tmp_path, val_files=[], test_files=[], train_on_all_rows=True).read("train")
-    assert len(whole) == 4 and not whole.account().corrections
+    assert len(whole) == 4 and not whole.account().left_out
 
 
 def test_a_split_that_is_turned_off_is_left_out_of_a_table_with_a_split_column(task_at, tmp_path):

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import re
 import shlex
 
 import datasets
@@ -241,12 +242,12 @@ def test_an_old_run_resumes_where_it_read_rightly_and_is_told_why_not_elsewhere(
     as_first_release(old := train(tmp_path / "old", *job, "trainer.max_epochs=1").ok())
 
     data_set(24, 0, (0, 1, 2, -1)).to_parquet(root / "train.parquet")
-    assert "rows whose label is -1 are left out" in train(old.path, *job).last_line
+    assert re.search("training data changed.*samestep 0.1 wrote this run", train(old.path, *job).last_line)
     data_set(24, 0).to_parquet(root / "train.parquet")
     for name in ("train_2", "val_1"):
         data_set(6, 1).to_parquet(root / f"{name}.parquet")
     refusal = train(old.path, *job).last_line
-    assert "data.test_files choose them" in refusal and "'data.val_files=[]' goes on as before" in refusal
+    assert "training data changed" in refusal and "'data.val_files=[]' goes on as before" in refusal
     resumed = train(old.path, *job, "data.train_files=train.parquet", "data.val_files=[]").ok()
     assert resumed.result["digest"] == whole.result["digest"]
     assert (

@@ -10,10 +10,10 @@ from samestep.data.sources import describe_sources
 from samestep.distributed.group import in_turn
 from samestep.engine.task import numbers
 from samestep.errors import UserError
+from samestep.migrations import outdated_reading
 from samestep.processes import StopRequest
 from samestep.report.console import table
 from samestep.report.scores import score_rows
-from samestep.run.corrections import correction_warnings
 from samestep.run.job import Job
 from samestep.run.lineage import seen_by, seen_by_first_weights
 from samestep.run.overlap import score_again, without_overlap
@@ -58,8 +58,8 @@ def run(job: Job) -> None:
         log.info(f"note     {note}")
     for line in unknown_tokens({split: samples}, config.model.name):
         log.info(line)
-    for line in correction_warnings(saved["samestep"], {split: samples}) if saved else ():
-        log.info(line)
+    if saved and (statement := outdated_reading(saved["samestep"].get("inputs", {}))):
+        log.warning(f"warning: {statement}.")
     for line in overlap_warning(split, samples, overlap):
         log.info(line)
     log.info(f"devices  {job.describe_ranks()}")

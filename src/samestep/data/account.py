@@ -5,16 +5,14 @@ from typing import NamedTuple
 
 from samestep.errors import UserError
 
-SINCE_SECOND = "since 0.2, "  # begins each of `Account.corrections` that the second release lacked too
-
 
 class Account(NamedTuple):
     files: Sequence[str]  # every file that is read. A folder stands for all that is in it
     columns: Sequence[str] = ()
     other_columns: Sequence[str] = ()  # those that nothing reads
     left_out: Mapping[str, int] = {}  # rows, by a reason that completes "3 rows of train left out: ..."
-    corrections: Sequence[str] = ()  # how this data is read otherwise than by an earlier release, for its runs
     unlabelled_rows: Sequence[int] = ()  # the positions, among a table's rows, of those that are no sample
+    splits_left_out: bool = False  # A table for all splits was read without the rows of those that are turned off.
 
 
 class NoLabels(UserError):

@@ -3,10 +3,10 @@
 import posixpath
 from typing import Any, NamedTuple
 
-from samestep.data.account import SINCE_SECOND, NoLabels
+from samestep.data.account import NoLabels
 from samestep.data.file_names import ALSO, FORMATS, NAMES, is_plain, parse, table_suffix
 from samestep.data.images.folders import has_class_folders, holds_images, images_at, split_folder, subfolders
-from samestep.data.images.label_tables import has_own_table, label_tables, may_hold_classes
+from samestep.data.images.label_tables import has_own_table, label_tables
 from samestep.data.images.listing import Listing, list_file, list_folder, list_table
 from samestep.data.images.shared_table import SharedTable, shared_table
 from samestep.data.images.table_rows import Part, is_annotations
@@ -14,10 +14,8 @@ from samestep.data.labels import normal_label
 from samestep.data.settings import ImageSettings
 from samestep.data.shards.index import read_index
 from samestep.data.splits import (
-    CHOSEN_BY_README,
     chosen_files,
     chosen_for_others,
-    corrections,
     data_folder,
     find_folder,
     input_tables,
@@ -90,7 +88,7 @@ def _from_images(root: str, split: str, images: set[str], tables: list[str], dat
             raise NoLabels(common)
     if not len(files.names):
         raise UserError(f"{files.source} labels none of the images of the {split} split. Check data.{split}_files.")
-    return files if files is found or is_given else files.corrected(CHOSEN_BY_README.format(split=split))
+    return files
 
 
 def _find(root: str, split: str, is_chosen: bool, data: ImageSettings) -> Listing | Sharded | None:
@@ -111,9 +109,9 @@ def _find(root: str, split: str, is_chosen: bool, data: ImageSettings) -> Listin
             _offer_class_folders(root, str(error), data)
         raise
     if tables and split == "train":
-        return _training_table(root, tables, shared, data).corrected(*corrections(tables, data))
+        return _training_table(root, tables, shared, data)
     if tables:
-        return _scored_table(root, split, tables, data).corrected(*corrections(tables, data))
+        return _scored_table(root, split, tables, data)
     if split == "val" and not plain_folder and has_own_table(root, "train"):
         return None  # A folder such as images/val is only where some of the training table's files may lie.
     if not folder or (split == "test" and has_own_table(root, "train") and not holds_images(folder)):
@@ -169,11 +167,6 @@ def _training_table(root: str, tables: list[str], shared: SharedTable, data: Ima
     except MissingColumn as error:
         _offer_class_folders(root, str(error), data)
         raise
-    home = split_folder(root, "train")
-    is_beside_classes = home and has_class_folders(home) and may_hold_classes(root, home)
-    if is_beside_classes and data.get("train_files") is None and parse(tables[0]).family != "metadata":
-        pattern = posixpath.relpath(f"{home}/*/*", root)
-        files = files.corrected(f"{SINCE_SECOND}{tables[0]} has the labels, unless 'data.train_files={pattern}'")
     for split, folder in shared.folders.items():
         key = f"data.{split}_files"
         if split not in shared.apart:
@@ -183,7 +176,6 @@ def _training_table(root: str, tables: list[str], shared: SharedTable, data: Ima
             files = files.leaving_out(f"in {posixpath.basename(folder)}/, which {key} replaces", shared.counts[split])
         elif data.get(f"{split}_files") is not None:
             files = files.leaving_out(f"in {posixpath.basename(folder)}/, and {key}=[]", shared.counts[split])
-            files = files.corrected(f"{SINCE_SECOND}{key}=[] leaves rows out, unless data.train_on_all_rows=true")
     return files
 
 

@@ -4,11 +4,10 @@ import fnmatch
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from samestep.data import hub_configs
-from samestep.data.account import SINCE_SECOND
 from samestep.data.file_names import (
     ALSO,
     EXPORTS,
@@ -26,7 +25,6 @@ from samestep.data.storage import filesystem
 from samestep.errors import UserError
 
 TABLES = EXPORTS + WORKBOOKS  # A .txt file is taken for a table only if it has a split's name.
-CHOSEN_BY_README = SINCE_SECOND + "README.md chooses the {split} split, unless data.{split}_files does"
 WHOLE_FOLDER = re.compile(r"([^*?\[]*/)?(\*\*?/)*\*\*?(\.txt)?")  # as in train/*/*.txt
 
 
@@ -99,18 +97,6 @@ def listed_texts(root: str, split: str, data: Mapping[str, Any]) -> str | None:
     if not whole or not files or any(table_suffix(path) not in (".txt", "") for path in files):
         return None
     return None if _as_named(root, split, files) else filesystem.join(root, whole[1] or "").rstrip("/")
-
-
-def corrections(paths: list[str], data: Mapping[str, Any]) -> Iterator[str]:
-    """For the account of a table. Earlier releases found every split by its name."""
-    root = str(data.get("root"))
-    if paths[0].startswith(filesystem.join(root, "")):
-        with filesystem.unless_unfit():
-            free = [split for split in NAMES if data.get(f"{split}_files") is None and hub_config(root, data)]
-            for split in free:
-                named = tables_by_name(root, split, chosen_for_others(root, split, data))
-                if named != [path for path in find_tables(root, split, data) if not is_image(path)]:
-                    yield CHOSEN_BY_README.format(split=split)
 
 
 def _listed(root: str, patterns: list[str]) -> list[str]:

@@ -4,14 +4,12 @@ transformers numbers a row's positions from its left edge, whatever the mask say
 the last token that is not its config's `pad_token_id`, whatever the tokenizer has padded with.
 """
 
-import logging
 from typing import Any
 
 import transformers
 
 from samestep.errors import UserError
 
-log = logging.getLogger(__name__)
 NEW_TOKEN = "<pad>"
 # Beside those with `rope_parameters`, these give the same logits when a text is moved to the right.
 RELATIVE_POSITIONS = ("bloom", "codegen", "gptj", "jamba", "mpt", "mt5", "opt", "t5", "umt5", "xlnet")
@@ -26,7 +24,6 @@ class Padding:
         self.text = config.get_text_config()
         self.of_config = getattr(self.text, "pad_token_id", None)
         self.special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-        self.corrections: list[str] = []  # of what an older run did
 
     def for_generation(self) -> None:
         """Training pads on the right and prompts on the left, where `generate` takes the positions from the mask."""
@@ -43,25 +40,15 @@ class Padding:
             self._share_token(given)
         else:
             self._choose_token()
-        side = self.tokenizer.padding_side
         is_rotary = is_decoder and getattr(self.text, "rope_parameters", None)
         if getattr(self.config, "summary_type", None) == "last":  # XLNet reads a row's last position.
             self._set_side("left")
         elif not (self.is_older and (is_rotary or self.text.model_type in RELATIVE_POSITIONS)):
             self._set_side("right")
-        if self.is_older and side != self.tokenizer.padding_side:
-            self.corrections.append(f"padded on the {side}, which this model does not allow for")
 
     def apply(self, model: Any) -> None:
         """Once the model's embeddings have a row for the token."""
         model.config.get_text_config().pad_token_id = self.text.pad_token_id
-
-    def report(self) -> None:
-        if self.corrections:
-            log.warning(
-                f"warning: this run {' and '.join(self.corrections)}, so a text's result depended on its batch. That "
-                "is corrected, and results differ from the stored ones. Train it again for the best model."
-            )
 
     def _share_token(self, given: bool) -> None:
         """A head that was trained with the config's id keeps it. That of an ordinary token would hide a text's end."""
@@ -69,13 +56,10 @@ class Padding:
             raise UserError(
                 f"model.options.pad_token_id={self.of_config} is no special token of the tokenizer. Leave it out."
             )
-        before = self.tokenizer.pad_token_id if self.tokenizer.pad_token else self.tokenizer.eos_token_id
         has_head = any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
         keeps = self.of_config in self.special and (given or has_head or self.is_older)
         self._choose_token(self.of_config if keeps else None)
         self._set_in_config()
-        if self.is_older and self.of_config not in (None, before):
-            self.corrections.append(f"padded with token {before} while its head looked for token {self.of_config}")
 
     def _choose_token(self, preferred: int | None = None) -> None:
         """An encoder keeps its config's id, from which RoBERTa counts its positions."""

@@ -198,7 +198,6 @@ class TextModel:
             self.lora.add(model, auto_class, self.vocabulary.rows_to_train(model, pretrained, self.stops or []))
             if not self.vocabulary.is_older:
                 self.lora.check_ties(model)
-        self.padding.report()
         if pretrained and self.is_new:
             self.vocabulary.report()
             if self.lora:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +14,12 @@ from samestep.engine import checkpoint
 from samestep.engine.settings import names_weights
 from samestep.engine.weights import locate_start
 from samestep.errors import UserError
-from samestep.run.corrections import corrected
 from samestep.run.directory import Earlier
 from samestep.run.held_out import asked_division
 from samestep.run.recognition import root_digest
 from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task, task_class
 from samestep.settings import FREE
-
-log = logging.getLogger(__name__)
 
 
 def seen_at_start(config: Config, resumed: Path | None) -> Seen:
@@ -98,7 +94,6 @@ def _drawn_again(about: dict[str, Any], config: Config) -> Seen:
     attempts = [kept | {"data.root": config.data.root}, kept | given]
     if not is_url(earlier.data.root or ""):  # Only the command may name a URL.
         attempts.append(kept)
-    words: list[str] = []
     for keys in (keys for number, keys in enumerate(attempts) if keys not in attempts[:number]):
         with contextlib.suppress(UserError, OSError):
             task = build_task(config.replace(keys), copy.deepcopy(about["card"]))
@@ -106,7 +101,4 @@ def _drawn_again(about: dict[str, Any], config: Config) -> Seen:
             splits, fingerprint = read_splits(task, seen)
             if fingerprint == seen.data:
                 return splits.seen._replace(root=seen.root)
-            words = words or corrected(about.get("inputs", {}), splits)
-    if words:
-        log.warning(f"warning: the checkpoint's samples cannot be found again, because {'; '.join(words)}.")
     return seen._replace(trained=NO_KEYS, by_content=False)

@@ -11,7 +11,6 @@ from PIL import Image
 from torch import nn
 from torchvision.transforms import v2
 
-from samestep.data.account import SINCE_SECOND
 from samestep.data.image_sources import Sharded, find_images, is_table, list_inputs
 from samestep.data.images.decoder import Decoder
 from samestep.data.images.depth import as_key
@@ -128,13 +127,7 @@ class ImageClassification(Classification):
         found = find_images(data.root, split, data)
         if found is None:
             return None
-        try:
-            classes = self.named_classes(found.class_names(), found.source, found.label_names)
-        except UserError as error:
-            if not self._is_older or isinstance(found, Sharded):
-                raise
-            reasons = (f" Also, {words}." for words in found.account.corrections if words.startswith(SINCE_SECOND))
-            raise UserError(f"{error}{''.join(reasons)}") from error
+        classes = self.named_classes(found.class_names(), found.source, found.label_names)
         if isinstance(found, Sharded):
             return ImageShards(*found, classes.tolist(), how, data)
         return ImageFiles(found, classes, how, data)

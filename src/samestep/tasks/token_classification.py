@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import nn
 from torchmetrics import Metric
 
-from samestep.data.account import SINCE_SECOND
 from samestep.data.digests import digest
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
@@ -103,8 +102,6 @@ class TokenClassification(HubOutputs):
             if named != sentences.found_tags:
                 self.card["label_numbers"], tags = names, list(dict.fromkeys(usual[name] for name in names or ()))
             self.card["labels"] = published if set(published) == set(tags) else tags  # A trained head keeps its order.
-            if sentences.respellings:
-                sentences.corrections.append(f"{SINCE_SECOND}the tag {sentences.respellings}")
         sentences.tag_indices = tag_indices(found, model_tags(self.card["labels"]), place)
         return sentences
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFile
 
-from samestep.data.images.decoding import TIFF_STARTS, ManyBands, decode, was_misread
+from samestep.data.images.decoding import TIFF_STARTS, ManyBands, decode
 from samestep.data.images.depth import Deep, as_key, is_flattened, is_outside
 from samestep.errors import UserError
 
@@ -37,11 +37,8 @@ class Decoder:
                 raise
             image = _as_pillow_reads(content, error)
             self._warn("dropped", name, f"is read as in the run, and loses bands: {error}")
-        if not content.startswith(TIFF_STARTS):
-            if self.bands and not isinstance(image, Deep):
-                self._warn("bands", name, "is no TIFF, so data.bands does not apply to it")
-        elif self.is_older and was_misread(content):
-            self._warn("corrected", name, "is a TIFF whose orientation or colours are now corrected, unlike in the run")
+        if self.bands and not content.startswith(TIFF_STARTS) and not isinstance(image, Deep):
+            self._warn("bands", name, "is no TIFF, so data.bands does not apply to it")
         return self.scaled(image, name)
 
     def given(self, image: Any) -> Image.Image:

@@ -163,14 +163,3 @@ def _check_alpha(values: np.ndarray) -> None:
     is_even = alpha.min() == high and (high == 0 or opaque / 8 < high <= opaque)
     if not is_even and (high != opaque or np.mean((alpha == 0) | (alpha == opaque)) < 0.05):
         raise ManyBands(f"{values.shape[2]} {NOT_ALPHA}")
-
-
-def was_misread(content: bytes) -> bool:
-    """Whether the releases before `pixel_range` made another picture of this TIFF."""
-    import tifffile
-
-    with tifffile.TiffFile(io.BytesIO(content)) as file:
-        page = file.pages.first
-        is_sideways = page.tags.valueof("Orientation", 1) >= 5
-        is_odd_and_deep = page.bitspersample > 8 and (_is_negative(page) or page.axes.startswith("S"))
-        return is_sideways or is_odd_and_deep or _is_colour_in_grey(page) or page.dtype == np.int8

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samestep import redact
-from samestep.data.account import SINCE_SECOND, Account
-from samestep.data.file_names import FORMATS, HEIC, IMAGES, is_image, table_suffix
+from samestep.data.account import Account
+from samestep.data.file_names import FORMATS, IMAGES, is_image, table_suffix
 from samestep.data.images.paths import Finder
 from samestep.data.images.stored import copy_of, read_copy
 from samestep.data.images.table_rows import PATH_COLUMNS as PATH_COLUMNS
@@ -103,9 +103,6 @@ class Listing(NamedTuple):
     def leaving_out(self, reason: str, count: int) -> "Listing":
         return self._replace(account=self.account._replace(left_out={**self.account.left_out, reason: count}))
 
-    def corrected(self, *sentences: str) -> "Listing":
-        return self._replace(account=self.account._replace(corrections=(*self.account.corrections, *sentences)))
-
 
 def list_folder(folder: str, skip_bad: bool = False) -> Listing:
     """The images at any depth, in an order that every machine agrees on. A label is the first folder on the path."""
@@ -113,12 +110,9 @@ def list_folder(folder: str, skip_bad: bool = False) -> Listing:
     def compute() -> Arrays:
         others: list[str] = []
         loops: list[str] = []
-        corrections = set()
 
         def images() -> Iterator[dict[str, Any]]:
             for file in filesystem.walk(folder, loops if skip_bad else None):
-                if file.name.lower().endswith(HEIC):
-                    corrections.add(f"{SINCE_SECOND}HEIC files are read, which were left out")
                 if is_image(file.name):
                     yield _fields(file, file.name.partition("/")[0] if "/" in file.name else "")
                 elif not is_clutter(file.name):
@@ -133,11 +127,10 @@ def list_folder(folder: str, skip_bad: bool = False) -> Listing:
         notes = [*_about_others(folder, others)]
         notes += [f"{loop} links back to a folder that holds it, and is skipped." for loop in sorted(loops)]
         ordered = {key: array if key == "labels" else array[order] for key, array in arrays.items()}
-        return ordered | {"notes": np.array([*map(redact.urls, notes)], str), "corrections": np.array([*corrections])}
+        return ordered | {"notes": np.array([*map(redact.urls, notes)], str)}
 
     arrays: Any = compute_once(f"list {folder}", compute)
-    account = Account([folder], corrections=tuple(arrays.pop("corrections").tolist()))
-    return Listing(folder, **arrays, account=account)
+    return Listing(folder, **arrays, account=Account([folder]))
 
 
 def _about_others(folder: str, names: list[str]) -> Iterator[str]:

@@ -26,7 +26,7 @@ from samestep.data.tables.columns import Column, first_name
 from samestep.errors import UserError
 
 log = logging.getLogger(__name__)
-FORMAT = 4
+FORMAT = 5
 IMAGES, ROWS = "images", "rows.jsonl"
 TAIL = 2**16  # bytes; a Parquet file ends with a description of all its parts
 REPORT_EVERY = 10  # seconds

@@ -8,10 +8,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import filterfalse, islice
+from itertools import filterfalse
 from typing import Any, Self
 
-from samestep.data.account import SINCE_SECOND
 from samestep.data.labels import folded_label, if_missing
 from samestep.data.settings import SourceSettings
 from samestep.data.tables.json_rows import NumberText
@@ -24,7 +23,6 @@ YES, NO = {"1", "true", "yes", "y", "t"}, {"", "0", "false", "no", "n", "f"}
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # A list, a tuple or a set, as Python, NumPy, R or PostgreSQL prints it. (other) is a label.
 PRINTED = re.compile(r"""(?s)\[(.*)\]|\{(.*)\}|(?:c|set)?\((\s*|\s*['"\d].*|np\..*|[^()]*,[^()]*)\)""")
-ONCE_MISREAD = re.compile(r"""c\(|['"]|[{(]\s*(?!np\.)[^\W\d]|\[[^\W\d][^,'"]*[ ;|][^,'"]*\]$""")
 OUR_NUMBER = re.compile(r"-?(\d+\.0|\d+\.\d*[1-9]|\d([.,]\d+)?e[-+]\d+)")  # a text of Numbers
 BY_KEY = "data.decimal says"
 SEPARATOR_WORDS = {"space": " ", "tab": "\t", "\\t": "\t"}
@@ -73,7 +71,6 @@ def missing_labels(data: Mapping[str, Any]) -> tuple[str, ...] | None:
 class Answers:
     columns: tuple[str, ...]
     missing: tuple[str, ...] | None = None  # data.missing_labels
-    corrections: tuple[str, ...] = field(default=(), repr=False)  # as in Account, once a table's first rows are seen
 
     def for_table(self, name: str, rows: Iterable[Sequence[Any]], separators: Set[str]) -> Self:
         """What reads one table. Its rows are read until they have shown how it writes its answers."""
@@ -115,8 +112,6 @@ class Numbers(Answers):
                 break
         own = replace(self, currency=next(filter(None, map(currency_of, found)), ""))
         doubtful = [cell for cell, fitting in found.items() if len({*fitting.values()}) > 1]
-        if self.decimal == "comma" and doubtful:
-            return replace(own, corrections=(f"{SINCE_SECOND}a point in a target sets thousands apart",))
         if self.decimal:
             return own
         for cell, fitting in found.items():
@@ -191,12 +186,7 @@ class LabelSets(Answers):
     known: frozenset[str] = field(default=frozenset(), repr=False)
 
     def for_table(self, name: str, rows: Iterable[Sequence[Any]], separators: Set[str]) -> Self:
-        if len(self.columns) == 1:
-            texts = [cell for (cell,) in islice(rows, FIRST_ROWS) if isinstance(cell, str)]
-            misread = any(ONCE_MISREAD.match(text) and _inside(text) for text in texts)
-            words = f"{SINCE_SECOND}cells such as {{a,b}} and [two words] are lists of labels without quotes"
-            return replace(self, corrections=(words,)) if misread else self
-        if self.missing == () or self._is_marked(-1):
+        if len(self.columns) == 1 or self.missing == () or self._is_marked(-1):
             return self
         # The flags of each column that has shown no 0 so far.
         flags: dict[int, set[str]] = {position: set() for position in range(len(self.columns))}
@@ -232,7 +222,6 @@ class LabelSets(Answers):
                 raise UserError(
                     f"{where}: the training data lacks the label {label!r}.{did_you_mean(label, sorted(self.known))} "
                     f"Mend or remove the row, or add such samples to the training data.{if_missing([label])}"
-                    + "".join(f" An older model may need new training: {words}." for words in self.corrections)
                 )
         listed = sorted(set(labels))
         return json.dumps({"labels": listed, "unsure": unsure} if unsure else listed)

@@ -9,10 +9,9 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from samestep.data.account import SINCE_SECOND, Account, NoLabels
+from samestep.data.account import Account, NoLabels
 from samestep.data.file_names import ALSO, FORMATS, SPLIT_OF, WORKBOOKS, parse, table_suffix
 from samestep.data.hub_configs import with_options
-from samestep.data.splits import corrections as split_corrections
 from samestep.data.splits import find_tables, input_tables, turned_off
 from samestep.data.storage import filesystem
 from samestep.data.tables import arrow, workbook
@@ -43,7 +42,6 @@ DIALECT = ("encoding", "separator", "quoted")  # keys of `data` that settle how 
 USUAL_HEADINGS = ("text", "label", "image", "prompt", "id")
 UNLABELLED, MARKED = "unlabelled (-1 or null)", "their label is in data.missing_labels"
 SPLIT_COLUMN = "split"
-OTHER_SPLITS = f"{SINCE_SECOND}a split that is turned off is left out, unless data.train_on_all_rows=true"
 NAMES_FILE = "labels.txt"  # beside a multi-label table: what its numbers stand for, a name on each line
 
 
@@ -92,7 +90,6 @@ class Table:
         self._columns: dict[str, bool] = {}  # those that were seen, and whether each was used
         self._left_out: Counter[str] = Counter()
         self._names_files: list[str] = []
-        self._corrections: Sequence[str] = ()
         self._unlabelled_rows: list[int] = []
 
     @classmethod
@@ -111,7 +108,8 @@ class Table:
             paths = [path for path in paths if posixpath.basename(path) != NAMES_FILE]
         if not paths:
             return None
-        return cls(paths, data).for_training(data) if OTHER_SPLITS in account.corrections else cls(paths, data)
+        table = cls(paths, data)
+        return table.for_training(data) if account.splits_left_out else table
 
     def for_training(self, data: Mapping[str, Any]) -> Self:
         """Of one table for all splits, without the rows whose `split` column names a split that is turned off."""
@@ -263,7 +261,6 @@ class Table:
         filled = (path for path in self._files if "json" not in table_suffix(path) and not self.is_blank(path))
         separators = {self._delimited(path, wanted).header.separator for path in islice(filled, 1)}
         answers = answers.for_table(self.name, (cells[count:] for _, cells in self.records(*wanted)), separators)
-        self._corrections = answers.corrections
         for where, cells in self._samples(wanted, lambda cells: answers.is_unlabelled(cells[count:])):
             inputs = [self.text(cell, column, where) for column, cell in zip(columns, cells, strict=False)]
             yield [*inputs, answers.text(cells[count:], where, names)]
@@ -329,19 +326,14 @@ class Table:
     def account(self) -> Account:
         """It is complete once the rows have been read."""
         used, others = ([name for name, is_used in self._columns.items() if is_used == side] for side in (True, False))
-        corrections = ["rows whose label is -1 are left out, and are no class"] if self._left_out[UNLABELLED] else []
-        corrections += self._corrections
-        if self._left_out[A_TOTAL]:
-            corrections.append(f"{SINCE_SECOND}{A_TOTAL} is no sample")
-        if any(reason.startswith(f"their {SPLIT_COLUMN} ") for reason in self._left_out):
-            corrections.append(OTHER_SPLITS)
-        for guessed in {file.encoding for file in self._files.values() if file.is_guessed}:
-            corrections.append(
-                f"{SINCE_SECOND}the encoding may be another: it is {guessed}, unless data.encoding is set"
-            )
-        corrections += split_corrections(self.paths, self._data)
-        files, left_out = [*self.paths, *self._names_files], dict(self._left_out)
-        return Account(files, used, others, left_out, corrections, unlabelled_rows=self._unlabelled_rows)
+        return Account(
+            files=[*self.paths, *self._names_files],
+            columns=used,
+            other_columns=others,
+            left_out=dict(self._left_out),
+            unlabelled_rows=self._unlabelled_rows,
+            splits_left_out=any(reason.startswith(f"their {SPLIT_COLUMN} ") for reason in self._left_out),
+        )
 
     def _positions(
         self, headings: list[str], columns: Sequence[Column], optional: Sequence[Column], source: str

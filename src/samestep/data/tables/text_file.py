@@ -26,7 +26,6 @@ class TextFile:
     def __init__(self, path: str, encoding: str | None = None, keeps_returns: bool = False) -> None:
         self.path, self.chosen = path, encoding
         self.newline = "" if keeps_returns else None
-        self.is_guessed = False  # whether the encoding has been detected, and is not UTF-8
 
     @cached_property
     def encoding(self) -> str:
@@ -36,9 +35,7 @@ class TextFile:
             except LookupError:
                 raise UserError(f"data.encoding={self.chosen} is unknown. Try {encodings.OTHERS}.") from None
         with self._open() as file:
-            found = codecs.lookup(encodings.detect(file)).name
-        self.is_guessed = not found.startswith("utf-8")
-        return found
+            return codecs.lookup(encodings.detect(file)).name
 
     def guess(self) -> str | None:
         """The detected encoding unless it is UTF-8, with some words as it reads them, for a person to judge."""

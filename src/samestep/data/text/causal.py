@@ -22,7 +22,7 @@ from samestep.data.text.causal_formats import find_format as find_format
 from samestep.data.text.causal_formats import read_rows as read_rows
 from samestep.data.text.causal_formats import read_split as read_split
 from samestep.data.text.chat_template import ChatTemplate
-from samestep.data.text.chats import ONE_START, PARAGRAPH, SECOND_START, Chat, read_chat, under_usual_names
+from samestep.data.text.chats import PARAGRAPH, SECOND_START, Chat, read_chat, under_usual_names
 from samestep.data.text.long_texts import all_token_ids, shortened
 from samestep.data.text.samples import Texts
 from samestep.data.text.tokens import Encoded
@@ -39,22 +39,18 @@ class _Findings:
 
     def __init__(self) -> None:
         self.remarks: Counter[str] = Counter()
-        self.corrections: set[str] = set()
 
     def add(self, chat: Chat) -> None:
         self.remarks.update(sorted(chat.remarks))
-        self.corrections |= chat.corrections
 
     def add_encoded(self, encoded: Encoded) -> None:
         self.remarks.update(encoded.remarks)
-        self.corrections.update(encoded.corrections)
 
     def add_second_start(self) -> None:
         self.remarks[SECOND_START] += 1
-        self.corrections.add(ONE_START)
 
     def attached_to(self, encoded: Encoded) -> Encoded:
-        return encoded._replace(remarks=dict(self.remarks), corrections=sorted(self.corrections))
+        return encoded._replace(remarks=dict(self.remarks))
 
 
 class _Cells(list[Any]):
@@ -86,8 +82,7 @@ class Encoder:
         windows = [window for (text,) in rows for window in self._windows(all_token_ids(self.tokenizer, text))]
         given = len(self.start) or 1
         flags = {length: [0] * given + [1] * (length - given) for length in set(map(len, windows))}
-        corrections = ["each window of running text begins with the start token"] if self.start else []
-        return Encoded(windows, 0, [flags[len(window)] for window in windows], corrections=corrections, pieces=True)
+        return Encoded(windows, 0, [flags[len(window)] for window in windows], pieces=True)
 
     def text(self, rows: list[list[str]]) -> Encoded:
         findings = _Findings()

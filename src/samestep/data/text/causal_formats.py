@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from samestep.data.account import SINCE_SECOND
 from samestep.data.digests import digest
 from samestep.data.settings import ChatSettings
 from samestep.data.splits import input_tables
@@ -98,7 +97,7 @@ def read_split(
         columns = _find_shape(table, data, chosen).columns
         if is_unaware and form != "text":
             refuse_bad_answers(_apart(table), [*columns.values()], "pairs" if form == "pairs" else "chat")
-        return _noting_choice(rows, table, columns, [shape.columns for shape in _allowed(data, chosen)]), form
+        return rows, form
     folder = text_folder(data.root, split, data) if data.root else None
     if not folder:
         return None
@@ -172,12 +171,10 @@ def _prompts(table: Table, data: ChatSettings, trained_on: str, chosen: str = "a
     if named:
         usual = (first_name(*columns.values()), *usual)
     if "instruction" in columns or columns.get("messages") == OTHER_NAMES["messages"]:
-        rows = _chat_source(table, columns, _beside(columns, chat or "messages" in columns))
-    elif "text" in columns or ("prompt" in columns and not chat):
-        rows = table_source(table, usual, nested=True)
-    else:
-        rows = _chat_source(table, {"prompt": usual}, _beside(columns, chat=True))
-    return _noting_choice(rows, table, columns, [_asked(shape) for shape in (shapes if chat else _shapes(data))])
+        return _chat_source(table, columns, _beside(columns, chat or "messages" in columns))
+    if "text" in columns or ("prompt" in columns and not chat):
+        return table_source(table, usual, nested=True)
+    return _chat_source(table, {"prompt": usual}, _beside(columns, chat=True))
 
 
 def _asked(shape: _Shape) -> Columns:
@@ -202,18 +199,6 @@ def _is_written_out(table: Table, data: ChatSettings) -> bool:
 def _apart(table: Table) -> Table:
     """A copy, to look at columns that are not to count as used."""
     return Table(table.paths, table.dialect)
-
-
-def _noting_choice(rows: Source, table: Table, columns: Columns, in_order: list[Columns]) -> Source:
-    """The releases took the first columns that the table has."""
-    passed, account = next(each for each in in_order if _has(table, each)), rows.account
-    if passed == columns or not account:
-        return rows
-    ours, theirs = (first_name(next(iter(each.values()))) for each in (columns, passed))
-    words = f"{SINCE_SECOND}the column {ours} is read in place of {theirs}, unless task.format or a key chooses that"
-    return rows._replace(
-        key=digest(rows.key, words), account=lambda: account()._replace(corrections=[*account().corrections, words])
-    )
 
 
 def _allowed(data: ChatSettings, form: str) -> list[_Shape]:

@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 
 from samestep.data.text.chat_cells import as_json, parsed
 from samestep.data.text.chat_tracers import Part, Traced
-from samestep.data.text.chats import ONE_START, RARE_ROLES, REASONING, SECOND_START, Chat, Message, function_of, wrapped
+from samestep.data.text.chats import RARE_ROLES, REASONING, SECOND_START, Chat, Message, function_of, wrapped
 from samestep.errors import UserError
 
 MARKER = r"<(?!0x)[^<>\s]+>|\[[^\[\]\s]+\]"  # such as <|im_end|> or [INST], but no byte token such as <0x0A>
@@ -61,7 +61,6 @@ class ChatTemplate:
         for turn in chat.learnt:
             start, end, closed = self._span(checked, turn)
             if not (closed or text[:end].rstrip().endswith(self.tokenizer.eos_token or ())):
-                chat.corrections.add("an answer that the chat template leaves open is followed by a stop target")
                 if text[end:].strip():
                     end += len(self._leading_marker(text[end:]))
                 else:
@@ -117,8 +116,6 @@ class ChatTemplate:
             except UserError as error:
                 errors.append(error)
             else:
-                if spelling is not chat:
-                    chat.corrections.add("roles and tool calls are spelt as the chat template takes them")
                 self._remark_on_unused_keys(checked, prompt)
                 return checked
         # A spelling that the template could render tells the cause better than one that made it raise.
@@ -176,7 +173,6 @@ class ChatTemplate:
         if start and str(first.get("content")).startswith(start) and self._try([QUESTION]).startswith(start):
             first["content"] = first["content"].removeprefix(start)
             chat.remarks.add(SECOND_START)
-            chat.corrections.add(ONE_START)
 
     def _remark_on_unused_keys(self, checked: _Checked, prompt: bool) -> None:
         chat = checked.chat
@@ -260,13 +256,10 @@ class ChatTemplate:
             lead = before.rpartition(previous[0][0])[2] if previous else before
             between = whole[previous[0].end() if previous else 0 : start]
             start -= len(between[_shared(lead, between) :].lstrip())
-            checked.chat.corrections.add("the reasoning and the tool calls that the chat template keeps are targets")
 
         body_end = whole.index(lasts[-1][0], start) + len(lasts[-1][0])
         ending = through[lasts[-1].end() :]
         tail = ending[: _shared(ending, whole[body_end:])]
-        if tail != ending:
-            checked.chat.corrections.add("the targets of an answer in mid-chat end with its own end marker")
 
         # Counted from the text's end, because templates are likelier to edit the system message than what follows.
         from_start, from_end = (traced.removed_from(whole[at:]) for at in (start, body_end + len(tail)))

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from samestep.data.account import SINCE_SECOND
 from samestep.data.text.chat_cells import (
     TEXT_PARTS,
     are_parts,
@@ -47,8 +46,7 @@ OTHER_NAMES = {
     "output": ("response",),
 }
 PARAGRAPH = "\n\n"
-ONE_START = "a row has one start token"  # a correction
-SECOND_START = "have a start token of their own, so the second one is dropped"  # its remark
+SECOND_START = "have a start token of their own, so the second one is dropped"
 
 
 @dataclass
@@ -58,7 +56,6 @@ class Chat:
     tools: list[dict[str, Any]] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)  # further variables of the template
     remarks: set[str] = field(default_factory=set)  # as in Encoded
-    corrections: set[str] = field(default_factory=set)
 
     def drop_last_answer(self) -> None:
         """What is left is the prompt of that answer."""
@@ -156,7 +153,6 @@ class _Reader:
             self._add_turn({"role": "user", "content": prompt})
         else:
             self.add_turns(prompt, learn=False)
-            self.chat.corrections.add("a prompt and a completion that are lists of messages are read as a chat")
         if isinstance(completion, Mapping):
             self.add_turns([completion])
         elif isinstance(completion, list) or holds_messages(completion):
@@ -177,8 +173,6 @@ class _Reader:
         asked = [self._text(cell, name) for name, cell in cells if not is_blank(cell)]
         if not asked:
             raise UserError("the instruction is empty. Mend or remove the row.")
-        if history or not is_blank(row.get("input")):
-            self.chat.corrections.add("the input and the history of an instruction are part of its prompt")
         self._add_turn({"role": "user", "content": PARAGRAPH.join(asked)})
         if "output" in row:
             empty = is_blank(row["output"])
@@ -196,7 +190,6 @@ class _Reader:
         if chat.messages[0]["role"] != "system":
             chat.messages.insert(0, {"role": "system", "content": content})
             chat.learnt = [turn + 1 for turn in chat.learnt]
-            chat.corrections.add("the column system is the chat's system message")
         elif chat.messages[0]["content"].strip() != content.strip():
             chat.remarks.add("have a system message of their own, which is used in place of the column system")
 
@@ -208,16 +201,12 @@ class _Reader:
             else:
                 entries = self._entries(cell, name)
                 self.chat.tools += entries if name == "tools" else map(wrapped, entries)
-        if self.chat.tools:
-            self.chat.corrections.add("the chat template is given the row's tools")
 
     def add_options(self, cell: Any) -> None:
         options = {} if is_blank(cell) else parsed(cell)
         if not isinstance(options, Mapping):
             raise UserError(f"chat_template_kwargs is {_brief(cell)}, and must be a JSON object. Mend that row.")
         self.chat.options = present(options)
-        if self.chat.options:
-            self.chat.corrections.add("the chat template is given the row's chat_template_kwargs")
 
     def _add_turn(self, message: Message, learn: bool = True) -> None:
         chat = self.chat
@@ -236,9 +225,7 @@ class _Reader:
                 chat.remarks.add("have an empty turn of the user")
             if weight == 1:
                 chat.remarks.add("give the weight 1 to a turn that is not the assistant's, which stays context only")
-        elif weight == 0:
-            chat.corrections.add("a turn with weight 0 is context only")
-        elif learn:
+        elif learn and weight != 0:
             chat.learnt.append(len(chat.messages))
             if not ("tool_calls" in message or message["content"].strip()):
                 chat.remarks.add("have an empty answer, from which the model learns to stop at once")
@@ -248,9 +235,6 @@ class _Reader:
         if "role" in message:
             given = message["role"]
             message["role"] = ROLES.get(_plain(given), given)
-            if message["role"] != given:
-                since = "" if given.lower() in ROLES else SINCE_SECOND
-                self.chat.corrections.add(f"{since}the role {given} is read as {message['role']}")
         else:  # ShareGPT's shape
             given = message.pop("from", None)
             message["role"] = (ROLES | RARE_ROLES).get(_plain(given))
@@ -271,18 +255,15 @@ class _Reader:
                 function["arguments"] = function.pop("parameters", {})
         if calls:
             message["tool_calls"] = calls
-            self.chat.corrections.add("a tool call is rendered whole, with its numbers as numbers and no added quotes")
 
     def _settle_content(self, message: Message, where: str) -> None:
         """Afterwards the content is a text, or any result of a tool. Only a turn that calls a tool may have none."""
         if "content" not in message and "refusal" in message:  # Where OpenAI's models decline, this is the answer.
             message["content"] = message.pop("refusal")
-            self.chat.corrections.add("a refusal is the content of its turn")
         content = message.get("content")
         is_result = RARE_ROLES.get(message["role"], message["role"]) == "tool"
         if is_result and not (content is None or isinstance(content, str) or are_parts(content)):
             message["content"] = self._unpadded(content)
-            self.chat.corrections.add("a tool's result is rendered whole, with its numbers as numbers")
         elif content is not None:
             message["content"] = self._text(content, where)
         elif "tool_calls" not in message:
@@ -300,18 +281,14 @@ class _Reader:
             raise UserError(f"{where} has different reasoning under two of {', '.join(REASONING)}. Keep one.")
         if thoughts:  # Templates differ in the name that they look for.
             message.update(dict.fromkeys(REASONING, thoughts.pop()))
-            self.chat.corrections.add("reasoning is given to the chat template under the name that it looks for")
 
     def _text(self, content: Any, where: str) -> str:
         if isinstance(content, str):
             return content
         if isinstance(content, int | float):
-            if isinstance(content, bool):
-                self.chat.corrections.add("a content of true or false is written as in JSON")
             return as_json(content)
         if are_texts(content) and content[1:]:
             raise UserError(f"{where} holds a list of {len(content)} texts, not one. Join them, or keep one.")
-        self.chat.corrections.add("content in parts is read as the text of its parts")
         texts = []
         for part in content if isinstance(content, list) else [content]:
             if isinstance(part, str):

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from samestep.data.account import Account
 from samestep.data.text.samples import Texts
 from samestep.data.text.tags import UNLABELLED, Scheme
 from samestep.data.text.tokens import OPENING, Source
@@ -27,7 +26,6 @@ class Sentences(Texts):
         self.found_tags: list[str] = self.about["labels"]  # as the files have them, in the order of `codes`
         self.tag_indices: np.ndarray | None = None  # the model's output for each of those
         self.respellings = ""  # in words, if the files spell some tags otherwise than the model
-        self.corrections: list[str] = []  # as in Account
         self.table_rows: Callable[[], Iterator[bool]] | None = None  # gives `first_rows`
 
     def __getstate__(self) -> dict[str, Any]:
@@ -35,12 +33,6 @@ class Sentences(Texts):
 
     def first_rows(self) -> Iterator[bool] | None:
         return self.table_rows() if self.table_rows else None
-
-    def account(self) -> Account | None:
-        account = super().account()
-        if not account:
-            return account
-        return account._replace(corrections=[*account.corrections, *self.corrections])
 
     def load(self, index: int, augment: bool) -> Any:
         end, last = int(self.arrays["ends"][index]), int(self.word_ends[index])

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, Self
 
-from samestep.data.account import SINCE_SECOND, Account, NoLabels
+from samestep.data.account import Account, NoLabels
 from samestep.data.digests import digest
 from samestep.data.file_names import CONLL, table_suffix
 from samestep.data.settings import TextSettings
@@ -225,10 +225,7 @@ def _conll_source(files: list[Conll], labelled: bool) -> Source:
         keys = ["text_column", "label_column"] if labelled and files[0].width > 1 else ["text_column"]
         used = [files[0].column(key) for key in keys]
         others = [f"column {column}" for column in range(files[0].width) if column not in used]
-        corrections = []
-        if labelled and files[0].holds_attributes(used[-1]):
-            corrections.append(f"{SINCE_SECOND}a tag is taken out of a cell such as SpaceAfter=No|name=B-LOC")
-        return Account(paths, [f"column {column}" for column in used], others, corrections=corrections)
+        return Account(paths, [f"column {column}" for column in used], others)
 
     keys = ("text_column", "label_column", "encoding", "separator", "quoted")
     key = digest(*map(file_digest, paths), "conll", repr([data[name] for name in keys]))

@@ -23,7 +23,7 @@ from samestep.errors import UserError
 from samestep.seeds import derive
 
 log = logging.getLogger(__name__)
-FORMAT = 4
+FORMAT = 5
 FILES = {
     "tokens": np.int32,
     "types": np.uint8,
@@ -49,7 +49,6 @@ class Encoded(NamedTuple):
     types: list[list[int]] | None = None  # a small number for each token, such as its sentence
     labels: list[str] | None = None
     dropped: list[list[int]] | None = None  # each row's tokens that data.max_length cut off, or the first of them
-    corrections: Collection[str] = ()  # as in Account
     remarks: Mapping[str, int] = {}  # rows, by words that complete "3 rows of train.jsonl ..."
     kept: list[str] | None = None  # a text for each row, if the task needs one beside the tokens
     cut: Collection[bool] = ()  # whether each row was truncated
@@ -111,7 +110,6 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
     labels: dict[str, int] = {}
     rows = truncated = end = 0
     remarks: Counter[str] = Counter()
-    corrections: dict[str, None] = {}
     first_cut, pieces = None, False
     hashers, reported = {name: hashlib.sha256() for name in FILES}, time.monotonic()
     with contextlib.ExitStack() as stack:
@@ -139,7 +137,6 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
                 files[name].write(content)
                 hashers[name].update(content)
             remarks.update(encoded.remarks)
-            corrections |= dict.fromkeys(encoded.corrections)
             if first_cut is None:
                 first_cut = next((rows + row for row, tokens in enumerate(encoded.dropped or ()) if tokens), None)
             rows, truncated, end = rows + len(chunk), truncated + encoded.truncated, end + sum(lengths)
@@ -157,7 +154,7 @@ def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Enc
         "pieces": pieces,
         "notes": [*map(redact.urls, source.notes())],
         "remarks": remarks,
-        "account": account._replace(files=(), corrections=[*account.corrections, *corrections])._asdict(),
+        "account": account._replace(files=())._asdict(),
         "fingerprint": digest([*labels], *(hashers[name].digest() for name in ("tokens", "types", "lengths", "codes"))),
     }
 

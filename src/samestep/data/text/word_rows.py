@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import groupby, islice
 from typing import Any
 
-from samestep.data.account import SINCE_SECOND, Account
+from samestep.data.account import Account
 from samestep.data.settings import TextSettings
 from samestep.data.tables import Table
 from samestep.data.tables.answers import is_empty
@@ -84,9 +84,7 @@ class WordRows:
         return (begins for begins, _ in self._rows())
 
     def account(self) -> Account:
-        account = self.table.account()
-        correction = f"{SINCE_SECOND}rows that hold one word each are joined into sentences"
-        return account._replace(corrections=[*account.corrections, correction])
+        return self.table.account()
 
     def _check_gaps(self, used: Sequence[Any]) -> None:
         """A few stray empty rows must not pass for the ends of sentences, if a column divides the words further."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.config.schema import Config
+from samestep.migrations import inputs_of
 from samestep.processes import in_child
 from samestep.run.directory import Earlier, RunDirectory
 from samestep.run.preload import preload
@@ -53,7 +54,7 @@ def _is_intact(directory: RunDirectory, earlier: Earlier, config: Config, step: 
         with contextlib.suppress(checkpoint.Damaged):
             whole[path] = checkpoint.load_verified_once(path, whole, config.trust_checkpoint)
     if whole and not earlier.inputs:
-        earlier = earlier._replace(inputs={"train": next(iter(whole.values()))["samestep"]["data"]})
+        earlier = earlier._replace(inputs=inputs_of(next(iter(whole.values()))))
     size = config.data.eval_batch_size or earlier.config.data.eval_batch_size
     config = config.replace({"data.eval_batch_size": size})
     if not whole and config.data["max_length"] == "auto":  # No card says what that stood for.
@@ -66,7 +67,7 @@ def _is_intact(directory: RunDirectory, earlier: Earlier, config: Config, step: 
     splits, fingerprint = read_splits(task, seen)
     found = changes.input_changes(earlier, config, inputs.fingerprints(config, splits, fingerprint))
     found += changes.model_changes(card, task.card)
-    found = readings.with_reasons(found, earlier, config, splits) + changes.setting_changes(earlier, config)
+    found = readings.with_reasons(found, earlier, splits) + changes.setting_changes(earlier, config)
     changes.check_unchanged(found, config.run_dir, step)
 
     # People delete checkpoints to save space. But what damage took is made again, however often that is cut short.

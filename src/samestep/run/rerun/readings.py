@@ -1,49 +1,33 @@
-"""Why data that has not changed may be other data than in a run of an earlier release, which misread some."""
+"""Why data that has not changed may be other data than the run had: its version read some files otherwise."""
 
-from samestep.config.schema import Config
-from samestep.data.file_names import FORMATS, is_plain
 from samestep.data.samples import Samples
-from samestep.data.splits import find_tables
-from samestep.data.storage import filesystem
 from samestep.data.subsets import origin
-from samestep.run.corrections import corrected
+from samestep.migrations import outdated_reading
 from samestep.run.directory import Earlier
 from samestep.run.rerun.changes import Change
 from samestep.settings import Rule
 
-FIRST_FORMATS = (*FORMATS, ".txt", ".tab", ".json", ".ndjson")
-OTHER_FILES = "other files may be found, and data.train_files, data.val_files and data.test_files choose them"
 
-
-def with_reasons(changes: list[Change], earlier: Earlier, config: Config, splits: dict[str, Samples]) -> list[Change]:
-    """The changes, with what is read otherwise now. Only the first release kept no fingerprint of validation data."""
-    account = splits["train"].account()
-    if not account:
-        return changes
-    if "val" in earlier.inputs:
-        return _explained(changes, corrected(earlier.inputs, splits))
-    changes = _explained(changes, [*account.corrections, OTHER_FILES])
-    val = splits.get("val")
-    own = val.account() if val and origin(val) is not origin(splits["train"]) else None
-    if own and _may_be_new(own.files[0], account.files[0], config):
-        why = ", if the run's version overlooked it. 'data.val_files=[]' goes on as before"
-        changes.append(Change("data.root", "held out", own.files[0], Rule.REFUSED, "the validation data", why))
+def with_reasons(changes: list[Change], earlier: Earlier, splits: dict[str, Samples]) -> list[Change]:
+    """The changes, of which the first to the data says that it may only be read otherwise."""
+    changes = changes + _other_validation(earlier, splits)
+    statement = outdated_reading(earlier.inputs)
+    of_data = [at for at, change in enumerate(changes) if change.key in ("data.root", "val", "test")]
+    if statement and of_data:
+        first = changes[of_data[0]]
+        changes[of_data[0]] = first._replace(why=f"{first.why}. Note that {statement}")
     return changes
 
 
-def _explained(changes: list[Change], reasons: list[str]) -> list[Change]:
-    why = f", as this version reads it otherwise than the run's did ({'; '.join(reasons)})" if reasons else ""
-    return [change._replace(why=why) if change.key in ("data.root", "val", "test") else change for change in changes]
+def _other_validation(earlier: Earlier, splits: dict[str, Samples]) -> list[Change]:
+    """Without a fingerprint, only their number shows that the validation samples are others.
 
-
-def _may_be_new(val: str, train: str, config: Config) -> bool:
-    """The first release's fingerprint has the held-out samples too, so it does not show if they are now trained on.
-
-    Of validation tables, it surely knew a plain val.csv beside a plain train.csv, and what a task's own code reads.
+    If the run's were held out, they would now be trained on.
     """
-    root = str(config.data.root)
-    if all(is_plain(path, root) and path.lower().endswith(FIRST_FORMATS) for path in (val, train)):
-        return False
-    with filesystem.unless_unfit():
-        return bool(config.data["val_files"]) or val in find_tables(root, "val", config.data)
-    return False
+    was, val = earlier.inputs.get("val_size"), splits.get("val")
+    if not was or "val" in earlier.inputs or val is None:
+        return []
+    if origin(val) is origin(splits["train"]) or was == f"{len(val)} samples":
+        return []
+    why = ". If the run held its own out of train, 'data.val_files=[]' goes on as before"
+    return [Change("data.root", was, f"{len(val)} samples", Rule.REFUSED, "the validation data", why)]

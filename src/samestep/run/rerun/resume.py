@@ -16,6 +16,7 @@ from samestep.engine.collectives import gather
 from samestep.engine.optimizers import rate_factor
 from samestep.engine.task import Task, output_names
 from samestep.errors import UserError
+from samestep.migrations import inputs_of, outdated_reading
 from samestep.run.directory import Earlier, Inputs
 from samestep.run.fixed_order import recorded_micro_batches
 from samestep.run.job import Job
@@ -57,7 +58,7 @@ def _find_start(config: Config, folder: Path) -> Start | None:
     else:
         return None
     about, states = saved["samestep"], saved["callbacks"]
-    earlier = Earlier(Config(about["config"]), about.get("inputs", {"train": about["data"]}))
+    earlier = Earlier(Config(about["config"]), inputs_of(saved))
     # The first release did not note who had asked for a stop, and took the end of max_time for such a request.
     state = FIRST_STATE | {"stopped_by": list(earlier.config.callbacks)} | states["Checkpoints"]
     if "Timer" in states and states["Timer"]["time_elapsed"]["train"] >= time_limit(earlier.config.trainer):
@@ -106,7 +107,7 @@ def check_settings(start: Start, config: Config) -> list[Change]:
 
 
 def check_inputs(start: Start, config: Config, task: Task, inputs: Inputs, splits: dict[str, Samples]) -> list[Change]:
-    found = with_reasons(changes.input_changes(start.earlier, config, inputs), start.earlier, config, splits)
+    found = with_reasons(changes.input_changes(start.earlier, config, inputs), start.earlier, splits)
     found += changes.model_changes(start.card, task.card)
     changes.check_allowed(found, config, start.path)
     if start.output_names != output_names(task.card):
@@ -142,6 +143,8 @@ def remarks(
     start: Start, config: Config, found: list[Change], state: dict[str, Any], batches: int, own_optimizer: bool
 ) -> Iterator[str]:
     """What this resume does differently, for the console. An epoch's plan has `batches` global batches."""
+    if statement := outdated_reading(start.earlier.inputs):
+        yield f"warning: {statement}."
     for change in found:
         yield f"changed  after step {start.step}: {change}"
     if any(change.key in ("optimizer.name", "optimizer._target_") for change in found):
