@@ -186,7 +186,7 @@ def test_the_training_split_settles_the_decimal_mark(read):
     assert val == [1250, 1.5]
     with pytest.raises(UserError, match=r"val.csv, line 2: .* decimal comma, as the training data has"):
         read(["0,5", "3"], REGRESSION, val=["2.5"])
-    del task.card["decimal"]  # as an earlier release stored it
+    task.card["decimal"] = "point"  # as the upgrade of an old checkpoint sets it
     assert read(["950", "1.200"], REGRESSION, separator=";", card=task.card)[1] == [950, 1.2]
 
 

@@ -64,11 +64,15 @@ def test_structured_columns_win_over_a_text_that_writes_them_out(read, tmp_path,
         assert shown(read([{"text": WRITTEN} | row], key, name=name)) == [AS_TEXT]
 
 
+def old_card(form):
+    return {"format": form, "keeps_format": True}
+
+
 def test_a_prompt_never_holds_the_answer_and_an_old_run_keeps_its_column(read, tmp_path):
     task, _ = read([{"text": "Any text"}])
     path = write_table(tmp_path / "in.csv", [("Hi", WRITTEN)], ("instruction", "text"))
     assert prompts_in(task, path) == ["Hi"]
-    assert shown(read([{"text": WRITTEN} | STRUCTURED[0][0]], card={"format": "text"})) == [AS_TEXT]  # as it was scored
+    assert shown(read([{"text": WRITTEN} | STRUCTURED[0][0]], card=old_card("text"))) == [AS_TEXT]  # as it was scored
     assert shown(read([{"conversation": "17", "text": WRITTEN}])) == [AS_TEXT]
 
 
@@ -111,7 +115,7 @@ def test_answers_that_are_labelled_bad_are_refused(read, name):
     assert shown(read([good, bad], "task.format=pairs", name=name)) == [PAIR] * 2
     assert shown(read([good, good], name=name)) == [PAIR] * 2
     assert shown(read([good | {"label": "greeting"}], name=name)) == [PAIR]
-    assert shown(read([good, bad], name=name, card={"format": "pairs"})) == [PAIR] * 2  # a release's checkpoint
+    assert shown(read([good, bad], name=name, card=old_card("pairs"))) == [PAIR] * 2  # a release's checkpoint
 
 
 @pytest.mark.parametrize("name", ["train.jsonl", "train.csv"])

@@ -488,11 +488,11 @@ def test_a_folder_has_one_text_in_each_file(read, tmp_path):
 def test_only_a_run_with_the_real_date_is_served_the_tokens_of_the_first_release(model, config):
     rows, settings = list_source("rows", []), config.replace({"model.name": str(model(LLAMA))})
     new, old = build_task(settings), build_task(settings)
-    old.continue_from({"files": {}})
+    old.continue_from({"date": None})
     first_key = digest(rows.key, old.source.digest, 512, "chat")
     assert old._key(rows, 512, "chat") == first_key != new._key(rows, 512, "chat")
     undated = build_task(config.replace({"model.name": str(model(PLAIN))}))
-    undated.continue_from({"files": {}})
+    undated.continue_from({})
     assert undated._key(rows, 512, "chat") != digest(rows.key, undated.source.digest, 512, "chat")
 
 

@@ -32,7 +32,7 @@ def test_two_ranks_from_the_real_command_line(tmp_path):
     assert yaml.safe_load((run.path / "config.yaml").read_text())["about"]["libraries"]["torch"] in torch.__version__
     events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("train/loss")
     assert [(event.step, pytest.approx(event.value)) for event in events] == run.series()
-    assert run.checkpoint("best")["samestep"]["format"] == 1
+    assert run.checkpoint("best")["samestep"]["format"] == 3
 
 
 @pytest.mark.slow

@@ -124,7 +124,7 @@ def test_a_run_outlives_the_run_of_its_init_from(first, text, poolless, tmp_path
     shutil.rmtree(source.path)
     resumed = forked("train", *job, "seed=3", "logger=none", path=tmp_path / "b").ok()
     assert resumed.result["digest"] == unbroken.result["digest"]
-    assert ("base" in resumed.checkpoint()["samestep"]) == (first == "lora")
+    assert bool(resumed.checkpoint()["samestep"]["base"]) == (first == "lora")
     assert samestep.load(resumed.path).predict(TEXTS) == samestep.load(unbroken.path).predict(TEXTS)
 
 
@@ -142,7 +142,7 @@ def test_a_frozen_backbone_from_init_from_needs_no_published_weights(image, tmp_
 @pytest.mark.slow
 def test_a_whole_run_stays_whole_and_a_weight_that_moves_is_saved(text, tmp_path):
     train(tmp_path / "whole", *text, *LORA, "checkpoint.trainable_only=false", ONE_STEP).ok()
-    assert "base" not in train(tmp_path / "whole", *text, *LORA).ok().checkpoint()["samestep"]
+    assert train(tmp_path / "whole", *text, *LORA).ok().checkpoint()["samestep"]["base"] is None
     run = train(tmp_path / "run", *text, *LORA, "+callbacks.thaw={_target_:own_models.Thaw}").ok()
     assert [name for name in run.weights if "embeddings" in name] == ["model.bert.embeddings.word_embeddings.weight"]
     scored = forked("eval", f"ckpt_path={run.path}/checkpoints/last.ckpt", path=tmp_path / "eval").ok()

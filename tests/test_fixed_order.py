@@ -2,18 +2,14 @@
 
 import hashlib
 import json
-import shutil
-from pathlib import Path
 
 import ordinary_modules
 import pytest
-import torch
 import yaml
 from launching import assert_same_run, distance, train
 from probes import probe
 
 from samestep.report.records import read_json
-from samestep.run.fixed_order import recorded_micro_batches
 
 FIXED = ["trainer.deterministic=true", "strategy.bucket_cap_mb=0.01"]
 ALL_THAT_FEEDS_BACK = ["trainer.gradient_clip_val=0.5", "model.ema_decay=0.9"]
@@ -152,14 +148,3 @@ def test_buckets_leave_during_the_last_backward_pass_and_no_collective_adds_floa
     assert steps[1]["sent_in_backward"][0] == 0 and steps[1]["sent_in_backward"][1] > 5
     assert steps[1]["buffers"] == steps[2]["buffers"] == steps[4]["buffers"]
     assert steps[1]["reduced"] == ["torch.int32"]
-
-
-def test_the_k_of_a_run_from_the_first_release(tmp_path):
-    """Its checkpoints do not hold it. The image run was on 1 x 2, and the FSDP run on 2 x 1."""
-    stopped = Path(__file__).parent / "release/c78a0b3/stopped"
-    for name, file, k in [("image", "", 2), ("text", "", 1), ("fsdp", "meta.pt", 2)]:
-        path = stopped / name / "checkpoints/last.ckpt"
-        about = torch.load(path / file)["samestep"]
-        assert recorded_micro_batches(path, about) == k
-        moved = shutil.copy(path / file, tmp_path / "moved.ckpt")
-        assert recorded_micro_batches(moved, about) == k

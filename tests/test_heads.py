@@ -21,6 +21,7 @@ from samestep.config.compose import compose
 from samestep.config.saved import saved_config
 from samestep.engine.head_names import find_outputs
 from samestep.errors import UserError
+from samestep.formats import Entry
 from samestep.run.first_weights import assemble_to_train, prepare_first_weights
 from samestep.run.tasks import assemble_new, build_task
 from samestep.tasks.text_classification import TextClassification
@@ -76,7 +77,9 @@ def baseline(*settings):
 
 def write_checkpoint(path, model, names, config):
     state = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
-    torch.save({"state_dict": state, "samestep": {"format": 1, "card": {"labels": names}, "config": config}}, path)
+    unknown = dict.fromkeys(("data", "micro_batches", "threads", "seen", "divides_by_weight"))
+    entry = Entry(config=config, card={"labels": names}, inputs={}, changes=[], **unknown)
+    torch.save({"state_dict": state, "samestep": entry.stored()}, path)
 
 
 def varied(names, rng):

@@ -53,7 +53,7 @@ def test_a_checkpoint_of_the_adapters_resumes_bit_for_bit_and_predicts(small, wh
     assert (small.result["digest"], small.lines) == (whole.result["digest"], whole.lines)
     assert set(small.weights) == {name for name in whole.weights if "lora_" in name}
     about = small.checkpoint()["samestep"]
-    assert (about["format"], whole.checkpoint()["samestep"]["format"]) == (2, 1)
+    assert whole.checkpoint()["samestep"]["base"] is None
     assert about["base"]["source"]["model.name"] == str(base)
     assert set(about["base"]["digests"]) == set(whole.weights) - set(small.weights)
     last = small.path / "checkpoints/last.ckpt"

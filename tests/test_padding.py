@@ -112,7 +112,8 @@ def test_a_padding_id_that_the_user_gives_holds_or_is_refused(root, tmp_path):
 )
 def test_an_older_run_goes_on_as_it_was_unless_that_was_wrong(family, side, padding, kept, root, tmp_path):
     source = save_model(tmp_path / "model", family, tokenizer_of(padding_side=side), pad_token_id=padding)
-    task, samples = new_task("text_classification", source, root, card={"vocabulary": None})
+    settled = {"size": 0, "rows": [], "keeps_padding": True}
+    task, samples = new_task("text_classification", source, root, card={"vocabulary": settled})
     assert task.source.tokenizer.padding_side == kept
     assert_independent_of_batch(task, samples, tmp_path / "out")
 

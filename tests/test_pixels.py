@@ -21,6 +21,7 @@ from PIL import ExifTags, Image
 import samestep
 from samestep.config.compose import compose
 from samestep.errors import UserError
+from samestep.migrations import upgrade_card
 from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task
 
@@ -203,11 +204,12 @@ def test_a_model_without_a_range_reads_as_before_and_says_what_is_lost(task_at, 
     new = task_at(tmp_path)
     new.read("train")
     card = {name: value for name, value in new.card.items() if name != "pixel_range"}
+    upgrade_card(card)
     resumed = task_at(tmp_path)
     resumed.continue_from(card)
     for old in (task_at(tmp_path, card), resumed):
         assert np.array_equal(loaded(old.read("train"))[..., 0], np.array(arrays) >> 8)
-        assert "pixel_range" not in old.card and "(0 to 1000) is nearly constant" in warnings.pop()
+        assert old.card["pixel_range"] is None and "(0 to 1000) is nearly constant" in warnings.pop()
     pages = np.array(scenes(0, 255, "u1"))
     (tmp_path / "pages.tif").write_bytes(encoded(pages, "tif"))
     assert np.array_equal(loaded(task_at(tmp_path, card).read_inputs(str(tmp_path / "pages.tif")))[0, ..., 0], pages[0])

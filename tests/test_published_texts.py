@@ -222,6 +222,7 @@ def as_first_release(run):
     """Its checkpoints have a fingerprint of the training data and of nothing else."""
     for path in (run.path / "checkpoints").glob("*.ckpt"):
         saved = torch.load(path, weights_only=False)
+        saved["samestep"]["format"] = 1
         saved["samestep"].pop("inputs", None)  # Two names may be one file.
         torch.save(saved, path)
     (run.path / "result.json").unlink()
@@ -236,7 +237,7 @@ def without_metadata(rows, path):
 def test_an_old_run_resumes_where_it_read_rightly_and_is_told_why_not_elsewhere(text, tmp_path):
     """The first release ignored metadata and further files, so a run without them stands for one of its runs."""
     root = tmp_path / "data"
-    job = [*text, f"data.root={root}", "scheduler=constant"]
+    job = [*text, f"data.root={root}", "scheduler=constant", "data.max_length=256"]
     without_metadata(data_set(24, 0), root / "train.parquet")
     whole = train(tmp_path / "whole", *job).ok()
     as_first_release(old := train(tmp_path / "old", *job, "trainer.max_epochs=1").ok())

@@ -69,8 +69,8 @@ def tolerance(name):
     return 1e-4 if "32-true" in RUNS[name]["settings"] else 1e-8
 
 
-def without_speed(result):
-    return {key: value for key, value in result.items() if key != "train/samples_per_second"}
+def comparable(result):
+    return {key: value for key, value in result.items() if key not in ("train/samples_per_second", "format")}
 
 
 def assert_holds(found, expected, within, where=""):
@@ -106,7 +106,7 @@ def assert_ends_as_released(run, name, within, release=SAMPLES, is_new=False):
     assert distance(ours, theirs) < within
     with safe_open(expected.path / "weights.safetensors", "pt") as file:
         step = int(file.metadata()["best_step"])
-    result = without_speed(expected.result)
+    result = comparable(expected.result)
     if is_new and best_with_ties_broken(expected, step) != step:  # Other weights are then tested.
         step = best_with_ties_broken(expected, step)
         result = {key: value for key, value in result.items() if not key.startswith("test/")}
@@ -124,7 +124,7 @@ def test_a_stopped_run_is_scored_and_resumed(folder, name):
     moved = " ".join(re.findall(r"data\.root=\S+", RUNS[name]["settings"]))
     scored = call(folder, "eval", f"ckpt_path=stopped/{name} {moved}", folder / "eval").ok()
     expected = json.loads((folder / "expected" / name / "eval.json").read_text())
-    assert_holds(scored.result, expected, max(tolerance(name), 1e-6))
+    assert_holds(scored.result, comparable(expected), max(tolerance(name), 1e-6))
     call(folder, "report", f"stopped/{name}").ok()
     run = call(folder, "train", RUNS[name]["settings"], folder / "stopped" / name).ok()
     assert "resumed at step 4" in run.output
@@ -266,7 +266,7 @@ def test_a_checkpoint_of_a_renamed_copy_opens(folder):
     ours, task["_target_"] = task["_target_"], task["_target_"].replace("samestep", "my_project")
     torch.save(saved, path)
     run = call(folder, "eval", f"ckpt_path={path} data.root=data/reviews task._target_={ours}", folder / "eval").ok()
-    assert_holds(run.result, json.loads((folder / "expected" / "text" / "eval.json").read_text()), 1e-6)
+    assert_holds(run.result, comparable(json.loads((folder / "expected" / "text" / "eval.json").read_text())), 1e-6)
 
 
 def test_documented_command_lines_compose_to_the_same_values():
@@ -326,7 +326,7 @@ def test_a_stopped_run_of_the_second_release_is_scored_and_resumed(second, name)
     shutil.rmtree(run.path)
     shutil.copytree(SECOND / "stopped" / name, run.path)
     scored = call(second, "eval", f"ckpt_path=stopped/{name} {moved(second, name)}", second / "eval").ok()
-    assert_holds(scored.result, json.loads((expected / "eval.json").read_text()), 1e-6)
+    assert_holds(scored.result, comparable(json.loads((expected / "eval.json").read_text())), 1e-6)
 
 
 @same_dropout  # The base of `lora` lacks a pooler, which is drawn.

@@ -303,7 +303,7 @@ def test_a_modules_checkpoint_without_a_record_is_not_flattered_by_another_seed(
     job = ["task=lightning", "model._target_=seen_probes.MeanOfInputs", "data._target_=seen_probes.RandomSplit"]
     first = train(rows.folder / "a", *job, "trainer.max_epochs=1").ok()
     saved = first.checkpoint()
-    del saved["samestep"]["seen"]
+    saved["samestep"]["seen"] = None
     torch.save(saved, first.path / "checkpoints/last.ckpt")
     again = rows.eval("a", "seed=7").ok()
     before, now = (set(map(int, line.split())) for line in set(re.findall(r"(?m)^held (.*)", again.output)))
@@ -350,7 +350,7 @@ def test_a_checkpoint_without_a_record_gets_one_from_its_data_or_is_refused(rows
     trained = rows.take("trained")
     for path in (rows.folder / "a/checkpoints").iterdir():
         saved = torch.load(path)
-        saved["samestep"].pop("seen", None)
+        saved["samestep"]["seen"] = None
         torch.save(saved, path)
     rows.take("scored")
     copy = write_table(rows.folder / "copy/train.csv", numbered(range(1, 40)), HEADER).parent
@@ -360,7 +360,7 @@ def test_a_checkpoint_without_a_record_gets_one_from_its_data_or_is_refused(rows
     # The parent of a run without a record counts too.
     rows.train("child", f"init_from={rows.folder / 'a'}").ok()
     saved = torch.load(path := rows.folder / "child/checkpoints/last.ckpt")
-    del saved["samestep"]["seen"]
+    saved["samestep"]["seen"] = None
     saved["samestep"]["config"]["data"]["split_seed"] = 5
     torch.save(saved, path)
     rows.take("scored")

@@ -120,7 +120,7 @@ def test_a_loss_scale_that_was_found_for_rows_keeps_its_divisor(lm, tmp_path):
     job = [*lm, "trainer.precision=16-mixed", probe("Divisors")]
     assert train(tmp_path, *job, probe("Fault", action="SIGTERM", step=0)).code == INTERRUPTED
     saved = torch.load(tmp_path / "checkpoints/last.ckpt")
-    del saved["samestep"]["divides_by_weight"]
+    saved["samestep"]["divides_by_weight"] = False
     torch.save(saved, tmp_path / "checkpoints/last.ckpt")
     train(tmp_path, *job).ok()
     first, *later = map(float, (tmp_path / "divisors0").read_text().split())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from samestep.errors import UserError
 
-# Our own names. The second forms are those of checkpoints, and of what the releases left.
+# Our own names. The second forms are those of checkpoints, and of what older saves left.
 STAGED = re.compile(r"\..+\.[0-9a-f]{12}\.partial|\.(newest|.+\.(ckpt|json|jsonl|yaml|html|tar|npz)\.\d+)\.partial")
 ASIDE = re.compile(r"\.(.+)\.samestep-old|\.(.+\.ckpt)\.old")
 

@@ -142,7 +142,7 @@ def stored_data(values: Any) -> Any:
 
 
 def stored_change(record: Mapping[str, Any]) -> dict[str, Any]:
-    """An entry of a run's `changes`, which an earlier release may have written."""
+    """An entry of a run's `changes`, without the secrets that it may hold."""
     name = record["what"]
     learn_stored({name: [record["was"], record["now"]]})
     return {**record, **{side: stored({name: record[side]})[name] for side in ("was", "now")}}

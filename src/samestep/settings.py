@@ -59,7 +59,7 @@ class Key:
         return section[self.name] if self.name in section else self.convert(self.default)
 
     def convert(self, value: Any) -> Any:
-        """A wrong value is left as it is, because what a release stored must open. `accepts` tells it apart."""
+        """A wrong value is left as it is, because a stored config must open. `accepts` tells it apart."""
         if isinstance(value, Mapping):
             return self.type(value) if self.is_section else Settings(value)
         if not self.is_section:

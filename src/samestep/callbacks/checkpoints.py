@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,10 +21,11 @@ from samestep.callbacks.settings import CheckpointSettings
 from samestep.distributed.heartbeats import Activity
 from samestep.engine.background import Write
 from samestep.engine.base_model import BaseModel
-from samestep.engine.checkpoint import BEST, FORMAT, LAST, PREVIOUS, WHOLE_FORMAT, load, outdated_best
+from samestep.engine.checkpoint import BEST, LAST, PREVIOUS, load, outdated_best
 from samestep.engine.logs import Logs
 from samestep.engine.task import numbers
 from samestep.errors import UserError, did_you_mean
+from samestep.formats import Entry
 
 log = logging.getLogger(__name__)
 NEWEST = ".newest.partial"  # a checkpoint's name until it is whole
@@ -32,7 +34,7 @@ FIRST_STATE: dict[str, Any] = {
     "best": None,  # the monitored score
     "best_step": None,
     "best_scores": {},  # all numbers of that step's validation
-    "loss_breaks_ties": True,  # In a run from before this entry, the first of equal scores stays the best.
+    "loss_breaks_ties": True,  # False: the first of equal scores stays the best.
     "validated": 0,  # the step of the latest validation
     "scores": {},  # its numbers
     "stopped": False,  # a callback has asked to end the run early
@@ -72,16 +74,16 @@ class Checkpoints(Checkpoint):
         folder: Path | None,
         trust: bool,
         activity: Activity,
-        about: dict,
+        entry: Entry,
         state: dict,
         base: BaseModel | None = None,
     ) -> None:
-        """Without a `folder` nothing is saved. `about` goes into each checkpoint's `samestep` entry.
+        """Without a `folder` nothing is saved. Each checkpoint gets the `entry`, with the task's card of then.
 
         `state` is FIRST_STATE, or what a resume made of it. The weights of `base` are left out.
         """
         self.settings, self.folder, self.trust = settings, folder, trust
-        self.activity, self.about, self.state = activity, about, state
+        self.activity, self.entry, self.state = activity, entry, state
         self.base = base
         self.write: Write | None = None  # the latest, until all ranks have waited for it
         self.due = self.improved = self.unjudged = self.warned = False
@@ -91,7 +93,7 @@ class Checkpoints(Checkpoint):
         self.saved_at = time.monotonic()
         self.finite = FiniteState()
         best = self.best()
-        if best and not state["best_scores"]:  # The run began before they were part of the state.
+        if best and not state["best_scores"]:  # Only that file has them.
             state["best_step"], state["best_scores"] = scores_in(best, trust)
 
     def setup(self, trainer: Trainer, task: Any, stage: str) -> None:
@@ -103,13 +105,12 @@ class Checkpoints(Checkpoint):
 
     def on_save_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
         card = redact.stored_data(task.card)
-        checkpoint["samestep"] = {"format": FORMAT if self.base else WHOLE_FORMAT, "card": card, **self.about}
+        checkpoint["samestep"] = replace(self.entry, card=card).stored()
         if self.base:
             self.base.leave_out(checkpoint)
 
     def on_load_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint.pop("loops", None)  # The runner places the loop from the step count.
-        self.state["loss_breaks_ties"] = checkpoint["callbacks"]["Checkpoints"].get("loss_breaks_ties", False)
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         """A callback may read the latest scores before this process has validated."""

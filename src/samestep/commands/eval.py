@@ -10,7 +10,7 @@ from samestep.data.sources import describe_sources
 from samestep.distributed.group import in_turn
 from samestep.engine.task import numbers
 from samestep.errors import UserError
-from samestep.migrations import outdated_reading
+from samestep.formats import Entry
 from samestep.processes import StopRequest
 from samestep.report.console import table
 from samestep.report.scores import score_rows
@@ -43,7 +43,7 @@ def run(job: Job) -> None:
     task, saved = task_to_use(config, job.device, job.topology, with_data=True)
     step = saved["global_step"] if saved else 0
     with in_turn(job.topology):
-        seen = seen_by(saved["samestep"], config) if saved else seen_by_first_weights(config)
+        seen = seen_by(Entry.of(saved), config) if saved else seen_by_first_weights(config)
         reseed(config.seed, "data")  # A task that draws its data must get what it got in training.
         samples, overlap = find_scored(task, split, seen)
     stage = "test" if split == "test" else "val"
@@ -58,8 +58,6 @@ def run(job: Job) -> None:
         log.info(f"note     {note}")
     for line in unknown_tokens({split: samples}, config.model.name):
         log.info(line)
-    if saved and (statement := outdated_reading(saved["samestep"].get("inputs", {}))):
-        log.warning(f"warning: {statement}.")
     for line in overlap_warning(split, samples, overlap):
         log.info(line)
     log.info(f"devices  {job.describe_ranks()}")

@@ -16,7 +16,6 @@ from samestep.data.tables.columns import matching
 from samestep.distributed.group import in_turn
 from samestep.engine.collectives import gather
 from samestep.errors import UserError
-from samestep.migrations import outdated_reading
 from samestep.processes import StopRequest, in_child
 from samestep.report.predictions import SUFFIXES
 from samestep.run.job import Job
@@ -71,8 +70,6 @@ def _predict(job: Job) -> None:
         log.info(f"note     {note}")
     for line in unknown_tokens({"input": inputs}, config.model.name):
         log.info(line)
-    if saved and (statement := outdated_reading(saved["samestep"].get("inputs", {}))):
-        log.warning(f"warning: {statement}.")
     if output.suffix.lower() not in SUFFIXES:
         log.info(f"note     {output.name} will be CSV. The suffixes that choose a format are {', '.join(SUFFIXES)}")
     log.info(f"devices  {job.describe_ranks()}")

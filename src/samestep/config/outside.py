@@ -23,7 +23,7 @@ class StoredValues:
 
     def to_use(self, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
         """The dotted keys of `stored`, with the values to run with. `asked` is the command line's and conf/'s."""
-        redact.learn_stored(stored)  # An earlier release stored secrets.
+        redact.learn_stored(stored)  # Not every file was written without its secrets.
         values = with_secrets_of(stored, asked)
         for name, value in stored.items():
             if name not in asked or values[name] != asked[name]:

@@ -15,6 +15,7 @@ from samestep.config.trust import check_named_code
 from samestep.engine import checkpoint
 from samestep.engine.base_model import SOURCE_KEYS
 from samestep.errors import UserError, did_you_mean
+from samestep.formats import Entry, outdated_reading
 from samestep.settings import is_within
 
 KEPT = ("seed", "task", "model", "data", "sampler", "checkpoint", "report", "trainer.precision", "trainer.tf32")
@@ -32,8 +33,8 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
         return _baseline(command, arguments, must_exist)
     path = checkpoint.locate(Path(job.config.ckpt_path).expanduser(), checkpoint.BEST)
     trust = asked["trust_checkpoint"] is True  # Any other value is refused later, and must not count until then.
-    stored = checkpoint.load_verified(path, trust)["samestep"]
-    saved = {name: KEYS[name].default for name in asked if name in KEYS} | _stored_config(stored["config"]).flat()
+    stored = Entry.of(checkpoint.load_verified(path, trust))
+    saved = {name: KEYS[name].default for name in asked if name in KEYS} | _stored_config(stored.config).flat()
     dropped = OF_THE_MACHINE + OF_THE_FILES if asked["input"] or asked["data.root"] else OF_THE_MACHINE
     kept = {name: saved[name] for name in saved if _is_kept(name) and name not in dropped}
     kept |= {name: saved[name] for name in saved if is_within(name, "predict") and _was_set(name, saved[name])}
@@ -45,20 +46,18 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
             raise UserError(f"there is no key {name}.{did_you_mean(name, known)}")
         if name == "model.trust_remote_code":
             raise UserError(f"the model's code is named by {path}, so the key for it is trust_checkpoint=true.")
-        moved_base = "base" in stored and name in SOURCE_KEYS  # Its digests are checked.
+        moved_base = stored.base and name in SOURCE_KEYS  # Its digests are checked.
         if is_within(name, "model", "data.image_size") and not moved_base and now.get(name) != was.get(name):
             raise UserError(f"{name} is {was.get(name)} in {path}, and cannot change. Leave it out.")
         kept.pop(name, None)
         if name in ("data.eval_transform", "data.eval_transform._target_"):  # Another one takes other arguments.
             kept = {other: value for other, value in kept.items() if not is_within(other, "data.eval_transform")}
     if not trust:  # What the command line names too is the user's own choice.
-        check_named_code(
-            path, {name: value for name, value in kept.items() if value != asked.get(name)}, stored["card"]
-        )
+        check_named_code(path, {name: value for name, value in kept.items() if value != asked.get(name)}, stored.card)
     reads_data = command == "eval" or (command == "predict" and not asked["input"])
-    values = StoredValues(path, trust, is_own(stored["config"]), reads_data)
+    values = StoredValues(path, trust, is_own(stored.config), reads_data)
     kept = values.to_use(kept, asked)
-    for warning in values.warnings:
+    for warning in _warnings(stored, values):
         warn(warning)
     config = job.config
     if "task" not in typed:  # The default task's file has no say, or a key added since would alter the old model.
@@ -66,6 +65,12 @@ def restored(command: str, arguments: list[str], must_exist: str) -> Config:
             {"task": {}, "model": {}} | {name: asked[name] for name in asked if is_within(name, *typed)}
         )
     return checked(command, job._replace(config=config.replace(kept | {"ckpt_path": str(path)})), must_exist).config
+
+
+def _warnings(stored: Entry, values: StoredValues) -> list[str]:
+    if stored.read_by:
+        return [f"warning: {outdated_reading(stored.read_by)}.", *values.warnings]
+    return values.warnings
 
 
 def _is_kept(name: str) -> bool:
@@ -109,14 +114,14 @@ def _stored_config(values: dict[str, Any]) -> Config:
 def saved_config(location: str | PathLike[str], trust: bool = False) -> Config:
     """For a program that loads a model. It may have a Hydra of its own running, so none is started."""
     path = checkpoint.locate(Path(location).expanduser(), checkpoint.BEST)
-    stored = checkpoint.load_verified(path, trust)["samestep"]
+    stored = Entry.of(checkpoint.load_verified(path, trust))
     plain = {"strategy.compile": False, "strategy.activation_checkpointing": False, "trainer.sync_batchnorm": False}
-    config = _stored_config(stored["config"]).replace(plain | {"ckpt_path": str(path), "trust_checkpoint": trust})
+    config = _stored_config(stored.config).replace(plain | {"ckpt_path": str(path), "trust_checkpoint": trust})
     if not trust:  # Callbacks are for training, and are not built.
-        check_named_code(path, config.replace({"callbacks": {}}), stored["card"])
-    values = StoredValues(path, trust, is_own(stored["config"]), reads_data=False)
+        check_named_code(path, config.replace({"callbacks": {}}), stored.card)
+    values = StoredValues(path, trust, is_own(stored.config), reads_data=False)
     used = {name: value for name, value in config.flat().items() if _is_kept(name)}
     changed = {name: value for name, value in values.to_use(used, {}).items() if value != used[name]}
-    for warning in values.warnings:
+    for warning in _warnings(stored, values):
         warnings.warn(warning.removeprefix("warning: "), stacklevel=3)
     return config.replace(changed)

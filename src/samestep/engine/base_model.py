@@ -1,8 +1,8 @@
 """`checkpoint.trainable_only`: checkpoints that leave out the base model's frozen weights, and say where to find them.
 
 Such a checkpoint has a `base` in its `samestep` entry. Its `source` holds the keys that name the base model's files,
-and its `digests` hold one for each tensor that is left out. Only a checkpoint that is older than `origins.py` can have
-an `init_from` in its source.
+and its `digests` hold one for each tensor that is left out. A source may name an `init_from`, whose
+weights are then part of the base.
 """
 
 import bz2
@@ -20,6 +20,7 @@ from samestep.engine.collectives import gather
 from samestep.engine.digest import LENGTH, checksums, tensor_digest
 from samestep.engine.origins import parameters
 from samestep.errors import UserError
+from samestep.formats import Entry
 
 SOURCE_KEYS = ("model.name", "model.weights", "init_from")
 LARGE_FILE = 2**16  # bytes
@@ -72,12 +73,14 @@ class BaseModel:
 
 def left_out(saved: dict[str, Any]) -> dict[str, str]:
     """The digests of the tensors that a checkpoint leaves to its base model, by name."""
-    return saved["samestep"].get("base", {}).get("digests", {})
+    base = Entry.of(saved).base
+    return base["digests"] if base else {}
 
 
 def base_source(saved: dict[str, Any]) -> dict[str, Any]:
     """The values of SOURCE_KEYS that give the tensors which a checkpoint leaves out."""
-    return saved["samestep"].get("base", {}).get("source", dict.fromkeys(SOURCE_KEYS))
+    base = Entry.of(saved).base
+    return base["source"] if base else dict.fromkeys(SOURCE_KEYS)
 
 
 def describe_base(source: dict[str, Any]) -> str:

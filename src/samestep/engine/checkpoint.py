@@ -3,8 +3,6 @@
 Under FSDP a checkpoint is a folder. torch.distributed.checkpoint holds the weights and the optimizer's state,
 and meta.pt holds the same dict as a file would, with those tensors reduced to their shapes.
 
-Format 2 is format 1 without the frozen weights, as `base_model.py` describes. A whole one is written as format 1.
-
 A checkpoint is data: nothing here builds an object that a file names, unless `trust` is set.
 """
 
@@ -33,9 +31,8 @@ from samestep.engine.base_model import left_out, unpack_card
 from samestep.engine.collectives import gather
 from samestep.engine.fsdp import copy_into
 from samestep.engine.plain_values import without_numpy_scalars
-from samestep.errors import Untrusted, UserError, check_format
+from samestep.errors import Untrusted, UserError
 
-WHOLE_FORMAT, FORMAT = 1, 2
 LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
 META = "meta.pt"
 SLOWEST_WRITE = timedelta(hours=6)  # The watchdog ends a job whose write is stuck.
@@ -94,7 +91,7 @@ def load_verified_once(path: Path, verified: dict[Path, dict[str, Any]], trust: 
 
 
 def load(path: Path, trust: bool = False, lazily: bool = True) -> dict[str, Any]:
-    """Onto the CPU, wherever it was saved. Lazily, only shapes are read: `read_into` fetches the values."""
+    """In today's format, and on the CPU. Lazily, only shapes are read: `read_into` fetches the values."""
     with _reading(path):
         try:
             saved = torch.load(_archive(path), "cpu", weights_only=not trust, mmap=lazily)
@@ -105,9 +102,9 @@ def load(path: Path, trust: bool = False, lazily: bool = True) -> dict[str, Any]
             raise
     if not isinstance(saved, dict) or not migrations.find_entry(saved):
         raise Foreign(f"{path} was not written by samestep. To start from a state dict, set model.weights.")
-    check_format(path, saved["samestep"]["format"], FORMAT)
-    if left_out(saved):
-        with _reading(path):
+    with _reading(path):
+        migrations.upgrade_checkpoint(saved, path)
+        if left_out(saved):
             unpack_card(saved)
     if path.is_dir() and not lazily:
         saved |= _blank(saved, "cpu")

@@ -69,12 +69,12 @@ def is_whole(folder: Path, saved: dict[str, Any], trust: bool) -> bool:
     """`saved` is what the folder's meta.pt holds."""
     if any((folder / name).stat().st_size != size for name, size in saved["shard_sizes"].items()):
         return False
-    if "shard_checksums" in saved:
+    if saved["shard_checksums"] is not None:
         if any(checksum(folder / name) != crc for name, crc in saved["shard_checksums"].items()):
             return False
         Reader(folder, trust)  # An index that names code is refused here, before any rank is started.
         return True
-    # The first release stored none. But each slice is a small zip archive, and those have their own.
+    # Each slice is a small zip archive, which has a checksum of its own.
     for part in Reader(folder, trust).index.storage_data.values():
         with (folder / part.relative_path).open("rb") as file:
             file.seek(part.offset)

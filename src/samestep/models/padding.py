@@ -18,9 +18,9 @@ RELATIVE_POSITIONS = ("bloom", "codegen", "gptj", "jamba", "mpt", "mt5", "opt", 
 class Padding:
     """It sets the tokenizer and the config in place."""
 
-    def __init__(self, config: Any, tokenizer: Any, rows: int | None, is_older: bool) -> None:
-        """`rows` are those of the embeddings, if they cannot grow. An older run began before padding was checked."""
-        self.config, self.tokenizer, self.rows, self.is_older = config, tokenizer, rows, is_older
+    def __init__(self, config: Any, tokenizer: Any, rows: int | None, keeps: bool) -> None:
+        """`rows` are those of the embeddings, if they cannot grow. If it `keeps`, it changes only what is wrong."""
+        self.config, self.tokenizer, self.rows, self.keeps = config, tokenizer, rows, keeps
         self.text = config.get_text_config()
         self.of_config = getattr(self.text, "pad_token_id", None)
         self.special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
@@ -43,7 +43,7 @@ class Padding:
         is_rotary = is_decoder and getattr(self.text, "rope_parameters", None)
         if getattr(self.config, "summary_type", None) == "last":  # XLNet reads a row's last position.
             self._set_side("left")
-        elif not (self.is_older and (is_rotary or self.text.model_type in RELATIVE_POSITIONS)):
+        elif not (self.keeps and (is_rotary or self.text.model_type in RELATIVE_POSITIONS)):
             self._set_side("right")
 
     def apply(self, model: Any) -> None:
@@ -52,13 +52,13 @@ class Padding:
 
     def _share_token(self, given: bool) -> None:
         """A head that was trained with the config's id keeps it. That of an ordinary token would hide a text's end."""
-        if given and not self.is_older and self.of_config not in {None, *self.special}:
+        if given and not self.keeps and self.of_config not in {None, *self.special}:
             raise UserError(
                 f"model.options.pad_token_id={self.of_config} is no special token of the tokenizer. Leave it out."
             )
         has_head = any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
-        keeps = self.of_config in self.special and (given or has_head or self.is_older)
-        self._choose_token(self.of_config if keeps else None)
+        stays = self.of_config in self.special and (given or has_head or self.keeps)
+        self._choose_token(self.of_config if stays else None)
         self._set_in_config()
 
     def _choose_token(self, preferred: int | None = None) -> None:

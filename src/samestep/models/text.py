@@ -144,9 +144,9 @@ class TextModel:
         # A file's embeddings must fit. To read the key itself would count as the task's taking care of its value.
         if not stored and names_weights(model.plain().get("weights")):
             card.setdefault("vocabulary", {"size": 0})
-        settled = card.get("vocabulary") if stored else card.setdefault("vocabulary", {})
+        settled = card.setdefault("vocabulary", {})
         self.vocabulary = Vocabulary(self.name, self.config, self.tokenizer, settled, bool(model.pretrained))
-        self.padding = Padding(self.config, self.tokenizer, self.vocabulary.size, self.vocabulary.is_older)
+        self.padding = Padding(self.config, self.tokenizer, self.vocabulary.size, self.vocabulary.keeps_padding)
         if generates:
             self.padding.for_generation()
         elif takes_words:
@@ -196,7 +196,7 @@ class TextModel:
             model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=padding)
         if self.lora:
             self.lora.add(model, auto_class, self.vocabulary.rows_to_train(model, pretrained, self.stops or []))
-            if not self.vocabulary.is_older:
+            if not self.vocabulary.allows_untied:
                 self.lora.check_ties(model)
         if pretrained and self.is_new:
             self.vocabulary.report()
@@ -248,7 +248,7 @@ class TextModel:
         if not self.stops:
             return
         settings = self.card.get("generation")
-        if settings is None:  # An older checkpoint does not have them, and must open without the hub.
+        if settings is None:  # They were not recorded, and a checkpoint must open without the hub.
             settings = generation.published_settings(self.name, None, fetch=False)
         if settings is None:
             print(f"note     model.name={self.name} is not on this machine, so the export lacks its sampling settings")

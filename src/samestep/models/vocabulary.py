@@ -1,7 +1,8 @@
 """The tokens that a model has no row for, or has never learnt.
 
 What a run settles is card["vocabulary"]: the `size` that its embeddings are enlarged to, or 0, and the `rows` that
-LoRA trains, as one list for each run that added some. It is None for a run from before these checks.
+LoRA trains, as one list for each run that added some. With `keeps_padding`, the published padding stays wherever it
+gives right results. With `allows_untied`, LoRA may part tied layers.
 """
 
 import copy
@@ -26,13 +27,12 @@ ALIKE = 0.1
 
 def inherit(card: dict[str, Any], earlier: dict[str, Any], resumed: bool) -> None:
     """Before the task loads its tokenizer. The weights of the `earlier` run must find their places."""
-    if "files" not in earlier:
+    if not earlier.keys() >= {"files", "vocabulary"}:  # It had no text model.
         return
-    settled = earlier.get("vocabulary")
+    settled = earlier["vocabulary"]
     if resumed:
         card["vocabulary"] = settled
     else:
-        settled = settled or {}
         card["vocabulary"] = {"size": settled.get("size", 0), "earlier_rows": settled.get("rows", [])}
 
 
@@ -42,11 +42,12 @@ def keep_as_published(card: dict[str, Any]) -> None:
 
 
 class Vocabulary:
-    def __init__(self, name: str, config: Any, tokenizer: Any, settled: dict | None, is_pretrained: bool) -> None:
+    def __init__(self, name: str, config: Any, tokenizer: Any, settled: dict[str, Any], is_pretrained: bool) -> None:
         """`settled` is the card's entry, which the first model to be built completes."""
-        self.name, self.tokenizer, self.is_older = name, tokenizer, settled is None
+        self.name, self.tokenizer, self.settled = name, tokenizer, settled
         self.is_pretrained = is_pretrained
-        self.settled: dict[str, Any] = {"size": 0, "rows": []} if settled is None else settled
+        self.keeps_padding: bool = settled.get("keeps_padding", False)
+        self.allows_untied: bool = settled.get("allows_untied", False)
         self.published: int = getattr(config.get_text_config(), "vocab_size", None) or 10**9
         self.largest: int | None = None  # of the data's tokens, if the task tells them
         self.inputs: set[int] = set()
@@ -119,7 +120,7 @@ class Vocabulary:
             for weight in {weight for table in tables(model) for weight in table.parameters(recurse=False)}:
                 new = weight[self.published :]
                 new.copy_(new / 10 + weight[: self.published].mean(0, dtype=torch.float32))
-        if stops and not self.is_older and getattr(model.get_input_embeddings(), "padding_idx", None) in stops:
+        if stops and not self.keeps_padding and getattr(model.get_input_embeddings(), "padding_idx", None) in stops:
             model.get_input_embeddings().padding_idx = None  # Its row would get no gradient.
         if self.size and self.needed > self.size:
             for table in tables(model):

@@ -6,8 +6,8 @@ from typing import Any
 from samestep.report.cells import as_text
 
 FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*$)")  # how a cell that a spreadsheet would run begins
-# Some spreadsheets first trim a cell, or take the full-width signs too. Programs read a task's columns as the first
-# release wrote them, so this holds for those only with predict.excel.
+# Some spreadsheets first trim a cell, or take the full-width signs too. Programs read a task's columns
+# as they are, so this holds for those only with predict.excel.
 ANY_FORMULA = re.compile(r"[\t\r]|\s*([=@\uff1d\uff20\uff0b\uff0d]|[+-](?!([\d.]*|\d[\d.,]*([eE][+-]?\d+)?)\s*$))")
 MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
 CONVERTED = re.compile(

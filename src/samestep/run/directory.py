@@ -11,14 +11,15 @@ from functools import cache
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import yaml
 
-from samestep import atomic, redact
+from samestep import atomic, migrations, redact
 from samestep.config.schema import Config
 from samestep.distributed.heartbeats import Heartbeats
-from samestep.errors import UserError, check_format
+from samestep.errors import UserError
+from samestep.formats import RUN_FORMAT, Entry, Inputs, RunRecord
 from samestep.report.html import write_report
 from samestep.report.kept_warnings import (
     forget_earlier_warnings,
@@ -31,21 +32,34 @@ from samestep.report.records import for_json, read_json
 from samestep.run.ownership import check_run_dir
 from samestep.version import __version__
 
-FORMAT = 1
 FOLD, FOLD_FORMAT = "fold.json", 1  # It and the next are written by a job with data.folds, and read by its sweep.
 FOLD_PREDICTIONS = "val_predictions.jsonl"
 LIBRARIES = "torch lightning torchmetrics torchvision transformers peft hydra-core numpy pillow"
 LOCK_PATIENCE = 3  # seconds; the workers of a run that was just killed hold its lock a moment longer
 
 
-Inputs = dict[str, str | None]  # fingerprints of what a run is made from beside its settings
-
-
 class Earlier(NamedTuple):
-    """What a run was, by its checkpoint or its config.yaml. The first release kept no input but the training data."""
+    """What a run was, by its checkpoint or its config.yaml. The fields are those of `RunRecord`."""
 
     config: Config
     inputs: Inputs
+    read_by: str | None = None
+    ignores_copies: bool = False
+    maybe_unfinished: bool = False
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        return cls(Config(entry.config), entry.inputs, entry.read_by)
+
+
+def read_config(path: Path) -> tuple[dict[str, Any], RunRecord]:
+    """The settings and the record in a config.yaml. Raises ValueError if that is damaged, or is not a run's."""
+    try:
+        values = yaml.safe_load(path.read_bytes())
+        migrations.upgrade_run(values, path.parent)
+        return values, RunRecord.of(values.pop("about"))
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is no run's") from error
 
 
 def fresh_run_dir(command: str) -> str:
@@ -57,7 +71,7 @@ class RunDirectory:
         self.path = Path(path)
         self.checkpoints = self.path / "checkpoints"
         self.heartbeats = Heartbeats(self.path)
-        self.about: dict[str, Any] = {}  # of the job that has begun here
+        self.record: RunRecord | None = None  # of the job that has begun here
 
     def claim(self) -> int:
         """Take the directory for this job. The lock lasts while any process holds the returned descriptor."""
@@ -85,15 +99,14 @@ class RunDirectory:
 
     def begin(self, config: Config, layout: str, more: dict[str, Any] | None = None, resumed: bool = False) -> None:
         """Called once the job is known to work: until then, an earlier job's files stay as they are."""
-        about = {
-            "format": FORMAT,
-            "layout": layout,
-            "samestep": __version__,
-            "commit": _commit(config.model._target_ or config.task._target_),
-            "python": sys.version.split()[0],
-            "libraries": versions(),
+        record = RunRecord(
+            layout=layout,
+            samestep=__version__,
+            commit=_commit(config.model._target_ or config.task._target_),
+            python=sys.version.split()[0],
+            libraries=versions(),
             **(more or {}),
-        }
+        )
         # The old result goes first, so that a kill never leaves it beside the new config.
         result, details = self.path / "result.json", self.path / "details.json"
         if self.finished_run():
@@ -106,29 +119,32 @@ class RunDirectory:
             details.unlink(missing_ok=True)
         if not resumed:
             forget_earlier_warnings(self.path)
-        text = yaml.safe_dump(redact.stored(config.plain()) | {"about": about}, sort_keys=False, allow_unicode=True)
+        values = redact.stored(config.plain()) | {"about": record.stored()}
+        text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
         atomic.write_text(self.path / "config.yaml", text)
-        self.about = about
+        self.record = record
 
     def result(self) -> dict[str, Any]:
-        return read_json(self.path / "result.json")
+        result = read_json(self.path / "result.json")
+        migrations.upgrade_result(result, self.path)
+        return result
 
     def write_result(self, status: str, step: int, ranks: int, values: dict[str, Any]) -> None:
-        result = {"format": FORMAT, "status": status, "step": step, "world_size": ranks}
+        result = {"format": RUN_FORMAT, "status": status, "step": step, "world_size": ranks}
         result |= for_json(values) | {"warnings": keep_warnings(self.path)}
         if status == "finished":
             print_other_ranks_warnings(self.path)
-        if self.about.get("changes"):
-            result["changes"] = self.about["changes"]
+        if self.record and self.record.changes:
+            result["changes"] = self.record.changes
         atomic.write_text(self.path / "result.json", json.dumps(result, indent=2) + "\n")
         write_report(self.path)
 
     def write_interruption(self, reason: str, step: int, ranks: int) -> None:
-        if self.about or not self.result():  # A job that had not begun leaves the earlier result.
+        if self.record or not self.result():  # A job that had not begun leaves the earlier result.
             self.write_result("interrupted", step, ranks, {"reason": reason})
 
     def write_failure(self, failure: str, ranks: int) -> None:
-        if not self.result():  # A refused rerun leaves the earlier result.
+        if not read_json(self.path / "result.json"):  # A refused rerun leaves the earlier result.
             step = max(self.heartbeats.read(rank).step for rank in range(ranks))
             with contextlib.suppress(UserError):  # The disk may be what failed.
                 self.write_result("failed", step, ranks, {"error": redact.text(failure.rpartition("\nerror: ")[2])})
@@ -139,12 +155,16 @@ class RunDirectory:
         if result.get("status") != "finished" or "train/samples_per_second" not in result or not path.exists():
             return None
         try:
-            values = yaml.safe_load(path.read_bytes())
-            about = values.pop("about")
-        except (yaml.YAMLError, AttributeError, KeyError, TypeError):
+            values, record = read_config(path)
+        except ValueError:
             return None  # Its checkpoint says the same, and the ranks write both files again.
-        check_format(self.path, about["format"], FORMAT)
-        return Earlier(Config(values), about.get("inputs", {}))
+        return Earlier(
+            config=Config(values),
+            inputs=record.inputs,
+            read_by=record.read_by,
+            ignores_copies=record.ignores_copies,
+            maybe_unfinished=record.maybe_unfinished,
+        )
 
     def holds_training(self) -> bool:
         return self.checkpoints.exists() or (self.path / "metrics.jsonl").exists()

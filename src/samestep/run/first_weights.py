@@ -54,11 +54,9 @@ def assemble_to_train(
     else:
         task.assemble(False, device, None)
     # A LightningModule chooses its own modes, and a run that began in evaluation mode goes on in it.
-    if not task.brings_loaders and (not start or start.card.get("training_mode")) and _set_training_mode(task):
-        task.card["training_mode"] = True
-    spared = start.card.get("no_weight_decay") if start else no_weight_decay(task.named_model)
-    if spared:
-        task.card["no_weight_decay"] = spared
+    sets_mode = not task.brings_loaders and (not start or start.card["training_mode"])
+    task.card["training_mode"] = sets_mode and _set_training_mode(task)
+    task.card["no_weight_decay"] = start.card["no_weight_decay"] if start else no_weight_decay(task.named_model)
     if not leaves_out:
         return None
 

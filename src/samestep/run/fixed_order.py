@@ -2,20 +2,13 @@
 
 import math
 import os
-import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 import torch
-import yaml
 
 from samestep.config.schema import Config
-from samestep.distributed.topology import asked_devices
 from samestep.engine.settings import has_fixed_order, layout_dependent
-from samestep.run.job import Job, accumulation, counted, given_size
-
-MOST_RANKS = 4096
+from samestep.run.job import Job, counted, given_size
 
 
 def kept_micro_batches(config: Config, earlier: Config, had: int | None) -> int | None:
@@ -26,30 +19,6 @@ def kept_micro_batches(config: Config, earlier: Config, had: int | None) -> int 
         same_batch = config.data.global_batch_size in (None, earlier.data.global_batch_size)
         return had if same_batch and config.data.micro_batch_size == earlier.data.micro_batch_size else None
     return had if config.trainer.accumulate_grad_batches in (1, earlier.trainer.accumulate_grad_batches) else None
-
-
-def recorded_micro_batches(path: Path, about: dict[str, Any]) -> int | None:
-    """The K of the checkpoint at `path`, whose `samestep` entry is `about`.
-
-    The first release kept its layout only in the run's config.yaml. Without that file, the evaluation's batch size
-    tells, because it was the mean micro-batch unless it was set.
-    """
-    if "micro_batches" in about:
-        return about["micro_batches"]
-    config = Config(about["config"])
-    try:
-        run = yaml.safe_load((path.parents[1] / "config.yaml").read_bytes())["about"]
-        layout = re.search(r"= (\d+) ranks? x (\d+) x", run["layout"])
-        if "micro_batches" in run or layout:
-            return run.get("micro_batches") or int(layout[1]) * int(layout[2])  # type: ignore[index]
-    except (OSError, yaml.YAMLError, KeyError, TypeError, IndexError):
-        pass  # The checkpoint was copied without its run directory.
-    size, each, nodes = config.data.global_batch_size, asked_devices(config.trainer), config.trainer.num_nodes
-    if each and nodes != "auto":
-        return each * nodes * accumulation(config, each * nodes)
-    counts = {ranks * accumulation(config, ranks) for ranks in range(each or 1, MOST_RANKS, each or 1)}
-    fitting = [count for count in counts if max(1, round(size / count)) == config.data.eval_batch_size]
-    return fitting[0] if len(fitting) == 1 else None
 
 
 def remarks(job: Job, resumed: bool, had: int | None) -> Iterator[str]:

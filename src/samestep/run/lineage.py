@@ -5,16 +5,15 @@ import copy
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from samestep.config.schema import Config, rule_of
 from samestep.data.seen import NO_KEYS, Seen
 from samestep.data.storage.filesystem import is_url
 from samestep.engine import checkpoint
 from samestep.engine.settings import names_weights
-from samestep.engine.weights import locate_start
+from samestep.engine.weights import open_start
 from samestep.errors import UserError
-from samestep.run.directory import Earlier
+from samestep.formats import Entry
+from samestep.run.directory import Earlier, read_config
 from samestep.run.held_out import asked_division
 from samestep.run.recognition import root_digest
 from samestep.run.splits import read_splits
@@ -25,15 +24,16 @@ from samestep.settings import FREE
 def seen_at_start(config: Config, resumed: Path | None) -> Seen:
     """Of the checkpoint that a training run is `resumed` from, or else of its first weights."""
     if resumed:
-        return seen_by(checkpoint.load(resumed, config.trust_checkpoint)["samestep"], config)
+        return seen_by(Entry.of(checkpoint.load(resumed, config.trust_checkpoint)), config)
     return seen_by_first_weights(config)
 
 
 def seen_by_finished(config: Config, earlier: Earlier, saved: dict[str, Any] | None) -> Seen:
     """Enough to split the same data as a finished run did. `saved` is its last checkpoint, unless that is deleted."""
-    if saved and "seen" in saved["samestep"]:
-        return Seen.unpacked(saved["samestep"]["seen"])
-    if earlier.inputs.get("copies") != "together":
+    packed = Entry.of(saved).seen if saved else None
+    if packed:
+        return Seen.unpacked(packed)
+    if earlier.ignores_copies:
         return unrecorded(earlier.config, earlier.inputs.get("train"))
     return seen_by_first_weights(config)
 
@@ -42,44 +42,45 @@ def seen_by_first_weights(config: Config) -> Seen:
     """For a new run, and for `eval` without a checkpoint. Other files of weights do not tell."""
     trust, seen = config.trust_checkpoint, Seen()
     if config.init_from:
-        seen = seen_by(checkpoint.load(locate_start(config.init_from, trust), trust)["samestep"], config)
+        seen = seen_by(Entry.of(open_start(config.init_from, trust)), config)
     elif names_weights(config.model.weights):
         with contextlib.suppress(UserError):
-            seen = seen_by(checkpoint.load(Path(str(config.model.weights)).expanduser(), trust)["samestep"], config)
+            seen = seen_by(Entry.of(checkpoint.load(Path(str(config.model.weights)).expanduser(), trust)), config)
     elif config.data.folds and config.run_dir:
         return _of_the_other_folds(config)
     return seen._replace(ignores_copies=False, data=seen.data if len(seen.trained) else None)
 
 
 def _of_the_other_folds(config: Config) -> Seen:
-    """The jobs of a sweep must deal the same folds, so one that an earlier release began goes on with those."""
+    """The jobs of a sweep must deal the same folds, so if its first one ignores copies, all do."""
     sweep = Path(config.run_dir).parent
     first = min(sweep.glob("*/config.yaml"), default=None) if (sweep / "sweep.json").exists() else None
-    inputs = yaml.safe_load(first.read_bytes())["about"].get("inputs", {}) if first else {}
-    if "train" in inputs and inputs.get("copies") != "together":
-        return unrecorded(config, inputs["train"])
+    if first:
+        _, record = read_config(first)
+        if record.ignores_copies and "train" in record.inputs:
+            return unrecorded(config, record.inputs["train"])
     return Seen()
 
 
-def seen_by(about: dict[str, Any], config: Config) -> Seen:
-    """`about` is a checkpoint's `samestep` entry. This may build a task, so it comes before the job's own is read."""
-    if "seen" in about:
-        return Seen.unpacked(about["seen"])
-    if task_class(config).brings_loaders and config.seed == about["config"]["seed"]:
+def seen_by(entry: Entry, config: Config) -> Seen:
+    """This may build a task, so it comes before the job's own is read."""
+    if entry.seen:
+        return Seen.unpacked(entry.seen)
+    if task_class(config).brings_loaders and config.seed == entry.config["seed"]:
         return Seen()  # Its loaders are not built a second time, unless another seed could split their data anew.
-    return _drawn_again(about, config)
+    return _drawn_again(entry, config)
 
 
 def unrecorded(earlier: Config, fingerprint: str | None) -> Seen:
-    """For a run from before there was a record: enough to draw its hold-out again, from the very same data."""
+    """For a run without a record: enough to draw its hold-out again, from the very same data."""
     division = asked_division(earlier)._asdict()
     return Seen(division=division, data=fingerprint, root=root_digest(earlier), ignores_copies=True)
 
 
-def _drawn_again(about: dict[str, Any], config: Config) -> Seen:
-    """The migration of a checkpoint without a record. It needs the run's data, where it was or where it is now."""
-    earlier = Config(about["config"])
-    seen = unrecorded(earlier, about["data"])
+def _drawn_again(entry: Entry, config: Config) -> Seen:
+    """The record of a checkpoint that has none. It needs the run's data, where it was or where it is now."""
+    earlier = Config(entry.config)
+    seen = unrecorded(earlier, entry.data)
     # Sections can name code, and so stay those of the command.
     kept = {f"data.{name}": value for name, value in earlier.data.items() if not isinstance(value, dict)}
     kept = {name: value for name, value in kept.items() if name not in ("data._target_", "data.cache_dir")}
@@ -96,8 +97,8 @@ def _drawn_again(about: dict[str, Any], config: Config) -> Seen:
         attempts.append(kept)
     for keys in (keys for number, keys in enumerate(attempts) if keys not in attempts[:number]):
         with contextlib.suppress(UserError, OSError):
-            task = build_task(config.replace(keys), copy.deepcopy(about["card"]))
-            task.continue_from(about["card"])
+            task = build_task(config.replace(keys), copy.deepcopy(entry.card))
+            task.continue_from(entry.card)
             splits, fingerprint = read_splits(task, seen)
             if fingerprint == seen.data:
                 return splits.seen._replace(root=seen.root)

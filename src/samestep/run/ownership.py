@@ -56,7 +56,7 @@ def _present(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 
 def _is_a_run(folder: Path) -> bool:
-    """Every release makes .lock and .ranks before all else. A copy may lack those, or be only a part of the run."""
+    """A job makes .lock and .ranks before all else. A copy may lack those, or be only a part of the run."""
     with contextlib.suppress(OSError):
         if (folder / ".lock").is_file() and (folder / ".ranks").is_dir():
             return True
@@ -95,7 +95,7 @@ def _mapping(path: Path, read: Callable[[Any], Any]) -> dict[str, Any]:
 
 
 def _is_our_checkpoint(path: Path) -> bool:
-    """Without torch, and without unpickling: every release has saved the state of these two callbacks."""
+    """Without torch, and without unpickling: each of ours has the state of these two callbacks."""
     try:
         with zipfile.ZipFile(path / "meta.pt" if path.is_dir() else path) as archive:
             pickled = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))

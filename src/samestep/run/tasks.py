@@ -131,7 +131,7 @@ def assemble_on_base(task: Task, device: torch.device, path: Path, saved: dict[s
     """For a checkpoint that holds only the trained weights. The task's config may give its base another place."""
     source, config = base_source(saved), task.config
     file, init_from = (source[key] and (config.flat().get(key) or source[key]) for key in SOURCE_KEYS[1:])
-    # An older checkpoint also leaves out frozen weights that were drawn, with its own seed.
+    # The weights that it leaves out may include frozen ones that were drawn, with its own seed.
     seed, config["seed"] = config.seed, saved["samestep"]["config"]["seed"]
     try:
         file = assemble_from(task, device, file, init_from)

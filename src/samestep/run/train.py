@@ -34,11 +34,11 @@ from samestep.engine.optimizers import check_optimizer
 from samestep.engine.schedules import check_scheduler
 from samestep.engine.task import Task
 from samestep.errors import UserError
+from samestep.formats import Entry, Inputs
 from samestep.processes import Interrupted
 from samestep.run import fixed_order
 from samestep.run.after_training import score_after_training
 from samestep.run.direction import settle_mode
-from samestep.run.directory import Inputs
 from samestep.run.first_weights import assemble_to_train, prepare_first_weights
 from samestep.run.fold_predictions import check_fold_predictions, predict_fold
 from samestep.run.job import Job
@@ -79,7 +79,7 @@ def run(job: Job) -> None:
 
     with group.in_turn(job.topology, name="remembered"):
         seen = seen_at_start(config, start.path if start else None)
-    if seen.ignores_copies and not start:  # A fold of a sweep that an earlier release began has that one's classes.
+    if seen.ignores_copies and not start:  # As the other folds of its sweep do, it takes labels as written.
         config.data["exact_labels"] = True
     task = build_task(config, None, job.topology)
     if not task.has_own_optimizer:  # A task's own may take any name and argument.
@@ -196,19 +196,25 @@ def _train(
     step = start.step if start else 0
     history = [*(start.history if start else ()), *(change.record(step) for change in changes)]
     history = [redact.stored_change(record) for record in history]
-    facts = {
+    facts: dict[str, Any] = {
         "inputs": inputs,
         "changes": history,
         "micro_batches": job.micro_batches,
         "threads": torch.get_num_threads(),
     }
-    first_batch = beginning(job, job.describe_batch(), facts, resumed=bool(start))
+    record = facts | {"ignores_copies": splits.seen.ignores_copies}
+    first_batch = beginning(job, job.describe_batch(), record, resumed=bool(start))
     journal, skipped = Journal(directory.path, activity), SkippedSteps()
     folder = directory.checkpoints if config.trainer.enable_checkpointing else None
-    about = {"config": for_checkpoint(config), "data": inputs["train"], "seen": splits.seen.packed(), **facts}
-    if data.divides_by_weight:
-        about["divides_by_weight"] = True
-    checkpoints = Checkpoints(config.checkpoint, folder, config.trust_checkpoint, activity, about, state, base)
+    entry = Entry(
+        config=for_checkpoint(config),
+        card=task.card,
+        data=str(inputs["train"]),
+        seen=splits.seen.packed(),
+        divides_by_weight=data.divides_by_weight,
+        **facts,
+    )
+    checkpoints = Checkpoints(config.checkpoint, folder, config.trust_checkpoint, activity, entry, state, base)
     if start and start.own and not changes:
         checkpoints.saved = step, state["validated"]
     crowded = cores.crowded(job.topology, job.device)

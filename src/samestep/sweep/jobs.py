@@ -41,7 +41,7 @@ class Entry:
     slurm_id: str | None = None
 
     def __post_init__(self) -> None:
-        redact.learn_arguments(self.overrides)  # An earlier release stored secrets.
+        redact.learn_arguments(self.overrides)  # Not every file was written without its secrets.
         self.swept, self.overrides = _shown(self.swept), _shown(self.overrides)
 
 

@@ -13,7 +13,7 @@ from samestep.run.directory import RunDirectory
 def job_scores(folder: Path) -> dict[str, Any]:
     directory = RunDirectory(folder)
     result = directory.result()
-    if result.get("status") == "finished" and "warnings" not in result:  # It was written before results had `best`.
+    if result.get("status") == "finished" and result.get("best", {}) is None:  # Only the file has its scores.
         result["best"] = _best_in(directory.checkpoints / "best.ckpt")
     return scores_of(result) | best_scores_of(result)
 

@@ -34,7 +34,7 @@ def write_summary(
     swept, scores = (list(dict.fromkeys(key for job in jobs for key in job[part])) for part in ("swept", "scores"))
     best = [BEST + name for name in (metric, "val/loss", "step") if BEST + name in scores]
     shown = list(dict.fromkeys(["rank", "job", "status", *swept, *best, metric, "val/loss"]))
-    digest = ["digest"] if any(job["digest"] for job in jobs) else []  # The first release's jobs have none.
+    digest = ["digest"] if any(job["digest"] for job in jobs) else []
     with replacing(path) as staged, staged.open("w", encoding="utf-8", newline="") as file:
         columns = dict.fromkeys([*shown, *scores, "run_dir", "error", "rerun", *digest, "warnings"])
         writer = csv.DictWriter(file, columns, extrasaction="ignore")

@@ -32,8 +32,6 @@ from samestep.tasks.texts import TextTask
 
 
 class CausalLM(TextTask):
-    fixed_default_length = 512
-
     def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
         super().__init__(config, card)
         self.is_restored = card is not None
@@ -80,18 +78,17 @@ class CausalLM(TextTask):
         return "strftime_now" in str(self.source.tokenizer.chat_template)
 
     def continue_from(self, card: dict[str, Any]) -> None:
-        """A run from before the date was fixed goes on with the tokens that it has in the cache."""
         self.resumed_card = card
         super().continue_from(card)
-        if "date" in card or ("files" in card and self._prints_a_date()):
-            self.card["date"] = card.get("date")
+        if "date" in card:
+            self.card["date"] = card["date"]
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         if "chat_template" in self.card:
             yield self._describe_template(f"model.chat_template={self.card['chat_template']['name']}")
         if self.card.get("date") and self.card.get("format") == "chat":
             yield f"note     the chat template prints a date, which is always {self.card['date']}"
-        if self.card["text_rules"] == 1 and asks_for_balance(self.source.config):
+        if not self.card.get("balancing_loss", True) and asks_for_balance(self.source.config):
             yield "warning: this run began without the experts' balancing loss, and goes on so. A new run adds it."
 
     def _describe_template(self, given: str) -> str:
@@ -103,7 +100,7 @@ class CausalLM(TextTask):
         return f"note     chats are written with {given}"
 
     def _key(self, rows: Source, *more: object) -> str:
-        """Of the token cache. A run from before the date was fixed keeps its key, as its tokens are only there."""
+        """Of the token cache. With the real date, a run's tokens are only there, so its key never changes."""
         if "chat_template" in self.card:
             more = (*more, repr(self.card["chat_template"]["text"]))
         if "date" in self.card and self.card["date"] is None:
@@ -115,12 +112,12 @@ class CausalLM(TextTask):
         if data.root is None and split == "train":
             return self.tokenise(list_source("the embedded data", [[text] for text, _ in docstrings()]), "text")
         has_template = bool(self.source.tokenizer.chat_template)
-        found = read_split(data, split, self.config.task.format, has_template, self._released_format())
+        found = read_split(data, split, self.config.task.format, has_template, self._kept_format())
         return self.tokenise(*found) if found else None
 
-    def _released_format(self) -> str | None:
-        """That of a run which a release stored. It is scored on a `text` that it misread, but learns no more of it."""
-        if self.card["text_rules"] > 1:
+    def _kept_format(self) -> str | None:
+        """A run that keeps its format is scored on a `text` beside better columns, but learns no more of it."""
+        if not self.card.get("keeps_format"):
             return None
         if self.is_restored:
             return self.card.get("format")
@@ -141,7 +138,7 @@ class CausalLM(TextTask):
             rows, getattr(self.encoder, form), self.source.tokenizer, self.config.data.cache_dir, pad_left=False
         )
         self.source.vocabulary.note(targets.arrays)
-        return targets if self.card["text_rules"] == 1 else targets.answered()
+        return targets if self.card.get("keeps_unanswered") else targets.answered()
 
     def _settle_format(self, form: str) -> None:
         """Generation must stop at the marker with which the model learns to end an answer."""
@@ -175,7 +172,7 @@ class CausalLM(TextTask):
     @cached_property
     def token_loss(self) -> TokenLoss:
         """`token_loss(inputs, targets)` is the summed cross-entropy, without the logits of all tokens in memory."""
-        return TokenLoss(self.model, bool(self.config.strategy.compile), balances=self.card["text_rules"] > 1)
+        return TokenLoss(self.model, bool(self.config.strategy.compile), balances=self.card.get("balancing_loss", True))
 
     def measure(self, batch: Any) -> Outcome:
         inputs, targets = batch

@@ -39,26 +39,23 @@ class ImageClassification(Classification):
 
     def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
         super().__init__(config, card)
-        self._is_older = "preprocessing" in self.card and "pixel_range" not in self.card
         self.read = partial(self._read_with_range, self.read)  # type: ignore[method-assign]
 
     def continue_from(self, card: dict[str, Any]) -> None:
         super().continue_from(card)
-        self._is_older = "pixel_range" not in card
-        if not self._is_older:
-            self.card["pixel_range"] = self.config.data.pixel_range or card["pixel_range"]
+        self.card["pixel_range"] = self.config.data.pixel_range or card.get("pixel_range")
+        if card.get("lossy_pixels"):
+            self.card["lossy_pixels"] = True
 
     @property
     def preprocessing(self) -> Preprocessing:
         if "preprocessing" not in self.card:
             found = images.preprocessing(self.config.model, self.config.data.image_size)
             self.card["preprocessing"] = {name: value for name, value in found._asdict().items() if value is not None}
-        kept = self.card.get("pixel_range") if self._has_settled_range else self._inherited_range
+        kept = self.card.get("pixel_range")
+        if "pixel_range" not in self.card:  # The training split has not settled it yet.
+            kept = self._inherited_range
         return Preprocessing(**self.card["preprocessing"], pixel_range=self.config.data.pixel_range or kept)
-
-    @property
-    def _has_settled_range(self) -> bool:
-        return self._is_older or "pixel_range" in self.card
 
     @cached_property
     def _inherited_range(self) -> list[float] | None:
@@ -72,13 +69,13 @@ class ImageClassification(Classification):
         return exported_with(path).get("preprocessing", {}).get("pixel_range") if path.name else None
 
     def _decoder(self) -> Decoder:
-        return Decoder(self.preprocessing.pixel_range, self.config.data.bands, self._is_older)
+        return Decoder(self.preprocessing.pixel_range, self.config.data.bands, self.card.get("lossy_pixels", False))
 
     def _read_with_range(self, read: Callable[[str], Any], split: str) -> Any:
         """Around `read`, a subclass's too. The first split, which is the training split, settles the range."""
         samples, name = read(split), f"the {split} split"
         whole = origin(samples)
-        if samples is None or self._has_settled_range:
+        if samples is None or "pixel_range" in self.card:
             return self._checked(samples, name)
         found = self.preprocessing.pixel_range
         if isinstance(whole, Images):
@@ -92,7 +89,7 @@ class ImageClassification(Classification):
         whole = origin(samples)
         if isinstance(whole, Images):
             whole.decoder = self._decoder()
-            if not (self._is_older or self.config.data.pixel_range):
+            if not (whole.decoder.is_lossy or self.config.data.pixel_range):
                 check_range(whole, name, self.preprocessing.pixel_range)
         return samples
 

@@ -29,7 +29,6 @@ LONG_TEXT, LONG_TEXT_BUDGET = 512, 8192  # tokens
 
 class TextClassification(TextTask, HubOutputs, Classification):
     problems = ALL_PROBLEMS
-    fixed_default_length = 256
 
     @cached_property
     def source(self) -> TextModel:

@@ -11,24 +11,23 @@ from samestep.models.lengths import length_limit
 from samestep.models.text import TextModel
 from samestep.tasks.settings import BuiltInConfig
 
-# A run keeps the rules that it began with, as card["text_rules"]. Under rules 1, data.max_length had a fixed default,
-# rows without an answer were samples, and a mixture of experts had no balancing loss.
-RULES = 2
+# Entries of the card by which a run departs from the defaults. It keeps them when it is resumed.
+KEPT = (
+    "auto_length",  # what data.max_length=auto stands for
+    "keeps_unanswered",  # Rows without an answer are samples.
+    "balancing_loss",  # False: a mixture of experts gets none.
+    "keeps_format",  # The rows are read in the card's format, whatever other columns they have.
+)
 
 
 class TextTask(Task):
     config: BuiltInConfig
-    fixed_default_length: int  # under rules 1
     chose_length = False  # whether data.max_length was left to the model
 
-    def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
-        super().__init__(config, card)
-        self.card.setdefault("text_rules", 1 if card else RULES)
-
     def continue_from(self, card: dict[str, Any]) -> None:
-        self.card["text_rules"] = card.get("text_rules", 1)
-        if self.card["text_rules"] == 1 and self.config.data.max_length == "auto":
-            self.config.data["max_length"] = self.fixed_default_length
+        self.card |= {name: card[name] for name in KEPT if name in card}
+        if "auto_length" in card and self.config.data.max_length == "auto":
+            self.config.data["max_length"] = card["auto_length"]
         super().continue_from(card)
 
     def settle_length(self, source: TextModel) -> None:

@@ -22,10 +22,10 @@ class Decoder:
     """Gives images of 8 bits, and says once of each kind of loss that it happens."""
 
     def __init__(
-        self, pixel_range: Sequence[float] | None, bands: Sequence[int] | None, is_older: bool = False
+        self, pixel_range: Sequence[float] | None, bands: Sequence[int] | None, is_lossy: bool = False
     ) -> None:
-        """`is_older` is for a model that a release without `pixel_range` trained."""
-        self.pixel_range, self.bands, self.is_older = pixel_range, bands, is_older
+        """If it `is_lossy`, an image that loses bands or depth gets a warning, and is not refused."""
+        self.pixel_range, self.bands, self.is_lossy = pixel_range, bands, is_lossy
         self.said: set[str] = set()
 
     def open(self, content: bytes, name: Callable[[], str]) -> Image.Image:
@@ -33,7 +33,7 @@ class Decoder:
         try:
             image = decode(content, self.bands)
         except ManyBands as error:
-            if self.bands or not self.is_older:
+            if self.bands or not self.is_lossy:
                 raise
             image = _as_pillow_reads(content, error)
             self._warn("dropped", name, f"is read as in the run, and loses bands: {error}")
@@ -59,7 +59,7 @@ class Decoder:
             return self.scaled(deep, name) if deep else image
         if image.values.dtype != np.uint8:
             ends, low, high = image.ends(self.pixel_range), image.values.min(), image.values.max()
-            if not (self.pixel_range or self.is_older or image.fills(ends)):
+            if not (self.pixel_range or self.is_lossy or image.fills(ends)):
                 raise UserError(
                     f"{name()} has more than 8 bits, with values from {low:g} to {high:g}, but the training images "
                     "that were sampled to find a range had only 8. Say what is black and white, as in "

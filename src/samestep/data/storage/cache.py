@@ -49,7 +49,7 @@ def home(cache_dir: str | Path | None) -> Path:
     if not cache_dir:
         parent.mkdir(0o700, parents=True, exist_ok=True)
         with contextlib.suppress(PermissionError):
-            parent.chmod(0o700)  # The releases made it for all to read.
+            parent.chmod(0o700)  # It may have been made for all to read.
     folder = _claimed(parent / f"samestep-cache-{os.getuid()}")
     _take_over(parent, folder)
     return folder
@@ -177,7 +177,7 @@ def _clear_away(place: Path, source: str) -> None:
 
 
 def _take_over(parent: Path, folder: Path) -> None:
-    """The releases kept their entries directly in `parent`, among whatever else is there, and for all to read."""
+    """Entries of format 1 lie directly in `parent`, among whatever else is there, and are for all to read."""
     for path in (*parent.glob("tokens/*"), *parent.glob("images/" + "?" * 24 + "-*")):
         with contextlib.suppress(OSError):
             about = _about(path) if PREPARED.fullmatch(path.name) else None

@@ -81,7 +81,7 @@ def read_split(
 ) -> tuple[Source, str] | None:
     """The split's rows under `data.root` and their format, or None if it has none. `chosen` is `task.format`.
 
-    `trained_on` is the format of a run that a release stored. It finds the samples that it had, to be scored on them.
+    `trained_on` is the format of a run that keeps it. It finds the samples that it had, to be scored on them.
     """
     table = Table.find(data, split)
     if table:
@@ -284,7 +284,7 @@ def _text_source(table: Table, blocks: bool) -> Source:
         for part in table.parts():
             yield from _blocks(part) if blocks else ([line.rstrip("\n")] for line in part.lines() if line.strip())
 
-    key = digest(*map(file_digest, table.paths), repr(table.dialect))  # An old run finds its tokens by this one.
+    key = digest(*map(file_digest, table.paths), repr(table.dialect))
     return table_source(table, rows=rows)._replace(key=key)
 
 

@@ -93,7 +93,7 @@ def same_order(first: StoredRun, second: StoredRun) -> bool:
     """Whether both add in the fixed order, and nothing else is known to change their rounding."""
     for run in (first, second):
         changed = [change["what"] for change in run.about.get("changes", [])]
-        if not (run.config and has_fixed_order(run.config) and "threads" in run.about):
+        if not (run.config and has_fixed_order(run.config) and run.about["threads"]):
             return False
         if run.config.strategy.compile or run.config.trainer.get("benchmark") or set(changed) & set(OF_THE_ROUNDING):
             return False
@@ -118,7 +118,7 @@ def _told(change: dict[str, Any]) -> str:
 def _layouts(run: StoredRun) -> Iterator[str]:
     """All that the run has had, each as in "2 x 2 on cpu with K = 3 at 512 tokens"."""
     yield from (change["was"] for change in run.about.get("changes", []) if change["what"] == INPUT_WORDS["layout"])
-    yield run.inputs.get("layout") or f"1 x {run.micro_batches or 0}"  # The first release had no token budget.
+    yield run.inputs.get("layout") or f"1 x {run.micro_batches or 0}"
 
 
 def _cut(layout: str) -> tuple[int, str | None]:

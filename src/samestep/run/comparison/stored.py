@@ -1,20 +1,17 @@
 """Finding the runs that a command line names, and reading what each has written so far."""
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from samestep import redact
 from samestep.config.schema import Config
-from samestep.errors import UserError, check_format
+from samestep.errors import UserError
 from samestep.report.records import best_scores_of, read_json, read_lines, scores_of
-from samestep.run.directory import FORMAT
+from samestep.run.directory import RunDirectory, read_config
 
 STATUSES = ("finished", "interrupted", "failed")
 OF_TRAINING = (  # the beginnings of keys
@@ -62,14 +59,12 @@ class StoredRun:
 
     @property
     def inputs(self) -> dict[str, str | None]:
-        """The fingerprints of its data and first weights. The first release kept none here."""
+        """The fingerprints of its data and first weights."""
         return self.about.get("inputs", {})
 
     @property
     def micro_batches(self) -> int | None:
-        """K, which the first release tells only through its layout."""
-        layout = re.search(r"= (\d+) ranks? x (\d+) x", self.about.get("layout", ""))
-        return self.about.get("micro_batches") or (int(layout[1]) * int(layout[2]) if layout else None)
+        return self.about.get("micro_batches")
 
     def scores(self) -> tuple[int | None, dict[str, Any]]:
         """Those of the result, or else of the latest validation, with their step."""
@@ -137,8 +132,7 @@ def _name(folder: Path, parts: int, everyone: list[Path]) -> str:
 
 def _read(folder: Path, name: str) -> StoredRun:
     config, about = _config(folder / "config.yaml") if (folder / "config.yaml").exists() else (None, {})
-    result = read_json(folder / "result.json")
-    check_format(folder, max(about.get("format", FORMAT), result.get("format", FORMAT)), FORMAT)
+    result = RunDirectory(folder).result()
     if not result and (folder / "result.json").exists():
         raise UserError(f"{folder / 'result.json'} is damaged or unreadable. Without that file, the rest is compared.")
     try:
@@ -150,12 +144,10 @@ def _read(folder: Path, name: str) -> StoredRun:
 
 def _config(path: Path) -> tuple[Config, dict[str, Any]]:
     try:
-        values = yaml.safe_load(path.read_bytes())
-        about = dict(values.pop("about"))
+        values, record = read_config(path)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from error
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+    except ValueError as error:
         raise UserError(f"{path.parent} is no run: its config.yaml is damaged, or was not written by one.") from error
-    if "changes" in about:
-        about["changes"] = [redact.stored_change(change) for change in about["changes"]]
+    about = record.stored() | {"changes": [redact.stored_change(change) for change in record.changes]}
     return Config(redact.comparable(values)), about

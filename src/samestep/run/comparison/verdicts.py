@@ -101,7 +101,7 @@ def _causes(first: StoredRun, second: StoredRun, small: bool) -> Iterator[str]:
     elif small:
         yield "With trainer.deterministic=true, the order is the same on any layout."
     elif not (first.inputs and second.inputs):
-        yield "A run of the first release has no fingerprint of its data here, so the data may have changed."
+        yield "One of them has no fingerprint of its data here, so the data may have changed."
     else:
         yield "`samestep verify` checks whether your config repeats and resumes."
 

@@ -8,7 +8,8 @@ from samestep import redact
 from samestep.config.folds import division_of
 from samestep.config.schema import KEYS, Config, rule_of
 from samestep.errors import UserError, did_you_mean
-from samestep.run.directory import Earlier, Inputs
+from samestep.formats import Inputs
+from samestep.run.directory import Earlier
 from samestep.settings import Rule, is_within
 
 # What a run is made from beside its settings: the words for each, its rule, and the key that stands for it.

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.config.schema import Config
-from samestep.migrations import inputs_of
+from samestep.formats import Entry
 from samestep.processes import in_child
 from samestep.run.directory import Earlier, RunDirectory
 from samestep.run.preload import preload
@@ -26,8 +26,8 @@ def has_finished(config: Config) -> bool:
     if any(change.within(*changes.LENGTH) for change in found):
         changes.check_allowed(found, config, config.run_dir)
         return False
-    if earlier.config.trainer.get("max_time") and not earlier.inputs:
-        return False  # The first release called a run finished when max_time had cut it.
+    if earlier.maybe_unfinished:
+        return False
     changes.check_unchanged(found + changes.fold_prediction_changes(earlier, config), config.run_dir, step)
 
     if (
@@ -54,13 +54,13 @@ def _is_intact(directory: RunDirectory, earlier: Earlier, config: Config, step: 
         with contextlib.suppress(checkpoint.Damaged):
             whole[path] = checkpoint.load_verified_once(path, whole, config.trust_checkpoint)
     if whole and not earlier.inputs:
-        earlier = earlier._replace(inputs=inputs_of(next(iter(whole.values()))))
+        earlier = earlier._replace(inputs=Entry.of(next(iter(whole.values()))).inputs)
     size = config.data.eval_batch_size or earlier.config.data.eval_batch_size
     config = config.replace({"data.eval_batch_size": size})
     if not whole and config.data["max_length"] == "auto":  # No card says what that stood for.
         config = config.replace({"data.max_length": earlier.config.data.max_length})
     saved = whole.get(last) or whole.get(best)
-    seen, card = seen_by_finished(config, earlier, saved), saved["samestep"]["card"] if saved else {}
+    seen, card = seen_by_finished(config, earlier, saved), Entry.of(saved).card if saved else {}
     task = build_task(config)  # Reading its loader may settle the batch size.
     if saved:
         task.continue_from(card)

@@ -12,10 +12,9 @@ from samestep.data.storage import filesystem
 from samestep.data.subsets import Subset, origin
 from samestep.engine import checkpoint
 from samestep.engine.weights import locate_start
-from samestep.run.directory import Inputs
+from samestep.formats import Inputs
 from samestep.run.splits import Splits
 
-READING = "3"  # The version of what files are taken to mean. The first two releases recorded none.
 MOST_HASHED = 2**29  # bytes of first weights
 
 
@@ -23,8 +22,7 @@ def fingerprints(config: Config, splits: Splits, train: str) -> Inputs:
     """`splits` and `train` are from `read_splits`."""
     whole = origin(splits["train"])
     content = content_digest(whole)
-    found: Inputs = {"train": train, "train_content": content, "val": None, "test": None, "reading": READING}
-    found["copies"] = "ignored" if splits.seen.ignores_copies else "together"
+    found: Inputs = {"train": train, "train_content": content, "val": None, "test": None}
     if splits.held_out and splits.held_out.groups:
         found["groups"] = splits.held_out.groups
     for name, samples in splits.contents.items():

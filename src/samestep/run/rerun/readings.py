@@ -2,7 +2,7 @@
 
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
-from samestep.migrations import outdated_reading
+from samestep.formats import outdated_reading
 from samestep.run.directory import Earlier
 from samestep.run.rerun.changes import Change
 from samestep.settings import Rule
@@ -11,11 +11,10 @@ from samestep.settings import Rule
 def with_reasons(changes: list[Change], earlier: Earlier, splits: dict[str, Samples]) -> list[Change]:
     """The changes, of which the first to the data says that it may only be read otherwise."""
     changes = changes + _other_validation(earlier, splits)
-    statement = outdated_reading(earlier.inputs)
     of_data = [at for at, change in enumerate(changes) if change.key in ("data.root", "val", "test")]
-    if statement and of_data:
+    if earlier.read_by and of_data:
         first = changes[of_data[0]]
-        changes[of_data[0]] = first._replace(why=f"{first.why}. Note that {statement}")
+        changes[of_data[0]] = first._replace(why=f"{first.why}. Note that {outdated_reading(earlier.read_by)}")
     return changes
 
 

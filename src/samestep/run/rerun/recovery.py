@@ -32,7 +32,7 @@ def newest_whole(folder: Path, trust: bool) -> Path | None:
 
     # A kill in the middle of a save can leave best.ckpt ahead of last.ckpt.
     newest = max(whole, key=lambda path: (whole[path]["global_step"], _state(whole[path])["validated"]))
-    best, step = folder / BEST, _state(whole[newest]).get("best_step")
+    best, step = folder / BEST, _state(whole[newest])["best_step"]
     spare = next(
         (path for path in whole if whole[path]["global_step"] == _state(whole[path])["validated"] == step), None
     )

@@ -1,5 +1,6 @@
 """Where a training run starts, and what of the earlier run's state still holds there."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch.callbacks import Timer
 
 from samestep.batching.timeline import Timeline
-from samestep.callbacks.checkpoints import FIRST_STATE, check_monitor
+from samestep.callbacks.checkpoints import check_monitor
 from samestep.config.schema import Config, TrainerSettings
 from samestep.data.samples import Samples
 from samestep.engine import checkpoint
@@ -16,13 +17,14 @@ from samestep.engine.collectives import gather
 from samestep.engine.optimizers import rate_factor
 from samestep.engine.task import Task, output_names
 from samestep.errors import UserError
-from samestep.migrations import inputs_of, outdated_reading
-from samestep.run.directory import Earlier, Inputs
-from samestep.run.fixed_order import recorded_micro_batches
+from samestep.formats import Entry, Inputs, outdated_reading
+from samestep.run.directory import Earlier
 from samestep.run.job import Job
 from samestep.run.rerun import changes, recovery
 from samestep.run.rerun.changes import Change
 from samestep.run.rerun.readings import with_reasons
+
+log = logging.getLogger(__name__)
 
 
 class Start(NamedTuple):
@@ -37,7 +39,7 @@ class Start(NamedTuple):
     group_sizes: list[list[int]]  # of its optimizers
     own: bool  # it is in the run directory, and not from ckpt_path
     has_best: bool  # the run directory holds best.ckpt
-    steps_schedulers: bool  # The first release saved a task's own scheduler, and never stepped it.
+    steps_schedulers: bool  # False: a task's own schedulers were saved as they were made
     micro_batches: int | None  # its K, if that can be told
     card: dict[str, Any]
     divides_by_weight: bool  # False if its loss scale was found for losses that are divided by the sample count
@@ -57,23 +59,29 @@ def _find_start(config: Config, folder: Path) -> Start | None:
         saved, own = checkpoint.load_verified(path, config.trust_checkpoint), False
     else:
         return None
-    about, states = saved["samestep"], saved["callbacks"]
-    earlier = Earlier(Config(about["config"]), inputs_of(saved))
-    # The first release did not note who had asked for a stop, and took the end of max_time for such a request.
-    state = FIRST_STATE | {"stopped_by": list(earlier.config.callbacks)} | states["Checkpoints"]
-    if "Timer" in states and states["Timer"]["time_elapsed"]["train"] >= time_limit(earlier.config.trainer):
-        state["stopped"] = False
-    sizes = [[len(group["params"]) for group in each["param_groups"]] for each in saved["optimizer_states"]]
-    history, names = about.get("changes", []), output_names(about["card"])
-    has_best = (folder / BEST).exists()
-    step, k = saved["global_step"], recorded_micro_batches(path, about)
-    by_weight = about.get("divides_by_weight") or earlier.config.trainer.precision != "16-mixed"
-    more = "Logged" in states, k, about["card"], by_weight
-    return Start(path, step, earlier, state, history, names, sizes, own, has_best, *more)
+    entry = Entry.of(saved)
+    earlier = Earlier.of(entry)
+    if entry.read_by:
+        log.warning(f"warning: {outdated_reading(entry.read_by)}.")
+    return Start(
+        path=path,
+        step=saved["global_step"],
+        earlier=earlier,
+        state=saved["callbacks"]["Checkpoints"],
+        history=entry.changes,
+        output_names=output_names(entry.card),
+        group_sizes=[[len(group["params"]) for group in each["param_groups"]] for each in saved["optimizer_states"]],
+        own=own,
+        has_best=(folder / BEST).exists(),
+        steps_schedulers=entry.schedulers_stepped,
+        micro_batches=entry.micro_batches,
+        card=entry.card,
+        divides_by_weight=entry.divides_by_weight or earlier.config.trainer.precision != "16-mixed",
+    )
 
 
 def with_kept_cut(job: Job, start: Start) -> Job:
-    """Where the command leaves the cut open, it stays the run's. One from before the token budget has none."""
+    """Where the command leaves the cut open, it stays the run's."""
     data, earlier = job.config.data, start.earlier.config.data
     kept = {}
     if data.micro_batch_tokens == "auto":
@@ -143,8 +151,6 @@ def remarks(
     start: Start, config: Config, found: list[Change], state: dict[str, Any], batches: int, own_optimizer: bool
 ) -> Iterator[str]:
     """What this resume does differently, for the console. An epoch's plan has `batches` global batches."""
-    if statement := outdated_reading(start.earlier.inputs):
-        yield f"warning: {statement}."
     for change in found:
         yield f"changed  after step {start.step}: {change}"
     if any(change.key in ("optimizer.name", "optimizer._target_") for change in found):

@@ -35,7 +35,7 @@ class Regression(Problem):
             self.card["scale"] = card["scale"]
 
     def label_column(self) -> Numbers:
-        """The training split settles the decimal mark for the others. Earlier releases knew only the point."""
+        """The training split settles the decimal mark for the others. A published head takes the point."""
         column: Any = super().label_column()
         if column.decimal or not {"labels", "scale"} <= self.card.keys():
             return column
