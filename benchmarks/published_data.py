@@ -30,7 +30,8 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from samestep.batching.cut import Layout
-from samestep.batching.loader import DataModule
+from samestep.batching.loader import Loading, TrainingData, plan_for
+from samestep.batching.timeline import Timeline
 from samestep.config.compose import compose
 from samestep.data.embedded import docstrings
 from samestep.report.console import table
@@ -98,11 +99,12 @@ def read_and_load(job: list[str], root: Path, cache: Path, workers: int) -> tupl
     splits, _ = read_splits(task)
     reading = time.perf_counter() - began
 
-    data = DataModule(splits, config.data, config.seed, Layout(1, 1), workers, lambda size: 1)
+    loading = Loading(config.data, config.seed, Layout(1, 1), workers, passes=lambda size: 1)
+    plan = plan_for(splits["train"], config.data, config.sampler, config.seed)
+    data = TrainingData(splits, loading, plan=plan, timeline=Timeline.of(config.trainer, len(plan)))
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # The loader asks it only for the epoch, the rank and the device.
         data.trainer = Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
-    data.plan_training(config.sampler, config.trainer)
     steps, loaded = iter(data.train_dataloader()), 0
     began = ended = time.perf_counter()
     for step in steps:

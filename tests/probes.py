@@ -53,6 +53,16 @@ class Record(Callback):
                 _append(trainer, "record", place | {"samples": micro.samples.tolist(), "sums": sums})
 
 
+class Configs(Callback):
+    """The task's config before and after training."""
+
+    def on_fit_start(self, trainer, task):
+        self.first = task.config.plain()
+
+    def on_fit_end(self, trainer, task):
+        torch.save([self.first, task.config.plain()], Path(trainer.default_root_dir, "configs.pt"))
+
+
 class Draws(Callback):
     """Keeps the first random number that each training pass would draw."""
 

@@ -30,6 +30,7 @@ from samestep.errors import UserError
 from samestep.models import images
 from samestep.processes import INTERRUPTED
 from samestep.run.first_weights import assemble_to_train, prepare_first_weights
+from samestep.run.rerun.resume import Start
 from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task, describe_model
 
@@ -45,9 +46,9 @@ def own(task):
 def started(*settings, labels="abcdef"):
     """The task as a new run has it before its first step."""
     task = build_task(check(compose(list(settings))))
-    prepare_first_weights(task, None)
+    prepare_first_weights(task, Start.fresh())
     task.card["labels"] = list(labels)
-    assemble_to_train(task, torch.device("cpu"), None, task.config.checkpoint.trainable_only)
+    assemble_to_train(task, torch.device("cpu"), Start.fresh(), task.config.checkpoint.trainable_only)
     return task
 
 
@@ -200,7 +201,7 @@ def test_so_does_one_of_timm(tmp_path, monkeypatch):
         publish(tmp_path / "hub", name, commit, tmp_path / "model", edit)
         task = build_task(check(compose(settings)))
         task.card = card = card | {"labels": ["a", "b"]}
-        base = assemble_to_train(task, torch.device("cpu"), None, True)
+        base = assemble_to_train(task, torch.device("cpu"), Start.fresh(), True)
         frozen = {name: each for name, each in timm.create_model("test_resnet").named_parameters() if "fc" not in name}
         assert distance(base.weights, {f"model.{name}": weights[name] for name in frozen}) == 0
 

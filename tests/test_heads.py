@@ -23,6 +23,7 @@ from samestep.engine.head_names import find_outputs
 from samestep.errors import UserError
 from samestep.formats import Entry
 from samestep.run.first_weights import assemble_to_train, prepare_first_weights
+from samestep.run.rerun.resume import Start
 from samestep.run.tasks import assemble_new, build_task
 from samestep.tasks.text_classification import TextClassification
 
@@ -62,9 +63,9 @@ def configured(*settings):
 def started(config, labels):
     """The model as a new run on those labels has it before its first step."""
     task = build_task(config)
-    prepare_first_weights(task, None)
+    prepare_first_weights(task, Start.fresh())
     task.card["labels"] = list(labels)
-    assemble_to_train(task, CPU, None, config.checkpoint.trainable_only)
+    assemble_to_train(task, CPU, Start.fresh(), config.checkpoint.trainable_only)
     return task.model.eval()
 
 

@@ -5,7 +5,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice, product
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from samestep.batching.cut import FILLER, Layout, Part, cost, fill
 from samestep.batching.plan import Plan
-from samestep.batching.settings import BatchSettings, LengthSettings, SamplerSettings
+from samestep.batching.settings import BatchSettings, SamplerSettings
 from samestep.batching.streams import StreamPlan
 from samestep.batching.timeline import Timeline
 from samestep.data.samples import Samples
@@ -138,41 +138,35 @@ def eval_batch_size(samples: Samples, settings: BatchSettings) -> int:
     return settings.eval_batch_size or (samples.loader_settings.batch_size if samples.loader_settings else 1)
 
 
+@dataclass(frozen=True)
+class Loading:
+    """How a job loads any of its splits."""
+
+    settings: BatchSettings
+    seed: int
+    layout: Layout
+    workers: int
+    passes: Callable[[int], int]  # how often the metrics must see a split of a given size
+
+
 class DataModule(LightningDataModule):
+    """For evaluation and prediction."""
+
     trainer: Trainer
 
     def __init__(
         self,
         splits: dict[str, Samples],
-        settings: BatchSettings,
-        seed: int,
-        layout: Layout,
-        workers: int,
-        passes: Callable[[int], int],
+        loading: Loading,
+        *,
+        used_later: bool = False,
+        predicts_as_scored: bool = False,
     ) -> None:
-        """`passes` tells how often the metrics must see a split of a given size."""
         super().__init__()
-        self.splits, self.settings, self.seed = splits, settings, seed
-        self.layout, self.workers, self.passes = layout, workers, passes
-        self.validation_owed = False  # the run resumed between a step and its validation
-        self.divides_by_weight = False  # and not by the samples, where the data set knows it
-        self.predicts_as_scored = False  # in the micro-batches of a validation, so that both round alike
-        self.used_later = False  # The job reads these data sets again after this stage, so they must stay open.
-
-    def plan_training(self, sampler: SamplerSettings, length: LengthSettings, done: int = 0) -> None:
-        """`done` steps have been taken. A run that is already past a shortened length ends there."""
-        self.plan = plan_for(self.splits["train"], self.settings, sampler, self.seed)
-        timeline = Timeline.of(length, len(self.plan))
-        self.total_steps = max(timeline.total, done)  # The schedule keeps this length, even if the run stops early.
-        self.timeline = replace(timeline, total=self.total_steps)
-
-    def end_early(self, step: int) -> None:
-        """A callback has asked by `step` to end the run."""
-        self.timeline = replace(self.timeline, total=self.timeline.early_end(step))
-
-    def train_dataloader(self) -> DataLoader:
-        length = self.timeline.steps_per_epoch
-        return self._loader("train", self._training_requests, length, self.settings.global_batch_size)
+        self.splits, self.loading = splits, loading
+        self.settings, self.layout = loading.settings, loading.layout
+        self.used_later = used_later  # The job reads these data sets again after this stage, so they must stay open.
+        self.predicts_as_scored = predicts_as_scored  # in the micro-batches of a validation, so that both round alike
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         return self._evaluation_loader("val") if "val" in self.splits else []
@@ -182,20 +176,6 @@ class DataModule(LightningDataModule):
 
     def predict_dataloader(self) -> DataLoader:
         return self._evaluation_loader("predict")
-
-    def _training_requests(self) -> Iterator[Request]:
-        """What is left of the current epoch. A resume thus loads nothing that it skips."""
-        epoch, done = self.trainer.current_epoch, self.trainer.global_step
-        if self.validation_owed:
-            yield Request([], 0)  # Lightning validates only after a batch, so give it one without work.
-        first = epoch * self.timeline.steps_per_epoch
-        end = min(first + self.timeline.steps_per_epoch, self.timeline.total)
-        for batch in islice(self.plan.batches(epoch, done - first), max(end - done, 0)):
-            hands = self.layout.share(batch, self.plan.lengths)
-            leaves = sum(part.number != FILLER for hand in hands for part in hand)
-            weight = self.splits["train"].expected_weight(batch) if self.divides_by_weight else None
-            tokens = 0 if self.plan.lengths is None else int(self.plan.lengths[batch].sum())
-            yield Request(hands[self.trainer.global_rank], len(batch), epoch, False, leaves, weight, tokens)
 
     def _evaluation_loader(self, split: str) -> DataLoader:
         """Micro-batches that do not depend on the rank count, with fillers so that all ranks run as many."""
@@ -209,7 +189,7 @@ class DataModule(LightningDataModule):
             if self.layout.tokens and (split != "predict" or self.predicts_as_scored):
                 edges = np.array(fill(samples.lengths[order], self.layout.tokens, size))
         rounds, rank = math.ceil((len(edges) - 1) / ranks), self.trainer.global_rank
-        passes = 1 if split == "predict" else self.passes(len(samples))
+        passes = 1 if split == "predict" else self.loading.passes(len(samples))
 
         def requests() -> Iterator[Request]:
             for number, turn in product(range(passes), range(rounds)):
@@ -225,9 +205,9 @@ class DataModule(LightningDataModule):
 
     def _loader(self, split: str, requests: Callable[[], Iterator[Request]], length: int, step_size: int) -> DataLoader:
         samples, own = self.splits[split], self.splits[split].loader_settings
-        workers = own.workers if own and self.settings.num_workers == "auto" else self.workers
+        workers = own.workers if own and self.settings.num_workers == "auto" else self.loading.workers
         return DataLoader(
-            Steps(samples, self.seed),
+            Steps(samples, self.loading.seed),
             sampler=Requests(lambda: with_prefetch(requests(), samples, step_size), length),
             batch_size=None,
             collate_fn=_unchanged,
@@ -238,6 +218,67 @@ class DataModule(LightningDataModule):
             pin_memory=self.trainer.strategy.root_device.type != "cpu",
             generator=torch.Generator(),  # or starting a pass would draw from the global one
         )
+
+
+class TrainingData(DataModule):
+    """A run's plan and timeline, from the step at which this process starts."""
+
+    def __init__(
+        self,
+        splits: dict[str, Samples],
+        loading: Loading,
+        *,
+        plan: Plan,
+        timeline: Timeline,
+        validates: bool = True,
+        validation_owed: bool = False,
+        divides_by_weight: bool = False,
+        used_later: bool = False,
+    ) -> None:
+        super().__init__(splits, loading, used_later=used_later)
+        self.plan, self.timeline, self.validates = plan, timeline, validates
+        self.validation_owed = validation_owed  # The latest step is yet to be validated.
+        self.divides_by_weight = divides_by_weight  # and not by the samples, where the data set knows it
+
+    @property
+    def total_steps(self) -> int:
+        return self.timeline.planned
+
+    def first_epoch(self, done: int) -> int:
+        """The epoch in which a process starts after `done` steps."""
+        if self.validation_owed:
+            return self.timeline.epoch_of(done)
+        return self.timeline.epoch_of(done + 1)
+
+    def end_early(self, step: int) -> None:
+        """A callback has asked by `step` to end the run."""
+        self.timeline = self.timeline.ended_early(step)
+
+    def owe_validation(self) -> None:
+        """The next pass then begins with an empty batch, which leads to the validation."""
+        self.validation_owed = True
+
+    def end_batch(self) -> None:
+        """Any validation that was owed comes next."""
+        self.validation_owed = False
+
+    def train_dataloader(self) -> DataLoader:
+        length = self.timeline.steps_per_epoch
+        return self._loader("train", self._training_requests, length, self.settings.global_batch_size)
+
+    def _training_requests(self) -> Iterator[Request]:
+        """What is left of the current epoch. A resume thus loads nothing that it skips."""
+        epoch, done = self.trainer.current_epoch, self.trainer.global_step
+        if self.validation_owed:
+            yield Request([], 0)  # Lightning validates only after a batch, so give it one without work.
+        first = epoch * self.timeline.steps_per_epoch
+        end = min(first + self.timeline.steps_per_epoch, self.timeline.total)
+        for batch in islice(self.plan.batches(epoch, done - first), max(end - done, 0)):
+            hands = self.layout.share(batch, self.plan.lengths)
+            leaves = sum(part.number != FILLER for hand in hands for part in hand)
+            weight = self.splits["train"].expected_weight(batch) if self.divides_by_weight else None
+            tokens = 0 if self.plan.lengths is None else int(self.plan.lengths[batch].sum())
+            yield Request(hands[self.trainer.global_rank], len(batch), epoch, False, leaves, weight, tokens)
 
 
 def with_prefetch(requests: Iterator[Request], samples: Samples, step_size: int) -> Iterator[Request]:

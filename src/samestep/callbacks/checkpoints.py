@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +18,7 @@ from samestep.callbacks.finite import FiniteState
 from samestep.callbacks.main_loss import check_loss_before_training, refuse_unclear_loss
 from samestep.callbacks.replicas import check_replicas
 from samestep.callbacks.settings import CheckpointSettings
+from samestep.callbacks.state import RunState
 from samestep.distributed.heartbeats import Activity
 from samestep.engine.background import Write
 from samestep.engine.base_model import BaseModel
@@ -30,16 +31,6 @@ from samestep.formats import Entry
 log = logging.getLogger(__name__)
 NEWEST = ".newest.partial"  # a checkpoint's name until it is whole
 LOSS = "val/loss"
-FIRST_STATE: dict[str, Any] = {
-    "best": None,  # the monitored score
-    "best_step": None,
-    "best_scores": {},  # all numbers of that step's validation
-    "loss_breaks_ties": True,  # False: the first of equal scores stays the best.
-    "validated": 0,  # the step of the latest validation
-    "scores": {},  # its numbers
-    "stopped": False,  # a callback has asked to end the run early
-    "stopped_by": [],  # the names of those that can have
-}
 
 
 def validation_follows(trainer: Any) -> bool:
@@ -75,12 +66,12 @@ class Checkpoints(Checkpoint):
         trust: bool,
         activity: Activity,
         entry: Entry,
-        state: dict,
+        state: RunState,
         base: BaseModel | None = None,
     ) -> None:
         """Without a `folder` nothing is saved. Each checkpoint gets the `entry`, with the task's card of then.
 
-        `state` is FIRST_STATE, or what a resume made of it. The weights of `base` are left out.
+        The weights of `base` are left out.
         """
         self.settings, self.folder, self.trust = settings, folder, trust
         self.activity, self.entry, self.state = activity, entry, state
@@ -88,20 +79,20 @@ class Checkpoints(Checkpoint):
         self.write: Write | None = None  # the latest, until all ranks have waited for it
         self.due = self.improved = self.unjudged = self.warned = False
         # A best.ckpt that the state does not vouch for was chosen by scores that no longer count.
-        self.outdated = state["best"] is None and folder is not None and (folder / BEST).exists()
+        self.outdated = state.best is None and folder is not None and (folder / BEST).exists()
         self.saved: tuple[int, int] | None = None
         self.saved_at = time.monotonic()
         self.finite = FiniteState()
         best = self.best()
-        if best and not state["best_scores"]:  # Only that file has them.
-            state["best_step"], state["best_scores"] = scores_in(best, trust)
+        if best and not state.best_scores:  # Only that file has them.
+            state.best_step, state.best_scores = scores_in(best, trust)
 
     def setup(self, trainer: Trainer, task: Any, stage: str) -> None:
         if stage == "fit":
             self.finite.note_start(task)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.state
+        return asdict(self.state)
 
     def on_save_checkpoint(self, trainer: Trainer, task: Any, checkpoint: dict[str, Any]) -> None:
         card = redact.stored_data(task.card)
@@ -114,13 +105,13 @@ class Checkpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         """A callback may read the latest scores before this process has validated."""
-        task.logged_values.publish(self.state["scores"])
+        task.logged_values.publish(self.state.scores)
         if not task.brings_loaders:  # as `Task` reports them
-            trainer.callback_metrics.update({name: torch.tensor(float(v)) for name, v in self.state["scores"].items()})
+            trainer.callback_metrics.update({name: torch.tensor(float(v)) for name, v in self.state.scores.items()})
         self.finite.note_start(task)
         if task.brings_loaders and self.settings.monitor == LOSS and trainer.limit_val_batches:
-            if self.state["best"] is not None:
-                task.logged_values.keep_loss_of(self.state["scores"])
+            if self.state.best is not None:
+                task.logged_values.keep_loss_of(self.state.scores)
             elif not trainer.global_step:
                 check_loss_before_training(trainer, task)
 
@@ -144,7 +135,8 @@ class Checkpoints(Checkpoint):
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         if trainer.sanity_checking:
             return
-        self.state |= {"validated": trainer.global_step, "scores": task.logged_values.latest | numbers(task.scores)}
+        self.state.validated = trainer.global_step
+        self.state.scores = task.logged_values.latest | numbers(task.scores)
         self.due = self.unjudged = True
         if not epoch_end_follows(trainer):
             self._judge(trainer, task)
@@ -160,11 +152,12 @@ class Checkpoints(Checkpoint):
     def _judge(self, trainer: Trainer, task: Any) -> None:
         """At an epoch's end this waits for its hooks, because the monitored value may be one of training."""
         self.unjudged, monitor = False, self.settings.monitor
-        self.state["scores"] = scores = task.logged_values.latest | numbers(task.scores)
+        self.state.scores = scores = task.logged_values.latest | numbers(task.scores)
         self._check_can_choose(trainer, task.logged_values)
         if monitor in scores:
             if self._improves(scores):
-                self.state |= {"best": scores[monitor], "best_step": trainer.global_step, "best_scores": scores}
+                self.state.best, self.state.best_scores = scores[monitor], scores
+                self.state.best_step = trainer.global_step
                 self.improved = True
         elif monitor == LOSS:  # The default, for a LightningModule that validates without a loss.
             if not self.warned:
@@ -199,7 +192,7 @@ class Checkpoints(Checkpoint):
 
     def save(self, trainer: Any, wait: bool = False) -> None:
         """On every rank at once. With `wait`, and after the run's last step, the files are there when it returns."""
-        moment, best = (trainer.global_step, self.state["validated"]), self.improved
+        moment, best = (trainer.global_step, self.state.validated), self.improved
         self.due = self.improved = False
         wait = wait or not self.settings.background or trainer.global_step >= trainer.datamodule.timeline.total
         if self.folder and (moment != self.saved or best):
@@ -246,13 +239,13 @@ class Checkpoints(Checkpoint):
 
     def best(self) -> Path | None:
         """best.ckpt, if it holds the best step of the run."""
-        return self.folder / BEST if self.folder and self.state["best"] is not None else None
+        return self.folder / BEST if self.folder and self.state.best is not None else None
 
     def as_model_checkpoint(self) -> SimpleNamespace:
         """What people's code reads of Lightning's ModelCheckpoint."""
         if self.write:  # Such code may go on to open the paths.
             self.write.wait()
-        score = self.state["best"]
+        score = self.state.best
         return SimpleNamespace(
             dirpath=self.folder and str(self.folder),
             monitor=self.settings.monitor,
@@ -262,9 +255,9 @@ class Checkpoints(Checkpoint):
         )
 
     def _improves(self, scores: dict[str, float]) -> bool:
-        score, best = scores[self.settings.monitor], self.state["best"]
+        score, best = scores[self.settings.monitor], self.state.best
         if best is None or math.isnan(best):
             return True
-        if score == best and self.state["loss_breaks_ties"]:
-            return scores.get(LOSS, math.nan) < self.state["best_scores"].get(LOSS, math.nan)
+        if score == best and self.state.loss_breaks_ties:
+            return scores.get(LOSS, math.nan) < self.state.best_scores.get(LOSS, math.nan)
         return score < best if self.settings.mode == "min" else score > best

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from samestep.callbacks.checkpoints import validation_follows
 from samestep.callbacks.journal import Journal
 from samestep.callbacks.refused import refuse_callbacks
+from samestep.callbacks.state import RunState
 
 log = logging.getLogger(__name__)
 
@@ -16,8 +17,7 @@ log = logging.getLogger(__name__)
 class Closing(Checkpoint):
     """Lightning runs a `Checkpoint` after every other callback, and at an epoch's end after the task's hook too."""
 
-    def __init__(self, journal: Journal, state: dict[str, Any]) -> None:
-        """`state` is that of `Checkpoints`."""
+    def __init__(self, journal: Journal, state: RunState) -> None:
         self.journal, self.state = journal, state
 
     def on_fit_start(self, trainer: Any, task: Any) -> None:
@@ -56,4 +56,4 @@ class Closing(Checkpoint):
             self._judge(trainer, task, "epoch")
 
     def _judge(self, trainer: Any, task: Any, interval: str, validated: bool = False) -> None:
-        task.rate_schedule.judge(task, interval, may_be_missing=not (validated or self.state["validated"]))
+        task.rate_schedule.judge(task, interval, may_be_missing=not (validated or self.state.validated))

@@ -36,6 +36,8 @@ class Journal(Callback):
         )
 
     def log_settings(self, trainer: Trainer, settings: dict[str, Any]) -> None:
+        if not trainer.is_global_zero:
+            return
         for logger in trainer.loggers:
             with _writing(logger):
                 logger.log_hyperparams(settings)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from samestep import atomic
-from samestep.batching.loader import Request, Steps
+from samestep.batching.loader import Request, Steps, plan_for
 from samestep.config.compose import checked, one_job
 from samestep.distributed import builds, group
 from samestep.distributed.machine import GIB, Finding, inspect_machine
@@ -25,11 +25,11 @@ from samestep.processes import StopRequest, in_child
 from samestep.run.directory import versions
 from samestep.run.job import Job
 from samestep.run.largest_batch import with_micro_batch_size
-from samestep.run.splits import build_data, describe_splits, read_splits
+from samestep.run.resolve import fit_token_budget
+from samestep.run.splits import describe_splits, read_splits
 from samestep.run.start import start
 from samestep.run.tasks import assemble_new, build_task
-from samestep.run.token_budget import settle_budget
-from samestep.run.trainer import trainer_options
+from samestep.run.trainer import loading_of, trainer_options
 
 log = logging.getLogger(__name__)
 LARGEST_PROBE = 2**28  # bytes; an all-reduce's bandwidth is flat beyond this
@@ -52,7 +52,7 @@ def _no_gpu_fits() -> bool:
 
 def run(job: Job) -> None:
     """Every rank makes the same collectives whatever it finds, so that one bad rank cannot hang the rest."""
-    job = with_micro_batch_size(job).with_eval_batch_size()
+    job = with_micro_batch_size(job).with_arithmetic().with_eval_batch_size()
     trainer_options(job.config.trainer)
     installed = Finding("ok", "versions", ", ".join(f"{name} {version}" for name, version in versions().items()))
     machine = inspect_machine(job.device, job.topology.nodes, job.config.trainer.accelerator != "cpu")
@@ -88,14 +88,12 @@ def _writable(job: Job) -> Finding:
 
 
 def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:
+    train = splits["train"]
+    job = fit_token_budget(job, train).with_arithmetic()
     config, ranks, device = job.config, job.topology.size, job.device
-    settle_budget(job, splits["train"])
-    data = build_data(job, task, splits)
-    data.plan_training(config.sampler, config.trainer)
-    batch = next(data.plan.batches(0))
-    step = Steps(splits["train"], config.seed)[
-        Request(data.layout.share(batch, data.plan.lengths)[job.topology.rank], 0, 0)
-    ]
+    batch = next(plan_for(train, config.data, config.sampler, config.seed).batches(0))
+    share = loading_of(job, task).layout.share(batch, train.lengths)[job.topology.rank]
+    step = Steps(train, config.seed)[Request(share, 0, 0)]
     micro_batches = task.transfer_batch_to_device(step.micro_batches, device, 0)
     task.to(device)
 

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from samestep.batching.loader import DataModule
 from samestep.callbacks.journal import Journal
 from samestep.callbacks.signals import Signals
 from samestep.config.saved import restored
@@ -18,10 +19,10 @@ from samestep.run.job import Job
 from samestep.run.lineage import seen_by, seen_by_first_weights
 from samestep.run.overlap import score_again, without_overlap
 from samestep.run.scored_samples import find_scored
-from samestep.run.splits import build_data, overlap_warning
+from samestep.run.splits import overlap_warning
 from samestep.run.start import start
 from samestep.run.tasks import task_to_use
-from samestep.run.trainer import beginning, build_trainer
+from samestep.run.trainer import beginning, build_trainer, loading_of
 from samestep.run.truncation import truncation_counts
 from samestep.run.unknown_tokens import unknown_tokens
 from samestep.seeds import reseed
@@ -47,7 +48,7 @@ def run(job: Job) -> None:
         reseed(config.seed, "data")  # A task that draws its data must get what it got in training.
         samples, overlap = find_scored(task, split, seen)
     stage = "test" if split == "test" else "val"
-    data = build_data(job, task, {stage: samples})
+    data = DataModule({stage: samples}, loading_of(job, task))
     own = list(task.adopt_callbacks({}).values())
     journal = [] if split == "train" else [Journal(job.directory.path, job.watchdog.activity)]
     trainer = build_trainer(job, [beginning(job, job.describe_ranks()), *journal, *own, Signals(job.stop, None)])

@@ -15,12 +15,12 @@ from samestep.config.overrides import key_of
 from samestep.config.schema import Config
 from samestep.distributed.topology import asked_devices
 from samestep.engine.checkpoint import PREVIOUS
-from samestep.engine.settings import has_fixed_order
+from samestep.engine.settings import layout_dependent
 from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.report.records import read_lines, step_lines
+from samestep.run.arithmetic import accumulation
 from samestep.run.comparison.parting import TOLERANCE
-from samestep.run.job import accumulation
 from samestep.run.start import TRAIN, count_gpus, start
 from samestep.run.tasks import task_class
 from samestep.run.trial_runs import TRIAL, empty_folder, trial_config
@@ -81,7 +81,7 @@ def _agree(config: Config, rounded: str, folder: Path, run: Callable[[str, dict[
     gpus, size = count_gpus(config.trainer), config.data.global_batch_size
     ranks = asked_devices(config.trainer) or gpus or 1
     each = max(accumulation(config, ranks), math.ceil(2 / ranks))
-    k, exact = ranks * each, has_fixed_order(config)
+    k, exact = ranks * each, not layout_dependent(config)
     precision = config.trainer.precision if exact else rounded
     own = {"trainer.accumulate_grad_batches": each, "trainer.precision": precision}
     how = f"in {precision} with trainer.deterministic, on {ranks} x {each} (ranks x accumulation)"

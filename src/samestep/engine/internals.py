@@ -43,6 +43,6 @@ class ValidateByStep(Callback):
     """Lightning counts batches from where a process started. The timeline counts steps from the run's start."""
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        trainer.datamodule.validation_owed = False
+        trainer.datamodule.end_batch()
         due = trainer.datamodule.timeline.validates_after(trainer.global_step)
         trainer.val_check_batch = 1 if due else sys.maxsize

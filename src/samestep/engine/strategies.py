@@ -8,22 +8,23 @@ from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
+from samestep.batching.arithmetic import Arithmetic
 from samestep.engine import checkpoint
 from samestep.engine.base_model import left_out
 from samestep.engine.collectives import Sum, gather, ranks
 from samestep.engine.digest import checksums
 from samestep.engine.embedding_rows import average_used_rows, large_tables
 from samestep.engine.internals import copy_first_rank, wrap_again
-from samestep.engine.settings import StrategySettings, TaskConfig, has_fixed_order
+from samestep.engine.settings import StrategySettings, TaskConfig
 from samestep.errors import UserError
 
 
-def build_strategy(config: TaskConfig, device: torch.device) -> Strategy:
+def build_strategy(config: TaskConfig, arithmetic: Arithmetic, device: torch.device) -> Strategy:
     if not torch.distributed.is_initialized():
         return Alone(device)
     if config.strategy.name == "fsdp":
         return Sharded(config.trust_checkpoint)
-    return Unwrapped() if has_fixed_order(config) else Replicated(config.strategy)
+    return Unwrapped() if arithmetic.fixed_order else Replicated(config.strategy)
 
 
 def start_alike(module: Any, buffers: bool) -> None:

@@ -61,6 +61,7 @@ class Task(WeightedStep):
         """
         super().__init__()
         self.config, self.card = config, card or {}
+        self.resumed_card: dict[str, Any] | None = None  # that of the checkpoint which this run continues
         self.automatic_optimization = False
         self.scores: dict[str, Any] = {}  # of the latest evaluation
         self.logged_values = Logs(self, has_fixed_order(config))
@@ -265,6 +266,7 @@ class Task(WeightedStep):
 
     def continue_from(self, card: dict[str, Any]) -> None:
         """On a resume, before the data is read. `card` is the checkpoint's."""
+        self.resumed_card = card
 
     def prepare_on_node(self, first_of_job: bool) -> None:
         """On each node's first rank, before any rank reads. Only if the task `brings_loaders`."""

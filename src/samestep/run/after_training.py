@@ -1,49 +1,39 @@
 """What is scored once training has ended: the test split, by the best weights, and the splits without their overlap."""
 
-from collections.abc import Sequence
-
-from lightning import Callback, Trainer
+from lightning import Trainer
 
 from samestep.batching.loader import DataModule
-from samestep.callbacks.checkpoints import Checkpoints
-from samestep.data.samples import Samples
 from samestep.engine import checkpoint
-from samestep.engine.task import Task
 from samestep.run.fold_predictions import AtStep
-from samestep.run.job import Job
-from samestep.run.overlap import score_again
+from samestep.run.overlap import score_again, without_overlap
+from samestep.run.resolve import Run
+from samestep.run.run_callbacks import RunCallbacks
 
 
-def score_after_training(
-    job: Job,
-    task: Task,
-    *,
-    trainer: Trainer,
-    data: DataModule,
-    rest: dict[str, Samples],
-    checkpoints: Checkpoints,
-    callbacks: Sequence[Callback],
-) -> None:
-    """On every rank at once. `rest` is from `without_overlap`.
+def score_after_training(run: Run, trainer: Trainer, callbacks: RunCallbacks) -> None:
+    """On every rank at once. Validation scores join those in the run's state, and test scores are left in the task."""
+    job, task, state = run.job, run.task, callbacks.state
+    rest = without_overlap(run.splits, run.splits.overlap)
+    rescores_val = run.data.validates and "val" in rest
+    tests = "test" in run.splits
+    best = callbacks.checkpoints.best()
+    best_is_final = not best or state.best_step == trainer.global_step
 
-    Validation scores join those in the state of `checkpoints`, and test scores are left in the task.
-    """
-    state, best, tested = checkpoints.state, checkpoints.best(), "test" in data.splits
-    callbacks = [AtStep(trainer.global_step), *callbacks]
-    best_is_final = not best or state["best_step"] == trainer.global_step
+    def score_rest(split: str, used_later: bool) -> dict[str, float]:
+        return score_again(job, task, split, rest[split], [AtStep(trainer.global_step), *callbacks.own], used_later)
+
     found = {}
-    if "val" in rest:
-        found = score_again(job, task, "val", rest["val"], callbacks, used_later=tested or not best_is_final)
-        state["scores"] = state["scores"] | found
-    if best and (tested or "val" in rest):
+    if rescores_val:
+        found = score_rest("val", used_later=tests or not best_is_final)
+        state.scores = state.scores | found
+    if best and (tests or rescores_val):
         checkpoint.load_verified(best, job.config.trust_checkpoint)
         checkpoint.read_weights(best, task, job.config.trust_checkpoint)
-    if best and "val" in rest:
+    if best and rescores_val:
         if not best_is_final:
-            found = score_again(job, task, "val", rest["val"], callbacks, used_later=tested)
-        state["best_scores"] = state["best_scores"] | found
-    if tested:
-        found = score_again(job, task, "test", rest["test"], callbacks, used_later=True) if "test" in rest else {}
-        data.used_later = False
-        trainer.test(task, data, verbose=False)
+            found = score_rest("val", used_later=tests)
+        state.best_scores = state.best_scores | found
+    if tests:
+        found = score_rest("test", used_later=True) if "test" in rest else {}
+        trainer.test(task, DataModule(run.splits, run.data.loading), verbose=False)
         task.scores |= found

@@ -16,6 +16,7 @@ from samestep.data.samples import Samples, spread
 from samestep.distributed import hardware
 from samestep.distributed.topology import Topology, asked_devices, find_topology
 from samestep.errors import UserError
+from samestep.run.arithmetic import resolve_arithmetic
 from samestep.run.job import Job
 from samestep.run.trial_runs import say_that_auto_is_not_tried
 
@@ -52,7 +53,8 @@ def planned_job(config: Config) -> Job:
     absent: Any = None
     say_that_auto_is_not_tried(config)
     device = torch.device("cuda" if gpus else "cpu")
-    return Job(config, topology, device, absent, absent, absent).with_eval_batch_size()
+    arithmetic = resolve_arithmetic(config, topology, device)
+    return Job(config, topology, device, arithmetic, absent, absent, absent).with_eval_batch_size()
 
 
 def training_rows(job: Job, train: Samples, count: int) -> list[Row]:

@@ -21,30 +21,30 @@ from samestep.run.tasks import assemble_from, assemble_new, assemble_on_base, ch
 log = logging.getLogger(__name__)
 
 
-def prepare_first_weights(task: Task, start: Start | None) -> None:
+def prepare_first_weights(task: Task, start: Start) -> None:
     """Before the data is read. A model from the hub stays at the commit that the earlier run had."""
     config = task.config
-    card = start.card if start else {}
-    if not start:
+    card = start.card
+    if not start.is_resume:
         check_first_weights(task)
         if config.init_from:
             card = open_start(config.init_from, config.trust_checkpoint)["samestep"]["card"]
     if "revisions" in card:
         task.card["revisions"] = card["revisions"]
-    vocabulary.inherit(task.card, card, resumed=bool(start))
+    vocabulary.inherit(task.card, card, resumed=start.is_resume)
 
 
 def assemble_to_train(
-    task: Task, device: torch.device, start: Start | None, trainable_only: Literal["auto"] | bool
+    task: Task, device: torch.device, start: Start, trainable_only: Literal["auto"] | bool
 ) -> BaseModel | None:
     """Returns what this run's checkpoints leave out. Lightning loads the checkpoint of `start` later."""
     config = task.config
-    saved = checkpoint.load(start.path, config.trust_checkpoint) if start else None
+    saved = checkpoint.load(start.path, config.trust_checkpoint) if start.path else None
     leaves_out = _leaves_out(task, start, saved, trainable_only)
     if leaves_out:
         task.weight_origins.observe()
     file = None
-    if not (start and saved):
+    if not (start.path and saved):
         file = assemble_new(task, device)
     elif left_out(saved):
         file = assemble_on_base(task, device, start.path, saved)
@@ -54,9 +54,11 @@ def assemble_to_train(
     else:
         task.assemble(False, device, None)
     # A LightningModule chooses its own modes, and a run that began in evaluation mode goes on in it.
-    sets_mode = not task.brings_loaders and (not start or start.card["training_mode"])
+    sets_mode = not task.brings_loaders and start.card.get("training_mode", True)
     task.card["training_mode"] = sets_mode and _set_training_mode(task)
-    task.card["no_weight_decay"] = start.card["no_weight_decay"] if start else no_weight_decay(task.named_model)
+    task.card["no_weight_decay"] = start.card.get("no_weight_decay", no_weight_decay(task.named_model))
+    if start.path and saved:
+        checkpoint.check_fit(start.path, saved, task)
     if not leaves_out:
         return None
 
@@ -65,8 +67,7 @@ def assemble_to_train(
         names = [name for name in names if name in left_out(saved)]
     source = {"model.name": config.model.name, "model.weights": file if is_lasting(file) else None, "init_from": None}
     base = BaseModel(task, names, source, strict=trainable_only is True)
-    if start and saved and not left_out(saved):
-        checkpoint.check_fit(start.path, saved, task)
+    if start.path and saved and not left_out(saved):
         checkpoint.read_weights(start.path, task, config.trust_checkpoint)
         base.forget_replaced()
     if base.weights:
@@ -79,17 +80,15 @@ def assemble_to_train(
     return None
 
 
-def _leaves_out(
-    task: Task, start: Start | None, saved: dict[str, Any] | None, trainable_only: Literal["auto"] | bool
-) -> bool:
+def _leaves_out(task: Task, start: Start, saved: dict[str, Any] | None, trainable_only: Literal["auto"] | bool) -> bool:
     if not trainable_only:
         return False
-    if not (start and saved):
+    if not saved:
         return trainable_only is True or (bool(task.config.model.lora) and not task.brings_loaders)
     if left_out(saved):
         return True
     # A run that began from a whole checkpoint has never read a base model, and may have none.
-    return trainable_only is True and not start.earlier.inputs.get("init_from")
+    return trainable_only is True and not start.inputs.get("init_from")
 
 
 def _set_training_mode(task: Task) -> bool:

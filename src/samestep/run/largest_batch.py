@@ -57,7 +57,7 @@ def with_micro_batch_size(job: Job) -> Job:
     log.info(f"note     data.micro_batch_size=auto chose {size}, {why}. A resume keeps it")
     budget = job.config.data.micro_batch_tokens  # The default one would only cut what is now known to fit.
     chosen = {"data.micro_batch_size": size, "data.micro_batch_tokens": None if budget == "auto" else budget}
-    return job._replace(config=job.config.replace(chosen))
+    return job.with_settings(chosen)
 
 
 def _try(job: Job) -> tuple[int, int]:

@@ -3,69 +3,80 @@
 import logging
 from typing import Any
 
-from samestep.callbacks.checkpoints import Checkpoints
-from samestep.callbacks.journal import Journal
-from samestep.callbacks.skipped_steps import SkippedSteps
-from samestep.engine.task import Task, numbers
+from samestep.engine.collectives import gather
+from samestep.engine.task import numbers
 from samestep.report.console import table
 from samestep.report.scores import score_rows, whose_scores
-from samestep.run.job import Job
+from samestep.run.rerun.changes import check_unchanged, input_changes, setting_changes
+from samestep.run.resolve import Run
+from samestep.run.run_callbacks import RunCallbacks
+from samestep.run.truncation import truncation_counts
 
 log = logging.getLogger(__name__)
 
 
-def conclude(
-    job: Job,
-    task: Task,
-    *,
-    step: int,
-    digest: str,
-    tested: bool,
-    checkpoints: Checkpoints,
-    journal: Journal,
-    skipped: SkippedSteps,
-    advice: list[str],
-    facts: dict[str, Any] | None = None,
-) -> None:
-    """On every rank. If the run was `tested`, the task holds the scores of that, by best.ckpt if there is one.
+def has_nothing_left(run: Run) -> bool:
+    """On every rank at once. Whether the run directory holds this run's result, where `has_finished` could not tell."""
+    config, directory, start = run.job.config, run.job.directory, run.start
+    finished, result = gather((directory.finished_run(), directory.result()))[0]
+    if not finished:
+        return False
+    if run.data.timeline.total > result["step"]:
+        if not start.is_resume:
+            log.info("note     the finished run here has no checkpoint, so this one starts at step 0")
+        return False
+    finished = finished._replace(inputs=start.inputs | finished.inputs)
+    found = setting_changes(finished, config) + input_changes(finished, config, run.inputs)
+    check_unchanged(found, config.run_dir, result["step"])
+    if not start.is_resume:
+        return True
+    if start.step != result["step"]:  # The last checkpoint was damaged, and is made again.
+        return False
+    return not run.data.validation_owed and all(change.key == "layout" for change in run.changes)
 
-    `facts` go into result.json as they are.
-    """
-    result: dict[str, Any] = dict(task.logged_values.latest)
-    if checkpoints.state["validated"] == step:  # A resume can turn validation off.
-        result |= checkpoints.state["scores"]
-    result |= _counts(job, step, journal, skipped)
+
+def conclude(run: Run, callbacks: RunCallbacks, step: int, digest: str) -> None:
+    """On every rank. If the run has a test split, the task holds its scores, by best.ckpt if there is one."""
+    job, state = run.job, callbacks.state
+    result: dict[str, Any] = dict(run.task.logged_values.latest)
+    if state.validated == step:  # A resume can turn validation off.
+        result |= state.scores
+    result |= _counts(run, callbacks, step)
     test = {}
-    if tested:
-        # A module whose test_step calls its validation_step logs both under one name.
-        test = {f"test/{name}" if name in result else name: value for name, value in numbers(task.scores).items()}
+    if "test" in run.splits:
+        for name, value in numbers(run.task.scores).items():
+            if name in result:  # A module whose test_step calls its validation_step logs both under one name.
+                name = f"test/{name}"
+            test[name] = value
     result |= test
     own_names = [name for name in test if not name.startswith("test/")]
     if own_names:  # such as a module's test_acc, which would otherwise pass for a score of the final weights
         result["from_test"] = own_names
-    if checkpoints.best():
-        result["best"] = {"step": checkpoints.state["best_step"], **checkpoints.state["best_scores"], **test}
+    if callbacks.checkpoints.best():
+        result["best"] = {"step": state.best_step, **state.best_scores, **test}
     if job.topology.rank == 0:
-        job.directory.write_result("finished", step, job.topology.size, {"digest": digest} | result | (facts or {}))
+        values = {"digest": digest} | result | truncation_counts(run.splits)
+        job.directory.write_result("finished", step, job.topology.size, values)
 
     result["step"] = step
     log.info(f"\n{table(score_rows(result))}\n")
     whose = whose_scores(result)
     if whose:
         log.info(f"scores   {whose}")
-    for sentence in advice:
+    for sentence in callbacks.monitor.advice:
         log.info(f"speed    {sentence}")
     log.info(f"digest   {digest}")
-    log.info(f"finished step {step} at {journal.samples_per_second:.1f} samples/s: {job.config.run_dir}")
+    log.info(f"finished step {step} at {callbacks.journal.samples_per_second:.1f} samples/s: {job.config.run_dir}")
 
 
-def _counts(job: Job, step: int, journal: Journal, skipped: SkippedSteps) -> dict[str, float]:
+def _counts(run: Run, callbacks: RunCallbacks, step: int) -> dict[str, float]:
+    journal = callbacks.journal
     counts = {"train/samples_per_second": journal.samples_per_second}
     if journal.skipped:
         counts["train/skipped"] = journal.skipped
         log.warning(f"warning: training skipped an unreadable sample {journal.skipped:,} times. logs/ names each.")
-    if job.config.trainer.precision == "16-mixed":
-        counts["train/skipped_steps"] = count = int(skipped.count)
+    if run.job.config.trainer.precision == "16-mixed":
+        counts["train/skipped_steps"] = count = int(callbacks.skipped_steps.count)
         label = "warning:" if count == step else "note    "
         log.info(f"{label} the loss scaler skipped {count:,} of {step:,} steps")
     return counts

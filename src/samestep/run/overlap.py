@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from lightning import Callback
 
+from samestep.batching.loader import DataModule
 from samestep.callbacks.signals import Signals
 from samestep.data.samples import Samples
 from samestep.data.subsets import Subset
 from samestep.engine.task import Task, numbers
 from samestep.run.job import Job
-from samestep.run.splits import build_data
-from samestep.run.trainer import build_trainer
+from samestep.run.trainer import build_trainer, loading_of
 
 SUFFIX = "_without_overlap"
 
@@ -27,8 +27,7 @@ def score_again(
 ) -> dict[str, float]:
     """On every rank at once. The task's own scores stay as they are."""
     scores, latest = task.scores, task.logged_values.latest
-    data = build_data(job, task, {split: samples})
-    data.used_later = used_later
+    data = DataModule({split: samples}, loading_of(job, task), used_later=used_later)
     trainer = build_trainer(job, [*callbacks, Signals(job.stop, None)])
     (trainer.test if split == "test" else trainer.validate)(task, data, verbose=False)
     found = {f"{name}{SUFFIX}": value for name, value in numbers(task.scores).items()}

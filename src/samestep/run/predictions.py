@@ -12,6 +12,7 @@ from typing import Any
 from lightning import Callback
 
 from samestep import redact
+from samestep.batching.loader import DataModule
 from samestep.callbacks.signals import Signals
 from samestep.callbacks.spool import Spool
 from samestep.data.carried import CarriedColumns
@@ -22,8 +23,7 @@ from samestep.errors import UserError
 from samestep.report.predictions import Rows, write_rows
 from samestep.run.job import Job
 from samestep.run.predict_keys import carried_names
-from samestep.run.splits import build_data
-from samestep.run.trainer import build_trainer
+from samestep.run.trainer import build_trainer, loading_of
 
 log = logging.getLogger(__name__)
 ROW_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")
@@ -65,8 +65,7 @@ def predict_to_file(
     spool = Spool(path if is_first else None, len(samples), answers, partial(check_clashes, names))
     with contextlib.closing(spool):
         trainer = build_trainer(job, [spool, *callbacks, Signals(job.stop, None)])
-        data = build_data(job, task, {"predict": samples})
-        data.predicts_as_scored = answers
+        data = DataModule({"predict": samples}, loading_of(job, task), predicts_as_scored=answers)
         trainer.predict(task, data, return_predictions=False)
         if not spool.count:
             raise UserError(f"none of the inputs in {job.config.input or job.config.data.root} can be read.")

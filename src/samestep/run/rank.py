@@ -20,7 +20,7 @@ from samestep import redact
 from samestep.config.schema import Config
 from samestep.data.digests import digest
 from samestep.data.storage.shared import share_in, stop_sharing
-from samestep.distributed import cores, group, hardware, loopback, torchrun
+from samestep.distributed import group, hardware, loopback, torchrun
 from samestep.distributed.for_lightning import set_rank_zero_only
 from samestep.distributed.heartbeats import Activity
 from samestep.distributed.requeue import may_be_requeued, requeue
@@ -29,7 +29,6 @@ from samestep.distributed.topology import Topology
 from samestep.distributed.watchdog import Watchdog
 from samestep.engine.background import wait_for_writes
 from samestep.engine.collectives import gather
-from samestep.engine.settings import has_fixed_order
 from samestep.errors import UserError
 from samestep.processes import (
     INTERRUPTED,
@@ -42,6 +41,7 @@ from samestep.processes import (
 )
 from samestep.report import console
 from samestep.report.kept_warnings import collect_warnings
+from samestep.run.arithmetic import resolve_arithmetic
 from samestep.run.directory import RunDirectory, fresh_run_dir
 from samestep.run.job import Job
 from samestep.run.precision import set_tf32
@@ -88,10 +88,10 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
             real = len(gather(None))
         if real != topology.size:
             raise UserError(f"the process group has {real} ranks, not the {topology.size} that were asked for.")
-        threads = config.trainer.threads or (1 if has_fixed_order(config) else cores.threads(topology))
-        torch.set_num_threads(min(gather(threads)))
+        arithmetic = resolve_arithmetic(config, topology, device)
+        torch.set_num_threads(arithmetic.threads)
         set_tf32(config.trainer)
-        code = _run(module, Job(config, topology, device, directory, watchdog, stop))
+        code = _run(module, Job(config, topology, device, arithmetic, directory, watchdog, stop))
         _end_workers()
         gather(None)  # A launcher may end all ranks when one exits, so none does before the result is written.
         stop_sharing(directory.heartbeats.folder)

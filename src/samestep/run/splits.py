@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from samestep.batching.loader import DataModule, eval_batch_size
+from samestep.batching.loader import eval_batch_size
 from samestep.batching.settings import BatchSettings
 from samestep.batching.timeline import count
 from samestep.config import project
@@ -23,9 +23,6 @@ from samestep.data.splits import hub_config
 from samestep.data.storage import filesystem
 from samestep.data.storage.filesystem import is_url
 from samestep.data.subsets import Subset
-from samestep.distributed import cores
-from samestep.engine.batch_norm import has_batch_norm
-from samestep.engine.evaluation import passes
 from samestep.engine.settings import TaskConfig
 from samestep.engine.task import Task, output_names
 from samestep.errors import UserError
@@ -39,7 +36,6 @@ from samestep.run.held_out import (
     passed_over_warning,
     unused_fraction,
 )
-from samestep.run.job import Job
 from samestep.run.reading import OtherShape, read_split
 from samestep.run.recognition import OPAQUE, Doubt, doubt_about, find_trained, root_digest, split_name, training_keys
 from samestep.run.unknown_tokens import unknown_tokens
@@ -191,14 +187,6 @@ def limited(samples: Samples, limit: float, data: BatchSettings) -> Samples:
     if isinstance(limit, int):
         size *= eval_batch_size(samples, data)
     return samples if size >= len(samples) else Subset(samples, spread(len(samples), max(size, 1)))
-
-
-def build_data(job: Job, task: Task, splits: dict[str, Samples]) -> DataModule:
-    layout = job.layout(smallest=2 if has_batch_norm(task.model) else 1)
-    workers = cores.workers(job.config.data.num_workers, job.topology, job.device)
-    return DataModule(
-        splits, job.config.data, job.config.seed, layout, workers, lambda size: passes(task.metrics(), size)
-    )
 
 
 @filesystem.remembering()

@@ -8,18 +8,23 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
 
+from samestep.batching.loader import Loading
 from samestep.callbacks.first_batch import AfterFirstBatch
 from samestep.callbacks.logged import Logged
 from samestep.callbacks.phases import Phases
 from samestep.callbacks.progress import Progress
 from samestep.config.schema import TrainerSettings
+from samestep.distributed import cores
 from samestep.distributed.for_lightning import Joined, placement
 from samestep.distributed.settings import DeviceSettings
 from samestep.engine import checkpoint
+from samestep.engine.batch_norm import has_batch_norm
 from samestep.engine.deterministic import count_with_bincount
+from samestep.engine.evaluation import passes
 from samestep.engine.internals import disarm_signal_handling
-from samestep.engine.settings import StepSettings, has_fixed_order
+from samestep.engine.settings import StepSettings
 from samestep.engine.strategies import build_strategy
+from samestep.engine.task import Task
 from samestep.errors import UserError, did_you_mean
 from samestep.run.job import Job
 from samestep.run.precision import precision_plugin
@@ -27,7 +32,7 @@ from samestep.run.unread_keys import UnreadKeys
 from samestep.settings import declarations
 
 OURS = {  # Lightning's keys that the engine carries out itself, or that the job has settled
-    *(declarations(StepSettings).keys() - {"log_every_n_steps", "deterministic"}),
+    *(declarations(StepSettings).keys() - {"log_every_n_steps"}),
     *declarations(DeviceSettings),
     *("enable_checkpointing", "enable_progress_bar", "max_time"),
 }
@@ -46,6 +51,16 @@ def beginning(job: Job, layout: str, about: dict[str, Any] | None = None, resume
     return callback
 
 
+def loading_of(job: Job, task: Task) -> Loading:
+    return Loading(
+        settings=job.config.data,
+        seed=job.config.seed,
+        layout=job.layout(smallest=2 if has_batch_norm(task.model) else 1),
+        workers=cores.workers(job.config.data.num_workers, job.topology, job.device),
+        passes=lambda size: passes(task.metrics(), size),
+    )
+
+
 def trainer_options(settings: TrainerSettings) -> dict[str, Any]:
     """The keys that go to Lightning as they are."""
     known = inspect.signature(Trainer).parameters
@@ -59,14 +74,15 @@ def trainer_options(settings: TrainerSettings) -> dict[str, Any]:
 
 def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = False, **options: Any) -> Trainer:
     """`callbacks` run in order, after the ones that every job has."""
-    config, topology, device = job.config, job.topology, job.device
+    config, topology, device, arithmetic = job.config, job.topology, job.device, job.arithmetic
     precision = precision_plugin(config.trainer.precision, device)
     if config.strategy.name == "fsdp":
         options["inference_mode"] = False  # FSDP refills its parameters in place.
     trainer = Trainer(
         **trainer_options(config.trainer) | options,
         **placement(topology, device),
-        strategy=build_strategy(config, device),
+        strategy=build_strategy(config, arithmetic, device),
+        deterministic=arithmetic.deterministic_kernels,
         plugins=[checkpoint.AtomicIO(config.trust_checkpoint), Joined(topology), precision],
         logger=logger,
         callbacks=[
@@ -83,7 +99,7 @@ def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = F
     )
     disarm_signal_handling(trainer)
     # With deterministic kernels, torch would first fill each new tensor with NaN, which only a faulty program reads.
-    torch.utils.deterministic.fill_uninitialized_memory = not has_fixed_order(config)  # type: ignore[attr-defined]
-    if config.trainer.deterministic:
+    torch.utils.deterministic.fill_uninitialized_memory = not arithmetic.deterministic_kernels  # type: ignore[attr-defined]
+    if arithmetic.deterministic_kernels:
         count_with_bincount()
     return trainer

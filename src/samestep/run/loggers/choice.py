@@ -1,5 +1,7 @@
 """Opening and closing the logger that the config chooses."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from lightning.pytorch import loggers
@@ -7,8 +9,20 @@ from lightning.pytorch import loggers
 from samestep import atomic
 from samestep.config.schema import LoggerSettings
 from samestep.errors import require
+from samestep.processes import Interrupted
 from samestep.run.loggers.redacted import CSVLogger, TensorBoardLogger
 from samestep.run.loggers.wandb import ResumingWandbLogger
+
+
+@contextmanager
+def open_logger(settings: LoggerSettings, run_dir: Path, rank: int, step: int) -> Iterator[loggers.Logger | bool]:
+    logger = build_logger(settings, run_dir, rank, step)
+    try:
+        yield logger
+    except Interrupted:
+        _close(logger, rank, finished=False)
+        raise
+    _close(logger, rank, finished=True)
 
 
 def build_logger(settings: LoggerSettings, run_dir: Path, rank: int, step: int) -> loggers.Logger | bool:
@@ -37,7 +51,7 @@ def build_logger(settings: LoggerSettings, run_dir: Path, rank: int, step: int) 
     return mlflow
 
 
-def close_logger(logger: loggers.Logger | bool, rank: int, finished: bool) -> None:
+def _close(logger: loggers.Logger | bool, rank: int, finished: bool) -> None:
     """Lightning would call an interrupted run failed, and leaves W&B's last records to Python's exit."""
     if rank == 0 and isinstance(logger, loggers.MLFlowLogger):
         logger.finalize("FINISHED" if finished else "KILLED")

@@ -1,21 +1,18 @@
-"""Where a training run starts, and what of the earlier run's state still holds there."""
+"""Where a training run starts, and what of the earlier run still holds there."""
 
 import logging
-from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
-from lightning.pytorch.callbacks import Timer
-
-from samestep.batching.timeline import Timeline
 from samestep.callbacks.checkpoints import check_monitor
-from samestep.config.schema import Config, TrainerSettings
+from samestep.callbacks.state import RunState
+from samestep.config.schema import Config
 from samestep.data.samples import Samples
 from samestep.engine import checkpoint
 from samestep.engine.checkpoint import BEST, LAST
 from samestep.engine.collectives import gather
-from samestep.engine.optimizers import rate_factor
-from samestep.engine.task import Task, output_names
+from samestep.engine.task import output_names
 from samestep.errors import UserError
 from samestep.formats import Entry, Inputs, outdated_reading
 from samestep.run.directory import Earlier
@@ -27,115 +24,103 @@ from samestep.run.rerun.readings import with_reasons
 log = logging.getLogger(__name__)
 
 
-class Start(NamedTuple):
-    """A checkpoint that is continued."""
+@dataclass(frozen=True)
+class Start:
+    """A checkpoint that is continued. The defaults are those of a new run, which has nothing to keep or to compare."""
 
-    path: Path
-    step: int
-    earlier: Earlier
-    state: dict[str, Any]  # of the Checkpoints callback
-    history: list[dict[str, Any]]  # the changes of earlier resumes
-    output_names: list[str] | None
-    group_sizes: list[list[int]]  # of its optimizers
-    own: bool  # it is in the run directory, and not from ckpt_path
-    has_best: bool  # the run directory holds best.ckpt
-    steps_schedulers: bool  # False: a task's own schedulers were saved as they were made
-    micro_batches: int | None  # its K, if that can be told
-    card: dict[str, Any]
-    divides_by_weight: bool  # False if its loss scale was found for losses that are divided by the sample count
+    path: Path | None = None
+    step: int = 0
+    earlier: Earlier | None = None
+    is_own: bool = False  # The checkpoint is in the run directory, and not from ckpt_path.
+    has_best: bool = False  # The run directory holds best.ckpt.
+    state: RunState = field(default_factory=RunState)
+    card: dict[str, Any] = field(default_factory=dict)
+    history: list[dict[str, Any]] = field(default_factory=list)  # the changes of earlier resumes
+    group_sizes: list[list[int]] = field(default_factory=list)  # of its optimizers
+    micro_batches: int | None = None  # its K, if that can be told
+    schedulers_stepped: bool = True
+    divides_by_weight: bool = True  # False if its loss scale was found for losses that are divided by the sample count
 
+    @classmethod
+    def fresh(cls) -> Self:
+        return cls()
 
-def find_start(job: Job) -> Start | None:
-    """The run directory's own checkpoint comes before `ckpt_path`, so that the same command always continues."""
-    return gather(_find_start(job.config, job.directory.checkpoints) if job.topology.rank == 0 else None)[0]
+    @property
+    def is_resume(self) -> bool:
+        return self.path is not None
 
+    @property
+    def inputs(self) -> Inputs:
+        return self.earlier.inputs if self.earlier else {}
 
-def _find_start(config: Config, folder: Path) -> Start | None:
-    path = recovery.newest_whole(folder, config.trust_checkpoint)
-    if path:
-        saved, own = checkpoint.load(path, config.trust_checkpoint), True
-    elif config.ckpt_path:
-        path = checkpoint.locate(Path(config.ckpt_path), LAST)
-        saved, own = checkpoint.load_verified(path, config.trust_checkpoint), False
-    else:
-        return None
-    entry = Entry.of(saved)
-    earlier = Earlier.of(entry)
-    if entry.read_by:
-        log.warning(f"warning: {outdated_reading(entry.read_by)}.")
-    return Start(
-        path=path,
-        step=saved["global_step"],
-        earlier=earlier,
-        state=saved["callbacks"]["Checkpoints"],
-        history=entry.changes,
-        output_names=output_names(entry.card),
-        group_sizes=[[len(group["params"]) for group in each["param_groups"]] for each in saved["optimizer_states"]],
-        own=own,
-        has_best=(folder / BEST).exists(),
-        steps_schedulers=entry.schedulers_stepped,
-        micro_batches=entry.micro_batches,
-        card=entry.card,
-        divides_by_weight=entry.divides_by_weight or earlier.config.trainer.precision != "16-mixed",
-    )
+    def kept_cut(self, config: Config) -> dict[str, Any]:
+        """Where the command leaves the cut open, it stays the run's."""
+        kept: dict[str, Any] = {}
+        if not self.earlier:
+            return kept
+        now, before = config.data, self.earlier.config.data
+        if now.micro_batch_tokens == "auto":
+            kept["data.micro_batch_tokens"] = before.micro_batch_tokens
+        if now.micro_batch_size == "auto" and before.micro_batch_size:
+            kept["data.micro_batch_size"] = before.micro_batch_size
+        return kept
 
+    def kept_micro_batches(self, config: Config) -> int | None:
+        """The run's K, unless the command now asks for another."""
+        if not self.earlier:
+            return None
+        before = self.earlier.config
+        if config.data.micro_batch_size:
+            same_batch = config.data.global_batch_size in (None, before.data.global_batch_size)
+            holds = same_batch and config.data.micro_batch_size == before.data.micro_batch_size
+        else:
+            holds = config.trainer.accumulate_grad_batches in (1, before.trainer.accumulate_grad_batches)
+        return self.micro_batches if holds else None
 
-def with_kept_cut(job: Job, start: Start) -> Job:
-    """Where the command leaves the cut open, it stays the run's."""
-    data, earlier = job.config.data, start.earlier.config.data
-    kept = {}
-    if data.micro_batch_tokens == "auto":
-        kept["data.micro_batch_tokens"] = earlier.micro_batch_tokens
-    if data.micro_batch_size == "auto" and earlier.micro_batch_size:
-        kept["data.micro_batch_size"] = earlier.micro_batch_size
-    return job._replace(config=job.config.replace(kept))
+    def setting_changes(self, config: Config) -> list[Change]:
+        if not self.earlier:
+            return []
+        found = changes.setting_changes(self.earlier, config)
+        return [change for change in found if self.is_own or change.key != "ckpt_path"]
 
+    def check_settings(self, config: Config) -> None:
+        found = self.setting_changes(config)
+        changes.check_allowed(found, config, self.path)
+        # Found only at the next validation, a slip here would cost the run its best. But the task may have a new score.
+        same_task = not any(change.within("task") for change in found)
+        named = config.checkpoint.monitor != "val/loss"  # The default is never a slip.
+        if self.state.scores and same_task and named and "checkpoint.monitor" not in config.resume.allow:
+            advice = " If it is a new score, add 'resume.allow=[checkpoint.monitor]'."
+            check_monitor(config.checkpoint.monitor, self.state.scores, advice)
 
-def time_limit(trainer: TrainerSettings) -> float:
-    """trainer.max_time in seconds, from any form that Lightning takes."""
-    left = Timer(trainer.max_time).time_remaining()
-    return float("inf") if left is None else left
+    def check_data(
+        self, config: Config, card: dict[str, Any], splits: dict[str, Samples], inputs: Inputs
+    ) -> list[Change]:
+        """Once the data is read. Returns the changes of `inputs` that are allowed."""
+        if not self.earlier:
+            return []
+        # Reading has settled keys such as data.max_length, whose change would pass for other data.
+        changes.check_allowed(self.setting_changes(config), config, self.path)
+        found = with_reasons(changes.input_changes(self.earlier, config, inputs), self.earlier, splits)
+        found += changes.model_changes(self.card, card)
+        changes.check_allowed(found, config, self.path)
+        if output_names(self.card) != output_names(card):
+            raise UserError(
+                f"cannot resume {self.path}: the labels have changed, so its outputs would mean something else. "
+                f"Start from its weights alone in a new run_dir with init_from={self.path}"
+            )
+        return found
 
-
-def check_settings(start: Start, config: Config) -> list[Change]:
-    found = changes.setting_changes(start.earlier, config)
-    if not start.own:
-        found = [change for change in found if change.key != "ckpt_path"]
-    changes.check_allowed(found, config, start.path)
-    # Found only at the next validation, a slip here would cost the run its best. But the task may have a new score.
-    same_task = not any(change.within("task") for change in found)
-    named = config.checkpoint.monitor != "val/loss"  # The default is never a slip.
-    if start.state["scores"] and same_task and named and "checkpoint.monitor" not in config.resume.allow:
-        check_monitor(
-            config.checkpoint.monitor,
-            start.state["scores"],
-            " If it is a new score, add 'resume.allow=[checkpoint.monitor]'.",
-        )
-    return found
-
-
-def check_inputs(start: Start, config: Config, task: Task, inputs: Inputs, splits: dict[str, Samples]) -> list[Change]:
-    found = with_reasons(changes.input_changes(start.earlier, config, inputs), start.earlier, splits)
-    found += changes.model_changes(start.card, task.card)
-    changes.check_allowed(found, config, start.path)
-    if start.output_names != output_names(task.card):
-        raise UserError(
-            f"cannot resume {start.path}: the labels have changed, so its outputs would mean something else. "
-            f"Start from its weights alone in a new run_dir with init_from={start.path}"
-        )
-    return found
-
-
-def continued_state(start: Start, found: list[Change]) -> dict[str, Any]:
-    """The best score and a request to stop hold only as long as what they were judged by."""
-    state = dict(start.state)
-    if not start.has_best or any(change.alters_scores() or change.within(*changes.SCORING) for change in found):
-        state |= {"best": None, "best_step": None}
-    askers = [f"callbacks.{name}" for name in state["stopped_by"]]
-    for change in found:
-        if change.alters_scores() or (change.within(*askers) and not _is_stricter(change)):
-            state |= {"stopped": False, "stopped_by": []}
-    return state
+    def state_after(self, found: list[Change]) -> RunState:
+        """The best score and a request to stop hold only as long as what they were judged by."""
+        state = self.state
+        rescored = any(change.alters_scores() for change in found)
+        if rescored or not self.has_best or any(change.within(*changes.SCORING) for change in found):
+            state = replace(state, best=None, best_step=None)
+        askers = [f"callbacks.{name}" for name in state.stopped_by]
+        if rescored or any(change.within(*askers) and not _is_stricter(change) for change in found):
+            state = replace(state, stopped=False, stopped_by=[])
+        return state
 
 
 def _is_stricter(change: Change) -> bool:
@@ -147,40 +132,39 @@ def _is_stricter(change: Change) -> bool:
     return change.key.endswith(".min_delta") and change.now > change.was
 
 
-def remarks(
-    start: Start, config: Config, found: list[Change], state: dict[str, Any], batches: int, own_optimizer: bool
-) -> Iterator[str]:
-    """What this resume does differently, for the console. An epoch's plan has `batches` global batches."""
-    for change in found:
-        yield f"changed  after step {start.step}: {change}"
-    if any(change.key in ("optimizer.name", "optimizer._target_") for change in found):
-        yield "note     the new optimizer starts without the state of the old one"
-    if start.state["best"] is not None and state["best"] is None:
-        kept = checkpoint.outdated_best(start.state["best_step"] or "<N>")
-        why = "the run directory holds none"
-        if start.has_best:
-            why = f"its score cannot be compared with those to come. It is kept as {kept}"
-        yield f"note     best.ckpt is judged anew, by {config.checkpoint.monitor} from here on, because {why}"
-    elif "val" not in start.earlier.inputs:
-        yield "note     this checkpoint has no fingerprint of its validation data, which is taken to be the same"
-
-    before, after = (Timeline.of(settings.trainer, batches) for settings in (start.earlier.config, config))
-    if after.total < start.step:
-        yield f"note     the run is already past its new length of {after.total:,} steps, and ends here"
-    elif start.step < after.total and not config.scheduler._target_:
-        planned, now = _rate(start.earlier.config, before, start.step), _rate(config, after, start.step)
-        if now != planned:
-            last = _rate(start.earlier.config, before, start.step - 1)
-            stretched = f"the schedule now spans {after.total:,} steps instead of {before.total:,}"
-            why = stretched if after.total != before.total else "its settings changed"
-            jump = (
-                "changes, unless a scheduler of your own sets it,"
-                if own_optimizer
-                else f"jumps from {last:.3g} to {now:.3g},"
-            )
-            yield f"note     the learning rate {jump} because {why}"
+def find_start(job: Job) -> Start:
+    """On every rank at once. Only rank 0 looks, because that may mend the run directory."""
+    start = None
+    if job.topology.rank == 0:
+        start = _find_checkpoint(job.config, job.directory.checkpoints)
+    return gather(start)[0] or Start.fresh()
 
 
-def _rate(config: Config, timeline: Timeline, done: int) -> float:
-    done = min(max(done, 0), timeline.total - 1)
-    return config.optimizer.lr * rate_factor(config.scheduler, done, timeline.total, timeline.steps_per_epoch)
+def _find_checkpoint(config: Config, folder: Path) -> Start | None:
+    """The run directory's own comes before `ckpt_path`, so that the same command always continues."""
+    path = own = recovery.newest_whole(folder, config.trust_checkpoint)
+    if path:
+        saved = checkpoint.load(path, config.trust_checkpoint)
+    elif config.ckpt_path:
+        path = checkpoint.locate(Path(config.ckpt_path), LAST)
+        saved = checkpoint.load_verified(path, config.trust_checkpoint)
+    else:
+        return None
+    entry = Entry.of(saved)
+    earlier = Earlier.of(entry)
+    if entry.read_by:
+        log.warning(f"warning: {outdated_reading(entry.read_by)}.")
+    return Start(
+        path=path,
+        step=saved["global_step"],
+        earlier=earlier,
+        is_own=own is not None,
+        has_best=(folder / BEST).exists(),
+        state=RunState(**saved["callbacks"]["Checkpoints"]),
+        card=entry.card,
+        history=entry.changes,
+        group_sizes=[[len(group["params"]) for group in each["param_groups"]] for each in saved["optimizer_states"]],
+        micro_batches=entry.micro_batches,
+        schedulers_stepped=entry.schedulers_stepped,
+        divides_by_weight=entry.divides_by_weight or earlier.config.trainer.precision != "16-mixed",
+    )

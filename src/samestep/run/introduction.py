@@ -1,0 +1,169 @@
+"""What the console says before a run's first step."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator
+
+from samestep.batching.timeline import Timeline
+from samestep.config.schema import Config
+from samestep.engine.checkpoint import outdated_best
+from samestep.engine.optimizers import rate_factor
+from samestep.engine.settings import layout_dependent
+from samestep.run.arithmetic import given_size
+from samestep.run.directory import Earlier
+from samestep.run.job import Job, counted
+from samestep.run.machine_remarks import machine_remarks
+from samestep.run.rerun.resume import Start
+from samestep.run.resolve import Run
+from samestep.run.splits import describe_root
+from samestep.run.tasks import describe_model
+
+log = logging.getLogger(__name__)
+
+
+def introduce(run: Run) -> None:
+    for line in _lines(run):
+        log.info(line)
+
+
+def _lines(run: Run) -> Iterator[str]:
+    job, config, task, start = run.job, run.job.config, run.task, run.start
+    yield describe_root(task, run.splits)
+    yield from run.remarks
+
+    parameters = sum(parameter.numel() for parameter in task.parameters())
+    trained = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad)
+    model = f"model    {describe_model(task)}, {_short(parameters)} parameters"
+    if trained < parameters:
+        model += f", {_short(trained)} of them trained"
+    yield model
+    yield f"devices  {job.describe_ranks()}"
+    yield from machine_remarks(job, parameters)
+
+    steps = f"steps    {run.data.total_steps:,} of {job.describe_batch()}"
+    if task.has_plain_optimizer:
+        steps += f", {config.optimizer.name} at {config.optimizer.lr:g}"
+    yield steps
+    yield from _on_the_order(job, start)
+
+    if start.earlier:
+        yield f"run      {config.run_dir}, resumed at step {start.step} from {start.path}"
+        yield from _on_the_changes(run, start.earlier)
+        yield from _on_the_schedule(run, start.earlier)
+    else:
+        yield f"run      {config.run_dir}"
+
+
+def _short(count: int) -> str:
+    return f"{count / 1e6:.1f}M" if count >= 1e6 else f"{count:,}"
+
+
+def _on_the_order(job: Job, start: Start) -> Iterator[str]:
+    config, arithmetic = job.config, job.arithmetic
+    if not arithmetic.fixed_order:
+        if config.trainer.deterministic:
+            yield (
+                f"warning: with {' and '.join(layout_dependent(config))}, the result depends on the layout. "
+                "trainer.deterministic then only chooses deterministic kernels."
+            )
+        return
+
+    k, tokens, threads = arithmetic.micro_batches, arithmetic.micro_batch_tokens, arithmetic.threads
+    if tokens and k == 1:
+        yield f"order    fixed, for micro-batches of up to {tokens:,} tokens: the same bits on any number of ranks"
+    else:
+        yield f"order    fixed, for K = {counted(k, 'micro-batch')}: {_how_to_repeat(config, k)}"
+    if not tokens:
+        yield from _on_idle_ranks(job)
+    yield from _on_k(job, start)
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked not in ("", str(threads)):
+        yield f"note     threads change the bits, so trainer.threads={threads} holds and not OMP_NUM_THREADS={asked}"
+    if config.strategy.compile:
+        yield "warning: strategy.compile chooses kernels by the shapes that a rank meets, which can change the bits."
+    if config.trainer.get("benchmark") and job.device.type != "cpu":
+        yield "warning: trainer.benchmark chooses kernels by their speed, which can change the bits. Set it to false."
+
+
+def _how_to_repeat(config: Config, k: int) -> str:
+    size, asked = config.data.global_batch_size, given_size(config)
+    if asked and math.ceil(size / asked) == k:
+        return "the same bits on any number of ranks"
+    fitting = math.ceil(size / k)
+    if math.ceil(size / fitting) == k:
+        return f"a resume keeps it, and a new run gives the same bits with data.micro_batch_size={fitting}"
+    return "a resume keeps it, and a new run gives the same bits if its ranks x accumulation is the same"
+
+
+def _on_idle_ranks(job: Job) -> Iterator[str]:
+    ranks, k = job.topology.size, job.arithmetic.micro_batches
+    idle = 1 - k / (ranks * job.accumulation)
+    if idle:
+        fewer = [count for count in range(1, ranks) if k % count == 0]
+        more = [count for count in range(ranks + 1, k + 1) if k % count == 0]
+        yield (
+            f"note     {ranks} ranks do not divide K = {k}, so {idle:.0%} of the hardware idles. "
+            f"None would on {' or '.join(map(str, fewer[-1:] + more[:1]))}"
+        )
+
+
+def _on_k(job: Job, start: Start) -> Iterator[str]:
+    """Where it is not what the checkpoint had, or not what the command asks for."""
+    k, had, asked = job.arithmetic.micro_batches, start.micro_batches, job.config.trainer.accumulate_grad_batches
+    if start.is_resume and had is None:
+        yield "warning: the checkpoint does not tell its K, and its run's config.yaml is not beside it. It may differ."
+    elif start.is_resume and had != k:
+        yield f"warning: K was {had} and is now {k}, as the command asks, so this is another run from here on."
+    elif job.arithmetic.micro_batch_tokens and k == 1:
+        if asked != 1:
+            yield (
+                "warning: trainer.accumulate_grad_batches has no effect, because in the fixed order the cut must not "
+                "depend on the ranks. Set data.micro_batch_tokens or data.micro_batch_size instead."
+            )
+    elif not job.config.data.micro_batch_size and asked not in (1, k / job.topology.size):
+        yield f"note     the run keeps its K of {k}, in place of trainer.accumulate_grad_batches"
+
+
+def _on_the_changes(run: Run, earlier: Earlier) -> Iterator[str]:
+    start = run.start
+    for change in run.changes:
+        yield f"changed  after step {start.step}: {change}"
+    if any(change.key in ("optimizer.name", "optimizer._target_") for change in run.changes):
+        yield "note     the new optimizer starts without the state of the old one"
+    if start.state.best is not None and run.state.best is None:
+        if start.has_best:
+            kept = outdated_best(start.state.best_step or "<N>")
+            why = f"its score cannot be compared with those to come. It is kept as {kept}"
+        else:
+            why = "the run directory holds none"
+        yield f"note     best.ckpt is judged anew, by {run.job.config.checkpoint.monitor} from here on, because {why}"
+    elif "val" not in earlier.inputs:
+        yield "note     this checkpoint has no fingerprint of its validation data, which is taken to be the same"
+
+
+def _on_the_schedule(run: Run, earlier: Earlier) -> Iterator[str]:
+    config, step = run.job.config, run.start.step
+    before = Timeline.of(earlier.config.trainer, len(run.data.plan))
+    after = Timeline.of(config.trainer, len(run.data.plan))
+    if after.total < step:
+        yield f"note     the run is already past its new length of {after.total:,} steps, and ends here"
+    if after.total <= step or config.scheduler._target_:
+        return
+    rate = _rate(config, after, step)
+    if rate == _rate(earlier.config, before, step):
+        return
+    if run.task.has_own_optimizer:
+        jump = "changes, unless a scheduler of your own sets it"
+    else:
+        jump = f"jumps from {_rate(earlier.config, before, step - 1):.3g} to {rate:.3g}"
+    if after.total == before.total:
+        why = "its settings changed"
+    else:
+        why = f"the schedule now spans {after.total:,} steps instead of {before.total:,}"
+    yield f"note     the learning rate {jump}, because {why}"
+
+
+def _rate(config: Config, timeline: Timeline, done: int) -> float:
+    done = min(max(done, 0), timeline.total - 1)
+    return config.optimizer.lr * rate_factor(config.scheduler, done, timeline.total, timeline.steps_per_epoch)

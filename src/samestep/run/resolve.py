@@ -1,0 +1,183 @@
+"""From a training job and its start to a `Run`: the config is settled here, and all that is refused is refused here.
+
+The order is that of the cost. What the config alone shows comes first, then the data, and then the model.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from samestep.batching.loader import TrainingData, plan_for
+from samestep.batching.timeline import Timeline
+from samestep.callbacks.state import RunState
+from samestep.config.schema import Config
+from samestep.data.samples import Samples
+from samestep.data.seen import Seen
+from samestep.data.storage import filesystem
+from samestep.distributed import group
+from samestep.engine.base_model import BaseModel
+from samestep.engine.collectives import gather
+from samestep.engine.optimizers import check_optimizer
+from samestep.engine.schedules import check_scheduler
+from samestep.engine.task import Task
+from samestep.errors import UserError
+from samestep.formats import Inputs
+from samestep.run.direction import choose_mode
+from samestep.run.first_weights import assemble_to_train, prepare_first_weights
+from samestep.run.fold_predictions import check_fold_predictions
+from samestep.run.job import Job
+from samestep.run.largest_batch import with_micro_batch_size
+from samestep.run.lineage import seen_at_start
+from samestep.run.overlap import without_overlap
+from samestep.run.own_callbacks import OwnCallbacks, build_own_callbacks
+from samestep.run.rerun.changes import Change, check_allowed_names
+from samestep.run.rerun.inputs import fingerprints
+from samestep.run.rerun.resume import Start
+from samestep.run.splits import Splits, describe_data, read_splits
+from samestep.run.tasks import build_task
+from samestep.run.trainer import loading_of
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that training needs. From here on, nothing changes the config."""
+
+    job: Job  # with the settled config and arithmetic
+    start: Start
+    task: Task  # with its model
+    base: BaseModel | None  # what checkpoints leave out
+    splits: Splits
+    data: TrainingData
+    inputs: Inputs  # fingerprints of what the run is made from
+    changes: list[Change]  # since the checkpoint of `start`
+    state: RunState  # as far as it still holds after those
+    own_callbacks: OwnCallbacks
+    remarks: list[str]  # for the console
+
+
+def resolve(job: Job, start: Start) -> Run:
+    """On every rank at once."""
+    job.watchdog.activity.step = start.step
+    check_allowed_names(job.config, start.earlier)
+    start.check_settings(job.config)
+    job = with_micro_batch_size(job.with_settings(start.kept_cut(job.config)))
+    kept_micro_batches = start.kept_micro_batches(job.config)
+    job = job.with_arithmetic(kept_micro_batches).with_eval_batch_size()
+
+    with group.in_turn(job.topology, name="remembered"):
+        seen = seen_at_start(job.config, start.path)
+    if seen.ignores_copies and not start.is_resume:  # As the other folds of its sweep do, it takes labels as written.
+        job = job.with_settings({"data.exact_labels": True})
+    task = _make_task(job, start)
+    own_callbacks = build_own_callbacks(job.config)
+
+    splits, inputs, remarks = _read(job, task, seen)
+    job = fit_token_budget(job, splits["train"]).with_arithmetic(kept_micro_batches)
+    remarks += _remarks_on_lengths(job, splits["train"])
+    inputs |= {"layout": job.describe_layout(), "mode": job.config.checkpoint.mode}
+    input_changes = start.check_data(job.config, task.card, splits, inputs)
+    if splits.doubt:
+        remarks += splits.doubt.check(job.config, seen, resumed=start.is_resume)
+
+    base = assemble_to_train(task, job.device, start, job.config.checkpoint.trainable_only)
+    mode, remarks_on_mode = choose_mode(task, job.config.checkpoint, start.earlier)
+    job = _settled(job, task, mode)
+
+    changes = start.setting_changes(job.config) + input_changes
+    state = start.state_after(changes)
+    return Run(
+        job=job,
+        start=start,
+        task=task,
+        base=base,
+        splits=splits,
+        data=_training_data(job, task, splits, start, state),
+        inputs=start.inputs | inputs,
+        changes=changes,
+        state=state,
+        own_callbacks=own_callbacks,
+        remarks=remarks + remarks_on_mode,
+    )
+
+
+def _make_task(job: Job, start: Start) -> Task:
+    """While it reads, it fills in the keys of the job's config that only its data or its model can tell."""
+    config = job.config
+    task = build_task(config, None, job.topology)
+    if not task.has_own_optimizer:  # A task's own may take any name and argument.
+        check_optimizer(config.optimizer)
+        check_scheduler(config.scheduler)
+    prepare_first_weights(task, start)
+    if start.is_resume:
+        task.continue_from(start.card)
+    return task
+
+
+def _read(job: Job, task: Task, seen: Seen) -> tuple[Splits, Inputs, list[str]]:
+    """The splits, the fingerprints of all that the run is made from, and what rank 0 has to say of the data."""
+    inputs: Inputs = {}
+    remarks = []
+    with group.in_turn(job.topology), filesystem.remembering():
+        splits, fingerprint = read_splits(task, seen)
+        if job.topology.rank == 0:
+            inputs = fingerprints(job.config, splits, fingerprint)
+            remarks = describe_data(task, splits) + check_fold_predictions(task, splits)
+    for rank, theirs in enumerate(gather(fingerprint)):
+        if theirs != fingerprint:
+            raise UserError(f"rank {rank} reads other data at {job.config.data.root}: {theirs}, not {fingerprint}.")
+    return splits, gather(inputs)[0], remarks
+
+
+def fit_token_budget(job: Job, train: Samples) -> Job:
+    """Samples without lengths can have none."""
+    if train.lengths is not None:
+        return job
+    if job.config.data.micro_batch_tokens not in (None, "auto"):
+        raise UserError(
+            "data.micro_batch_tokens needs samples that have `lengths`, and this task's have none. "
+            "Set data.micro_batch_size instead."
+        )
+    return job.with_settings({"data.micro_batch_tokens": None})
+
+
+def _remarks_on_lengths(job: Job, train: Samples) -> list[str]:
+    lengths, tokens = train.lengths, job.arithmetic.micro_batch_tokens
+    if lengths is None and job.config.sampler.pool:
+        return ["warning: sampler.pool has no effect, because the task's samples have no `lengths`."]
+    if lengths is not None and tokens and lengths.max() > tokens:
+        return [
+            f"note     {(lengths > tokens).sum():,} samples exceed data.micro_batch_tokens={tokens}, with up to "
+            f"{lengths.max():,} tokens. Each is a micro-batch of its own"
+        ]
+    return []
+
+
+def _settled(job: Job, task: Task, mode: str) -> Job:
+    """The job and the task get their final config. The record of the threads holds even if the task has set others."""
+    chosen = {"data.micro_batch_tokens": job.arithmetic.micro_batch_tokens, "checkpoint.mode": mode}
+    task.config = config = Config(task.config).replace(chosen)
+    return job._replace(config=config, arithmetic=replace(job.arithmetic, threads=torch.get_num_threads()))
+
+
+def _training_data(job: Job, task: Task, splits: Splits, start: Start, state: RunState) -> TrainingData:
+    config, step = job.config, start.step
+    plan = plan_for(splits["train"], config.data, config.sampler, config.seed)
+    timeline = Timeline.of(config.trainer, len(plan), done=step)
+    if state.stopped:
+        timeline = timeline.ended_early(step)
+
+    validates = bool(config.trainer.limit_val_batches) and "val" in splits
+    missed = state.validated < step and timeline.validates_after(step)
+    unjudged = state.best is None and step == timeline.total  # No later validation would write best.ckpt.
+    # In other precisions the divisor only decides the rounding, which must stay that of earlier runs.
+    needs_range = config.trainer.precision == "16-mixed" and start.divides_by_weight
+    return TrainingData(
+        splits,
+        loading_of(job, task),
+        plan=plan,
+        timeline=timeline,
+        validates=validates,
+        validation_owed=validates and (missed or unjudged),
+        divides_by_weight=needs_range or task.divides_by_weight,
+        used_later="test" in splits or (validates and "val" in without_overlap(splits, splits.overlap)),
+    )

@@ -1,0 +1,116 @@
+"""The callbacks of a training run, in the order in which they run."""
+
+from dataclasses import replace
+from typing import Any
+
+from lightning import Callback
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from samestep import redact
+from samestep.batching.timeline import Timeline
+from samestep.callbacks.checkpoints import Checkpoints
+from samestep.callbacks.closing import Closing
+from samestep.callbacks.journal import Journal
+from samestep.callbacks.monitor import SpeedMonitor
+from samestep.callbacks.optimizer_state import OptimizerState
+from samestep.callbacks.replicas import Replicas
+from samestep.callbacks.signals import Signals
+from samestep.callbacks.skipped_steps import SkippedSteps
+from samestep.callbacks.state import RunState
+from samestep.callbacks.stopping import Stopping
+from samestep.config.own import for_checkpoint
+from samestep.distributed import cores
+from samestep.engine.internals import ValidateByStep
+from samestep.formats import Entry
+from samestep.run.resolve import Run
+from samestep.run.trainer import beginning
+
+
+class RunCallbacks:
+    """Those whose findings go into the result are also there by name."""
+
+    def __init__(self, run: Run) -> None:
+        job, config = run.job, run.job.config
+        facts = _facts(run)
+        record = facts | {"ignores_copies": run.splits.seen.ignores_copies}
+        self.state = replace(run.state)
+        self.beginning = beginning(job, job.describe_batch(), record, resumed=run.start.is_resume)
+        self.journal = Journal(job.directory.path, job.watchdog.activity)
+        self.skipped_steps = SkippedSteps()
+        self.monitor = SpeedMonitor(
+            job.directory.path,
+            norm_every=config.monitor.grad_norm_every_n_steps,
+            bucketed=config.sampler.pool > 0,
+            crowded=cores.crowded(job.topology, job.device),
+        )
+        self.checkpoints = _checkpoints(run, self.state, facts)
+        own = _adopted(run)
+        self.own = list(own.values())
+
+        self.in_order: list[Callback] = [
+            ValidateByStep(),
+            self.beginning,
+            self.journal,
+            Closing(self.journal, self.state),
+            *self.own,
+        ]
+        if config.trainer.precision == "16-mixed":
+            self.in_order.append(self.skipped_steps)
+        self.in_order += _fitting_saved_state(run)
+        if config.monitor.enabled:
+            self.in_order.append(self.monitor)
+        self.in_order += [
+            Replicas(config.watchdog.replica_check_every_n_steps),
+            Stopping(own, self.state, rescored=any(change.alters_scores() for change in run.changes)),
+            self.checkpoints,  # after all whose state it saves
+            Signals(job.stop, self.checkpoints, run.own_callbacks.time_limit),
+        ]
+
+
+def _facts(run: Run) -> dict[str, Any]:
+    """What both config.yaml and the checkpoints record of the run."""
+    history = [*run.start.history, *(change.record(run.start.step) for change in run.changes)]
+    return {
+        "inputs": run.inputs,
+        "changes": [redact.stored_change(record) for record in history],
+        "micro_batches": run.job.arithmetic.micro_batches,
+        "threads": run.job.arithmetic.threads,
+    }
+
+
+def _checkpoints(run: Run, state: RunState, facts: dict[str, Any]) -> Checkpoints:
+    job, config = run.job, run.job.config
+    entry = Entry(
+        config=for_checkpoint(config),
+        card=run.task.card,
+        data=str(run.inputs["train"]),
+        seen=run.splits.seen.packed(),
+        divides_by_weight=run.data.divides_by_weight,
+        **facts,
+    )
+    folder = job.directory.checkpoints if config.trainer.enable_checkpointing else None
+    checkpoints = Checkpoints(
+        config.checkpoint, folder, config.trust_checkpoint, job.watchdog.activity, entry, state, run.base
+    )
+    if run.start.is_own and not run.changes:
+        checkpoints.saved = run.start.step, state.validated
+    return checkpoints
+
+
+def _adopted(run: Run) -> dict[str, Callback]:
+    """The user's callbacks, as the task wants the Trainer to get them. One that ends a step may read what it logged."""
+    own = run.own_callbacks.by_name
+    run.task.logged_values.every_step = any(
+        is_overridden("on_train_batch_end", each, Callback) for each in own.values()
+    )
+    return run.task.adopt_callbacks(own)
+
+
+def _fitting_saved_state(run: Run) -> list[Callback]:
+    start = run.start
+    if not start.earlier:
+        return []
+    before, now = Timeline.of(start.earlier.config.trainer, len(run.data.plan)), run.data.timeline
+    stretched = (before.planned, before.steps_per_epoch) != (now.planned, now.steps_per_epoch)
+    changed = [change.key for change in run.changes]
+    return [OptimizerState(changed, start.group_sizes, stretched or not start.schedulers_stepped)]

@@ -1,0 +1,43 @@
+"""A training job is resolved once, into a config and an arithmetic that then stay as they are."""
+
+import pytest
+import torch
+from launching import train
+from probes import probe
+
+from samestep.batching.arithmetic import Arithmetic
+from samestep.config.compose import compose
+from samestep.distributed.topology import Topology
+from samestep.run.arithmetic import resolve_arithmetic
+from samestep.run.directory import read_config
+
+FIXED, AUTO = "trainer.deterministic=true", "data.micro_batch_tokens=auto"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "kept", "expected"),
+    [
+        (["trainer.accumulate_grad_batches=2"], None, (False, 6, None, 7, False)),
+        (["data.micro_batch_size=8", AUTO], 5, (False, 6, 8192, 7, False)),
+        ([FIXED], None, (True, 3, None, 1, True)),
+        ([FIXED, "data.micro_batch_size=8", AUTO], None, (True, 4, 8192, 1, True)),
+        ([FIXED, AUTO], None, (True, 1, 512, 1, True)),
+        (["trainer.deterministic=warn", "trainer.threads=2"], 5, (True, 5, None, 2, "warn")),
+        ([FIXED, "strategy=fsdp", "data.micro_batch_size=8"], 5, (False, 6, None, 7, True)),
+    ],
+)
+def test_the_arithmetic_on_three_gpus(overrides, kept, expected, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    config = compose(["task=text_classification", "data.global_batch_size=32", *overrides])
+    topology = Topology(size=3, local_size=3)
+    assert resolve_arithmetic(config, topology, torch.device("cuda"), kept) == Arithmetic(*expected)
+
+
+def test_the_task_the_checkpoint_and_the_run_directory_have_one_settled_config(lm, tmp_path):
+    run = train(tmp_path, *lm, AUTO, "data.max_length=auto", "trainer.max_steps=2", probe("Configs")).ok()
+    stored = run.checkpoint()["samestep"]["config"]
+    assert stored == read_config(run.path / "config.yaml")[0]
+    assert torch.load(run.path / "configs.pt") == [stored, stored]
+    data = stored["data"]
+    assert (data["micro_batch_tokens"], data["eval_batch_size"]) == (512, data["global_batch_size"])
+    assert isinstance(data["max_length"], int) and stored["checkpoint"]["mode"] == "min"
