@@ -78,7 +78,9 @@ def test_a_run_moves_between_rank_counts_and_keeps_its_k_untold(tmp_path):
     assert outcome(last) == outcome(alone)
     assert f"digest   {alone.result['digest']}" in last.output
     about = yaml.safe_load((moved / "config.yaml").read_text())["about"]
-    assert (about["micro_batches"], about["threads"]) == (4, 1)
+    arithmetic = {"fixed_order": True, "micro_batches": 4, "micro_batch_tokens": None, "threads": 1}
+    for record in (about, last.checkpoint()["samestep"]):
+        assert arithmetic.items() <= record.items() and record["deterministic_kernels"] is True
 
 
 @slow

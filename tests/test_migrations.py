@@ -19,10 +19,10 @@ RELEASES = Path(__file__).parent / "release"
 FIRST, SECOND = RELEASES / "c78a0b3", RELEASES / "e5e2943"
 # If a test fails on these, add an upgrade to migrations.py and raise the format. Only then change them.
 ENTRY = """format config card data inputs changes micro_batches threads seen divides_by_weight schedulers_stepped base
-read_by"""
+read_by fixed_order micro_batch_tokens deterministic_kernels"""
 STATE = "best best_step best_scores loss_breaks_ties validated scores stopped stopped_by"
 RECORD = """format layout samestep commit python libraries inputs changes micro_batches threads ignores_copies
-maybe_unfinished read_by"""
+maybe_unfinished read_by fixed_order micro_batch_tokens deterministic_kernels"""
 
 
 def last(release, name):
@@ -61,6 +61,8 @@ def test_all_that_a_release_stored_loads_in_todays_format(pattern, version):
 
         _, record = read_config(path.parents[1] / "config.yaml")
         assert (record.read_by, record.ignores_copies, record.micro_batches) == (version, True, entry.micro_batches)
+        is_fixed = version == "0.2" and bool(entry.config["trainer"]["deterministic"])
+        assert entry.fixed_order == record.fixed_order == is_fixed
         assert RunDirectory(path.parents[1]).result()["format"] == 2
 
 

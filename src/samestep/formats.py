@@ -22,8 +22,11 @@ class Entry:
     data: str  # the fingerprint of the training split
     inputs: Inputs
     changes: list[dict[str, Any]]  # those of the run's resumes
+    fixed_order: bool  # This and the next four are its `Arithmetic`.
     micro_batches: int | None  # K, if it is known
+    micro_batch_tokens: int | None
     threads: int | None
+    deterministic_kernels: bool | str | None
     seen: dict[str, Any] | None  # a packed `Seen`. None: it must be worked out from the run's data
     divides_by_weight: bool  # False: a loss scale was found for losses that are divided by the sample count
     schedulers_stepped: bool = True  # False: a task's own schedulers were saved as they were made
@@ -49,8 +52,11 @@ class RunRecord:
     libraries: dict[str, str]
     inputs: Inputs = field(default_factory=dict)
     changes: list[dict[str, Any]] = field(default_factory=list)
+    fixed_order: bool = False
     micro_batches: int | None = None
+    micro_batch_tokens: int | None = None
     threads: int | None = None
+    deterministic_kernels: bool | str | None = False
     ignores_copies: bool = False  # Its data is split with no regard to equal samples, groups or labels.
     maybe_unfinished: bool = False  # Its result can say `finished` though trainer.max_time cut it.
     read_by: str | None = None  # as in Entry

@@ -95,6 +95,7 @@ def _checkpoint_2_to_3(checkpoint: Stored, path: Path) -> None:
     entry["inputs"] = _fingerprints(entry["inputs"])
     for name, value in {"seen": None, "divides_by_weight": False, "schedulers_stepped": True, "base": None}.items():
         entry.setdefault(name, value)
+    entry |= _arithmetic(entry["config"], entry["threads"])
     _free_predict_section(entry["config"])
 
     state = checkpoint["callbacks"]["Checkpoints"]
@@ -144,6 +145,7 @@ def _run_1_to_2(config: Stored) -> None:
         "maybe_unfinished": about.get("maybe_unfinished", False),
         "read_by": about.get("read_by") or _reader_of(inputs),
     }
+    config["about"] |= _arithmetic(config, about.get("threads"))
     _free_predict_section(config)
 
 
@@ -155,6 +157,17 @@ def _reader_of(inputs: Stored) -> str | None:
     if "reading" in inputs:
         return None
     return "0.2"
+
+
+def _arithmetic(config: Stored, threads: int | None) -> Stored:
+    """The fields that followed from the config. The fixed order came with the record of the `threads`."""
+    trainer, strategy = config["trainer"], config["strategy"]
+    by_layout = strategy.get("name") == "fsdp" or strategy.get("compression") or trainer.get("sync_batchnorm")
+    return {
+        "fixed_order": bool(threads and trainer.get("deterministic") and not by_layout),
+        "micro_batch_tokens": config["data"].get("micro_batch_tokens"),
+        "deterministic_kernels": trainer.get("deterministic", False),
+    }
 
 
 def _fingerprints(inputs: Stored) -> Stored:

@@ -1,6 +1,6 @@
 """The callbacks of a training run, in the order in which they run."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from lightning import Callback
@@ -73,8 +73,7 @@ def _facts(run: Run) -> dict[str, Any]:
     return {
         "inputs": run.inputs,
         "changes": [redact.stored_change(record) for record in history],
-        "micro_batches": run.job.arithmetic.micro_batches,
-        "threads": run.job.arithmetic.threads,
+        **asdict(run.job.arithmetic),
     }
 
 

@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 from samestep.config.schema import KEYS, rule_of
-from samestep.engine.settings import has_fixed_order
 from samestep.run.comparison.stored import StoredRun
 from samestep.run.rerun.changes import INPUTS, Change
 from samestep.settings import FREE, is_within
@@ -93,7 +92,7 @@ def same_order(first: StoredRun, second: StoredRun) -> bool:
     """Whether both add in the fixed order, and nothing else is known to change their rounding."""
     for run in (first, second):
         changed = [change["what"] for change in run.about.get("changes", [])]
-        if not (run.config and has_fixed_order(run.config) and run.about["threads"]):
+        if not (run.config and run.about["fixed_order"]):
             return False
         if run.config.strategy.compile or run.config.trainer.get("benchmark") or set(changed) & set(OF_THE_ROUNDING):
             return False
