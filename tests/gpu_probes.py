@@ -125,9 +125,8 @@ class Greedy(TextClassification):
         self.ask("training" if self.training else "evaluation")
         return super().measure(batch)
 
-    def apply_optimizer(self, optimizer):
+    def on_before_optimizer_step(self, optimizer):
         self.ask("update")
-        super().apply_optimizer(optimizer)
 
 
 class Bulky(TextClassification):

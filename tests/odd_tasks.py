@@ -282,17 +282,21 @@ class Restless(FromDataset):
     def metrics(self):
         return {"spread": Spread()}
 
-    def apply_optimizer(self, optimizer):
-        super().apply_optimizer(optimizer)
+    def on_train_start(self):
+        self.trainer.optimizers[0].register_step_post_hook(self.after_update)
+
+    def after_update(self, *_):
         self.model.bias.data += 0.01 * torch.randn(3)
 
 
 class OneBitOff(TextClassification):
     """On several ranks, its fifth step ends with one number rounded the other way."""
 
-    def apply_optimizer(self, optimizer):
-        super().apply_optimizer(optimizer)
-        if self.global_step == 5 and self.trainer.world_size > 1:
+    def on_train_start(self):
+        self.trainer.optimizers[0].register_step_post_hook(self.after_update)
+
+    def after_update(self, *_):
+        if self.global_step + 1 == 5 and self.trainer.world_size > 1:
             self.model.classifier.bias.data.view(torch.int32)[0] ^= 1
 
 

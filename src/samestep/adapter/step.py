@@ -18,8 +18,7 @@ from samestep.adapter.sources import Sources
 from samestep.batching.loader import MicroBatch, Step, eval_batch_size
 from samestep.engine.collectives import ranks
 from samestep.engine.out_of_memory import working_on
-from samestep.engine.settings import StepSettings
-from samestep.engine.step import Outcome, loss_scale, scale_and_clip, trained_gradients
+from samestep.engine.step import Outcome, Stepper, loss_scale
 from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.seeds import reseed
@@ -56,7 +55,6 @@ class ModuleStep(Task):
     hooks: Hooks
     collected: Collected
     batch_index = 0
-    step_begins = False  # whether the next micro-batch is this rank's first of a training step
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -77,43 +75,8 @@ class ModuleStep(Task):
         """The user's hooks take each micro-batch later, once it is seeded."""
         return batch if self.transfer or device.type == "cpu" else super().transfer_batch_to_device(batch, device, 0)
 
-    def measure_micro_batch(self, micro: MicroBatch, step_size: int | None) -> Outcome:
-        stage = "train" if step_size else "test" if self.trainer.testing else "validation"
-        if step_size:
-            index = self.batch_index = self.global_step % (self.steps_per_epoch or 1)
-        else:
-            index = self._start_evaluating(micro, "test" if stage == "test" else "val")
-        step, logs = "training_step" if step_size else f"{stage}_step", self.logged_values
-        position, first, self.step_begins = self.position_of(micro, step_size), self.step_begins, False
-        with logs.micro_batch(micro.real, None, position), self._collecting(micro, position[0] if step_size else index):
-            batch = self._on_device(micro.batch)
-            weigh = getattr(self.named_model, "batch_weight", None)
-            weight = weigh(batch) if weigh else len(micro.samples)
-            logs.held.share = step_size and weight / step_size
-            # A rank with only fillers must also set the rates and unfreeze what the others do in this hook.
-            if (micro.real or first) and -1 in self.hooks.call(f"on_{stage}_batch_start", batch, index):
-                raise UserError("on_train_batch_start returned -1, to cut the epoch short. Set trainer.should_stop.")
-            result = self._call(step, batch, index)
-            if micro.real and not step_size:
-                self.hooks.call(f"on_{stage}_batch_end", result, batch, index)
-            loss = loss_of(result)
-            if micro.real:
-                logs.weigh(weight, result.get("loss") if isinstance(result, Mapping) else result)
-        if step_size:
-            self._check_loss(result, loss)
-            if self.hooks.receivers("on_train_batch_end") and (micro.real or self.last[1] is None):
-                self.last = result, batch
-        if loss is None:
-            return Outcome(torch.zeros(()), 0)
-        summed = (loss.float() if loss.element_size() < 4 else loss) * weight
-        return Outcome(summed.where(torch.as_tensor(weight != 0), 0) if weigh else summed, weight)
-
-    def training_step(self, step: Step) -> dict[str, Any] | None:
-        self.step_begins = bool(step.micro_batches)
-        line = super().training_step(step)
-        if self.collected.exact and self.collected.has_sums(self.device):
-            self.collected.share(self.device)  # The next step reads the same sums on every rank.
-        return line
+    def make_stepper(self, device: torch.device) -> Stepper:
+        return ModuleStepper(self, device)
 
     def last_of_step(self, loss: float) -> tuple[Any, Any, int]:
         """The arguments of `on_train_batch_end`: the step's loss, and otherwise this rank's last micro-batch."""
@@ -138,37 +101,8 @@ class ModuleStep(Task):
         """For `samestep.load`, whose `batch_of` gives the batch and its size."""
         return columns_of(self._call("predict_step", self._on_device(batch[0]), 0), batch[1])
 
-    def finish_gradient(self, factor: float, measure: bool) -> torch.Tensor | None:
-        """The hooks see the whole step's gradient, without the loss scale and before it is clipped."""
-        if not any(map(self.hooks.receivers, GRADIENT)):
-            return super().finish_gradient(factor, measure)
-        settings, optimizer, scale = self.config.trainer, self.rate_schedule.optimizer, loss_scale(self)
-        norm = scale_and_clip(self, factor, StepSettings({}), measure)
-        self._multiply_gradient(1 / scale)
-        self.hooks.call_seeded("on_after_backward")
-        self.hooks.call_seeded("on_before_optimizer_step", optimizer)
-        own = self.hooks.receivers("configure_gradient_clipping")
-        for clip in own:
-            clip(optimizer, settings.gradient_clip_val, settings.gradient_clip_algorithm)
-        self._multiply_gradient(scale)
-        if not own:
-            scale_and_clip(self, 1, settings, False)
-        return norm
-
-    def apply_optimizer(self, optimizer: Any) -> None:
-        module, done = self.named_model, self.global_step
-        module.optimizer_step(self.current_epoch, self.batch_index, optimizer, _nothing)
-        if self.global_step != done + 1:
-            raise UserError(f"{type(module).__name__}.optimizer_step must call optimizer.step once in every step.")
-        self.hooks.call("on_before_zero_grad", optimizer)
-        module.optimizer_zero_grad(self.current_epoch, self.batch_index, optimizer)
-
     def on_before_backward(self, loss: torch.Tensor) -> None:
         self.hooks.call("on_before_backward", loss)
-
-    def _multiply_gradient(self, factor: Any) -> None:
-        if torch.is_tensor(factor):
-            torch._foreach_mul_(trained_gradients(self), factor)
 
     def _start_evaluating(self, micro: MicroBatch, split: str) -> int:
         """The batch's index in the whole split, by which it is seeded."""
@@ -213,6 +147,84 @@ class ModuleStep(Task):
                 f"{type(self.named_model).__name__}.training_step returned {found}. Return the batch's mean loss as a "
                 "tensor of one value, or a dict with it as loss. To leave a batch out, have batch_weight return 0."
             )
+
+
+class ModuleStepper(Stepper):
+    """Calls the module's own steps and hooks."""
+
+    task: ModuleStep
+    step_begins = False  # whether the next micro-batch is this rank's first of a training step
+
+    def measure(self, micro: MicroBatch, step_size: int | None) -> Outcome:
+        task = self.task
+        stage = "train" if step_size else "test" if task.trainer.testing else "validation"
+        if step_size:
+            index = task.batch_index = task.global_step % (task.steps_per_epoch or 1)
+        else:
+            index = task._start_evaluating(micro, "test" if stage == "test" else "val")
+        step, logs = "training_step" if step_size else f"{stage}_step", task.logged_values
+        position, first, self.step_begins = self.position_of(micro, step_size), self.step_begins, False
+        with logs.micro_batch(micro.real, None, position), task._collecting(micro, position[0] if step_size else index):
+            batch = task._on_device(micro.batch)
+            weigh = getattr(task.named_model, "batch_weight", None)
+            weight = weigh(batch) if weigh else len(micro.samples)
+            logs.held.share = step_size and weight / step_size
+            # A rank with only fillers must also set the rates and unfreeze what the others do in this hook.
+            if (micro.real or first) and -1 in task.hooks.call(f"on_{stage}_batch_start", batch, index):
+                raise UserError("on_train_batch_start returned -1, to cut the epoch short. Set trainer.should_stop.")
+            result = task._call(step, batch, index)
+            if micro.real and not step_size:
+                task.hooks.call(f"on_{stage}_batch_end", result, batch, index)
+            loss = loss_of(result)
+            if micro.real:
+                logs.weigh(weight, result.get("loss") if isinstance(result, Mapping) else result)
+        if step_size:
+            task._check_loss(result, loss)
+            if task.hooks.receivers("on_train_batch_end") and (micro.real or task.last[1] is None):
+                task.last = result, batch
+        if loss is None:
+            return Outcome(torch.zeros(()), 0)
+        summed = (loss.float() if loss.element_size() < 4 else loss) * weight
+        return Outcome(summed.where(torch.as_tensor(weight != 0), 0) if weigh else summed, weight)
+
+    def take(self, step: Step) -> dict[str, Any] | None:
+        task = self.task
+        self.step_begins = bool(step.micro_batches)
+        line = super().take(step)
+        if task.collected.exact and task.collected.has_sums(task.device):
+            task.collected.share(task.device)  # The next step reads the same sums on every rank.
+        return line
+
+    def finish_gradient(self, factor: float, wants_norm: bool) -> torch.Tensor | None:
+        """The hooks see the whole step's gradient, without the loss scale and before it is clipped."""
+        task = self.task
+        if not any(map(task.hooks.receivers, GRADIENT)):
+            return super().finish_gradient(factor, wants_norm)
+        settings, optimizer, scale = task.config.trainer, self.schedule.optimizer, loss_scale(task)
+        norm = self.scale_and_clip(factor, None, wants_norm)
+        self._multiply_gradient(1 / scale)
+        task.hooks.call_seeded("on_after_backward")
+        task.hooks.call_seeded("on_before_optimizer_step", optimizer)
+        own = task.hooks.receivers("configure_gradient_clipping")
+        for clip in own:
+            clip(optimizer, settings.gradient_clip_val, settings.gradient_clip_algorithm)
+        self._multiply_gradient(scale)
+        if not own:
+            self.scale_and_clip(1, settings.gradient_clip_val, wants_norm=False)
+        return norm
+
+    def apply_optimizer(self, optimizer: Any) -> None:
+        task = self.task
+        module, done = task.named_model, task.global_step
+        module.optimizer_step(task.current_epoch, task.batch_index, optimizer, _nothing)
+        if task.global_step != done + 1:
+            raise UserError(f"{type(module).__name__}.optimizer_step must call optimizer.step once in every step.")
+        task.hooks.call("on_before_zero_grad", optimizer)
+        module.optimizer_zero_grad(task.current_epoch, task.batch_index, optimizer)
+
+    def _multiply_gradient(self, factor: Any) -> None:
+        if torch.is_tensor(factor):
+            torch._foreach_mul_(self.trained_gradients(), factor)
 
 
 def _nothing() -> None:

@@ -64,6 +64,10 @@ class Step(NamedTuple):
         """Of each summed loss, before its backward pass."""
         return self.weight or self.size
 
+    @property
+    def last_position(self) -> int:
+        return len(self.micro_batches) - 1
+
 
 class Steps(Dataset):
     def __init__(self, samples: Samples, seed: int) -> None:

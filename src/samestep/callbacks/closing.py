@@ -23,7 +23,7 @@ class Closing(Checkpoint):
     def on_fit_start(self, trainer: Any, task: Any) -> None:
         refuse_callbacks(trainer.callbacks)  # A task's configure_callbacks has added its own by now.
         if not task.has_plain_optimizer:
-            log.info(f"update   {task.rate_schedule.describe()}")
+            log.info(f"update   {task.stepper.schedule.describe()}")
 
     def on_train_batch_end(self, trainer: Any, task: Any, outputs: Any, *_: Any) -> None:
         if not outputs:
@@ -31,7 +31,7 @@ class Closing(Checkpoint):
         logs = task.logged_values
         # A metric's value for the step is computed as it would have been in the step, where 64-true sets the type.
         with trainer.precision_plugin.forward_context() if logs.step_metrics else contextlib.nullcontext():
-            logged = logs.close_step(task.wants_logs(trainer.global_step))
+            logged = logs.close_step(task.stepper.wants_logs(trainer.global_step))
         if "train/grad_norm" in outputs:
             ours = {name: value for name, value in outputs.items() if name.startswith("train/")}
             if outputs["empty"]:  # A mean over nothing has no value.
@@ -39,7 +39,7 @@ class Closing(Checkpoint):
             elif "train/loss" in logs.by_epoch_only:  # The task's own value keeps its name.
                 ours["train/loss_step"] = ours.pop("train/loss")
             self.journal.write(trainer, ours | logged)
-        if task.rate_schedule.schedulers and "train/loss" not in logs.by_epoch_only:
+        if task.stepper.schedule.schedulers and "train/loss" not in logs.by_epoch_only:
             logs.publish({"train/loss": outputs["train/loss"]})
         if not validation_follows(trainer):
             self._judge(trainer, task, "step")
@@ -56,4 +56,4 @@ class Closing(Checkpoint):
             self._judge(trainer, task, "epoch")
 
     def _judge(self, trainer: Any, task: Any, interval: str, validated: bool = False) -> None:
-        task.rate_schedule.judge(task, interval, may_be_missing=not (validated or self.state.validated))
+        task.stepper.schedule.judge(task, interval, may_be_missing=not (validated or self.state.validated))

@@ -52,7 +52,7 @@ class Logged(Callback):
         self._put_back()
         self.resumed = None
         if step.micro_batches:
-            task.logged_values.open_step(trainer.global_step + 1, task.wants_logs(trainer.global_step + 1))
+            task.logged_values.open_step(trainer.global_step + 1, task.stepper.wants_logs(trainer.global_step + 1))
 
     def on_train_epoch_end(self, trainer: Any, task: Any) -> None:
         if task.logged_values.epoch.steps:  # An epoch without any only makes up for a validation.

@@ -39,7 +39,7 @@ class SpeedMonitor(Callback):
         self.advice: list[str] = []
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
-        task.clock.running = True
+        task.stepper.clock.running = True
 
     def on_train_batch_start(self, trainer: Trainer, task: Any, step: Step, *_: Any) -> None:
         replicated = trainer.world_size > 1 and isinstance(trainer.strategy, DDPStrategy)
@@ -70,17 +70,17 @@ class SpeedMonitor(Callback):
         self.counts.update(steps=1, samples=sum(len(micro.samples) for micro in step.micro_batches if micro.real))
         self.counts.update(tokens=step.tokens, padded=step.padded)
         self.tokens, self.padded = self.tokens + step.tokens, self.padded + step.padded
-        task.clock.mark("other")
-        task.clock.settle(wait=self.steps == WARM_UP)
+        task.stepper.clock.mark("other")
+        task.stepper.clock.settle(wait=self.steps == WARM_UP)
         if self.steps == WARM_UP and trainer.global_step < task.trainer.datamodule.total_steps:
-            task.clock.seconds.clear()
+            task.stepper.clock.seconds.clear()
             self.counts.clear()
 
     def on_validation_end(self, trainer: Trainer, task: Any) -> None:
-        task.clock.skip_next = True
+        task.stepper.clock.skip_next = True
 
     def on_save_checkpoint(self, trainer: Trainer, task: Any, *_: Any) -> None:
-        task.clock.skip_next = True
+        task.stepper.clock.skip_next = True
         for kind, text in self._compare(trainer, task).items():
             if kind not in self.told and trainer.global_step < task.trainer.datamodule.total_steps:
                 log.warning(f"speed    {text}")
@@ -92,7 +92,7 @@ class SpeedMonitor(Callback):
     def _compare(self, trainer: Any, task: Any) -> dict[str, str]:
         if not self.counts["steps"]:
             return {}
-        task.clock.settle(wait=True)
+        task.stepper.clock.settle(wait=True)
         ranks = gather(self._figures(task))
         found = alarms(ranks, self.bucketed, self.crowded)
         self.advice = summary(ranks, found)
@@ -102,21 +102,22 @@ class SpeedMonitor(Callback):
         return found
 
     def _figures(self, task: Any) -> dict[str, Any]:
-        counts, seconds = self.counts, sum(task.clock.seconds.values())
+        counts, seconds = self.counts, sum(task.stepper.clock.seconds.values())
         norms = torch.tensor([norm.item() for norm in self.norms])
         norms = norms[norms.isfinite()]
+        on_gpu = task.stepper.clock.on_gpu
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return {
             "host": socket.gethostname(),
             "steps": counts["steps"],
-            "seconds": {part: task.clock.seconds[part] / counts["steps"] for part in PARTS},
+            "seconds": {part: task.stepper.clock.seconds[part] / counts["steps"] for part in PARTS},
             "samples_per_second": counts["samples"] / seconds,
             "tokens_per_second": counts["tokens"] / seconds or None,
             "real_tokens": self.tokens if counts["padded"] else None,
             "padded_tokens": self.padded if counts["padded"] else None,
             "padding": 1 - self.tokens / self.padded if counts["padded"] else None,
             "work": (counts["padded"] or counts["samples"]) / counts["steps"],
-            "peak_memory": torch.accelerator.max_memory_allocated(task.device) if task.clock.on_gpu else resident,
+            "peak_memory": torch.accelerator.max_memory_allocated(task.device) if on_gpu else resident,
             "grad_norm": norms.median().item() if len(norms) else None,
             "grad_norm_samples": len(norms),
         }

@@ -29,7 +29,7 @@ class OptimizerState(Callback):
         self.changed, self.saved_sizes, self.stretched = changed, saved_sizes, stretched
 
     def on_fit_start(self, trainer: Trainer, task: Any) -> None:
-        schedulers = task.rate_schedule.schedulers
+        schedulers = task.stepper.schedule.schedulers
         planned = bool(schedulers) and not any(each.reduce_on_plateau for each in schedulers)
         self.anew = any(is_within(key, *SETTINGS) for key in self.changed) or (planned and self.stretched)
         self.unused = [copy.deepcopy(each.scheduler.state_dict()) for each in schedulers] if self.anew else []
@@ -46,10 +46,10 @@ class OptimizerState(Callback):
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         """Schedulers hold the settings that they were made with, so new ones are brought to this step instead."""
         if self.unused:
-            for each, state in zip(task.rate_schedule.schedulers, self.unused, strict=True):
+            for each, state in zip(task.stepper.schedule.schedulers, self.unused, strict=True):
                 each.scheduler.load_state_dict(state)
-            task.rate_schedule.replay(task, trainer.global_step)
-            rate = task.rate_schedule.rates()["train/lr"]
+            task.stepper.schedule.replay(task, trainer.global_step)
+            rate = task.stepper.schedule.rates()["train/lr"]
             log.info(f"note     the scheduler is made anew for these settings, and goes on at a rate of {rate:.3g}")
 
     def _with_own_settings(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

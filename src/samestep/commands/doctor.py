@@ -102,7 +102,7 @@ def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:
             with torch.autocast(
                 device.type, AUTOCAST.get(config.trainer.precision), config.trainer.precision in AUTOCAST
             ):
-                loss = task.measure_micro_batch(micro, len(batch)).loss
+                loss = task.stepper.measure(micro, len(batch)).loss
             loss.backward()
 
     weights = sum(weight.numel() * weight.element_size() for weight in task.parameters())

@@ -30,11 +30,31 @@ class RunningStatistics:
                 by_type.setdefault(buffer.dtype, []).append(buffer.view(-1))
         self.groups = [(buffers, [len(buffer) for buffer in buffers]) for buffers in by_type.values()]
 
-    def read(self) -> torch.Tensor:
+    def begin(self) -> None:
+        """Before a step."""
+        self.before = self._read()
+
+    def change(self) -> torch.Tensor | None:
+        """What a micro-batch has done to them. None if the model has no statistics."""
+        if not self.groups:
+            return None
+        return self._read() - self.before
+
+    def put_back(self) -> None:
+        self._write(self.before)
+
+    def move(self, changes: torch.Tensor, micro_batches: int) -> None:
+        """After a step, by its micro-batches' mean change. `changes` is their sum over all ranks."""
+        if self.groups:
+            self._write(self.before + changes / max(micro_batches, 1))
+
+    def _read(self) -> torch.Tensor:
         return torch.cat([self.nothing, *(torch.cat(buffers).double() for buffers, _ in self.groups)])
 
-    def write(self, vector: torch.Tensor) -> None:
-        parts = vector.split([sum(sizes) for _, sizes in self.groups]) if self.groups else ()
+    def _write(self, vector: torch.Tensor) -> None:
+        if not self.groups:
+            return
+        parts = vector.split([sum(sizes) for _, sizes in self.groups])
         for (buffers, sizes), part in zip(self.groups, parts, strict=True):
             torch._foreach_copy_(buffers, part.to(buffers[0].dtype).split(sizes))
 

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from samestep.engine.internals import is_profiling
-
 
 class Clock:
     """On a GPU a mark is an event in its queue, so the parts are those of the GPU's own time."""
@@ -36,6 +34,13 @@ class Clock:
         engine: Any = torch.autograd.Variable._execution_engine
         loss.register_hook(lambda _: engine.queue_callback(lambda: self.mark(part)))
 
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around a wait for the other ranks, in the midst of computing."""
+        self.mark("compute")
+        yield
+        self.mark("waiting")
+
     def settle(self, wait: bool = False) -> None:
         """Add up the marks that the device has passed."""
         if wait and self.on_gpu:
@@ -48,8 +53,9 @@ class Clock:
     @contextlib.contextmanager
     def labelled(self, name: str) -> Iterator[None]:
         """A range in PyTorch's profiler and, through NVTX, in Nsight Systems."""
+        is_profiling = torch.autograd._profiler_enabled()  # A range costs as much as a small layer even when it is off.
         with (
-            torch.profiler.record_function(name) if is_profiling() else contextlib.nullcontext(),
+            torch.profiler.record_function(name) if is_profiling else contextlib.nullcontext(),
             torch.cuda.nvtx.range(name) if self.device.type == "cuda" else contextlib.nullcontext(),
         ):
             yield

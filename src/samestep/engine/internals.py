@@ -22,11 +22,6 @@ def place_loop(trainer: Any, epoch: int, step: int) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
 
 
-def is_profiling() -> bool:
-    """Whether PyTorch's profiler is on. A labelled range costs as much as a small layer even when it is off."""
-    return torch.autograd._profiler_enabled()
-
-
 def copy_first_rank(module: Any, except_for: list[str], buffers: bool) -> None:
     """Give every rank the parameters of rank 0, and with `buffers` those too, as DDP does when it is made."""
     ignored = {*except_for, *getattr(module, "_ddp_params_and_buffers_to_ignore", ())}

@@ -6,23 +6,20 @@ first divided by the step's `divisor`, which keeps it in range for float16, and 
 """
 
 import math
-from functools import cached_property
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from lightning import LightningModule
-from torch import nn
 
 from samestep.batching.loader import MicroBatch, Step
 from samestep.engine.batch_norm import RunningStatistics
 from samestep.engine.clock import Clock
-from samestep.engine.ema import EMA
 from samestep.engine.fsdp import local, total_norm
-from samestep.engine.logs import Logs
+from samestep.engine.gradients import Gradients
 from samestep.engine.out_of_memory import working_on
 from samestep.engine.schedules import Schedule
-from samestep.engine.settings import StepSettings, TaskConfig, has_fixed_order
-from samestep.engine.step_sums import RankSums, TreeSums
+from samestep.engine.tally import Tally, Totals
 from samestep.errors import UserError
 from samestep.seeds import reseed
 
@@ -41,181 +38,211 @@ def at_least_float32(logits: torch.Tensor) -> torch.Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-class WeightedStep(LightningModule):
-    """The part of `Task` that trains."""
+class Stepper:
+    """Takes a task's optimizer steps. A subclass may replace `measure`, `finish_gradient` and `apply_optimizer`."""
 
-    config: TaskConfig
-    model: nn.Module
-    average: EMA | None
-    clock: Clock
-    logged_values: Logs
-    rate_schedule: Schedule
+    schedule: Schedule  # from `plan_rates`
+    statistics: RunningStatistics  # This and the next two are made in the first step.
+    gradients: Gradients
+    tally: Tally
 
-    def measure(self, batch: Any) -> Outcome:
-        """Run the model on one micro-batch, in training and in evaluation alike, and return its summed loss.
+    def __init__(self, task: Any, device: torch.device) -> None:
+        self.task = task
+        self.clock = Clock(device)
+        self.has_begun = False
 
-        `batch` is what the data set's `collate` made, already on the device. `self.training` tells the two apart.
-        Draw any random numbers from the global generators, which are seeded for this micro-batch.
-        """
-        raise UserError(f"{type(self).__name__} defines no measure(batch), which returns an Outcome.")
+    def plan_rates(self, configure_optimizers: Callable[[], Any]) -> Any:
+        """Stands in for the task's hook. Under manual optimization, Lightning would drop what a scheduler monitors."""
+        task = self.task
+        self.schedule = Schedule(configure_optimizers(), task.config.scheduler, task.total_steps, task.steps_per_epoch)
+        self.schedule.configured = task.config.optimizer.lr
+        return self.schedule.for_lightning()
 
-    def checked_measure(self, batch: Any) -> Outcome:
-        """`measure`, with a slip in what it returns put into words."""
-        outcome = self.measure(batch)
-        loss, weight = getattr(outcome, "loss", None), getattr(outcome, "weight", None)
-        if loss is None or weight is None:
-            found = f"a {type(outcome).__name__} in place of an Outcome"
-        elif self.training and not torch.is_tensor(loss):
-            found = f"a {type(loss).__name__} as the loss"
-        elif torch.is_tensor(loss) and loss.numel() != 1:
-            found = f"a loss of shape {list(loss.shape)}"
+    def take(self, step: Step) -> dict[str, Any] | None:
+        """`step` is this rank's share of one global batch. Returns what the callbacks are told of it."""
+        if not step.micro_batches:
+            return None
+        if not self.has_begun:
+            self._begin_training()
+        number = self.task.global_step + 1
+
+        totals = self._compute_gradient(step)
+        is_finite = all(math.isfinite(loss) for loss in totals.losses)
+        if is_finite:
+            self.statistics.move(totals.moved, totals.micro_batches)
         else:
-            return outcome
-        raise UserError(
-            f"{type(self).__name__}.measure returned {found}. Return Outcome(loss, weight), "
-            "with the loss summed into a tensor of one value, and the count that it was summed over."
-        )
+            self.statistics.put_back()
+            self._skip_or_end(totals.losses, number)
 
-    def measure_micro_batch(self, micro: MicroBatch, step_size: int | None) -> Outcome:
-        """With what `self.log` is given meanwhile weighed like the loss. `step_size` is None outside training."""
-        share = step_size and len(micro.samples) / step_size
-        with self.logged_values.micro_batch(micro.real, share, self.position_of(micro, step_size)):
-            outcome = self.checked_measure(micro.batch)
+        weight = totals.weight or 1.0  # There is none if data.max_length has cut the answer off every row.
+        is_logged = self.is_logged(number)
+        norm = self.finish_gradient(step.divisor / weight, wants_norm=is_logged)
+        rates = self._update(number)
+
+        line = {
+            "train/loss": sum(totals.losses) / weight if totals.weight else math.nan,
+            **rates,
+            "skipped": totals.skipped,
+            "empty": is_finite and not totals.weight,
+            "excess": weight / step.divisor,  # how much larger the backward pass was than that of a mean
+        }
+        if is_logged and norm is not None:
+            line["train/grad_norm"] = float(norm)
+        return line
+
+    def _begin_training(self) -> None:
+        """By now the model is on its device, and the hooks of the run's start have done with it what they will."""
+        self.statistics = RunningStatistics(self.task, self.task.device)
+        self.gradients, self.tally = self.task.trainer.strategy.exchange(self.task, self.clock)
+        self.has_begun = True
+
+    # 1. The loss and its gradient
+
+    def _compute_gradient(self, step: Step) -> Totals:
+        self.statistics.begin()
+        self.gradients.begin(step)
+        self.tally.begin(step, self.statistics.before)
+        for position in range(len(step.micro_batches)):
+            self._run_micro_batch(step, position)
+        self.gradients.finish()
+        totals = self.tally.finish()
+        self.task.logged_values.shared |= totals.logged
+        self.clock.mark("waiting" if self.task.trainer.world_size > 1 else "compute")
+        return totals
+
+    def _run_micro_batch(self, step: Step, position: int) -> None:
+        """It starts from the step's statistics and is seeded by its number in the cut, so any rank computes the same.
+
+        A filler only keeps this rank's collectives in step with the others'.
+        """
+        task, micro = self.task, step.micro_batches[position]
+        if position > 0:
+            self.statistics.put_back()
+        reseed(task.config.seed, "model", task.global_step, micro.number, cuda=task.device.type != "cpu")
+        with self.statistics.taken_for(micro), working_on(micro, task.config, training=True):
+            with self.clock.labelled("forward"):
+                outcome = self.measure(micro, step.size)
             if micro.real:
-                self.logged_values.weigh(outcome.weight)
+                self.tally.add(micro, outcome.loss, outcome.weight, self.statistics.change())
+            self.tally.close_micro_batch(position, logged=task.logged_values.used)
+            with self.gradients.backward_pass(step, position, outcome.loss) as loss:
+                if loss is not None:
+                    with self.clock.labelled("backward"), torch.autocast(task.device.type, enabled=False):
+                        task.manual_backward(loss)
+
+    def measure(self, micro: MicroBatch, step_size: int | None) -> Outcome:
+        """The task's `measure`, with what it logs weighed like the loss. `step_size` is None outside training."""
+        task, logs = self.task, self.task.logged_values
+        share = step_size and len(micro.samples) / step_size
+        with logs.micro_batch(micro.real, share, self.position_of(micro, step_size)):
+            outcome = task.measure(micro.batch)
+            _check_outcome(task, outcome)
+            if micro.real:
+                logs.weigh(outcome.weight)
         return outcome
 
     def position_of(self, micro: MicroBatch, step_size: int | None) -> tuple[int, int, int]:
         """It sorts the run's micro-batches as one rank would meet them."""
-        return self.global_step, int(bool(step_size)), micro.number
+        return self.task.global_step, int(bool(step_size)), micro.number
 
-    def is_logged(self, step: int) -> bool:
-        return step % self.config.trainer.log_every_n_steps == 0 or step == self.rate_schedule.total
+    def _skip_or_end(self, losses: list[float], number: int) -> None:
+        """After a non-finite loss. The loss scaler is made to skip the step, and without one the run ends."""
+        if self.task.config.trainer.precision != "16-mixed":
+            place = next(place for place, loss in enumerate(losses) if not math.isfinite(loss))
+            raise UserError(
+                f"the loss of step {number} is non-finite ({losses[place]} on rank {self.tally.rank_of(place)}). "
+                "Lower optimizer.lr and add 'resume.allow=[optimizer.lr]', "
+                "set trainer.gradient_clip_val, or find the cause with debug=anomaly."
+            )
+        # The scaler goes by the gradient, which can be finite where the loss is not.
+        next(weight.grad for weight in self.task.parameters() if weight.grad is not None).mul_(math.nan)
 
-    def wants_logs(self, step: int) -> bool:
-        """Whether anything reads what `step` logs, for which the ranks must meet."""
-        timeline = self.trainer.datamodule.timeline  # type: ignore[attr-defined]
-        watched = any(each.reduce_on_plateau and each.interval == "step" for each in self.rate_schedule.schedulers)
-        read = self.logged_values.every_step or watched or timeline.validates_after(step) or timeline.ends_epoch(step)
-        return read or self.is_logged(step)
+    # 2. The gradient's scale
 
-    def finish_gradient(self, factor: float, measure: bool) -> torch.Tensor | None:
-        return scale_and_clip(self, factor, self.config.trainer, measure)
+    def finish_gradient(self, factor: float, wants_norm: bool) -> torch.Tensor | None:
+        """`factor` replaces the divisor with the whole weight. Returns the norm before clipping, if it was taken."""
+        return self.scale_and_clip(factor, self.task.config.trainer.gradient_clip_val, wants_norm)
+
+    def scale_and_clip(self, factor: float, limit: float | None, wants_norm: bool) -> torch.Tensor | None:
+        """Under 16-mixed the gradients stay multiplied by the loss scale, which Lightning's optimizer step removes."""
+        if not (wants_norm or limit or factor != 1):
+            return None
+        by_norm = self.task.config.trainer.gradient_clip_algorithm == "norm"
+        gradients = self.trained_gradients()
+        scale: Any = loss_scale(self.task)
+        norm = None
+        if wants_norm or (limit and by_norm):
+            norm = total_norm(gradients) * factor / scale
+        gradients = [local(gradient) for gradient in gradients]
+        if norm is not None and limit and by_norm:
+            torch._foreach_mul_(gradients, factor * (limit / (norm + 1e-6)).clamp(max=1))
+        elif factor != 1:
+            torch._foreach_mul_(gradients, factor)
+        if limit and not by_norm:
+            for gradient in gradients:  # An overflow must stay visible to the loss scaler.
+                gradient.copy_(gradient.clamp(-limit * scale, limit * scale).where(gradient.isfinite(), gradient))
+        return norm
+
+    def trained_gradients(self) -> list[torch.Tensor]:
+        """Those of the optimizer's parameters. Nothing clears the gradient of one that it lacks."""
+        trained = {id(weight) for group in self.schedule.optimizer.param_groups for weight in group["params"]}
+        return [weight.grad for weight in self.task.parameters() if weight.grad is not None and id(weight) in trained]
+
+    # 3. The update
+
+    def _update(self, number: int) -> dict[str, float]:
+        """Of the weights, the learning rates and the moving average. Returns the rates that it was made with."""
+        task = self.task
+        self.schedule.set_rates(number - 1, task.config.optimizer.lr)
+        with self.clock.labelled("optimizer"), torch.autocast(task.device.type, enabled=False):
+            self.apply_optimizer(task.optimizers())
+        rates = self.schedule.rates()
+        self.schedule.advance(task, number)
+        if task.average:
+            task.average.update(task.model, number)
+        self.clock.mark("optimizer")
+        return rates
 
     def apply_optimizer(self, optimizer: Any) -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-    @cached_property
-    def _running_statistics(self) -> RunningStatistics:
-        return RunningStatistics(self, self.device)
+    # Which steps are read
 
-    @cached_property
-    def _step_sums(self) -> RankSums:
-        return TreeSums(self) if has_fixed_order(self.config) else RankSums(self)
+    def is_logged(self, number: int) -> bool:
+        return number % self.task.config.trainer.log_every_n_steps == 0 or number == self.schedule.total
 
-    def training_step(self, step: Step) -> dict[str, Any] | None:
-        """`step` is this rank's share of one global batch."""
-        if not step.micro_batches:
-            return None
-        trainer: Any = self.trainer
-        config, clock, statistics, ranks = self.config, self.clock, self._running_statistics, trainer.world_size
-        done, sums = trainer.global_step, self._step_sums
-
-        # One vector carries all that the ranks add up beside the gradient:
-        # [weight, real micro-batches, skipped samples, ranks that have logged,
-        #  each rank's loss, or in the fixed order each micro-batch's..., the change in BatchNorm's statistics...]
-        before, places = statistics.read(), sums.begin(step)
-        tally = before.new_zeros(4 + places + len(before))
-        weight, real, skipped, logging, losses, moved = tally.split([1, 1, 1, 1, places, len(before)])
-        skipped += step.skipped
-
-        # 1. Accumulate. Each micro-batch starts from the same statistics, and is seeded by its number in the cut, so
-        # it computes the same on any rank. A filler only keeps this rank's collectives in step with the others'.
-        for position, micro in enumerate(step.micro_batches):
-            if position:
-                statistics.write(before)
-            reseed(config.seed, "model", done, micro.number, cuda=self.device.type != "cpu")
-            with sums.micro_batch(position), statistics.taken_for(micro), working_on(micro, config, training=True):
-                with clock.labelled("forward"):
-                    outcome = self.measure_micro_batch(micro, step.size)
-                if micro.real:
-                    weight += outcome.weight
-                    real += 1
-                    losses[sums.place_of(micro)] += outcome.loss.detach()
-                    if len(before):
-                        moved += statistics.read() - before
-                if position == len(step.micro_batches) - 1:
-                    logging += self.logged_values.used
-                sums.add(position, tally, outcome.loss)
-        del outcome  # The predictions and the graph would otherwise hold their memory through the update.
-        (whole_weight, micro_batches, all_skipped, all_logging, *all_losses), all_moved = sums.finish(4 + places)
-        empty = not whole_weight  # as when data.max_length has cut the answer off every row
-        whole_weight = whole_weight or 1.0
-        self.logged_values.shared |= bool(all_logging)
-        clock.mark("waiting" if ranks > 1 else "compute")
-
-        # 2. Move BatchNorm's statistics by the micro-batches' mean change, unless a loss was non-finite.
-        broken = [place for place, loss in enumerate(all_losses) if not math.isfinite(loss)]
-        if len(before):
-            statistics.write(before if broken else before + all_moved / max(micro_batches, 1))
-        if broken and config.trainer.precision != "16-mixed":
-            raise UserError(
-                f"the loss of step {done + 1} is non-finite ({all_losses[broken[0]]} on rank "
-                f"{sums.rank_at(broken[0])}). Lower optimizer.lr and add 'resume.allow=[optimizer.lr]', "
-                "set trainer.gradient_clip_val, or find the cause with debug=anomaly."
-            )
-        if broken:  # The loss scaler skips a step by its gradient, which can be finite where the loss is not.
-            next(weight.grad for weight in self.parameters() if weight.grad is not None).mul_(math.nan)
-
-        # 3. Divide the gradient by the whole weight instead of the divisor, and clip it.
-        logged = self.is_logged(done + 1)
-        norm = self.finish_gradient(step.divisor / whole_weight, logged)
-
-        # 4. Update the weights, their moving average and the learning rates.
-        self.rate_schedule.set_rates(done, config.optimizer.lr)
-        with clock.labelled("optimizer"), torch.autocast(self.device.type, enabled=False):
-            self.apply_optimizer(self.optimizers())
-        rates = self.rate_schedule.rates()
-        self.rate_schedule.advance(self, done + 1)
-        if self.average:
-            self.average.update(self.model, done + 1)
-        clock.mark("optimizer")
-
-        mean_loss = math.nan if empty else sum(all_losses) / whole_weight
-        line = {"train/loss": mean_loss, **rates, "skipped": int(all_skipped), "empty": empty and not broken}
-        line["excess"] = whole_weight / step.divisor  # how much larger the backward pass was than that of a mean
-        return line | {"train/grad_norm": float(norm)} if logged and norm is not None else line
-
-
-def scale_and_clip(task: WeightedStep, factor: float, settings: StepSettings, measure: bool) -> torch.Tensor | None:
-    """Multiply the gradients by `factor` and clip them. Returns their norm before clipping, if it was taken.
-
-    Under 16-mixed they stay multiplied by the loss scale, which Lightning's optimizer step removes.
-    """
-    limit, by_norm = settings.gradient_clip_val, settings.gradient_clip_algorithm == "norm"
-    if not (measure or limit or factor != 1):
-        return None
-    gradients = trained_gradients(task)
-    scale: Any = loss_scale(task)
-    norm = total_norm(gradients) * factor / scale if measure or (limit and by_norm) else None
-    gradients = [local(gradient) for gradient in gradients]
-    if norm is not None and limit and by_norm:
-        torch._foreach_mul_(gradients, factor * (limit / (norm + 1e-6)).clamp(max=1))
-    elif factor != 1:
-        torch._foreach_mul_(gradients, factor)
-    if limit and not by_norm:
-        for gradient in gradients:  # An overflow must stay visible to the loss scaler.
-            gradient.copy_(gradient.clamp(-limit * scale, limit * scale).where(gradient.isfinite(), gradient))
-    return norm
-
-
-def trained_gradients(task: WeightedStep) -> list[torch.Tensor]:
-    """Those of the optimizer's parameters. Nothing clears the gradient of one that it lacks."""
-    trained = {id(weight) for group in task.rate_schedule.optimizer.param_groups for weight in group["params"]}
-    return [weight.grad for weight in task.parameters() if weight.grad is not None and id(weight) in trained]
+    def wants_logs(self, number: int) -> bool:
+        """Whether anything reads what this step logs, for which the ranks must meet."""
+        timeline = self.task.trainer.datamodule.timeline
+        return (
+            self.task.logged_values.every_step
+            or any(each.reduce_on_plateau and each.interval == "step" for each in self.schedule.schedulers)
+            or timeline.validates_after(number)
+            or timeline.ends_epoch(number)
+            or self.is_logged(number)
+        )
 
 
 def loss_scale(task: LightningModule) -> torch.Tensor | float:
     scaler = getattr(task.trainer.precision_plugin, "scaler", None)
-    return scaler.scale(torch.ones((), device=task.device)) if scaler else 1.0
+    if scaler is None:
+        return 1.0
+    return scaler.scale(torch.ones((), device=task.device))
+
+
+def _check_outcome(task: LightningModule, outcome: Any) -> None:
+    """Puts a slip in what `measure` returned into words."""
+    loss = getattr(outcome, "loss", None)
+    if loss is None or getattr(outcome, "weight", None) is None:
+        found = f"a {type(outcome).__name__} in place of an Outcome"
+    elif task.training and not torch.is_tensor(loss):
+        found = f"a {type(loss).__name__} as the loss"
+    elif torch.is_tensor(loss) and loss.numel() != 1:
+        found = f"a loss of shape {list(loss.shape)}"
+    else:
+        return
+    raise UserError(
+        f"{type(task).__name__}.measure returned {found}. Return Outcome(loss, weight), "
+        "with the loss summed into a tensor of one value, and the count that it was summed over."
+    )

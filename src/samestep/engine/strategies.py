@@ -1,27 +1,32 @@
-"""How the model is spread over the ranks: not at all, as replicas (DDP), or in slices (FSDP2)."""
+"""How the model is spread over the ranks: not at all, as replicas, or in slices (FSDP2).
+
+Each strategy's `exchange` gives the step its way of adding up the micro-batches.
+"""
 
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from samestep.batching.arithmetic import Arithmetic
 from samestep.engine import checkpoint
 from samestep.engine.base_model import left_out
-from samestep.engine.collectives import Sum, gather, ranks
+from samestep.engine.clock import Clock
+from samestep.engine.collectives import gather
+from samestep.engine.ddp import DDPGradients
 from samestep.engine.digest import checksums
-from samestep.engine.embedding_rows import average_used_rows, large_tables
+from samestep.engine.gradients import AutogradGradients, Gradients
 from samestep.engine.internals import copy_first_rank, wrap_again
 from samestep.engine.settings import StrategySettings, TaskConfig
+from samestep.engine.tally import OrderedTally, RankTally, Tally
+from samestep.engine.tree_gradients import OrderedGradients
 from samestep.errors import UserError
 
 
 def build_strategy(config: TaskConfig, arithmetic: Arithmetic, device: torch.device) -> Strategy:
     if not torch.distributed.is_initialized():
-        return Alone(device)
+        return AloneInOrder(device) if arithmetic.fixed_order else Alone(device)
     if config.strategy.name == "fsdp":
         return Sharded(config.trust_checkpoint)
     return Unwrapped() if arithmetic.fixed_order else Replicated(config.strategy)
@@ -53,21 +58,35 @@ class WholeModel(Strategy):
         self.checkpoint_io.teardown()
 
 
+class InOrder(WholeModel):
+    def exchange(self, task: Any, clock: Clock) -> tuple[Gradients, Tally]:
+        bucket_bytes = task.config.strategy.bucket_cap_mb * 2**20
+        return OrderedGradients(task, clock, seed=task.config.seed, bucket_bytes=bucket_bytes), OrderedTally(clock)
+
+
 class Alone(SingleDeviceStrategy, WholeModel):
+    def exchange(self, task: Any, clock: Clock) -> tuple[Gradients, Tally]:
+        return AutogradGradients(clock), RankTally()
+
+
+class AloneInOrder(SingleDeviceStrategy, InOrder):
     pass
 
 
-class Unwrapped(DDPStrategy, WholeModel):
-    """Replicas without DistributedDataParallel, for a step that exchanges the gradient itself, in the fixed order."""
+class Unwrapped(DDPStrategy, InOrder):
+    """Replicas without DistributedDataParallel."""
 
     def configure_ddp(self) -> None:
         start_alike(self.model, buffers=True)
 
 
 class Replicated(DDPStrategy, WholeModel):
+    """Replicas in torch's DistributedDataParallel."""
+
+    model: Any
+
     def __init__(self, config: StrategySettings) -> None:
         self.compression = config.compression
-        self.bucket_views: dict[torch.Tensor, torch.Tensor | None] = {}  # by weight. None: not known yet
         super().__init__(
             broadcast_buffers=False,  # The step averages BatchNorm's statistics instead.
             init_sync=False,  # It would send the frozen weights too.
@@ -85,71 +104,26 @@ class Replicated(DDPStrategy, WholeModel):
     def determine_ddp_device_ids(self) -> None:
         """Given its device, DDP would move each batch there before a module's own transfer hooks have seen it."""
 
-    def setup(self, trainer: Trainer) -> None:
+    def setup(self, trainer: Any) -> None:
         super().setup(trainer)
-        self.weights = list(trainer.lightning_module.parameters())
-        self.trained = [weight.requires_grad for weight in self.weights]
-        self._prepare_buckets()
+        if trainer.state.fn == "fit":
+            layout = trainer.datamodule.layout
+            self.gradients = DDPGradients(
+                trainer.lightning_module.stepper.clock,
+                on_cpu=self.root_device.type == "cpu",
+                compression=self.compression,
+                accumulates=bool(layout.accumulation > 1 or layout.tokens),
+            )
+            self.gradients.attach(self.model)
+
+    def exchange(self, task: Any, clock: Clock) -> tuple[Gradients, Tally]:
+        return self.gradients, RankTally()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        """DDP averages only the gradients of what was trained when it was set up, so unfreezing needs a new one."""
-        trained = [weight.requires_grad for weight in self.weights]
-        if trained != self.trained:
-            self.trained = trained
+        """The step runs inside the wrapper, and so cannot replace it."""
+        if self.gradients.needs_new_wrapper():
             wrap_again(self)
-            self._prepare_buckets()
-
-    def note_buckets(self) -> None:
-        """After a step's last backward pass, which has made each gradient a view of its bucket.
-
-        In later steps, each goes there at once. Until the last pass, the sum would be a second gradient beside DDP's.
-        """
-        for weight in self.weights if self.accumulates else ():
-            if weight.requires_grad and weight.grad is not None and not weight.grad.is_sparse:
-                if weight not in self.bucket_views:
-                    weight.register_post_accumulate_grad_hook(self._move_to_bucket)
-                self.bucket_views[weight] = weight.grad
-
-    def _move_to_bucket(self, weight: torch.Tensor) -> None:
-        view = self.bucket_views[weight]
-        if view is not None and weight.grad is not None and weight.grad is not view and not weight.grad.is_sparse:
-            weight.grad = view.copy_(weight.grad)
-
-    def average_unfrozen(self) -> None:
-        """After the last backward pass. DDP does not know yet of what this very step has unfrozen."""
-        late = [
-            each for each, known in zip(self.weights, self.trained, strict=True) if each.requires_grad and not known
-        ]
-        if not late:
-            return
-        layouts = gather([None if weight.grad is None else str(weight.grad.layout) for weight in late])
-        for weight, found in zip(late, zip(*layouts, strict=True), strict=True):
-            if any(found):
-                own = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
-                mean = Sum(own / self.world_size).tensor()
-                weight.grad = mean if str(torch.strided) in found else mean.to_sparse(1)
-
-    def _prepare_buckets(self) -> None:
-        layout = self.lightning_module.trainer.datamodule.layout  # type: ignore[union-attr]
-        self.accumulates = bool(layout.accumulation > 1 or layout.tokens)
-        self.bucket_views = dict.fromkeys(self.bucket_views)
-        if isinstance(self.model, torch.nn.parallel.DistributedDataParallel):
-            if self.compression:  # Lightning's own argument for this is ignored on a CPU.
-                self.model.register_comm_hook(None, getattr(default_hooks, f"{self.compression}_compress_hook"))
-            elif self.root_device.type == "cpu" and (tables := large_tables(self.model)):
-                self.model.register_comm_hook(tables, average_used_rows)
-            elif self.accumulates and ranks().bit_count() > 1:
-                self.model.register_comm_hook(None, _mean_of_ranks)
-
-
-def _mean_of_ranks(_: Any, bucket: torch.distributed.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """DDP divides a gradient that is in its bucket already, and multiplies any other by 1 / ranks.
-
-    Unless the ranks are a power of two, these round differently. The first step after a resume would then differ from
-    that of an unbroken run, because it does not know the buckets yet.
-    """
-    work = torch.distributed.all_reduce(bucket.buffer().mul_(1 / ranks()), async_op=True)
-    return work.get_future().then(lambda done: done.value()[0])
+            self.gradients.attach(self.model)
 
 
 class Sharded(ModelParallelStrategy):
@@ -158,6 +132,9 @@ class Sharded(ModelParallelStrategy):
     def __init__(self, trust: bool) -> None:
         super().__init__(data_parallel_size=torch.distributed.get_world_size(), tensor_parallel_size=1)
         self.trust = trust
+
+    def exchange(self, task: Any, clock: Clock) -> tuple[Gradients, Tally]:
+        return AutogradGradients(clock), RankTally()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return self.lightning_module.state_dict()  # type: ignore[union-attr]

@@ -2,14 +2,14 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
-from lightning import Callback
+from lightning import Callback, LightningModule
 from torch import nn
 from torch.utils.data import Dataset
 from torchmetrics import Metric
@@ -19,7 +19,6 @@ from samestep.batching.loader import Step
 from samestep.data.samples import Samples
 from samestep.engine import fsdp
 from samestep.engine.blocks import recompute_activations
-from samestep.engine.clock import Clock
 from samestep.engine.collectives import gather
 from samestep.engine.deterministic import pool_by_slices
 from samestep.engine.ema import EMA
@@ -32,9 +31,8 @@ from samestep.engine.logs import Logs
 from samestep.engine.optimizers import build_optimizer
 from samestep.engine.origins import Origin, Origins
 from samestep.engine.out_of_memory import working_on
-from samestep.engine.schedules import Schedule
 from samestep.engine.settings import TaskConfig, has_fixed_order
-from samestep.engine.step import Outcome, WeightedStep
+from samestep.engine.step import Outcome, Stepper
 from samestep.engine.sync_batch_norm import synchronise
 from samestep.engine.weight_files import is_lasting, load_file
 from samestep.engine.weights import load_weights
@@ -49,7 +47,10 @@ class Outputs(NamedTuple):
     found: dict[str, torch.Tensor]
 
 
-class Task(WeightedStep):
+class Task(LightningModule):
+    config: TaskConfig
+    model: nn.Module
+    average: EMA | None
     brings_loaders = False  # True: its data sets come with their batch sizes, and no validation split is held out
     divides_by_weight = False  # True: by its data's `expected_weight` at once, which spares rescaling the gradient
     predict_keys: tuple[str, ...] = ()  # those of top_k, probabilities and embeddings that it honours
@@ -138,9 +139,9 @@ class Task(WeightedStep):
         if (pretrained or weights_file) and not weights_from:
             self.adjust_first_weights(from_file=bool(weights_file))
         self.average = EMA(self.model, config.model.ema_decay) if config.model.ema_decay else None
-        self.clock = Clock(device)
+        self.stepper = self.make_stepper(device)
         self.logged_values.held.adopt()
-        self.configure_optimizers = partial(self._with_schedule, self.configure_optimizers)  # type: ignore[method-assign]
+        self.configure_optimizers = partial(self.stepper.plan_rates, self.configure_optimizers)  # type: ignore[method-assign]
         return self
 
     @torch.no_grad()
@@ -166,11 +167,8 @@ class Task(WeightedStep):
         optimizer = self.config.optimizer
         return not (self.has_own_optimizer or optimizer._target_ or optimizer.groups or self.config.scheduler._target_)
 
-    def _with_schedule(self, configure: Callable[[], Any]) -> Any:
-        """Under manual optimization, Lightning would drop what a scheduler monitors."""
-        self.rate_schedule = Schedule(configure(), self.config.scheduler, self.total_steps, self.steps_per_epoch)
-        self.rate_schedule.configured = self.config.optimizer.lr
-        return self.rate_schedule.for_lightning()
+    def make_stepper(self, device: torch.device) -> Stepper:
+        return Stepper(self, device)
 
     @cached_property
     def total_steps(self) -> int:
@@ -183,7 +181,15 @@ class Task(WeightedStep):
     def steps_per_epoch(self) -> int:
         return self.trainer.datamodule.timeline.steps_per_epoch if self.total_steps else 0  # type: ignore[attr-defined]
 
-    # What a task writes, beside `measure`.
+    # What a task writes.
+
+    def measure(self, batch: Any) -> Outcome:
+        """Run the model on one micro-batch, in training and in evaluation alike, and return its summed loss.
+
+        `batch` is what the data set's `collate` made, already on the device. `self.training` tells the two apart.
+        Draw any random numbers from the global generators, which are seeded for this micro-batch.
+        """
+        raise UserError(f"{type(self).__name__} defines no measure(batch), which returns an Outcome.")
 
     def read(self, split: str) -> Samples | Dataset | None:
         """The "train", "val" or "test" split, or None if there is none. Training reads "train" first."""
@@ -310,9 +316,12 @@ class Task(WeightedStep):
     def configure_optimizers(self) -> Any:
         return build_optimizer(self, self.config.optimizer, self.named_model, self.card.get("no_weight_decay", ()))
 
+    def training_step(self, step: Step) -> dict[str, Any] | None:
+        return self.stepper.take(step)
+
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if self.trainer.training:
-            self.clock.mark("data")
+            self.stepper.clock.mark("data")
         return batch
 
     def on_validation_epoch_start(self) -> None:
@@ -323,7 +332,7 @@ class Task(WeightedStep):
         if self.logged_values.exact:
             reseed(self.config.seed, "evaluation", micro.number, cuda=self.device.type != "cpu")
         with self._averaged(), working_on(micro, self.config, training=False):
-            outcome = self.measure_micro_batch(micro._replace(number=FILLER) if step.again else micro, None)
+            outcome = self.stepper.measure(micro._replace(number=FILLER) if step.again else micro, None)
         if step.again:
             self.evaluation.add_again(outcome, micro.real)
             return

@@ -52,6 +52,7 @@ class TreeSum:
         """On every rank, with the number of micro-batches over all ranks."""
         self.tree = tree_of(leaves, self.ranks)
         self.share = self.tree.shares[self.rank]
+        self.own_leaves = len(self.share.merges)
         while len(self.stack) < max(self.share.buffers, 1):
             flat = self.empty.new_zeros(self.size)
             self.stack.append(flat)

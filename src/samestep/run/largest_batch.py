@@ -105,7 +105,7 @@ def _fits(job: Job, task: Task, train: Samples, size: int, room: float | None) -
         (micro,) = task.transfer_batch_to_device([micro], job.device, 0)
         with contextlib.nullcontext() if room is None else _within(room - ballast.nbytes):
             with precision_plugin(job.config.trainer.precision, job.device).forward_context():
-                loss = task.measure_micro_batch(micro, size).loss
+                loss = task.stepper.measure(micro, size).loss
             loss.backward()
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, MemoryError) or is_out_of_memory(error)):

@@ -225,13 +225,13 @@ class LightningTask(ModuleStep):
     def load_running_state(self, saved: list[dict[str, Any]], training: bool) -> None:
         super().load_running_state(saved, training)
         own = saved[0]["module"]
-        self.attributes.load_state_dict(own["attributes"], self.clock.device)
-        self.sources.load_data_state(from_plain(own["data"], self.clock.device))
+        self.attributes.load_state_dict(own["attributes"], self.stepper.clock.device)
+        self.sources.load_data_state(from_plain(own["data"], self.stepper.clock.device))
         if not training:
             return
         for callback in self.hooks.callbacks:
             if own["callbacks"].get(callback.state_key):
-                callback.load_state_dict(from_plain(own["callbacks"][callback.state_key], self.clock.device))
+                callback.load_state_dict(from_plain(own["callbacks"][callback.state_key], self.stepper.clock.device))
         flags = self.first_flags | own["flags"]
         for name, part in self.named_model.named_modules():
             part.training = flags.get(f"training {name}", part.training)

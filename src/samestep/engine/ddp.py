@@ -1,0 +1,104 @@
+"""The gradient by torch's DistributedDataParallel: each rank adds up its own, and an all-reduce takes their mean."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
+
+from samestep.batching.loader import Step
+from samestep.engine.clock import Clock
+from samestep.engine.collectives import Sum, gather, ranks
+from samestep.engine.embedding_rows import average_used_rows, large_tables
+from samestep.engine.gradients import scaled_loss
+
+
+class DDPGradients:
+    """Only a step's last backward pass all-reduces."""
+
+    def __init__(self, clock: Clock, *, on_cpu: bool, compression: str | None, accumulates: bool) -> None:
+        """`accumulates` says that a rank may have several micro-batches in a step."""
+        self.clock = clock
+        self.on_cpu = on_cpu
+        self.compression = compression
+        self.accumulates = accumulates
+        self.bucket_views: dict[torch.Tensor, torch.Tensor | None] = {}  # by weight. None: not known yet
+
+    def attach(self, ddp: DistributedDataParallel) -> None:
+        """To a wrapper that has just been made."""
+        self.ddp = ddp
+        self.weights = list(ddp.module.parameters())
+        self.trained = [weight.requires_grad for weight in self.weights]
+        self.bucket_views = dict.fromkeys(self.bucket_views)
+        if self.compression:  # Lightning's own argument for this is ignored on a CPU.
+            ddp.register_comm_hook(None, getattr(default_hooks, f"{self.compression}_compress_hook"))
+        elif self.on_cpu and (tables := large_tables(ddp)):
+            ddp.register_comm_hook(tables, average_used_rows)
+        elif self.accumulates and ranks().bit_count() > 1:
+            ddp.register_comm_hook(None, _mean_of_ranks)
+
+    def needs_new_wrapper(self) -> bool:
+        """DDP averages only the gradients of what was trained when it was made."""
+        return [weight.requires_grad for weight in self.weights] != self.trained
+
+    def begin(self, step: Step) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def backward_pass(self, step: Step, position: int, loss: torch.Tensor) -> Iterator[torch.Tensor]:
+        scaled = scaled_loss(step, position, loss, factor=ranks())  # DDP divides by the ranks again.
+        if position == step.last_position:
+            self.clock.mark_backward(scaled, "compute")
+            yield scaled
+        else:
+            with self.ddp.no_sync():
+                yield scaled
+
+    def finish(self) -> None:
+        if self.accumulates:
+            self._note_buckets()
+        self._average_unfrozen()
+
+    def _note_buckets(self) -> None:
+        """The last backward pass has made each gradient a view of its bucket.
+
+        In later steps, each goes there at once. Until the last pass, the sum would be a second gradient beside DDP's.
+        """
+        for weight in self.weights:
+            if weight.requires_grad and weight.grad is not None and not weight.grad.is_sparse:
+                if weight not in self.bucket_views:
+                    weight.register_post_accumulate_grad_hook(self._move_to_bucket)
+                self.bucket_views[weight] = weight.grad
+
+    def _move_to_bucket(self, weight: torch.Tensor) -> None:
+        view = self.bucket_views[weight]
+        if view is not None and weight.grad is not None and weight.grad is not view and not weight.grad.is_sparse:
+            weight.grad = view.copy_(weight.grad)
+
+    def _average_unfrozen(self) -> None:
+        """DDP does not know yet of what this very step has unfrozen."""
+        pairs = zip(self.weights, self.trained, strict=True)
+        late = [weight for weight, known in pairs if weight.requires_grad and not known]
+        if not late:
+            return
+        everyone = gather({n: weight.grad.is_sparse for n, weight in enumerate(late) if weight.grad is not None})
+        for number, weight in enumerate(late):
+            are_sparse = [found[number] for found in everyone if number in found]
+            if not are_sparse:  # No rank has used it.
+                continue
+            own = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+            weight.grad = Sum(own / ranks()).tensor()
+            if all(are_sparse):
+                weight.grad = weight.grad.to_sparse(1)
+
+
+def _mean_of_ranks(_: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP divides a gradient that is in its bucket already, and multiplies any other by 1 / ranks.
+
+    Unless the ranks are a power of two, these round differently. The first step after a resume would then differ from
+    that of an unbroken run, because it does not know the buckets yet.
+    """
+    work = dist.all_reduce(bucket.buffer().mul_(1 / ranks()), async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])
