@@ -9,6 +9,7 @@ import torch
 import transformers
 from ordinary_modules import Autoencoder
 from torch import nn
+from torchmetrics import MeanMetric
 
 import samestep
 from samestep.tasks.causal_lm import CausalLM
@@ -54,16 +55,35 @@ class Placement(Probe):
         self.keep(trainer, found)
 
 
+class Logging(TextClassification):
+    """It logs in every way that needs an exact sum."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.mean = MeanMetric(nan_strategy="disable")
+
+    def measure(self, batch):
+        outcome = super().measure(batch)
+        self.mean.update(outcome.loss.detach()[None], torch.ones_like(outcome.loss)[None])
+        self.log("train/mean", self.mean, on_step=False, on_epoch=True)
+        self.log("train/summed", outcome.loss, on_step=True, on_epoch=True)
+        self.log("train/largest", outcome.loss, reduce_fx="max")
+        return outcome
+
+
 class Syncs(Probe):
     """Keeps the lines at which the host waits for the GPU, from the start of step 3 to the start of step 4."""
 
     def on_train_batch_start(self, trainer, task, *_):
+        self.watch(trainer, task, trainer.global_step)
+
+    def watch(self, trainer, task, done):
         module = torch.get_device_module(task.device)
-        if trainer.global_step == 2:
+        if done == 2:
             self.catching = warnings.catch_warnings(record=True, action="always")
             self.caught = self.catching.__enter__()
             module.set_sync_debug_mode("warn")
-        elif trainer.global_step == 3:
+        elif done == 3:
             module.set_sync_debug_mode("default")
             self.catching.__exit__()
             places = [
@@ -73,6 +93,16 @@ class Syncs(Probe):
             ]
             ours = Path(samestep.__file__).parent
             self.keep(trainer, [[path.is_relative_to(ours), f"{path.name}:{line}"] for path, line in places])
+
+
+class ScoringSyncs(Syncs):
+    """The same from the start of the third batch of a validation to the start of the fourth."""
+
+    def on_train_batch_start(self, *_):
+        pass
+
+    def on_validation_batch_start(self, trainer, task, _, index):
+        self.watch(trainer, task, index)
 
 
 class HeldForBackward(Probe):

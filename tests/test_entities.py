@@ -18,17 +18,19 @@ from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fsc
 from tagged_words import TYPES, conll, entity_job, random_sentences
 
 import samestep
+from samestep.batching.loader import MicroBatch, Step
 from samestep.commands.export import export
 from samestep.config.compose import compose
 from samestep.config.saved import saved_config
 from samestep.data.account import NoLabels
 from samestep.data.text.windows import Words
-from samestep.engine.evaluation import Evaluation
 from samestep.engine.step import Outcome
 from samestep.errors import UserError
 from samestep.metrics.entities import EntityScores
 from samestep.models.text import FIRST_TOKEN_HEADS, logits_at
 from samestep.run.tasks import build_task
+from samestep.scores.evaluation import Evaluation
+from samestep.scores.metric_states import HeldMetrics
 
 ROWS = [
     (["#", "w0", "w1", "\u200b", "é"], ["O", "B-person", "I-person", "B-place", "O"]),
@@ -69,14 +71,16 @@ def contents(task, samples):
 def test_scores_equal_seqevals_for_any_sequence_of_tags(prefixes, types):
     """Random tags hold all that IOB1, IOB2 and BIOES allow, and all that they forbid."""
     rng, tags = np.random.default_rng(0), ["O", *(f"{prefix}-{kind}" for kind in types for prefix in prefixes)]
-    evaluation = Evaluation({"entities": EntityScores(tags)}, torch.device("cpu"))
+    metrics, held = {"entities": EntityScores(tags)}, HeldMetrics(torch.nn.Module())
+    evaluation = Evaluation(metrics, lambda _: None, held, seed=0, device=torch.device("cpu"))
     true, said = [], []
     for _ in range(20):
         sentences = np.sort(rng.integers(0, 12, 90))
         ours, theirs = rng.integers(0, len(tags), (2, 90))
         ours, theirs = np.where(rng.random(90) < 0.7, theirs, ours), np.where(rng.random(90) < 0.05, -100, theirs)
         words = Words(None, torch.from_numpy(theirs), torch.from_numpy(sentences), [])
-        evaluation.add(Outcome(0, 1, torch.from_numpy(ours), words), torch.arange(12), None)
+        micro = MicroBatch(0, torch.arange(12), Outcome(0, 1, torch.from_numpy(ours), words))
+        evaluation.run(Step([micro], 12), lambda micro: micro.batch)
         for found, indices in [(true, theirs), (said, ours)]:
             found += [[tags[tag] for tag in indices[(sentences == number) & (theirs >= 0)]] for number in range(12)]
     scores = evaluation.compute()

@@ -207,6 +207,15 @@ def test_samestep_makes_the_host_wait_twice_in_a_step(gpus, job, settings, tmp_p
     assert sum(ours for ours, _ in syncs) == 2, syncs
 
 
+def test_exact_scores_make_the_host_wait_neither_in_a_step_nor_in_a_batch_of_evaluation(gpus, text, tmp_path):
+    job = [*text, "task._target_=gpu_probes.Logging", "data.global_batch_size=4", "data.eval_batch_size=1"]
+    job += ["trainer.max_steps=5", "trainer.log_every_n_steps=10"]
+    run = gpus.spread(tmp_path, *job, gpu_probes.probe("Syncs"), gpu_probes.probe("ScoringSyncs")).ok()
+    assert sum(ours for ours, _ in seen(run, "Syncs")) == 2
+    assert sum(ours for ours, _ in seen(run, "ScoringSyncs")) == 1  # for the votes on a signal
+    assert run.result["val/largest"] >= run.result["val/mean"] > 0
+
+
 def test_fsdp_holds_no_copy_of_the_whole_model_in_bfloat16(gpus, folders, tmp_path):
     job = ["model._target_=gpu_probes.wide_blocks", f"data.root={folders}", "data.image_size=8", "trainer.max_steps=2"]
     job += ["data.global_batch_size=8", "trainer.precision=bf16-mixed", gpu_probes.probe("HeldForBackward")]

@@ -15,8 +15,8 @@ from test_report import Page
 
 from samestep.commands import train as train_command
 from samestep.engine.checkpoint import BEST, LAST, load
-from samestep.engine.score_names import higher_is_better, losses
 from samestep.processes import INTERRUPTED, StopRequest
+from samestep.scores.names import higher_is_better, losses
 from samestep.sweep.scores import job_scores
 
 EPOCHS = "trainer.max_epochs=3"

@@ -27,7 +27,12 @@ SHARED_MEMORY = (  # as torch words it
 )
 PLANTED = {  # a function, what is changed in its source, and the stand-in's complaint
     "step": ("engine.batch_norm:RunningStatistics.__init__", ", device=device)", ")", "on the same device"),
-    "evaluation": ("engine.evaluation:Evaluation.__init__", "metric.to(device)", "metric", "on the same device"),
+    "evaluation": (
+        "scores.evaluation:Evaluation.__init__",
+        "everything.to(device)",
+        "everything",
+        "on the same device",
+    ),
     "metric": ("metrics.classes:PresentAUROC.start_second_pass", "values.to(self.device)", "values", "same device"),
     "votes": ("callbacks.signals:Signals._vote", ".to(task.device, non_blocking=True)", "", "No backend type"),
     "fsdp": ("engine.fsdp:apply_fsdp", "weight.data.to(device)", "weight.data", "No backend type"),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from samestep.batching.tree import tree_of
 from samestep.engine import tree_sum
-from samestep.engine.fixed_point import from_digits, to_digits
+from samestep.scores.exact import from_digits, to_digits
 
 
 def by_halves(values, add):

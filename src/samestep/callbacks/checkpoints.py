@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from samestep import atomic, redact
 from samestep.callbacks.finite import FiniteState
-from samestep.callbacks.main_loss import check_loss_before_training, refuse_unclear_loss
+from samestep.callbacks.main_loss import refuse_unclear_loss, settle_main_loss
 from samestep.callbacks.replicas import check_replicas
 from samestep.callbacks.settings import CheckpointSettings
 from samestep.callbacks.state import RunState
@@ -23,10 +23,10 @@ from samestep.distributed.heartbeats import Activity
 from samestep.engine.background import Write
 from samestep.engine.base_model import BaseModel
 from samestep.engine.checkpoint import BEST, LAST, PREVIOUS, load, outdated_best
-from samestep.engine.logs import Logs
-from samestep.engine.task import numbers
 from samestep.errors import UserError, did_you_mean
 from samestep.formats import Entry
+from samestep.scores.logs import Logs
+from samestep.scores.names import numbers
 
 log = logging.getLogger(__name__)
 NEWEST = ".newest.partial"  # a checkpoint's name until it is whole
@@ -105,15 +105,10 @@ class Checkpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         """A callback may read the latest scores before this process has validated."""
-        task.logged_values.publish(self.state.scores)
-        if not task.brings_loaders:  # as `Task` reports them
-            trainer.callback_metrics.update({name: torch.tensor(float(v)) for name, v in self.state.scores.items()})
+        task.logged_values.publish_saved(self.state.scores)
         self.finite.note_start(task)
-        if task.brings_loaders and self.settings.monitor == LOSS and trainer.limit_val_batches:
-            if self.state.best is not None:
-                task.logged_values.keep_loss_of(self.state.scores)
-            elif not trainer.global_step:
-                check_loss_before_training(trainer, task)
+        if self.settings.monitor == LOSS and trainer.limit_val_batches:
+            settle_main_loss(trainer, task, self.state)
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
         self._check_write()

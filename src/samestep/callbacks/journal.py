@@ -12,9 +12,10 @@ from samestep import atomic, redact
 from samestep.batching.loader import Step
 from samestep.data.samples import Samples
 from samestep.distributed.heartbeats import Activity
-from samestep.engine.task import numbers, output_names
+from samestep.engine.task import output_names
 from samestep.report.kept_warnings import keep_warnings
 from samestep.report.records import for_json, is_step, read_json, read_lines, without_samples
+from samestep.scores.names import numbers
 
 
 class Journal(Callback):

@@ -13,9 +13,11 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, Dataset
 
+from samestep.callbacks.state import RunState
 from samestep.engine.collectives import gather
-from samestep.engine.score_names import losses
 from samestep.errors import UserError
+from samestep.scores.logs import ModuleLogs
+from samestep.scores.names import losses
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +31,18 @@ def refuse_unclear_loss(names: list[str]) -> None:
         )
 
 
-def check_loss_before_training(trainer: Any, task: Any) -> None:
-    """On every rank at once. What this trial cannot see, such as a loss of the epoch's end, is refused once logged."""
+def settle_main_loss(trainer: Any, task: Any, state: RunState) -> None:
+    """On every rank at once, as training starts with val/loss as its monitor. A Task has only one loss."""
+    if not isinstance(task.logged_values, ModuleLogs):
+        return
+    if state.best is not None:
+        task.logged_values.keep_loss_of(state.scores)
+    elif not trainer.global_step:
+        _check_before_training(trainer, task)
+
+
+def _check_before_training(trainer: Any, task: Any) -> None:
+    """What this trial cannot see, such as a loss of the epoch's end, is refused once it is logged."""
     if task.config.strategy.name == "fsdp":  # A sharded module cannot be copied.
         return
     names: list[str] = []

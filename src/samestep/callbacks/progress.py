@@ -11,8 +11,8 @@ from rich import progress
 
 from samestep.batching.loader import Step
 from samestep.distributed.heartbeats import Activity
-from samestep.engine.task import numbers
 from samestep.report.page import cell
+from samestep.scores.names import numbers
 
 log = logging.getLogger(__name__)
 LINE_EVERY = 30  # seconds

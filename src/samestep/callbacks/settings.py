@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from samestep.engine.score_names import higher_is_better
+from samestep.scores.names import higher_is_better
 from samestep.settings import FREE, Count, Number, Settings, Whole, key
 
 

@@ -9,7 +9,6 @@ from samestep.callbacks.signals import Signals
 from samestep.config.saved import restored
 from samestep.data.sources import describe_sources
 from samestep.distributed.group import in_turn
-from samestep.engine.task import numbers
 from samestep.errors import UserError
 from samestep.formats import Entry
 from samestep.processes import StopRequest
@@ -25,6 +24,7 @@ from samestep.run.tasks import task_to_use
 from samestep.run.trainer import beginning, build_trainer, loading_of
 from samestep.run.truncation import truncation_counts
 from samestep.run.unknown_tokens import unknown_tokens
+from samestep.scores.names import numbers
 from samestep.seeds import reseed
 
 log = logging.getLogger(__name__)

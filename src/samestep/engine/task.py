@@ -14,8 +14,7 @@ from torch import nn
 from torch.utils.data import Dataset
 from torchmetrics import Metric
 
-from samestep.batching.cut import FILLER
-from samestep.batching.loader import Step
+from samestep.batching.loader import MicroBatch, Step
 from samestep.data.samples import Samples
 from samestep.engine import fsdp
 from samestep.engine.blocks import recompute_activations
@@ -23,20 +22,20 @@ from samestep.engine.collectives import gather
 from samestep.engine.deterministic import pool_by_slices
 from samestep.engine.ema import EMA
 from samestep.engine.embeddings import HeadInput, as_vectors
-from samestep.engine.evaluation import Evaluation
 from samestep.engine.head_names import HeadNames
 from samestep.engine.heads import FirstHead, Heads
 from samestep.engine.hub_kernels import turn_off_hub_kernels
-from samestep.engine.logs import Logs
 from samestep.engine.optimizers import build_optimizer
 from samestep.engine.origins import Origin, Origins
 from samestep.engine.out_of_memory import working_on
-from samestep.engine.settings import TaskConfig, has_fixed_order
+from samestep.engine.settings import TaskConfig
 from samestep.engine.step import Outcome, Stepper
 from samestep.engine.sync_batch_norm import synchronise
 from samestep.engine.weight_files import is_lasting, load_file
 from samestep.engine.weights import load_weights
 from samestep.errors import UserError
+from samestep.scores.evaluation import Evaluation
+from samestep.scores.logs import Logs
 from samestep.seeds import reseed
 
 
@@ -51,6 +50,7 @@ class Task(LightningModule):
     config: TaskConfig
     model: nn.Module
     average: EMA | None
+    evaluation: Evaluation  # the one under way
     brings_loaders = False  # True: its data sets come with their batch sizes, and no validation split is held out
     divides_by_weight = False  # True: by its data's `expected_weight` at once, which spares rescaling the gradient
     predict_keys: tuple[str, ...] = ()  # those of top_k, probabilities and embeddings that it honours
@@ -65,7 +65,7 @@ class Task(LightningModule):
         self.resumed_card: dict[str, Any] | None = None  # that of the checkpoint which this run continues
         self.automatic_optimization = False
         self.scores: dict[str, Any] = {}  # of the latest evaluation
-        self.logged_values = Logs(self, has_fixed_order(config))
+        self.logged_values = Logs(self)
         self.weight_origins, self.average = Origins(), None
         self._first_head = FirstHead({})
 
@@ -281,28 +281,8 @@ class Task(LightningModule):
         """The user's callbacks by name, as the Trainer should get them."""
         return callbacks
 
-    def running_state(self) -> dict[str, Any]:
-        """What this rank keeps beside the weights and the optimizer. It is asked of every rank at once."""
-        return {"logs": self.logged_values.state_dict()}
-
-    def load_running_state(self, saved: list[dict[str, Any]], training: bool) -> None:
-        """`saved` has that of each rank that wrote the checkpoint."""
-        self.logged_values.load_state_dicts([each["logs"] for each in saved], training)
-
     def load_extras(self, checkpoint: dict[str, Any]) -> None:
-        """What a checkpoint holds beside the weights, for a task that will not be trained."""
-        logged = checkpoint.get("callbacks", {}).get("Logged")
-        if logged:
-            self.load_running_state(logged["ranks"], training=False)
-
-    def add_logged_scores(self, logged: dict[str, float]) -> None:
-        """`measure` serves every split, so what it logs as train/<name> is here the score of the split."""
-        split = "test" if self.trainer.testing else "val"
-        renamed = {f"{split}/{name[6:]}" if name.startswith("train/") else name: logged[name] for name in logged}
-        self.logged_values.publish(
-            self.logged_values.latest | {name: renamed[name] for name in renamed.keys() - self.scores.keys()}
-        )
-        self.scores = renamed | self.scores
+        """What a checkpoint holds beside the weights and the logged values, for a task that will not be trained."""
 
     # What Lightning calls.
 
@@ -324,36 +304,15 @@ class Task(LightningModule):
             self.stepper.clock.mark("data")
         return batch
 
-    def on_validation_epoch_start(self) -> None:
-        self.evaluation = Evaluation(self.metrics(), self.device, has_fixed_order(self.config))
-
     def validation_step(self, step: Step) -> None:
-        (micro,) = step.micro_batches
-        if self.logged_values.exact:
-            reseed(self.config.seed, "evaluation", micro.number, cuda=self.device.type != "cpu")
-        with self._averaged(), working_on(micro, self.config, training=False):
-            outcome = self.stepper.measure(micro._replace(number=FILLER) if step.again else micro, None)
-        if step.again:
-            self.evaluation.add_again(outcome, micro.real)
-            return
-        self.evaluation.skipped += step.skipped
-        if micro.real:
-            self.evaluation.add(outcome, micro.samples, self.mistakes(outcome), micro.number)
-
-    def on_validation_epoch_end(self) -> None:
-        split = "test" if self.trainer.testing else "val"
-        self.scores = {f"{split}/{name}": value for name, value in self.evaluation.compute().items()}
-        del self.evaluation
-        self.trainer.callback_metrics.update({k: torch.tensor(float(v)) for k, v in numbers(self.scores).items()})
-
-    def on_test_epoch_start(self) -> None:
-        self.on_validation_epoch_start()
+        self.evaluation.run(step, self._measure_for_scores)
 
     def test_step(self, step: Step) -> None:
         self.validation_step(step)
 
-    def on_test_epoch_end(self) -> None:
-        self.on_validation_epoch_end()
+    def _measure_for_scores(self, micro: MicroBatch) -> Outcome:
+        with self._averaged(), working_on(micro, self.config, training=False):
+            return self.stepper.measure(micro, None)
 
     def predict_step(self, step: Step) -> dict[str, list[Any]]:
         (micro,) = step.micro_batches
@@ -373,8 +332,3 @@ class Task(LightningModule):
 def output_names(card: Mapping[str, Any]) -> list[str] | None:
     """What the model's outputs stand for, if a task keeps that. A run cannot be resumed with other names."""
     return card.get("labels")
-
-
-def numbers(scores: Mapping[str, Any]) -> dict[str, float]:
-    """The scores that are single numbers, without lists and matrices."""
-    return {name: value for name, value in scores.items() if isinstance(value, int | float)}

@@ -7,26 +7,17 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from samestep.engine.collectives import Sum, gather
-from samestep.engine.evaluation import TwoPassMetric
+from samestep.scores.evaluation import TwoPassMetric
+from samestep.scores.metric_order import append_joined
 
 LARGEST_MATRIX = 2000  # classes. Beyond, the confusion matrix is given as a list of the cells that are not 0.
 KEPT_SCORES = 2**24  # samples x classes. Beyond, AUROC sees the split a second time instead of keeping them.
 
 
-def append_joined(parts: list[torch.Tensor], part: torch.Tensor) -> None:
-    """Joins parts of like size, so that few are alive.
-
-    A small tensor that is kept from every batch can pin that batch's freed probabilities in the allocator's heap.
-    """
-    while parts and len(parts[-1]) <= len(part):
-        part = torch.cat([parts.pop(), part])
-    parts.append(part)
-
-
 class ClassScores(Metric):
     """All that follows from the confusion matrix, whose rows are true classes. It keeps each sample's cell."""
 
-    is_order_free = True  # It only counts its cells, so the fixed order need not sort them.
+    is_order_free = True  # It only counts its cells, so they need no sorting.
     cells: list[torch.Tensor]
 
     def __init__(self, num_classes: int, validate_args: bool = False) -> None:

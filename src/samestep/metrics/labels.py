@@ -11,8 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torchmetrics import Metric
 
 from samestep.engine.collectives import Sum, gather
-from samestep.engine.evaluation import TwoPassMetric
-from samestep.metrics.classes import KEPT_SCORES, append_joined
+from samestep.metrics.classes import KEPT_SCORES
+from samestep.scores.evaluation import TwoPassMetric
+from samestep.scores.metric_order import append_joined
 
 
 class LabelScores(Metric):

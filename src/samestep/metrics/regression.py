@@ -6,7 +6,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from samestep.data.samples import spread
-from samestep.metrics.classes import append_joined
+from samestep.scores.metric_order import append_joined
 
 POINTS = 2000  # for the report's plot
 

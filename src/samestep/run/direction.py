@@ -1,10 +1,10 @@
 """Which end of `checkpoint.monitor` is best."""
 
 from samestep.callbacks.settings import CheckpointSettings
-from samestep.engine import score_names
 from samestep.engine.task import Task
 from samestep.errors import UserError, did_you_mean
 from samestep.run.directory import Earlier
+from samestep.scores import names as score_names
 
 MODES = {True: "max", False: "min", None: None}  # by whether a higher score is better
 

@@ -4,13 +4,13 @@ import logging
 from typing import Any
 
 from samestep.engine.collectives import gather
-from samestep.engine.task import numbers
 from samestep.report.console import table
 from samestep.report.scores import score_rows, whose_scores
 from samestep.run.rerun.changes import check_unchanged, input_changes, setting_changes
 from samestep.run.resolve import Run
 from samestep.run.run_callbacks import RunCallbacks
 from samestep.run.truncation import truncation_counts
+from samestep.scores.names import numbers
 
 log = logging.getLogger(__name__)
 

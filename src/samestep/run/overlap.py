@@ -9,9 +9,10 @@ from samestep.batching.loader import DataModule
 from samestep.callbacks.signals import Signals
 from samestep.data.samples import Samples
 from samestep.data.subsets import Subset
-from samestep.engine.task import Task, numbers
+from samestep.engine.task import Task
 from samestep.run.job import Job
 from samestep.run.trainer import build_trainer, loading_of
+from samestep.scores.names import numbers
 
 SUFFIX = "_without_overlap"
 

@@ -10,6 +10,7 @@ from typing import Any
 import hydra
 import torch
 
+from samestep.callbacks.logged import load_for_scoring
 from samestep.config.schema import Config
 from samestep.distributed.group import in_turn
 from samestep.distributed.topology import Topology
@@ -224,6 +225,7 @@ def restore_task(config: Config, device: torch.device, topology: Topology | None
     else:
         task = build_task(config, saved["samestep"]["card"], topology).assemble(False, device)
     task.load_extras(saved)
+    load_for_scoring(task, saved)
     checkpoint.read_weights(path, task, config.trust_checkpoint)
     reseed(config.seed, "data")  # A task that draws its data must get what it got in training.
     return task, saved

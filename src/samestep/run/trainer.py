@@ -20,7 +20,6 @@ from samestep.distributed.settings import DeviceSettings
 from samestep.engine import checkpoint
 from samestep.engine.batch_norm import has_batch_norm
 from samestep.engine.deterministic import count_with_bincount
-from samestep.engine.evaluation import passes
 from samestep.engine.internals import disarm_signal_handling
 from samestep.engine.settings import StepSettings
 from samestep.engine.strategies import build_strategy
@@ -29,6 +28,7 @@ from samestep.errors import UserError, did_you_mean
 from samestep.run.job import Job
 from samestep.run.precision import precision_plugin
 from samestep.run.unread_keys import UnreadKeys
+from samestep.scores.evaluation import passes
 from samestep.settings import declarations
 
 OURS = {  # Lightning's keys that the engine carries out itself, or that the job has settled

@@ -1,6 +1,5 @@
 """`task=lightning`: an ordinary LightningModule, unchanged, on the loaders that it or its data module gives."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -24,8 +23,10 @@ from samestep.adapter.trainer_view import TrainerView
 from samestep.data.samples import Samples
 from samestep.engine.collectives import rank
 from samestep.engine.plain_values import NotPlain, from_plain, to_plain
+from samestep.engine.settings import has_fixed_order
 from samestep.engine.task import Outputs
 from samestep.errors import UserError
+from samestep.scores.logs import ModuleLogs
 from samestep.tasks.settings import BuiltInConfig
 
 STEPS = {"val": "validation_step", "test": "test_step"}
@@ -45,8 +46,8 @@ class LightningTask(ModuleStep):
             raise UserError("trainer.reload_dataloaders_every_n_epochs is refused: the plan is made for one data set.")
         self.view = TrainerView(self)
         self.sources, self.hooks = Sources(config, self.view), Hooks(self)
-        self.attributes, self.collected = Attributes(), Collected(self.logged_values.exact)
-        self.logged_values.shared = True
+        self.attributes, self.collected = Attributes(), Collected(has_fixed_order(config))
+        self.logged_values: ModuleLogs = ModuleLogs(self)
         self.training_modes: dict[str, bool] = {}  # of each submodule, while a validation has them all off
 
     # Data
@@ -157,18 +158,6 @@ class LightningTask(ModuleStep):
         metric = held.get(name, held.get(name.partition("_")[2]))
         return getattr(metric, "higher_is_better", None)
 
-    def add_logged_scores(self, logged: dict[str, float]) -> None:
-        """<split>/loss is the loss that the module logs, or else the one that its step returns."""
-        loss = "test/loss" if self.trainer.testing else "val/loss"
-        name = self.logged_values.loss_among(logged)
-        if name:
-            self.scores[loss] = logged[name]
-        elif math.isnan(self.scores[loss]):
-            del self.scores[loss]
-            self.trainer.callback_metrics.pop(loss)
-        self.scores |= logged
-        self.logged_values.publish(self.scores)
-
     # Checkpoints. They have the module's own names, so that its class can load them.
 
     def state_dict(self, *arguments: Any, **options: Any) -> Any:
@@ -204,7 +193,6 @@ class LightningTask(ModuleStep):
 
     def load_extras(self, checkpoint: dict[str, Any]) -> None:
         self.on_load_checkpoint(checkpoint)
-        super().load_extras(checkpoint)
         state = checkpoint["callbacks"]["Checkpoints"]
         if self.config["checkpoint"].monitor == "val/loss" and state["best"] is not None:
             self.logged_values.keep_loss_of(state["scores"])
@@ -212,7 +200,7 @@ class LightningTask(ModuleStep):
     def running_state(self) -> dict[str, Any]:
         self.collected.share(self.device)
         if rank():  # Beside what they have logged, all ranks now hold the same.
-            return super().running_state()
+            return {}
         flags = self._flags() | (self.training_modes if self.trainer.evaluating else {})
         own = {
             "attributes": self.attributes.state_dict(),
@@ -220,10 +208,9 @@ class LightningTask(ModuleStep):
             "data": _state_of(self.sources.datamodule),
             "callbacks": {callback.state_key: _state_of(callback) for callback in self.hooks.callbacks},
         }
-        return super().running_state() | {"module": own}
+        return {"module": own}
 
     def load_running_state(self, saved: list[dict[str, Any]], training: bool) -> None:
-        super().load_running_state(saved, training)
         own = saved[0]["module"]
         self.attributes.load_state_dict(own["attributes"], self.stepper.clock.device)
         self.sources.load_data_state(from_plain(own["data"], self.stepper.clock.device))

@@ -7,11 +7,9 @@ up only when a value is read. The defaults of `on_step` and `on_epoch`, and the 
 import contextlib
 import logging
 import math
-import numbers
 import warnings
 from collections.abc import Iterator, Mapping
-from fractions import Fraction
-from functools import partial
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +17,11 @@ from torch import nn
 from torchmetrics import Metric
 
 from samestep.engine.collectives import gather, rank, ranks
-from samestep.engine.metric_order import Position
-from samestep.engine.metric_states import HeldMetrics
-from samestep.engine.score_names import losses
 from samestep.errors import UserError
+from samestep.scores.metric_order import Position
+from samestep.scores.metric_states import HeldMetrics
+from samestep.scores.names import losses, numbers
+from samestep.scores.totals import Term, Total, Totals, as_number
 
 log = logging.getLogger(__name__)
 RESERVED = (  # in the run's files
@@ -30,26 +29,6 @@ RESERVED = (  # in the run's files
     *("best", "from_test", "warnings"),
 )
 REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min": "min"}
-
-
-class Total(NamedTuple):
-    """Floats, or on a GPU tensors, so that the host need not wait. In the fixed order fractions, which add exactly."""
-
-    value: Any  # for a mean, times its weight
-    weight: Any
-    reduction: str
-
-    def plus(self, other: "Total | None") -> "Total":
-        if other is None:
-            return self
-        combine = {"max": max, "min": min}.get(self.reduction)
-        value = combine(other.value, self.value) if combine else other.value + self.value
-        return Total(value, other.weight + self.weight, self.reduction)
-
-    def result(self) -> float:
-        if self.reduction != "mean":
-            return float(self.value)
-        return float(self.value / self.weight) if self.weight else math.nan
 
 
 class Entry(NamedTuple):
@@ -67,19 +46,18 @@ class Period:
 
     def __init__(self) -> None:
         self.steps = 0
-        self.totals: dict[str, Total] = {}
+        self.totals = Totals()
         self.metrics: dict[str, str] = {}  # each name's metric, by its path in the task
         self.whole: dict[str, float] = {}  # from the epoch's hooks, which every rank runs alike
         self.values: dict[str, float] = {}  # the totals and metrics, once they are computed
 
 
 class Logs:
-    def __init__(self, task: nn.Module, exact: bool = False) -> None:
-        """`exact` is for the fixed order."""
-        self.held, self.exact = HeldMetrics(task, exact), exact
+    def __init__(self, task: nn.Module) -> None:
+        self.held = HeldMetrics(task)
         self.epoch = self.period = Period()  # An evaluation has a period of its own.
         self.step: int | None = None  # the one under way
-        self.by_step: dict[str, tuple[int, Total]] = {}  # the latest of each name, with its step
+        self.by_step = Totals()
         self.step_metrics: dict[str, str] = {}
         self.entries: list[Entry] | None = None  # of the micro-batch under way
         self.used = False  # on this rank
@@ -92,8 +70,6 @@ class Logs:
         self.unlogged: set[str] = set()  # logger=False
         self.differing: set[str] = set()
         self.losses: list[str] = []  # the names in the latest evaluation that could stand for its loss
-        self.chosen_loss: str | None = None  # the one that has stood for it in this run so far
-        self.told_of_loss = False
         self.callback_metrics: dict[str, torch.Tensor] = {}  # the Trainer's, once there is one
 
     def __deepcopy__(self, _: object) -> "Logs":
@@ -131,56 +107,63 @@ class Logs:
         if self.entries is None and not (training and self.step is not None):
             self._log_whole(name, value)
             return
-        on_step, on_epoch = training if on_step is None else on_step, not training if on_epoch is None else on_epoch
-        by_step, by_epoch = name if on_step and training else None, name if on_epoch or not training else None
-        if on_step and on_epoch:
-            self.forked.add(name)
-            by_step, by_epoch = by_step and f"{name}_step", f"{name}_epoch"
-        elif training and on_epoch:
-            self.by_epoch_only.add(name)
+        by_step, by_epoch = self._names(name, on_step, on_epoch)
         if isinstance(value, Metric):
             for table, key in ((self.step_metrics, by_step), (self.period.metrics, by_epoch)):
                 if key and self.held.by_path.get(table.get(key, "")) is not value:
                     table[key] = self.held.path_of(value, name)
         elif self.entries is not None:
-            self.entries.append(Entry(value, batch_size, reduction, by_step, by_epoch))
             _check_number(name, value)
+            self.entries.append(Entry(value, batch_size, reduction, by_step, by_epoch))
         elif reduction == "mean" or rank() == 0:  # A step's hook logs the same on every rank.
             _check_number(name, value)
             self._add(Entry(value, None, reduction, by_step, by_epoch), 1.0)
 
+    def _names(self, name: str, on_step: bool | None, on_epoch: bool | None) -> tuple[str | None, str | None]:
+        """Those that a value gets by step and by epoch. An evaluation has only the second."""
+        training = self.period is self.epoch
+        if on_step is None:
+            on_step = training
+        if on_epoch is None:
+            on_epoch = not training
+        if on_step and on_epoch:
+            self.forked.add(name)
+            return f"{name}_step" if training else None, f"{name}_epoch"
+        if not training:
+            return None, name
+        if on_epoch:
+            self.by_epoch_only.add(name)
+            return None, name
+        return name if on_step else None, None
+
     @contextlib.contextmanager
     def micro_batch(self, real: bool, share: float | None, position: Position) -> Iterator[None]:
         """Whatever a filler logs or adds to a metric is dropped. `share` is its part of a training step."""
-        held, calls = self.held, self.held.calls
-        self.entries, held.measuring, held.share, held.position = [], True, share, position
-        if real:
+        self.entries = []
+        with self.held.micro_batch(position, share), contextlib.nullcontext() if real else self.held.untouched():
             yield
-        else:
-            held.calls = None
-            with held.untouched():
-                yield
-        self.entries, held.measuring, held.share, held.calls = None, False, None, calls
+        self.entries = None
 
     def weigh(self, weight: Any, loss: Any = None) -> None:
         """Keep what the micro-batch has logged. If its `loss` is among that, it has the loss's own weight."""
         for entry in self.entries or ():
-            self._add(entry, weight if entry.batch_size is None or entry.value is loss else entry.batch_size)
+            if entry.batch_size is None or entry.value is loss:
+                self._add(entry, weight)
+            else:
+                self._add(entry, entry.batch_size)
         self.entries = []
 
     def open_step(self, step: int, wanted: bool) -> None:
         self.epoch.steps += 1
-        self.step, self.held.calls = step, {} if wanted and self.held.by_path else None
+        self.step = step
+        self.held.calls = {} if wanted and self.held.by_path else None
 
     def close_step(self, wanted: bool) -> dict[str, float]:
         """On every rank at once. The latest values by step, if they are `wanted`."""
         values: dict[str, float] = {}
         if wanted and (self.shared or (self.used and ranks() == 1)):
-            mine = {name: (step, _plain(total)) for name, (step, total) in self.by_step.items()}
-            everyone = gather((mine, self.step_metrics))
-            for name, (_, total) in _newest([entries for entries, _ in everyone]).items():
-                values[name] = total.result()
-            for name, path in _union([metrics for _, metrics in everyone]).items():
+            values, metrics = _over_ranks(self.by_step, self.step_metrics)
+            for name, path in metrics.items():
                 with warnings.catch_warnings(action="ignore"):  # about a rank without samples
                     values[name] = _metric_number(name, self.held.step_value(path))
             self.latest |= self.publish(values)
@@ -193,13 +176,36 @@ class Logs:
     def summarise(self) -> None:
         """On every rank at once, before the hooks of the period's end, which may read the values or reset a metric."""
         period = self.period
-        everyone = gather(({name: _plain(total) for name, total in period.totals.items()}, period.metrics))
-        period.values = {name: total.result() for name, total in _added([totals for totals, _ in everyone]).items()}
-        period.metrics = _union([metrics for _, metrics in everyone])
+        period.values, period.metrics = _over_ranks(period.totals, period.metrics)
         for name, path in period.metrics.items():
             with warnings.catch_warnings(action="ignore"):
                 period.values[name] = _metric_number(name, self.held.by_path[path].compute())
         self.publish(period.values)
+
+    def summarise_evaluation(self, scores: Mapping[str, Any]) -> None:
+        """`scores` are those of the task's loss and metrics."""
+        self.summarise()
+        self.publish_scores(numbers(scores))
+
+    def publish_saved(self, scores: Mapping[str, float]) -> None:
+        """Those of a checkpoint, as they were published in its run."""
+        self.publish(scores)
+        self.publish_scores(scores)
+
+    def publish_scores(self, scores: Mapping[str, float]) -> None:
+        """A Task's scores reach callbacks and schedulers in float32."""
+        self.callback_metrics.update({name: torch.tensor(float(value)) for name, value in scores.items()})
+
+    def close_evaluation(self, split: str, scores: dict[str, Any]) -> dict[str, Any]:
+        """`scores`, with what was logged. `measure` serves every split, so its train/<name> is here the split's."""
+        logged = {}
+        for name, value in self.close_period().items():
+            if name.startswith("train/"):
+                name = f"{split}/{name.removeprefix('train/')}"
+            if name not in scores:
+                logged[name] = value
+        self.publish(self.latest | logged)
+        return logged | scores
 
     def close_period(self) -> dict[str, float]:
         """On every rank at once, after those hooks. As in Lightning, the metrics that were logged start anew."""
@@ -218,27 +224,13 @@ class Logs:
         for path in {*period.metrics.values(), *(self.step_metrics.values() if training else ())}:
             self.held.by_path[path].reset()
         published = self.publish(values)
-        if training:
-            self.epoch, self.latest, self.by_step = Period(), self.latest | published, {}
-        self.period = self.epoch
-        return values if training else published
-
-    def keep_loss_of(self, scores: Mapping[str, float]) -> None:
-        """`scores` are a checkpoint's. The logged loss that was val/loss there, and chose best.ckpt, stays so."""
-        named = [name for name in scores if "loss" in name.lower() and name != "val/loss"]
-        self.chosen_loss = min(
-            (name for name in named if scores[name] == scores.get("val/loss")), key=len, default=None
-        )
-
-    def loss_among(self, logged: Mapping[str, float]) -> str | None:
-        """The name of an evaluation's loss. None if it has logged none, or several of which any could be meant."""
-        self.losses = losses(logged)
-        chosen = self.chosen_loss
-        if chosen and chosen in logged and self.losses not in ([chosen], ["val/loss"]):
-            if not self.told_of_loss:
-                log.warning(f"warning: as before in this run, val/loss is {chosen}, one of several losses.")
-            self.losses, self.told_of_loss = [chosen], True
-        return self.losses[0] if len(self.losses) == 1 else None
+        if not training:
+            self.period = self.epoch
+            return published
+        self.epoch = self.period = Period()
+        self.by_step = Totals()
+        self.latest = self.latest | published
+        return values
 
     def publish(self, values: Mapping[str, float]) -> dict[str, float]:
         """For callbacks and schedulers. A value by step and by epoch is also known by its plain name."""
@@ -251,8 +243,8 @@ class Logs:
         """This rank's part of the training epoch."""
         return {
             "steps": self.epoch.steps,
-            "totals": {name: _stored(total) for name, total in self.epoch.totals.items()},
-            "by_step": {name: (step, _stored(total)) for name, (step, total) in self.by_step.items()},
+            "totals": {name: total.stored() for name, (_, total) in self.epoch.totals.table().items()},
+            "by_step": {name: (step, total.stored()) for name, (step, total) in self.by_step.table().items()},
             "metrics": dict(self.epoch.metrics),
             "step_metrics": dict(self.step_metrics),
             "whole": dict(self.epoch.whole),
@@ -263,56 +255,100 @@ class Logs:
 
     def load_state_dicts(self, saved: list[dict[str, Any]], training: bool) -> None:
         """`saved` has those of the ranks that wrote the checkpoint, which are dealt out to today's."""
-        self.held.load_state_dicts([each["held"] for each in saved], rank(), ranks(), only_alike=not training)
+        self.held.load_state_dicts([each["held"] for each in saved], only_alike=not training)
         if not training:
             return
-        mine, known = saved[rank() :: ranks()], self.held.by_path
-        read = partial(_read, kind=Fraction if self.exact else float)
-        self.epoch.totals = _added([{name: read(total) for name, total in each["totals"].items()} for each in mine])
-        self.by_step = _newest(
-            [{name: (step, read(total)) for name, (step, total) in each["by_step"].items()} for each in mine]
+        mine = saved[rank() :: ranks()]
+        self.epoch.totals = Totals.merged(
+            {name: (0, Total.read(total)) for name, total in each["totals"].items()} for each in mine
         )
-        self.epoch.metrics, self.step_metrics = (
-            {name: path for name, path in _union([each[key] for each in saved]).items() if path in known}
-            for key in ("metrics", "step_metrics")
+        self.by_step = Totals.merged(
+            {name: (step, Total.read(total)) for name, (step, total) in each["by_step"].items()} for each in mine
         )
-        self.epoch.steps, self.epoch.whole = saved[0]["steps"], dict(saved[0]["whole"])
+        self.epoch.metrics = self._still_held([each["metrics"] for each in saved])
+        self.step_metrics = self._still_held([each["step_metrics"] for each in saved])
+        self.epoch.steps = saved[0]["steps"]
+        self.epoch.whole = dict(saved[0]["whole"])
         self.forked = set(saved[0]["forked"])
         self.latest = self.publish(saved[0]["latest"])
+
+    def _still_held(self, tables: list[dict[str, str]]) -> dict[str, str]:
+        return {name: path for name, path in _union(tables).items() if path in self.held.by_path}
 
     def _log_whole(self, name: str, value: Any) -> None:
         if isinstance(value, Metric):
             self.period.metrics[name] = self.held.path_of(value, name)
             value = _metric_number(name, value.compute())
         _check_number(name, value)
-        self.period.whole[name] = float(_number(value))
+        self.period.whole[name] = float(as_number(value))
         self.publish({name: self.period.whole[name]})
 
     def _add(self, entry: Entry, weight: Any) -> None:
-        value, weight = _number(entry.value), _number(weight)
-        if self.exact:
-            value, weight = _fraction(value), _fraction(weight)
-        if entry.reduction == "mean":  # A mean over nothing is NaN, and counts for nothing.
-            weighted = value * weight
-            value = weighted.where(weight != 0, 0) if torch.is_tensor(weight) else weighted if weight else weight
-        total = Total(value, weight, entry.reduction)
+        value, weight = as_number(entry.value), as_number(weight)
         if entry.by_epoch:
-            self.period.totals[entry.by_epoch] = total.plus(self.period.totals.get(entry.by_epoch))
+            self.period.totals.add(Term(entry.by_epoch, value, weight, entry.reduction, step=0))
         if entry.by_step:
-            step, earlier = self.by_step.get(entry.by_step, (None, None))
-            self.by_step[entry.by_step] = self.step or 0, total.plus(earlier if step == self.step else None)
+            self.by_step.add(Term(entry.by_step, value, weight, entry.reduction, step=self.step or 0))
+
+
+class ModuleLogs(Logs):
+    """Of an ordinary LightningModule, whose own names hold. Its loss is the one that it logs, or else returns."""
+
+    def __init__(self, task: nn.Module) -> None:
+        super().__init__(task)
+        self.shared = True
+        self.chosen_loss: str | None = None  # the name that has stood for val/loss in this run so far
+        self.told_of_loss = False
+
+    def keep_loss_of(self, scores: Mapping[str, float]) -> None:
+        """`scores` are a checkpoint's. The logged loss that was val/loss there, and chose best.ckpt, stays so."""
+        named = [name for name in scores if "loss" in name.lower() and name != "val/loss"]
+        equal = [name for name in named if scores[name] == scores.get("val/loss")]
+        self.chosen_loss = min(equal, key=len, default=None)
+
+    def publish_scores(self, scores: Mapping[str, float]) -> None:
+        """A module's loss is known only once its hooks have run, and is published like what it logs."""
+
+    def close_evaluation(self, split: str, scores: dict[str, Any]) -> dict[str, Any]:
+        logged = self.close_period()
+        self._find_losses(logged)
+        loss = f"{split}/loss"
+        scores = dict(scores)
+        if len(self.losses) == 1:
+            scores[loss] = logged[self.losses[0]]
+        elif math.isnan(scores[loss]):
+            del scores[loss]
+            self.callback_metrics.pop(loss, None)
+        scores |= logged
+        self.publish(scores)
+        return scores
+
+    def _find_losses(self, logged: Mapping[str, float]) -> None:
+        self.losses = losses(logged)
+        chosen = self.chosen_loss
+        if chosen and chosen in logged and self.losses not in ([chosen], ["val/loss"]):
+            if not self.told_of_loss:
+                log.warning(f"warning: as before in this run, val/loss is {chosen}, one of several losses.")
+            self.told_of_loss = True
+            self.losses = [chosen]
+
+
+def _over_ranks(totals: Totals, metrics: dict[str, str]) -> tuple[dict[str, float], dict[str, str]]:
+    """The values of all ranks' totals, and the metrics that any rank has logged."""
+    tables, all_metrics = zip(*gather((totals.table(), metrics)), strict=True)
+    return Totals.merged(tables).results(), _union(list(all_metrics))
 
 
 def _check_number(name: str, value: Any) -> None:
-    if not (value.numel() == 1 if torch.is_tensor(value) else isinstance(value, numbers.Real)):
-        found = f"a tensor of shape {list(value.shape)}" if torch.is_tensor(value) else f"a {type(value).__name__}"
-        raise UserError(f"{name} is logged as {found}. Log one number or a Metric, or several with self.log_dict.")
-
-
-def _number(value: Any) -> Any:
-    if not torch.is_tensor(value):
-        return float(value)
-    return float(value.item()) if value.is_cpu else value.detach().double().reshape(())
+    if torch.is_tensor(value):
+        if value.numel() == 1:
+            return
+        found = f"a tensor of shape {list(value.shape)}"
+    elif isinstance(value, Real):
+        return
+    else:
+        found = f"a {type(value).__name__}"
+    raise UserError(f"{name} is logged as {found}. Log one number or a Metric, or several with self.log_dict.")
 
 
 def _metric_number(name: str, value: Any) -> float:
@@ -324,40 +360,5 @@ def _metric_number(name: str, value: Any) -> float:
     return float(value)
 
 
-def _plain(total: Total) -> Total:
-    value, weight = (number if isinstance(number, Fraction) else float(number) for number in total[:2])
-    return Total(value, weight, total.reduction)
-
-
-def _fraction(number: Any) -> Fraction | float:
-    number = float(number)
-    return Fraction(number) if math.isfinite(number) else number
-
-
-def _stored(total: Total) -> tuple[Any, ...]:
-    """A checkpoint holds a fraction as text."""
-    return tuple(str(part) if isinstance(part, Fraction) else part for part in _plain(total))
-
-
-def _read(stored: tuple[Any, ...], kind: type) -> Total:
-    value, weight = (kind(Fraction(number)) if isinstance(number, str) else number for number in stored[:2])
-    return Total(value, weight, stored[2])
-
-
 def _union(tables: list[dict[str, Any]]) -> dict[str, Any]:
     return {name: value for table in tables for name, value in table.items()}
-
-
-def _added(tables: list[dict[str, Any]]) -> dict[str, Total]:
-    totals: dict[str, Total] = {}
-    for table in tables:
-        for name, total in table.items():
-            totals[name] = total.plus(totals.get(name))
-    return totals
-
-
-def _newest(tables: list[dict[str, Any]]) -> dict[str, tuple[int, Total]]:
-    """For each name, the sum over those that have its latest step."""
-    steps = {name: max(table[name][0] for table in tables if name in table) for name in _union(tables)}
-    totals = _added([{name: total for name, (step, total) in table.items() if step == steps[name]} for table in tables])
-    return {name: (step, totals[name]) for name, step in steps.items()}

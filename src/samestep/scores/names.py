@@ -1,7 +1,8 @@
 """What the name of a score says without doubt: which end of it is best, and whether it is the loss."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 LOWER = r"(?<!g)loss(?!less)|error|perplexity|distance|\b(err|r?mse|mae|mape|wer|cer|nll|fid)\b"
 HIGHER = (
@@ -32,6 +33,11 @@ def losses(names: Iterable[str]) -> list[str]:
     if plain:
         return [min(plain, key=len)]
     return found
+
+
+def numbers(scores: Mapping[str, Any]) -> dict[str, float]:
+    """The scores that are single numbers, without lists and matrices."""
+    return {name: value for name, value in scores.items() if isinstance(value, int | float)}
 
 
 def _words(name: str) -> list[str]:
