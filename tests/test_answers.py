@@ -338,7 +338,7 @@ def test_unsure_flags_have_no_gradient_and_no_weight(read):
     flags = flags[(flags >= 0).any(1)]
     task, *_ = read([*map(tuple, flags.tolist())], *FLAGS, "task.label_smoothing=0.2")
     samples = task.read("train")
-    weights = torch.from_numpy(task.other_problem.balanced_weights(samples))
+    weights = task.problem.balanced_weights(samples, torch.float64)
     assert weights.tolist() == pytest.approx((flags == 0).sum(0) / (flags == 1).sum(0))
     logits, known = torch.randn(flags.shape, dtype=torch.float64, requires_grad=True), torch.tensor(flags >= 0)
     _, wanted = samples.collate([samples.load(index, False) for index in range(len(samples))])

@@ -35,7 +35,6 @@ class CausalLM(TextTask):
     def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
         super().__init__(config, card)
         self.is_restored = card is not None
-        self.resumed_card: dict[str, Any] | None = None
 
     @cached_property
     def source(self) -> TextModel:
@@ -76,12 +75,6 @@ class CausalLM(TextTask):
 
     def _prints_a_date(self) -> bool:
         return "strftime_now" in str(self.source.tokenizer.chat_template)
-
-    def continue_from(self, card: dict[str, Any]) -> None:
-        self.resumed_card = card
-        super().continue_from(card)
-        if "date" in card:
-            self.card["date"] = card["date"]
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         if "chat_template" in self.card:

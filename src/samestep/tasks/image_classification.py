@@ -30,12 +30,12 @@ from samestep.engine.weights import open_start
 from samestep.errors import UserError
 from samestep.models import images
 from samestep.models.image_export import FORMAT, export_model, exported_with
-from samestep.tasks.classification import ALL_PROBLEMS, Classification
+from samestep.tasks.classification import PROBLEMS, Classification
 from samestep.tasks.settings import BuiltInConfig
 
 
 class ImageClassification(Classification):
-    problems = ALL_PROBLEMS
+    problems = tuple(PROBLEMS)
 
     def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
         super().__init__(config, card)
@@ -119,7 +119,7 @@ class ImageClassification(Classification):
         if data.root is None and data._target_:
             raise UserError("data._target_ is for task=lightning. Choose that task, or give your images as data.root.")
         if data.root is None:
-            classes = self.classes_of(digit_labels(data), "the embedded data")
+            classes = self.named_classes(digit_labels(data), "the embedded data")
             return Digits(how, data, classes) if split == "train" else None
         found = find_images(data.root, split, data)
         if found is None:
@@ -164,7 +164,7 @@ class ImageClassification(Classification):
         if not (self.training and self.mixers):
             return batch
         mixer = self.mixers[torch.randint(len(self.mixers), ())]
-        targets, dtype = (batch[1].double(), torch.float64) if self.other_problem else (batch[1], self.mean.dtype)
+        targets, dtype = self.problem.for_mixing(batch[1], self.mean.dtype)
         if _is_input(batch[0]):
             inputs, shares = mixer(batch[0], targets)
             return inputs, shares.to(dtype)
@@ -196,34 +196,39 @@ class ImageClassification(Classification):
         return inputs.contiguous() if self.config.model._target_ else inputs
 
     def export(self, folder: Path) -> Outputs:
-        how, model, labels = self.preprocessing, self.config.model, self.card["labels"]
-        pixels = torch.randint(256, (3, how.size, how.size, 3), generator=torch.Generator().manual_seed(0))
-        about = {"format": FORMAT, "model": model.name, "options": images.arguments(model, how.size), "labels": labels}
+        how = self.preprocessing
+        pixels = self._export_probe()
+        about = self._about_export(is_normalised=_is_input(pixels))
+        blank = self.build_model(pretrained=False).to(memory_format=torch.contiguous_format)
+        named = partial(images.build_named, is_target=bool(self.config.model._target_))
+
+        def write() -> Outputs:
+            expected = self(pixels)
+            inputs = self._normalised(pixels)
+            found = export_model(self.model, blank, inputs, how, about, folder, named, self.config.data.bands)
+            return Outputs(expected, found)
+
+        return self.problem.export(self.model, lambda: self(pixels), write)
+
+    def _export_probe(self) -> torch.Tensor:
+        """A batch of noise, on which the exported files are compared with the model."""
+        size, generator = self.preprocessing.size, torch.Generator().manual_seed(0)
+        if not self._eval_transform:
+            return torch.randint(256, (3, size, size, 3), generator=generator)
+        noise = torch.randint(256, (3, 2 * size, 2 * size, 3), generator=generator)
+        return self.batch_of([Image.fromarray(image.byte().numpy()) for image in noise])[0]
+
+    def _about_export(self, is_normalised: bool) -> dict[str, Any]:
+        """For its config.json. Beside a transform of the user's, `preprocessing` is what remains to be done."""
+        how, model = self.preprocessing, self.config.model
+        options = images.arguments(model, how.size)
+        about = {"format": FORMAT, "model": model.name, "options": options, "labels": self.card["labels"]}
         if model._target_:
             about |= {"model": model._target_, "custom": True}
         if self._eval_transform:
-            noise = torch.randint(256, (3, 2 * how.size, 2 * how.size, 3), generator=torch.Generator().manual_seed(0))
-            pixels, _ = self.batch_of([Image.fromarray(image.byte().numpy()) for image in noise])
             about["transform"] = self.config.data.eval_transform.plain()
-            after = (
-                {} if _is_input(pixels) else {"mean": how.mean, "std": how.std}
-            )  # what is left to do with its result
-            about["preprocessing"] = after
-        blank = self.build_model(pretrained=False).to(memory_format=torch.contiguous_format)
-
-        def write() -> Outputs:
-            expected, named = self(pixels), partial(images.build_named, is_target=bool(model._target_))
-            return Outputs(
-                expected,
-                export_model(
-                    self.model, blank, self._normalised(pixels), how, about, folder, named, self.config.data.bands
-                ),
-            )
-
-        if self.other_problem:
-            about |= self.other_problem.about()
-            return self.other_problem.export(self.model, lambda: self(pixels), write)
-        return write()
+            about["preprocessing"] = {} if is_normalised else {"mean": how.mean, "std": how.std}
+        return about | self.problem.about()
 
 
 def _is_input(pixels: torch.Tensor) -> bool:

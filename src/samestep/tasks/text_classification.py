@@ -19,7 +19,7 @@ from samestep.data.text.truncated import TextBatch
 from samestep.engine.task import Outputs
 from samestep.models.experts import asks_for_balance
 from samestep.models.text import PROBES, TextModel, keep_first_token
-from samestep.tasks.classification import ALL_PROBLEMS, Classification
+from samestep.tasks.classification import PROBLEMS, Classification
 from samestep.tasks.named_outputs import HubOutputs
 from samestep.tasks.texts import TextTask
 
@@ -28,7 +28,7 @@ LONG_TEXT, LONG_TEXT_BUDGET = 512, 8192  # tokens
 
 
 class TextClassification(TextTask, HubOutputs, Classification):
-    problems = ALL_PROBLEMS
+    problems = tuple(PROBLEMS)
 
     @cached_property
     def source(self) -> TextModel:
@@ -141,28 +141,22 @@ class TextClassification(TextTask, HubOutputs, Classification):
         return self._export(partial(self.source.export_adapter, self.model, folder))
 
     def _export(self, write: Callable[[], Outputs]) -> Outputs:
-        """By `problem_type`, transformers' pipeline chooses between softmax, sigmoid and the plain output."""
         self.source.check_forward(self.model, self)
-        tokenizer, problem = self.source.tokenizer, self.other_problem
-        model: Any = self.model
+        tokenizer = self.source.tokenizer
         tokenizer.model_max_length = self.limit or 10**9
-        if problem or getattr(model.config, "problem_type", None):
-            model.config.problem_type = problem.hub_name if problem else "single_label_classification"
-        return (
-            problem.export(model, lambda: self(dict(tokenizer(PROBES[0], return_tensors="pt"))), write)
-            if problem
-            else write()
-        )
+        model: Any = self.model
+        self.problem.mark(model.config)
+        return self.problem.export(model, lambda: self(dict(tokenizer(PROBES[0], return_tensors="pt"))), write)
 
 
 def _dropped(found: Any) -> list[list[int]] | None:
     """The first tokens that truncation took from each text. Only the tokenizers written in Rust tell."""
     if not found.encodings:
         return None
-    rests = (encoding.overflowing[:1] for encoding in found.encodings)
-    return [
-        [token for part in rest for token, text in zip(part.ids, part.sequence_ids, strict=True) if text is not None][
-            :64
-        ]
-        for rest in rests
-    ]
+    dropped = []
+    for encoding in found.encodings:
+        tokens = []
+        for part in encoding.overflowing[:1]:
+            tokens = [token for token, text in zip(part.ids, part.sequence_ids, strict=True) if text is not None]
+        dropped.append(tokens[:64])
+    return dropped

@@ -17,6 +17,7 @@ KEPT = (
     "keeps_unanswered",  # Rows without an answer are samples.
     "balancing_loss",  # False: a mixture of experts gets none.
     "keeps_format",  # The rows are read in the card's format, whatever other columns they have.
+    "date",  # what a chat template prints as today's
 )
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torchmetrics import Metric
@@ -17,18 +16,17 @@ from samestep.data.targets import LabelRows
 from samestep.engine.step import Outcome
 from samestep.errors import UserError
 from samestep.metrics.labels import AveragePrecision, LabelScores
-from samestep.tasks.problems.base import Problem
-from samestep.tasks.ranked import ranked_columns
+from samestep.tasks.problems.base import RowProblem
 
 
-class MultiLabel(Problem):
+class MultiLabel(RowProblem):
+    name = "multilabel"
     hub_name = "multi_label_classification"
-    predict_keys = ("top_k", "probabilities", "embeddings")
     higher_is_better = {"f1_micro": True, "f1_macro": True, "map": True}  # noqa: RUF012
 
     def targets_of(self, labels: list[str], source: object, names: list[str] | None) -> LabelRows:
         """A table's labels have been read by now. Those of folders, shards and a task's own rows have not."""
-        column: Any = self.label_column()
+        column = self.label_column()
         columns = [*column.columns] if self.config.data.root else []
         sets, unsure = zip(*(column.sets(label, source) for label in labels), strict=True)
         numbered = names or self.card.get("label_numbers")
@@ -39,7 +37,7 @@ class MultiLabel(Problem):
             if len({frozenset(own) for own in sets}) < 2 and not any(unsure):
                 raise UserError(f"every row of {source} has the labels {sets[0][:10]}. Check data.label_column.")
             listed = columns if len(columns) > 1 else names
-            self.card["labels"] = [*dict.fromkeys(listed or found.label_sets(sets, self.resumed_labels))]
+            self.card["labels"] = [*dict.fromkeys(listed or found.label_sets(sets, self.resumed_card.get("labels")))]
             if names:
                 self.card["label_numbers"] = names
         outputs = self.card["labels"]
@@ -53,6 +51,7 @@ class MultiLabel(Problem):
         return LabelRows(own, len(outputs), unknown)
 
     def describe(self, train: Samples) -> Iterator[str]:
+        yield from super().describe(train)
         labels, rows = self.card["labels"], origin(train).target_rows
         if rows is None:
             return
@@ -65,12 +64,13 @@ class MultiLabel(Problem):
         if sizes.max() <= 1:
             yield "warning: no sample has more than one label. If some should, check data.label_separator."
 
-    def balanced_weights(self, train: Samples) -> np.ndarray | None:
+    def balanced_weights(self, train: Samples, dtype: torch.dtype) -> torch.Tensor:
         """The samples that have a label then weigh as much as those that lack it."""
         rows = origin(train).target_rows
         if rows is None:
             raise UserError("task.class_weights=true cannot count this data's labels. Give a list of weights.")
-        return (rows.counts.sum() - rows.totals() - rows.unsure_totals()).clip(1) / rows.totals().clip(1)
+        lacking = rows.counts.sum() - rows.totals() - rows.unsure_totals()
+        return torch.from_numpy(lacking.clip(1) / rows.totals().clip(1)).to(dtype)
 
     def measure(self, logits: torch.Tensor, targets: torch.Tensor, weights: Any, training: bool) -> Outcome:
         """The mean over samples and labels, as in transformers, without the targets that are NaN.
@@ -82,7 +82,8 @@ class MultiLabel(Problem):
             wanted = wanted * (1 - smoothing) + smoothing / 2
         known, weight = None, float(len(targets))
         if targets.is_floating_point() and (unsure := int(targets.isnan().sum())):
-            known, weight = (~targets.isnan()).to(logits.dtype), (targets.numel() - unsure) / logits.shape[1]
+            known = (~targets.isnan()).to(logits.dtype)
+            weight = (targets.numel() - unsure) / logits.shape[1]
             wanted = wanted.nan_to_num()
         loss = F.binary_cross_entropy_with_logits(logits, wanted, known, pos_weight=weights, reduction="sum")
         return Outcome(loss / logits.shape[1], weight, logits.detach().double().sigmoid(), targets)
@@ -96,16 +97,18 @@ class MultiLabel(Problem):
         probabilities = logits.sigmoid()
         said = probabilities > self.config.task.threshold
         confidence = [row[kept].tolist() for row, kept in zip(probabilities, said, strict=True)]
-        more = ranked_columns(probabilities, self.card["labels"], self.config, first=1)
-        return {"prediction": self.answers(said), "confidence": confidence, **more}
+        ranked = self.ranked_columns(probabilities, first=1)
+        return {"prediction": self._names(said), "confidence": confidence, **ranked}
 
-    def answers(self, targets: torch.Tensor) -> list[Any]:
+    def answers(self, targets: torch.Tensor) -> dict[str, list[Any]]:
+        columns = {"target": self._names(targets)}
+        if targets.is_floating_point():
+            columns["unsure"] = self._names(targets.isnan())
+        return columns
+
+    def _names(self, flags: torch.Tensor) -> list[list[str]]:
         labels = self.card["labels"]
-        return [[labels[number] for number in row.nonzero()[:, 0].tolist()] for row in targets.cpu() > 0]
-
-    def target_columns(self, targets: torch.Tensor) -> dict[str, list[Any]]:
-        unsure = {"unsure": self.answers(targets.isnan())} if targets.is_floating_point() else {}
-        return super().target_columns(targets) | unsure
+        return [[labels[number] for number in row.nonzero()[:, 0].tolist()] for row in flags.cpu() > 0]
 
     def about(self) -> dict[str, Any]:
         return super().about() | {"threshold": self.config.task.threshold}

@@ -16,10 +16,11 @@ from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
 from samestep.errors import UserError
 from samestep.metrics.regression import RegressionScores
-from samestep.tasks.problems.base import Problem
+from samestep.tasks.problems.base import RowProblem
 
 
-class Regression(Problem):
+class Regression(RowProblem):
+    name = "regression"
     hub_name = "regression"
     predict_keys = ("embeddings",)
     higher_is_better = {"mae": False, "rmse": False, "pearson": True, "spearman": True}  # noqa: RUF012
@@ -30,13 +31,9 @@ class Regression(Problem):
         mean, deviation = self.card.get("scale", (0.0, 1.0))
         return mean, deviation
 
-    def continue_from(self, card: dict[str, Any]) -> None:
-        if "scale" in card:
-            self.card["scale"] = card["scale"]
-
     def label_column(self) -> Numbers:
         """The training split settles the decimal mark for the others. A published head takes the point."""
-        column: Any = super().label_column()
+        column = super().label_column()
         if column.decimal or not {"labels", "scale"} <= self.card.keys():
             return column
         return replace(column, decimal=self.card.get("decimal", "point"), reason="the training data has")
@@ -49,11 +46,13 @@ class Regression(Problem):
             distinct = np.unique(values)
             if len(distinct) < 2:
                 raise UserError(f"every target in {source} is {values[0]:g}. Check data.label_column.")
-            self.card["labels"], self.card["decimal"] = [*column.columns], decimal
-            self.card.setdefault("scale", [float(distinct.mean()), float(distinct.std())])
+            self.card["labels"] = [*column.columns]
+            self.card["decimal"] = decimal
+            self.card["scale"] = self.resumed_card.get("scale") or [float(distinct.mean()), float(distinct.std())]
         return values[:, None]
 
     def describe(self, train: Samples) -> Iterator[str]:
+        yield from super().describe(train)
         rows = origin(train).target_rows
         if rows:
             mean = np.average(rows.values[:, 0], weights=rows.counts)
@@ -88,8 +87,8 @@ class Regression(Problem):
         mean, deviation = self.scale
         return {"prediction": (logits[:, 0] * deviation + mean).tolist()}
 
-    def answers(self, targets: torch.Tensor) -> list[Any]:
-        return targets.flatten().tolist()
+    def answers(self, targets: torch.Tensor) -> dict[str, list[Any]]:
+        return {"target": targets.flatten().tolist()}
 
     @torch.no_grad()
     def export(self, model: nn.Module, probe: Callable[[], torch.Tensor], write: Callable[[], Outputs]) -> Outputs:
