@@ -320,7 +320,7 @@ def random_flags(count, seed):
 
 @pytest.mark.parametrize("second_pass", [False, True])
 def test_average_precision_leaves_out_unsure_flags(second_pass, monkeypatch):
-    monkeypatch.setattr(label_metrics, "KEPT_SCORES", 10 if second_pass else 10**6)
+    monkeypatch.setattr("samestep.metrics.base.KEPT_SCORES", 10 if second_pass else 10**6)
     flags, scores = random_flags(60, 0), np.random.default_rng(1).integers(0, 5, (60, 3)) / 4
     batch = torch.tensor(scores), torch.tensor(np.where(flags < 0, np.nan, flags))
     metric = label_metrics.AveragePrecision(3)

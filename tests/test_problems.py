@@ -151,7 +151,7 @@ def test_an_image_regression_is_exported_in_its_own_units(image, tmp_path):
 
 @pytest.mark.parametrize("second_pass", [False, True])
 def test_average_precision_with_ties_and_an_absent_label(second_pass, monkeypatch):
-    monkeypatch.setattr(label_metrics, "KEPT_SCORES", 10 if second_pass else 10**6)
+    monkeypatch.setattr("samestep.metrics.base.KEPT_SCORES", 10 if second_pass else 10**6)
     rng = np.random.default_rng(0)
     scores, flags = rng.integers(0, 9, (70, 5)) / 8, rng.random((70, 5)) < [0.5, 0.1, 0.0, 1.0, 0.3]
     metric, batches = label_metrics.AveragePrecision(5), [slice(0, 1), slice(1, 40), slice(40, 70)]

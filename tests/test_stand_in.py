@@ -33,7 +33,7 @@ PLANTED = {  # a function, what is changed in its source, and the stand-in's com
         "everything",
         "on the same device",
     ),
-    "metric": ("metrics.classes:PresentAUROC.start_second_pass", "values.to(self.device)", "values", "same device"),
+    "metric": ("metrics.classes:PresentAUROC.update_again", ".contiguous()", ".cpu()", "same device"),
     "votes": ("callbacks.signals:Signals._vote", ".to(task.device, non_blocking=True)", "", "No backend type"),
     "fsdp": ("engine.fsdp:apply_fsdp", "weight.data.to(device)", "weight.data", "No backend type"),
     "rank": ("engine.tree_gradients:ParameterSums.finish", "self.weights[0].device", "'standin:0'", "on standin:0"),

@@ -6,7 +6,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from samestep.data.samples import spread
-from samestep.scores.metric_order import append_joined
+from samestep.metrics.base import append_joined
 
 POINTS = 2000  # for the report's plot
 
@@ -25,6 +25,8 @@ class RegressionScores(Metric):
         append_joined(self.pairs, torch.column_stack([targets.double(), predictions.double()]))
 
     def compute(self) -> dict[str, torch.Tensor]:
+        from scipy.stats import rankdata  # Its import is slow.
+
         pairs = dim_zero_cat(self.pairs).cpu().numpy()
         pairs = pairs[np.lexsort(pairs.T[::-1])]
         true, said = pairs.T
@@ -32,16 +34,10 @@ class RegressionScores(Metric):
             "mae": np.abs(said - true).mean(),
             "rmse": np.sqrt(np.square(said - true).mean()),
             "pearson": _correlation(true, said),
-            "spearman": _correlation(_ranks(true), _ranks(said)),
+            "spearman": _correlation(rankdata(true), rankdata(said)),
             "points": pairs[spread(len(pairs), POINTS)],
         }
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in scores.items()}
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Equal values share the mean of their ranks."""
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return np.where(np.isnan(values), np.nan, (np.cumsum(counts) - counts / 2)[places])
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:

@@ -12,27 +12,11 @@ from torchmetrics import Metric
 from samestep.batching.cut import FILLER
 from samestep.batching.loader import MicroBatch, Step
 from samestep.errors import UserError
+from samestep.metrics.base import TwoPassMetric
 from samestep.scores.metric_states import HeldMetrics, metrics_in
 from samestep.seeds import reseed
 
 MISTAKES = 21  # kept for the report
-
-
-class TwoPassMetric(Metric):
-    """A metric that can see a large split twice, where once would mean keeping all of its predictions.
-
-    It has no torchmetrics states, and gathers what it needs from the other ranks itself.
-    """
-
-    def needs_second_pass(self, samples: int) -> bool:
-        raise NotImplementedError
-
-    def start_second_pass(self) -> None:
-        """Called on every rank at once."""
-        raise NotImplementedError
-
-    def update_again(self, predictions: Any, targets: Any) -> None:
-        raise NotImplementedError
 
 
 def passes(metrics: Mapping[str, Metric], samples: int) -> int:

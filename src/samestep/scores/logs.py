@@ -18,16 +18,14 @@ from torchmetrics import Metric
 
 from samestep.engine.collectives import gather, rank, ranks
 from samestep.errors import UserError
+from samestep.report.records import ABOUT_THE_RUN
 from samestep.scores.metric_order import Position
 from samestep.scores.metric_states import HeldMetrics
 from samestep.scores.names import losses, numbers
 from samestep.scores.totals import Term, Total, Totals, as_number
 
 log = logging.getLogger(__name__)
-RESERVED = (  # in the run's files
-    *("step", "epoch", "format", "status", "world_size", "changes", "error", "reason", "digest"),
-    *("best", "from_test", "warnings"),
-)
+RESERVED = ("epoch", *ABOUT_THE_RUN)  # in the run's files
 REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min": "min"}
 
 

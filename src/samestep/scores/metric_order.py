@@ -20,6 +20,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torchmetrics import ConcordanceCorrCoef, PearsonCorrCoef
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
 
+from samestep.metrics.base import append_joined
 from samestep.scores.exact import from_digits, to_digits
 
 State = dict[str, Any]
@@ -186,16 +187,6 @@ class Order:
 
 def is_from_torchmetrics(metric: Any) -> bool:
     return type(metric).__module__.startswith("torchmetrics.")
-
-
-def append_joined(parts: list[torch.Tensor], part: torch.Tensor) -> None:
-    """Joins parts of like size, so that few are alive.
-
-    A small tensor that is kept from every batch can pin that batch's freed probabilities in the allocator's heap.
-    """
-    while parts and len(parts[-1]) <= len(part) and parts[-1].device == part.device:
-        part = torch.cat([parts.pop(), part])
-    parts.append(part)
 
 
 def _cover_constant_updates(state: State) -> None:
