@@ -94,7 +94,7 @@ def test_real_runs_are_the_same_on_two_layouts_and_part_with_another_k(runs, com
 )
 def test_the_first_step_is_named_and_judged(runs, compare, loss, keep, expected, alarm):
     free = {"trainer.deterministic": False, "data.num_workers": 3, "data.root": "/moved"}
-    other = copy(runs["alone"].path, "other", loss, keep, {"digest": "0" * 16}, free)
+    other = copy(runs["alone"].path, "other", loss, keep, {"digest": "0" * 16}, free, {"fixed_order": False})
     _, text = compare(runs["alone"].path, other)
     assert all(part in text for part in expected), text
     assert Page(Path("compare.html")).classes().count("alarm") == alarm

@@ -11,7 +11,12 @@ PARTS = {
     "other": "logging and callbacks",
 }
 LEAST_STEPS = 8
-SLOW_RANK, DATA, PADDING, WAITING, SKEW = 0.2, 0.2, 0.25, 0.35, 3.0  # above these, an alarm
+# Above these, an alarm.
+SLOW_RANK = 0.2  # how much longer a rank is busy than the others
+DATA = 0.2  # this and the next: shares of a step
+WAITING = 0.35
+PADDING = 0.25  # a share of the tokens
+SKEW = 3.0  # a rank's own gradient against the others'
 
 Ranks = list[dict[str, Any]]
 
@@ -67,17 +72,21 @@ def _slow_rank(ranks: Ranks, crowded: bool) -> str | None:
 def _slow_data(ranks: Ranks) -> str | None:
     shares = [share(rank, "data") for rank in ranks]
     worst, ratio = _outlier(shares)
+    if shares[worst] <= DATA:
+        return None
     where = f" on rank {worst} ({ranks[worst]['host']})" if ratio > 2 else ""
     advice = "raise data.num_workers or, for image files and shards, set data.cache_dir"
-    return f"{shares[worst]:.0%} of the step waits for data{where}: {advice}." if shares[worst] > DATA else None
+    return f"{shares[worst]:.0%} of the step waits for data{where}: {advice}."
 
 
 def _padding(ranks: Ranks, bucketed: bool) -> str | None:
     padding = sum((rank["padding"] or 0) * rank["work"] for rank in ranks) / (sum(rank["work"] for rank in ranks) or 1)
+    if padding <= PADDING:
+        return None
     advice = "set sampler=bucketed"
     if bucketed:
         advice = "raise trainer.accumulate_grad_batches or sampler.pool, or lower data.micro_batch_tokens"
-    return f"{padding:.0%} of the tokens are padding: {advice}." if padding > PADDING else None
+    return f"{padding:.0%} of the tokens are padding: {advice}."
 
 
 def _skew(ranks: Ranks) -> str | None:

@@ -40,8 +40,11 @@ def _rows(name: str, value: Any) -> Iterator[list[str]]:
 
 def _range(array: torch.Tensor | np.ndarray) -> str:
     if isinstance(array, torch.Tensor):
-        array = torch.cat([part.flatten() for part in array.unbind()]) if array.is_nested else array.to_dense()
-        array = (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)  # NumPy has none.
+        if array.is_nested:
+            array = torch.cat([part.flatten() for part in array.unbind()])
+        if array.dtype == torch.bfloat16:  # NumPy has none.
+            array = array.float()
+        array = array.to_dense().numpy(force=True)
     if array.dtype.kind not in "biuf" or not array.size:
         return _beginning(array.ravel()[:MOST_ITEMS].tolist())
     if array.dtype.kind != "f":

@@ -11,7 +11,8 @@ from samestep.report.page import Html, tag
 # Okabe and Ito's. The page sets those that a dark background would swallow.
 COLOURS = ("var(--red)", "var(--blue)", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#7f7f7f", "var(--ink)")
 DASHES = ((1, 0), (7, 3), (2, 3))  # the lengths of a stroke and of a gap, for each round through the colours
-MOST_STYLES, OF_THE_REST = len(COLOURS) * len(DASHES), "#8886"
+MOST_STYLES = len(COLOURS) * len(DASHES)
+OF_THE_REST = "#8886"
 MOST_POINTS = 300
 
 Points = Sequence[tuple[float, float | None]]
@@ -79,4 +80,6 @@ def _drawable(points: Points) -> np.ndarray:
     """The finite points. A long series is averaged in bins."""
     line = np.array(points, float).reshape(-1, 2)
     line = line[np.isfinite(line).all(1)]
-    return np.array([part.mean(0) for part in np.array_split(line, MOST_POINTS)]) if len(line) > MOST_POINTS else line
+    if len(line) <= MOST_POINTS:
+        return line
+    return np.array([part.mean(0) for part in np.array_split(line, MOST_POINTS)])

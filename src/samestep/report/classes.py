@@ -27,12 +27,15 @@ def _classes(details: dict[str, Any], split: str, name: str) -> Iterator[Html]:
     yield tag("h2", f"Classes, {name}")
     yield from score_table(details, f"{split}/class", labels, ("class", "classes"), "samples")
 
-    counts, shown = _confusion(details, split), list(range(len(labels)))
+    counts = _confusion(details, split)
+    shown = list(range(len(labels)))
+    text = "Rows are true classes, columns predictions."
     if len(labels) > LARGEST_MATRIX:
         errors = (cell for cell, _ in counts.most_common() if cell[0] != cell[1])
         shown = list(dict.fromkeys(chain(*errors, shown)))[:LARGEST_MATRIX]
-    part = f" These are the {len(shown)} most confused of {len(labels):,} classes." if len(shown) < len(labels) else ""
-    yield from (tag("h2", f"Confusion matrix, {name}"), tag("p", f"Rows are true classes, columns predictions.{part}"))
+        text += f" These are the {len(shown)} most confused of {len(labels):,} classes."
+    yield tag("h2", f"Confusion matrix, {name}")
+    yield tag("p", text)
 
     def square(true: int, said: int) -> Html:
         strength = 0.75 * (counts[true, said] / max(support[true], 1)) ** 0.5

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.report.charts import curves, legend, line_chart
-from samestep.report.page import Html, grid, tag, write_page
+from samestep.report.page import Html, grid, paragraph, tag, write_page
 
 TITLE = "Comparison of runs"
 
@@ -26,7 +26,7 @@ def write_comparison(
     path: Path, rows: list[list[Any]], verdicts: list[Verdict], lines: Mapping[str, list[dict[str, Any]]]
 ) -> None:
     """`lines` are those of metrics.jsonl, under each run's name."""
-    parts = [tag("p", verdict.text, class_="alarm" if verdict.alarm else "") for verdict in verdicts]
+    parts = [paragraph(verdict.text, verdict.alarm) for verdict in verdicts]
     parts.append(tag("div", grid(rows[0], rows[1:]), class_="whole"))
     names = [name for name in lines if lines[name]]
     if names:

@@ -12,12 +12,12 @@ from samestep.report.charts import COLOURS, curves, legend, stacked_bar
 from samestep.report.classes import class_sections
 from samestep.report.kept_warnings import warnings_of_jobs
 from samestep.report.labels import label_section
-from samestep.report.page import Html, grid, tag, write_page
+from samestep.report.page import Html, grid, paragraph, tag, write_page
 from samestep.report.records import BEST, SAMPLES, read_json, read_lines, scores_of
 from samestep.report.regression import regression_section
 from samestep.report.scores import RANKED_BY_BEST, has_earlier_best, score_rows, whose_scores
 
-SPLITS = {"val": "validation", "test": "test"}
+SPLIT_NAMES = {"val": "validation", "test": "test"}
 WHOSE_SPLITS = {"val": "validation of the final weights", "test": "test of best.ckpt"}
 NO_COLUMNS = ("run_dir", "error", "rerun", "warnings")  # of summary.csv
 SHOWS_SAMPLES = (
@@ -40,18 +40,11 @@ def write_report(folder: Path, first: Iterable[Html] = ()) -> Path:
 
 def _run(folder: Path) -> Iterator[Html]:
     result, monitor, details = (read_json(folder / f"{name}.json") for name in ("result", "monitor", "details"))
-    yield tag("p", f"{result['status'].capitalize()} at step {result['step']:,}." if result else "Not ended yet.")
-    if "digest" in result:
-        yield tag("p", f"The digest of the final weights is {result['digest']}.")
-    if "error" in result:
-        yield tag("p", redact.text(result["error"]), class_="alarm")
-    changes = [redact.stored_change(change) for change in result.get("changes", [])]
-    if changes:
-        told = ([change["step"], change["what"], str(change["was"]), str(change["now"])] for change in changes)
-        yield grid(["changed after step", "what", "was", "became"], told)
+    yield from _ending(result)
     for number, sentence in enumerate(monitor.get("verdict", [])):
-        yield tag("p", sentence[0].upper() + sentence[1:], class_="alarm" if number and monitor["alarms"] else "")
-    yield from (tag("p", f"Warning: {text}", class_="alarm") for text in result.get("warnings", []))
+        yield paragraph(sentence[0].upper() + sentence[1:], alarm=bool(number and monitor["alarms"]))
+    for text in result.get("warnings", []):
+        yield paragraph(f"Warning: {text}", alarm=True)
     header, *rows = score_rows(result)
     if rows:
         yield grid(header, rows)
@@ -64,13 +57,28 @@ def _run(folder: Path) -> Iterator[Html]:
         yield from (tag("h2", "Curves"), curves([lines]))
     if monitor:
         yield from _ranks(monitor["ranks"])
-    for split, name in (WHOSE_SPLITS if has_earlier_best(result) else SPLITS).items():
+    for split, name in (WHOSE_SPLITS if has_earlier_best(result) else SPLIT_NAMES).items():
         yield from class_sections(details, split, name)
         yield from label_section(details, split, name)
         yield from regression_section(details, split, name, result.get(f"{split}/samples"))
     if (folder / "config.yaml").exists():
         settings = redact.text((folder / "config.yaml").read_text(encoding="utf-8"))
         yield from (tag("h2", "Config"), tag("details", tag("summary", "config.yaml"), tag("pre", settings)))
+
+
+def _ending(result: dict[str, Any]) -> Iterator[Html]:
+    if not result:
+        yield tag("p", "Not ended yet.")
+        return
+    yield tag("p", f"{result['status'].capitalize()} at step {result['step']:,}.")
+    if "digest" in result:
+        yield tag("p", f"The digest of the final weights is {result['digest']}.")
+    if "error" in result:
+        yield paragraph(redact.text(result["error"]), alarm=True)
+    changes = [redact.stored_change(change) for change in result.get("changes", [])]
+    if changes:
+        rows = ([change["step"], change["what"], str(change["was"]), str(change["now"])] for change in changes)
+        yield grid(["changed after step", "what", "was", "became"], rows)
 
 
 def _sweep(folder: Path) -> Iterator[Html]:
@@ -84,12 +92,14 @@ def _sweep(folder: Path) -> Iterator[Html]:
     yield grid(columns, ([float(job[c]) if c in numbers and job[c] else job[c] for c in columns] for job in jobs))
     if f"{BEST}step" in columns:
         yield tag("p", f"The jobs are {RANKED_BY_BEST}.")
-    yield from (tag("p", f"Warning: {line}", class_="alarm") for line in warnings_of_jobs(jobs))
+    for line in warnings_of_jobs(jobs):
+        yield paragraph(f"Warning: {line}", alarm=True)
     for job in jobs:
         if job["error"]:
             error, rerun = redact.text(job["error"]), redact.text(job["rerun"])
             yield tag("p", f"Job {job['job']}: {error}\n", tag("code", rerun), class_="alarm")
-    best, swept = jobs[: len(COLOURS)], [name for name in columns[3:] if name not in (*scores, "digest")]
+    best = jobs[: len(COLOURS)]
+    swept = [name for name in columns[3:] if name not in (*scores, "digest")]
     yield tag("h2", "Curves" if len(best) == len(jobs) else f"Curves of the best {len(best)} jobs")
     yield legend([" ".join([f"job {job['job']}", *(f"{name}={job[name]}" for name in swept)]) for job in best])
     yield curves([read_lines(path / "metrics.jsonl") for path in folders[: len(best)]])

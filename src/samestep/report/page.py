@@ -56,6 +56,10 @@ def tag(name: str, *children: object, **attributes: object) -> Html:
     return Html(f"<{name}{pairs}>" if name in ("img", "br") else f"<{name}{pairs}>{inner}</{name}>")
 
 
+def paragraph(text: str, alarm: bool) -> Html:
+    return tag("p", text, class_="alarm" if alarm else "")
+
+
 def cell(value: object) -> str:
     if isinstance(value, float):
         return _number(value)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.atomic import replacing
-from samestep.data.samples import Samples
 from samestep.report.cells import as_json
 from samestep.report.parquet import write_parquet
 from samestep.report.spreadsheet import Guarded, spreadsheet_cell
@@ -34,14 +33,6 @@ def write_rows(path: Path, rows: Rows, excel: bool = False) -> list[str]:
             _write_jsonl(staged, rows)
             return []
         return [f"{path.name} {note}" for note in _write_delimited(staged, rows, suffix, excel)]
-
-
-def write_predictions(path: Path, batches: list[dict[str, list[Any]]], inputs: Samples) -> None:
-    """For batches that are in memory: one row for each input, in input order. `id` arrives as the sample's index."""
-    found = {index: rest for batch in batches for index, *rest in zip(*batch.values(), strict=True)}
-    skipped = [None] * (len(batches[0]) - 1)
-    rows = [[inputs.name(index), *found.get(index, skipped)] for index in range(len(inputs))]
-    write_rows(path, Rows(list(batches[0]), lambda: rows))
 
 
 def _write_jsonl(path: Path, rows: Rows) -> None:

@@ -42,28 +42,32 @@ def differing_keys(runs: list[StoredRun]) -> list[str]:
 
 def facts(run: StoredRun) -> dict[str, Any]:
     """What a run records beside its settings. A fact that it did not record is left out."""
+    record = run.record
     found = {
-        **{words.removeprefix("the "): run.inputs.get(name) for name, words in INPUT_WORDS.items()},
-        "layout": run.about.get("layout", "").removeprefix("global batch ") or None,
+        **{words.removeprefix("the "): record.inputs.get(name) for name, words in INPUT_WORDS.items()},
+        "layout": record.layout.removeprefix("global batch "),
         "device": _device(run),
-        "threads": run.about.get("threads"),
-        **{name: run.about.get(name) for name in ("samestep", "commit", "python")},
-        **run.about.get("libraries", {}),
+        "threads": record.threads,
+        "samestep": record.samestep,
+        "commit": record.commit,
+        "python": record.python,
+        **record.libraries,
     }
-    if run.about:
-        found["changed on a resume"] = "; ".join(map(_told, run.about.get("changes", []))) or "nothing"
-    return {name: value for name, value in found.items() if value is not None}
+    if run.config:
+        found["changed on a resume"] = "; ".join(map(_told, record.changes)) or "nothing"
+    return {name: value for name, value in found.items() if value}
 
 
 def defining_differences(first: StoredRun, second: StoredRun) -> list[str]:
     """What makes them two different runs. With none, they should be the same."""
-    shared = [name for name in FINGERPRINTED if first.inputs.get(name) and second.inputs.get(name)]
+    ours, theirs = first.record.inputs, second.record.inputs
+    shared = [name for name in FINGERPRINTED if ours.get(name) and theirs.get(name)]
     settled = [key for name in shared for key in FINGERPRINTED[name]]
     unsettled = [key for keys in FINGERPRINTED.values() for key in keys if key not in settled]
     found = [
         key for key in differing_keys([first, second]) if key in unsettled or (_defines(key) and key not in settled)
     ]
-    changed = [name.removesuffix("_content") for name in shared if first.inputs[name] != second.inputs[name]]
+    changed = [name.removesuffix("_content") for name in shared if ours[name] != theirs[name]]
     found += [INPUT_WORDS[name] for name in dict.fromkeys(changed)]
     if _defining_changes(first) != _defining_changes(second):
         found.append("what was changed on a resume")
@@ -73,8 +77,9 @@ def defining_differences(first: StoredRun, second: StoredRun) -> list[str]:
 def other_draws(first: StoredRun, second: StoredRun) -> list[str]:
     """What gives runs with the same settings other random numbers, or other batch statistics."""
     found = []
-    if first.micro_batches != second.micro_batches:
-        found.append(f"K, the micro-batches in a step ({first.micro_batches} and {second.micro_batches})")
+    ours, theirs = first.record.micro_batches, second.record.micro_batches
+    if ours != theirs:
+        found.append(f"K, the micro-batches in a step ({ours} and {theirs})")
     elif len({_cut(layout) for run in (first, second) for layout in _layouts(run)}) > 1:
         found.append("how their batches were cut")
     if _device(first) and _device(second) and _device(first) != _device(second):
@@ -83,20 +88,20 @@ def other_draws(first: StoredRun, second: StoredRun) -> list[str]:
 
 
 def other_software(first: StoredRun, second: StoredRun) -> list[str]:
-    ours, theirs = ({**run.about.get("libraries", {}), **run.about} for run in (first, second))
-    names = ("samestep", "commit", *first.about.get("libraries", {}))
-    return [name for name in names if ours.get(name) and theirs.get(name) and ours[name] != theirs[name]]
+    ours, theirs = facts(first), facts(second)
+    names = ("samestep", "commit", *first.record.libraries)
+    return [name for name in names if name in ours and name in theirs and ours[name] != theirs[name]]
 
 
 def same_order(first: StoredRun, second: StoredRun) -> bool:
     """Whether both add in the fixed order, and nothing else is known to change their rounding."""
     for run in (first, second):
-        changed = [change["what"] for change in run.about.get("changes", [])]
-        if not (run.config and run.about["fixed_order"]):
+        changed = [change["what"] for change in run.record.changes]
+        if not (run.config and run.record.fixed_order):
             return False
         if run.config.strategy.compile or run.config.trainer.get("benchmark") or set(changed) & set(OF_THE_ROUNDING):
             return False
-    return first.about["threads"] == second.about["threads"]
+    return first.record.threads == second.record.threads
 
 
 @cache
@@ -106,7 +111,7 @@ def _defines(key: str) -> bool:
 
 def _defining_changes(run: StoredRun) -> list[dict[str, Any]]:
     harmless = [words for name, words in INPUT_WORDS.items() if name not in ("train", "train_content")]
-    changes = run.about.get("changes", [])
+    changes = run.record.changes
     return [change for change in changes if change["what"] not in [*harmless, "init_from"] and _defines(change["what"])]
 
 
@@ -116,17 +121,18 @@ def _told(change: dict[str, Any]) -> str:
 
 def _layouts(run: StoredRun) -> Iterator[str]:
     """All that the run has had, each as in "2 x 2 on cpu with K = 3 at 512 tokens"."""
-    yield from (change["was"] for change in run.about.get("changes", []) if change["what"] == INPUT_WORDS["layout"])
-    yield run.inputs.get("layout") or f"1 x {run.micro_batches or 0}"
+    yield from (change["was"] for change in run.record.changes if change["what"] == INPUT_WORDS["layout"])
+    yield run.record.inputs.get("layout") or f"1 x {run.record.micro_batches or 0}"
 
 
 def _cut(layout: str) -> tuple[int, str | None]:
     """K and the token budget."""
     ranks, accumulation = map(int, re.findall(r"\d+", layout)[:2])
     uneven, budget = re.search(r"K = (\d+)", layout), re.search(r"(\d+) tokens", layout)
-    return int(uneven[1]) if uneven else ranks * accumulation, budget[1] if budget else None
+    micro_batches = int(uneven[1]) if uneven else ranks * accumulation
+    return micro_batches, budget[1] if budget else None
 
 
 def _device(run: StoredRun) -> str | None:
-    found = re.search(r" on (\w+)", run.inputs.get("layout") or "")
+    found = re.search(r" on (\w+)", run.record.inputs.get("layout") or "")
     return found[1] if found else None

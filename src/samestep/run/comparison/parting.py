@@ -23,8 +23,9 @@ class Gap(NamedTuple):
 def gaps(first: StoredRun, second: StoredRun) -> list[Gap]:
     """One for each step at which both logged something that depends on the weights or the step alone."""
     limits = [run.config.trainer.limit_val_batches for run in (first, second) if run.config]
-    same_validation = first.inputs.get("val") == second.inputs.get("val") and len(set(map(repr, limits))) == 1
-    keys = [*OF_A_STEP, "val/loss"] if same_validation else OF_A_STEP
+    keys = list(OF_A_STEP)
+    if first.record.inputs.get("val") == second.record.inputs.get("val") and len(set(map(repr, limits))) == 1:
+        keys.append("val/loss")
     ours, theirs = (
         {(line["step"], key): line[key] for line in run.lines for key in keys if key in line} for run in (first, second)
     )
@@ -59,9 +60,12 @@ class Parting:
     """Of runs that have a gap above zero."""
 
     def __init__(self, found: list[Gap], precision: str) -> None:
-        self.gaps, self.precision, self.tolerance = found, precision, TOLERANCE.get(precision, TOLERANCE["32-true"])
+        self.gaps = found
+        self.precision = precision
+        self.tolerance = TOLERANCE.get(precision, TOLERANCE["32-true"])
         index = next(index for index, gap in enumerate(found) if gap.size)
-        self.first, self.agreed = found[index], found[index - 1].step if index else 0
+        self.first = found[index]
+        self.agreed = found[index - 1].step if index else 0
         self.is_exact = self.first.step == self.agreed + 1  # No step that went unlogged lies before it.
         self.is_small = self.first.size <= self.tolerance
 

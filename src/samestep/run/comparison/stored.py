@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 from samestep import redact
 from samestep.config.schema import Config
 from samestep.errors import UserError
+from samestep.formats import RunRecord
 from samestep.report.records import best_scores_of, read_json, read_lines, scores_of
 from samestep.run.directory import RunDirectory, read_config
 
 STATUSES = ("finished", "interrupted", "failed")
+NO_RECORD = RunRecord(layout="", samestep=None, commit=None, python="", libraries={})
 OF_TRAINING = (  # the beginnings of keys
     *("init_from", "optimizer.", "scheduler.", "callbacks.", "logger.", "trainer.max_", "trainer.min_"),
     *("trainer.gradient_clip", "trainer.accumulate", "trainer.log_", "trainer.val_check", "trainer.check_val"),
@@ -24,7 +26,7 @@ OF_TRAINING = (  # the beginnings of keys
 class StoredRun:
     name: str
     config: Config | None  # None: the run failed before it wrote config.yaml.
-    about: dict[str, Any]
+    record: RunRecord
     result: dict[str, Any]
     lines: list[dict[str, Any]]
 
@@ -39,7 +41,9 @@ class StoredRun:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        return {key: value for key, value in self.config.flat().items() if self.has_read(key)} if self.config else {}
+        if not self.config:
+            return {}
+        return {key: value for key, value in self.config.flat().items() if self.has_read(key)}
 
     @cached_property
     def written(self) -> set[tuple[str, str]]:
@@ -50,21 +54,12 @@ class StoredRun:
         """The config of an evaluation holds default values for training, which say nothing of its checkpoint."""
         if not self.config:
             return False
-        trains = self.about.get("layout", "").startswith("global batch")
+        trains = self.record.layout.startswith("global batch")
         return trains or not key.startswith(OF_TRAINING)
 
     @property
     def digest(self) -> str | None:
         return self.result.get("digest")
-
-    @property
-    def inputs(self) -> dict[str, str | None]:
-        """The fingerprints of its data and first weights."""
-        return self.about.get("inputs", {})
-
-    @property
-    def micro_batches(self) -> int | None:
-        return self.about.get("micro_batches")
 
     def scores(self) -> tuple[int | None, dict[str, Any]]:
         """Those of the result, or else of the latest validation, with their step."""
@@ -131,7 +126,9 @@ def _name(folder: Path, parts: int, everyone: list[Path]) -> str:
 
 
 def _read(folder: Path, name: str) -> StoredRun:
-    config, about = _config(folder / "config.yaml") if (folder / "config.yaml").exists() else (None, {})
+    config, record = None, NO_RECORD
+    if (folder / "config.yaml").exists():
+        config, record = _config(folder / "config.yaml")
     result = RunDirectory(folder).result()
     if not result and (folder / "result.json").exists():
         raise UserError(f"{folder / 'result.json'} is damaged or unreadable. Without that file, the rest is compared.")
@@ -139,15 +136,15 @@ def _read(folder: Path, name: str) -> StoredRun:
         lines = read_lines(folder / "metrics.jsonl")
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {folder / 'metrics.jsonl'}: {error}.") from error
-    return StoredRun(name, config, about, result, lines)
+    return StoredRun(name=name, config=config, record=record, result=result, lines=lines)
 
 
-def _config(path: Path) -> tuple[Config, dict[str, Any]]:
+def _config(path: Path) -> tuple[Config, RunRecord]:
     try:
         values, record = read_config(path)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
         raise UserError(f"{path.parent} is no run: its config.yaml is damaged, or was not written by one.") from error
-    about = record.stored() | {"changes": [redact.stored_change(change) for change in record.changes]}
-    return Config(redact.comparable(values)), about
+    changes = [redact.stored_change(change) for change in record.changes]
+    return Config(redact.comparable(values)), replace(record, changes=changes)

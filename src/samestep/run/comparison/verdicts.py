@@ -80,7 +80,7 @@ def _of_pair(first: StoredRun, second: StoredRun) -> Verdict:
         sentences.append(parting.course())
     sentences += _causes(first, second, parting.is_small)
     alarm = not draws and (same_order(first, second) or (parting.is_exact and not parting.is_small))
-    return Verdict(" ".join(sentences), alarm, (names, [(gap.step, gap.size) for gap in apart]))
+    return Verdict(" ".join(sentences), alarm=alarm, gaps=(names, [(gap.step, gap.size) for gap in apart]))
 
 
 def _parting(run: StoredRun, apart: list[Gap]) -> Parting:
@@ -100,7 +100,7 @@ def _causes(first: StoredRun, second: StoredRun, small: bool) -> Iterator[str]:
         yield "Both add in the fixed order, so on one model of device no bit should differ. Try `samestep verify`."
     elif small:
         yield "With trainer.deterministic=true, the order is the same on any layout."
-    elif not (first.inputs and second.inputs):
+    elif not (first.record.inputs and second.record.inputs):
         yield "One of them has no fingerprint of its data here, so the data may have changed."
     else:
         yield "`samestep verify` checks whether your config repeats and resumes."
