@@ -6,8 +6,9 @@ from collections import defaultdict
 
 import pytest
 import torch
-from launching import command
+from launching import command, forked
 
+from samestep import cli
 from samestep.errors import UserError
 from samestep.processes import Child, in_child
 
@@ -79,6 +80,40 @@ def test_a_sweep_imports_once_even_after_it_has_checked_a_finished_job(text, tmp
         parent, *others = watched(tmp_path, "-m", *text, "trainer.max_steps=2", f"seed={seeds}")
         assert parent >= ONCE and "CUDA" not in parent
         assert not ONCE & set().union(*others)
+
+
+@pytest.mark.slow
+def test_an_image_job_imports_no_library_that_it_does_not_use(image, tmp_path):
+    job = [option for option in image if not option.startswith("model.")]
+    imported = set().union(*watched(tmp_path, *job, "model.name=resnet18", "model.pretrained=false", "debug=quick"))
+    assert "torchvision" in imported
+    assert not imported & {"transformers.utils", "tokenizers", "scipy.stats", "sklearn", "pandas", "timm", "s3fs"}
+
+
+@pytest.mark.slow
+def test_what_torchmetrics_did_not_import_works_when_it_is_used(bert):
+    code = f"""
+from samestep.libraries import import_lightning
+import_lightning()
+from torchmetrics.functional.text import bert_score
+import scipy.signal, transformers
+assert bert_score(["w1 w2"], ["w1 w2"], "{bert}", max_length=8)["f1"] > 0.99
+assert scipy.signal.convolve([1], [2]) == 2 and isinstance(transformers.AutoModel, type)
+"""
+    command(program=(sys.executable, "-c", code)).ok()
+
+
+def _with_cuda_started(arguments):
+    torch._C._cuda_getDeviceCount()
+    torch.accelerator.device_count = lambda: 2
+    cli.main(arguments)
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="this torch has no CUDA to start")
+def test_a_script_that_has_started_cuda_is_refused_its_ranks(text, tmp_path):
+    env = {"CUDA_VISIBLE_DEVICES": "0,1"}
+    run = forked("train", *text, "trainer.devices=2", path=tmp_path, env=env, main=_with_cuda_started)
+    assert run.code == 2 and "has started CUDA before samestep.main()" in run.last_line
 
 
 def _after_threads():

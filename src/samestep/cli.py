@@ -10,10 +10,12 @@ from samestep import redact
 from samestep.config import project
 from samestep.config.provenance import cwd_came_with
 from samestep.errors import UserError, did_you_mean
+from samestep.libraries import import_lightning
 from samestep.processes import StopRequest, importing
 from samestep.report.kept_warnings import warn_early
 from samestep.version import __version__
 
+WITHOUT_TORCH = ("train", "shard", "report", "compare")  # `train` first checks its keys.
 COMMANDS = {  # Each is the module of that name in samestep.commands, with its help.
     "train": """Train, validate, and test the best checkpoint if there is a test split.
 
@@ -101,6 +103,8 @@ def run(arguments: list[str], conf: Path | None = None) -> int:
     stop = StopRequest()
     _use_working_directory(command, rest, conf)
     with importing():
+        if command not in WITHOUT_TORCH:
+            import_lightning()
         module = importlib.import_module(f"samestep.commands.{command}")
     return module.main(rest, stop)
 

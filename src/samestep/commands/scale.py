@@ -7,6 +7,7 @@ from pathlib import Path
 
 from samestep import atomic
 from samestep.distributed import cores
+from samestep.distributed.hardware import count_gpus
 from samestep.distributed.topology import Topology, asked_devices
 from samestep.processes import StopRequest
 from samestep.report.charts import legend, line_chart
@@ -15,7 +16,7 @@ from samestep.report.page import grid, tag, write_page
 from samestep.report.records import read_json
 from samestep.run.arithmetic import accumulation
 from samestep.run.directory import fresh_run_dir
-from samestep.run.start import TRAIN, count_gpus, start
+from samestep.run.start import TRAIN, start
 from samestep.run.trial_runs import TRIAL, empty_folder, trial_config
 
 

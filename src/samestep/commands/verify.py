@@ -13,6 +13,7 @@ from torch import nn
 from samestep.callbacks.digests import FILE, Digests
 from samestep.config.overrides import key_of
 from samestep.config.schema import Config
+from samestep.distributed.hardware import count_gpus
 from samestep.distributed.topology import asked_devices
 from samestep.engine.checkpoint import PREVIOUS
 from samestep.engine.settings import layout_dependent
@@ -21,7 +22,7 @@ from samestep.processes import StopRequest
 from samestep.report.records import read_lines, step_lines
 from samestep.run.arithmetic import accumulation
 from samestep.run.comparison.parting import TOLERANCE
-from samestep.run.start import TRAIN, count_gpus, start
+from samestep.run.start import TRAIN, start
 from samestep.run.tasks import task_class
 from samestep.run.trial_runs import TRIAL, empty_folder, trial_config
 

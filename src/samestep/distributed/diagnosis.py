@@ -25,7 +25,6 @@ ERROR_HINTS = {  # by a pattern in the error's text. The first that matches coun
     r"NCCL error": "NCCL_DEBUG=INFO has NCCL say more, in each rank's log.",
     r"does not have a deterministic implementation": "Replace that operation, or set trainer.deterministic=warn.",
     r"BFloat16|mixed dtype": "If this is FSDP in bf16-mixed, set strategy.gather_in_bf16=false.",
-    r"re-initialize CUDA in forked": "Ranks are forked, so use no GPU before samestep.main(), or start with torchrun.",
     r"CUDA error": "CUDA reports errors late: CUDA_LAUNCH_BLOCKING=1 makes the traceback show the call that failed.",
 }
 

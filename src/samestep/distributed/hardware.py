@@ -1,6 +1,8 @@
 """Which device each rank takes. All but CUDA's own checks go through `torch.accelerator`."""
 
+import os
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from samestep.distributed import builds
 from samestep.distributed.settings import DeviceSettings
 from samestep.distributed.topology import Topology
 from samestep.errors import UserError
+from samestep.processes import in_child
 
 UNUSED = ("mps", "xpu", "mtia")  # The step needs float64 and collectives, which these lack or may lack.
 ON_THE_CPU = "To train on the CPU, set trainer.accelerator=cpu."
@@ -27,6 +30,30 @@ def gpus(trainer: DeviceSettings) -> int:
             "but this machine shows 0. Check nvidia-smi, or use CPU ranks: trainer.accelerator=cpu and a count."
         )
     return count
+
+
+@cache
+def sees_gpus() -> bool:
+    """Like `count_gpus`, this does not start CUDA in a process that may yet fork ranks."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") != "" and in_child(torch.accelerator.device_count) > 0
+
+
+def count_gpus(trainer: DeviceSettings) -> int:
+    if sees_gpus() and not _has_started_cuda():
+        return in_child(lambda: gpus(trainer))
+    return gpus(trainer)
+
+
+def _has_started_cuda() -> bool:
+    return in_child(torch.cuda._is_in_bad_fork)
+
+
+def check_forks_can_use_gpus(trainer: DeviceSettings) -> None:
+    if trainer.accelerator != "cpu" and sees_gpus() and _has_started_cuda():
+        raise UserError(
+            "this process has started CUDA before samestep.main(), so the ranks that it forks cannot use a GPU. "
+            "Move calls such as torch.cuda.is_available() into your task's module, or start the ranks with torchrun."
+        )
 
 
 def pick_device(

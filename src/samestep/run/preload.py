@@ -14,7 +14,8 @@ from typing import Any
 
 from samestep.config.schema import Config
 from samestep.config.source import imported_names
-from samestep.processes import importing, in_child
+from samestep.libraries import import_lightning
+from samestep.processes import importing
 from samestep.run.directory import versions
 
 # To import these, it makes no difference which process does.
@@ -24,12 +25,14 @@ LIBRARIES = "samestep torch torchvision torchmetrics transformers timm peft skle
 def preload(config: Config, *modules: str) -> None:
     """`modules` are samestep's own."""
     with importing():
-        import torch
+        import_lightning()
+
+        from samestep.distributed.hardware import sees_gpus
 
         for name in ("samestep.run.rank", "torch._dynamo", *modules):  # Any optimizer imports dynamo.
             importlib.import_module(name)
         versions()
-        if in_child(torch.accelerator.device_count):
+        if sees_gpus():
             return  # A model's code may import libraries of kernels, and some of those start CUDA.
         values = config.flat()
         with contextlib.suppress(Exception):  # A rank meets the same error, and explains it.

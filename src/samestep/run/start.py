@@ -11,7 +11,8 @@ from samestep.distributed.launcher import supervise
 from samestep.distributed.settings import DeviceSettings
 from samestep.distributed.topology import Topology, asked_devices, check_topology, find_topology
 from samestep.errors import UserError
-from samestep.processes import INTERRUPTED, StopRequest, importing, in_child
+from samestep.libraries import import_lightning
+from samestep.processes import INTERRUPTED, StopRequest, importing
 from samestep.run.directory import RunDirectory, fresh_run_dir
 from samestep.run.ownership import check_run_dir
 from samestep.run.preload import preload
@@ -40,7 +41,7 @@ def start(module: str, config: Config, stop: StopRequest, fresh: bool = False, q
             how = _how_it_may_differ(RunDirectory(config.run_dir))
             print(f"{config.run_dir} has already finished, {how}. Raise its length, or choose another run_dir.")
         return 0
-    ranks = 1 if topology.launcher else asked_devices(config.trainer) or count_gpus(config.trainer) or 1
+    ranks = 1 if topology.launcher else asked_devices(config.trainer) or _every_gpu(config.trainer)
     if topology.launcher or (ranks == 1 and not fresh):
         return _run_rank(module, config, topology, stop)
     config = config.replace({"run_dir": config.run_dir or fresh_run_dir(module.rpartition(".")[2])})
@@ -55,15 +56,15 @@ def _how_it_may_differ(directory: RunDirectory) -> str:
     return "and has no fingerprint by which to check its validation data"
 
 
-def count_gpus(trainer: DeviceSettings) -> int:
-    """Without starting CUDA in this process."""
+def _every_gpu(trainer: DeviceSettings) -> int:
     with importing():
-        from samestep.distributed.hardware import gpus
-    return in_child(lambda: gpus(trainer))
+        from samestep.distributed.hardware import count_gpus
+    return count_gpus(trainer) or 1
 
 
 def _run_rank(module: str, config: Config, topology: Topology, stop: StopRequest) -> int:
     with importing():
+        import_lightning()
         from samestep.run.rank import run_rank
     return run_rank(module, config, topology, stop)
 
@@ -78,6 +79,9 @@ def _start_ranks(module: str, config: Config, ranks: int, stop: StopRequest, qui
     lock = directory.claim()  # The ranks inherit it.
     try:
         preload(config, module)
+        from samestep.distributed.hardware import check_forks_can_use_gpus
+
+        check_forks_can_use_gpus(config.trainer)
         codes = supervise(rank, ranks, directory.heartbeats, stop, quiet)
     finally:
         os.close(lock)

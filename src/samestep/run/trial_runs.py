@@ -8,6 +8,7 @@ from samestep.config.schema import Config
 from samestep.distributed.topology import Topology, find_topology
 from samestep.errors import UserError
 from samestep.processes import in_child
+from samestep.run.preload import preload
 from samestep.run.tasks import build_task
 
 TRIAL = {
@@ -25,6 +26,7 @@ def trial_config(command: str, arguments: list[str], *defaults: str) -> Config:
     unset = [default for default in defaults if key_of(default) not in map(key_of, arguments)]
     config = checked(command, one_job([*unset, *arguments]), "data.root", "init_from").config
     if config.data.global_batch_size is None:  # The layouts are chosen by it, and the task takes it from its loader.
+        preload(config)
         config = config.replace({"data.global_batch_size": in_child(lambda: _batch_size_of_loader(config))})
     say_that_auto_is_not_tried(config)
     return config
