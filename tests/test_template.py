@@ -135,8 +135,7 @@ def test_all_tasks_from_a_folder(template, tmp_path):
     assert "resumed at step 1" in make(project, "train", *job, "run_dir=runs/cut")
     assert_same_run(Run(0, "", project / "runs/cut"), unbroken)
 
-    alike = "layout or three_ranks or another_seed or fails"  # These reach no code of the project that the others miss.
-    assert "9 passed, 18 deselected" in make(project, "test", f"-k 'not ({alike})'")
+    assert "27 passed" in make(project, "test")
     if (ROOT / ".mypy_cache").exists():  # It spares mypy a minute of reading torch.
         shutil.copytree(ROOT / ".mypy_cache", project / ".mypy_cache")
     make(project, "lint")
