@@ -72,7 +72,7 @@ def test_scores_equal_seqevals_for_any_sequence_of_tags(prefixes, types):
     """Random tags hold all that IOB1, IOB2 and BIOES allow, and all that they forbid."""
     rng, tags = np.random.default_rng(0), ["O", *(f"{prefix}-{kind}" for kind in types for prefix in prefixes)]
     metrics, held = {"entities": EntityScores(tags)}, HeldMetrics(torch.nn.Module())
-    evaluation = Evaluation(metrics, lambda _: None, held, seed=0, device=torch.device("cpu"))
+    evaluation = Evaluation(metrics, lambda _: None, held, samples=240, seed=0, device=torch.device("cpu"))
     true, said = [], []
     for _ in range(20):
         sentences = np.sort(rng.integers(0, 12, 90))

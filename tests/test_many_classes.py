@@ -9,6 +9,12 @@ from launching import forked, train
 from probes import probe
 from sklearn import metrics
 
+from samestep import Outcome
+from samestep.batching.loader import MicroBatch, Step
+from samestep.metrics.classes import PresentAUROC
+from samestep.scores.evaluation import Evaluation
+from samestep.scores.metric_states import HeldMetrics
+
 TASK = [
     "task=text_classification",
     "model.pretrained=false",
@@ -36,6 +42,14 @@ def expected(run, classes, samples):
         return torch.cat([(batch @ weight.T).double().softmax(1)[:, chosen] for batch in batches]).numpy()
 
     return truth.numpy(), said.numpy(), probabilities
+
+
+def test_a_split_that_takes_two_passes_is_never_kept():
+    metric, cpu = PresentAUROC(21_841), torch.device("cpu")
+    evaluation = Evaluation({"auroc": metric}, lambda _: None, HeldMetrics(metric), samples=1000, seed=0, device=cpu)
+    outcome = Outcome(0, 2, torch.rand(2, 21_841).softmax(1), torch.tensor([3, 5]))
+    evaluation.run(Step([MicroBatch(0, torch.arange(2), outcome)], 2), lambda micro: micro.batch)
+    assert metric.samples == 2 and not metric.kept
 
 
 @pytest.mark.slow

@@ -111,6 +111,7 @@ class Logged(Callback):
             metrics=task.metrics(),
             mistakes=task.mistakes,
             held=task.logged_values.held,
+            samples=len(trainer.datamodule.splits[_split(trainer)]),
             seed=task.config.seed,
             device=task.device,
         )

@@ -50,21 +50,25 @@ class TwoPassMetric(Metric):
     def reset(self) -> None:
         super().reset()
         self.own: list[torch.Tensor] = []  # an output and its probability, wherever a sample has the output
-        self.kept: list[Any] = []  # all probabilities, while they are few
+        self.keeps = True  # all probabilities, because they are few
+        self.kept: list[Any] = []
         self.samples = 0
         self.counting = False  # The second pass has begun.
 
     def needs_second_pass(self, samples: int) -> bool:
         return samples * self.outputs > KEPT_SCORES
 
-    def note_own(self, outputs: torch.Tensor, probabilities: torch.Tensor, samples: int) -> bool:
-        """For each batch of the first pass. Returns whether the batch is to be kept."""
+    def expect(self, samples: int) -> None:
+        """The split has at least that many. Batches that are kept only to be dropped would still enlarge the heap."""
+        if self.needs_second_pass(samples):
+            self.keeps = False
+            self.kept.clear()
+
+    def note_own(self, outputs: torch.Tensor, probabilities: torch.Tensor, samples: int) -> None:
+        """For each batch of the first pass."""
         append_joined(self.own, torch.column_stack([outputs, probabilities.double()]))
         self.samples += samples
-        if self.needs_second_pass(self.samples):
-            self.kept.clear()
-            return False
-        return True
+        self.expect(self.samples)
 
     def start_second_pass(self) -> None:
         """On every rank at once. Padding at most doubles a row."""
@@ -92,7 +96,7 @@ class TwoPassMetric(Metric):
     def finish_passes(self) -> bool:
         """On every rank at once. False if Lightning's sanity check has stopped before a second pass that is needed."""
         if not self.counting:
-            if any(gather(self.needs_second_pass(self.samples))):
+            if not all(gather(self.keeps)):
                 return False
             kept = self.kept
             self.start_second_pass()

@@ -60,7 +60,8 @@ class PresentAUROC(TwoPassMetric):
     """
 
     def update(self, probabilities: torch.Tensor, targets: torch.Tensor) -> None:
-        if self.note_own(targets, probabilities.gather(1, targets[:, None])[:, 0], len(targets)):
+        self.note_own(targets, probabilities.gather(1, targets[:, None])[:, 0], len(targets))
+        if self.keeps:
             self.kept.append((probabilities, targets))
 
     def start_second_pass(self) -> None:

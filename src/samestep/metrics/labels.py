@@ -55,7 +55,8 @@ class AveragePrecision(TwoPassMetric):
 
     def update(self, probabilities: torch.Tensor, flags: torch.Tensor) -> None:
         samples, labels = (flags > 0).nonzero().T
-        if self.note_own(labels, probabilities[samples, labels], len(flags)):
+        self.note_own(labels, probabilities[samples, labels], len(flags))
+        if self.keeps:
             append_joined(self.kept, _known(probabilities, flags))
 
     def start_second_pass(self) -> None:

@@ -77,10 +77,11 @@ class Evaluation:
         metrics: Mapping[str, Metric],
         mistakes: Callable[[Any], torch.Tensor | None],
         held: HeldMetrics,
+        samples: int,
         seed: int,
         device: torch.device,
     ) -> None:
-        """`metrics` and `mistakes` are the task's."""
+        """`metrics` and `mistakes` are the task's, and `samples` is the size of the split."""
         self.metrics = dict(metrics)
         self.mistakes = mistakes
         self.held = held
@@ -88,7 +89,10 @@ class Evaluation:
         self.device = device
         self.loss = MeanLoss()
         self.worst = WorstMistakes()
-        self.again: list[TwoPassMetric] = []  # once the second pass has begun
+        self.two_pass = [metric for metric in metrics.values() if isinstance(metric, TwoPassMetric)]
+        self.in_second_pass = False
+        for metric in self.two_pass:
+            metric.expect(samples)
         everything = nn.ModuleList([self.loss, self.worst, *self.metrics.values()])
         held.make_exact(metrics_in(everything.to(device)))
 
@@ -117,12 +121,12 @@ class Evaluation:
             metric.update(outcome.predictions, outcome.targets)
 
     def _add_again(self, outcome: Any, real: bool) -> None:
-        if not self.again:
-            self.again = [metric for metric in self.metrics.values() if isinstance(metric, TwoPassMetric)]
-            for metric in self.again:
+        if not self.in_second_pass:
+            self.in_second_pass = True
+            for metric in self.two_pass:
                 metric.start_second_pass()
         if real:
-            for metric in self.again:
+            for metric in self.two_pass:
                 metric.update_again(outcome.predictions, outcome.targets)
 
     def compute(self) -> dict[str, Any]:
