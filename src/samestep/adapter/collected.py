@@ -1,11 +1,11 @@
 """What a module's steps collect for the end of the epoch, in its attributes, brought together from all ranks."""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from numbers import Number
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,29 @@ from lightning_utilities import apply_to_collection
 
 from samestep.adapter.attributes import own_attributes
 from samestep.adapter.habits import Habits
-from samestep.adapter.tracing import ARRAYS, copy_of
+from samestep.adapter.tracing import ARRAYS, copy_of, is_zero
 from samestep.engine.collectives import Sum, gather, ranks
 from samestep.engine.plain_values import NotPlain, from_plain, to_plain
 
 Path = tuple[Any, ...]  # a holder's key and an attribute's name, and for a value within a dict its key there
 Position = tuple[int, int]  # a step or a batch, and a micro-batch's number in the cut
+
+
+@dataclass
+class _Before:
+    """An attribute as a micro-batch found it."""
+
+    value: Any = None
+    length: int = 0  # of a list
+    total: Any = None  # a copy of it, if it is a sum
+    existed: bool = True
+
+
+class _Additions(NamedTuple):
+    """What this rank's micro-batches have added to one attribute since the last `share`."""
+
+    start: Any  # a length, or a sum's value
+    parts: list[tuple[Position, Any]]
 
 
 class Collected:
@@ -30,87 +47,114 @@ class Collected:
     def __init__(self, exact: bool = False) -> None:
         """`exact` is for the fixed order."""
         self.exact = exact
-        self.holders: dict[str, object] = {}
         self.habits: dict[str, Habits] = {}
         self._forget()
 
     def add(self, key: str, holder: object) -> None:
-        self.holders[key], self.habits[key] = holder, Habits(holder)
+        self.habits[key] = Habits(holder)
 
     def has_sums(self, device: torch.device) -> bool:
         """On every rank at once: whether any has added to a sum since the last `share`."""
-        own = any(kind == "sum" for kind, *_ in self.added)
-        return bool(Sum(torch.tensor([float(own)], device=device)).numbers()[0])
+        return bool(Sum(torch.tensor([float(bool(self.sums))], device=device)).numbers()[0])
 
     @contextlib.contextmanager
     def micro_batch(self, position: Position, real: bool, training: bool) -> Iterator[None]:
         """What a filler does is undone."""
         if self.exact:
             self._rewind_sums(training)
-        before = self._values()
-        lengths = {path: len(value) for path, value in before.items() if type(value) is list}
-        counts = {path: copy_of(value) for path, value in before.items() if self._is_sum(path, value)}
+        found = {path: self._before(path, value) for path, value in self._values().items()}
         with contextlib.ExitStack() as stack:
             for habits in self.habits.values():
                 stack.enter_context(habits.observing(training))
             yield
         self._count_first_changes()
         for path, value in reversed(self._values().items()):  # What a dict holds comes before the dict.
-            old, habits = before.get(path), self.habits[path[0]]
-            if value is not old:
+            before, habits = found.get(path) or _Before(existed=False), self.habits[path[0]]
+            if value is not before.value:
                 habits.variable.add(path[1])
-            if path not in counts and self._is_sum(path, old):  # This micro-batch has shown it to be one.
-                counts[path] = habits.earlier.get(id(old), old)
-            elif real and value is not old and not self._is_sum(path, value):
-                self._keep_first_change(path, position, old, value)
-            if not real:
-                if type(old) is list:
-                    del old[lengths[path] :]
-                if path not in before and len(path) == 3:
-                    del vars(self.holders[path[0]])[path[1]][path[2]]
-                elif path in counts or value is not old:
-                    self._set(path, counts.get(path, old))
-            elif type(value) is list:
-                length = lengths.get(path, 0) if value is old or _extends(value, old) else 0
-                if len(value) > length:
-                    self._note("grown", path, length, position, value[length:])
-            elif self._is_sum(path, value):
-                change = copy_of(value) - counts.get(path, 0)
-                changed = path not in counts or (change.any() if isinstance(change, ARRAYS) else change)
-                if changed and (ranks() > 1 or self.exact):
-                    self._note("sum", path, counts.get(path, 0), position, change)
-            elif value is not old and path[1] in habits.recursive:
-                if _extends(value, old):
-                    self._note("grown", path, len(old), position, copy_of(value[len(old) :]))  # type: ignore[arg-type]
-            elif value is not old and len(path) == 2:
-                self.assigned[path] = max(position, self.assigned.get(path, (position,))[0]), value
+            if before.total is None and self._is_sum(path, before.value):  # This micro-batch has shown it to be one.
+                before.total = habits.earlier.get(id(before.value), before.value)
+            elif real and value is not before.value and not self._is_sum(path, value):
+                self._keep_first_change(path, position, before.value, value)
+            if real:
+                self._record(path, position, before, value)
+            else:
+                self._undo(path, before, value)
 
     def share(self, device: torch.device) -> None:
         """On every rank at once."""
         self._share_habits()
-        now, alone = self._values(), ranks() == 1
+        now = self._values()
         # What the module has emptied or replaced meanwhile is not meant for the epoch's end.
-        added = {
-            (kind, *path): (self.starts[kind, *path], parts)
-            for (kind, *path), parts in self.added.items()
-            if kind == "sum"
-            or _length(now.get(tuple(path))) == self.starts[kind, *path] + sum(len(p) for _, p in parts)
+        grown = {
+            path: added
+            for path, added in self.grown.items()
+            if _length(now.get(path)) == added.start + sum(len(part) for _, part in added.parts)
         }
-        assigned: dict[Path, Any] = {}
+        own = self.sums, grown, self._latest_assigned(now)
+        self._forget()
+        all_sums, all_grown, all_assigned = map(_by_path, zip(*_from_all_ranks(*own, device), strict=True))
+        for path, assignments in all_assigned.items():
+            _, latest = max(assignments, key=itemgetter(0))
+            self._set(path, from_plain(latest, device))
+        for path, additions in all_sums.items():
+            self._set(path, sum(_in_order(additions), additions[0].start))
+        for path, additions in all_grown.items():
+            start = min(added.start for added in additions)
+            self._set(path, _joined(now.get(path), start, _in_order(additions)))
+
+    def _before(self, path: Path, value: Any) -> _Before:
+        if self._is_sum(path, value):
+            return _Before(value, total=copy_of(value))
+        if type(value) is list:
+            return _Before(value, length=len(value))
+        return _Before(value)
+
+    def _record(self, path: Path, position: Position, before: _Before, value: Any) -> None:
+        old = before.value
+        if type(value) is list:
+            length = before.length if value is old or _extends(value, old) else 0
+            if len(value) > length:
+                self._add_items(path, position, length, value[length:])
+        elif self._is_sum(path, value):
+            start = 0 if before.total is None else before.total
+            change = copy_of(value) - start
+            if before.total is None or not is_zero(change):
+                self._add_term(path, position, start, change)
+        elif value is not old and path[1] in self.habits[path[0]].recursive:
+            if _extends(value, old):
+                self._add_items(path, position, len(old), copy_of(value[len(old) :]))
+        elif value is not old and len(path) == 2 and ranks() > 1:
+            latest, _ = self.assigned.get(path, (position, None))
+            self.assigned[path] = max(position, latest), value
+
+    def _undo(self, path: Path, before: _Before, value: Any) -> None:
+        if type(before.value) is list:
+            del before.value[before.length :]
+        if not before.existed and len(path) == 3:
+            key, name, inner = path
+            del vars(self.habits[key].holder)[name][inner]
+        elif before.total is not None:
+            self._set(path, before.total)
+        elif value is not before.value:
+            self._set(path, before.value)
+
+    def _add_items(self, path: Path, position: Position, length: int, items: Any) -> None:
+        self.grown.setdefault(path, _Additions(length, [])).parts.append((position, items))
+
+    def _add_term(self, path: Path, position: Position, start: Any, term: Any) -> None:
+        if ranks() > 1 or self.exact:
+            self.sums.setdefault(path, _Additions(start, [])).parts.append((position, term))
+
+    def _latest_assigned(self, now: dict[Path, Any]) -> dict[Path, tuple[Position, Any]]:
+        """Those that still hold the value, and that have not since turned out to depend on their earlier one."""
+        assigned = {}
         for path, (position, value) in self.assigned.items():
-            if not alone and now.get(path) is value and self._is_only_assigned(path):
+            habits = self.habits[path[0]]
+            if now.get(path) is value and path[1] not in habits.sums | habits.recursive:
                 with contextlib.suppress(NotPlain):
                     assigned[path] = position, to_plain(value)
-        self._forget()
-        everyone = gather((added if alone else _moved(added, "cpu"), assigned))
-        for path, found in _by_path([theirs for _, theirs in everyone]).items():
-            self._set(path, from_plain(max(found, key=itemgetter(0))[1], device))
-        for key, found in _by_path([theirs if alone else _moved(theirs, device) for theirs, _ in everyone]).items():
-            parts = [part for _, part in sorted((part for _, parts in found for part in parts), key=itemgetter(0))]
-            if key[0] == "sum":
-                self._set(key[1:], sum(parts, found[0][0]))
-            else:
-                self._set(key[1:], _joined(now.get(key[1:]), min(start for start, _ in found), parts))
+        return assigned
 
     def _share_habits(self) -> None:
         """One rank may have seen what another's few micro-batches did not show."""
@@ -131,54 +175,71 @@ class Collected:
         for path, (position, old, value) in list(self.first_changes.items()):
             if self._is_sum(path, value):
                 del self.first_changes[path]
-                if ranks() > 1 or self.exact:
-                    self._note("sum", path, old, position, value - old)
-
-    def _is_only_assigned(self, path: Path) -> bool:
-        habits = self.habits[path[0]]
-        return path[1] not in habits.sums and path[1] not in habits.recursive
+                self._add_term(path, position, old, value - old)
 
     def _rewind_sums(self, training: bool) -> None:
         """A micro-batch finds each sum as it was last shared, so its part is rounded alike on any rank.
 
         In evaluation, an integer counts on. It is exact anyway, and nothing that is trained depends on it.
         """
-        for (kind, *path), start in self.starts.items():
-            if kind == "sum" and (training or not _is_integer(self.added[kind, *path][-1][1])):
-                self._set(tuple(path), copy_of(start))
+        for path, added in self.sums.items():
+            _, term = added.parts[-1]
+            if training or not _is_integer(term):
+                self._set(path, copy_of(added.start))
 
     def _is_sum(self, path: Path, value: Any) -> bool:
         return path[1] in self.habits[path[0]].sums and isinstance(value, (Number, *ARRAYS))
 
-    def _note(self, kind: str, path: Path, start: Any, position: Position, part: Any) -> None:
-        self.starts.setdefault((kind, *path), start)
-        self.added[kind, *path].append((position, part))
-
     def _forget(self) -> None:
-        self.starts: dict[Path, Any] = {}  # a length, or a sum's value, before the first addition
-        self.added: dict[Path, list[tuple[Position, Any]]] = defaultdict(list)
-        self.assigned: dict[Path, tuple[Any, Any]] = {}
+        self.sums: dict[Path, _Additions] = {}
+        self.grown: dict[Path, _Additions] = {}
+        self.assigned: dict[Path, tuple[Position, Any]] = {}
         self.first_changes: dict[Path, tuple[Position, Any, Any]] = {}  # the values before and after
 
     def _values(self) -> dict[Path, Any]:
         found: dict[Path, Any] = {}
-        for key, holder in self.holders.items():
-            for name, value in own_attributes(holder):
+        for key, habits in self.habits.items():
+            for name, value in own_attributes(habits.holder):
                 found[key, name] = value
-                if self.habits[key].has_items(name, value):
+                if habits.has_items(name, value):
                     found |= {(key, name, inner): member for inner, member in value.items()}
         return found
 
     def _set(self, path: Path, value: Any) -> None:
-        values = vars(self.holders[path[0]])
+        values = vars(self.habits[path[0]].holder)
         if len(path) == 2:
             values[path[1]] = value
         elif isinstance(values.get(path[1]), dict):
             values[path[1]][path[2]] = value
 
 
+def _from_all_ranks(sums: Any, grown: Any, assigned: Any, device: torch.device) -> list[tuple[Any, ...]]:
+    """Tensors travel on the CPU. One that was there before stays there."""
+    if ranks() == 1:
+        return [(sums, grown, assigned)]
+
+    def to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+        copy: Any = tensor.detach().to("cpu", copy=True)  # A view would be pickled with all that it is a view of.
+        copy.was_on_device = not tensor.is_cpu
+        return copy
+
+    def back(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(device) if getattr(tensor, "was_on_device", False) else tensor
+
+    everyone = gather((*apply_to_collection((sums, grown), torch.Tensor, to_cpu, allow_frozen=True), assigned))
+    return apply_to_collection(everyone, torch.Tensor, back, allow_frozen=True)
+
+
+def _in_order(additions: list[_Additions]) -> list[Any]:
+    """The parts of all ranks, as one process would have added them."""
+    parts = [part for added in additions for part in added.parts]
+    return [part for _, part in sorted(parts, key=itemgetter(0))]
+
+
 def _is_integer(value: Any) -> bool:
-    return not value.is_floating_point() if torch.is_tensor(value) else np.asarray(value).dtype.kind in "biu"
+    if torch.is_tensor(value):
+        return not value.is_floating_point()
+    return np.asarray(value).dtype.kind in "biu"
 
 
 def _length(value: Any) -> int:
@@ -203,18 +264,5 @@ def _joined(own: Any, start: int, parts: list[Any]) -> Any:
     return torch.cat(parts) if torch.is_tensor(parts[0]) else np.concatenate(parts)
 
 
-def _by_path(tables: list[dict[Path, Any]]) -> dict[Path, list[Any]]:
+def _by_path(tables: Sequence[dict[Path, Any]]) -> dict[Path, list[Any]]:
     return {path: [table[path] for table in tables if path in table] for table in tables for path in table}
-
-
-def _moved(value: Any, device: torch.device | str) -> Any:
-    """To the CPU for the journey, and back. A tensor that was on the CPU stays there."""
-
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        if device != "cpu":
-            return tensor.to(device) if getattr(tensor, "was_on_device", False) else tensor
-        copy: Any = tensor.detach().to("cpu", copy=True)  # A view would be pickled with all that it is a view of.
-        copy.was_on_device = not tensor.is_cpu
-        return copy
-
-    return apply_to_collection(value, torch.Tensor, move, allow_frozen=True)

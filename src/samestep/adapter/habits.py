@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from samestep.adapter.attributes import own_attributes
-from samestep.adapter.tracing import ARRAYS, Trace, can_be_traced, plain, without_tracers
+from samestep.adapter.tracing import Trace, can_be_traced, is_zero, plain, without_tracers
 
 MOST_KEYS = 100  # A larger dict is a table, such as a vocabulary, unless it has held only zeros.
 DICTS = (dict, defaultdict, OrderedDict, Counter)
@@ -121,4 +121,4 @@ def _is_blank(value: Any) -> bool:
         return all(map(_is_blank, value.values()))
     if not can_be_traced(value):
         return value is None
-    return not (value != 0).any() if isinstance(value, ARRAYS) else value == 0
+    return is_zero(value)

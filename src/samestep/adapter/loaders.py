@@ -24,12 +24,12 @@ class LoaderSamples(DatasetSamples):
         super().__init__(dataset)
         self.hook, self.collate_fn, self.training = hook, loader.collate_fn, find_lengths is not None
         self.loader_settings = LoaderSettings(
-            loader.batch_size or 1,
-            shuffle,
-            loader.drop_last,
-            loader.num_workers,
-            loader.persistent_workers,
-            loader.worker_init_fn,
+            batch_size=loader.batch_size or 1,
+            shuffle=shuffle,
+            drop_last=loader.drop_last,
+            workers=loader.num_workers,
+            persistent=loader.persistent_workers,
+            start_worker=loader.worker_init_fn,
         )
         lengths = find_lengths(dataset) if find_lengths else None
         self.lengths = None if lengths is None else np.asarray(lengths)
@@ -75,10 +75,11 @@ def lengths_of(dataset: Any) -> Any:
     if isinstance(dataset, data.Subset):
         whole = lengths_of(dataset.dataset)
         return None if whole is None else np.asarray(whole)[np.asarray(dataset.indices)]
-    parts: list[Any] = (
-        [lengths_of(part) for part in dataset.datasets] if isinstance(dataset, data.ConcatDataset) else [None]
-    )
-    return None if any(part is None for part in parts) else np.concatenate(parts)
+    if isinstance(dataset, data.ConcatDataset):
+        parts = [lengths_of(part) for part in dataset.datasets]
+        if all(part is not None for part in parts):
+            return np.concatenate(parts)
+    return None
 
 
 def _single(loader: Any, hook: str) -> DataLoader:

@@ -19,22 +19,23 @@ def loss_of(result: Any) -> torch.Tensor | None:
 
 def columns_of(result: Any, samples: int, name: str = "prediction") -> dict[str, list[Any]]:
     """A column for each tensor or list that `predict_step` returned. A sample's array becomes a list."""
+    if isinstance(result, tuple):
+        result = {f"{name}_{number}": part for number, part in enumerate(result)}
     if isinstance(result, Mapping):
-        parts = dict(result)
-    elif isinstance(result, tuple):
-        parts = {f"{name}_{number}": part for number, part in enumerate(result)}
-    else:
-        if getattr(result, "ndim", None) == 0 and samples == 1:  # after a squeeze
-            result = result[None]
-        values = result.tolist() if isinstance(result, torch.Tensor | np.ndarray) else result
-        if not isinstance(values, list) or len(values) != samples:
-            raise UserError(
-                f"predict_step returned a {type(result).__name__} as {name}, which has no row for each of the batch's "
-                f"{samples} samples. Return a tensor or a list with one, or a dict or a tuple of those."
-            )
-        values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
-        return {"input_id" if name == "id" else name: values}
-    return {column: rows for key, part in parts.items() for column, rows in columns_of(part, samples, str(key)).items()}
+        columns: dict[str, list[Any]] = {}
+        for key, part in result.items():
+            columns |= columns_of(part, samples, str(key))
+        return columns
+    if getattr(result, "ndim", None) == 0 and samples == 1:  # after a squeeze
+        result = result[None]
+    values = result.tolist() if isinstance(result, torch.Tensor | np.ndarray) else result
+    if not isinstance(values, list) or len(values) != samples:
+        raise UserError(
+            f"predict_step returned a {type(result).__name__} as {name}, which has no row for each of the batch's "
+            f"{samples} samples. Return a tensor or a list with one, or a dict or a tuple of those."
+        )
+    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+    return {"input_id" if name == "id" else name: values}
 
 
 def plain_hyperparameters(module: Any, options: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:

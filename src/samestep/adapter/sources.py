@@ -17,7 +17,8 @@ class Sources:
         self.config, self.view = config, view
         self.loaders: dict[str, Any] = {}
         self.samples: dict[str, LoaderSamples | None] = {}
-        self.done: set[tuple[str, str]] = set()  # who has been set up, and for which stage
+        self.data_stages: set[str] = set()  # for which the data module has been set up
+        self.module_stages: set[str] = set()
         self.data_state: dict[str, Any] | None = None  # from a checkpoint, for after the data module's setup
 
     @cached_property
@@ -40,53 +41,61 @@ class Sources:
                 reseed(self.config.seed, "prepare data")
                 owner.prepare_data()
 
-    def set_up_data(self, stage: str) -> Any:
-        if self.datamodule is not None and self._set_up("data", self.datamodule, stage) and self.data_state:
-            self.datamodule.load_state_dict(self.data_state)
-        return self.datamodule
+    def set_up_data(self, stage: str) -> None:
+        if self.datamodule is None or stage in self.data_stages:
+            return
+        self.data_stages.add(stage)
+        reseed(self.config.seed, "set up", "data")  # A random_split is then the same on every rank and in every stage.
+        self.datamodule.setup(stage=stage)
+        self.load_data_state(self.data_state)
 
     def load_data_state(self, state: dict[str, Any] | None) -> None:
         self.data_state = state
-        if state and any(key == "data" for key, _ in self.done):
+        if state and self.data_stages:
             self.datamodule.load_state_dict(state)
 
     def tear_down_data(self) -> None:
-        for stage in sorted(stage for key, stage in self.done if key == "data"):
+        for stage in sorted(self.data_stages):
             self.datamodule.teardown(stage=stage)
 
-    def set_up_module(self, stage: str) -> bool:
+    def set_up_module(self, stage: str) -> None:
         """`fit` always comes first, so that the module has the layers that it had in training."""
         if stage != "fit":
             self.set_up_module("fit")
-        new = self._set_up("model", self.module, stage)
-        if new and stage == "fit":
-            self.module.configure_model()
-        return new
+        module = self.module
+        if stage not in self.module_stages:
+            self.module_stages.add(stage)
+            reseed(self.config.seed, "set up", "model")
+            module.setup(stage=stage)
+            if stage == "fit":
+                module.configure_model()
 
     def read(self, split: str) -> LoaderSamples | None:
-        """As in Lightning, a loader of the data module comes before the module's own."""
         if split not in self.samples:
-            hook, stage = f"{split}_dataloader", "fit" if split in ("train", "val") else split
-            owner = self.datamodule if defines(self.datamodule, hook) else self.module
-            loader: Any = None
-            if defines(owner, hook):
-                if stage == "test" or owner is self.module:
-                    self.set_up_data("fit")
-                self.set_up_module(stage) if owner is self.module else self.set_up_data(stage)
-                reseed(self.config.seed, hook)
-                loader = self.loaders[split] = getattr(owner, hook)()
-            lengths = getattr(owner, "sample_lengths", lengths_of) if split == "train" else None
-            absent = loader is None or (isinstance(loader, list) and not loader)
-            self.samples[split] = None if absent else LoaderSamples(loader, f"{type(owner).__name__}.{hook}", lengths)
+            self.samples[split] = self._read(split)
         return self.samples[split]
 
-    def _set_up(self, key: str, owner: Any, stage: str) -> bool:
-        if (key, stage) in self.done:
-            return False
-        self.done.add((key, stage))
-        reseed(self.config.seed, "set up", key)  # A random_split is then the same on every rank and in every stage.
-        owner.setup(stage=stage)
-        return True
+    def _read(self, split: str) -> LoaderSamples | None:
+        """As in Lightning, a loader of the data module comes before the module's own."""
+        hook = f"{split}_dataloader"
+        stage = "fit" if split in ("train", "val") else split
+        if defines(self.datamodule, hook):
+            owner = self.datamodule
+            if stage == "test":
+                self.set_up_data("fit")
+            self.set_up_data(stage)
+        elif defines(self.module, hook):
+            owner = self.module
+            self.set_up_data("fit")
+            self.set_up_module(stage)
+        else:
+            return None
+        reseed(self.config.seed, hook)
+        loader = self.loaders[split] = getattr(owner, hook)()
+        if loader is None or (isinstance(loader, list) and not loader):
+            return None
+        lengths = getattr(owner, "sample_lengths", lengths_of) if split == "train" else None
+        return LoaderSamples(loader, f"{type(owner).__name__}.{hook}", lengths)
 
     def _build(self, key: str, kind: str, label: str) -> Any:
         section = self.config[key]

@@ -61,9 +61,17 @@ def without_tracers(value: Any, depth: int = 3) -> Any:
 
 
 def copy_of(value: Any) -> Any:
-    if isinstance(value, ARRAYS):
-        return value.detach().clone() if isinstance(value, torch.Tensor) else value.copy()
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, np.ndarray):
+        return value.copy()
     return value
+
+
+def is_zero(value: Any) -> bool:
+    if isinstance(value, ARRAYS):
+        return not value.any()
+    return bool(value == 0)
 
 
 def _adding(add: Callable[..., Any], in_place: bool = False, subtracts: bool = False) -> Callable[..., Any]:

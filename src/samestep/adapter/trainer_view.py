@@ -74,7 +74,9 @@ class TrainerView:
     @property
     def datamodule(self) -> Any:
         sources = self.task.sources
-        return sources.datamodule if any(key == "data" for key, _ in sources.done) else sources.set_up_data("fit")
+        if not sources.data_stages:
+            sources.set_up_data("fit")
+        return sources.datamodule
 
     @property
     def logger(self) -> Any:
