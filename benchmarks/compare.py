@@ -30,6 +30,7 @@ from samestep.batching.loader import Steps
 from samestep.config.compose import compose
 from samestep.data.embedded import docstrings
 from samestep.data.tables import Table
+from samestep.run.assembling import assemble
 from samestep.run.tasks import build_task
 
 MODELS = ["transformers.models.bert.modeling_bert", "transformers.models.llama.modeling_llama"]
@@ -78,7 +79,7 @@ def jpeg(root: str, ours: bool) -> float:
         task = build_task(compose([f"data.root={root}", "model.name=resnet18"]))
         samples = task.read("train")
         steps = Steps(samples, 0)
-        task.assemble(False, torch.device("cpu"))
+        assemble(task, torch.device("cpu"))
         task.model, load = (
             torch.nn.Identity(),
             lambda batch: task(samples.collate([*steps._load(list(batch), 0).values()])[0]),

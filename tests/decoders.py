@@ -8,7 +8,8 @@ import transformers
 from conftest import CHAT, WORDS
 
 from samestep.config.compose import compose
-from samestep.run.tasks import assemble_new, build_task
+from samestep.run.assembling import assemble_new
+from samestep.run.tasks import build_task
 
 SPECIAL = ["<end>", "<unk>", "<user>", "<assistant>", "<pad>", "<spare>"]
 VOCABULARY = [*WORDS, *SPECIAL]

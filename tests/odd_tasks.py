@@ -323,3 +323,19 @@ class Hungry(CausalLM):
         held = torch.ones(batch[1].numel(), 250_000)
         kept = next(self.parameters()).flatten()[:1] * held[0, :1]
         return outcome._replace(loss=outcome.loss + 0 * kept.sum())
+
+
+class Hooked(FromDataset):
+    """It takes part in what Lightning calls, and says so."""
+
+    def training_step(self, step):
+        print(f"hook: step {self.global_step + 1} of {self.total_steps}")
+        return super().training_step(step)
+
+    def validation_step(self, step):
+        super().validation_step(step)
+        self.has_validated = True
+
+    def on_validation_epoch_end(self):
+        super().on_validation_epoch_end()
+        print(f"hook: {self.has_validated} {self.scores['val/loss']}")

@@ -11,7 +11,7 @@ from samestep.libraries import import_lightning
 
 MODULES = """
 samestep.run.train samestep.run.rank samestep.commands.train samestep.commands.eval samestep.commands.predict
-samestep.commands.export samestep.testing samestep.tasks.image_classification
+samestep.commands.export samestep.tools.eval samestep.testing samestep.tasks.image_classification
 samestep.tasks.lightning samestep.tasks.token_classification
 samestep.tasks.text_classification samestep.tasks.causal_lm torch._dynamo sklearn.datasets timm peft
 transformers.models.auto.modeling_auto transformers.models.auto.tokenization_auto

@@ -19,18 +19,20 @@ from tagged_words import TYPES, conll, entity_job, random_sentences
 
 import samestep
 from samestep.batching.loader import MicroBatch, Step
-from samestep.commands.export import export
 from samestep.config.compose import compose
 from samestep.config.saved import saved_config
 from samestep.data.account import NoLabels
 from samestep.data.text.windows import Words
+from samestep.engine.settings import FirstWeights
 from samestep.engine.step import Outcome
 from samestep.errors import UserError
 from samestep.metrics.entities import EntityScores
 from samestep.models.text import FIRST_TOKEN_HEADS, logits_at
+from samestep.run.assembling import assemble
 from samestep.run.tasks import build_task
 from samestep.scores.evaluation import Evaluation
 from samestep.scores.metric_states import HeldMetrics
+from samestep.tools.export import export
 
 ROWS = [
     (["#", "w0", "w1", "\u200b", "é"], ["O", "B-person", "I-person", "B-place", "O"]),
@@ -232,7 +234,7 @@ def test_the_loss_is_that_of_transformers_over_the_labelled_words(task_for, tmp_
     rows[1][1][0] = -100
     task = task_for(tmp_path, {"train.jsonl": jsonl(dict(zip(HUB, zip(*rows, strict=True), strict=True)))})
     samples = task.read("train")
-    task.assemble(True, torch.device("cpu")).eval()
+    assemble(task, torch.device("cpu"), FirstWeights(pretrained=True)).eval()
     outcome = task.measure(samples.collate([samples.load(index, False) for index in range(len(rows))]))
     inputs = task.source.tokenizer([w for w, _ in rows], is_split_into_words=True, padding=True, return_tensors="pt")
     labels = torch.full_like(inputs["input_ids"], -100)
@@ -323,7 +325,7 @@ def test_a_tokenizer_like_robertas_gets_its_prefix_space(tmp_path):
     config = compose(["task=token_classification", f"model.name={tmp_path}", "model.pretrained=false"])
     task = build_task(config)
     task.card["labels"] = TAGS
-    task.assemble(False, torch.device("cpu")).eval().export(tmp_path / "model")
+    assemble(task, torch.device("cpu")).eval().export(tmp_path / "model")
     expected = tokenizer(" w1 w2 w3")["input_ids"]
     assert expected != tokenizer("w1 w2 w3")["input_ids"]
     assert task.batch_of(["w1 w2 w3", ["w1", "w2", "w3"]])[0]["input_ids"].tolist() == [expected] * 2

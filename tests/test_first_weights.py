@@ -20,7 +20,6 @@ from safetensors.torch import load_file, save_file
 
 import samestep
 from samestep import cli
-from samestep.commands.export import export
 from samestep.config.checks import check
 from samestep.config.compose import compose
 from samestep.config.saved import saved_config
@@ -33,6 +32,7 @@ from samestep.run.first_weights import assemble_to_train, prepare_first_weights
 from samestep.run.rerun.resume import Start
 from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task, describe_model
+from samestep.tools.export import export
 
 LORA = ["model.lora=true", "model.lora_options.r=2", "optimizer.lr=0.05"]
 SMALL, ONE_STEP = "checkpoint.trainable_only=true", "trainer.max_steps=1"

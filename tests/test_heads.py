@@ -15,17 +15,18 @@ from conftest import WORDS, random_rows, write_images, write_table
 from launching import forked, train
 from safetensors.torch import save_file
 
-from samestep.commands.export import export
 from samestep.config.checks import check
 from samestep.config.compose import compose
 from samestep.config.saved import saved_config
 from samestep.engine.head_names import find_outputs
 from samestep.errors import UserError
 from samestep.formats import Entry
+from samestep.run.assembling import assemble_new
 from samestep.run.first_weights import assemble_to_train, prepare_first_weights
 from samestep.run.rerun.resume import Start
-from samestep.run.tasks import assemble_new, build_task
+from samestep.run.tasks import build_task
 from samestep.tasks.text_classification import TextClassification
+from samestep.tools.export import export
 
 CPU = torch.device("cpu")
 NAMES = ["wren", "Émeu", "owl", "KITE", "crow"]
@@ -72,13 +73,14 @@ def started(config, labels):
 def baseline(*settings):
     task = build_task(configured(*settings), baseline=True)
     list(task.prepare_baseline(True))
-    assemble_new(task, CPU)
+    assemble_new(task, CPU, keeps_head=True)
     return task.eval()
 
 
 def write_checkpoint(path, model, names, config):
     state = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
-    unknown = dict.fromkeys(("data", "micro_batches", "threads", "seen", "divides_by_weight"))
+    arithmetic = ("fixed_order", "micro_batches", "micro_batch_tokens", "threads", "deterministic_kernels")
+    unknown = dict.fromkeys(("data", "seen", "divides_by_weight", *arithmetic))
     entry = Entry(config=config, card={"labels": names}, inputs={}, changes=[], **unknown)
     torch.save({"state_dict": state, "samestep": entry.stored()}, path)
 

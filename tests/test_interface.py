@@ -8,9 +8,10 @@ import pytest
 import torch
 from launching import assert_same_run, command, forked, train
 
-from samestep import Samples, UserError
+from samestep import Samples, Task, UserError
 from samestep.config.schema import Config
 from samestep.data.subsets import Subset
+from samestep.engine import protocols
 from samestep.run.tasks import build_task
 
 OWN = ["task._target_=odd_tasks.FromDataset", "checkpoint.monitor=val/loss", "data.global_batch_size=12"]
@@ -60,6 +61,40 @@ def test_a_missing_method_or_class_is_named(tmp_path):
     assert "Unmeasured defines no measure(batch)" in run.last_line and "also in train" not in run.output
     with pytest.raises(UserError, match=r"odd_tasks has no task Unmesured\. Did you mean Unmeasured"):
         build_task(Config({"task": {"_target_": "odd_tasks.Unmesured"}}))
+
+
+def test_a_task_may_override_lightnings_hooks_and_call_super(tmp_path):
+    run = train(tmp_path, *OWN, "task._target_=odd_tasks.Hooked", "trainer.max_steps=2").ok()
+    said = [line.partition("hook: ")[2] for line in run.output.splitlines() if "hook: " in line]
+    assert said[-3:] == ["step 1 of 2", "step 2 of 2", f"True {run.result['val/loss']}"]
+
+
+class Bare(Task):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("ability", "words"),
+    [
+        (protocols.ReadsInputs, r"Bare cannot predict: it needs read_inputs\(path\)"),
+        (protocols.Predicts, r"Bare cannot predict: it defines no predict\(batch\)"),
+        (protocols.TakesItems, "Bare cannot predict from Python"),
+        (protocols.Exports, "Bare cannot be exported"),
+        (protocols.ExportsAdapter, "Bare defines no export_adapter"),
+    ],
+)
+def test_a_task_is_told_what_it_lacks_for_a_command(ability, words):
+    with pytest.raises(UserError, match=words):
+        protocols.require(Bare(Config({})), ability)
+
+
+@pytest.mark.parametrize("name", ["assemble", "apply_optimizer", "brings_loaders", "adopt_callbacks", "running_state"])
+def test_a_hook_that_nothing_would_call_is_refused(name, monkeypatch):
+    config = Config({"task": {"_target_": "test_interface.Bare"}})
+    assert isinstance(build_task(config), Bare)
+    monkeypatch.setattr(Bare, name, lambda self: None, raising=False)
+    with pytest.raises(UserError, match=f"Bare defines {name}, which samestep no longer uses"):
+        build_task(config)
 
 
 def test_a_stream_is_refused_by_name(tmp_path):

@@ -24,6 +24,7 @@ from samestep.config.compose import compose
 from samestep.config.schema import Config
 from samestep.errors import UserError
 from samestep.processes import INTERRUPTED
+from samestep.run.assembling import assemble
 from samestep.run.tasks import build_task
 from samestep.seeds import reseed
 
@@ -135,7 +136,7 @@ def test_predictions_are_those_of_predict_step(classifier, tmp_path):
     data, predictor = ordinary_modules.Pictures(), samestep.load(classifier.path)
     data.trainer = L.Trainer(logger=False)
     data.setup()
-    logits = predictor.task.named_model(next(iter(data.predict_dataloader()))[0])
+    logits = predictor.task.module(next(iter(data.predict_dataloader()))[0])
     assert [int(row["class"]) for row in rows] == logits.argmax(1).tolist()
     assert torch.allclose(torch.tensor([json.loads(row["logits"]) for row in rows]), logits)
     assert predictor.predict([data.sets[2][0]])[0]["class"] == int(rows[0]["class"])
@@ -178,7 +179,7 @@ def test_what_cannot_keep_the_promises_is_refused_by_name(module, loader, words)
     with pytest.raises(UserError, match=words):
         task = build_task(config)
         task.read("train").fingerprint()
-        task.assemble(False, torch.device("cpu")).adopt_callbacks({})
+        assemble(task, torch.device("cpu")).adopt_callbacks({})
 
 
 def test_a_skipped_batch_is_refused_and_unread_keys_are_named(tmp_path):

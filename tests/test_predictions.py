@@ -27,11 +27,14 @@ from samestep.data.account import Account
 from samestep.data.carried import CarriedColumns, check_columns
 from samestep.data.samples import Samples
 from samestep.data.subsets import Subset
+from samestep.engine.predicting import check_predict_keys, predicted_columns
+from samestep.engine.settings import FirstWeights
 from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.report import parquet
 from samestep.report.predictions import Rows, write_rows
-from samestep.run.predict_keys import carried_names, check_predict_keys
+from samestep.run.assembling import assemble
+from samestep.run.predictions import carried_names
 from samestep.tasks.text_classification import TextClassification
 
 NAN = float("nan")
@@ -136,7 +139,7 @@ class Embedding(Task):
 
     @torch.no_grad()
     def embed(self, batch):
-        return torch.tensor(np.array(self.predicted_columns(batch, len(batch))["embedding"]))
+        return torch.tensor(np.array(predicted_columns(self, batch, len(batch))["embedding"]))
 
 
 def test_the_head_is_found_behind_other_linear_layers_lora_and_a_compiled_graph():
@@ -156,9 +159,11 @@ def test_the_head_is_found_behind_other_linear_layers_lora_and_a_compiled_graph(
 
 def test_a_decoders_embedding_is_the_state_of_its_last_token(gpt):
     config = Config({"model": {"name": str(gpt)}, "predict": {"embeddings": True}})
-    task = TextClassification(config, {"labels": ["a", "b"]}).assemble(True, torch.device("cpu")).eval()
+    task = assemble(
+        TextClassification(config, {"labels": ["a", "b"]}), torch.device("cpu"), FirstWeights(pretrained=True)
+    ).eval()
     texts = ["w1", "w2 w3 w4"]
-    found = task.predicted_columns(task.batch_of(texts), 2)["embedding"]
+    found = predicted_columns(task, task.batch_of(texts), 2)["embedding"]
     alone = [task.model.transformer(**task.batch_of([text])[0]).last_hidden_state[0, -1] for text in texts]
     torch.testing.assert_close(torch.tensor(np.array(found)), torch.stack(alone))
 

@@ -11,8 +11,9 @@ from launching import ROOT, forked
 from samestep.config import project
 from samestep.config.schema import Config
 from samestep.config.trust import check_named_code
+from samestep.engine.predicting import check_predict_keys
 from samestep.errors import Untrusted, UserError
-from samestep.run.predict_keys import carried_names, check_predict_keys
+from samestep.run.predictions import carried_names
 from samestep.tasks.text_classification import TextClassification
 
 TALKATIVE = '''

@@ -10,10 +10,10 @@ from launching import forked, train
 from probes import probe
 
 import samestep
-from samestep.commands import export
 from samestep.config.saved import saved_config
 from samestep.errors import UserError
 from samestep.models.text import TextModel
+from samestep.tools import export
 
 
 @pytest.fixture(scope="module")

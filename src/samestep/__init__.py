@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from samestep.engine.step import Outcome, at_least_float32
     from samestep.engine.task import Outputs, Task
     from samestep.errors import UserError
-    from samestep.run.predictor import load
+    from samestep.tools.predictor import load
 
 __all__ = [
     "BucketedDistributedSampler",
@@ -28,14 +28,16 @@ __all__ = [
     "main",
 ]
 _HOMES = {
-    "BucketedDistributedSampler": "batching.sampler",
-    **dict.fromkeys(("Outcome", "Outputs", "Task"), "engine.task"),
-    "Samples": "data.samples",
-    "Table": "data.tables",
-    "UserError": "errors",
-    "at_least_float32": "engine.step",
-    "load": "run.predictor",
-    "main": "cli",
+    "BucketedDistributedSampler": "samestep.batching.sampler",
+    "Outcome": "samestep.engine.step",
+    "Outputs": "samestep.engine.task",
+    "Samples": "samestep.data.samples",
+    "Table": "samestep.data.tables",
+    "Task": "samestep.engine.task",
+    "UserError": "samestep.errors",
+    "at_least_float32": "samestep.engine.step",
+    "load": "samestep.tools.predictor",
+    "main": "samestep.cli",
 }
 
 
@@ -43,4 +45,4 @@ def __getattr__(name: str) -> Any:
     """The public names are imported on first use, because most of them import torch."""
     if name not in _HOMES:
         raise AttributeError(f"module 'samestep' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"samestep.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from functools import partialmethod
+from functools import partial, partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,9 @@ class Hooks(Callback):
 
     def receivers(self, hook: str) -> list[Callable[..., Any]]:
         if hook not in self.found:
-            view, module = self.task.view, self.task.named_model
+            view, module = self.task.view, self.task.module
             self.found[hook] = [
-                _bound(getattr(callback, hook), view, module) for callback in self.callbacks if defines(callback, hook)
+                partial(getattr(callback, hook), view, module) for callback in self.callbacks if defines(callback, hook)
             ]
             if defines(module, hook) and hook != "setup":  # The task has set the module up.
                 self.found[hook].append(getattr(module, hook))
@@ -54,8 +54,8 @@ class Hooks(Callback):
             self.call(hook, *arguments)
 
     def _forward(self, hook: str, trainer: Any, task: Any) -> None:
-        if task.named_model.device != task.device:  # Lightning tells only the modules of its own package.
-            task.named_model.to(task.device)
+        if task.module.device != task.device:  # Lightning tells only the modules of its own package.
+            task.module.to(task.device)
         if hook.endswith("_epoch_end"):
             task.collected.share(task.device)
         if hook in ("on_fit_start", "on_train_start") and trainer.global_step:
@@ -78,9 +78,6 @@ class Hooks(Callback):
 
     def teardown(self, trainer: Any, task: Any, stage: str) -> None:
         self.call("teardown", stage)
-        # The test data was set up before training, and may be the very data that a teardown would close.
-        if not trainer.datamodule.used_later:
-            task.sources.tear_down_data()
 
     def on_train_epoch_start(self, trainer: Any, task: Any) -> None:
         if trainer.global_step > trainer.current_epoch * task.steps_per_epoch:
@@ -94,15 +91,11 @@ class Hooks(Callback):
 
     def on_train_batch_end(self, trainer: Any, task: Any, outputs: Any, *_: Any) -> None:
         if outputs:
-            self.call_seeded("on_train_batch_end", *task.last_of_step(outputs["train/loss"]))
+            self.call_seeded("on_train_batch_end", *task.stepper.last_of_step(outputs["train/loss"]))
 
     def on_exception(self, trainer: Any, task: Any, exception: BaseException) -> None:
         with contextlib.suppress(Exception):  # The first error is the one to report.
             self.call("on_exception", exception)
-
-
-def _bound(method: Callable[..., Any], view: Any, module: Any) -> Callable[..., Any]:
-    return lambda *arguments: method(view, module, *arguments)
 
 
 for _hook in WITHOUT_ARGUMENTS:

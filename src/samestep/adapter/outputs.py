@@ -10,11 +10,14 @@ from torch import nn
 from samestep import redact
 from samestep.engine.plain_values import NotPlain, to_plain
 from samestep.errors import UserError
+from samestep.settings import Settings
 
 
 def loss_of(result: Any) -> torch.Tensor | None:
     loss = result.get("loss") if isinstance(result, Mapping) else result
-    return loss.reshape(()) if torch.is_tensor(loss) and loss.numel() == 1 and loss.is_floating_point() else None
+    if torch.is_tensor(loss) and loss.numel() == 1 and loss.is_floating_point():
+        return loss.reshape(())
+    return None
 
 
 def columns_of(result: Any, samples: int, name: str = "prediction") -> dict[str, list[Any]]:
@@ -38,11 +41,12 @@ def columns_of(result: Any, samples: int, name: str = "prediction") -> dict[str,
     return {"input_id" if name == "id" else name: values}
 
 
-def plain_hyperparameters(module: Any, options: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def plain_hyperparameters(module: Any, section: Settings) -> tuple[dict[str, Any], list[str]]:
     """Those that a checkpoint can hold, which is data, and the names that `load_from_checkpoint` must be given.
 
     An argument that is no module, such as an optimizer's partial, is kept as its config. Loading seldom calls it.
     """
+    options = section.plain().get("options") or {}
     kept, left_out = {}, []
     for name, value in module.hparams.items():
         try:

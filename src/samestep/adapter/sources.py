@@ -1,13 +1,19 @@
 """Building the user's module and data module, and setting them up in Lightning's order."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
 
 from samestep import targets
 from samestep.adapter.loaders import LoaderSamples, lengths_of
 from samestep.adapter.refusals import check_module, defines, is_a
 from samestep.errors import UserError
 from samestep.seeds import reseed
+
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class Sources:
@@ -34,6 +40,24 @@ class Sources:
                 raise UserError("data.options are for a LightningDataModule. Name it with data._target_.")
             return None
         return self._build("data", "LightningDataModule", "data")
+
+    @cached_property
+    def transfer_hooks(self) -> dict[str, Callable[..., Any]]:
+        """The user's own. As in Lightning, those of the data module come before the module's."""
+        owners = (self.module, self.datamodule)
+        return {hook: getattr(owner, hook) for owner in owners for hook in TRANSFER_HOOKS if defines(owner, hook)}
+
+    def transfer(self, batch: Any, device: torch.device) -> Any:
+        """By the user's hooks. If there are none, the batch is on its device already."""
+        if not self.transfer_hooks:
+            return batch
+        before, move, after = map(self.transfer_hooks.get, TRANSFER_HOOKS)
+        if before:
+            batch = before(batch, 0)
+        batch = move(batch, device, 0) if move else move_data_to_device(batch, device)
+        if after:
+            batch = after(batch, 0)
+        return batch
 
     def prepare(self, first_of_job: bool) -> None:
         for owner in (self.datamodule, self.module):

@@ -2,8 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,18 +12,15 @@ from torch.distributed.fsdp import FSDPModule
 from samestep.adapter.collected import Collected
 from samestep.adapter.hooks import Hooks
 from samestep.adapter.outputs import columns_of, loss_of
-from samestep.adapter.refusals import defines
 from samestep.adapter.sources import Sources
 from samestep.batching.loader import MicroBatch, Step, eval_batch_size
 from samestep.engine.collectives import ranks
-from samestep.engine.out_of_memory import working_on
+from samestep.engine.predicting import outside_training
 from samestep.engine.step import Outcome, Stepper, loss_scale
-from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.seeds import reseed
 
-TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-GRADIENT = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
+GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 
 
 class Holder(nn.Module):
@@ -33,6 +29,7 @@ class Holder(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
+        self.argument_counts: dict[str, int] = {}
         self.trained: list[bool] = []  # Under FSDP, each parameter's requires_grad as the latest step left it.
 
     def forward(self, step: str, *arguments: Any) -> Any:
@@ -41,171 +38,151 @@ class Holder(nn.Module):
             self.trained = [weight.requires_grad for weight in self.parameters()]
         return result
 
-    def run(self, step: str, *arguments: Any) -> Any:
+    def run(self, step: str, batch: Any, index: int) -> Any:
         """Under FSDP, a step freezes and unfreezes gathered copies, so the slices have to follow."""
-        result = self(step, *arguments)
+        if step not in self.argument_counts:
+            self.argument_counts[step] = _count_arguments(getattr(self.module, step))
+        result = self(step, *(batch, index, 0)[: self.argument_counts[step]])
         for trained, weight in zip(self.trained, self.parameters(), strict=False):
             weight.requires_grad_(trained)
         return result
 
 
-class ModuleStep(Task):
-    model: Holder
-    sources: Sources
-    hooks: Hooks
-    collected: Collected
-    batch_index = 0
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.argument_counts: dict[str, int] = {}
-        self.last: tuple[Any, Any] = None, None  # the result and the batch of this rank's latest micro-batch
-
-    @property
-    def named_model(self) -> Any:
-        return self.sources.module
-
-    @cached_property
-    def transfer(self) -> dict[str, Callable[..., Any]]:
-        """The user's own hooks among TRANSFER. As in Lightning, those of the data module come before the module's."""
-        owners = (self.named_model, self.sources.datamodule)
-        return {hook: getattr(owner, hook) for owner in owners for hook in TRANSFER if defines(owner, hook)}
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """The user's hooks take each micro-batch later, once it is seeded."""
-        return batch if self.transfer or device.type == "cpu" else super().transfer_batch_to_device(batch, device, 0)
-
-    def make_stepper(self, device: torch.device) -> Stepper:
-        return ModuleStepper(self, device)
-
-    def last_of_step(self, loss: float) -> tuple[Any, Any, int]:
-        """The arguments of `on_train_batch_end`: the step's loss, and otherwise this rank's last micro-batch."""
-        (result, batch), self.last = self.last, (None, None)
-        whole = torch.tensor(loss, dtype=torch.float64, device=self.device)
-        return {**(result if isinstance(result, Mapping) else {}), "loss": whole}, batch, self.batch_index
-
-    def predict_step(self, step: Step) -> dict[str, list[Any]]:
-        (micro,) = step.micro_batches
-        index = self._start_evaluating(micro, "predict")
-        with self._averaged(), self._collecting(micro, index), working_on(micro, self.config, training=False):
-            batch = self._on_device(micro.batch)
-            if micro.real:
-                self.hooks.call("on_predict_batch_start", batch, index)
-            result = self._call("predict_step", batch, index)
-            if not micro.real:
-                return {}
-            self.hooks.call("on_predict_batch_end", result, batch, index)
-        return {"id": micro.samples.tolist(), **columns_of(result, len(micro.samples))}
-
-    def predict(self, batch: Any) -> dict[str, list[Any]]:
-        """For `samestep.load`, whose `batch_of` gives the batch and its size."""
-        return columns_of(self._call("predict_step", self._on_device(batch[0]), 0), batch[1])
-
-    def on_before_backward(self, loss: torch.Tensor) -> None:
-        self.hooks.call("on_before_backward", loss)
-
-    def _start_evaluating(self, micro: MicroBatch, split: str) -> int:
-        """The batch's index in the whole split, by which it is seeded."""
-        samples = self.trainer.datamodule.splits[split]  # type: ignore[attr-defined]
-        index = int(micro.samples[0]) // eval_batch_size(samples, self.config.data)
-        reseed(self.config.seed, "evaluation", index, cuda=self.device.type != "cpu")
-        return index
-
-    @contextlib.contextmanager
-    def _collecting(self, micro: MicroBatch, index: int) -> Iterator[None]:
-        alone = ranks() == 1 and micro.real and self.alone_in_step and not self.collected.exact
-        position, training = (index, micro.number), self._trainer is not None and self.trainer.training
-        with contextlib.nullcontext() if alone else self.collected.micro_batch(position, micro.real, training):
-            yield
-
-    @property
-    def alone_in_step(self) -> bool:
-        if self._trainer is None:
-            return True
-        layout = self.trainer.datamodule.layout  # type: ignore[attr-defined]
-        return layout.accumulation == 1 and not layout.tokens
-
-    def _on_device(self, batch: Any) -> Any:
-        if self.transfer:
-            before, move, after = map(self.transfer.get, TRANSFER)
-            batch = before(batch, 0) if before else batch
-            batch = (move or super().transfer_batch_to_device)(batch, self.device, 0)
-            batch = after(batch, 0) if after else batch
-        return batch
-
-    def _call(self, step: str, batch: Any, index: int) -> Any:
-        if step not in self.argument_counts:
-            asked = inspect.getfullargspec(inspect.unwrap(getattr(self.named_model, step)))
-            required = len(asked.args) - 1 - len(asked.defaults or ())  # A third is dataloader_idx.
-            self.argument_counts[step] = 3 if required > 2 else 2 if asked.varargs or len(asked.args) > 2 else 1
-        return self.model.run(step, *(batch, index, 0)[: self.argument_counts[step]])
-
-    def _check_loss(self, result: Any, loss: torch.Tensor | None) -> None:
-        if loss is None or not loss.requires_grad:
-            found = "None" if result is None else f"a {type(result).__name__} without a loss that has a gradient"
-            raise UserError(
-                f"{type(self.named_model).__name__}.training_step returned {found}. Return the batch's mean loss as a "
-                "tensor of one value, or a dict with it as loss. To leave a batch out, have batch_weight return 0."
-            )
+def _count_arguments(step: Callable[..., Any]) -> int:
+    """How many of batch, batch_idx and dataloader_idx it is given."""
+    asked = inspect.getfullargspec(inspect.unwrap(step))
+    named = len(asked.args) - 1  # without self
+    if named - len(asked.defaults or ()) >= 3:
+        return 3
+    if named >= 2 or asked.varargs:
+        return 2
+    return 1
 
 
 class ModuleStepper(Stepper):
-    """Calls the module's own steps and hooks."""
-
-    task: ModuleStep
-    step_begins = False  # whether the next micro-batch is this rank's first of a training step
-
-    def measure(self, micro: MicroBatch, step_size: int | None) -> Outcome:
-        task = self.task
-        stage = "train" if step_size else "test" if task.trainer.testing else "validation"
-        if step_size:
-            index = task.batch_index = task.global_step % (task.steps_per_epoch or 1)
-        else:
-            index = task._start_evaluating(micro, "test" if stage == "test" else "val")
-        step, logs = "training_step" if step_size else f"{stage}_step", task.logged_values
-        position, first, self.step_begins = self.position_of(micro, step_size), self.step_begins, False
-        with logs.micro_batch(micro.real, None, position), task._collecting(micro, position[0] if step_size else index):
-            batch = task._on_device(micro.batch)
-            weigh = getattr(task.named_model, "batch_weight", None)
-            weight = weigh(batch) if weigh else len(micro.samples)
-            logs.held.share = step_size and weight / step_size
-            # A rank with only fillers must also set the rates and unfreeze what the others do in this hook.
-            if (micro.real or first) and -1 in task.hooks.call(f"on_{stage}_batch_start", batch, index):
-                raise UserError("on_train_batch_start returned -1, to cut the epoch short. Set trainer.should_stop.")
-            result = task._call(step, batch, index)
-            if micro.real and not step_size:
-                task.hooks.call(f"on_{stage}_batch_end", result, batch, index)
-            loss = loss_of(result)
-            if micro.real:
-                logs.weigh(weight, result.get("loss") if isinstance(result, Mapping) else result)
-        if step_size:
-            task._check_loss(result, loss)
-            if task.hooks.receivers("on_train_batch_end") and (micro.real or task.last[1] is None):
-                task.last = result, batch
-        if loss is None:
-            return Outcome(torch.zeros(()), 0)
-        summed = (loss.float() if loss.element_size() < 4 else loss) * weight
-        return Outcome(summed.where(torch.as_tensor(weight != 0), 0) if weigh else summed, weight)
+    def __init__(self, task: Any, device: torch.device) -> None:
+        super().__init__(task, device)
+        self.sources: Sources = task.sources
+        self.hooks: Hooks = task.hooks
+        self.collected: Collected = task.collected
+        self.batch_index = 0  # that of the step under way, within its epoch
+        self.is_first = False  # whether the next micro-batch is this rank's first of a training step
+        self.last: tuple[Any, Any] | None = None  # the result and the batch of this rank's latest micro-batch
 
     def take(self, step: Step) -> dict[str, Any] | None:
-        task = self.task
-        self.step_begins = bool(step.micro_batches)
+        self.is_first = bool(step.micro_batches)
         line = super().take(step)
-        if task.collected.exact and task.collected.has_sums(task.device):
-            task.collected.share(task.device)  # The next step reads the same sums on every rank.
+        if self.collected.exact and self.collected.has_sums(self.task.device):
+            self.collected.share(self.task.device)  # The next step reads the same sums on every rank.
         return line
+
+    def measure(self, micro: MicroBatch, step_size: int | None) -> Outcome:
+        with self.task.logged_values.micro_batch(micro.real, None, self.position_of(micro, step_size)):
+            if step_size:
+                return self._train_on(micro, step_size)
+            return self._evaluate(micro)
+
+    def _train_on(self, micro: MicroBatch, step_size: int) -> Outcome:
+        task = self.task
+        index = self.batch_index = task.global_step % (task.steps_per_epoch or 1)
+        is_first, self.is_first = self.is_first, False
+        with self._collecting(micro, task.global_step):
+            batch = self.sources.transfer(micro.batch, task.device)
+            weight = self._weight_of(micro, batch)
+            task.logged_values.held.share = weight / step_size
+            # A rank with only fillers must also set the rates and unfreeze what the others do in this hook.
+            if (micro.real or is_first) and -1 in self.hooks.call("on_train_batch_start", batch, index):
+                raise UserError("on_train_batch_start returned -1, to cut the epoch short. Set trainer.should_stop.")
+            result = task.model.run("training_step", batch, index)
+            outcome = self._outcome(micro, result, weight)
+        if not outcome.loss.requires_grad:
+            found = "None" if result is None else f"a {type(result).__name__} without a loss that has a gradient"
+            raise UserError(
+                f"{type(self.sources.module).__name__}.training_step returned {found}. Return the batch's mean loss as "
+                "a tensor of one value, or a dict with it as loss. To leave a batch out, have batch_weight return 0."
+            )
+        if self.hooks.receivers("on_train_batch_end") and (micro.real or not self.last):
+            self.last = result, batch
+        return outcome
+
+    def _evaluate(self, micro: MicroBatch) -> Outcome:
+        task = self.task
+        split, stage = ("test", "test") if task.trainer.testing else ("val", "validation")
+        index = self._seed_by_index(micro, split)
+        with self._collecting(micro, index):
+            batch = self.sources.transfer(micro.batch, task.device)
+            weight = self._weight_of(micro, batch)
+            task.logged_values.held.share = None
+            return self._outcome(micro, self._run_within_hooks(stage, micro, batch, index), weight)
+
+    def predict(self, micro: MicroBatch) -> dict[str, list[Any]]:
+        index = self._seed_by_index(micro, "predict")
+        with outside_training(self.task, micro), self._collecting(micro, index):
+            batch = self.sources.transfer(micro.batch, self.task.device)
+            result = self._run_within_hooks("predict", micro, batch, index)
+        if not micro.real:
+            return {}
+        return {"id": micro.samples.tolist(), **columns_of(result, len(micro.samples))}
+
+    def _run_within_hooks(self, stage: str, micro: MicroBatch, batch: Any, index: int) -> Any:
+        if micro.real:
+            self.hooks.call(f"on_{stage}_batch_start", batch, index)
+        result = self.task.model.run(f"{stage}_step", batch, index)
+        if micro.real:
+            self.hooks.call(f"on_{stage}_batch_end", result, batch, index)
+        return result
+
+    def _seed_by_index(self, micro: MicroBatch, split: str) -> int:
+        """Returns the batch's index in the whole split."""
+        task = self.task
+        index = int(micro.samples[0]) // eval_batch_size(task.trainer.datamodule.splits[split], task.config.data)
+        reseed(task.config.seed, "evaluation", index, cuda=task.device.type != "cpu")
+        return index
+
+    def _collecting(self, micro: MicroBatch, index: int) -> contextlib.AbstractContextManager:
+        """One process whose step is one micro-batch has nothing to bring together."""
+        trainer = self.task._trainer
+        is_whole_step = trainer is None or _is_one_micro_batch(trainer.datamodule.layout)
+        if ranks() == 1 and micro.real and is_whole_step and not self.collected.exact:
+            return contextlib.nullcontext()
+        return self.collected.micro_batch((index, micro.number), micro.real, trainer is not None and trainer.training)
+
+    def _weight_of(self, micro: MicroBatch, batch: Any) -> Any:
+        weigh = getattr(self.sources.module, "batch_weight", None)
+        return weigh(batch) if weigh else len(micro.samples)
+
+    def _outcome(self, micro: MicroBatch, result: Any, weight: Any) -> Outcome:
+        """From a step's mean loss to its sum. What the step has logged is weighed alike."""
+        if micro.real:
+            self.task.logged_values.weigh(weight, result.get("loss") if isinstance(result, Mapping) else result)
+        loss = loss_of(result)
+        if loss is None:
+            return Outcome(torch.zeros(()), 0)
+        if loss.element_size() < 4:
+            loss = loss.float()
+        summed = loss * weight
+        if hasattr(self.sources.module, "batch_weight"):  # A mean over nothing is NaN.
+            summed = summed.where(torch.as_tensor(weight != 0), 0)
+        return Outcome(summed, weight)
+
+    def last_of_step(self, loss: float) -> tuple[Any, Any, int]:
+        """The arguments of `on_train_batch_end`: the step's loss, and otherwise this rank's last micro-batch."""
+        result, batch = self.last or (None, None)
+        self.last = None
+        outputs = dict(result) if isinstance(result, Mapping) else {}
+        outputs["loss"] = torch.tensor(loss, dtype=torch.float64, device=self.task.device)
+        return outputs, batch, self.batch_index
 
     def finish_gradient(self, factor: float, wants_norm: bool) -> torch.Tensor | None:
         """The hooks see the whole step's gradient, without the loss scale and before it is clipped."""
-        task = self.task
-        if not any(map(task.hooks.receivers, GRADIENT)):
+        if not any(map(self.hooks.receivers, GRADIENT_HOOKS)):
             return super().finish_gradient(factor, wants_norm)
-        settings, optimizer, scale = task.config.trainer, self.schedule.optimizer, loss_scale(task)
+        settings, optimizer, scale = self.task.config.trainer, self.schedule.optimizer, loss_scale(self.task)
         norm = self.scale_and_clip(factor, None, wants_norm)
         self._multiply_gradient(1 / scale)
-        task.hooks.call_seeded("on_after_backward")
-        task.hooks.call_seeded("on_before_optimizer_step", optimizer)
-        own = task.hooks.receivers("configure_gradient_clipping")
+        self.hooks.call_seeded("on_after_backward")
+        self.hooks.call_seeded("on_before_optimizer_step", optimizer)
+        own = self.hooks.receivers("configure_gradient_clipping")
         for clip in own:
             clip(optimizer, settings.gradient_clip_val, settings.gradient_clip_algorithm)
         self._multiply_gradient(scale)
@@ -214,17 +191,21 @@ class ModuleStepper(Stepper):
         return norm
 
     def apply_optimizer(self, optimizer: Any) -> None:
-        task = self.task
-        module, done = task.named_model, task.global_step
-        module.optimizer_step(task.current_epoch, task.batch_index, optimizer, _nothing)
+        task, module = self.task, self.sources.module
+        done = task.global_step
+        module.optimizer_step(task.current_epoch, self.batch_index, optimizer, _nothing)
         if task.global_step != done + 1:
             raise UserError(f"{type(module).__name__}.optimizer_step must call optimizer.step once in every step.")
-        task.hooks.call("on_before_zero_grad", optimizer)
-        module.optimizer_zero_grad(task.current_epoch, task.batch_index, optimizer)
+        self.hooks.call("on_before_zero_grad", optimizer)
+        module.optimizer_zero_grad(task.current_epoch, self.batch_index, optimizer)
 
     def _multiply_gradient(self, factor: Any) -> None:
         if torch.is_tensor(factor):
             torch._foreach_mul_(self.trained_gradients(), factor)
+
+
+def _is_one_micro_batch(layout: Any) -> bool:
+    return layout.accumulation == 1 and not layout.tokens
 
 
 def _nothing() -> None:

@@ -67,7 +67,7 @@ class TrainerView:
 
     @property
     def lightning_module(self) -> Any:
-        return self.task.named_model
+        return self.task.module
 
     model = lightning_module
 
@@ -128,7 +128,7 @@ class TrainerView:
 
     @property
     def is_last_batch(self) -> bool:
-        return self.task.batch_index + 1 == self._timeline.steps_per_epoch
+        return self.task.stepper.batch_index + 1 == self._timeline.steps_per_epoch
 
     @property
     def gradient_clip_val(self) -> float | None:

@@ -163,13 +163,11 @@ class DataModule(LightningDataModule):
         splits: dict[str, Samples],
         loading: Loading,
         *,
-        used_later: bool = False,
         predicts_as_scored: bool = False,
     ) -> None:
         super().__init__()
         self.splits, self.loading = splits, loading
         self.settings, self.layout = loading.settings, loading.layout
-        self.used_later = used_later  # The job reads these data sets again after this stage, so they must stay open.
         self.predicts_as_scored = predicts_as_scored  # in the micro-batches of a validation, so that both round alike
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
@@ -236,13 +234,12 @@ class TrainingData(DataModule):
         timeline: Timeline,
         validates: bool = True,
         validation_owed: bool = False,
-        divides_by_weight: bool = False,
-        used_later: bool = False,
+        step_weight: Callable[[Samples, np.ndarray], float | None] | None = None,
     ) -> None:
-        super().__init__(splits, loading, used_later=used_later)
+        super().__init__(splits, loading)
         self.plan, self.timeline, self.validates = plan, timeline, validates
         self.validation_owed = validation_owed  # The latest step is yet to be validated.
-        self.divides_by_weight = divides_by_weight  # and not by the samples, where the data set knows it
+        self.step_weight = step_weight  # Losses are divided by what it gives, and else by the number of samples.
 
     @property
     def total_steps(self) -> int:
@@ -280,7 +277,7 @@ class TrainingData(DataModule):
         for batch in islice(self.plan.batches(epoch, done - first), max(end - done, 0)):
             hands = self.layout.share(batch, self.plan.lengths)
             leaves = sum(part.number != FILLER for hand in hands for part in hand)
-            weight = self.splits["train"].expected_weight(batch) if self.divides_by_weight else None
+            weight = self.step_weight(self.splits["train"], batch) if self.step_weight else None
             tokens = 0 if self.plan.lengths is None else int(self.plan.lengths[batch].sum())
             yield Request(hands[self.trainer.global_rank], len(batch), epoch, False, leaves, weight, tokens)
 

@@ -10,6 +10,7 @@ from samestep.callbacks.checkpoints import validation_follows
 from samestep.callbacks.journal import Journal
 from samestep.callbacks.refused import refuse_callbacks
 from samestep.callbacks.state import RunState
+from samestep.engine.task import has_plain_optimizer
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ class Closing(Checkpoint):
 
     def on_fit_start(self, trainer: Any, task: Any) -> None:
         refuse_callbacks(trainer.callbacks)  # A task's configure_callbacks has added its own by now.
-        if not task.has_plain_optimizer:
+        if not has_plain_optimizer(task):
             log.info(f"update   {task.stepper.schedule.describe()}")
 
     def on_train_batch_end(self, trainer: Any, task: Any, outputs: Any, *_: Any) -> None:

@@ -9,6 +9,7 @@ from torchmetrics import Metric
 
 from samestep.engine.collectives import gather
 from samestep.engine.fsdp import local
+from samestep.engine.protocols import named_model
 from samestep.errors import UserError
 
 NAMED = 3  # tensors in the message
@@ -54,7 +55,7 @@ class FiniteState:
 
 def _weights_and_buffers(task: Any) -> dict[str, torch.Tensor]:
     """Those that are saved, under their names there. A metric's state is left out: a minimum starts at infinity."""
-    parts = [*task.named_modules(), *task.named_model.named_modules()]
+    parts = [*task.named_modules(), *named_model(task).named_modules()]
     metrics = tuple(f"{path}." for path, part in parts if isinstance(part, Metric))
     return {
         name: each for name, each in task.state_dict().items() if torch.is_tensor(each) and not name.startswith(metrics)

@@ -56,7 +56,7 @@ def _check_before_training(trainer: Any, task: Any) -> None:
 
 def _try_validation_step(trainer: Any, task: Any, names: list[str]) -> None:
     """On a copy that shares the weights, so that the module's own lists, meters and metrics hold nothing of it."""
-    module = task.named_model
+    module = task.module
     data = [each for each in vars(module).values() if isinstance(each, Dataset | DataLoader | LightningDataModule)]
     shared = [*module.parameters(), *data, module.trainer, task, task.logged_values.held]
     trial = copy.deepcopy(module, {id(each): each for each in shared}).eval()

@@ -22,13 +22,14 @@ from samestep.engine.collectives import gather
 from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.processes import StopRequest, in_child
+from samestep.run.assembling import assemble_new
 from samestep.run.directory import versions
 from samestep.run.job import Job
 from samestep.run.largest_batch import with_micro_batch_size
 from samestep.run.resolve import fit_token_budget
 from samestep.run.splits import describe_splits, read_splits
 from samestep.run.start import start
-from samestep.run.tasks import assemble_new, build_task
+from samestep.run.tasks import build_task
 from samestep.run.trainer import loading_of, trainer_options
 
 log = logging.getLogger(__name__)

@@ -1,101 +1,12 @@
 """`samestep predict`."""
 
-import logging
-import os
-from pathlib import Path
-from typing import Any
-
-from samestep import output_rule
 from samestep.config.saved import restored
-from samestep.data.account import Account
-from samestep.data.carried import check_columns
-from samestep.data.samples import Samples, as_samples
-from samestep.data.sources import describe_sources
-from samestep.data.storage import cache
-from samestep.data.tables.columns import matching
-from samestep.distributed.group import in_turn
-from samestep.engine.collectives import gather
-from samestep.errors import UserError
-from samestep.processes import StopRequest, in_child
-from samestep.report.predictions import SUFFIXES
-from samestep.run.job import Job
-from samestep.run.predict_keys import carried_names, check_predict_keys
-from samestep.run.predictions import check_clashes, predict_to_file
+from samestep.processes import StopRequest
 from samestep.run.start import start
-from samestep.run.tasks import task_class, task_to_use
-from samestep.run.trainer import beginning
-from samestep.run.truncation import TruncatedRows
-from samestep.run.unknown_tokens import unknown_tokens
-
-log = logging.getLogger(__name__)
+from samestep.tools import predict
 
 
 def main(arguments: list[str], stop: StopRequest) -> int:
     config = restored("predict", arguments, "input")
-    if not (config.output and (config.input or in_child(lambda: task_class(config).brings_loaders))):
-        raise UserError("predict needs input=<images or a table> and output=<file.csv, .jsonl or .parquet>.")
-    if Path(config.output).is_dir() or Path(config.output).resolve() == Path(config.input or "").resolve():
-        raise UserError(f"output={config.output} is a folder, or the input itself. Name a new file.")
-    output_rule.check(Path(config.output), output_rule.PREDICTIONS, config.overwrite)
-    if config.predict.excel and Path(config.output).suffix.lower() in (".jsonl", ".parquet"):
-        raise UserError(f"predict.excel is for CSV and TSV, and output={config.output} is neither. Set it to false.")
-    names = carried_names(config.predict)
-    if names:
-        # The first batch shows what other columns the task makes.
-        check_clashes(names, ["prediction", "embedding"] if config.predict.embeddings else ["prediction"])
-        check_columns(config.input, config.data, names)
-    return start(__name__, config, stop)
-
-
-def run(job: Job) -> None:
-    """On each rank. The inputs may be private and are read once, so nothing of them is kept."""
-    with cache.temporary(job.config.data.cache_dir, gather(os.urandom(8).hex())[0]):
-        _predict(job)
-
-
-def _predict(job: Job) -> None:
-    job = job if job.config.ckpt_path else job.with_eval_batch_size()
-    config, output = job.config, Path(str(job.config.output))
-    task, saved = task_to_use(config, job.device, job.topology, with_data=bool(config.data.root))
-    if saved:
-        check_predict_keys(task, config.predict, saved["samestep"]["config"].get("predict"))
-    with in_turn(job.topology):
-        inputs: Any = as_samples(task.read_inputs(config.input or ""))
-    account = inputs.account()
-    if account and output.resolve() in (Path(file).resolve() for file in account.files):
-        raise UserError(f"output={output} is one of the input's files. Name a new file elsewhere.")
-    for line in describe_sources({"input": _Carrying(inputs, carried_names(config.predict))}, None):
-        log.info(line)
-    for note in inputs.notes():
-        log.info(f"note     {note}")
-    for line in unknown_tokens({"input": inputs}, config.model.name):
-        log.info(line)
-    if output.suffix.lower() not in SUFFIXES:
-        log.info(f"note     {output.name} will be CSV. The suffixes that choose a format are {', '.join(SUFFIXES)}")
-    log.info(f"devices  {job.describe_ranks()}")
-    truncated = TruncatedRows()
-    callbacks = [beginning(job, job.describe_ranks()), truncated, *task.adopt_callbacks({}).values()]
-    count = predict_to_file(job, task, inputs, output, callbacks)
-    if job.topology.rank == 0:
-        output_rule.mark(output, output_rule.PREDICTIONS)
-        step = saved["global_step"] if saved else 0
-        job.directory.write_result("finished", step, job.topology.size, {"predict/samples": count} | truncated.counts)
-    skipped = f", with empty rows for {len(inputs) - count:,} unreadable inputs" if count < len(inputs) else ""
-    log.info(f"{count:,} predictions written to {output}{skipped}")
-
-
-class _Carrying(Samples):
-    """Stands for the inputs on the console, which would otherwise call the carried columns ignored."""
-
-    def __init__(self, inputs: Samples, names: list[str]) -> None:
-        self.inputs, self.names = inputs, names
-
-    def account(self) -> Account | None:
-        account = self.inputs.account()
-        if not account:
-            return None
-        others = account.other_columns
-        carried = [others[position] for name in self.names for position in matching(name, others)]
-        return account._replace(
-            columns=[*account.columns, *carried], other_columns=[name for name in others if name not in carried]
-        )
+    predict.check_request(config)
+    return start(predict.__name__, config, stop)

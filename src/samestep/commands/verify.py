@@ -23,7 +23,7 @@ from samestep.report.records import read_lines, step_lines
 from samestep.run.arithmetic import accumulation
 from samestep.run.comparison.parting import TOLERANCE
 from samestep.run.start import TRAIN, start
-from samestep.run.tasks import task_class
+from samestep.run.tasks import wraps_module
 from samestep.run.trial_runs import TRIAL, empty_folder, trial_config
 
 MEAN_LOSS = (
@@ -115,7 +115,7 @@ def _agree(config: Config, rounded: str, folder: Path, run: Callable[[str, dict[
         what = "cut by tokens and into single samples, without dropout"
     coarse, fine = (run(f"cut{n}", still | cut) for n, cut in zip((each, finer), cuts, strict=True))
     advice = "Return the summed loss and the count it was summed over, never a mean."
-    if task_class(config).brings_loaders:
+    if wraps_module(config):
         advice = MEAN_LOSS
     results.append(_report(what, coarse, fine, TOLERANCE[rounded], advice))
     return all(results)

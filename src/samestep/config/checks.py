@@ -81,11 +81,9 @@ def _check_combinations(config: Config) -> None:
 
 
 def _check_folds(config: Config) -> None:
-    division = division_of(config)
-    given = [f"data.{name}" for name, value in division._asdict().items() if value is not None]
-    if given and config.task._target_ == LIGHTNING_TASK:
-        raise own_loaders_refusal(given[0])
-    folds, fold, _ = division
+    if config.task._target_ == LIGHTNING_TASK:
+        refuse_division(config)
+    folds, fold, _ = division_of(config)
     if folds is None and fold is not None:
         raise UserError(f"data.fold={fold} needs data.folds, the number of folds, as in data.folds=5.")
     if folds is None:
@@ -96,8 +94,11 @@ def _check_folds(config: Config) -> None:
         raise UserError(f"data.fold={fold} is not among data.folds={folds}, which count from 0 to {folds - 1}.")
 
 
-def own_loaders_refusal(name: str) -> UserError:
-    return UserError(
-        f"{name} cannot divide the data of a task that brings its own loaders. Divide it in your DataModule, and "
-        "give that its fold through data.options."
-    )
+def refuse_division(config: Config) -> None:
+    """For a task that brings its own loaders."""
+    for name, value in division_of(config)._asdict().items():
+        if value is not None:
+            raise UserError(
+                f"data.{name} cannot divide the data of a task that brings its own loaders. Divide it in your "
+                "DataModule, and give that its fold through data.options."
+            )

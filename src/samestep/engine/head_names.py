@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from samestep.data.labels import folded_label, normal_label
-from samestep.engine import checkpoint
-from samestep.errors import UserError
 
 HUB_PROBLEMS = {
     "single_label_classification": "multiclass",
@@ -49,20 +47,21 @@ class HeadNames(NamedTuple):
             return None
         if "ForTokenClassification" in classes:
             return cls.of([names], TAGS)
-        return cls.of([names], HUB_PROBLEMS.get(config.get("problem_type", ""), None if names[1:] else "regression"))
+        usual = "regression" if len(names) == 1 else None
+        return cls.of([names], HUB_PROBLEMS.get(config.get("problem_type", ""), usual))
 
     @classmethod
-    def of_file(cls, weights: Path) -> Self | None:
-        """From a checkpoint of ours, or from the config.json of an export, of transformers or of timm beside it."""
-        with contextlib.suppress(UserError):
-            return cls.of_run(checkpoint.load(weights))
+    def beside(cls, weights: Path) -> Self | None:
+        """From the config.json of an export, of transformers or of timm that lies beside the file."""
         if weights.name not in DESCRIBED and any(weights.with_name(name).exists() for name in DESCRIBED):
             return None
         with contextlib.suppress(OSError, ValueError, TypeError, LookupError, AttributeError):  # any program's
             about = json.loads(weights.with_name("config.json").read_bytes())
             if "preprocessing" in about:
                 return cls.of([about["labels"]], about.get("problem", "multiclass"))
-            return cls.of([list(about["label_names"])]) if about.get("label_names") else cls.of_hub(about)
+            if about.get("label_names"):
+                return cls.of([list(about["label_names"])])
+            return cls.of_hub(about)
         return None
 
     @property

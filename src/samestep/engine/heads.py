@@ -9,14 +9,19 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from samestep.engine import checkpoint
+from samestep.engine.collectives import gather, rank
 from samestep.engine.fsdp import without_weights
 from samestep.engine.head_names import HeadNames, find_outputs, listed, placeholders
 from samestep.engine.origins import Origin, Origins
+from samestep.engine.protocols import HasPublishedHead
+from samestep.engine.settings import FirstWeights
 from samestep.engine.weight_files import find_file, read_for
 from samestep.engine.weights import open_start, read_start
 from samestep.errors import UserError
@@ -40,6 +45,23 @@ class FirstHead(NamedTuple):
     origin: Origin = Origin.DERIVED
 
 
+AS_LOADED = FirstHead({})
+
+
+def first_head(task: Any, first: FirstWeights) -> FirstHead:
+    """On every rank at once, before a new model is assembled from those weights."""
+    if not has_labels(task.card):
+        return AS_LOADED
+    if task.config.strategy.name != "fsdp":
+        return Heads(task, first, trains=True).follow_labels()
+    head = Heads(task, first, trains=True).follow_labels() if rank() == 0 else None  # No other may hold a whole model.
+    return gather(head)[0]
+
+
+def has_labels(card: dict[str, Any]) -> bool:
+    return bool(card.get("labels")) and card.get("problem") != "regression"
+
+
 class _Part(NamedTuple):
     """A tensor of the head."""
 
@@ -59,10 +81,10 @@ class _Part(NamedTuple):
 class Heads:
     """It builds the task's model for other labels than the card's, and keeps only the head."""
 
-    def __init__(self, task: Any, pretrained: bool, file: str | None, init_from: str | None, trains: bool) -> None:
+    def __init__(self, task: Any, first: FirstWeights, trains: bool) -> None:
         """A task that `trains` needs an output for each of its labels and no more. Another takes the head's."""
-        self.task, self.config, self.pretrained = task, task.config, pretrained
-        self.file, self.init_from, self.trains = file, init_from, trains
+        self.task, self.config = task, task.config
+        self.first, self.trains = first, trains
         self.given = [str(name) for name in self.config.model.get("output_names") or ()]
 
     @property
@@ -92,7 +114,7 @@ class Heads:
     def follow_labels(self) -> FirstHead:
         head, labels = self.find(), self.labels
         if not head:
-            return FirstHead({})
+            return AS_LOADED
         size, names = head.names.size, head.names.spelt_for(labels)
         outputs = find_outputs(labels, names)
         is_in_order = [outputs.get(label) for label in labels] == list(range(size))
@@ -100,9 +122,9 @@ class Heads:
         is_made_anew = not outputs and len(labels) not in loaded  # No loader takes a head of another size.
         if is_in_order or is_made_anew:
             self._report(head, names, outputs)
-            return FirstHead({})
+            return AS_LOADED
         if not self._parts:
-            return FirstHead({})
+            return AS_LOADED
 
         trained = self._fitting(head.read(), size) if outputs else {}
         if not trained:
@@ -133,7 +155,7 @@ class Heads:
         log.info(f"head     from {head.source}: {rows}")
 
     def _of_run(self) -> TrainedHead | None:
-        source, trust = self.init_from, self.config.trust_checkpoint
+        source, trust = self.first.init_from, self.config.trust_checkpoint
         if not source:
             return None
         names = HeadNames.of_run(open_start(source, trust))
@@ -142,21 +164,30 @@ class Heads:
         return TrainedHead(f"init_from={source}", names, lambda: read_start(source, trust, self._parts))
 
     def _of_file(self) -> TrainedHead | None:
-        if not self.file:
+        if not self.first.file:
             return None
-        tensors = read_for(self._blank, self.file, self._parts)
+        parts, blank = self._probe
+        tensors = read_for(blank, self.first.file, parts)
         for name, tensor in tensors.items():
-            part = self._parts[name]
+            part = parts[name]
             size = tensor.shape[part.axes[0]] if tensor.ndim == part.fresh.ndim else 0
             if tensor.ndim > 1 and tensor.shape == part.shape(size):
-                names = HeadNames.of_file(find_file(self.file))
+                names = self._names_in(find_file(self.first.file))
                 if not names or names.size != size:
                     names = HeadNames(size)
-                return TrainedHead(f"model.weights={self.file}", names, lambda: tensors)
+                return TrainedHead(f"model.weights={self.first.file}", names, lambda: tensors)
         return None
 
+    @staticmethod
+    def _names_in(weights: Path) -> HeadNames | None:
+        with contextlib.suppress(UserError):  # It is no checkpoint of ours.
+            return HeadNames.of_run(checkpoint.load(weights))
+        return HeadNames.beside(weights)
+
     def _published(self) -> TrainedHead | None:
-        names = self.task.published_head() if self.pretrained else None
+        if not (self.first.pretrained and isinstance(self.task, HasPublishedHead)):
+            return None
+        names = self.task.published_head()
         if not names:
             return None
         return TrainedHead(f"model.name={self.config.model.name}", names, lambda: self._loaded_by_builder(names.size))
@@ -166,7 +197,7 @@ class Heads:
         parts, origins = self._parts, Origins()
         origins.observe()
         with self._labelled(size), origins.watching():
-            model = self.task.build_model(self.pretrained)
+            model = self.task.build_model(self.first.pretrained)
         origins.note_built(model)
         if not any(origins.by_name.get(name, Origin.FRESH) != Origin.FRESH for name in parts):
             return {}
@@ -178,10 +209,6 @@ class Heads:
     @property
     def _parts(self) -> dict[str, _Part]:
         return self._probe[0]
-
-    @property
-    def _blank(self) -> Tensors:
-        return self._probe[1]
 
     @cached_property
     def _probe(self) -> tuple[dict[str, _Part], Tensors]:

@@ -1,6 +1,6 @@
 """The keys that the base task reads."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, SkipValidation, StrictStr
 
@@ -141,6 +141,19 @@ class TaskConfig(Settings):
     strategy: StrategySettings
     trainer: StepSettings
     predict: PredictSettings
+
+
+class FirstWeights(NamedTuple):
+    """What a new model is filled with. Each is loaded over those before it."""
+
+    pretrained: bool = False
+    file: str | None = None  # a state dict, as of `model.weights`
+    init_from: str | None = None
+
+    @classmethod
+    def of(cls, config: TaskConfig) -> "FirstWeights":
+        file = config.model.weights if names_weights(config.model.weights) else None
+        return cls(config.model.pretrained, file, config.init_from)
 
 
 def layout_dependent(config: TaskConfig) -> list[str]:

@@ -19,21 +19,21 @@ def score_after_training(run: Run, trainer: Trainer, callbacks: RunCallbacks) ->
     best = callbacks.checkpoints.best()
     best_is_final = not best or state.best_step == trainer.global_step
 
-    def score_rest(split: str, used_later: bool) -> dict[str, float]:
-        return score_again(job, task, split, rest[split], [AtStep(trainer.global_step), *callbacks.own], used_later)
+    def score_rest(split: str) -> dict[str, float]:
+        return score_again(job, task, split, rest[split], [AtStep(trainer.global_step), *callbacks.own])
 
     found = {}
     if rescores_val:
-        found = score_rest("val", used_later=tests or not best_is_final)
+        found = score_rest("val")
         state.scores = state.scores | found
     if best and (tests or rescores_val):
         checkpoint.load_verified(best, job.config.trust_checkpoint)
         checkpoint.read_weights(best, task, job.config.trust_checkpoint)
     if best and rescores_val:
         if not best_is_final:
-            found = score_rest("val", used_later=tests)
+            found = score_rest("val")
         state.best_scores = state.best_scores | found
     if tests:
-        found = score_rest("test", used_later=True) if "test" in rest else {}
+        found = score_rest("test") if "test" in rest else {}
         trainer.test(task, DataModule(run.splits, run.data.loading), verbose=False)
         task.scores |= found

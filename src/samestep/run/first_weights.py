@@ -11,12 +11,14 @@ from samestep.engine.base_model import BaseModel, describe_base, left_out
 from samestep.engine.collectives import gather
 from samestep.engine.optimizers import no_weight_decay
 from samestep.engine.origins import Origin
+from samestep.engine.protocols import WrapsModule, named_model
+from samestep.engine.settings import FirstWeights
 from samestep.engine.task import Task
 from samestep.engine.weight_files import is_lasting
 from samestep.engine.weights import open_start
 from samestep.models import vocabulary
+from samestep.run.assembling import assemble, assemble_new, assemble_on_base, check_first_weights
 from samestep.run.rerun.resume import Start
-from samestep.run.tasks import assemble_from, assemble_new, assemble_on_base, check_first_weights, weights_file
 
 log = logging.getLogger(__name__)
 
@@ -43,20 +45,21 @@ def assemble_to_train(
     leaves_out = _leaves_out(task, start, saved, trainable_only)
     if leaves_out:
         task.weight_origins.observe()
-    file = None
+    first = FirstWeights()
     if not (start.path and saved):
-        file = assemble_new(task, device)
+        first = assemble_new(task, device)
     elif left_out(saved):
-        file = assemble_on_base(task, device, start.path, saved)
+        first = assemble_on_base(task, device, start.path, saved)
     elif leaves_out:
-        file = weights_file(task)
-        file = assemble_from(task, device, file if is_lasting(file) else None, None)
+        pretrained, file, _ = FirstWeights.of(config)
+        first = FirstWeights(pretrained, file if is_lasting(file) else None)
+        assemble(task, device, first)
     else:
-        task.assemble(False, device, None)
+        assemble(task, device)
     # A LightningModule chooses its own modes, and a run that began in evaluation mode goes on in it.
-    sets_mode = not task.brings_loaders and start.card.get("training_mode", True)
+    sets_mode = not isinstance(task, WrapsModule) and start.card.get("training_mode", True)
     task.card["training_mode"] = sets_mode and _set_training_mode(task)
-    task.card["no_weight_decay"] = start.card.get("no_weight_decay", no_weight_decay(task.named_model))
+    task.card["no_weight_decay"] = start.card.get("no_weight_decay", no_weight_decay(named_model(task)))
     if start.path and saved:
         checkpoint.check_fit(start.path, saved, task)
     if not leaves_out:
@@ -65,7 +68,8 @@ def assemble_to_train(
     names = gather(task.weight_origins.names(Origin.FILE))[0]  # Under FSDP only rank 0 reads the files.
     if saved and left_out(saved):
         names = [name for name in names if name in left_out(saved)]
-    source = {"model.name": config.model.name, "model.weights": file if is_lasting(file) else None, "init_from": None}
+    file = first.file if is_lasting(first.file) else None
+    source = {"model.name": config.model.name, "model.weights": file, "init_from": None}
     base = BaseModel(task, names, source, strict=trainable_only is True)
     if start.path and saved and not left_out(saved):
         checkpoint.read_weights(start.path, task, config.trust_checkpoint)
@@ -84,7 +88,7 @@ def _leaves_out(task: Task, start: Start, saved: dict[str, Any] | None, trainabl
     if not trainable_only:
         return False
     if not saved:
-        return trainable_only is True or (bool(task.config.model.lora) and not task.brings_loaders)
+        return trainable_only is True or (bool(task.config.model.lora) and not isinstance(task, WrapsModule))
     if left_out(saved):
         return True
     # A run that began from a whole checkpoint has never read a base model, and may have none.

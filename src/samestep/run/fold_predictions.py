@@ -11,11 +11,11 @@ from samestep.config.folds import division_of
 from samestep.data.samples import Samples
 from samestep.data.subsets import Subset
 from samestep.engine.internals import place_loop
+from samestep.engine.protocols import Answers, Predicts
 from samestep.engine.task import Task
 from samestep.run.directory import FOLD, FOLD_FORMAT, FOLD_PREDICTIONS
 from samestep.run.job import Job
-from samestep.run.predict_keys import carried_names
-from samestep.run.predictions import carried_columns, check_clashes, predict_to_file
+from samestep.run.predictions import carried_columns, carried_names, check_clashes, predict_to_file
 
 
 class AtStep(Callback):
@@ -59,7 +59,8 @@ def _why_not(task: Task) -> str | None:
     """Only a task that gives `answers` is known to predict a labelled batch. A language model would continue it."""
     if not task.config.trainer.limit_val_batches:
         return "no fold is scored or predicted, because of trainer.limit_val_batches=0"
-    lacking = [f"{name}(batch)" for name in ("predict", "answers") if getattr(type(task), name) is getattr(Task, name)]
+    needed = {"predict(batch)": Predicts, "answers(batch)": Answers}
+    lacking = [method for method, ability in needed.items() if not isinstance(task, ability)]
     if not lacking:
         return None
     return f"there are no out-of-fold predictions, because {type(task).__name__} defines no {' and no '.join(lacking)}"

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samestep.config.checks import own_loaders_refusal
 from samestep.config.folds import division_of
 from samestep.config.schema import KEYS
 from samestep.data.digests import digest
@@ -16,7 +15,6 @@ from samestep.data.samples import Samples
 from samestep.data.seen import Seen
 from samestep.data.subsets import Subset
 from samestep.engine.settings import TaskConfig
-from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.run.recognition import UNSCORED
 
@@ -34,12 +32,6 @@ class HeldOut(NamedTuple):
 
 def asked_division(config: TaskConfig) -> Division:
     return Division(config.data.val_fraction, config.data.split_seed, *division_of(config))
-
-
-def check_division(task: Task) -> None:
-    given = [name for name, value in division_of(task.config)._asdict().items() if value is not None]
-    if given and task.brings_loaders:
-        raise own_loaders_refusal(f"data.{given[0]}")
 
 
 def divide(whole: Samples, keys: Keys, config: TaskConfig, seen: Seen, as_before: bool) -> HeldOut:

@@ -10,6 +10,7 @@ from samestep.config.schema import Config
 from samestep.engine.checkpoint import outdated_best
 from samestep.engine.optimizers import rate_factor
 from samestep.engine.settings import layout_dependent
+from samestep.engine.task import has_own_optimizer, has_plain_optimizer
 from samestep.run.arithmetic import given_size
 from samestep.run.directory import Earlier
 from samestep.run.job import Job, counted
@@ -42,7 +43,7 @@ def _lines(run: Run) -> Iterator[str]:
     yield from machine_remarks(job, parameters)
 
     steps = f"steps    {run.data.total_steps:,} of {job.describe_batch()}"
-    if task.has_plain_optimizer:
+    if has_plain_optimizer(task):
         steps += f", {config.optimizer.name} at {config.optimizer.lr:g}"
     yield steps
     yield from _on_the_order(job, start)
@@ -153,7 +154,7 @@ def _on_the_schedule(run: Run, earlier: Earlier) -> Iterator[str]:
     rate = _rate(config, after, step)
     if rate == _rate(earlier.config, before, step):
         return
-    if run.task.has_own_optimizer:
+    if has_own_optimizer(run.task):
         jump = "changes, unless a scheduler of your own sets it"
     else:
         jump = f"jumps from {_rate(earlier.config, before, step - 1):.3g} to {rate:.3g}"

@@ -15,7 +15,7 @@ from samestep.distributed.watchdog import Watchdog
 from samestep.processes import StopRequest
 from samestep.run.arithmetic import resolve_arithmetic
 from samestep.run.directory import RunDirectory
-from samestep.run.tasks import task_class
+from samestep.run.tasks import wraps_module
 
 
 class Job(NamedTuple):
@@ -38,7 +38,7 @@ class Job(NamedTuple):
 
     def with_eval_batch_size(self) -> "Job":
         """It is saved with the config, so that `eval` needs no more memory than training did."""
-        if task_class(self.config).brings_loaders:
+        if wraps_module(self.config):
             return self
         size = self.config.data.eval_batch_size or max(1, round(self.micro_batch_size))
         return self.with_settings({"data.eval_batch_size": size})

@@ -26,8 +26,9 @@ from samestep.distributed.allocator import return_freed_memory
 from samestep.distributed.group import in_turn
 from samestep.engine.batch_norm import has_batch_norm
 from samestep.engine.collectives import gather
-from samestep.engine.task import Task
+from samestep.engine.task import Task, has_plain_optimizer
 from samestep.errors import UserError, is_out_of_memory
+from samestep.run.assembling import assemble
 from samestep.run.job import Job
 from samestep.run.precision import precision_plugin
 from samestep.run.splits import read_splits
@@ -66,7 +67,7 @@ def _try(job: Job) -> tuple[int, int]:
     task = build_task(copy.deepcopy(config), None, job.topology, "downloaded for the trial")
     with in_turn(job.topology, name="read for the trial"):
         train = read_splits(task)[0]["train"]
-    task.assemble(False, job.device).to(job.device).train()
+    assemble(task, job.device).to(job.device).train()
     most = math.ceil(task.config.data.global_batch_size / job.topology.size)
     least = min(2 if has_batch_norm(task.model) else 1, most)
     # Only these sizes matter, because any other gives as many micro-batches as the next smaller of them.
@@ -96,7 +97,7 @@ def _fits(job: Job, task: Task, train: Samples, size: int, room: float | None) -
     longest = np.arange(min(size, len(train))) if train.lengths is None else np.argsort(train.lengths)[-size:]
     (micro,) = Steps(train, job.config.seed)[Request([Part(0, longest)], size, epoch=0)].micro_batches
     # The trial makes one gradient. A step also holds the sum of the earlier ones, and the optimizer's state.
-    copies = 2 if job.config.optimizer.name == "SGD" and task.has_plain_optimizer else 3
+    copies = 2 if job.config.optimizer.name == "SGD" and has_plain_optimizer(task) else 3
     reserved = copies * sum(weight.nbytes for weight in task.parameters() if weight.requires_grad)
     if room is None:
         reserved += int(SPARE["gpu"] * torch.get_device_module().get_device_properties(job.device).total_memory)

@@ -17,7 +17,7 @@ from samestep.run.directory import Earlier, read_config
 from samestep.run.held_out import asked_division
 from samestep.run.recognition import root_digest
 from samestep.run.splits import read_splits
-from samestep.run.tasks import build_task, task_class
+from samestep.run.tasks import build_task, wraps_module
 from samestep.settings import FREE
 
 
@@ -66,7 +66,7 @@ def seen_by(entry: Entry, config: Config) -> Seen:
     """This may build a task, so it comes before the job's own is read."""
     if entry.seen:
         return Seen.unpacked(entry.seen)
-    if task_class(config).brings_loaders and config.seed == entry.config["seed"]:
+    if wraps_module(config) and config.seed == entry.config["seed"]:
         return Seen()  # Its loaders are not built a second time, unless another seed could split their data anew.
     return _drawn_again(entry, config)
 

@@ -23,12 +23,10 @@ def without_overlap(splits: dict[str, Samples], overlap: dict[str, np.ndarray]) 
     return {split: Subset(splits[split], np.flatnonzero(~overlap[split])) for split in partly}
 
 
-def score_again(
-    job: Job, task: Task, split: str, samples: Samples, callbacks: Sequence[Callback], used_later: bool
-) -> dict[str, float]:
+def score_again(job: Job, task: Task, split: str, samples: Samples, callbacks: Sequence[Callback]) -> dict[str, float]:
     """On every rank at once. The task's own scores stay as they are."""
     scores, latest = task.scores, task.logged_values.latest
-    data = DataModule({split: samples}, loading_of(job, task), used_later=used_later)
+    data = DataModule({split: samples}, loading_of(job, task))
     trainer = build_trainer(job, [*callbacks, Signals(job.stop, None)])
     (trainer.test if split == "test" else trainer.validate)(task, data, verbose=False)
     found = {f"{name}{SUFFIX}": value for name, value in numbers(task.scores).items()}

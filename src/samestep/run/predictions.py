@@ -18,15 +18,20 @@ from samestep.callbacks.spool import Spool
 from samestep.data.carried import CarriedColumns
 from samestep.data.samples import Samples
 from samestep.distributed.group import in_turn
+from samestep.engine.settings import PredictSettings
 from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.report.predictions import Rows, write_rows
 from samestep.run.job import Job
-from samestep.run.predict_keys import carried_names
 from samestep.run.trainer import build_trainer, loading_of
 
 log = logging.getLogger(__name__)
 ROW_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")
+
+
+def carried_names(settings: PredictSettings) -> list[str]:
+    """The input's columns to carry along."""
+    return list(dict.fromkeys(map(str, settings.columns)))
 
 
 def carried_columns(task: Task, samples: Samples, source: str | None = None) -> CarriedColumns | None:
@@ -55,7 +60,7 @@ def predict_to_file(
 ) -> int:
     """On every rank at once. Writes a row for each sample, in order, and returns how many of them were not skipped.
 
-    A row has `id`, the columns of predict.columns, the task's, with `answers` those of `Task.answers`, and `constants`.
+    A row has `id`, the columns of predict.columns, the task's, with `answers` those of its `answers`, and `constants`.
     """
     constants, is_first = constants or {}, job.topology.rank == 0
     names = carried_names(task.config.predict)

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from samestep import atomic, output_rule
 from samestep.data.images.samples import Images
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
+from samestep.engine.protocols import Mixes
 from samestep.engine.task import Task, output_names
 from samestep.report.console import table
 from samestep.report.marked_text import visible
@@ -18,12 +18,6 @@ from samestep.report.sheet import as_bytes, can_draw, draw_sheet
 from samestep.run.first_samples import Row
 from samestep.seeds import reseed
 from samestep.tasks.image_classification import ImageClassification
-
-WITHOUT_A_MODEL = {  # what `assemble` would do to one
-    "strategy": {"name": "auto"},
-    "trainer.sync_batchnorm": False,
-    "model.ema_decay": None,
-}
 
 
 def holds_images(task: Task, samples: Samples, batch: Any) -> bool:
@@ -39,8 +33,8 @@ def write_sheet(task: Task, samples: Samples, rows: list[Row], path: Path) -> li
     lines = []
     settings = task.config.task
     asked = [f"task.{name}" for name in ("mixup", "cutmix") if settings.get(name)]
-    if isinstance(task, ImageClassification) and asked and rows[0].loaded.step is not None:
-        rows = _mixed(task, rows)
+    if isinstance(task, Mixes) and asked and rows[0].loaded.step is not None:
+        rows = _mixed(task, task.config.seed, rows)
         lines.append(f"note     the images are mixed within their micro-batches, by {' or '.join(asked)}")
     images, how = as_bytes([row.loaded.batch[0][row.position] for row in rows])
     if how:
@@ -67,15 +61,12 @@ def write_sheet(task: Task, samples: Samples, rows: list[Row], path: Path) -> li
     return [*lines, "", table(listing), "", f"sheet    {path}"]
 
 
-def _mixed(task: ImageClassification, rows: list[Row]) -> list[Row]:
+def _mixed(task: Mixes, seed: int, rows: list[Row]) -> list[Row]:
     """As the training step has it done: for each micro-batch, with the seed of its step and its place in the cut."""
-    task.config = task.config.replace(WITHOUT_A_MODEL)
-    task.build_model = lambda pretrained: nn.Identity()  # type: ignore[method-assign]
-    task.assemble(False, torch.device("cpu"))  # It makes the mixers.
     mixed = []
     for (step, number), group in groupby(rows, lambda row: (row.loaded.step or 0, row.loaded.number)):
         together = list(group)
-        reseed(task.config.seed, "model", step, number)
+        reseed(seed, "model", step, number)
         loaded = together[0].loaded._replace(batch=task.mixed(together[0].loaded.batch))
         mixed += [row._replace(loaded=loaded) for row in together]
     return mixed

@@ -11,6 +11,7 @@ from samestep.data.samples import Samples
 from samestep.data.subsets import Subset, origin
 from samestep.data.text.causal import IGNORED, Targets
 from samestep.data.text.samples import Texts
+from samestep.engine.protocols import Answers
 from samestep.engine.task import Task, output_names
 from samestep.report.marked_text import brackets, indented, marked, visible
 from samestep.run.first_samples import Row, plain_rows
@@ -33,23 +34,12 @@ def text_lines(task: Task, samples: Samples, rows: list[Row]) -> Iterator[str]:
     assert isinstance(whole, Texts)
     shown = [(int(members[row.sample]), row, _step_of(row)) for row in rows]
     chosen = [index for index, _, _ in shown]
-
-    def add(index: int, why: str) -> None:
-        where = "" if index in members else ", from the part of the data that is not in this split"
-        shown.append((index, plain_rows(whole, np.array([index]))[0], f"added to show {why}{where}"))
-
-    idle = whole.without_target() if isinstance(whole, Targets) else np.zeros(0, np.int64)
-    is_target_missing = len(idle) and not np.isin(chosen, idle).any()
-    idle_row = [int(next(iter(np.intersect1d(idle, members)), idle[0]))] if is_target_missing else []
-    cut_off: dict[int, list[int]] = {}
-    if whole.first_cut is not None:
-        longest = members[whole.lengths[members] >= whole.lengths[whole.first_cut]][:MOST_TRIED].tolist()
-        asked = sorted({*chosen, *idle_row, *longest, whole.first_cut})
-        cut_off = dict(zip(asked, whole.cut_off(asked), strict=True))
-        if not any(cut_off[index] for index in [*chosen, *idle_row]):
-            add(next((index for index in longest if cut_off[index]), whole.first_cut), "a cut")
-    if idle_row:
-        add(idle_row[0], "a row without a target")
+    idle = _without_target(whole, members, chosen)
+    cut_off, cut = _cuts(whole, members, [*chosen, *idle])
+    for indices, why in ((cut, "a cut"), (idle, "a row without a target")):
+        for index in indices:
+            where = "" if index in members else ", from the part of the data that is not in this split"
+            shown.append((index, plain_rows(whole, np.array([index]))[0], f"added to show {why}{where}"))
 
     marks = brackets(sys.stdout.encoding)
     if isinstance(whole, Targets):
@@ -65,6 +55,28 @@ def text_lines(task: Task, samples: Samples, rows: list[Row]) -> Iterator[str]:
             yield indented(rest, marks[1])
 
 
+def _without_target(whole: Texts, members: np.ndarray, chosen: list[int]) -> list[int]:
+    """One such row, of this split if it can be, unless one is chosen already."""
+    if not isinstance(whole, Targets):
+        return []
+    idle = whole.without_target()
+    if not len(idle) or np.isin(chosen, idle).any():
+        return []
+    return [int(next(iter(np.intersect1d(idle, members)), idle[0]))]
+
+
+def _cuts(whole: Texts, members: np.ndarray, chosen: list[int]) -> tuple[dict[int, list[int]], list[int]]:
+    """The tokens that were cut off each row, and one row that is cut, unless one is chosen already."""
+    if whole.first_cut is None:
+        return {}, []
+    longest = members[whole.lengths[members] >= whole.lengths[whole.first_cut]][:MOST_TRIED].tolist()
+    asked = sorted({*chosen, *longest, whole.first_cut})
+    cut_off = dict(zip(asked, whole.cut_off(asked), strict=True))
+    if any(cut_off[index] for index in chosen):
+        return cut_off, []
+    return cut_off, [next((index for index in longest if cut_off[index]), whole.first_cut)]
+
+
 def _step_of(row: Row) -> str:
     return "" if row.loaded.step is None else f"step {row.loaded.step + 1}"
 
@@ -75,8 +87,7 @@ def _unpacked(task: Task, row: Row) -> tuple[list[int], list[bool], str]:
     real, answer = inputs["attention_mask"][row.position].bool(), answers[row.position]
     tokens = inputs["input_ids"][row.position][real].tolist()
     is_index = not answer.is_floating_point() and answer.dtype != torch.bool
-    given = None if is_index else task.answers(row.loaded.batch).get("target")
-    if given:
+    if not is_index and isinstance(task, Answers) and (given := task.answers(row.loaded.batch).get("target")):
         return tokens, [], _in_words(given[row.position])
     labels = output_names(task.card)
     if is_index and answer.ndim and answer.shape == real.shape:  # Each position holds the token that follows it.

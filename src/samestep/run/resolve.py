@@ -3,8 +3,10 @@
 The order is that of the cost. What the config alone shows comes first, then the data, and then the model.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from samestep.batching.loader import TrainingData, plan_for
@@ -18,8 +20,9 @@ from samestep.distributed import group
 from samestep.engine.base_model import BaseModel
 from samestep.engine.collectives import gather
 from samestep.engine.optimizers import check_optimizer
+from samestep.engine.protocols import KnowsWeight
 from samestep.engine.schedules import check_scheduler
-from samestep.engine.task import Task
+from samestep.engine.task import Task, has_own_optimizer
 from samestep.errors import UserError
 from samestep.formats import Inputs
 from samestep.run.direction import choose_mode
@@ -28,7 +31,6 @@ from samestep.run.fold_predictions import check_fold_predictions
 from samestep.run.job import Job
 from samestep.run.largest_batch import with_micro_batch_size
 from samestep.run.lineage import seen_at_start
-from samestep.run.overlap import without_overlap
 from samestep.run.own_callbacks import OwnCallbacks, build_own_callbacks
 from samestep.run.rerun.changes import Change, check_allowed_names
 from samestep.run.rerun.inputs import fingerprints
@@ -104,7 +106,7 @@ def _make_task(job: Job, start: Start) -> Task:
     """While it reads, it fills in the keys of the job's config that only its data or its model can tell."""
     config = job.config
     task = build_task(config, None, job.topology)
-    if not task.has_own_optimizer:  # A task's own may take any name and argument.
+    if not has_own_optimizer(task):  # A task's own may take any name and argument.
         check_optimizer(config.optimizer)
         check_scheduler(config.scheduler)
     prepare_first_weights(task, start)
@@ -169,8 +171,6 @@ def _training_data(job: Job, task: Task, splits: Splits, start: Start, state: Ru
     validates = bool(config.trainer.limit_val_batches) and "val" in splits
     missed = state.validated < step and timeline.validates_after(step)
     unjudged = state.best is None and step == timeline.total  # No later validation would write best.ckpt.
-    # In other precisions the divisor only decides the rounding, which must stay that of earlier runs.
-    needs_range = config.trainer.precision == "16-mixed" and start.divides_by_weight
     return TrainingData(
         splits,
         loading_of(job, task),
@@ -178,6 +178,14 @@ def _training_data(job: Job, task: Task, splits: Splits, start: Start, state: Ru
         timeline=timeline,
         validates=validates,
         validation_owed=validates and (missed or unjudged),
-        divides_by_weight=needs_range or task.divides_by_weight,
-        used_later="test" in splits or (validates and "val" in without_overlap(splits, splits.overlap)),
+        step_weight=_step_weight(task, start),
     )
+
+
+def _step_weight(task: Task, start: Start) -> Callable[[Samples, np.ndarray], float | None] | None:
+    """float16 needs it for its range. Otherwise it only decides the rounding, which must stay that of earlier runs."""
+    if isinstance(task, KnowsWeight):
+        return task.step_weight
+    if task.config.trainer.precision == "16-mixed" and start.divides_by_weight:
+        return lambda samples, indices: samples.expected_weight(indices)
+    return None

@@ -23,6 +23,7 @@ from samestep.distributed import cores
 from samestep.engine.internals import ValidateByStep
 from samestep.formats import Entry
 from samestep.run.resolve import Run
+from samestep.run.tasks import adopt_callbacks
 from samestep.run.trainer import beginning
 
 
@@ -84,7 +85,7 @@ def _checkpoints(run: Run, state: RunState, facts: dict[str, Any]) -> Checkpoint
         card=run.task.card,
         data=str(run.inputs["train"]),
         seen=run.splits.seen.packed(),
-        divides_by_weight=run.data.divides_by_weight,
+        divides_by_weight=run.data.step_weight is not None,
         **facts,
     )
     folder = job.directory.checkpoints if config.trainer.enable_checkpointing else None
@@ -102,7 +103,7 @@ def _adopted(run: Run) -> dict[str, Callback]:
     run.task.logged_values.every_step = any(
         is_overridden("on_train_batch_end", each, Callback) for each in own.values()
     )
-    return run.task.adopt_callbacks(own)
+    return adopt_callbacks(run.task, own)
 
 
 def _fitting_saved_state(run: Run) -> list[Callback]:

@@ -12,9 +12,10 @@ from samestep.data.samples import Samples, spread
 from samestep.data.seen import Seen
 from samestep.data.storage import filesystem
 from samestep.data.subsets import Subset
+from samestep.engine.protocols import WrapsModule
 from samestep.engine.task import Task
 from samestep.errors import UserError
-from samestep.run.held_out import asked_division, check_division, check_groups_apart, divide, nothing_to_score
+from samestep.run.held_out import asked_division, check_groups_apart, divide, nothing_to_score
 from samestep.run.reading import read_split
 from samestep.run.recognition import doubt_about, find_trained, root_digest, split_name, training_keys
 from samestep.run.splits import fingerprint, left_out_warning, limited
@@ -44,14 +45,13 @@ def _trained(task: Task, seen: Seen) -> tuple[Samples, np.ndarray]:
 
 def _untrained(task: Task, split: str, seen: Seen) -> tuple[Samples, np.ndarray]:
     """A fold comes before the data's own validation split, as in training."""
-    check_division(task)
     _check_as_trained(task, seen)
     folded = split == "val" and division_of(task.config).folds
     whole = read_split(task, "train") if folded else None
     own = read_split(task, split)
     if own and not whole:
         return _own(task, split, own, seen)
-    if task.brings_loaders:
+    if isinstance(task, WrapsModule):
         raise UserError(f"there is no {split}_dataloader, or the module has no step for it.")
     whole = whole or read_split(task, "train")
     if not whole:

@@ -29,7 +29,6 @@ from samestep.errors import UserError
 from samestep.run.held_out import (
     HeldOut,
     both_sides,
-    check_division,
     check_groups_apart,
     divide,
     nothing_to_score,
@@ -66,7 +65,7 @@ def read_splits(task: Task, seen: Seen | None = None) -> tuple[Splits, str]:
     as_before = seen.ignores_copies and found == seen.data
     splits.remarks += check_groups_apart(own, config, refuse=not as_before)
     held = np.zeros(len(whole), bool)
-    if "val" not in own and not task.brings_loaders:
+    if "val" not in own and not whole.loader_settings:
         held_out = divide(whole, keys, config, seen, as_before)
         if config.trainer.limit_val_batches:
             splits.doubt = doubt_about(seen, keys, found)
@@ -119,7 +118,6 @@ def _read_all(task: Task, splits: Splits) -> dict[str, Samples]:
             f"train.csv, or data.train_files. It holds: {shown or 'nothing'}"
         )
     own = {"train": whole, "val": read_split(task, "val", splits.remarks)}
-    check_division(task)
     val = own["val"]
     if val and division_of(task.config).folds:
         account = val.account()
@@ -221,7 +219,10 @@ def describe_data(task: Task, splits: Splits) -> list[str]:
 
 def describe_root(task: Task, splits: dict[str, Samples]) -> str:
     config = task.config
-    source = config.data._target_ or config.model._target_ if task.brings_loaders else config.data.root or "embedded"
+    if splits["train"].loader_settings:
+        source = config.data._target_ or config.model._target_
+    else:
+        source = config.data.root or "embedded"
     return f"data     {source}: {describe_splits(splits)}"
 
 

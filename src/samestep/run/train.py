@@ -14,6 +14,7 @@ from samestep.run.outcome import conclude, has_nothing_left
 from samestep.run.rerun.resume import find_start
 from samestep.run.resolve import Run, resolve
 from samestep.run.run_callbacks import RunCallbacks
+from samestep.run.tasks import close_data
 from samestep.run.trainer import build_trainer, trainer_options
 
 log = logging.getLogger(__name__)
@@ -51,4 +52,5 @@ def train(run: Run) -> None:
         digest = weights_digest(task, job.device)
         predict_fold(job, task, run.splits, trainer.global_step)  # The test below takes other weights.
         score_after_training(run, trainer, callbacks)
+        close_data(task)
     conclude(run, callbacks, trainer.global_step, digest)

@@ -57,7 +57,7 @@ class Classification(NamedOutputs):
         return self.problem.data_settings()
 
     @property
-    def predict_keys(self) -> tuple[str, ...]:  # type: ignore[override]
+    def predict_keys(self) -> tuple[str, ...]:
         if type(self).predict is not Classification.predict:
             return ("embeddings",)
         return self.problem.predict_keys

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from PIL import Image
@@ -149,26 +149,31 @@ class ImageClassification(Classification):
             images.freeze_backbone(model)
         return model if self.config.model._target_ else images.speed_up(model)  # Your own may need its memory layout.
 
-    def assemble(self, *arguments: Any, **options: Any) -> Self:
+    @contextlib.contextmanager
+    def assembling(self) -> Iterator[None]:
         how = self.preprocessing
         self.mean, self.std = (
             nn.Buffer(255 * torch.tensor(values).repeat(how.size), persistent=False) for values in (how.mean, how.std)
         )
-        kinds = [(v2.MixUp, self.config.task.mixup), (v2.CutMix, self.config.task.cutmix)]
-        self.mixers = [kind(alpha=alpha, num_classes=len(self.card["labels"])) for kind, alpha in kinds if alpha]
         with images.pinned_in(self.card):
-            return super().assemble(*arguments, **options)
+            yield
+
+    @cached_property
+    def mixers(self) -> list[v2.Transform]:
+        kinds = [(v2.MixUp, self.config.task.mixup), (v2.CutMix, self.config.task.cutmix)]
+        return [kind(alpha=alpha, num_classes=len(self.card["labels"])) for kind, alpha in kinds if alpha]
 
     def mixed(self, batch: Any) -> Any:
         """In training, mixup or CutMix within the micro-batch. A class then becomes a share of every class."""
         if not (self.training and self.mixers):
             return batch
         mixer = self.mixers[torch.randint(len(self.mixers), ())]
-        targets, dtype = self.problem.for_mixing(batch[1], self.mean.dtype)
+        floats = torch.float64 if self.config.trainer.precision == "64-true" else torch.float32
+        targets, dtype = self.problem.for_mixing(batch[1], floats)
         if _is_input(batch[0]):
             inputs, shares = mixer(batch[0], targets)
             return inputs, shares.to(dtype)
-        pixels, shares = mixer(batch[0].permute(0, 3, 1, 2).to(self.mean.dtype), targets)
+        pixels, shares = mixer(batch[0].permute(0, 3, 1, 2).to(floats), targets)
         return pixels.permute(0, 2, 3, 1), shares.to(dtype)
 
     def measure(self, batch: Any) -> Outcome:

@@ -1,8 +1,9 @@
 """`task=lightning`: an ordinary LightningModule, unchanged, on the loaders that it or its data module gives."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import lightning
 import torch
@@ -14,17 +15,18 @@ from samestep import redact
 from samestep.adapter.attributes import Attributes
 from samestep.adapter.collected import Collected
 from samestep.adapter.hooks import Hooks
-from samestep.adapter.outputs import plain_hyperparameters
+from samestep.adapter.outputs import columns_of, plain_hyperparameters
 from samestep.adapter.refusals import check_callback, defines, is_a, is_left_to_lightning, unread_settings
 from samestep.adapter.sources import Sources
-from samestep.adapter.step import Holder, ModuleStep
+from samestep.adapter.step import Holder, ModuleStepper
 from samestep.adapter.tracing import without_tracers
 from samestep.adapter.trainer_view import TrainerView
+from samestep.batching.loader import Step
 from samestep.data.samples import Samples
 from samestep.engine.collectives import rank
 from samestep.engine.plain_values import NotPlain, from_plain, to_plain
 from samestep.engine.settings import has_fixed_order
-from samestep.engine.task import Outputs
+from samestep.engine.task import Outputs, Task
 from samestep.errors import UserError
 from samestep.scores.logs import ModuleLogs
 from samestep.tasks.settings import BuiltInConfig
@@ -36,9 +38,10 @@ HANDED_ON = (  # Lightning calls these on the task, and the module's own can sta
 )
 
 
-class LightningTask(ModuleStep):
+class LightningTask(Task):
     config: BuiltInConfig
-    brings_loaders = True
+    model: Holder
+    stepper: ModuleStepper
 
     def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
         super().__init__(config, card)
@@ -50,13 +53,23 @@ class LightningTask(ModuleStep):
         self.logged_values: ModuleLogs = ModuleLogs(self)
         self.training_modes: dict[str, bool] = {}  # of each submodule, while a validation has them all off
 
+    @property
+    def module(self) -> Any:
+        return self.sources.module
+
+    def wrapped_module(self) -> nn.Module:
+        return self.module
+
     # Data
 
     def prepare_on_node(self, first_of_job: bool) -> None:
         self.sources.prepare(first_of_job)
 
+    def close_data(self) -> None:
+        self.sources.tear_down_data()
+
     def read(self, split: str) -> Samples | None:
-        if split in STEPS and not defines(self.named_model, STEPS[split]):
+        if split in STEPS and not defines(self.module, STEPS[split]):
             return None
         samples = self.sources.read(split)
         if samples is None and split == "train":
@@ -80,13 +93,14 @@ class LightningTask(ModuleStep):
         return []
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
-        module, datamodule = self.named_model, self.sources.datamodule
+        module, datamodule = self.module, self.sources.datamodule
         for split, step in STEPS.items():
             has_loader = any(defines(owner, f"{split}_dataloader") for owner in (module, datamodule))
             if split not in splits and has_loader != defines(module, step):
-                yield f"warning: there is no {step if has_loader else f'{split}_dataloader'}, so no {split} scores."
-        yield from unread_settings(self.config, self.has_own_optimizer)
-        left_out = plain_hyperparameters(module, self.config.model.plain().get("options") or {})[1]
+                missing = step if has_loader else f"{split}_dataloader"
+                yield f"warning: there is no {missing}, so no {split} scores."
+        yield from unread_settings(self.config, self.module_has_optimizer())
+        left_out = plain_hyperparameters(module, self.config.model)[1]
         if left_out:
             yield f"note     checkpoints hold no objects, so load_from_checkpoint must be given {', '.join(left_out)}"
 
@@ -96,7 +110,7 @@ class LightningTask(ModuleStep):
     # The model
 
     def build_model(self, pretrained: bool) -> nn.Module:
-        module, logs = self.named_model, self.logged_values
+        module, logs = self.module, self.logged_values
         log = torch.compiler.disable(logs.log) if self.config.strategy.compile else logs.log
         module.log = log
         self.sources.set_up_module("fit")
@@ -105,49 +119,74 @@ class LightningTask(ModuleStep):
                 part.trainer, part.log, part.all_gather = self.view, log, _as_in_one_process
         return Holder(module)
 
-    def assemble(self, *arguments: Any, **options: Any) -> Self:
-        super().assemble(*arguments, **options)
-        module = self.named_model
+    @contextlib.contextmanager
+    def assembling(self) -> Iterator[None]:
+        yield
+        module = self.module
         self.attributes.add_modules(module)
         self.collected.add("", module)
         self.first_flags = self._flags()
         for hook in HANDED_ON:
             if defines(module, hook):
                 setattr(self, hook, getattr(module, hook))
-        return self
 
     def set_up_again(self, stage: str) -> None:
         """A `setup` that makes its layers anew for every stage must not lose their weights."""
-        if stage != "fit" and defines(self.named_model, "setup"):
+        if stage != "fit" and defines(self.module, "setup"):
             weights, before = self.state_dict(), list(self.parameters())
             self.sources.set_up_module(stage)
             if any(old is not new for old, new in zip(before, self.parameters(), strict=False)):
-                self.named_model.to(before[0].dtype)
+                self.module.to(before[0].dtype)
                 self.load_state_dict(weights)
 
-    @property
-    def has_own_optimizer(self) -> bool:
-        return defines(self.named_model, "configure_optimizers")
+    def module_has_optimizer(self) -> bool:
+        return defines(self.module, "configure_optimizers")
 
     def configure_optimizers(self) -> Any:
-        return self.named_model.configure_optimizers() if self.has_own_optimizer else super().configure_optimizers()
+        if self.module_has_optimizer():
+            return self.module.configure_optimizers()
+        return super().configure_optimizers()
 
     def adopt_callbacks(self, callbacks: dict[str, Any]) -> dict[str, Callback]:
-        own = self.named_model.configure_callbacks() or []
-        own = {f"{type(each).__name__}_{n}": each for n, each in enumerate(own if isinstance(own, Sequence) else [own])}
+        own = self.module.configure_callbacks() or []
+        if not isinstance(own, Sequence):
+            own = [own]
+        callbacks = callbacks | {f"{type(each).__name__}_{number}": each for number, each in enumerate(own)}
         left: dict[str, Callback] = {"hooks": self.hooks}
-        for name, callback in (callbacks | own).items():
+        for name, callback in callbacks.items():
             check_callback(callback)
             if is_left_to_lightning(callback):
                 left[name] = callback
                 continue
             self.hooks.add(callback)
-            callback.log, callback.log_dict = self.named_model.log, self.named_model.log_dict
+            callback.log, callback.log_dict = self.module.log, self.module.log_dict
             if not type(callback).__module__.startswith("lightning."):
                 self.attributes.add(f"callbacks.{name}", callback)
                 self.collected.add(f"callbacks.{name}", callback)
         self.logged_values.every_step |= any(map(self.hooks.receivers, ("on_train_batch_start", "on_train_batch_end")))
         return left
+
+    # Steps
+
+    def make_stepper(self, device: torch.device) -> ModuleStepper:
+        return ModuleStepper(self, device)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """The user's hooks take each micro-batch later, once it is seeded."""
+        if self.sources.transfer_hooks or device.type == "cpu":
+            return batch
+        return super().transfer_batch_to_device(batch, device, 0)
+
+    def on_before_backward(self, loss: torch.Tensor) -> None:
+        self.hooks.call("on_before_backward", loss)
+
+    def predict_step(self, step: Step) -> dict[str, list[Any]]:
+        return self.stepper.predict(step.micro_batches[0])
+
+    def predict(self, batch: Any) -> dict[str, list[Any]]:
+        """For `samestep.load`, whose `batch_of` gives the batch and its size."""
+        inputs, size = batch
+        return columns_of(self.model.run("predict_step", self.sources.transfer(inputs, self.device), 0), size)
 
     # Scores
 
@@ -161,7 +200,7 @@ class LightningTask(ModuleStep):
     # Checkpoints. They have the module's own names, so that its class can load them.
 
     def state_dict(self, *arguments: Any, **options: Any) -> Any:
-        state = self.named_model.state_dict(*arguments, **options)
+        state = self.module.state_dict(*arguments, **options)
         if self.average:
             state |= self.average.state_dict(prefix="average.")
         return state
@@ -170,22 +209,20 @@ class LightningTask(ModuleStep):
         if self.average:
             averages = {name: state_dict[f"average.{name}"] for name in self.average.state_dict()}
             self.average.load_state_dict(averages)
-            state_dict = {name: state_dict[name] for name in self.named_model.state_dict()}
-        return self.named_model.load_state_dict(state_dict, strict)
+            state_dict = {name: state_dict[name] for name in self.module.state_dict()}
+        return self.module.load_state_dict(state_dict, strict)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        module = self.named_model
+        module = self.module
         if module.hparams:
-            options = self.config.model.plain().get("options") or {}
-            checkpoint["hyper_parameters"] = plain_hyperparameters(module, options)[0]
+            checkpoint["hyper_parameters"] = plain_hyperparameters(module, self.config.model)[0]
             checkpoint["hparams_name"] = getattr(module, "_hparams_name", None)
         datamodule = self.sources.datamodule
         if datamodule is not None:
-            options = self.config.data.plain().get("options") or {}
-            checkpoint["datamodule_hyper_parameters"] = plain_hyperparameters(datamodule, options)[0]
+            checkpoint["datamodule_hyper_parameters"] = plain_hyperparameters(datamodule, self.config.data)[0]
             checkpoint["datamodule_hparams_name"] = getattr(datamodule, "_hparams_name", None)
-            state = _state_of(datamodule)
-            checkpoint |= {type(datamodule).__qualname__: state} if state else {}
+            if state := _state_of(datamodule):
+                checkpoint[type(datamodule).__qualname__] = state
         self.hooks.call("on_save_checkpoint", checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -201,7 +238,9 @@ class LightningTask(ModuleStep):
         self.collected.share(self.device)
         if rank():  # Beside what they have logged, all ranks now hold the same.
             return {}
-        flags = self._flags() | (self.training_modes if self.trainer.evaluating else {})
+        flags = self._flags()
+        if self.trainer.evaluating:
+            flags |= self.training_modes
         own = {
             "attributes": self.attributes.state_dict(),
             "flags": {name: flag for name, flag in flags.items() if flag != self.first_flags.get(name)},
@@ -211,34 +250,32 @@ class LightningTask(ModuleStep):
         return {"module": own}
 
     def load_running_state(self, saved: list[dict[str, Any]], training: bool) -> None:
-        own = saved[0]["module"]
-        self.attributes.load_state_dict(own["attributes"], self.stepper.clock.device)
-        self.sources.load_data_state(from_plain(own["data"], self.stepper.clock.device))
+        own, device = saved[0]["module"], self.stepper.clock.device
+        self.attributes.load_state_dict(own["attributes"], device)
+        self.sources.load_data_state(from_plain(own["data"], device))
         if not training:
             return
         for callback in self.hooks.callbacks:
             if own["callbacks"].get(callback.state_key):
-                callback.load_state_dict(from_plain(own["callbacks"][callback.state_key], self.stepper.clock.device))
+                callback.load_state_dict(from_plain(own["callbacks"][callback.state_key], device))
         flags = self.first_flags | own["flags"]
-        for name, part in self.named_model.named_modules():
+        for name, part in self.module.named_modules():
             part.training = flags.get(f"training {name}", part.training)
-        for name, weight in self.named_model.named_parameters():
+        for name, weight in self.module.named_parameters():
             weight.requires_grad_(flags.get(f"requires_grad {name}", weight.requires_grad))
 
     def on_validation_model_eval(self) -> None:
         self.training_modes = {name: flag for name, flag in self._flags().items() if name.startswith("training ")}
-        self.named_model.on_validation_model_eval()
+        self.module.on_validation_model_eval()
 
     def _flags(self) -> dict[str, bool]:
         """Hooks switch these as the epochs go by, as when they unfreeze a backbone."""
-        modes = {f"training {name}": part.training for name, part in self.named_model.named_modules()}
-        return modes | {
-            f"requires_grad {name}": each.requires_grad for name, each in self.named_model.named_parameters()
-        }
+        modes = {f"training {name}": part.training for name, part in self.module.named_modules()}
+        return modes | {f"requires_grad {name}": each.requires_grad for name, each in self.module.named_parameters()}
 
     def export(self, folder: Path) -> Outputs:
         """A file as Lightning's own Trainer writes it, with every hyperparameter. It is compared by its weights."""
-        module = self.named_model
+        module = self.module
         saved = {"pytorch-lightning_version": lightning.__version__, "state_dict": module.state_dict()}
         if module.hparams:
             saved["hyper_parameters"] = redact.stored(dict(module.hparams))

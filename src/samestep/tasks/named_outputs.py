@@ -6,7 +6,7 @@ from typing import Any
 
 from samestep.engine.head_names import TAGS, HeadNames, find_outputs, listed
 from samestep.engine.heads import Heads, TrainedHead
-from samestep.engine.settings import names_weights
+from samestep.engine.settings import FirstWeights
 from samestep.engine.task import Task
 from samestep.errors import UserError
 
@@ -28,16 +28,11 @@ class NamedOutputs(Task):
         outputs = find_outputs(found, labels)
         return [labels[outputs[label]] if label in outputs else label for label in found]
 
-    def follow_labels(self, pretrained: bool, file: str | None, init_from: str | None) -> None:
-        if not self.has_trained_labels:
-            super().follow_labels(pretrained, file, init_from)
-
     def prepare_baseline(self, with_data: bool) -> Iterator[str]:
         """The card gets the names of the trained head, which must have all of the data's labels."""
-        model, is_regression = self.config.model, self.problem_name == "regression"
+        is_regression = self.problem_name == "regression"
         refusal = self._read_labels() if with_data and not is_regression else None  # A builder may need the card.
-        file = model.weights if names_weights(model.weights) else None
-        heads = Heads(self, model.pretrained, file, self.config.init_from, trains=False)
+        heads = Heads(self, FirstWeights.of(self.config), trains=False)
         head = heads.find()
         if head:
             self._check_problem(head.names.problem)

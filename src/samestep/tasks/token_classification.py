@@ -50,7 +50,6 @@ class TokenClassification(HubOutputs):
     """A batch is (inputs, words). Each word is read from the model's output at its first token."""
 
     config: BuiltInConfig
-    divides_by_weight = True
     problem_name = TAGS
 
     @cached_property
@@ -142,6 +141,9 @@ class TokenClassification(HubOutputs):
         size = count if at_once else max(len(words.written), self.config.data.eval_batch_size or 1)
         parts = ({name: rows[first : first + size] for name, rows in inputs.items()} for first in range(0, count, size))
         return torch.cat([self.model(**part).logits for part in parts]).flatten(0, 1)[words.positions]
+
+    def step_weight(self, samples: Samples, indices: np.ndarray) -> float | None:
+        return samples.expected_weight(indices)
 
     def measure(self, batch: Any) -> Outcome:
         inputs, words = batch

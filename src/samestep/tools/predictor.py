@@ -13,10 +13,11 @@ from torchmetrics import Metric
 from samestep.config.saved import saved_config
 from samestep.config.schema import KEYS, Config
 from samestep.data.text.truncated import INPUT_TRUNCATED, TextBatch
+from samestep.engine.predicting import check_predict_keys, predict_keys, predicted_columns
+from samestep.engine.protocols import TakesItems, require
 from samestep.errors import UserError
-from samestep.run.predict_keys import check_predict_keys
-from samestep.run.tasks import restore_task
 from samestep.settings import describe
+from samestep.tools.restoring import restore_task
 
 
 class Predictor:
@@ -71,11 +72,11 @@ class Predictor:
         task, size, rows = self.task, self.task.config.data.eval_batch_size or 1, []
         for first in range(0, len(items), size):
             chosen = items[first : first + size]
-            batch = task.batch_of(chosen)
-            columns = dict(task.predicted_columns(task.transfer_batch_to_device(batch, task.device, 0), len(chosen)))
+            batch = require(task, TakesItems).batch_of(chosen)
+            columns = dict(predicted_columns(task, task.transfer_batch_to_device(batch, task.device, 0), len(chosen)))
             if isinstance(batch, TextBatch) and batch.truncated:
                 columns[INPUT_TRUNCATED] = batch.truncated
-            if "embeddings" in task.predict_keys and "embedding" in columns:
+            if "embeddings" in predict_keys(task) and "embedding" in columns:
                 columns["embedding"] = [np.asarray(vector).tolist() for vector in columns["embedding"]]
             rows += [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         return rows

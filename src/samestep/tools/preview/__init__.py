@@ -1,0 +1,1 @@
+"""What the model will get, without training."""
