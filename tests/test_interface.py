@@ -10,7 +10,10 @@ from launching import assert_same_run, command, forked, train
 
 from samestep import Samples, Task, UserError
 from samestep.config.schema import Config
-from samestep.data.subsets import Subset
+from samestep.data import extras
+from samestep.data.account import Account
+from samestep.data.samples import ShardLayout
+from samestep.data.subsets import Subset, origin
 from samestep.engine import protocols
 from samestep.run.tasks import build_task
 
@@ -107,18 +110,45 @@ def test_an_image_task_with_its_own_model_mixes_and_exports(image, tmp_path):
     assert "checked  model.onnx" in forked("export", f"ckpt_path={run.path}", f"output={tmp_path}/model").ok().output
 
 
-def test_extras_can_still_be_called_on_a_base_class_or_a_subset():
-    class Shown(Samples):
-        def sample_hashes(self):
-            return np.arange(4) * 10
+def test_optional_methods_are_found_through_any_subset():
+    class Plain(Samples):
+        def __len__(self):
+            return 5
+
+        def load(self, index, augment):
+            return index or None
+
+    class Full(Plain):
+        shard_layout = ShardLayout(counts=np.array([2, 3]), streams=1, window=1)
+
+        def account(self):
+            return Account(["train.csv"])
 
         def preview(self, index):
-            return super().preview(index) | {"text": str(index)}
+            return {"text": str(index)}
 
-    class Doubled(Shown):
         def sample_hashes(self):
-            return 2 * super().sample_hashes()
+            return np.arange(5) * 10
 
-    part = Subset(Doubled(), np.array([1, 3]))
-    assert part.sample_hashes().tolist() == [20, 60]
-    assert (part.preview(1), part.lookahead(8)) == ({"text": "3"}, 0)
+        def expected_weight(self, indices):
+            return indices.sum()
+
+        def lookahead(self, step_size):
+            return 16 // step_size
+
+        def prefetch(self, indices):
+            self.fetched = indices.tolist()
+
+        def stand_in(self):
+            return -1
+
+    plain, full = (Subset(Subset(kind(), np.array([0, 1, 3, 4])), np.array([1, 2, 3])) for kind in (Plain, Full))
+    assert extras.account_of(plain) is None and extras.account_of(full).files == ["train.csv"]
+    assert extras.preview_of(plain, 1) == {} and extras.preview_of(full, 1) == {"text": "3"}
+    assert extras.hashes_of(plain) is None and extras.hashes_of(full).tolist() == [10, 30, 40]
+    assert [extras.expected_weight_of(part, np.array([0, 2])) for part in (plain, full)] == [None, 5]
+    assert [extras.lookahead_of(part, 8) for part in (plain, full)] == [0, 2]
+    assert [extras.stand_in_of(part) for part in (plain, full)] == [1, -1]
+    assert extras.shard_layout_of(plain) is None and extras.shard_layout_of(full).counts.tolist() == [1, 2]
+    extras.prefetch(full, np.array([2, 0]))
+    assert origin(full).fetched == [4, 1]

@@ -15,8 +15,7 @@ from samestep.batching.plan import Plan
 from samestep.batching.sampler import BucketedDistributedSampler
 from samestep.batching.settings import LengthSettings
 from samestep.batching.timeline import Timeline
-from samestep.data.samples import Samples
-from samestep.data.subsets import hold_out
+from samestep.data.folds import deal_share
 
 lengths = st.lists(st.integers(1, 512), min_size=1, max_size=150).map(np.array)
 small = st.integers(1, 5)
@@ -97,17 +96,11 @@ def test_the_sampler_gives_a_plain_loop_the_mean_of_each_global_batch(size):
 
 
 def test_the_hold_out_is_stratified_and_seeded():
-    class Labelled(Samples):
-        classes = np.repeat([0, 1, 2], [200, 20, 1])
-
-        def __len__(self):
-            return 221
-
-    train, val = hold_out(Labelled(), 0.1, 0)
-    assert np.bincount(val.classes).tolist() == [20, 2]
-    assert sorted([*train.indices, *val.indices]) == list(range(221))
-    assert val.indices.tolist() == hold_out(Labelled(), 0.1, 0)[1].indices.tolist()
-    assert val.indices.tolist() != hold_out(Labelled(), 0.1, 1)[1].indices.tolist()
+    classes = np.repeat([0, 1, 2], [200, 20, 1])
+    held = deal_share(classes, 0.1, 0)
+    assert np.bincount(classes[held]).tolist() == [20, 2]
+    assert held.dtype == bool and len(held) == 221
+    assert held.tolist() == deal_share(classes, 0.1, 0).tolist() != deal_share(classes, 0.1, 1).tolist()
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from sklearn import metrics
 import samestep
 from samestep.config.checks import check
 from samestep.config.compose import compose, expand
-from samestep.data.labels import likely_problem
+from samestep.data.classes import likely_problem
 from samestep.errors import UserError
 from samestep.metrics import labels as label_metrics
 from samestep.run.splits import describe_data, read_splits

@@ -254,6 +254,16 @@ def test_the_copy_is_made_once_follows_its_table_and_mends_itself(task_at, monke
         read()
 
 
+def test_images_in_a_table_keep_their_labels_when_another_split_takes_some_rows(task_at, tmp_path):
+    lay_out(tmp_path, {"held/blue/1.png": 1, "held/red/0.png": 0})
+    cells = [{"bytes": None, "path": path} for path in ("held/red/0.png", "held/blue/1.png")]
+    cells += [{"bytes": picture(number), "path": None} for number in range(2, 6)]
+    write_parquet(tmp_path / "train.parquet", {"image": cells, "label": [number % 3 for number in range(6)]})
+    task = task_at(tmp_path, val_files="held/*/*")
+    assert seen(task, "train") == [(number, NAMES[number % 3]) for number in range(2, 6)]
+    assert {split: len(part) for split, part in read_splits(task)[0].items()} == {"train": 4, "val": 2}
+
+
 def test_a_large_row_group_is_not_held_in_memory(tmp_path):
     noise = np.random.default_rng(0)
     columns = {"image": [noise.bytes(50_000) for _ in range(4000)], "label": [0, 1] * 2000}
@@ -261,10 +271,10 @@ def test_a_large_row_group_is_not_held_in_memory(tmp_path):
     code = f"""
 import pyarrow, tracemalloc
 from samestep.data.images.listing import list_table
-from samestep.data.tables import Table
+from samestep.data.settings import ImageSettings
 import pyarrow.parquet
 tracemalloc.start()
-files = list_table(Table({str(table)!r}), None, "label", cache_dir={str(tmp_path)!r})
+files = list_table([{str(table)!r}], ImageSettings(dict(cache_dir={str(tmp_path)!r})), None, None, labelled=True)
 print(files.sizes.sum(), tracemalloc.get_traced_memory()[1] + pyarrow.default_memory_pool().max_memory())
 """
     size, peak = map(int, command(program=(sys.executable, "-c", code)).ok().last_line.split())

@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 from samestep import redact
@@ -37,6 +37,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_few(names: Sequence[str], count: int) -> str:
+    """For a message, as in "a, b, ..."."""
+    return ", ".join([*names[:count], "..."] if names[count:] else names)
 
 
 def check_format(path: object, found: int, newest: int) -> None:

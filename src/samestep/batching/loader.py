@@ -20,6 +20,13 @@ from samestep.batching.plan import Plan
 from samestep.batching.settings import BatchSettings, SamplerSettings
 from samestep.batching.streams import StreamPlan
 from samestep.batching.timeline import Timeline
+from samestep.data.extras import (
+    loader_settings_of,
+    lookahead_of,
+    prefetch,
+    shard_layout_of,
+    stand_in_of,
+)
 from samestep.data.samples import Samples
 from samestep.errors import UserError
 from samestep.processes import follow_parent
@@ -72,7 +79,7 @@ class Step(NamedTuple):
 class Steps(Dataset):
     def __init__(self, samples: Samples, seed: int) -> None:
         self.samples, self.seed = samples, seed
-        self.torch_alone = samples.loader_settings is not None
+        self.torch_alone = loader_settings_of(samples) is not None
 
     def __getitem__(self, request: Request) -> Step:
         micro_batches, skipped = [], 0
@@ -81,7 +88,7 @@ class Steps(Dataset):
             kept = {index: sample for index, sample in loaded.items() if sample is not None}
             if part.number != FILLER:
                 skipped += len(loaded) - len(kept)
-            batch = self.samples.collate([*kept.values()] or [self.samples.stand_in()])
+            batch = self.samples.collate([*kept.values()] or [stand_in_of(self.samples)])
             micro_batches.append(MicroBatch(part.number if kept else FILLER, torch.tensor([*kept] or [0]), batch))
         lengths = self.samples.lengths
         step = Step(micro_batches, request.size, skipped, 0, 0, request.again, request.leaves, request.weight)
@@ -129,9 +136,10 @@ class Requests:
 
 
 def plan_for(train: Samples, settings: BatchSettings, sampler: SamplerSettings, seed: int) -> Plan:
-    size, own = settings.global_batch_size, train.loader_settings
+    size, own = settings.global_batch_size, loader_settings_of(train)
     shuffle, drop_last = (own.shuffle, own.drop_last or settings.drop_last) if own else (True, settings.drop_last)
-    kind = partial(StreamPlan, shards=train.shard_layout) if train.shard_layout else Plan
+    shards = shard_layout_of(train)
+    kind = partial(StreamPlan, shards=shards) if shards else Plan
     plan = kind(len(train), size, seed, train.lengths, sampler.pool, drop_last, shuffle)
     if not len(plan):
         raise UserError(f"data.drop_last leaves nothing of {len(train)} samples in batches of {size}.")
@@ -139,7 +147,8 @@ def plan_for(train: Samples, settings: BatchSettings, sampler: SamplerSettings, 
 
 
 def eval_batch_size(samples: Samples, settings: BatchSettings) -> int:
-    return settings.eval_batch_size or (samples.loader_settings.batch_size if samples.loader_settings else 1)
+    own = loader_settings_of(samples)
+    return settings.eval_batch_size or (own.batch_size if own else 1)
 
 
 @dataclass(frozen=True)
@@ -193,10 +202,12 @@ class DataModule(LightningDataModule):
         rounds, rank = math.ceil((len(edges) - 1) / ranks), self.trainer.global_rank
         passes = 1 if split == "predict" else self.loading.passes(len(samples))
 
+        is_sharded = shard_layout_of(samples) is not None
+
         def requests() -> Iterator[Request]:
             for number, turn in product(range(passes), range(rounds)):
                 # Ranks take turns, unless each should keep to its own shards.
-                index = rank * rounds + turn if samples.shard_layout else turn * ranks + rank
+                index = rank * rounds + turn if is_sharded else turn * ranks + rank
                 mine = order[edges[index] : edges[index + 1]] if index + 1 < len(edges) else order[:0]
                 if self.trainer.sanity_checking and turn * ranks + rank >= self.trainer.num_sanity_val_steps:
                     mine = mine[:0]  # Lightning counts these batches on each rank, and here they count over all.
@@ -206,7 +217,7 @@ class DataModule(LightningDataModule):
         return self._loader(split, requests, passes * rounds, size * ranks)
 
     def _loader(self, split: str, requests: Callable[[], Iterator[Request]], length: int, step_size: int) -> DataLoader:
-        samples, own = self.splits[split], self.splits[split].loader_settings
+        samples, own = self.splits[split], loader_settings_of(self.splits[split])
         workers = own.workers if own and self.settings.num_workers == "auto" else self.loading.workers
         return DataLoader(
             Steps(samples, self.loading.seed),
@@ -285,10 +296,10 @@ class TrainingData(DataModule):
 def with_prefetch(requests: Iterator[Request], samples: Samples, step_size: int) -> Iterator[Request]:
     """The same requests, each of which the data set has been told of some steps before, if it prefetches."""
     waiting = deque[Request]()
-    steps = samples.lookahead(step_size)
+    steps = lookahead_of(samples, step_size)
     for request in requests:
         if steps and request.parts:
-            samples.prefetch(np.concatenate([part.samples for part in request.parts]))
+            prefetch(samples, np.concatenate([part.samples for part in request.parts]))
         waiting.append(request)
         if len(waiting) > steps:
             yield waiting.popleft()

@@ -2,24 +2,14 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
-from samestep.settings import FREE, REFUSED, TRAINING, Auto, Count, Name, Probability, Settings, Share, Whole, key
+from samestep.settings import FREE, REFUSED, TRAINING, Auto, Count, Probability, Settings, Share, Whole, key
 
 StepCount = Annotated[Count | Literal[-1], BeforeValidator(lambda steps: -1 if steps is None else steps)]
 
 
-class FoldSettings(Settings):
-    _in_every_config = False
-    folds: Annotated[Count, Field(ge=2), "a whole number from 2 up"] | None = key(
-        None, "Cross-validation: the parts into which the training split is cut, in place of the hold-out"
-    )
-    fold: Whole | None = key(None, "The part that this job validates on, counted from 0")
-    group_column: Name | None = key(None, "A column, such as the patient, whose values stay in one fold or hold-out")
-
-
-class BatchSettings(FoldSettings):
-    _in_every_config = True
+class BatchSettings(Settings):
     global_batch_size: Count = key(32, "The samples in one optimizer step, over all ranks", TRAINING)
     micro_batch_size: Count | Auto | None = key(
         None, "The largest mean micro-batch; it derives the accumulation. auto: the largest that fits", FREE
@@ -29,8 +19,6 @@ class BatchSettings(FoldSettings):
     )
     eval_batch_size: Count | None = key(None, "A rank's batch in evaluation. null: the mean micro-batch", FREE)
     drop_last: bool = key(False, "Leave out each epoch's short last batch", TRAINING)
-    val_fraction: Share = key(0.1, "The share that is held out when there is no validation split")
-    split_seed: int = key(0, "Chooses the held-out samples or the folds, which runs with different seeds share")
     num_workers: Whole | Auto = key("auto", "Loader processes for each rank", FREE)
     persistent_workers: bool = key(True, "Keep the loader processes from one epoch to the next", FREE)
 

@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from samestep import atomic, redact
 from samestep.batching.loader import Step
+from samestep.data.extras import preview_of
 from samestep.data.samples import Samples
 from samestep.distributed.heartbeats import Activity
 from samestep.engine.task import output_names
@@ -128,7 +129,8 @@ class Journal(Callback):
 
 
 def _mistakes(samples: Samples, names: list[str], rows: list[list[Any]]) -> list[dict[str, Any]]:
-    previews = {index: samples.preview(index) for index in sorted(row[-1] for row in rows)}  # in one pass over a table
+    ascending = sorted(row[-1] for row in rows)  # A table is then read in one pass.
+    previews = {index: preview_of(samples, index) for index in ascending}
     mistakes = []
     for confidence, said, true, index in rows:
         name = redact.urls(str(samples.name(index)))

@@ -7,10 +7,10 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from joblib import Parallel, cpu_count, delayed
@@ -19,22 +19,27 @@ from samestep import atomic, redact
 from samestep.config.compose import checked, one_job
 from samestep.config.schema import Config
 from samestep.data.account import NoLabels
-from samestep.data.classes import FoundLabels
+from samestep.data.classes import FoundLabels, named_labels
 from samestep.data.digests import digest
+from samestep.data.file_names import NAMES, SPLIT_OF, is_image
 from samestep.data.image_sources import find_images
-from samestep.data.images.folders import is_image
 from samestep.data.images.listing import Listing, unused_notes
-from samestep.data.labels import named_labels
 from samestep.data.settings import ImageSettings, parse_size
 from samestep.data.shards.index import INDEX, UNFINISHED, check_replaceable, index_shard, write_index
 from samestep.data.shards.packing import assign, pack
-from samestep.data.splits import NAMES, SPLIT_OF
 from samestep.data.storage import filesystem
 from samestep.data.tables.answers import answers_for
 from samestep.errors import UserError
 from samestep.processes import INTERRUPTED, StopRequest, follow_parent
 
-Work = dict[str, list[Callable[[], dict[str, Any]]]]  # for each split's folder, a job for each shard
+Jobs = dict[str, list[Callable[[], dict[str, Any]]]]  # for each split's folder, one for each shard
+
+
+class Work(NamedTuple):
+    jobs: Jobs
+    packed: str | None = None  # a digest of the images, if they are packed and not only indexed
+    label_names: list[str] | None = None  # from the training table's metadata
+    source: str | None = None  # where the shards lie, if not beside their index
 
 
 def main(arguments: list[str], stop: StopRequest) -> int:
@@ -45,19 +50,15 @@ def main(arguments: list[str], stop: StopRequest) -> int:
     output = config.output or (config.input if tars else None)
     if not output or filesystem.is_url(output):
         raise UserError("shard needs output=<a local folder>. It can be copied to object storage afterwards.")
-    if not tars and Path(output).is_relative_to(config.input):
-        raise UserError(f"output={output} lies within the input. Choose a folder beside it.")
     if tars:
-        work, key, names = _indexing(config.input, tars, Path(output), config.data), None, None
+        work = _indexing(config.input, tars, output, config.data)
     else:
-        work, key, names = _packing(config.input, Path(output), config.replace({"data.root": config.input}))
-    source = redact.urls(config.input) if tars and output != config.input else None
-    if source not in (None, config.input):
-        print(f"note     the index names {source} without its login. Give that to fsspec in its config or environment")
-    with _claimed(Path(output), key, work):
+        work = _packing(config.input, Path(output), config.replace({"data.root": config.input}))
+    with _claimed(Path(output), work):
         workers = cpu_count() if config.shard.workers == "auto" else config.shard.workers
-        for folder, jobs in work.items():
-            shards, reported = [], time.monotonic()
+        for folder, jobs in work.jobs.items():
+            shards = []
+            reported = time.monotonic()
             pool = Parallel(workers, return_as="generator", initializer=follow_parent, initargs=(os.getpid(), True))
             for done in pool(delayed(job)() for job in jobs if not stop.signal):
                 shards.append(done)
@@ -67,7 +68,7 @@ def main(arguments: list[str], stop: StopRequest) -> int:
             if len(shards) < len(jobs):
                 print("interrupted. The same command continues.")
                 return INTERRUPTED
-            write_index(Path(output, folder), shards, source, names)
+            write_index(Path(output, folder), shards, work.source, work.label_names)
             samples, size = (sum(done[key] for done in shards) for key in ("samples", "bytes"))
             print(f"{folder}: {samples:,} images in {len(shards):,} shards, {size / 1e6:,.1f} MB")
     print(f"train on them with data.root={output}")
@@ -85,20 +86,26 @@ def _tars(folder: str) -> list[str]:
     return sorted(tars)
 
 
-def _indexing(source: str, tars: list[str], output: Path, data: ImageSettings) -> Work:
+def _indexing(source: str, tars: list[str], output: str, data: ImageSettings) -> Work:
     """A shard's split is named somewhere in its path, as in val/0.tar or imagenet-validation-0000.tar."""
-    work: Work = {}
+    jobs: Jobs = defaultdict(list)
     tables = defaultdict(list)
     for path in tars:
         split = next((SPLIT_OF[word] for word in re.findall("[a-z]+", path.lower()) if word in SPLIT_OF), "train")
         top = path.partition("/")[0]
         folder = top if top.lower() in SPLIT_OF else split
-        table = output / folder / f"{path.removeprefix(f'{folder}/').replace('/', '_').removesuffix('.tar')}.npz"
-        work.setdefault(folder, []).append(partial(_index, source, path, table, str(data.label_column)))
+        name = path.removeprefix(f"{folder}/").replace("/", "_").removesuffix(".tar")
+        table = Path(output, folder, f"{name}.npz")
+        jobs[folder].append(partial(_index, source, path, table, str(data.label_column)))
         tables[folder].append(table)
     for folder in tables:
-        check_replaceable(output / folder, tables[folder])
-    return work
+        check_replaceable(Path(output, folder), tables[folder])
+    if output == source:
+        return Work(jobs)
+    shown = redact.urls(source)
+    if shown != source:
+        print(f"note     the index names {shown} without its login. Give that to fsspec in its config or environment")
+    return Work(jobs, source=shown)
 
 
 @filesystem.remembering()
@@ -127,11 +134,15 @@ def _labelled_splits(source: str, data: ImageSettings) -> dict[str, Listing]:
 
 def _with_names(files: Listing, names: list[str] | None) -> Listing:
     """Shards hold a label's name, where a table's metadata has one for its number."""
-    return files._replace(labels=np.array(named_labels(files.class_names(), names, files.folder))) if names else files
+    if not names:
+        return files
+    return files._replace(labels=np.array(named_labels(files.class_names(), names, files.folder)))
 
 
-def _packing(source: str, output: Path, config: Config) -> tuple[Work, str, list[str] | None]:
-    """The jobs, a key for what they pack, and the label names from the training table's metadata."""
+def _packing(source: str, output: Path, config: Config) -> Work:
+    if output.is_relative_to(source):
+        raise UserError(f"output={output} lies within the input. Choose a folder beside it.")
+    names = None
     if config.task.problem not in ("multilabel", "regression"):
         splits = _labelled_splits(source, config.data)
         names = splits["train"].label_names
@@ -139,22 +150,20 @@ def _packing(source: str, output: Path, config: Config) -> tuple[Work, str, list
         labels = names or FoundLabels(splits["train"].class_names(), splits["train"].source, config.data).classes()
     else:  # Each set of labels, or each number, is stored as a class would be.
         data = config.data.replace({"label_column": answers_for(config.task.problem, config.data)})
-        splits, names = _labelled_splits(source, data), None
+        splits = _labelled_splits(source, data)
         labels = sorted({label for files in splits.values() for label in files.class_names()})
-    work: Work = {split: [] for split in splits}
+    size = parse_size(config.shard.size)
+    jobs: Jobs = {split: [] for split in splits}
+    content = []
     for split, files in splits.items():
         classes = FoundLabels(files.class_names(), files.source, config.data).indices(labels).tolist()
-        shards = assign(files, parse_size(config.shard.size))
+        shards = assign(files, size)
         paths = [f"{split}/{split}-{number:06}.tar" for number in range(len(shards))]
         check_replaceable(output / split, [(output / path).with_suffix(".npz") for path in paths])
         for indices, path in zip(shards, paths, strict=True):
-            work[split].append(partial(_pack, files, indices, classes, output, path))
-    parts = [
-        part
-        for files in splits.values()
-        for part in (files.names, files.sizes, files.stamps, files.labels[files.codes])
-    ]
-    return work, digest(*parts, parse_size(config.shard.size)), names
+            jobs[split].append(partial(_pack, files, indices, classes, output, path))
+        content += [files.names, files.sizes, files.stamps, files.labels[files.codes]]
+    return Work(jobs, packed=digest(*content, size), label_names=names)
 
 
 def _index(source: str, path: str, table: Path, label_key: str) -> dict[str, Any]:
@@ -169,21 +178,23 @@ def _pack(files: Listing, indices: np.ndarray, classes: list[int], output: Path,
 
 
 @contextlib.contextmanager
-def _claimed(output: Path, key: str | None, work: Work) -> Any:
-    """`key` stands for what is being packed. Every split is marked as unfinished, the training split last."""
-    mark = output / ".packed.json"
-    if key and output.is_dir() and any(output.glob("*/*.tar")) and not (mark.exists() and key in mark.read_text()):
-        raise UserError(f"{output} holds shards of other files, or of another shard.size. Delete it or choose another.")
-    if key:
-        atomic.write_text(mark, json.dumps({"input": key}))
-    for folder in sorted(work, key=lambda folder: SPLIT_OF[folder.lower()] == "train"):
-        if not key or not (output / folder / INDEX).exists():
+def _claimed(output: Path, work: Work) -> Iterator[None]:
+    """Every split is marked as unfinished, the training split last."""
+    if work.packed:
+        mark = output / ".packed.json"
+        if any(output.glob("*/*.tar")) and not (mark.exists() and work.packed in mark.read_text()):
+            raise UserError(
+                f"{output} holds shards of other files, or of another shard.size. Delete it or choose another."
+            )
+        atomic.write_text(mark, json.dumps({"input": work.packed}))
+    for folder in sorted(work.jobs, key=lambda folder: SPLIT_OF[folder.lower()] == "train"):
+        if not work.packed or not (output / folder / INDEX).exists():
             atomic.write_text(output / folder / UNFINISHED, "{}")
     with (output / ".lock").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(f"another `samestep shard` is writing {output}. Wait for it.") from None
-        for folder in work:
+        for folder in work.jobs:
             atomic.tidy(output / folder)
         yield

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from samestep.config.compose import Composed, check_swept, checked, expand
-from samestep.config.folds import division_of
 from samestep.config.overrides import is_multirun
 from samestep.distributed.topology import find_topology
 from samestep.errors import UserError
@@ -49,7 +48,7 @@ def _sweep(arguments: list[str], jobs: list[Composed], stop: StopRequest) -> int
     if len(jobs) == 1 and any(entry.folder.isdigit() for entry in sweep.entries):
         own_dirs = False  # It is one more job of the sweep that is there.
     if first.config.sweep:
-        if len({division_of(job.config).fold for job in jobs}) > 1:
+        if len({job.config.data.fold for job in jobs}) > 1:
             raise UserError(f"sweep=optuna scores each trial by one job, so it takes one data.fold. {ONE_FOLD}")
         if len(jobs) > 1:
             raise UserError("sweep=optuna searches the space in its YAML. Give every other key one value.")

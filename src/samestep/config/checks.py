@@ -4,7 +4,6 @@ import glob
 from functools import reduce
 from pathlib import Path
 
-from samestep.config.folds import division_of
 from samestep.config.limits import check_limits
 from samestep.config.overrides import ADVICE, PATHS
 from samestep.config.schema import KEYS, Config
@@ -83,7 +82,7 @@ def _check_combinations(config: Config) -> None:
 def _check_folds(config: Config) -> None:
     if config.task._target_ == LIGHTNING_TASK:
         refuse_division(config)
-    folds, fold, _ = division_of(config)
+    folds, fold = config.data.folds, config.data.fold
     if folds is None and fold is not None:
         raise UserError(f"data.fold={fold} needs data.folds, the number of folds, as in data.folds=5.")
     if folds is None:
@@ -96,8 +95,8 @@ def _check_folds(config: Config) -> None:
 
 def refuse_division(config: Config) -> None:
     """For a task that brings its own loaders."""
-    for name, value in division_of(config)._asdict().items():
-        if value is not None:
+    for name in ("folds", "fold", "group_column"):
+        if config.data.get(name) is not None:
             raise UserError(
                 f"data.{name} cannot divide the data of a task that brings its own loaders. Divide it in your "
                 "DataModule, and give that its fold through data.options."

@@ -1,6 +1,7 @@
 """What a split was made from, and what was left out of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from typing import NamedTuple
 
 from samestep.errors import UserError
@@ -13,6 +14,11 @@ class Account(NamedTuple):
     left_out: Mapping[str, int] = {}  # rows, by a reason that completes "3 rows of train left out: ..."
     unlabelled_rows: Sequence[int] = ()  # the positions, among a table's rows, of those that are no sample
     splits_left_out: bool = False  # A table for all splits was read without the rows of those that are turned off.
+
+    def labelled_rows(self) -> Iterator[bool]:
+        """Whether each of a table's rows is a sample."""
+        unlabelled = set(self.unlabelled_rows)
+        return (row not in unlabelled for row in count())
 
 
 class NoLabels(UserError):

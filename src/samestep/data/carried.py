@@ -1,16 +1,17 @@
 """The columns of an input table that predictions carry along. The table is read again for them, a row at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import compress, repeat
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from samestep.data.account import Account
+from samestep.data.extras import account_of, first_rows_of
 from samestep.data.file_names import table_suffix
 from samestep.data.samples import Samples
 from samestep.data.splits import input_tables
-from samestep.data.subsets import Subset, origin
+from samestep.data.subsets import origin, positions
 from samestep.data.tables import Table, arrow
 from samestep.data.tables.columns import Column, MissingColumn, find_columns, matching
 from samestep.errors import UserError
@@ -29,14 +30,14 @@ def check_columns(path: str | None, data: Mapping[str, Any], names: Sequence[str
 class CarriedColumns:
     def __init__(self, samples: Samples, data: Mapping[str, Any], names: Sequence[str], path: str | None) -> None:
         """Reads the table once, to check it. `path` is where the samples come from, if they do not tell."""
-        self.samples, self.names = samples, names
-        whole, account = origin(samples), samples.account()
+        self.samples = samples
+        self.whole = whole = origin(samples)
+        self.names = names
+        account = account_of(samples)
         self.table = _table(account, path, data)
-        # The reader finds the header below any title rows by the columns that it is asked for.
-        is_delimited = all(
-            _has_fixed_columns(file) and table_suffix(file) not in arrow.SUFFIXES for file in self.table.paths
-        )
-        self.used: list[Column] = [tuple(account.columns)] if account and account.columns and is_delimited else []
+        self.used: list[Column] = []  # By these, the reader finds the header below any title rows.
+        if account and account.columns and all(map(_is_delimited, self.table.paths)):
+            self.used = [tuple(account.columns)]
         count = sum(1 for _ in self._all_rows())
         seen = self.table.account()
         for name in names:
@@ -53,11 +54,8 @@ class CarriedColumns:
 
     def rows(self) -> Iterator[list[Any]]:
         """The cells of each sample, in order."""
-        samples, wanted = self.samples, np.ones(len(self.samples), bool)
-        while isinstance(samples, Subset):
-            within = np.zeros(len(samples.whole), bool)
-            within[samples.indices] = wanted
-            samples, wanted = samples.whole, within
+        wanted = np.zeros(len(self.whole), bool)
+        wanted[positions(self.samples)] = True
         try:
             yield from (cells for cells, keep in zip(self._all_rows(), wanted, strict=True) if keep)
         except ValueError as error:
@@ -67,7 +65,8 @@ class CarriedColumns:
         """The Arrow type of each column that has the same plain one in all files."""
         if not all(table_suffix(path) in arrow.SUFFIXES for path in self.table.paths):
             return {}
-        schemas, types = [arrow.schema(path) for path in self.table.paths], {}
+        schemas = [arrow.schema(path) for path in self.table.paths]
+        types = {}
         for name in self.names:
             first, *others = (schema.types[matching(name, schema.names)[0]] for schema in schemas)
             is_plain = "extension<" not in str(first) and "dictionary<" not in str(first)
@@ -81,9 +80,8 @@ class CarriedColumns:
             records = self.table.records(*self.used, *self.names)
         else:
             records = self.table.records(optional=self.names)
-        firsts = origin(self.samples).first_rows() or repeat(True)
         try:
-            yield from (record.cells[len(self.used) :] for record in compress(records, firsts))
+            yield from (record.cells[len(self.used) :] for record in compress(records, first_rows_of(self.whole)))
         except MissingColumn as error:
             raise _missing(error, self.table.name) from None
 
@@ -100,6 +98,10 @@ def _table(account: Account | None, path: str | None, data: Mapping[str, Any]) -
 
 def _has_fixed_columns(path: str) -> bool:
     return "json" not in table_suffix(path)
+
+
+def _is_delimited(path: str) -> bool:
+    return _has_fixed_columns(path) and table_suffix(path) not in arrow.SUFFIXES
 
 
 def _missing(error: MissingColumn, source: str) -> UserError:

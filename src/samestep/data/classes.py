@@ -5,32 +5,26 @@ import json
 import logging
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
 
-from samestep.data.labels import (
-    ERROR,
-    GAP,
-    label_indices,
-    label_names,
-    likely_problem,
-    likely_separator,
-    normal_label,
-)
+from samestep.data.labels import ERROR, GAP, if_missing, normal_label
 from samestep.data.settings import SourceSettings
 from samestep.data.splits import input_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
 from samestep.data.tables.answers import missing_labels, spelling
-from samestep.errors import UserError
+from samestep.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
 AS_TYPED = "set data.exact_labels=true"
 BOTH_CASES = 10  # letters that are labels in both cases make an alphabet, as in EMNIST, and are no slips
 CODE = re.compile(r"[A-Z]+\d+\.\d+")
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|\d{1,3}(,\d{3})+(\.\d+)?)([eE][-+]?\d{1,2})?")
 DECIMAL = re.compile(r"[-+]?\d*\.?\d+")
 VALUE = re.compile(rf"(?i){DECIMAL.pattern}|true|false|yes|no")
 
@@ -65,19 +59,40 @@ class FoundLabels(NamedTuple):
         return names
 
     def indices(self, names: Sequence[str]) -> np.ndarray:
-        return label_indices(self.labels, names, self.source, self.data.exact_labels, self._place)
+        """Each label's place among the model's `names`. Its own spelling comes first, and then its normal form."""
+        index = {name: number for number, name in enumerate(names)}
+        if not self.data.exact_labels:
+            normal = {normal_label(name): number for name, number in index.items()}
+            for label in set(self.labels) - set(index):
+                if normal_label(label) in normal:
+                    index[label] = normal[normal_label(label)]
+        if unseen := sorted(set(self.labels) - set(index)):
+            problem = (
+                f"{self.source} has labels that the training data lacks: {', '.join(map(repr, unseen[:10]))}."
+                f"{did_you_mean(unseen[0], names)} Remove those samples, or add some to the training data."
+            )
+            if (where := self._place(unseen[0])) != str(self.source):
+                problem += f" {unseen[0]!r} is in {where}."
+            hints = (f" Also, {hint}" for hint in likely_problem(names, "the training data"))
+            raise UserError("".join([problem, if_missing(unseen), *hints]))
+        return np.fromiter((index[label] for label in self.labels), np.int32, len(self.labels))
 
     def _names(self, resumed: Sequence[str] | None) -> list[str]:
         """Labels that each have one spelling keep it. Beside a code such as V58.6, 250.0 may not be 250.00."""
-        found, normal = {*self.labels}, {*map(normal_label, self.labels)}
-        stay_apart = self.data.exact_labels or len(normal) == len(found) or found == {*(resumed or ())}
-        return label_names(found if stay_apart or any(map(CODE.fullmatch, found)) else normal, self.source)
+        found = set(self.labels)
+        normal = set(map(normal_label, found))
+        stay_apart = self.data.exact_labels or len(normal) == len(found) or found == set(resumed or ())
+        if stay_apart or any(map(CODE.fullmatch, found)):
+            return label_names(found, self.source)
+        return label_names(normal, self.source)
 
     def _check_spellings(self, names: Sequence[str]) -> None:
         seen: dict[object, str] = {}
         letters = [name.lower() for name in names if len(name) == 1]
         is_alphabet = len(letters) - len({*letters}) >= BOTH_CASES
-        for name in () if self.data.exact_labels or is_alphabet else names:
+        if self.data.exact_labels or is_alphabet:
+            return
+        for name in names:
             other = seen.setdefault(_likeness(name), name)
             if other != name:
                 raise UserError(
@@ -125,7 +140,9 @@ class FoundLabels(NamedTuple):
     def _remark(self, names: Sequence[str]) -> None:
         for label in sorted({*self.labels} - {*names})[:1]:
             log.info(f"note     labels such as {label!r} are read as {normal_label(label)!r} (data.exact_labels)")
-        for name in names if self.data.missing_labels is None else ():
+        if self.data.missing_labels is not None:
+            return
+        for name in names:
             words = f"{name!r} counts as a class. If it stands for no label, set 'data.missing_labels=[\"{name}\"]'"
             is_odd_number = name == "-1" and not all(map(VALUE.fullmatch, names))
             if name.lower() in ("na", "n/a", "null") or (name == "-" and "+" not in names) or is_odd_number:
@@ -157,7 +174,8 @@ def _gaps_among_classes(names: Sequence[str]) -> list[str]:
     negative = [name for name in others if re.fullmatch(r"-[\d.]+", name)]
     if are_values and len(negative) == 1 and normal_label(negative[0]) in ("-1", "-99", "-100", "-999"):
         is_sign = normal_label(negative[0]) == "-1" and {*map(normal_label, others)} <= {"-1", "0", "1", "+1"}
-        gaps += [] if is_sign else negative
+        if not is_sign:
+            gaps += negative
     return gaps
 
 
@@ -166,3 +184,67 @@ def _likeness(label: str) -> object:
     visible = "".join(sign for sign in unicodedata.normalize("NFKC", label) if unicodedata.category(sign) != "Cf")
     plain = re.sub(r"""^[(\["'](.+)[)\]"']$|(?<=\w\w)\.$""", r"\1", " ".join(visible.lower().split()))
     return Decimal(plain) if DECIMAL.fullmatch(plain) else plain
+
+
+def label_names(found: Iterable[str], source: object) -> list[str]:
+    """The distinct labels in a fixed order: by value if all are whole numbers, else by name."""
+    names = sorted(set(found))
+    if len(names) < 2:
+        raise UserError(f"{source} has only the labels {names}. Classification needs two or more.")
+    if all(re.fullmatch(r"-?\d{1,18}", name) for name in names):
+        names.sort(key=int)
+    return names
+
+
+def named_labels(numbers: Sequence[str], names: Sequence[str], source: object) -> list[str]:
+    known = {name: name for name in names} | {str(number): name for number, name in enumerate(names)}
+    numbers = [number if number in known else normal_label(number) for number in numbers]
+    for number in numbers:
+        if number not in known:
+            raise UserError(
+                f"{source} has the label {number}, but its metadata names only {len(names)}. Mend those rows."
+            )
+    return [known[number] for number in numbers]
+
+
+def count_labels(labels: Sequence[str], counts: np.ndarray) -> str:
+    """For the console: the most and the least common ones."""
+    parts = [f"{labels[number][:30]} {counts[number]:,}" for number in np.argsort(-counts, kind="stable")]
+    if len(parts) > 8:
+        parts = [*parts[:4], f"... ({len(parts):,} in all)", *parts[-3:]]
+    return ", ".join(parts)
+
+
+def likely_separator(labels: Sequence[str]) -> str | None:
+    """The sign that joins some of the labels into others, as in "a", "b" and "a,b"."""
+    for separator in ",;| /+":
+        sets = [{part.strip() for part in label.split(separator)} for label in labels]
+        counts = Counter(part for parts in sets for part in parts)
+        joined = [parts for parts in sets if len(parts) > 1]
+        alone = {part for parts in sets if len(parts) == 1 for part in parts}
+        is_usual = separator in ",;|" or 2 * len(counts) < len(labels)  # or a few words make many labels
+        recurring = {part for part in counts if is_usual and counts[part] > 1}
+        if joined and 2 * sum(parts <= alone | recurring for parts in joined) >= len(joined):
+            return separator
+    return None
+
+
+def likely_problem(labels: Sequence[str], source: object) -> Iterator[str]:
+    """A sentence if labels that are taken for classes look like something else."""
+    example = max(labels, key=len)[:40]
+    values = [float(label.replace(",", "")) for label in labels if NUMBER.fullmatch(label)]
+    has_commas = len(labels) > 10 and all(re.fullmatch(r"-?\d+,\d+", label) for label in labels)  # decimal ones
+    if has_commas or len(values) > 0.9 * len(labels):
+        spacing = 1.1 if len(values) > 50 else 10
+        is_sparse = len(values) > 10 and max(values) - min(values) >= spacing * len(values)
+        if has_commas or is_sparse or not all(value.is_integer() for value in values):
+            yield (
+                f"the labels of {source} are numbers such as {example}, and each of the {len(labels):,} counts as a "
+                "class. To predict a quantity, set task.problem=regression."
+            )
+        return
+    hint = f"labels of {source} such as {example!r} count as one class. If they are several, set"
+    if all(label.startswith("[") and label.endswith("]") for label in labels):
+        yield f"{hint} task.problem=multilabel"
+    elif separator := likely_separator(labels):
+        yield f"{hint} task.problem=multilabel data.label_separator='{separator}'"

@@ -1,16 +1,15 @@
 """Choosing the held-out samples, such that equal samples and groups stay on one side, and no trained one is held."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from samestep.data.folds import hold_out_groups, take_fold
+from samestep.data.folds import deal_groups, deal_samples, deal_share
 from samestep.data.identity import Keys
-from samestep.data.samples import Samples
 from samestep.data.seen import Seen
-from samestep.data.subsets import Subset, hold_out
 from samestep.errors import UserError
 
 
@@ -22,6 +21,10 @@ class Division(NamedTuple):
     folds: int | None
     fold: int | None
     group_column: str | None
+
+    @classmethod
+    def of(cls, data: Mapping[str, Any]) -> Self:
+        return cls._make(map(data.get, cls._fields))
 
     @property
     def share(self) -> float:
@@ -55,44 +58,64 @@ def in_units_of(chosen: np.ndarray, units: np.ndarray) -> np.ndarray:
     return touched[units]
 
 
-def choose(samples: Samples, keys: Keys, units: np.ndarray, division: Division, seen: Seen) -> np.ndarray:
+def choose(classes: np.ndarray, keys: Keys, units: np.ndarray, division: Division, seen: Seen) -> np.ndarray:
     """Whether each sample is held out. That may be none, if the weights have been trained on the data."""
     trained = in_units_of(keys.among(seen.trained), units)
     if division._asdict() == seen.division:  # Only new samples have a side to choose.
         held = in_units_of(keys.among(seen.held), units)
         if not (held | trained).all():
-            held |= draw(samples, units, division)
+            held |= draw(classes, units, division)
         return held & ~trained
     if division.folds or not trained.any():
-        return draw(samples, units, division) & ~trained
-    held, free = ~trained, np.flatnonzero(~trained)
+        return draw(classes, units, division) & ~trained
+    held = ~trained
+    free = np.flatnonzero(held)
     names, free_units = np.unique(units[free], return_inverse=True)
-    wanted = division.val_fraction * len(samples)
-    classes = 1 if samples.classes is None else len(np.unique(samples.classes[free]))
-    if len(free) > wanted + 1 and len(names) > classes:
-        held[free] = draw(Subset(samples, free), free_units, division._replace(val_fraction=wanted / len(free)))
+    wanted = division.val_fraction * len(units)
+    if len(free) > wanted + 1 and len(names) > len(np.unique(classes[free])):
+        held[free] = draw(classes[free], free_units, division._replace(val_fraction=wanted / len(free)))
     return held
 
 
-def draw(samples: Samples, units: np.ndarray, division: Division) -> np.ndarray:
+def draw(classes: np.ndarray, units: np.ndarray, division: Division) -> np.ndarray:
     """Whether each sample is held out, for weights that have seen none."""
-    fraction, seed, folds, fold, group_column = division
-    if group_column is not None:
-        if folds:
-            _, val = take_fold(samples, folds, fold or 0, seed, units)
-        else:
-            _, val = hold_out_groups(samples, fraction, seed, units)
-        return np.isin(units, units[val.indices], kind="table")
+    if division.group_column is None:
+        return _draw_samples(classes, units, division)[units]
+    return _draw_groups(classes, units, division)[units]
+
+
+def _draw_samples(classes: np.ndarray, units: np.ndarray, division: Division) -> np.ndarray:
+    """Whether each unit is held out. Its first sample is drawn, and the copies follow."""
     firsts = np.flatnonzero(np.diff(np.maximum.accumulate(units), prepend=-1))
-    if len(firsts) == 1 < len(samples):
-        raise UserError(f"all {len(samples):,} samples are equal, so none can be held out. Add a validation split.")
-    distinct, held = Subset(samples, firsts), np.zeros(len(firsts), bool)  # Copies follow their first.
-    if folds:
-        held[take_fold(distinct, folds, fold or 0, seed, None)[1].indices] = True
-        return held[units]
-    held[hold_out(distinct, fraction, seed)[1].indices] = True
+    if len(firsts) == 1 < len(units):
+        raise UserError(f"all {len(units):,} samples are equal, so none can be held out. Add a validation split.")
+    if division.folds:
+        _check_folds(division.folds, len(firsts), "samples")
+        return deal_samples(classes[firsts], division.folds, division.split_seed) == (division.fold or 0)
+    held = deal_share(classes[firsts], division.val_fraction, division.split_seed)
+    if not held.any():
+        raise UserError(f"{len(firsts)} different samples are too few to hold some out. Add a validation split.")
     sizes = np.bincount(units)
-    held &= sizes <= max(fraction * len(samples), 2 * sizes.min())  # One sample's copies must not fill the hold-out.
+    held &= sizes <= max(division.val_fraction * len(units), 2 * sizes.min())  # No sample's copies may fill it.
     if not held.any():
         held[sizes.argmin()] = True
-    return held[units]
+    return held
+
+
+def _draw_groups(classes: np.ndarray, groups: np.ndarray, division: Division) -> np.ndarray:
+    """Whether each group is held out. Each side gets at least one."""
+    if division.folds:
+        _check_folds(division.folds, groups.max() + 1, "groups in data.group_column")
+        return deal_groups(classes, groups, np.ones(division.folds), division.split_seed) == (division.fold or 0)
+    if not groups.any():
+        raise UserError("data.group_column has only one value, so no group can be held out. Choose another column.")
+    shares = np.array([max(1 - division.val_fraction, 1e-9), division.val_fraction])
+    held = deal_groups(classes, groups, shares, division.split_seed) == 1
+    if held.all() or not held.any():
+        held[np.bincount(groups).argmin()] = not held[0]
+    return held
+
+
+def _check_folds(folds: int, count: int, kind: str) -> None:
+    if count < folds:
+        raise UserError(f"data.folds={folds} is more than the {count} {kind}, so a fold would be empty. Lower it.")

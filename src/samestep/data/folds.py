@@ -1,43 +1,33 @@
-"""Dealing samples to folds: evenly, class by class, and each group as a whole."""
+"""Dealing samples to folds or to a hold-out: evenly, class by class, and each group as a whole."""
 
 import numpy as np
 
-from samestep.data.samples import Samples
-from samestep.data.subsets import Subset
-from samestep.errors import UserError
 from samestep.seeds import generator
 
 MOST_REVISITS = 50_000  # of groups. Where there are that many, the first deal is as even as matters
 SCALE = 2**32  # Costs are whole numbers, so that every machine makes the same choices.
 
 
-def take_fold(samples: Samples, folds: int, fold: int, seed: int, groups: np.ndarray | None) -> tuple[Subset, Subset]:
-    """The other folds, for training, and this one. `groups` has each sample's, numbered from 0."""
-    count, kind = (len(samples), "samples") if groups is None else (groups.max() + 1, "groups in data.group_column")
-    if count < folds:
-        raise UserError(f"data.folds={folds} is more than the {count} {kind}, so a fold would be empty. Lower it.")
-    classes = _classes(samples)
-    if groups is None:
-        return _divided(samples, deal_samples(classes, folds, seed) == fold)
-    return _divided(samples, deal_groups(classes, groups, np.ones(folds), seed)[groups] == fold)
-
-
-def hold_out_groups(samples: Samples, fraction: float, seed: int, groups: np.ndarray) -> tuple[Subset, Subset]:
-    """As `hold_out`, with whole groups. Each side gets at least one."""
-    if not groups.any():
-        raise UserError("data.group_column has only one value, so no group can be held out. Choose another column.")
-    held = deal_groups(_classes(samples), groups, np.array([max(1 - fraction, 1e-9), fraction]), seed) == 1
-    if held.all() or not held.any():
-        held[np.bincount(groups).argmin()] = not held[0]
-    return _divided(samples, held[groups])
+def deal_share(classes: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """Whether each sample is held out. Every class keeps a training sample."""
+    order = _shuffled_by_class(classes, seed, "hold out")
+    held = np.zeros(len(classes), bool)
+    for members in np.split(order, np.flatnonzero(np.diff(classes[order])) + 1):
+        wanted = max(1, round(fraction * len(members)))
+        held[members[: min(wanted, len(members) - 1)]] = True
+    return held
 
 
 def deal_samples(classes: np.ndarray, folds: int, seed: int) -> np.ndarray:
     """Each sample's fold. Two folds differ by at most one sample, in all and in any class."""
-    shuffled = generator(seed, "folds").permutation(len(classes))
     dealt = np.empty(len(classes), np.int64)
-    dealt[shuffled[np.argsort(classes[shuffled], kind="stable")]] = np.arange(len(classes)) % folds
+    dealt[_shuffled_by_class(classes, seed, "folds")] = np.arange(len(classes)) % folds
     return dealt
+
+
+def _shuffled_by_class(classes: np.ndarray, seed: int, label: str) -> np.ndarray:
+    shuffled = generator(seed, label).permutation(len(classes))
+    return shuffled[np.argsort(classes[shuffled], kind="stable")]
 
 
 def deal_groups(classes: np.ndarray, groups: np.ndarray, shares: np.ndarray, seed: int) -> np.ndarray:
@@ -46,7 +36,9 @@ def deal_groups(classes: np.ndarray, groups: np.ndarray, shares: np.ndarray, see
     Large groups go first, each to the part where it adds least to the chi-squared distance from those shares. Then
     each in turn is taken out and placed again, until none moves. With equal shares, an empty part always costs least.
     """
-    kinds, sizes = classes.max() + 1, np.bincount(groups)
+    classes = np.unique(classes, return_inverse=True)[1]  # numbered from 0, without gaps
+    kinds = classes.max() + 1
+    sizes = np.bincount(groups)
     pairs, amounts = np.unique(groups.astype(np.int64) * kinds + classes, return_counts=True)
     edges = np.searchsorted(pairs // kinds, np.arange(len(sizes) + 1))
     # A column for each class, and a last one for all of a part's samples.
@@ -59,7 +51,8 @@ def deal_groups(classes: np.ndarray, groups: np.ndarray, shares: np.ndarray, see
         before = parts.copy()
         for group in order.tolist():
             own = slice(edges[group], edges[group + 1])
-            columns, added = np.append(pairs[own] % kinds, kinds), np.append(amounts[own], sizes[group])
+            columns = np.append(pairs[own] % kinds, kinds)
+            added = np.append(amounts[own], sizes[group])
             if parts[group] >= 0:
                 counts[parts[group], columns] -= added
             costs = (2 * counts[:, columns] + added) @ (added * weights[columns])
@@ -68,14 +61,3 @@ def deal_groups(classes: np.ndarray, groups: np.ndarray, shares: np.ndarray, see
         if np.array_equal(parts, before):
             break
     return parts
-
-
-def _classes(samples: Samples) -> np.ndarray:
-    """Numbered from 0, without gaps."""
-    if samples.classes is None:
-        return np.zeros(len(samples), np.int64)
-    return np.unique(samples.classes, return_inverse=True)[1]
-
-
-def _divided(samples: Samples, held: np.ndarray) -> tuple[Subset, Subset]:
-    return Subset(samples, np.flatnonzero(~held)), Subset(samples, np.flatnonzero(held))

@@ -4,19 +4,17 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from decimal import MAX_PREC, Context, Decimal
-from itertools import compress, repeat
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from samestep.data.images.samples import ImageFiles
-from samestep.data.images.shared_table import shared_table
-from samestep.data.images.table_rows import Part, image_column_of
-from samestep.data.samples import DatasetSamples, Samples
-from samestep.data.settings import ImageSettings
-from samestep.data.subsets import Subset
+from samestep.data.extras import account_of, first_rows_of, groups_of
+from samestep.data.samples import Samples
+from samestep.data.settings import SourceSettings
+from samestep.data.subsets import origin, positions
 from samestep.data.tables import Table
-from samestep.data.tables.columns import MissingColumn
+from samestep.data.tables.columns import Column, MissingColumn
 from samestep.data.tables.table import Record
 from samestep.errors import UserError
 
@@ -35,18 +33,20 @@ class Groups(NamedTuple):
         return _numbered(self.names)[0][self.as_written]
 
 
-def read_groups(samples: Samples, data: ImageSettings, column: str, split: str = "train") -> Groups:
-    if isinstance(samples, Subset):
-        whole = read_groups(samples.whole, data, column, split)
-        numbers, kept = _numbered(whole.as_written[samples.indices].tolist())
-        return Groups(numbers, [whole.names[number] for number in kept], whole.notes)
-    source = samples.dataset if isinstance(samples, DatasetSamples) else samples
-    own = source.groups_by(column) if hasattr(source, "groups_by") else None
+def read_groups(samples: Samples, data: SourceSettings, column: str, split: str = "train") -> Groups:
+    whole = origin(samples)
+    groups = _read_groups(whole, data, column, split)
+    if samples is whole:
+        return groups
+    numbers, kept = _numbered(groups.as_written[positions(samples)].tolist())
+    return Groups(numbers, [groups.names[number] for number in kept], groups.notes)
+
+
+def _read_groups(whole: Samples, data: SourceSettings, column: str, split: str) -> Groups:
+    own = groups_of(whole, column)
     if own is not None:
-        if len(own) != len(samples):
-            raise UserError(f"{type(source).__name__}.groups_by gave {len(own):,} groups for {len(samples):,} samples.")
-        return _groups(own.tolist() if hasattr(own, "tolist") else own, [])
-    account = samples.account()
+        return _groups(own, [])
+    account = account_of(whole)
     table = Table.of(account, data) if account else Table.find(data, split)
     if not table:
         raise UserError(
@@ -55,7 +55,7 @@ def read_groups(samples: Samples, data: ImageSettings, column: str, split: str =
         )
     assumed = f"the samples are taken to be the rows of {table.name}, in order. If not, define groups_by(column)"
     try:
-        return _groups(_cells(table, column, samples, data, split), [] if account else [assumed])
+        return _groups(_cells(table, column, whole, data), [] if account else [assumed])
     except MissingColumn as error:
         lack = str(error).partition(" It has: ")[0]  # It names the file, and in JSON the line.
         raise UserError(f"data.group_column: {lack} It has: {error.found}.") from error
@@ -74,36 +74,25 @@ def _name(spelling: Any) -> str:
     return text
 
 
-def _cells(table: Table, column: str, samples: Samples, data: ImageSettings, split: str) -> Iterator[str]:
-    """From the rows that became samples. Readers leave out those of other splits, and those marked as unlabelled."""
-    part = shared_table(str(data.root), data).part(split) if isinstance(samples, ImageFiles) else None
-    count = 0
+def _cells(table: Table, column: str, whole: Samples, data: SourceSettings) -> Iterator[str]:
+    """From the rows that became samples. A data set that does not tell which may have left out the unlabelled ones."""
 
-    def first_rows(without_unlabelled: bool) -> Iterator[Record]:
-        return compress(_records(table, column, data, part, without_unlabelled), samples.first_rows() or repeat(True))
+    def records(*label: Column) -> Iterator[Record]:
+        for record in compress(table.records(column, *label), first_rows_of(whole)):
+            if not label or record.cells[1] not in (None, -1):
+                yield record
 
-    for without_unlabelled in (False, True):
-        count = sum(1 for _ in first_rows(without_unlabelled))
-        if count == len(samples):
-            records = first_rows(without_unlabelled)
-            return (table.text(cells[0], column, where).strip() for where, cells in records)
-    raise UserError(
-        f"data.group_column={column} cannot be matched with the samples: the task made {len(samples):,} of the "
-        f"{count:,} rows of {table.name}. {OWN_WAY}"
-    )
-
-
-def _records(
-    table: Table, column: str, data: ImageSettings, part: Part | None, without_unlabelled: bool
-) -> Iterator[Record]:
-    marks_rows = (
-        without_unlabelled and isinstance(data.label_column, str | int) and table.label_names(data.label_column)
-    )
-    label = [data.label_column] if marks_rows else []
-    image = [image_column_of(table, data.image_column)] if part else []
-    for record in table.records(column, *label, *image):
-        if (not label or record.cells[1] not in (None, -1)) and (not part or part.has(record.cells[-1])):
-            yield record
+    label: list[Column] = []
+    count = sum(1 for _ in records())
+    if count != len(whole) and isinstance(data.label_column, str | int) and table.label_names(data.label_column):
+        label = [data.label_column]
+        count = sum(1 for _ in records(*label))
+    if count != len(whole):
+        raise UserError(
+            f"data.group_column={column} cannot be matched with the samples: the task made {len(whole):,} of the "
+            f"{count:,} rows of {table.name}. {OWN_WAY}"
+        )
+    return (table.text(cells[0], column, where).strip() for where, cells in records(*label))
 
 
 def _numbered(names: Iterable[Any]) -> tuple[np.ndarray, list[Any]]:

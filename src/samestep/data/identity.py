@@ -4,7 +4,7 @@ import hashlib
 import io
 import pickle
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from enum import Enum
 from functools import cached_property
 from typing import Any
@@ -14,10 +14,10 @@ import torch
 from PIL import Image
 
 from samestep.data.digests import digest
+from samestep.data.extras import hashes_of, own_object
 from samestep.data.samples import DatasetSamples, Samples, spread
 from samestep.data.storage.shared import compute_once
-from samestep.data.subsets import Subset, origin
-from samestep.errors import UserError
+from samestep.data.subsets import origin, positions
 from samestep.seeds import derive, reseed
 
 BITS = 48  # Among 10 million samples, two that differ share a key in one data set of six. They then stay together.
@@ -38,7 +38,9 @@ class Keys:
 
     def __init__(self, values: np.ndarray, source: Source, content: str | None = None) -> None:
         """`content` is a digest of every sample, by which a resume notices a change."""
-        self.values, self.source, self.content = values, source, content
+        self.values = values
+        self.source = source
+        self.content = content
 
     @property
     def by_content(self) -> bool:
@@ -58,7 +60,9 @@ class Keys:
 
     def key_set(self, chosen: np.ndarray | None = None) -> np.ndarray:
         """The distinct keys in ascending order, of all samples or of those that a mask chooses."""
-        keys = self._ascending if chosen is None else self._ascending[chosen[self._order]]
+        keys = self._ascending
+        if chosen is not None:
+            keys = keys[chosen[self._order]]
         return keys[_run_starts(keys)]
 
     def among(self, key_set: np.ndarray) -> np.ndarray:
@@ -84,18 +88,18 @@ def union(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def keys_of(samples: Samples, name: str, patience: float = PATIENCE) -> Keys:
     """By `sample_hashes`, or else by loading all. `name` tells the data set from the others of this job."""
-    hashes = samples.sample_hashes()
+    hashes = hashes_of(samples)
     if hashes is not None:
-        if len(hashes) != len(samples):
-            raise UserError(f"sample_hashes gave {len(hashes):,} numbers for the {len(samples):,} samples of {name}.")
-        values = _mixed(np.asarray(hashes))
+        values = _mixed(hashes)
         source = Source.WINDOWS if getattr(origin(samples), "are_windows", False) else Source.HASHES
         return Keys(values, source, digest(values)[:12])
     loaded = compute_once(f"hashes of {name}", lambda: {"all": _loaded_hashes(samples, patience)})["all"]
     if not len(loaded):
         return keys_by_position(samples)
     source = Source.TRANSFORMS if _has_random_transforms(samples) else Source.LOADING
-    return Keys(_mixed(loaded[:, 0]), source, None if _has_own_fingerprint(samples) else digest(loaded)[:12])
+    if _has_own_fingerprint(samples):
+        return Keys(_mixed(loaded[:, 0]), source)
+    return Keys(_mixed(loaded[:, 0]), source, digest(loaded)[:12])
 
 
 def keys_by_position(samples: Samples) -> Keys:
@@ -105,16 +109,14 @@ def keys_by_position(samples: Samples) -> Keys:
 
 def _has_own_fingerprint(samples: Samples) -> bool:
     """Such a data set has said itself what counts as a change."""
-    whole = origin(samples)
-    owner = whole.dataset if isinstance(whole, DatasetSamples) else whole
-    return getattr(type(owner), "fingerprint", Samples.fingerprint) is not Samples.fingerprint
+    return getattr(type(own_object(samples)), "fingerprint", Samples.fingerprint) is not Samples.fingerprint
 
 
 def _has_random_transforms(samples: Samples) -> bool:
-    load, probed = _loader(samples), spread(len(samples), PROBED).tolist()
-    return isinstance(origin(samples), DatasetSamples) and any(
-        _hash(load(index)) != _hash(_content(samples, samples.load(index, augment=False))) for index in probed
-    )
+    if not isinstance(origin(samples), DatasetSamples):
+        return False
+    probed = spread(len(samples), PROBED).tolist()
+    return any(_hash(_load_alike(samples, index)) != _hash(_load_as_scored(samples, index)) for index in probed)
 
 
 def _run_starts(ascending: np.ndarray) -> np.ndarray:
@@ -137,21 +139,25 @@ def _loaded_hashes(samples: Samples, patience: float) -> np.ndarray:
 
     Empty if that would take longer than `patience`, or if what is loaded does not tell the samples apart.
     """
-    nothing, load = np.zeros(0, np.uint64), _loader(samples)
+    nothing = np.zeros(0, np.uint64)
     probed = spread(len(samples), PROBED).tolist()
     try:
-        found = [_hash(load(index)) for index in probed]
-        if found != [_hash(load(index)) for index in probed]:
+        found = [_hash(_load_alike(samples, index)) for index in probed]
+        if found != [_hash(_load_alike(samples, index)) for index in probed]:
             return nothing
-        as_scored = {_hash(_content(samples, samples.load(index, augment=False))) for index in probed}
+        as_scored = {_hash(_load_as_scored(samples, index)) for index in probed}
         if len(as_scored) > 3 * len(set(found)):  # The samples are drawn as they are loaded.
             return nothing
-        inputs = {_hash(_input_and_label(load(index))[0]) for index in probed}
+        inputs = {_hash(_input_and_label(_load_alike(samples, index))[0]) for index in probed}
         numbers_count = len(set(found)) > 3 * len(inputs)  # They are what tells the samples apart.
-        hashes, began = np.empty((len(samples), 2), np.uint64), time.monotonic()
+        hashes = np.empty((len(samples), 2), np.uint64)
+        began = time.monotonic()
         for index in range(len(samples)):
-            sample = load(index)
-            hashes[index] = [*map(_hash, (sample, None) if numbers_count else _input_and_label(sample))]
+            sample = _load_alike(samples, index)
+            label = None
+            if not numbers_count:
+                sample, label = _input_and_label(sample)
+            hashes[index] = _hash(sample), _hash(label)
             spent = time.monotonic() - began
             if spent > 1 and spent * len(samples) / (index + 1) > patience:
                 return nothing
@@ -180,25 +186,25 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) or getattr(value, "ndim", None) == 0
 
 
-def _loader(samples: Samples) -> Callable[[int], Any]:
+def _load_alike(samples: Samples, index: int) -> Any:
     """Every sample of a Dataset gets the same seed, so that its random transforms leave equal samples equal."""
-    if isinstance(samples, Subset):
-        load = _loader(samples.whole)
-        return lambda index: load(int(samples.indices[index]))
-    if not isinstance(samples, DatasetSamples):
-        return lambda index: _content(samples, samples.load(index, augment=False))
+    whole = origin(samples)
+    if not isinstance(whole, DatasetSamples):
+        return _load_as_scored(samples, index)
+    reseed("sample hashes")
+    whole.generators.reseed()
+    return _content(whole, whole.dataset[int(positions(samples, index))])
 
-    def load_alike(index: int) -> Any:
-        reseed("sample hashes")
-        samples.generators.reseed()
-        return _content(samples, samples.dataset[index])
 
-    return load_alike
+def _load_as_scored(samples: Samples, index: int) -> Any:
+    return _content(samples, samples.load(index, augment=False))
 
 
 def _content(samples: Samples, loaded: Any) -> Any:
     """`load` may give only a place in the data, which `collate` looks up."""
-    return samples.collate([loaded]) if isinstance(loaded, int | np.integer | slice) else loaded
+    if isinstance(loaded, int | np.integer | slice):
+        return samples.collate([loaded])
+    return loaded
 
 
 class _ByValue(pickle.Pickler):
@@ -206,8 +212,9 @@ class _ByValue(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> bytes | None:
         if isinstance(value, torch.Tensor):
-            dense = value.to_dense()
-            value = (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy(force=True)
+            if value.dtype == torch.bfloat16:  # NumPy has none.
+                value = value.float()
+            value = value.to_dense().numpy(force=True)
         elif isinstance(value, Image.Image):
             value = np.asarray(value)
         elif isinstance(value, set | frozenset):

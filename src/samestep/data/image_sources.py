@@ -3,27 +3,23 @@
 import posixpath
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from samestep.data.account import NoLabels
 from samestep.data.file_names import ALSO, FORMATS, NAMES, is_plain, parse, table_suffix
-from samestep.data.images.folders import has_class_folders, holds_images, images_at, split_folder, subfolders
+from samestep.data.images.folders import has_class_folders, holds_images, images_at, split_folder
 from samestep.data.images.label_tables import has_own_table, label_tables
 from samestep.data.images.listing import Listing, list_file, list_folder, list_table
-from samestep.data.images.shared_table import SharedTable, shared_table
-from samestep.data.images.table_rows import Part, is_annotations
+from samestep.data.images.shared_table import SharedTable
+from samestep.data.images.table_rows import Part
 from samestep.data.labels import normal_label
 from samestep.data.settings import ImageSettings
 from samestep.data.shards.index import read_index
-from samestep.data.splits import (
-    chosen_files,
-    chosen_for_others,
-    data_folder,
-    find_folder,
-    input_tables,
-)
+from samestep.data.splits import DataRoot, find_folder, input_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
 from samestep.data.tables.answers import Answers, LabelSets
-from samestep.data.tables.columns import Column, MissingColumn, matching
+from samestep.data.tables.columns import MissingColumn, matching
 from samestep.errors import UserError
 
 PLACEHOLDERS = (["0"], ["-1"])  # the labels of a test table that is only there to be filled in
@@ -50,158 +46,165 @@ class Sharded(NamedTuple):
 @filesystem.remembering()
 def find_images(root: str, split: str, data: ImageSettings) -> Listing | Sharded | None:
     """Raises NoLabels for a split that has images and no labels."""
-    root = root.rstrip("/") or root
-    chosen = chosen_files(root, split, data)
-    if chosen is None and data_folder(root, data) != root:
-        given = [each for each in NAMES if data.get(f"{each}_files") is not None]
-        keys = {f"{each}_files": chosen_files(root, each, data) for each in given}
-        return find_images(data_folder(root, data), split, data.replace(keys | {"config_name": None}))
-    images = {image for path in chosen or () for image in images_at(path)}
-    found: Listing | Sharded | None
-    if images:
-        found = _from_images(root, split, images, [path for path in chosen or () if not images_at(path)], data)
-    else:
-        found = _find(root, split, chosen is not None, data)
-    taken = {image for path in chosen_for_others(root, split, data) for image in images_at(path)}
-    if taken and isinstance(found, Listing):
-        found = found.only(lambda path: path not in taken)
-    return None if isinstance(found, Listing) and not len(found.names) else found
+    return _ImageRoot(root.rstrip("/") or root, data).find(split)
 
 
-def _from_images(root: str, split: str, images: set[str], tables: list[str], data: ImageSettings) -> Listing:
-    """A key or the hub's README lists the images themselves. Its tables label them, or else their folders."""
-    common, folder = posixpath.dirname(posixpath.commonprefix([*images])), split_folder(root, split)
-    is_given = data.get(f"{split}_files") is not None
-    is_usual = folder and f"{common}/".startswith(f"{filesystem.normal(folder)}/")
-    if folder == root:  # Its classes lie directly in it.
-        is_usual = is_usual and all(path.count("/") <= filesystem.normal(root).count("/") + 2 for path in images)
-    found = _find(root, split, False, data) if is_usual and not is_given else None
-    if isinstance(found, Listing):
-        files = found.only(images.__contains__)
-    elif tables and (data["label_column"] != "label" or matching("label", Table(tables, data).headings("label"))):
-        files = _list_tables(tables, data, root, split, labelled=True).only(images.__contains__)
-    elif is_usual:
-        files = _folder_labels(str(folder), data).only(images.__contains__)
-    else:
-        files = _folder_labels(common, data).only(images.__contains__, by_parent=True)
-        if split != "train" and len(files.labels) == 1 and _has_no_class(files.labels.tolist(), root, data):
-            raise NoLabels(common)
-    if not len(files.names):
-        raise UserError(f"{files.source} labels none of the images of the {split} split. Check data.{split}_files.")
-    return files
+class _ImageRoot(DataRoot):
+    data: ImageSettings
 
+    def find(self, split: str) -> Listing | Sharded | None:
+        chosen = self.chosen(split)
+        if chosen is None and self.folder != self.path:
+            keys = {f"{each}_files": self.chosen(each) for each in NAMES if self.is_given(each)}
+            return find_images(self.folder, split, self.data.replace(keys | {"config_name": None}))
+        images = {path: images_at(path) for path in chosen or ()}
+        found: Listing | Sharded | None
+        if any(images.values()):
+            tables = [path for path in images if not images[path]]
+            found = self._from_images(split, set().union(*images.values()), tables)
+        else:
+            found = self._by_layout(split, chosen)
+        if not isinstance(found, Listing):
+            return found
+        if taken := {image for path in self.taken(split) for image in images_at(path)}:
+            found = found.only(lambda path: path not in taken)
+        return found if len(found.names) else None
 
-def _find(root: str, split: str, is_chosen: bool, data: ImageSettings) -> Listing | Sharded | None:
-    plain_folder = None if is_chosen else find_folder(root, split)
-    index = read_index(plain_folder) if plain_folder else None
-    if plain_folder and index:
-        return Sharded(plain_folder, index)
-    folder = None if is_chosen else split_folder(root, split)
-    shared = shared_table(root, data)
-    has_own = data.get(f"{split}_files") is not None or (is_chosen and chosen_files(root, split, data))
-    if split in shared.apart and not has_own:
-        return _rows_in_folder(root, split, shared, data)
-    taken = chosen_for_others(root, split, data)
-    try:
-        tables = [path for path in label_tables(root, split, data) if path not in taken]
-    except UserError as error:
-        if split == "train":
-            _offer_class_folders(root, str(error), data)
-        raise
-    if tables and split == "train":
-        return _training_table(root, tables, shared, data)
-    if tables:
-        return _scored_table(root, split, tables, data)
-    if split == "val" and not plain_folder and has_own_table(root, "train"):
-        return None  # A folder such as images/val is only where some of the training table's files may lie.
-    if not folder or (split == "test" and has_own_table(root, "train") and not holds_images(folder)):
-        return None
-    is_in_another_split = split in shared.folders or any(parse(path).split == split for path in taken)
-    if is_in_another_split and not (plain_folder and has_class_folders(folder, 1)):
-        return None
-    return _from_folder(root, split, folder, data)
+    def _from_images(self, split: str, images: set[str], tables: list[str]) -> Listing:
+        """A key or the hub's README lists the images themselves. Its tables label them, or else their folders."""
+        common = posixpath.dirname(posixpath.commonprefix(list(images)))
+        folder = split_folder(self.path, split)
+        is_usual = folder and f"{common}/".startswith(f"{filesystem.normal(folder)}/")
+        if folder == self.path:  # Its classes lie directly in it.
+            depth = filesystem.normal(self.path).count("/") + 2
+            is_usual = is_usual and all(path.count("/") <= depth for path in images)
+        found = self._by_layout(split, None) if is_usual and not self.is_given(split) else None
+        if isinstance(found, Listing):
+            files = found.only(images.__contains__)
+        elif tables and self._has_labels(tables):
+            files = self._list_table(tables, split).only(images.__contains__)
+        elif is_usual:
+            files = self._list_classes(str(folder)).only(images.__contains__)
+        else:
+            files = self._list_classes(common).only(images.__contains__)
+            files = files.labelled(np.array([files.path(index).split("/")[-2] for index in range(len(files.names))]))
+            if split != "train" and len(files.labels) == 1 and self._has_no_class(files):
+                raise NoLabels(common)
+        if not len(files.names):
+            raise UserError(f"{files.source} labels none of the images of the {split} split. Check data.{split}_files.")
+        return files
 
+    def _by_layout(self, split: str, chosen: list[str] | None) -> Listing | Sharded | None:
+        """Shards come first, then a table, then class folders. A split whose files are `chosen` has no folder."""
+        plain_folder = folder = None
+        if chosen is None:
+            plain_folder = find_folder(self.path, split)
+            if plain_folder and (index := read_index(plain_folder)):
+                return Sharded(plain_folder, index)
+            folder = split_folder(self.path, split)
+        shared = SharedTable(self)
+        if split in shared.apart and not chosen and not self.is_given(split):
+            try:
+                return self._list_table(shared.paths, split, shared.part(split))
+            except NoLabels:
+                raise NoLabels(shared.folders[split]) from None
+        taken = self.taken(split)
+        try:
+            tables = [path for path in label_tables(self, split) if path not in taken]
+        except UserError as error:
+            if split == "train":
+                self._offer_class_folders(str(error))
+            raise
+        if tables and split == "train":
+            return self._training_table(tables, shared)
+        if tables:
+            return self._scored_table(split, tables)
+        if not folder:
+            return None
+        if split == "val" and not plain_folder and has_own_table(self.path, "train"):
+            return None  # A folder such as images/val is only where some of the training table's files may lie.
+        if split == "test" and has_own_table(self.path, "train") and not holds_images(folder):
+            return None
+        is_in_another_split = split in shared.folders or any(parse(path).split == split for path in taken)
+        if is_in_another_split and not (plain_folder and has_class_folders(folder, 1)):
+            return None
+        return self._from_folder(split, folder)
 
-def _offer_class_folders(root: str, problem: str, data: ImageSettings) -> None:
-    """Refuses with a way out if the root has class folders further down, as Food-101 has in images/ beside meta/."""
-    if data.get("train_files") is not None or find_folder(root, "train") != root:
-        return
-    for name in subfolders(root):
-        folder = filesystem.join(root, name)
-        if has_class_folders(folder):
-            raise UserError(f"{problem} To train on the class folders in {name}/, set data.root={folder}") from None
+    def _training_table(self, tables: list[str], shared: SharedTable) -> Listing:
+        try:
+            files = self._list_table(tables, "train", shared.part("train"))
+        except MissingColumn as error:
+            self._offer_class_folders(str(error))
+            raise
+        for split, folder in shared.folders.items():
+            key = f"data.{split}_files"
+            if split not in shared.apart:
+                fix = f"To hold them out, move their rows to {split}.csv."
+                files = files.noted(f"{tables[0]} lists images in {folder}, which are trained on. {fix}")
+            elif self.is_given(split):
+                cause = f"which {key} replaces" if self.data[f"{split}_files"] else f"and {key}=[]"
+                files = files.leaving_out(f"in {posixpath.basename(folder)}/, {cause}", shared.counts[split])
+        return files
 
+    def _scored_table(self, split: str, tables: list[str]) -> Listing:
+        """Unless it is the training table's twin or a key names it, a test table may have one made-up label for all."""
+        files = self._list_table(tables, split)
+        if split == "test" and not self.is_given(split) and files.labels.tolist() in PLACEHOLDERS:
+            train = label_tables(self, "train")
+            is_twin = train and (is_plain(tables[0], self.path) or not is_plain(train[0], self.path))
+            if not is_twin and not files.label_names:
+                raise NoLabels(Table(tables).input)
+        return files
 
-def _from_folder(root: str, split: str, folder: str, data: ImageSettings) -> Listing | None:
-    beside_table = split == "test" and bool(label_tables(root, "train", data))
-    if beside_table and isinstance(data["label_column"], Answers):
-        raise NoLabels(folder)
-    files = _folder_labels(folder, data)
-    labels = files.labels.tolist()
-    if labels == [""]:
-        raise NoLabels(
-            folder,
-            f"{folder} has no class folders, and no table labels its images. Move them into {folder}/<class>/, "
-            f"or list them in {root}/{split}.csv under the columns image and label."
-            + (" Or hold out some training images with data.val_files=[]" if split == "val" else ""),
-        )
-    if split == "train" and len(labels) == 1:
-        _offer_class_folders(root, f"all the images in {root} are in one folder.", data)
-    if beside_table and _has_no_class(labels, root, data):
-        raise NoLabels(folder)  # Its folders are batches or the like.
-    return files
+    def _from_folder(self, split: str, folder: str) -> Listing:
+        beside_table = split == "test" and bool(label_tables(self, "train"))
+        if beside_table and isinstance(self.data["label_column"], Answers):
+            raise NoLabels(folder)
+        files = self._list_classes(folder)
+        if files.labels.tolist() == [""]:
+            problem = (
+                f"{folder} has no class folders, and no table labels its images. Move them into {folder}/<class>/, "
+                f"or list them in {self.path}/{split}.csv under the columns image and label."
+            )
+            if split == "val":
+                problem += " Or hold out some training images with data.val_files=[]"
+            raise NoLabels(folder, problem)
+        if split == "train" and len(files.labels) == 1:
+            self._offer_class_folders(f"all the images in {self.path} are in one folder.")
+        if beside_table and self._has_no_class(files):
+            raise NoLabels(folder)  # Its folders are batches or the like.
+        return files
 
+    def _list_table(self, tables: list[str], split: str, part: Part | None = None) -> Listing:
+        return list_table(tables, self.data, self.path, split, labelled=True, part=part)
 
-def _folder_labels(folder: str, data: ImageSettings) -> Listing:
-    if isinstance(data["label_column"], LabelSets):
-        raise UserError(
-            f"no table labels the images in {folder}, and task.problem=multilabel cannot take labels from folders. "
-            "Name the table in data.train_files, data.val_files or data.test_files."
-        )
-    return list_folder(folder, data.skip_bad_images)
+    def _list_classes(self, folder: str) -> Listing:
+        if isinstance(self.data["label_column"], LabelSets):
+            raise UserError(
+                f"no table labels the images in {folder}, and task.problem=multilabel cannot take labels from folders. "
+                "Name the table in data.train_files, data.val_files or data.test_files."
+            )
+        return list_folder(folder, self.data.skip_bad_images)
 
+    def _offer_class_folders(self, problem: str) -> None:
+        """Refuses with a way out if there are class folders further down, as Food-101 has in images/ beside meta/."""
+        if self.is_given("train") or find_folder(self.path, "train") != self.path:
+            return
+        for name in filesystem.subfolders(self.path):
+            folder = filesystem.join(self.path, name)
+            if has_class_folders(folder):
+                raise UserError(f"{problem} To train on the class folders in {name}/, set data.root={folder}") from None
 
-def _training_table(root: str, tables: list[str], shared: SharedTable, data: ImageSettings) -> Listing:
-    try:
-        files = _list_tables(tables, data, root, "train", labelled=True, part=shared.part("train"))
-    except MissingColumn as error:
-        _offer_class_folders(root, str(error), data)
-        raise
-    for split, folder in shared.folders.items():
-        key = f"data.{split}_files"
-        if split not in shared.apart:
-            fix = f"To hold them out, move their rows to {split}.csv."
-            files = files.noted(f"{tables[0]} lists images in {folder}, which are trained on. {fix}")
-        elif data.get(f"{split}_files"):
-            files = files.leaving_out(f"in {posixpath.basename(folder)}/, which {key} replaces", shared.counts[split])
-        elif data.get(f"{split}_files") is not None:
-            files = files.leaving_out(f"in {posixpath.basename(folder)}/, and {key}=[]", shared.counts[split])
-    return files
+    def _has_labels(self, tables: list[str]) -> bool:
+        if self.data["label_column"] != "label":
+            return True
+        return bool(matching("label", Table(tables, self.data).headings("label")))
 
-
-def _rows_in_folder(root: str, split: str, shared: SharedTable, data: ImageSettings) -> Listing:
-    try:
-        return _list_tables(shared.paths, data, root, split, labelled=True, part=shared.part(split))
-    except NoLabels:
-        raise NoLabels(shared.folders[split]) from None
-
-
-def _scored_table(root: str, split: str, tables: list[str], data: ImageSettings) -> Listing:
-    """Unless it is the training table's twin or a key names it, a test table may have one made-up label for all."""
-    files = _list_tables(tables, data, root, split, labelled=True)
-    if split == "test" and data.get("test_files") is None and files.labels.tolist() in PLACEHOLDERS:
-        train = label_tables(root, "train", data)
-        is_twin = train and (is_plain(tables[0], root) or not is_plain(train[0], root))
-        if not is_twin and not files.label_names:
-            raise NoLabels(Table(tables).input)
-    return files
-
-
-def _has_no_class(labels: list[str], root: str, data: ImageSettings) -> bool:
-    """Whether none of them is a label of the training split, or the name of one."""
-    train = find_images(root, "train", data)
-    classes = [*train.class_names(), *(train.label_names or ())] if train else []
-    return {*map(normal_label, labels)}.isdisjoint(map(normal_label, classes))
+    def _has_no_class(self, files: Listing) -> bool:
+        """Whether none of their labels is one of the training split, or the name of one."""
+        train = self.find("train")
+        classes = [*train.class_names(), *(train.label_names or ())] if train else []
+        return set(map(normal_label, files.labels.tolist())).isdisjoint(map(normal_label, classes))
 
 
 def is_table(path: str) -> bool:
@@ -211,30 +214,17 @@ def is_table(path: str) -> bool:
 
 @filesystem.remembering()
 def list_inputs(path: str, data: ImageSettings) -> Listing:
-    tables = _input_tables(path)
-    if tables:
+    if tables := _input_tables(path):
         split = parse(tables[0]).split or parse(posixpath.dirname(tables[0])).split
-        return _list_tables(tables, data, data.root, split, labelled=False)
-    return list_file(path) if filesystem.children(path) is None else list_folder(path, data.skip_bad_images)
+        return list_table(tables, data, data.root, split, labelled=False)
+    if filesystem.children(path) is None:
+        return list_file(path)
+    return list_folder(path, data.skip_bad_images)
 
 
 def _input_tables(path: str) -> list[str]:
     """A folder that holds both stands for its images."""
     tables = [table for table in input_tables(path) if table_suffix(table) in FORMATS + ALSO]
-    return [] if tables and tables != [path] and holds_images(path) else tables
-
-
-def _list_tables(
-    paths: list[str], data: ImageSettings, root: str | None, split: str | None, labelled: bool, part: Part | None = None
-) -> Listing:
-    if table_suffix(paths[0]) == ".zip":
-        raise UserError(f"{paths[0]} is an archive. Unpack it.")
-    table = Table(paths, data)
-    if labelled and split == "train":
-        table = table.for_training(data)
-    image_column: Column | None = data.image_column
-    label_column: Column = data.label_column
-    if table.header and is_annotations(table.path):
-        table, image_column, label_column = Table(paths, {"header": False, "separator": "tab"}), 0, 1
-    labels = label_column if labelled else None
-    return list_table(table, image_column, labels, data.skip_bad_images, root, split, data.cache_dir, part)
+    if tables and tables != [path] and holds_images(path):
+        return []
+    return tables

@@ -21,7 +21,7 @@ from samestep.data.file_names import (
     table_suffix,
 )
 from samestep.data.storage import filesystem
-from samestep.errors import UserError
+from samestep.errors import UserError, first_few
 
 LAST = WORKBOOKS + UNREAD
 MOST_FOLDERS = 8  # that are searched for a data set. More than these are classes, or subsets to choose from.
@@ -29,84 +29,96 @@ MOST_FOLDERS = 8  # that are searched for a data set. More than these are classe
 Family = list[FileName]  # a file, or the numbered parts of one
 
 
+class Folder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.entries = filesystem.children(path) or {}
+        self.subfolders = [name for name, is_folder in self.entries.items() if is_folder]
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(filesystem.join(self.path, name))
+
+    def files(self, suffixes: tuple[str, ...]) -> list[str]:
+        names = (name for name, is_folder in self.entries.items() if not is_folder and name.lower().endswith(suffixes))
+        return [name for name in names if not BOOKKEEPING.fullmatch(name)]
+
+    def tables(self) -> list[str]:
+        """The parts of the one table that it holds."""
+        names = [name for name in self.files(EXPORTS + COMPRESSED) if table_suffix(name) in EXPORTS]
+        if not names and not self.subfolders and not self.files((".txt",)):
+            names = self.files(WORKBOOKS)
+        return [filesystem.join(self.path, name) for name in in_order(names)]
+
+
 def tables_by_name(root: str, split: str, taken: Collection[str] = ()) -> list[str]:
     """A lone table, or a root that is one, is the training split. Files that are `taken` are in other splits."""
-    inside = filesystem.children(root)
-    if inside is None:
+    if filesystem.children(root) is None:
         return [root] if split == "train" else []
-    home = _home(root, inside, taken)
-    candidates = _splits_in(home, filesystem.children(home) or {}, home == root).get(split, [])
+    home = _home(Folder(root), taken)
+    candidates = _candidates(home, is_root=home.path == root).get(split, [])
     found = [left for paths in candidates if (left := [path for path in paths if path not in taken])]
     if len(found) > 1:
-        shown = " and ".join(posixpath.relpath(paths[0], home) for paths in found[:5])
-        raise UserError(f"in {home}, {shown} could each be the {split} split. Choose with data.{split}_files.")
+        shown = " and ".join(posixpath.relpath(paths[0], home.path) for paths in found[:5])
+        raise UserError(f"in {home.path}, {shown} could each be the {split} split. Choose with data.{split}_files.")
     return found[0] if found else []
 
 
-def _home(root: str, inside: dict[str, bool], taken: Collection[str]) -> str:
+def _home(root: Folder, taken: Collection[str]) -> Folder:
     """The root, or else its one folder that holds a data set, as the hub's `data` and `plain_text` do."""
-    folders = [name for name in inside if inside[name]]
-    if any(name.lower() in SPLIT_OF for name in folders):
+    names = root.subfolders
+    if any(name.lower() in SPLIT_OF for name in names):
         return root
-    here = [paths[0] for found in _splits_in(root, inside).values() for paths in found]
+    here = [paths[0] for found in _candidates(root, is_root=True).values() for paths in found]
     if any(parse(path).split for path in here):
         return root
-    here = [path for path in here if table_suffix(path) not in WORKBOOKS]
-    homes = []
-    for name in ["data"] if "data" in folders else folders[:MOST_FOLDERS]:
-        folder = filesystem.join(root, name)
-        within = filesystem.children(folder) or {}
-        if here:  # A table beside the hub's shards is a sample or a list of labels.
-            is_home = any(file.split == "train" and file.total for file in map(parse, _files(within, EXPORTS)))
-        else:
-            named = any(parse(other).split for other in within) or len(folders) == 1 or name == "data"
-            is_home = named and bool(_splits_in(folder, within, is_root=False))
-        if is_home:
-            homes.append(folder)
+    searched = ["data"] if "data" in names else names[:MOST_FOLDERS]
+    folders = [root / name for name in searched]
+    has_table = any(table_suffix(path) not in WORKBOOKS for path in here)
+    if has_table:  # Beside the hub's shards, it is a sample or a list of labels.
+        homes = [folder for folder in folders if _has_training_shards(folder)]
+    else:
+        likely = [folder for folder in folders if len(folders) == 1 or _names_a_split(folder)]
+        homes = [folder for folder in likely if _candidates(folder, is_root=False)]
     if len(homes) > 1 and taken:
-        homes = [home for home in homes if any(path.startswith(f"{home}/") for path in taken)][:1]
-    if len(homes) > 1 and not here:
-        shown = ", ".join(folders[:MOST_FOLDERS]) + (", ..." if len(folders) > MOST_FOLDERS else "")
-        raise UserError(f"{root} holds several data sets: {shown}. Choose one, as in data.root={homes[0]}")
+        homes = [home for home in homes if any(path.startswith(f"{home.path}/") for path in taken)][:1]
+    if len(homes) > 1 and not has_table:
+        shown = first_few(names, MOST_FOLDERS)
+        raise UserError(f"{root.path} holds several data sets: {shown}. Choose one, as in data.root={homes[0].path}")
     return homes[0] if len(homes) == 1 else root
 
 
-def _splits_in(folder: str, inside: dict[str, bool], is_root: bool = True) -> dict[str, list[list[str]]]:
-    """For each split that a folder has, the paths of each candidate."""
-    families = _families([parse(name) for name in _files(inside, FORMATS + ALSO + UNREAD)])
-    split_folders = [name for name in inside if inside[name] and starts_with_split(name)]
+def _has_training_shards(folder: Folder) -> bool:
+    return any(file.split == "train" and file.total for file in map(parse, folder.files(EXPORTS)))
+
+
+def _names_a_split(folder: Folder) -> bool:
+    return any(parse(name).split for name in folder.entries)
+
+
+def _candidates(folder: Folder, is_root: bool) -> dict[str, list[list[str]]]:
+    """For each split that a folder has, the paths of each table that could be it."""
+    families = _families([parse(name) for name in folder.files(FORMATS + ALSO + UNREAD)])
+    split_folders = [name for name in folder.subfolders if starts_with_split(name)]
     chosen = _by_name(families)
     if "train" not in chosen or not _is_surely_data(chosen["train"][0][0]):
         lone = _lone(families, is_root and not any(parse(name).split == "train" for name in split_folders))
-        if not lone and not chosen.get("train") and not split_folders and sum(inside.values()) < 2:
+        if not lone and "train" not in chosen and not split_folders and len(folder.subfolders) < 2:
             lone = [family for family in families if family[0].suffix in WORKBOOKS and not family[0].split]
         if lone:
             chosen = _by_name([family for family in families if family not in lone]) | {"train": lone}
     found = {
-        split: [[filesystem.join(folder, file.name) for file in family] for family in candidates]
+        split: [[filesystem.join(folder.path, file.name) for file in family] for family in candidates]
         for split, candidates in chosen.items()
     }
     for split in NAMES:
-        if split not in chosen or chosen[split][0][0].suffix in LAST:
-            paths = [filesystem.join(folder, name) for name in split_folders if parse(name).split == split]
-            tables = [tables_in(path, filesystem.children(path) or {}) for path in paths]
+        suffix = chosen[split][0][0].suffix if split in chosen else None
+        if suffix is None or suffix in LAST:
+            tables = [(folder / name).tables() for name in split_folders if parse(name).split == split]
             if any(tables):
                 found[split] = [each for each in tables if each]
-            elif paths and split in chosen and chosen[split][0][0].suffix in UNREAD:
-                found.pop(split)  # train.zip has been unpacked into train/.
+            elif tables and suffix in UNREAD:
+                del found[split]  # train.zip has been unpacked into train/.
     return found
-
-
-def tables_in(folder: str, inside: dict[str, bool]) -> list[str]:
-    tables = [name for name in _files(inside, EXPORTS + COMPRESSED) if table_suffix(name) in EXPORTS]
-    if not tables and not any(inside.values()) and not _files(inside, (".txt",)):
-        tables = _files(inside, WORKBOOKS)
-    return [filesystem.join(folder, name) for name in in_order(tables)]
-
-
-def _files(inside: dict[str, bool], suffixes: tuple[str, ...]) -> list[str]:
-    names = (name for name in inside if not inside[name] and name.lower().endswith(suffixes))
-    return [name for name in names if not BOOKKEEPING.fullmatch(name)]
 
 
 def _families(files: list[FileName]) -> list[Family]:
@@ -115,8 +127,11 @@ def _families(files: list[FileName]) -> list[Family]:
         groups[file.family, file.suffix, file.compression, file.total].append(file)
     families = []
     for group in groups.values():
-        whole = [[file] for file in group if file.number is None]
-        families += [group] if _are_parts(group) else whole or [[file] for file in group]
+        if _are_parts(group):
+            families.append(group)
+        else:
+            unnumbered = [file for file in group if file.number is None]
+            families += [[file] for file in unnumbered or group]
     return families
 
 
@@ -153,26 +168,26 @@ def _is_surely_data(file: FileName) -> bool:
 
 
 def _by_name(families: list[Family]) -> dict[str, list[Family]]:
-    """A name with further words counts if the training split's has the same, as with train_sft and test_sft."""
+    """For each split, the likeliest of the families that have its name."""
     found: dict[str, list[Family]] = {}
     for split in NAMES:
-        candidates = []
-        for family in families:
-            file = family[0]
-            if starts_with_split(file.name):
-                fits = SPLIT_OF[file.name.lower().partition(".")[0]] == split
-            else:
-                trains = [other[0] for other in found.get("train", ())]
-                is_alike = file.other_words in [(), *(train.other_words for train in trains)] and (
-                    file.suffix not in LAST or file.suffix in [train.suffix for train in trains]
-                )
-                fits = file.split == split and (split == "train" or is_alike)
-            if fits:
-                candidates.append(family)
+        trains = [family[0] for family in found.get("train", ())]
+        candidates = [family for family in families if _is_named_for(split, family[0], trains)]
         if candidates:
             best = min(map(_rank, candidates))
             found[split] = [family for family in candidates if _rank(family) == best]
     return found
+
+
+def _is_named_for(split: str, file: FileName, trains: list[FileName]) -> bool:
+    """A name with further words counts if the training split's has the same, as with train_sft and test_sft."""
+    if starts_with_split(file.name):
+        return SPLIT_OF[file.name.lower().partition(".")[0]] == split
+    if file.split != split:
+        return False
+    has_like_words = file.other_words in [(), *(train.other_words for train in trains)]
+    has_like_format = file.suffix not in LAST or file.suffix in [train.suffix for train in trains]
+    return split == "train" or (has_like_words and has_like_format)
 
 
 def _rank(family: Family) -> tuple[bool, ...]:

@@ -11,9 +11,7 @@ from PIL import Image
 from torch.utils.data import IterableDataset, default_collate
 
 from samestep.data.digests import digest
-from samestep.data.extras import Extras
 from samestep.data.generators import OwnGenerators
-from samestep.data.targets import TargetRows
 from samestep.errors import UserError
 from samestep.seeds import reseed
 
@@ -37,17 +35,14 @@ class LoaderSettings(NamedTuple):
     start_worker: Callable[[int], None] | None
 
 
-class Samples(Extras):
+class Samples:
     """A data set. Only `__len__` and `load` must be written, and a torch `Dataset` can stand in its place.
 
-    extras.py has what a data set may add for the report and for slow storage.
+    `samestep.data.extras` has what a data set may add, as for the report and for slow storage.
     """
 
     lengths: np.ndarray | None = None  # for bucketing and the cut, where samples differ in cost
-    classes: np.ndarray | None = None  # each sample's group, for a stratified hold-out
-    target_rows: TargetRows | None = None  # if its answers are sets of labels or numbers
-    shard_layout: ShardLayout | None = None
-    loader_settings: LoaderSettings | None = None
+    classes: np.ndarray | None = None  # each sample's class, for a stratified hold-out
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -69,26 +64,23 @@ class Samples(Extras):
         chosen = spread(len(self), 64)
         return digest(len(self), *(repr(self.load(int(index), augment=False)) for index in chosen))
 
-    def class_counts(self, classes: int) -> np.ndarray | None:
-        return None if self.classes is None else np.bincount(self.classes, minlength=classes)
-
     def notes(self) -> list[str]:
         """What the console should say of this data before training."""
         return []
 
 
 class DatasetSamples(Samples):
-    """A map-style torch `Dataset`, with its `lengths`, `collate`, `fingerprint` and `sample_hashes` if it has them."""
+    """A map-style torch `Dataset`, with its `lengths`, `collate` and `fingerprint` if it has them."""
 
     def __init__(self, dataset: Any) -> None:
-        if isinstance(dataset, IterableDataset) or not (
-            hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        ):
+        is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if isinstance(dataset, IterableDataset) or not is_indexed:
             raise UserError(
                 f"the task's data is of type {type(dataset).__name__}, whose samples cannot be loaded by their index. "
                 "Return Samples, or a Dataset with __len__ and __getitem__."
             )
-        self.dataset, self.generators = dataset, OwnGenerators(dataset)
+        self.dataset = dataset
+        self.generators = OwnGenerators(dataset)
         if getattr(dataset, "lengths", None) is not None:
             self.lengths = np.asarray(dataset.lengths)
 
@@ -104,26 +96,16 @@ class DatasetSamples(Samples):
     def collate(self, samples: list[Any]) -> Any:
         return getattr(self.dataset, "collate", default_collate)(samples)
 
-    def sample_hashes(self) -> np.ndarray | None:
-        return self.dataset.sample_hashes() if hasattr(self.dataset, "sample_hashes") else None
-
     def fingerprint(self) -> str:
-        return (
-            self.dataset.fingerprint()
-            if hasattr(self.dataset, "fingerprint")
-            else digest(len(self), sampled_digest(self))
-        )
+        if hasattr(self.dataset, "fingerprint"):
+            return self.dataset.fingerprint()
+        return digest(len(self), sampled_digest(self))
 
 
 def as_samples(data: Any) -> Samples | None:
-    return data if data is None or isinstance(data, Samples) else DatasetSamples(data)
-
-
-def content_digest(samples: Samples) -> str | None:
-    """A closer look than `fingerprint`, which cannot be made closer without disowning the runs that stored it."""
-    if hasattr(samples, "content_digest"):
-        return samples.content_digest()
-    return sampled_digest(samples) if type(samples).fingerprint is Samples.fingerprint else None
+    if data is None or isinstance(data, Samples):
+        return data
+    return DatasetSamples(data)
 
 
 def sampled_digest(samples: Samples) -> str:
@@ -140,7 +122,9 @@ def _array_digest(array: Any) -> str:
     if isinstance(array, torch.Tensor):  # NumPy has no bfloat16.
         array = array.to_dense().to(torch.complex128 if array.is_complex() else torch.float64).numpy(force=True)
     array = np.asarray(array)
-    return digest(array if array.dtype.kind in "biufc" and array.size else array.tolist())
+    if array.dtype.kind in "biufc" and array.size:
+        return digest(array)
+    return digest(array.tolist())
 
 
 def spread(size: int, count: int) -> np.ndarray:

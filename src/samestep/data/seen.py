@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from samestep.data.identity import Keys, union
 from samestep.errors import check_format
 
 FORMAT = 1
@@ -26,6 +27,16 @@ class Seen(NamedTuple):
     opaque: bool = False  # A trained sample would have another key in a split of its own, as without its transforms.
     sizes: Mapping[str, int] = {}  # the distinct samples of the latest run's splits, before any hold-out
     ignores_copies: bool = False  # It was split with no regard to equal samples and groups, and a resume repeats that.
+
+    def with_scored(self, split: str, keys: Keys, trained: np.ndarray, overlap: np.ndarray) -> Self:
+        """Adds a validation or test split. The masks are those that earlier runs and this one were trained on."""
+        scored = keys.key_set(~trained)
+        return self._replace(
+            trained=union(self.trained, keys.key_set(trained)) if trained.any() else self.trained,
+            held=union(self.held, scored) if self.opaque else self.held,
+            overlap=union(self.overlap, keys.key_set(overlap)),
+            sizes={**self.sizes, split: len(scored)},
+        )
 
     def packed(self) -> dict[str, Any]:
         """For a checkpoint."""

@@ -16,6 +16,7 @@ from samestep.settings import (
     Options,
     Probability,
     Settings,
+    Share,
     Whole,
     key,
 )
@@ -52,6 +53,7 @@ Bands = Annotated[list[Whole], AfterValidator(_one_or_three), "one or three posi
 Size = Annotated[int | float | str, AfterValidator(_a_size), "a size such as 500GB"]
 Separator = Annotated[str, Field(pattern=r"^(.|tab|\\t)$"), "one character or tab"]
 Length = Annotated[Count, Field(ge=3), "a whole number from 3 up"]
+Folds = Annotated[Count, Field(ge=2), "a whole number from 2 up"]
 Cells = Annotated[list[Name], "a list of cells such as [NA,-1]"]
 Patterns = Annotated[str | list[str], "a pattern such as train-*.csv, or a list of them"]
 
@@ -85,6 +87,21 @@ class SourceSettings(Settings):
     train_on_all_rows: bool = key(
         False, "Train also on the rows of one table for all splits that name another split", FREE
     )
+
+
+class FoldSettings(Settings):
+    _in_every_config = False
+    folds: Folds | None = key(
+        None, "Cross-validation: the parts into which the training split is cut, in place of the hold-out"
+    )
+    fold: Whole | None = key(None, "The part that this job validates on, counted from 0")
+    group_column: Name | None = key(None, "A column, such as the patient, whose values stay in one fold or hold-out")
+
+
+class HoldOutSettings(FoldSettings):
+    _in_every_config = True
+    val_fraction: Share = key(0.1, "The share that is held out when there is no validation split")
+    split_seed: int = key(0, "Chooses the held-out samples or the folds, which runs with different seeds share")
 
 
 class AugmentationSettings(Settings):

@@ -1,27 +1,24 @@
 """A part of a data set, such as the samples that are held out for validation."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from samestep.data.account import Account
 from samestep.data.digests import digest
 from samestep.data.samples import Samples
-from samestep.errors import UserError
-from samestep.seeds import generator
 
 
 class Subset(Samples):
-    """`indices` ascend. For anything else that the whole data set offers, see `origin`."""
+    """`indices` ascend. The functions of `extras` find whatever else the whole data set offers."""
 
     def __init__(self, whole: Samples, indices: np.ndarray) -> None:
-        self.whole, self.indices, self.loader_settings = whole, indices, whole.loader_settings
-        self.lengths = None if whole.lengths is None else whole.lengths[indices]
-        self.classes = None if whole.classes is None else whole.classes[indices]
-        if whole.shard_layout:
-            ends = np.searchsorted(indices, np.cumsum(whole.shard_layout.counts))
-            self.shard_layout = whole.shard_layout._replace(counts=np.diff(ends, prepend=0))
+        self.whole = whole
+        self.indices = indices
+        if whole.lengths is not None:
+            self.lengths = whole.lengths[indices]
+        if whole.classes is not None:
+            self.classes = whole.classes[indices]
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -41,32 +38,6 @@ class Subset(Samples):
     def notes(self) -> list[str]:
         return self.whole.notes()
 
-    def account(self) -> Account | None:
-        return self.whole.account()
-
-    def preview(self, index: int) -> dict[str, str]:
-        return self.whole.preview(int(self.indices[index]))
-
-    def sample_hashes(self) -> np.ndarray | None:
-        hashes = self.whole.sample_hashes()
-        return None if hashes is None else hashes[self.indices]
-
-    def groups_by(self, column: str) -> Sequence[Any] | None:
-        groups = self.whole.groups_by(column)
-        return None if groups is None else [groups[index] for index in self.indices.tolist()]
-
-    def expected_weight(self, indices: np.ndarray) -> float | None:
-        return self.whole.expected_weight(self.indices[indices])
-
-    def lookahead(self, step_size: int) -> int:
-        return self.whole.lookahead(step_size)
-
-    def prefetch(self, indices: np.ndarray) -> None:
-        self.whole.prefetch(self.indices[indices])
-
-    def stand_in(self) -> Any:
-        return self.whole.stand_in()
-
 
 def origin(samples: Samples) -> Samples:
     """The whole data set that `samples` are a part of."""
@@ -75,14 +46,12 @@ def origin(samples: Samples) -> Samples:
     return samples
 
 
-def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[Subset, Subset]:
-    """Split into training and validation, class by class. Every class keeps a training sample."""
-    classes = np.zeros(len(samples), np.int8) if samples.classes is None else samples.classes
-    shuffled = generator(seed, "hold out").permutation(len(samples))
-    by_class = shuffled[np.argsort(classes[shuffled], kind="stable")]
-    held = np.zeros(len(samples), bool)
-    for members in np.split(by_class, np.flatnonzero(np.diff(classes[by_class])) + 1):
-        held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
-    if not held.any():
-        raise UserError(f"{len(samples)} different samples are too few to hold some out. Add a validation split.")
-    return Subset(samples, np.flatnonzero(~held)), Subset(samples, np.flatnonzero(held))
+def positions(samples: Samples, indices: ArrayLike | None = None) -> np.ndarray:
+    """Where these of the samples, or else all of them, are in their `origin`."""
+    if indices is None:
+        indices = np.arange(len(samples))
+    found = np.asarray(indices, np.int64)
+    while isinstance(samples, Subset):
+        found = samples.indices[found]
+        samples = samples.whole
+    return found

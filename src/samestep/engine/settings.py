@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, SkipValidation, StrictStr
 
 from samestep.batching.settings import BatchSettings, LengthSettings
-from samestep.data.settings import ChatSettings, DataModuleSettings, ImageSettings
+from samestep.data.settings import ChatSettings, DataModuleSettings, HoldOutSettings, ImageSettings
 from samestep.settings import FREE, Count, Name, Number, Options, Positive, Settings, Share, Whole, WithOwnKeys, key
 
 SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}  # Lightning's
@@ -53,7 +53,7 @@ class ModelSettings(WeightFileSettings):
     ema_decay: Share | None = key(None, "Evaluate, predict and export with a moving average of the weights")
 
 
-class DataSettings(BatchSettings, ImageSettings, ChatSettings, DataModuleSettings):
+class DataSettings(BatchSettings, HoldOutSettings, ImageSettings, ChatSettings, DataModuleSettings):
     """A task hands this to whichever reader it uses."""
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from lightning import Callback
 
 from samestep import atomic
-from samestep.config.folds import division_of
 from samestep.data.samples import Samples
 from samestep.data.subsets import Subset
 from samestep.engine.internals import place_loop
@@ -30,7 +29,7 @@ class AtStep(Callback):
 
 def check_fold_predictions(task: Task, splits: dict[str, Samples]) -> list[str]:
     """Before training, so that no run fails at its end for a wrong key. Returns lines for the console."""
-    if not division_of(task.config).folds:
+    if not task.config.data.folds:
         return []
     if _why_not(task):
         return [f"note     {_why_not(task)}"]
@@ -41,7 +40,7 @@ def check_fold_predictions(task: Task, splits: dict[str, Samples]) -> list[str]:
 
 def predict_fold(job: Job, task: Task, splits: dict[str, Samples], step: int) -> None:
     """On every rank at once, with the weights that were validated last, and before result.json is written."""
-    folds, fold, _ = division_of(task.config)
+    folds, fold = task.config.data.folds, task.config.data.fold
     if not folds:
         return
     folder, why_not = job.directory.path, _why_not(task)

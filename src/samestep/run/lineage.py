@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.config.schema import Config, rule_of
+from samestep.data.division import Division
 from samestep.data.seen import NO_KEYS, Seen
 from samestep.data.storage.filesystem import is_url
 from samestep.engine import checkpoint
@@ -14,7 +15,6 @@ from samestep.engine.weights import open_start
 from samestep.errors import UserError
 from samestep.formats import Entry
 from samestep.run.directory import Earlier, read_config
-from samestep.run.held_out import asked_division
 from samestep.run.recognition import root_digest
 from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task, wraps_module
@@ -40,7 +40,8 @@ def seen_by_finished(config: Config, earlier: Earlier, saved: dict[str, Any] | N
 
 def seen_by_first_weights(config: Config) -> Seen:
     """For a new run, and for `eval` without a checkpoint. Other files of weights do not tell."""
-    trust, seen = config.trust_checkpoint, Seen()
+    trust = config.trust_checkpoint
+    seen = Seen()
     if config.init_from:
         seen = seen_by(Entry.of(open_start(config.init_from, trust)), config)
     elif names_weights(config.model.weights):
@@ -48,14 +49,15 @@ def seen_by_first_weights(config: Config) -> Seen:
             seen = seen_by(Entry.of(checkpoint.load(Path(str(config.model.weights)).expanduser(), trust)), config)
     elif config.data.folds and config.run_dir:
         return _of_the_other_folds(config)
-    return seen._replace(ignores_copies=False, data=seen.data if len(seen.trained) else None)
+    if not len(seen.trained):
+        seen = seen._replace(data=None)
+    return seen._replace(ignores_copies=False)
 
 
 def _of_the_other_folds(config: Config) -> Seen:
     """The jobs of a sweep must deal the same folds, so if its first one ignores copies, all do."""
     sweep = Path(config.run_dir).parent
-    first = min(sweep.glob("*/config.yaml"), default=None) if (sweep / "sweep.json").exists() else None
-    if first:
+    if (sweep / "sweep.json").exists() and (first := min(sweep.glob("*/config.yaml"), default=None)):
         _, record = read_config(first)
         if record.ignores_copies and "train" in record.inputs:
             return unrecorded(config, record.inputs["train"])
@@ -73,7 +75,7 @@ def seen_by(entry: Entry, config: Config) -> Seen:
 
 def unrecorded(earlier: Config, fingerprint: str | None) -> Seen:
     """For a run without a record: enough to draw its hold-out again, from the very same data."""
-    division = asked_division(earlier)._asdict()
+    division = Division.of(earlier.data)._asdict()
     return Seen(division=division, data=fingerprint, root=root_digest(earlier), ignores_copies=True)
 
 
@@ -81,21 +83,11 @@ def _drawn_again(entry: Entry, config: Config) -> Seen:
     """The record of a checkpoint that has none. It needs the run's data, where it was or where it is now."""
     earlier = Config(entry.config)
     seen = unrecorded(earlier, entry.data)
-    # Sections can name code, and so stay those of the command.
-    kept = {f"data.{name}": value for name, value in earlier.data.items() if not isinstance(value, dict)}
-    kept = {name: value for name, value in kept.items() if name not in ("data._target_", "data.cache_dir")}
-    division = {f"data.{name}": value for name, value in (seen.division or {}).items()}
-    kept |= division | {"seed": earlier.seed, "trainer.limit_val_batches": 1.0, "trainer.limit_test_batches": 1.0}
     if earlier.init_from:
         with contextlib.suppress(UserError):  # It may be gone.
             parent = seen_by_first_weights(config.replace({"init_from": earlier.init_from}))
             seen = seen._replace(trained=parent.trained)
-    # The command may have a key, such as data.decimal, that reads the files as the run's version did.
-    given = {name: value for name, value in config.flat().items() if name in kept and rule_of(name) == FREE} | division
-    attempts = [kept | {"data.root": config.data.root}, kept | given]
-    if not is_url(earlier.data.root or ""):  # Only the command may name a URL.
-        attempts.append(kept)
-    for keys in (keys for number, keys in enumerate(attempts) if keys not in attempts[:number]):
+    for keys in _ways_to_read(earlier, config):
         with contextlib.suppress(UserError, OSError):
             task = build_task(config.replace(keys), copy.deepcopy(entry.card))
             task.continue_from(entry.card)
@@ -103,3 +95,18 @@ def _drawn_again(entry: Entry, config: Config) -> Seen:
             if fingerprint == seen.data:
                 return splits.seen._replace(root=seen.root)
     return seen._replace(trained=NO_KEYS, by_content=False)
+
+
+def _ways_to_read(earlier: Config, config: Config) -> list[dict[str, Any]]:
+    """The changes to `config` under which it may read the data as the `earlier` run did."""
+    # Sections can name code, and so stay those of the command.
+    kept = {f"data.{name}": value for name, value in earlier.data.items() if not isinstance(value, dict)}
+    kept = {name: value for name, value in kept.items() if name not in ("data._target_", "data.cache_dir")}
+    division = {f"data.{name}": value for name, value in Division.of(earlier.data)._asdict().items()}
+    kept |= division | {"seed": earlier.seed, "trainer.limit_val_batches": 1.0, "trainer.limit_test_batches": 1.0}
+    # The command may have a key, such as data.decimal, that reads the files as the run's version did.
+    given = {name: value for name, value in config.flat().items() if name in kept and rule_of(name) == FREE}
+    ways = [kept | {"data.root": config.data.root}, kept | given | division]
+    if not is_url(earlier.data.root or ""):  # Only the command may name a URL.
+        ways.append(kept)
+    return [keys for number, keys in enumerate(ways) if keys not in ways[:number]]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from samestep.data.samples import Samples
-from samestep.data.subsets import Subset, origin
+from samestep.data.subsets import origin, positions
 from samestep.data.text.causal import IGNORED, Targets
 from samestep.data.text.samples import Texts
 from samestep.engine.protocols import Answers
@@ -30,7 +30,7 @@ def holds_texts(samples: Samples, batch: Any) -> bool:
 
 def text_lines(task: Task, samples: Samples, rows: list[Row]) -> Iterator[str]:
     """The `rows`, and then one that is cut and one without a target, if there are such and `rows` has none."""
-    whole, members = origin(samples), _members(samples)
+    whole, members = origin(samples), positions(samples)
     assert isinstance(whole, Texts)
     shown = [(int(members[row.sample]), row, _step_of(row)) for row in rows]
     chosen = [index for index, _, _ in shown]
@@ -104,8 +104,3 @@ def _in_words(target: Any) -> str:
         names = ", ".join(visible(str(name)) for name in target)
         return f"{'labels' if target[1:] else 'label'} {names}" if target else "no label"
     return f"label {target:.7g}" if isinstance(target, float) else f"label {visible(str(target))}"
-
-
-def _members(samples: Samples) -> np.ndarray:
-    """Each sample's index in the whole data set."""
-    return _members(samples.whole)[samples.indices] if isinstance(samples, Subset) else np.arange(len(samples))

@@ -5,7 +5,7 @@ from samestep.data.file_names import is_plain
 from samestep.data.samples import Samples, as_samples
 from samestep.data.settings import SourceSettings
 from samestep.data.sources import check_parts
-from samestep.data.splits import chosen_files, find_tables
+from samestep.data.splits import DataRoot, find_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
 from samestep.data.tables.columns import MissingColumn, matching
@@ -24,11 +24,7 @@ def read_split(task: Task, split: str, remarks: list[str] | None = None) -> Samp
     try:
         samples = as_samples(task.read(split))
     except UserError as error:
-        is_found = split != "train" and data.root and data[f"{split}_files"] is None and not filesystem.is_fault(error)
-        paths = []
-        if is_found and not (isinstance(error, NoLabels) and split == "test"):
-            with filesystem.unless_unfit():
-                paths = find_tables(str(data.root), split, data)
+        paths = _tables_to_blame(error, data, split)
         if not paths:
             raise
         if split == "test" and isinstance(error, MissingColumn) and _lacks_labels(data):
@@ -43,17 +39,30 @@ def read_split(task: Task, split: str, remarks: list[str] | None = None) -> Samp
     return samples
 
 
+def _tables_to_blame(error: UserError, data: SourceSettings, split: str) -> list[str]:
+    """The tables that were taken for the split by their names alone, if the fault may be that they are none."""
+    if split == "train" or not data.root or data[f"{split}_files"] is not None or filesystem.is_fault(error):
+        return []
+    if split == "test" and isinstance(error, NoLabels):
+        return []
+    with filesystem.unless_unfit():
+        return find_tables(data.root, split, data)
+    return []
+
+
 def _lacks_labels(data: SourceSettings) -> bool:
     """As GLUE's test.tsv does. Without a header, only the number of columns can tell."""
     ours, theirs = _headings(data, "train"), _headings(data, "test")
-    return not matching(data.label_column, theirs) if data.header else len(theirs) < len(ours)
+    if data.header:
+        return not matching(data.label_column, theirs)
+    return len(theirs) < len(ours)
 
 
 def _is_something_else(data: SourceSettings, split: str, path: str) -> bool:
     """Beside a plain train.csv, test_data.csv or test/results.json may be anything, unless two columns agree."""
-    root = str(data.root)
-    train = find_tables(root, "train", data)
-    if not train or not is_plain(train[0], root) or is_plain(path, root) or chosen_files(root, split, data):
+    root = DataRoot(str(data.root), data)
+    train = root.tables("train")
+    if not train or not is_plain(train[0], root.path) or is_plain(path, root.path) or root.chosen(split):
         return False
     ours, theirs = ({name.casefold() for name in _headings(data, each)} for each in ("train", split))
     return len(ours & theirs) < min(len(ours), 2) or not ours

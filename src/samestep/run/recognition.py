@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from samestep.data.samples import Samples
 from samestep.data.seen import Seen
 from samestep.data.storage.filesystem import is_url
 from samestep.engine.settings import TaskConfig
-from samestep.engine.task import Task
+from samestep.engine.task import Task, output_names
 from samestep.errors import UserError
 
 NO_RECORD = "their checkpoint has no record of them, and their data is not there as it was"
@@ -40,58 +41,88 @@ class Doubt(NamedTuple):
             yield f"warning: {problem}."
 
 
-def doubt_about(seen: Seen, keys: Keys, fingerprint: str) -> Doubt | None:
-    """For a hold-out. `keys` and `fingerprint` are those of today's training split."""
-    if seen.by_content and not len(seen.trained):  # The weights are new.
-        return None
-    if fingerprint == seen.data:
-        return None
-    if not len(seen.trained):
-        return Doubt(NO_RECORD)
-    if not (seen.by_content and keys.by_content):
-        return Doubt("the data is other than theirs, and cannot be compared without sample_hashes()")
-    known = keys.among(seen.trained) | keys.among(seen.held)
-    if keys.source is Source.WINDOWS and not known.all():
-        lost = seen.sizes["train"] - len(keys.key_set(known))
-        if lost > 1:  # Text that is appended changes the last window.
+class TrainingSplit:
+    """The whole training split, before any hold-out, and what weights that have `seen` some samples know of it."""
+
+    def __init__(self, task: Task, samples: Samples, seen: Seen) -> None:
+        self.config = task.config
+        self.samples = samples
+        self.seen = seen
+        content = digest(samples.fingerprint(), output_names(task.card))
+        self.fingerprint = f"{len(samples)} samples with digest {content[:12]}"
+        self.is_unchanged = self.fingerprint == seen.data
+        self.ignores_copies = seen.ignores_copies and self.is_unchanged  # Its run did, and goes on as it began.
+
+    @cached_property
+    def keys(self) -> Keys:
+        """Data that the weights know gets the kind of keys that it had then."""
+        name = _split_name(self.config, "train")
+        if not self.is_unchanged or not len(self.seen.trained):
+            return keys_of(self.samples, name)
+        if self.seen.by_content:
+            return keys_of(self.samples, f"all of {name}", patience=math.inf)
+        return keys_by_position(self.samples)
+
+    @cached_property
+    def trained(self) -> np.ndarray:
+        """Whether the weights were trained on each sample."""
+        return self.keys.among(self.seen.trained)
+
+    @cached_property
+    def known(self) -> np.ndarray:
+        """Whether each sample was trained on or held out."""
+        return self.trained | self.keys.among(self.seen.held)
+
+    def doubt(self) -> Doubt | None:
+        """About a hold-out."""
+        keys, seen, known = self.keys, self.seen, self.known
+        are_new_weights = seen.by_content and not len(seen.trained)
+        if are_new_weights or self.is_unchanged:
+            return None
+        if not len(seen.trained):
+            return Doubt(NO_RECORD)
+        if not (seen.by_content and keys.by_content):
+            return Doubt("the data is other than theirs, and cannot be compared without sample_hashes()")
+        before = seen.sizes["train"]
+        # Text that is appended changes the last window, so one may be lost.
+        if keys.source is Source.WINDOWS and not known.all() and before - len(keys.key_set(known)) > 1:
             return Doubt("running text is cut into other windows than theirs", is_own=bool(known.any()))
-    if known.any():
-        return None
-    if keys.source is Source.HASHES:
-        return Doubt("none is found again, as when all were edited or saved anew", refused=False, elsewhere=False)
-    cause = "none is found again without sample_hashes(), as when a task's transforms or its scaling have changed"
-    now, before = len(keys.key_set()), seen.sizes["train"]
-    # Of as many samples as before, the same positions are held out. Nearly as many are likely an edited copy.
-    return Doubt(cause, refused=now != before, is_own=abs(now - before) <= before / 10)
+        if known.any():
+            return None
+        if keys.source is Source.HASHES:
+            return Doubt("none is found again, as when all were edited or saved anew", refused=False, elsewhere=False)
+        cause = "none is found again without sample_hashes(), as when a task's transforms or its scaling have changed"
+        now = len(keys.key_set())
+        # Of as many samples as before, the same positions are held out. Nearly as many are likely an edited copy.
+        return Doubt(cause, refused=now != before, is_own=abs(now - before) <= before / 10)
+
+
+def own_split_keys(config: TaskConfig, split: str, samples: Samples) -> Keys:
+    """Of a validation or test split that the data brings."""
+    return keys_of(samples, _split_name(config, split))
 
 
 def find_trained(split: str, keys: Keys, seen: Seen, remarks: list[str]) -> np.ndarray:
     """Whether each sample of a split that the data brings was trained on, or must be taken to have been."""
-    trained, scored = keys.among(seen.trained), keys.among(seen.held)
+    trained = keys.among(seen.trained)
+    scored = keys.among(seen.held)
+    warning = f"warning: {split} is not compared with the samples of the weights' training"
     if not seen.by_content and not len(seen.trained) and not seen.ignores_copies:
-        remarks.append(f"warning: {split} is not compared with the samples of the weights' training: {NO_RECORD}.")
+        remarks.append(f"{warning}: {NO_RECORD}.")
     elif seen.opaque and split in seen.sizes and not (trained | scored).any():
-        remarks.append(f"warning: {split} is not compared with the samples of the weights' training: {OPAQUE}")
+        remarks.append(f"{warning}: {OPAQUE}")
     elif seen.opaque and 0 < len(keys.key_set(scored)) < seen.sizes.get(split, 0) * 2 / 3:
         return trained | ~scored  # The data has been split anew, as by random_split with another seed.
     return trained
 
 
-def training_keys(task: Task, whole: Samples, seen: Seen, fingerprint: str) -> Keys:
-    """Data that the weights know gets the kind of keys that it had then."""
-    name = split_name(task.config, "train")
-    if fingerprint != seen.data or not len(seen.trained):
-        return keys_of(whole, name)
-    if seen.by_content:
-        return keys_of(whole, f"all of {name}", patience=math.inf)
-    return keys_by_position(whole)
-
-
-def split_name(config: TaskConfig, split: str) -> str:
-    """For `keys_of`. A job can also read the data of an earlier run, from another place or under another seed."""
+def _split_name(config: TaskConfig, split: str) -> str:
+    """A job can also read the data of an earlier run, from another place or under another seed."""
     return f"{split} in {config.data.root} with seed {config.seed}"
 
 
 def root_digest(config: TaskConfig) -> str:
     root = config.data.root
-    return digest(str(Path(root).resolve()) if root and not is_url(root) else redact.comparable(root))
+    if root and not is_url(root):
+        return digest(str(Path(root).resolve()))
+    return digest(redact.comparable(root))

@@ -13,6 +13,7 @@ from samestep.batching.loader import TrainingData, plan_for
 from samestep.batching.timeline import Timeline
 from samestep.callbacks.state import RunState
 from samestep.config.schema import Config
+from samestep.data.extras import expected_weight_of
 from samestep.data.samples import Samples
 from samestep.data.seen import Seen
 from samestep.data.storage import filesystem
@@ -187,5 +188,5 @@ def _step_weight(task: Task, start: Start) -> Callable[[Samples, np.ndarray], fl
     if isinstance(task, KnowsWeight):
         return task.step_weight
     if task.config.trainer.precision == "16-mixed" and start.divides_by_weight:
-        return lambda samples, indices: samples.expected_weight(indices)
+        return expected_weight_of
     return None

@@ -4,49 +4,45 @@ import logging
 
 import numpy as np
 
-from samestep.config.folds import division_of
-from samestep.data.division import find_units, in_units_of
+from samestep.data.division import Division, find_units, in_units_of
 from samestep.data.groups import read_groups
-from samestep.data.identity import Keys, keys_of
-from samestep.data.samples import Samples, spread
+from samestep.data.samples import Samples
 from samestep.data.seen import Seen
 from samestep.data.storage import filesystem
 from samestep.data.subsets import Subset
 from samestep.engine.protocols import WrapsModule
 from samestep.engine.task import Task
 from samestep.errors import UserError
-from samestep.run.held_out import asked_division, check_groups_apart, divide, nothing_to_score
+from samestep.run.held_out import check_groups_apart, hold_out, nothing_to_score
 from samestep.run.reading import read_split
-from samestep.run.recognition import doubt_about, find_trained, root_digest, split_name, training_keys
-from samestep.run.splits import fingerprint, left_out_warning, limited
+from samestep.run.recognition import TrainingSplit, find_trained, own_split_keys, root_digest
+from samestep.run.splits import Scored
 
 log = logging.getLogger(__name__)
 FIX = "Point data.root at other samples, or score these with split=train."
 
 
 @filesystem.remembering()
-def find_scored(task: Task, split: str, seen: Seen) -> tuple[Samples, np.ndarray]:
-    """The samples, and whether each is one that the run itself had in train and in this split."""
-    samples, overlap = _trained(task, seen) if split == "train" else _untrained(task, split, seen)
-    part = limited(samples, task.config.trainer[f"limit_{split}_batches"] or 1.0, task.config.data)
-    return part, overlap[spread(len(samples), len(part))]
+def find_scored(task: Task, split: str, seen: Seen) -> Scored:
+    scored = _trained(task, seen) if split == "train" else _untrained(task, split, seen)
+    return scored.limited(task.config.trainer[f"limit_{split}_batches"] or 1.0, task.config.data)
 
 
-def _trained(task: Task, seen: Seen) -> tuple[Samples, np.ndarray]:
+def _trained(task: Task, seen: Seen) -> Scored:
     """Without the run's hold-out."""
     whole = read_split(task, "train")
     if not whole:
         raise _no_split(task, "train")
-    keys = training_keys(task, whole, seen, fingerprint(task, whole))
-    kept = keys.among(seen.trained) | ~keys.among(seen.held)
-    samples = Subset(whole, np.flatnonzero(kept)) if kept.any() else whole
-    return samples, np.zeros(len(samples), bool)
+    train = TrainingSplit(task, whole, seen)
+    kept = train.trained | ~train.known
+    return _all_of(Subset(whole, np.flatnonzero(kept)) if kept.any() else whole)
 
 
-def _untrained(task: Task, split: str, seen: Seen) -> tuple[Samples, np.ndarray]:
+def _untrained(task: Task, split: str, seen: Seen) -> Scored:
     """A fold comes before the data's own validation split, as in training."""
-    _check_as_trained(task, seen)
-    folded = split == "val" and division_of(task.config).folds
+    division = Division.of(task.config.data)
+    _check_as_trained(division, seen)
+    folded = split == "val" and division.folds
     whole = read_split(task, "train") if folded else None
     own = read_split(task, split)
     if own and not whole:
@@ -57,71 +53,72 @@ def _untrained(task: Task, split: str, seen: Seen) -> tuple[Samples, np.ndarray]
     if not whole:
         raise _no_split(task, split)
 
-    found = fingerprint(task, whole)
-    keys = training_keys(task, whole, seen, found)
-    known = found == seen.data or keys.among(seen.trained).any() or keys.among(seen.held).any()
+    train = TrainingSplit(task, whole, seen)
+    is_as_trained = train.is_unchanged or not seen.data  # For new weights, any data is.
+    is_related = train.known.any()
     same_place = seen.root == root_digest(task.config)
-    if own and seen.data and not known:
+    if own and not is_as_trained and not is_related:
         log.info("note     this is not the data that the run was trained on, so no fold is taken from it")
         return _own(task, split, own, seen)
-    if split == "test" and (not seen.data or found == seen.data or same_place):
+    if split == "test" and (is_as_trained or same_place):
         raise _no_split(task, split)
-    doubt = doubt_about(seen, keys, found)
-    for warning in doubt.check(task.config, seen) if doubt else ():
-        log.warning(warning)
-    if not seen.data or found == seen.data or (known and (same_place or folded)):
-        return _held_out(task, whole, keys, seen, found)
-    return _others(task, split, whole, keys, seen)
+    if doubt := train.doubt():
+        for warning in doubt.check(task.config, seen):
+            log.warning(warning)
+    if is_as_trained or (is_related and (same_place or folded)):
+        return _held_out(train)
+    # Of another data set that has no such split, all but what the weights were trained on, and its groups.
+    trained = train.trained
+    if trained.any() and division.group_column is not None:
+        groups = read_groups(whole, task.config.data, division.group_column)
+        trained = in_units_of(trained, find_units(train.keys, groups.numbers()))
+    return _without(split, _all_of(whole), trained, [])
 
 
-def _own(task: Task, split: str, samples: Samples, seen: Seen) -> tuple[Samples, np.ndarray]:
+def _own(task: Task, split: str, samples: Samples, seen: Seen) -> Scored:
+    """Of a split that the data brings."""
     if not seen.root:  # The weights are new.
-        return samples, np.zeros(len(samples), bool)
+        return _all_of(samples)
     remarks: list[str] = []
-    whole = read_split(task, "train") if division_of(task.config).group_column is not None else None
-    if whole and fingerprint(task, whole) == seen.data:
-        remarks += check_groups_apart({"train": whole, split: samples}, task.config, refuse=not seen.ignores_copies)
-    keys = keys_of(samples, split_name(task.config, split))
+    if task.config.data.group_column is not None:
+        whole = read_split(task, "train")
+        if whole and TrainingSplit(task, whole, seen).is_unchanged:
+            remarks += check_groups_apart({"train": whole, split: samples}, task.config, refuse=not seen.ignores_copies)
+    keys = own_split_keys(task.config, split, samples)
     overlap = keys.among(seen.overlap)
     trained = find_trained(split, keys, seen._replace(ignores_copies=False), remarks)
-    for remark in remarks:
-        log.warning(remark)
-    return _without(split, samples, trained & ~overlap, overlap)
+    return _without(split, Scored(samples, overlap), trained & ~overlap, remarks)
 
 
-def _held_out(task: Task, whole: Samples, keys: Keys, seen: Seen, found: str) -> tuple[Samples, np.ndarray]:
-    """The part that a run from these weights would hold out. For new weights, that of any run on this data."""
-    held_out = divide(whole, keys, task.config, seen, as_before=seen.ignores_copies and found == seen.data)
+def _held_out(train: TrainingSplit) -> Scored:
+    held_out = hold_out(train)
     if not held_out.held.any():
-        raise nothing_to_score(task.config.data.root or "the embedded data", FIX)
-    for line in [f"val      {held_out.words}", *held_out.remarks] if held_out.words else held_out.remarks:
-        log.info(line)
-    return Subset(whole, np.flatnonzero(held_out.held)), keys.among(seen.trained)[held_out.held]
+        raise nothing_to_score(train.config.data.root or "the embedded data", FIX)
+    if held_out.words:
+        log.info(f"val      {held_out.words}")
+    for remark in held_out.remarks:
+        log.info(remark)
+    return Scored(Subset(train.samples, np.flatnonzero(held_out.held)), train.trained[held_out.held])
 
 
-def _others(task: Task, split: str, whole: Samples, keys: Keys, seen: Seen) -> tuple[Samples, np.ndarray]:
-    """Of another data set that has no such split, all but what the weights were trained on, and its groups."""
-    trained, column = keys.among(seen.trained), division_of(task.config).group_column
-    if trained.any() and column is not None:
-        trained = in_units_of(trained, find_units(keys, read_groups(whole, task.config.data, column).numbers()))
-    return _without(split, whole, trained, np.zeros(len(whole), bool))
+def _all_of(samples: Samples) -> Scored:
+    return Scored(samples, overlap=np.zeros(len(samples), bool))
 
 
-def _without(split: str, samples: Samples, trained: np.ndarray, overlap: np.ndarray) -> tuple[Samples, np.ndarray]:
+def _without(split: str, scored: Scored, trained: np.ndarray, remarks: list[str]) -> Scored:
     if trained.all():
         raise nothing_to_score(f"the {split} data", FIX)
-    if not trained.any():
-        return samples, overlap
-    log.warning(left_out_warning(split, trained))
-    return Subset(samples, np.flatnonzero(~trained)), overlap[~trained]
+    scored = scored.without(trained, split, remarks)
+    for remark in remarks:
+        log.warning(remark)
+    return scored
 
 
-def _check_as_trained(task: Task, seen: Seen) -> None:
+def _check_as_trained(division: Division, seen: Seen) -> None:
     """A key may be unset, to score a split of the data's own."""
-    asked = asked_division(task.config)
-    for name in ("folds", "fold") if seen.division else ():
-        was, now = (seen.division or {})[name], getattr(asked, name)
-        if was is not None and now not in (None, was):
+    for name in ("folds", "fold"):
+        was = (seen.division or {}).get(name)
+        if was is not None and getattr(division, name) not in (None, was):
             raise UserError(
                 f"data.{name} was {was} in this run. With another value, samples that it was trained on would be "
                 "scored. Leave it out."

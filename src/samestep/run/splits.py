@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,34 +11,59 @@ from samestep.batching.loader import eval_batch_size
 from samestep.batching.settings import BatchSettings
 from samestep.batching.timeline import count
 from samestep.config import project
-from samestep.config.folds import division_of
 from samestep.data.account import NoLabels
-from samestep.data.digests import digest
+from samestep.data.extras import account_of, loader_settings_of
 from samestep.data.file_names import NAMES
 from samestep.data.hub_configs import describe_config
-from samestep.data.identity import Keys, Source, keys_of, union
+from samestep.data.identity import Keys, Source, union
 from samestep.data.samples import Samples, spread
 from samestep.data.seen import NO_KEYS, Seen
-from samestep.data.sources import describe_sources, describe_unused
-from samestep.data.splits import hub_config
+from samestep.data.sources import describe_source, describe_unused
+from samestep.data.splits import DataRoot
 from samestep.data.storage import filesystem
-from samestep.data.storage.filesystem import is_url
 from samestep.data.subsets import Subset
 from samestep.engine.settings import TaskConfig
-from samestep.engine.task import Task, output_names
-from samestep.errors import UserError
+from samestep.engine.task import Task
+from samestep.errors import UserError, first_few
 from samestep.run.held_out import (
+    PLAIN,
     HeldOut,
-    both_sides,
     check_groups_apart,
-    divide,
+    hold_out,
     nothing_to_score,
-    passed_over_warning,
     unused_fraction,
 )
 from samestep.run.reading import OtherShape, read_split
-from samestep.run.recognition import OPAQUE, Doubt, doubt_about, find_trained, root_digest, split_name, training_keys
+from samestep.run.recognition import OPAQUE, Doubt, TrainingSplit, find_trained, own_split_keys, root_digest
 from samestep.run.unknown_tokens import unknown_tokens
+
+
+class Scored(NamedTuple):
+    """The samples of a split that are scored."""
+
+    samples: Samples
+    overlap: np.ndarray  # whether each is in train too
+
+    def without(self, trained: np.ndarray, split: str, remarks: list[str]) -> "Scored":
+        if not trained.any():
+            return self
+        remarks.append(
+            f"warning: {trained.sum():,} of {len(trained):,} {split} samples are not scored, because the weights were, "
+            "or may have been, trained on them."
+        )
+        return self._at(np.flatnonzero(~trained))
+
+    def limited(self, limit: float, data: BatchSettings) -> "Scored":
+        """Lightning's limit_val_batches counts per rank. Here it picks samples, the same at any rank count."""
+        size = count(limit, len(self.samples))
+        if isinstance(limit, int):
+            size *= eval_batch_size(self.samples, data)
+        if size >= len(self.samples):
+            return self
+        return self._at(spread(len(self.samples), max(size, 1)))
+
+    def _at(self, indices: np.ndarray) -> "Scored":
+        return Scored(Subset(self.samples, indices), self.overlap[indices])
 
 
 class Splits(dict[str, Samples]):
@@ -58,112 +84,106 @@ class Splits(dict[str, Samples]):
 @filesystem.remembering()
 def read_splits(task: Task, seen: Seen | None = None) -> tuple[Splits, str]:
     """The splits, and the fingerprint of the training split before any hold-out. `seen` is of the first weights."""
-    seen, config, splits = seen or Seen(), task.config, Splits()
+    seen = seen or Seen()
+    config = task.config
+    splits = Splits()
     own = _read_all(task, splits)
-    whole, found = own["train"], fingerprint(task, own["train"])
-    keys = training_keys(task, whole, seen, found)
-    as_before = seen.ignores_copies and found == seen.data
-    splits.remarks += check_groups_apart(own, config, refuse=not as_before)
-    held = np.zeros(len(whole), bool)
-    if "val" not in own and not whole.loader_settings:
-        held_out = divide(whole, keys, config, seen, as_before)
+    train = TrainingSplit(task, own["train"], seen)
+    splits.contents["train"] = train.keys.content
+    splits.remarks += check_groups_apart(own, config, refuse=not train.ignores_copies)
+    held = np.zeros(len(train.samples), bool)
+    if "val" not in own and not loader_settings_of(train.samples):
+        held_out = hold_out(train)
         if config.trainer.limit_val_batches:
-            splits.doubt = doubt_about(seen, keys, found)
+            splits.doubt = train.doubt()
         if config.trainer.limit_val_batches or held_out.held.any():
-            splits.held_out, held = held_out, held_out.held
+            held = held_out.held
+            splits.held_out = held_out
             splits.remarks += held_out.remarks
-            own["train"], own["val"] = both_sides(whole, held_out)
+            own["train"], own["val"] = held_out.both_sides(train.samples)
     splits.remarks += unused_fraction(config, splits.held_out)
-    splits["train"], splits.contents["train"] = own["train"], keys.content
+    splits["train"] = own["train"]
 
-    division = splits.held_out and splits.held_out.division._asdict()
-    training = keys.key_set(~held)
-    splits.seen = Seen(
-        trained=union(seen.trained, training),
-        held=union(seen.held if division and division == seen.division else NO_KEYS, keys.key_set(held)),
-        division=division,
-        data=found,
-        root=root_digest(config),
-        by_content=keys.by_content,
-        opaque=keys.source in (Source.TRANSFORMS, Source.POSITION),
-        sizes={"train": len(keys.key_set())},
-        ignores_copies=splits.held_out.ignores_copies if splits.held_out else as_before,
-    )
+    training = train.keys.key_set(~held)
+    splits.seen = _seen_after(train, training, splits.held_out)
     for split in [name for name in ("val", "test") if name in own]:
         if split == "val" and splits.held_out:
-            its_keys = keys.part(held)
-            trained = its_keys.among(seen.trained)
+            keys = train.keys.part(held)
+            trained = train.trained[held]
         else:
-            its_keys = keys_of(own[split], split_name(config, split))
-            trained = find_trained(split, its_keys, seen, splits.remarks)
-            if splits.seen.opaque and not its_keys.among(training).any():
+            keys = own_split_keys(config, split, own[split])
+            trained = find_trained(split, keys, seen, splits.remarks)
+            if splits.seen.opaque and not keys.among(training).any():
                 splits.remarks.append(f"note     {split} is not searched for training samples: {OPAQUE}")
         # A run that began with trained samples in a split goes on with them, as it does with the user's own overlap.
-        overlap = its_keys.among(training) | (trained & as_before)
-        _add_scored(splits, split, own[split], its_keys, overlap, trained & ~overlap, config)
-    return splits, found
+        overlap = keys.among(training) | (trained & train.ignores_copies)
+        _add_scored(splits, split, Scored(own[split], overlap), keys, trained & ~overlap, config)
+    return splits, train.fingerprint
 
 
 def _read_all(task: Task, splits: Splits) -> dict[str, Samples]:
     """The splits that the data brings, as far as the run uses them."""
     data = task.config.data
-    if data.root and not is_url(data.root) and not Path(data.root).exists():
+    if data.root and not filesystem.is_url(data.root) and not Path(data.root).exists():
         raise UserError(f"data.root={data.root} does not exist on this node. Mount or copy it there.")
-    whole = read_split(task, "train")
-    if not whole:
-        names = [*(filesystem.children(data.root) or {})] if data.root else []
-        shown = ", ".join(names[:8]) + (", ..." if names[8:] else "")
+    train = read_split(task, "train")
+    if not train:
+        names = list(filesystem.children(data.root) or {}) if data.root else []
         raise UserError(
             f"data.root={data.root} has no training split. It needs train/<class>/ folders, a table such as "
-            f"train.csv, or data.train_files. It holds: {shown or 'nothing'}"
+            f"train.csv, or data.train_files. It holds: {first_few(names, 8) or 'nothing'}"
         )
-    own = {"train": whole, "val": read_split(task, "val", splits.remarks)}
-    val = own["val"]
-    if val and division_of(task.config).folds:
-        account = val.account()
-        splits.passed_over = tuple(account.files) if account else ()
-        splits.remarks.append(passed_over_warning(val))
-        del own["val"]
+    own = {"train": train}
+    val = read_split(task, "val", splits.remarks)
+    if val and data.folds:
+        if account := account_of(val):
+            splits.passed_over = tuple(account.files)
+        splits.remarks.append(
+            f"warning: the data's own validation split of {len(val):,} samples is not used, because a fold of train "
+            "takes its place. To cross-validate over both, join them, as with data.train_files=[...] data.val_files=[]."
+        )
+    elif val:
+        own["val"] = val
     try:
-        if task.config.trainer.limit_test_batches:
-            own["test"] = read_split(task, "test", splits.remarks)
+        if task.config.trainer.limit_test_batches and (test := read_split(task, "test", splits.remarks)):
+            own["test"] = test
     except NoLabels as error:
         splits.unlabelled = error
-    return {split: samples for split, samples in own.items() if samples}
+    return own
+
+
+def _seen_after(train: TrainingSplit, training: np.ndarray, held_out: HeldOut | None) -> Seen:
+    """By the weights, once they have been trained on the key set `training`."""
+    keys = train.keys
+    seen = Seen(
+        trained=union(train.seen.trained, training),
+        data=train.fingerprint,
+        root=root_digest(train.config),
+        by_content=keys.by_content,
+        opaque=keys.source in (Source.TRANSFORMS, Source.POSITION),
+        sizes={"train": len(keys.key_set())},
+        ignores_copies=train.ignores_copies,
+    )
+    if not held_out:
+        return seen
+    division = held_out.division._asdict()
+    held_before = train.seen.held if division == train.seen.division else NO_KEYS
+    held = union(held_before, keys.key_set(held_out.held))
+    return seen._replace(held=held, division=division, ignores_copies=held_out.ignores_copies)
 
 
 def _add_scored(
-    splits: Splits,
-    split: str,
-    samples: Samples,
-    keys: Keys,
-    overlap: np.ndarray,
-    trained: np.ndarray,
-    config: TaskConfig,
+    splits: Splits, split: str, scored: Scored, keys: Keys, trained: np.ndarray, config: TaskConfig
 ) -> None:
-    """A split keeps its `overlap` with train. What only earlier runs were `trained` on is left out."""
-    seen, limit = splits.seen, config.trainer[f"limit_{split}_batches"]
+    """A split keeps its overlap with train. What only earlier runs were `trained` on is left out."""
     splits.contents[split] = keys.content
-    splits.seen = seen._replace(
-        trained=union(seen.trained, keys.key_set(trained)) if trained.any() else seen.trained,
-        held=union(seen.held, keys.key_set(~trained)) if seen.opaque else seen.held,
-        overlap=union(seen.overlap, keys.key_set(overlap)),
-        sizes={**seen.sizes, split: len(keys.key_set(~trained))},
-    )
+    splits.seen = splits.seen.with_scored(split, keys, trained, scored.overlap)
+    limit = config.trainer[f"limit_{split}_batches"]
     if limit and trained.all():
         raise nothing_to_score(split, f"Replace that split, or leave it out with trainer.limit_{split}_batches=0.")
-    if limit and trained.any():
-        splits.remarks.append(left_out_warning(split, trained))
-        samples, overlap = Subset(samples, np.flatnonzero(~trained)), overlap[~trained]
-    part = splits[split] = limited(samples, limit, config.data)
-    splits.overlap[split] = overlap[spread(len(samples), len(part))]
-
-
-def left_out_warning(split: str, trained: np.ndarray) -> str:
-    return (
-        f"warning: {trained.sum():,} of {len(trained):,} {split} samples are not scored, because the weights were, "
-        "or may have been, trained on them."
-    )
+    if limit:
+        scored = scored.without(trained, split, splits.remarks)
+    splits[split], splits.overlap[split] = scored.limited(limit, config.data)
 
 
 def overlap_warning(split: str, samples: Samples, overlap: np.ndarray) -> Iterator[str]:
@@ -175,51 +195,64 @@ def overlap_warning(split: str, samples: Samples, overlap: np.ndarray) -> Iterat
         )
 
 
-def fingerprint(task: Task, samples: Samples) -> str:
-    return f"{len(samples)} samples with digest {digest(samples.fingerprint(), output_names(task.card))[:12]}"
-
-
-def limited(samples: Samples, limit: float, data: BatchSettings) -> Samples:
-    """Lightning's limit_val_batches counts per rank. Here it picks samples, the same at any rank count."""
-    size = count(limit, len(samples))
-    if isinstance(limit, int):
-        size *= eval_batch_size(samples, data)
-    return samples if size >= len(samples) else Subset(samples, spread(len(samples), max(size, 1)))
-
-
 @filesystem.remembering()
 def describe_data(task: Task, splits: Splits) -> list[str]:
     """All that the console says of the data before training."""
-    root, unlabelled, held_out = task.config.data.root, splits.unlabelled, splits.held_out
-    words = held_out.words if held_out else ""
-    lines = [*describe_sources(splits, root, words, division_of(task.config).group_column), *splits.remarks]
-    if isinstance(unlabelled, OtherShape):
-        lines.append(f"note     test is not scored, because {unlabelled}")
-    elif unlabelled:
-        run = task.config.get("run_dir") or "RUN_DIR"
-        keys = shlex.join([f"ckpt_path={run}", f"input={unlabelled.path}", "output=predictions.csv"])
-        lines.append(f"test     has no labels, so it is not scored. To predict it: {project.command} predict {keys}")
-    accounts = [samples.account() for samples in splits.values()]
-    named = [*splits.passed_over, *([unlabelled.path] if unlabelled else [])]
-    lines += describe_unused(accounts, root, named)
-    if root and all(accounts):
-        with filesystem.unless_unfit():  # A task of the user's may not have asked for the README.
-            free = [split for split in NAMES if task.config.data[f"{split}_files"] is None]
-            lines += describe_config(root, hub_config(root, task.config.data), free)
-    for split in NAMES:
-        if task.config.data[f"{split}_files"] and not any(accounts):
-            lines.append(f"warning: data.{split}_files has no effect, unless the task reads it with Table.find.")
-    lines += task.describe_data(splits)
-    lines += unknown_tokens(splits, task.config.model.name)
-    lines += dict.fromkeys(f"note     {note}" for samples in splits.values() for note in samples.notes())
+    config = task.config
+    lines = [
+        *_describe_sources(config, splits),
+        *splits.remarks,
+        *_describe_unlabelled(config, splits.unlabelled),
+        *_describe_unread(config, splits),
+        *task.describe_data(splits),
+        *unknown_tokens(splits, config.model.name),
+        *dict.fromkeys(f"note     {note}" for samples in splits.values() for note in samples.notes()),
+    ]
     for split, overlap in splits.overlap.items():
         lines += overlap_warning(split, splits[split], overlap)
     return lines
 
 
+def _describe_sources(config: TaskConfig, splits: Splits) -> Iterator[str]:
+    for split, samples in splits.items():
+        if split == "val" and splits.held_out:
+            if account_of(samples) or splits.held_out.words:
+                yield f"val      {splits.held_out.words or PLAIN}"
+        elif split == "train" and config.data.group_column is not None:
+            yield from describe_source(split, samples, config.data.root, also_used=[config.data.group_column])
+        else:
+            yield from describe_source(split, samples, config.data.root)
+
+
+def _describe_unlabelled(config: TaskConfig, test: NoLabels | None) -> Iterator[str]:
+    if isinstance(test, OtherShape):
+        yield f"note     test is not scored, because {test}"
+    elif test:
+        run = config.get("run_dir") or "RUN_DIR"
+        keys = shlex.join([f"ckpt_path={run}", f"input={test.path}", "output=predictions.csv"])
+        yield f"test     has no labels, so it is not scored. To predict it: {project.command} predict {keys}"
+
+
+def _describe_unread(config: TaskConfig, splits: Splits) -> Iterator[str]:
+    """What no split was made from. That is known only if every split has an account."""
+    data = config.data
+    accounts = [account for samples in splits.values() if (account := account_of(samples))]
+    if data.root and len(accounts) == len(splits):
+        named = list(splits.passed_over)
+        if splits.unlabelled:
+            named.append(splits.unlabelled.path)
+        yield from describe_unused(accounts, data.root, named)
+        with filesystem.unless_unfit():  # A task of the user's may not have asked for the README.
+            root = DataRoot(data.root, data)
+            yield from describe_config(root.path, root.config, [split for split in NAMES if not root.is_given(split)])
+    for split in NAMES:
+        if data[f"{split}_files"] and not accounts:
+            yield f"warning: data.{split}_files has no effect, unless the task reads it with Table.find."
+
+
 def describe_root(task: Task, splits: dict[str, Samples]) -> str:
     config = task.config
-    if splits["train"].loader_settings:
+    if loader_settings_of(splits["train"]):
         source = config.data._target_ or config.model._target_
     else:
         source = config.data.root or "embedded"

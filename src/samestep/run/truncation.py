@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from lightning import Callback
 
+from samestep.data.extras import account_of
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
 from samestep.data.text.samples import Texts
@@ -26,7 +27,7 @@ def truncation_counts(splits: Mapping[str, Samples]) -> dict[str, int]:
         counts[f"{split}/truncated"] = int(are_truncated(samples, np.arange(len(samples))).sum())
         is_complete = len(samples) + whole.unanswered == len(whole)
         if split == "train" or is_complete:  # A hold-out would count the training file's rows a second time.
-            account = whole.account()
+            account = account_of(whole)
             counts[f"{split}/left_out"] = whole.unanswered + (sum(account.left_out.values()) if account else 0)
     return {name: count for name, count in counts.items() if count}
 

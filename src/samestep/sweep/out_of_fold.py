@@ -7,7 +7,6 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from samestep.config.folds import division_of
 from samestep.config.schema import Config
 from samestep.errors import UserError, check_format
 from samestep.report.records import read_json
@@ -22,7 +21,7 @@ Block = tuple[Row, list[Member]]  # the swept values, and the folds of one exper
 def check_carried(configs: Sequence[Config]) -> None:
     """Before any job starts. The file has a column for each key in which the jobs differ, such as `seed`."""
     values = [config.flat() for config in configs]
-    for name in _carried([config for config in configs if division_of(config).folds]):
+    for name in _carried([config for config in configs if config.data.folds]):
         if len({repr(each.get(name)) for each in values}) > 1:
             raise UserError(
                 f"predict.columns names {name!r}, and {NAME} needs that column for the jobs' own {name}. "

@@ -6,7 +6,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep.config.folds import division_of
 from samestep.config.schema import Config, rule_of
 from samestep.settings import FREE
 
@@ -34,7 +33,7 @@ class Member(NamedTuple):
     @property
     def folds(self) -> int | None:
         """None unless samestep made them."""
-        return division_of(self.config).folds if self.config else None
+        return self.config.data.folds if self.config else None
 
     def _value(self, key: str) -> str:
         value = self.config.flat().get(key) if self.config else self.typed.get(key)

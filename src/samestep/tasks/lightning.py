@@ -22,6 +22,7 @@ from samestep.adapter.step import Holder, ModuleStepper
 from samestep.adapter.tracing import without_tracers
 from samestep.adapter.trainer_view import TrainerView
 from samestep.batching.loader import Step
+from samestep.data.extras import loader_settings_of
 from samestep.data.samples import Samples
 from samestep.engine.collectives import rank
 from samestep.engine.plain_values import NotPlain, from_plain, to_plain
@@ -74,8 +75,9 @@ class LightningTask(Task):
         samples = self.sources.read(split)
         if samples is None and split == "train":
             raise UserError(f"{self._data_owner()} has no train_dataloader. Name your data module with data._target_.")
-        if samples and samples.loader_settings and split == "train" and self.config.data.global_batch_size is None:
-            self.config.data["global_batch_size"] = samples.loader_settings.batch_size
+        own = loader_settings_of(samples) if samples else None
+        if own and split == "train" and self.config.data.global_batch_size is None:
+            self.config.data["global_batch_size"] = own.batch_size
         return samples
 
     def read_inputs(self, path: str) -> Samples:

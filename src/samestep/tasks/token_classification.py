@@ -13,6 +13,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from samestep.data.digests import digest
+from samestep.data.extras import expected_weight_of
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
 from samestep.data.text.character_spans import SpanRows
@@ -143,7 +144,7 @@ class TokenClassification(HubOutputs):
         return torch.cat([self.model(**part).logits for part in parts]).flatten(0, 1)[words.positions]
 
     def step_weight(self, samples: Samples, indices: np.ndarray) -> float | None:
-        return samples.expected_weight(indices)
+        return expected_weight_of(samples, indices)
 
     def measure(self, batch: Any) -> Outcome:
         inputs, words = batch

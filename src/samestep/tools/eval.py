@@ -6,7 +6,7 @@ from typing import Any
 from samestep.batching.loader import DataModule
 from samestep.callbacks.journal import Journal
 from samestep.callbacks.signals import Signals
-from samestep.data.sources import describe_sources
+from samestep.data.sources import describe_source
 from samestep.distributed.group import in_turn
 from samestep.formats import Entry
 from samestep.report.console import table
@@ -44,7 +44,7 @@ def run(job: Job) -> None:
     journal = [] if split == "train" else [Journal(job.directory.path, job.watchdog.activity)]
     trainer = build_trainer(job, [beginning(job, job.describe_ranks()), *journal, *own, Signals(job.stop, None)])
     log.info(f"data     {config.data.root or config.data._target_ or 'embedded'}: {len(samples):,} {split}")
-    for line in describe_sources({split: samples}, config.data.root):
+    for line in describe_source(split, samples, config.data.root):
         log.info(line)
     for note in samples.notes():
         log.info(f"note     {note}")

@@ -7,12 +7,11 @@ from typing import Any
 
 from samestep import output_rule
 from samestep.config.schema import Config
-from samestep.data.account import Account
 from samestep.data.carried import check_columns
-from samestep.data.samples import Samples, as_samples
-from samestep.data.sources import describe_sources
+from samestep.data.extras import account_of
+from samestep.data.samples import as_samples
+from samestep.data.sources import describe_source
 from samestep.data.storage import cache
-from samestep.data.tables.columns import matching
 from samestep.distributed.group import in_turn
 from samestep.engine.collectives import gather
 from samestep.engine.predicting import check_predict_keys
@@ -63,10 +62,10 @@ def _predict(job: Job) -> None:
         check_predict_keys(task, config.predict, saved["samestep"]["config"].get("predict"))
     with in_turn(job.topology):
         inputs: Any = as_samples(require(task, ReadsInputs).read_inputs(config.input or ""))
-    account = inputs.account()
+    account = account_of(inputs)
     if account and output.resolve() in (Path(file).resolve() for file in account.files):
         raise UserError(f"output={output} is one of the input's files. Name a new file elsewhere.")
-    for line in describe_sources({"input": _Carrying(inputs, carried_names(config.predict))}, None):
+    for line in describe_source("input", inputs, None, also_used=carried_names(config.predict)):
         log.info(line)
     for note in inputs.notes():
         log.info(f"note     {note}")
@@ -85,20 +84,3 @@ def _predict(job: Job) -> None:
         job.directory.write_result("finished", step, job.topology.size, {"predict/samples": count} | truncated.counts)
     skipped = f", with empty rows for {len(inputs) - count:,} unreadable inputs" if count < len(inputs) else ""
     log.info(f"{count:,} predictions written to {output}{skipped}")
-
-
-class _Carrying(Samples):
-    """Stands for the inputs on the console, which would otherwise call the carried columns ignored."""
-
-    def __init__(self, inputs: Samples, names: list[str]) -> None:
-        self.inputs, self.names = inputs, names
-
-    def account(self) -> Account | None:
-        account = self.inputs.account()
-        if not account:
-            return None
-        others = account.other_columns
-        carried = [others[position] for name in self.names for position in matching(name, others)]
-        return account._replace(
-            columns=[*account.columns, *carried], other_columns=[name for name in others if name not in carried]
-        )

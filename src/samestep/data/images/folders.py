@@ -6,10 +6,10 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
-from samestep.data.file_names import FORMATS, table_suffix
-from samestep.data.file_names import is_image as is_image
-from samestep.data.splits import SPLIT_OF, find_folder
+from samestep.data.file_names import FORMATS, SPLIT_OF, is_image, table_suffix
+from samestep.data.splits import find_folder
 from samestep.data.storage import filesystem
+from samestep.data.storage.filesystem import subfolders
 
 IMAGE_WORDS = {"image", "images", "img", "imgs", "photos", "pictures", "jpg", "jpeg", "png", "data"}
 FILLER_WORDS = {"set", "dataset", "files", "unknown", "unlabeled", "unlabelled"}
@@ -35,10 +35,6 @@ def is_wrapping(name: str) -> bool:
     return is_plain or is_part(name)
 
 
-def subfolders(folder: str) -> list[str]:
-    return [name for name, is_folder in (filesystem.children(folder) or {}).items() if is_folder]
-
-
 def holds_images(folder: str) -> bool:
     with contextlib.suppress(filesystem.Unreadable):
         return any(is_image(file.name) for file in filesystem.walk(folder, loops=[]))
@@ -49,8 +45,10 @@ def images_at(path: str) -> list[str]:
     """The image itself, or those in the folder."""
     if is_image(path):
         return [filesystem.normal(path)]
-    files = [] if filesystem.children(path) is None else filesystem.walk(path)
-    return [filesystem.normal(filesystem.join(path, file.name)) for file in files if is_image(file.name)]
+    if filesystem.children(path) is None:
+        return []
+    names = (file.name for file in filesystem.walk(path) if is_image(file.name))
+    return [filesystem.normal(filesystem.join(path, name)) for name in names]
 
 
 def has_class_folders(folder: str, least: int = 2) -> bool:
@@ -72,18 +70,19 @@ def split_folder(root: str, split: str) -> str | None:
     home = _home(root)
     train = _named(home, "train")
     if train:
-        train = _unwrapped(train, [])
+        train = _unwrapped(train, classes=[])
     if split == "train":
         return train
     folder = _named(home, split)
-    if not folder or not train:
-        return folder and _unwrapped(folder, None)
-    classes = subfolders(train)
-    if has_class_folders(train):
-        return _unwrapped(folder, classes)
-    if len(classes) > 1 and {*subfolders(folder)} & {*classes}:
-        return folder  # Beside train/img001 and train/img002, val/img002 is a class.
-    return _unwrapped(folder, None)
+    if not folder:
+        return None
+    if train:
+        classes = subfolders(train)
+        if has_class_folders(train):
+            return _unwrapped(folder, classes)
+        if len(classes) > 1 and set(subfolders(folder)) & set(classes):
+            return folder  # Beside train/img001 and train/img002, val/img002 is a class.
+    return _unwrapped(folder, classes=None)
 
 
 def _home(root: str) -> str:
@@ -131,5 +130,8 @@ def _unwrapped(folder: str, classes: Collection[str] | None) -> str:
         return folder
     inner = filesystem.join(folder, names[0])
     if is_wrapping(names[0]) or names[0] == posixpath.basename(folder.rstrip("/")):
-        return _unwrapped(inner, classes) if holds_images(inner) else folder
-    return inner if classes is not None and has_class_folders(inner) else folder
+        if holds_images(inner):
+            return _unwrapped(inner, classes)
+    elif classes is not None and has_class_folders(inner):
+        return inner
+    return folder

@@ -11,13 +11,13 @@ from samestep.data.images.folders import (
     is_wrapping,
     split_folder,
     splits_named,
-    subfolders,
     words,
 )
 from samestep.data.images.table_rows import image_column_of, is_annotations, plain_path
-from samestep.data.settings import ImageSettings
-from samestep.data.splits import chosen_files, chosen_for_others, find_folder, tables_by_name, turned_off
+from samestep.data.named_tables import tables_by_name
+from samestep.data.splits import DataRoot, find_folder, turned_off
 from samestep.data.storage import filesystem
+from samestep.data.storage.filesystem import subfolders
 from samestep.data.tables import Table
 from samestep.data.tables.answers import Answers
 from samestep.data.tables.columns import matching
@@ -26,30 +26,32 @@ from samestep.errors import UserError
 LABEL_WORDS = {"label", "labels", "annotation", "annotations", "metadata", "solution"}
 
 
-def label_tables(root: str, split: str, data: ImageSettings) -> list[str]:
+def label_tables(root: DataRoot, split: str) -> list[str]:
     """The files of the table that labels a split. Empty if its folders do."""
-    chosen, folder = chosen_files(root, split, data), split_folder(root, split)
+    chosen = root.chosen(split)
+    folder = split_folder(root.path, split)
     if chosen is not None and not any(map(images_at, chosen)):
         return chosen
-    if data.get(f"{split}_files") is not None:
+    if root.is_given(split):
         return []
     if split == "train":
-        if folder and may_hold_classes(root, folder):
-            return _before_folders(root, split, folder, _names_a_column(data), data)
-        return _tables(root, split, folder, False, data)
-    by_class = not label_tables(root, "train", data)
-    if folder and (by_class or not has_own_table(root, split)):
-        shared = {*subfolders(folder)} & {*subfolders(split_folder(root, "train") or folder)}
+        if folder and _may_hold_classes(root.path, folder):
+            return _before_folders(root, split, folder, is_asked=_names_a_column(root))
+        return _tables(root, split, folder)
+    by_class = not label_tables(root, "train")
+    has_own = has_own_table(root.path, split)
+    if folder and (by_class or not has_own):
+        shared = set(subfolders(folder)) & set(subfolders(split_folder(root.path, "train") or folder))
         if has_class_folders(folder, 1) or (by_class and shared):
-            return _before_folders(root, split, folder, not by_class, data)
-    tables = _tables(root, split, folder, by_class, data)
-    if split == "val" and (folder or has_own_table(root, split)):
+            return _before_folders(root, split, folder, is_asked=not by_class)
+    tables = _tables(root, split, folder, by_class)
+    if split == "val" and (folder or has_own):
         return tables
-    is_sure = has_own_table(root, split) and not by_class  # Beside class folders, test.csv may hold anything.
-    return tables if tables and (is_sure or _lists_images(tables, data)) else []
+    is_sure = has_own and not by_class  # Beside class folders, test.csv may hold anything.
+    return tables if tables and (is_sure or _lists_images(root, tables)) else []
 
 
-def may_hold_classes(root: str, folder: str) -> bool:
+def _may_hold_classes(root: str, folder: str) -> bool:
     """Of the training folder. A root with a table such as train.csv holds none, nor does a wrapping beside a table."""
     is_plain = folder == find_folder(root, "train")
     if folder == root and (any(map(starts_with_split, filesystem.children(root) or {})) or _is_from_the_hub(root)):
@@ -60,43 +62,38 @@ def may_hold_classes(root: str, folder: str) -> bool:
     return len(names) > 1 and not any(splits_named(name) or is_part(name) for name in names)
 
 
-def _names_a_column(data: ImageSettings) -> bool:
-    return data["label_column"] != "label" or data.image_column not in (None, "")
+def _names_a_column(root: DataRoot) -> bool:
+    return root.data["label_column"] != "label" or root.data["image_column"] not in (None, "")
 
 
-def _before_folders(root: str, split: str, folder: str, is_asked: bool, data: ImageSettings) -> list[str]:
+def _before_folders(root: DataRoot, split: str, folder: str, is_asked: bool) -> list[str]:
     """The table beside folders that may be classes, if it `is_asked` for or shows that they are none."""
     try:
-        tables = _tables(root, split, folder, False, data)
+        tables = _tables(root, split, folder)
     except UserError as error:
-        if filesystem.is_fault(error) or (is_asked and _names_a_column(data)):
+        if filesystem.is_fault(error) or (is_asked and _names_a_column(root)):
             raise
         return []
-    if not tables or not _lists_images(tables, data, or_labels=True):
+    if not tables or not _lists_images(root, tables, or_labels=True):
         return []
-    question = repr((tables, is_asked, data["label_column"]))
-    wins = filesystem.remembered(folder, question, lambda: _wins(root, split, folder, tables, is_asked, data))
+    question = repr((tables, is_asked, root.data["label_column"]))
+    wins = filesystem.remembered(folder, question, lambda: _wins(root, split, folder, tables, is_asked))
     return tables if wins else []
 
 
-def _wins(root: str, split: str, folder: str, tables: list[str], is_asked: bool, data: ImageSettings) -> bool:
-    if is_asked and isinstance(data["label_column"], Answers):
+def _wins(root: DataRoot, split: str, folder: str, tables: list[str], is_asked: bool) -> bool:
+    if is_asked and isinstance(root.data["label_column"], Answers):
         return True
-    names, rows = set(subfolders(folder)), []
-    table = Table(tables, data)
-    if table.suffix in WORKBOOKS:
-        table.headings(image_column_of(table, data.image_column))  # The user may have to choose a sheet.
-    with filesystem.unless_unfit():
-        for path, label in table.rows(image_column_of(table, data.image_column), data.label_column):
-            rows.append((plain_path(path), label))
-    if not rows:
-        # Its reader will say what is wrong.
-        return (is_asked and _names_a_column(data)) or (split == "train" and _are_no_classes(root, names, data))
+    names = set(subfolders(folder))
+    rows = _readable_rows(root, tables)
+    if not rows:  # Its reader will say what is wrong.
+        return (is_asked and _names_a_column(root)) or (split == "train" and _are_no_classes(root, names))
     pairs = {(next((part for part in path.split("/")[:-1] if part in names), ""), label) for path, label in rows}
     placed = {(name, label) for name, label in pairs if name}
     agrees = all(label == name if name else label in names for name, label in pairs)
     if is_asked:  # If both say the same, it is the folders that are read.
-        return not agrees or (bool(placed) and len(rows) < sum(is_image(f.name) for f in filesystem.walk(folder, [])))
+        files = filesystem.walk(folder, loops=[])
+        return not agrees or (bool(placed) and len(rows) < sum(is_image(file.name) for file in files))
     if all(map(is_wrapping, names)) and pairs != placed and not agrees:
         return True
     if len(dict(rows)) < len(rows):  # It has a row for each box, or the like.
@@ -105,24 +102,36 @@ def _wins(root: str, split: str, folder: str, tables: list[str], is_asked: bool,
         return True
     if split != "train" or len({label for _, label in placed}) == len(placed):
         return False
-    if _are_no_classes(root, names, data):
+    if _are_no_classes(root, names):
         return True
-    images, name = (posixpath.relpath(path, root) for path in (f"{folder}/*/*", tables[0]))
+    images, name = (posixpath.relpath(path, root.path) for path in (f"{folder}/*/*", tables[0]))
     raise UserError(
         f"{tables[0]} gives several folders in {folder} the same label, so the classes could be its labels or the "
         f"folders. Choose with data.train_files={name} or 'data.train_files={images}'"
     )
 
 
-def _are_no_classes(root: str, names: set[str], data: ImageSettings) -> bool:
+def _readable_rows(root: DataRoot, tables: list[str]) -> list[tuple[str, str]]:
+    """Each row's path and label, up to the first fault."""
+    table = Table(tables, root.data)
+    if table.suffix in WORKBOOKS:
+        table.headings(image_column_of(table, root.data["image_column"]))  # The user may have to choose a sheet.
+    rows = []
+    with filesystem.unless_unfit():
+        for path, label in table.rows(image_column_of(table, root.data["image_column"]), root.data["label_column"]):
+            rows.append((plain_path(path), label))
+    return rows
+
+
+def _are_no_classes(root: DataRoot, names: set[str]) -> bool:
     """Whether another split has only other folders than the training split's, as it has of patients."""
-    others = (split_folder(root, other) for other in ("val", "test") if other not in turned_off(data))
+    others = (split_folder(root.path, other) for other in ("val", "test") if other not in turned_off(root.data))
     return any(other and has_class_folders(other) and names.isdisjoint(subfolders(other)) for other in others)
 
 
 def has_own_table(root: str, split: str) -> bool:
     """Whether the root itself has a table under the split's name, or for the training split any table."""
-    names = [name for name, is_folder in (filesystem.children(root) or {}).items() if not is_folder]
+    names = filesystem.file_names(root)
     if not any(table_suffix(name) in FORMATS for name in names):
         return split == "train" and _is_from_the_hub(root)
     tables = [name for name in names if table_suffix(name) in FORMATS + ALSO]
@@ -137,10 +146,11 @@ def _is_from_the_hub(root: str) -> bool:
     return any(name.endswith(".parquet") and parse(name).split == "train" for name in names)
 
 
-def _tables(root: str, split: str, folder: str | None, by_class: bool, data: ImageSettings) -> list[str]:
-    named = _named_for_labels(root, split, folder, by_class)
+def _tables(root: DataRoot, split: str, folder: str | None, by_class: bool = False) -> list[str]:
+    """The table that is named for the split or for labels. `by_class`: the training split has class folders."""
+    named = _named_for_labels(root.path, split, folder, by_class)
     try:
-        found = tables_by_name(root, split, chosen_for_others(root, split, data))
+        found = tables_by_name(root.path, split, root.taken(split))
     except UserError:
         if len(named) != 1:
             raise
@@ -148,7 +158,7 @@ def _tables(root: str, split: str, folder: str | None, by_class: bool, data: Ima
     found = [path for path in found if "submission" not in words(posixpath.basename(path))]
     if found and table_suffix(found[0]) in UNREAD and (folder or named):
         found = []  # an archive that has been unpacked
-    is_settled = found and (parse(found[0]).split == split or (len(found) == 1 and _lists_images(found, data)))
+    is_settled = found and (parse(found[0]).split == split or (len(found) == 1 and _lists_images(root, found)))
     if named and not is_settled:
         if len(named) > 1:
             raise UserError(f"{' and '.join(named[:5])} could each label {split}. Choose with data.{split}_files.")
@@ -162,8 +172,8 @@ def _named_for_labels(root: str, split: str, folder: str | None, by_class: bool)
         # In the root, plain labels.csv is for training, unless that has class folders.
         is_ours = folder != root or split == "train" or (by_class and split == "val")
         found = []
-        for name, is_folder in (filesystem.children(folder) or {}).items():
-            if not is_folder and name.lower().endswith(FORMATS + ALSO) and words(name) & LABEL_WORDS:
+        for name in filesystem.file_names(folder):
+            if name.lower().endswith(FORMATS + ALSO) and words(name) & LABEL_WORDS:
                 named = splits_named(name)
                 if named == {split} or (is_ours and not named and table_suffix(name) in FORMATS + WORKBOOKS):
                     found.append(((table_suffix(name) in WORKBOOKS, not named), filesystem.join(folder, name)))
@@ -173,18 +183,14 @@ def _named_for_labels(root: str, split: str, folder: str | None, by_class: bool)
     return []
 
 
-def _lists_images(tables: list[str], data: ImageSettings, or_labels: bool = False) -> bool:
+def _lists_images(root: DataRoot, tables: list[str], or_labels: bool = False) -> bool:
+    label_column = root.data["label_column"]
     try:
-        table = Table(tables, data)
-        column = image_column_of(table, data.image_column)
-        labels = getattr(data["label_column"], "columns", data["label_column"])
+        table = Table(tables, root.data)
+        column = image_column_of(table, root.data["image_column"])
         headings = table.headings(column)
-        return is_annotations(table.path) or bool(
-            matching(column, headings) or (or_labels and matching(labels, headings))
-        )
-    except UserError:
-        return table_suffix(tables[0]) in (
-            ".parquet",
-            ".arrow",
-            *WORKBOOKS,
-        )  # Its reader will say what is wrong with it.
+        if is_annotations(table.path) or matching(column, headings):
+            return True
+        return or_labels and bool(matching(getattr(label_column, "columns", label_column), headings))
+    except UserError:  # Its reader will say what is wrong with it.
+        return table_suffix(tables[0]) in (".parquet", ".arrow", *WORKBOOKS)

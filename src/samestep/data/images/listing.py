@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -15,13 +15,20 @@ from samestep.data.account import Account
 from samestep.data.file_names import FORMATS, IMAGES, is_image, table_suffix
 from samestep.data.images.paths import Finder
 from samestep.data.images.stored import copy_of, read_copy
-from samestep.data.images.table_rows import PATH_COLUMNS as PATH_COLUMNS
-from samestep.data.images.table_rows import ImageTable, Part, Row, holds_bytes, image_column_of, plain_path
+from samestep.data.images.table_rows import (
+    PATH_COLUMNS,
+    ImageTable,
+    Part,
+    holds_bytes,
+    image_column_of,
+    is_annotations,
+    plain_path,
+)
 from samestep.data.images.unused import Usage, is_clutter, some_files
+from samestep.data.settings import ImageSettings
 from samestep.data.storage import filesystem
 from samestep.data.storage.shared import Arrays, compute_once
 from samestep.data.tables import Table
-from samestep.data.tables.columns import Column
 from samestep.errors import UserError
 from samestep.seeds import derive
 
@@ -40,6 +47,7 @@ class Listing(NamedTuple):
     account: Account = Account([])
     label_names: list[str] | None = None  # what the labels stand for, if they are numbers and the metadata says
     unused: np.ndarray = np.array([], bytes)  # the files that lie among a table's images, and are in none of its rows
+    part: Part | None = None  # the rows that were read, of one table for all splits
     # Images that a table holds as bytes are read from a copy, which stored.py makes.
     copy: str | None = None
     offsets: np.ndarray = np.array([], np.int64)  # within the copy, or -1 for a row that has only a path
@@ -84,18 +92,22 @@ class Listing(NamedTuple):
             )
         return labels
 
-    def only(self, is_kept: Callable[[str], bool], by_parent: bool = False) -> "Listing":
-        """Some images, by their paths. With `by_parent`, the label of each is the folder that it lies directly in."""
+    def only(self, is_kept: Callable[[str], bool]) -> "Listing":
+        """Some images, by their paths."""
         kept = [index for index in range(len(self.names)) if is_kept(filesystem.normal(self.path(index)))]
-        labels, count = self.labels[self.codes[kept]], len(self.names) - len(kept)
-        if by_parent:
-            labels = np.array([self.path(index).split("/")[-2] for index in kept])
-        elif not count:
+        if len(kept) == len(self.names):
             return self
-        labels, codes = np.unique(labels, return_inverse=True)
-        arrays: Any = {field: getattr(self, field)[kept] for field in ("names", "sizes", "stamps")}
-        files = self._replace(**arrays, codes=codes.astype(np.int32), labels=labels)
-        return files.leaving_out("not listed for it", count) if count else files
+        fields = ["names", "sizes", "stamps"]
+        if self.copy:
+            fields += ["offsets", "rows", "checksums"]
+        arrays: Any = {field: getattr(self, field)[kept] for field in fields}
+        files = self._replace(**arrays).labelled(self.labels[self.codes[kept]])
+        return files.leaving_out("not listed for it", len(self.names) - len(kept))
+
+    def labelled(self, each: np.ndarray) -> "Listing":
+        """With this label for each image."""
+        labels, codes = np.unique(each, return_inverse=True)
+        return self._replace(labels=labels, codes=codes.astype(np.int32))
 
     def noted(self, sentence: str) -> "Listing":
         return self._replace(notes=np.array([*self.notes, sentence]))
@@ -119,15 +131,15 @@ def list_folder(folder: str, skip_bad: bool = False) -> Listing:
                     others.append(file.name)
 
         arrays = _arrays(images())
+        if not arrays and any(name.lower().endswith(".tar") for name in others):
+            raise UserError(f"{folder} holds no images. Index its shards with: samestep shard input={folder}")
         if not arrays:
-            has_shards = any(name.lower().endswith(".tar") for name in others)
-            fix = f"Index its shards with: samestep shard input={folder}" if has_shards else ""
-            raise UserError(f"{folder} holds no images. {fix or 'These are read: ' + ', '.join(IMAGES) + '.'}")
+            raise UserError(f"{folder} holds no images. These are read: {', '.join(IMAGES)}.")
         order = np.argsort(arrays["names"])
         notes = [*_about_others(folder, others)]
         notes += [f"{loop} links back to a folder that holds it, and is skipped." for loop in sorted(loops)]
-        ordered = {key: array if key == "labels" else array[order] for key, array in arrays.items()}
-        return ordered | {"notes": np.array([*map(redact.urls, notes)], str)}
+        ordered = {key: arrays[key][order] for key in ("names", "sizes", "stamps", "codes")}
+        return ordered | {"labels": arrays["labels"], "notes": np.array([*map(redact.urls, notes)], str)}
 
     arrays: Any = compute_once(f"list {folder}", compute)
     return Listing(folder, **arrays, account=Account([folder]))
@@ -164,30 +176,18 @@ def unused_notes(splits: Sequence[Listing]) -> Iterator[str]:
 
 def list_file(path: str) -> Listing:
     folder, name = posixpath.split(path)
-    arrays: Any = _arrays([_fields(filesystem.stat(path)._replace(name=name), "")])
+    arrays: Any = _arrays(iter([_fields(filesystem.stat(path)._replace(name=name), "")]))
     return Listing(folder, **arrays, notes=np.array([], str), account=Account([path]))
 
 
 def list_table(
-    table: Table,
-    image_column: Column | None,
-    label_column: Column | None,
-    skip_bad: bool = False,
-    root: str | None = None,
-    split: str | None = None,
-    cache_dir: str | None = None,
-    part: Part | None = None,
+    paths: list[str], data: ImageSettings, root: str | None, split: str | None, labelled: bool, part: Part | None = None
 ) -> Listing:
-    """The images that a table holds or names. paths.py says where within `root` those of a `split` are looked for.
-
-    With `skip_bad`, a file that is not there is listed all the same, and is skipped and counted when it is read.
-    """
-    if image_column in (None, "") and _has_paths_beside_bytes(table):
-        image_column = PATH_COLUMNS
-    table = ImageTable(table, image_column, label_column, part)
-    names = None if label_column is None else table.label_names(label_column)
+    """The images that a table holds or names. `Finder` says where within `root` those of a `split` are looked for."""
+    table = _image_table(paths, data, split, labelled, part)
+    names = None if table.label_column is None else table.label_names(table.label_column)
     top = _top(table, root)
-    copy = copy_of(table, cache_dir) if holds_bytes(table, table.image_column) else None
+    copy = copy_of(table, data.cache_dir) if holds_bytes(table, table.image_column) else None
 
     def compute() -> Arrays:
         finders = {path: Finder(top, path, split) for path in table.paths}
@@ -196,34 +196,51 @@ def list_table(
         def images() -> Iterator[dict[str, Any]]:
             for number, row in enumerate(copy.rows() if copy else table.path_rows()):
                 if row.offset < 0:
-                    file = _named_file(row, finders[row.table], skip_bad)
+                    file = finders[row.table].file(plain_path(row.path), data.skip_bad_images)
                     usage.add(file.name, finders[row.table].start)
-                elif row.size or skip_bad:
+                elif row.size or data.skip_bad_images:
                     file = filesystem.File(row.path or str(number), row.size, str(row.checksum))
                 else:
                     raise UserError(f"{row.where} has no image. Remove the row, or set data.skip_bad_images=true.")
-                where = os.fsencode(row.where.removeprefix(top).lstrip("/"))
-                copied = {"offsets": row.offset, "rows": where, "checksums": row.checksum} if copy else {}
-                yield _fields(file, row.label) | copied
+                fields = _fields(file, row.label)
+                if copy:
+                    where = os.fsencode(row.where.removeprefix(top).lstrip("/"))
+                    fields |= {"offsets": row.offset, "rows": where, "checksums": row.checksum}
+                yield fields
 
         arrays = _arrays(images())
         for finder in finders.values():
-            if finder.misses and finder.start is None:
-                raise UserError(f"none of the files that {finder.table} lists is in {finder.searched()}.")
+            finder.check_any_found()
         account = copy.account if copy else table.account()
         # These arrays are stored in the run directory, and `top` may be a URL with a password.
         files = [path.removeprefix(top) for path in (*table.account().files, *usage.folders())]
-        unused = [] if label_column is None else usage.unused(table.paths)
+        unused = usage.unused(table.paths) if labelled else []
         return arrays | {
             "notes": np.array(table.notes(), str),
             "unused": np.array([os.fsencode(name) for name in unused], bytes),
             "account": np.array([json.dumps(account._replace(files=files))]),
         }
 
-    arrays: Any = compute_once(f"list {table.paths} {image_column} {label_column} {split} {part}", compute)
+    arrays: Any = compute_once(f"list {table.paths} {table.image_column} {table.label_column} {split} {part}", compute)
     account = Account(*json.loads(arrays.pop("account")[0]))
     account = account._replace(files=[top + path for path in account.files])
-    return Listing(top, **arrays, account=account, label_names=names, copy=copy.images if copy else None)
+    return Listing(top, **arrays, account=account, label_names=names, part=part, copy=copy.images if copy else None)
+
+
+def _image_table(
+    paths: list[str], data: ImageSettings, split: str | None, labelled: bool, part: Part | None
+) -> ImageTable:
+    if table_suffix(paths[0]) == ".zip":
+        raise UserError(f"{paths[0]} is an archive. Unpack it.")
+    table = Table(paths, data)
+    if labelled and split == "train":
+        table = table.for_training(data)
+    if table.header and is_annotations(table.path):
+        return ImageTable(Table(paths, {"header": False, "separator": "tab"}), 0, 1 if labelled else None, part)
+    label_column = data.label_column if labelled else None
+    if data.image_column in (None, "") and _has_paths_beside_bytes(table):
+        return ImageTable(table, PATH_COLUMNS, label_column, part)
+    return ImageTable(table, data.image_column, label_column, part)
 
 
 def _has_paths_beside_bytes(table: Table) -> bool:
@@ -249,35 +266,15 @@ def _top(table: Table, root: str | None) -> str:
     return posixpath.dirname(posixpath.commonprefix(table.paths))
 
 
-def _named_file(row: Row, finder: Finder, skip_bad: bool) -> filesystem.File:
-    listed = plain_path(row.path)
-    found = finder.find(listed)
-    if found:
-        return found
-    name = finder.expected(listed)
-    if skip_bad:
-        return filesystem.File(name, 0, "")
-    if finder.start is None:
-        raise UserError(
-            f"{row.table} lists {listed}, but no such image is in {finder.searched()}. "
-            "Check data.image_column. If its paths begin with the data set's own folder, data.root must have that "
-            "name. Or else mend or remove the row, or set data.skip_bad_images=true."
-        )
-    raise UserError(
-        f"{row.table} lists {listed}, but there is no {filesystem.join(finder.top, name)}. "
-        "Mend or remove the row, or set data.skip_bad_images=true."
-    )
-
-
 def _fields(file: filesystem.File, label: str) -> dict[str, Any]:
     return {"names": os.fsencode(file.name), "sizes": file.size, "stamps": derive(file.stamp), "codes": label}
 
 
-def _arrays(images: Iterable[dict[str, Any]]) -> Arrays:
+def _arrays(images: Iterator[dict[str, Any]]) -> Arrays:
     """An array for each field. The labels in `codes` are replaced by their numbers."""
     labels: dict[str, int] = {}
-    chunks, images = [], iter(images)
-    for chunk in iter(lambda: list(islice(images, CHUNK)), []):
+    chunks = []
+    while chunk := list(islice(images, CHUNK)):
         codes = np.array([labels.setdefault(image.pop("codes"), len(labels)) for image in chunk], np.int32)
         chunks.append({key: np.array([image[key] for image in chunk]) for key in chunk[0]} | {"codes": codes})
     if not chunks:

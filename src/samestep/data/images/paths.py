@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
-from samestep.data.file_names import parse
-from samestep.data.images.folders import IMAGE_WORDS, is_image, is_wrapping, splits_named, subfolders, words
+from samestep.data.file_names import is_image, parse
+from samestep.data.images.folders import IMAGE_WORDS, is_wrapping, splits_named, words
 from samestep.data.images.table_rows import below
 from samestep.data.storage import filesystem
 from samestep.errors import UserError
@@ -24,24 +24,27 @@ class Finder:
     """
 
     def __init__(self, top: str, table: str, split: str | None) -> None:
-        self.top, self.table = top, table
+        self.top = top
+        self.table = table
         self.home, name = posixpath.split(table.removeprefix(top).lstrip("/"))
-        self.usual = [self.home, *(posixpath.join(self.home, part) for part in (_stem(name), "images"))]
+        self.usual = [self.home, *(posixpath.join(self.home, part) for part in (posixpath.splitext(name)[0], "images"))]
         # The table's name counts before its use, as with data.val_files=test.csv.
         self.splits = [each for each in (parse(name).split or parse(self.home).split, split) if each]
         self.start: str | None = None
         self._way: Callable[[str], filesystem.File | None] | None = None  # if no start has the files
-        self.misses = 0  # before the start was settled
+        self._has_missed = False
         self._by_stem: dict[str, dict[str, list[str]]] = {}
 
     def find(self, listed: str) -> filesystem.File | None:
         if self._way:
             return self._way(listed)
         found = self._find(listed)
-        for way in (self._through_top, self._in_a_subfolder) if self.start is None else ():
-            found = way(listed)
-            if found:
-                self.start, self._way = "", way
+        if self.start is not None:
+            return found
+        for way in (self._through_top, self._in_a_subfolder):
+            if found := way(listed):
+                self.start = ""
+                self._way = way
                 break
         return found
 
@@ -51,9 +54,11 @@ class Finder:
 
     def _in_a_subfolder(self, listed: str) -> filesystem.File | None:
         """The table has only the names of images that lie in a folder for each class or patient."""
-        folders = [] if "/" in listed else self._subfolders.get(_stem(listed) if is_image(listed) else listed, [])
-        found = self._settle(folders, listed)
-        self.start = "" if found else self.start
+        if "/" in listed:
+            return None
+        found = self._settle(self._subfolders.get(_image_stem(listed), []), listed)
+        if found:
+            self.start = ""
         return found
 
     @cached_property
@@ -62,10 +67,11 @@ class Finder:
         found = defaultdict(list)
         for start in dict.fromkeys([*self.usual, *self._other_starts]):
             with contextlib.suppress(filesystem.Unreadable):
-                for name in subfolders(filesystem.join(self.top, start)):
+                for name in filesystem.subfolders(filesystem.join(self.top, start)):
                     folder = posixpath.join(start, name)
-                    for stem in () if splits_named(name) else _files_by_stem(filesystem.join(self.top, folder)):
-                        found[stem].append(folder)
+                    if not splits_named(name):
+                        for stem in _files_by_stem(filesystem.join(self.top, folder)):
+                            found[stem].append(folder)
         return found
 
     def _find(self, listed: str) -> filesystem.File | None:
@@ -77,7 +83,7 @@ class Finder:
                 self.start = start
                 return self._own_instead(found, listed) or found
         found = self._settle(self._other_starts, listed)
-        self.misses += not found
+        self._has_missed |= not found
         return found
 
     def _settle(self, starts: list[str], listed: str) -> filesystem.File | None:
@@ -108,13 +114,32 @@ class Finder:
                     starts.append(start)
         return self._settle(starts, listed)
 
-    def expected(self, listed: str) -> str:
-        """The name of a file that was not found."""
+    def file(self, listed: str, skip_bad: bool) -> filesystem.File:
+        """With `skip_bad`, one that is not there is listed all the same, and is skipped and counted when it is read."""
+        if found := self.find(listed):
+            return found
         if self._way:
-            return below(self.top, listed) or listed
-        return filesystem.join(self.home if self.start is None else self.start, listed)
+            name = below(self.top, listed) or listed
+        else:
+            name = filesystem.join(self.home if self.start is None else self.start, listed)
+        if skip_bad:
+            return filesystem.File(name, 0, "")
+        if self.start is None:
+            raise UserError(
+                f"{self.table} lists {listed}, but no such image is in {self._searched()}. "
+                "Check data.image_column. If its paths begin with the data set's own folder, data.root must have that "
+                "name. Or else mend or remove the row, or set data.skip_bad_images=true."
+            )
+        raise UserError(
+            f"{self.table} lists {listed}, but there is no {filesystem.join(self.top, name)}. "
+            "Mend or remove the row, or set data.skip_bad_images=true."
+        )
 
-    def searched(self) -> str:
+    def check_any_found(self) -> None:
+        if self._has_missed and self.start is None:
+            raise UserError(f"none of the files that {self.table} lists is in {self._searched()}.")
+
+    def _searched(self) -> str:
         starts = dict.fromkeys([*self.usual, *self._other_starts])
         return ", ".join(f"{start}/" if start else self.top for start in starts)
 
@@ -138,9 +163,11 @@ class Finder:
 
     def _folders_of(self, split: str | None, parent: str, depth: int = DEPTH) -> list[str]:
         """Never another split's folder, because the same ids often stand for other images there."""
+        if not depth:
+            return []
         found = []
         with contextlib.suppress(filesystem.Unreadable):
-            for name in subfolders(filesystem.join(self.top, parent)) if depth else ():
+            for name in filesystem.subfolders(filesystem.join(self.top, parent)):
                 named = splits_named(name)
                 if named == {split} or (not named and words(name) & IMAGE_WORDS):
                     folder = posixpath.join(parent, name)
@@ -160,7 +187,8 @@ class Finder:
     def _content(self, file: filesystem.File) -> bytes:
         """A file of no size is not opened, because it may be a pipe that never ends."""
         with contextlib.suppress(filesystem.Unreadable):
-            return filesystem.read(filesystem.join(self.top, file.name)) if file.size else b""
+            if file.size:
+                return filesystem.read(filesystem.join(self.top, file.name))
         return b""
 
     def _with_extension(self, name: str) -> str:
@@ -187,15 +215,14 @@ def _unnumbered(name: str) -> str:
     return re.sub(r"\d+", "0", name.lower())
 
 
-def _stem(name: str) -> str:
-    return posixpath.splitext(name)[0]
+def _image_stem(name: str) -> str:
+    """An image's name without the extension, and any other file's whole name."""
+    return posixpath.splitext(name)[0] if is_image(name) else name
 
 
 def _files_by_stem(folder: str) -> dict[str, list[str]]:
-    """Each image under its name without the extension, and any other file under its whole name."""
     found = defaultdict(list)
     with contextlib.suppress(filesystem.Unreadable):
-        for name, is_folder in (filesystem.children(folder) or {}).items():
-            if not is_folder:
-                found[_stem(name) if is_image(name) else name].append(name)
+        for name in filesystem.file_names(folder):
+            found[_image_stem(name)].append(name)
     return found

@@ -4,6 +4,7 @@ import base64
 import importlib.util
 import io
 import logging
+from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,19 @@ from PIL import Image, UnidentifiedImageError
 
 from samestep.data.account import Account
 from samestep.data.digests import digest
+from samestep.data.file_names import HEIC
 from samestep.data.images.decoder import Decoder
 from samestep.data.images.decoding import UNREADABLE, read_heic
 from samestep.data.images.hashes import file_hashes
 from samestep.data.images.listing import Listing
 from samestep.data.images.own_transforms import Pixels, own_transform, stack
+from samestep.data.images.table_rows import image_column_of
 from samestep.data.images.transforms import Preprocessing, prepare
 from samestep.data.samples import Samples, spread
 from samestep.data.settings import ImageSettings
 from samestep.data.storage import filesystem
 from samestep.data.storage.cache import Cache, in_background
+from samestep.data.tables import Table
 from samestep.data.targets import TargetRows
 from samestep.errors import UserError
 from samestep.seeds import reseed
@@ -35,10 +39,12 @@ PREVIEW_SIZE = 144
 class Images(Samples):
     """Batches are uint8, a quarter of the bytes of floats on the way to the device."""
 
+    target_rows: TargetRows | None = None  # if its answers are sets of labels or numbers
     codes: np.ndarray | None = None  # each sample's place in `target_rows`
 
     def __init__(self, preprocessing: Preprocessing, data: ImageSettings) -> None:
-        self.preprocessing, self.skip = preprocessing, data.skip_bad_images
+        self.preprocessing = preprocessing
+        self.skip = data.skip_bad_images
         self.decoder = Decoder(preprocessing.pixel_range or data.pixel_range, data.bands)
         self.augmentation = data.augment, data.random_erasing, data.mirror
         self.transforms = {True: own_transform(data, "train_transform"), False: own_transform(data, "eval_transform")}
@@ -53,7 +59,8 @@ class Images(Samples):
         return self.name(index)
 
     def set_targets(self, values: np.ndarray, codes: np.ndarray) -> None:
-        self.target_rows, self.codes = TargetRows.of(values, codes), codes
+        self.target_rows = TargetRows.of(values, codes)
+        self.codes = codes
         self.classes = self.target_rows.strata()[codes]
 
     def class_of(self, index: int) -> int:
@@ -71,15 +78,20 @@ class Images(Samples):
             with self.open(index) as opened:
                 image = self.decoder.scaled(opened, partial(self.path, index))  # A subclass may open its own.
                 if own:
-                    return own(image), self.class_of(index)
-                augmentation = self.augmentation if augment else ("none", 0.0, False)
-                return prepare(image, self.preprocessing, *augmentation), self.class_of(index)
+                    pixels = own(image)
+                elif augment:
+                    pixels = prepare(image, self.preprocessing, *self.augmentation)
+                else:
+                    pixels = prepare(image, self.preprocessing, "none")
+                return pixels, self.class_of(index)
         except MemoryError as error:  # Never skipped: which images are would depend on the machine.
             raise UserError(
                 f"no memory is left to decode {self.path(index)}. Scale it down, or lower data.num_workers."
             ) from error
         except (*UNREADABLE, filesystem.Unreadable) as error:
-            reason = "it is empty, or no image" if isinstance(error, UnidentifiedImageError) else str(error).rstrip(".")
+            reason = str(error).rstrip(".")
+            if isinstance(error, UnidentifiedImageError):
+                reason = "it is empty, or no image"
             problem = f"cannot read the image {self.path(index)}: {reason}."
             if not self.skip:
                 raise filesystem.Unreadable(f"{problem} Replace it, or set data.skip_bad_images=true.") from error
@@ -102,7 +114,9 @@ class Images(Samples):
     def collate(self, samples: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
         pixels, classes = zip(*samples, strict=True)
         targets = torch.tensor(classes)
-        return stack(list(pixels)), self.target_rows.batch(targets) if self.target_rows else targets
+        if self.target_rows:
+            targets = self.target_rows.batch(targets)
+        return stack(list(pixels)), targets
 
 
 class ImageFiles(Images):
@@ -116,7 +130,9 @@ class ImageFiles(Images):
     ) -> None:
         """`classes` has a class or a row for each of the listing's labels. `by_row` names samples by their number."""
         super().__init__(preprocessing, data)
-        self.files, self.by_row, self.cache_dir = files, by_row, data.cache_dir
+        self.files = files
+        self.data = data
+        self.by_row = by_row
         if not importlib.util.find_spec("pillow_heif") and _has_heic(files):
             read_heic()  # It names the extra now, and not when an epoch gets to the file.
         if classes is not None and classes.ndim > 1:
@@ -174,7 +190,7 @@ class ImageFiles(Images):
     def _hashes(self) -> np.ndarray:
         """Remote files pass through the cache, where the first epoch then finds them."""
         read = self.content if filesystem.is_url(self.files.folder) else self._from_source
-        return file_hashes(self.files, read, self.cache_dir)
+        return file_hashes(self.files, read, self.data.cache_dir)
 
     def exact_hash(self, index: int) -> str:
         try:
@@ -188,6 +204,15 @@ class ImageFiles(Images):
     def account(self) -> Account:
         return self.files.account
 
+    def first_rows(self) -> Iterator[bool] | None:
+        part, account = self.files.part, self.files.account
+        if not part or not (table := Table.of(account, self.data)):
+            return None
+        labelled = account.labelled_rows()  # of the part
+        records = table.records(image_column_of(table, self.data.image_column))
+        return (part.has(path) and next(labelled) for _, (path,) in records)
+
 
 def _has_heic(files: Listing) -> bool:
-    return any(name.lower().endswith((b".heic", b".heif", b".hif")) for name in files.names.tolist())
+    suffixes = tuple(suffix.encode() for suffix in HEIC)
+    return any(name.lower().endswith(suffixes) for name in files.names.tolist())

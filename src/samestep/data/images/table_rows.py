@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from samestep.data.images.folders import is_image
+from samestep.data.file_names import is_image
 from samestep.data.tables import Table, arrow
 from samestep.data.tables.columns import Column, matching
 from samestep.data.tables.table import Record
@@ -86,7 +86,8 @@ class ImageTable(Table):
     ) -> None:
         super().__init__(table.paths, table.dialect)
         self.part = part
-        self.image_column, self.label_column = image_column_of(table, image_column), label_column
+        self.image_column = image_column_of(table, image_column)
+        self.label_column = label_column
         if self.image_column == label_column:
             raise UserError(f"data.image_column and data.label_column are both {label_column}. Change one.")
 
@@ -95,7 +96,9 @@ class ImageTable(Table):
         return (record for record in records if not self.part or self.part.has(record.cells[0]))
 
     def text(self, cell: Any, column: Column, where: str) -> Any:
-        return Record(where, [cell]) if column == self.image_column else super().text(cell, column, where)
+        if column == self.image_column:
+            return Record(where, [cell])
+        return super().text(cell, column, where)
 
     def images(self) -> Iterator[tuple[str, str, Any, str]]:
         """The file, the place, the image cell and the label of each row that counts."""

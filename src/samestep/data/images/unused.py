@@ -5,9 +5,9 @@ import heapq
 import posixpath
 from collections.abc import Collection, Iterator, Sequence
 
-from samestep.data.file_names import BOOKKEEPING
-from samestep.data.images.folders import is_image
+from samestep.data.file_names import BOOKKEEPING, is_image
 from samestep.data.storage import filesystem
+from samestep.errors import first_few
 
 EXAMPLES = 3
 
@@ -19,8 +19,10 @@ def is_clutter(path: str) -> bool:
 
 def some_files(names: Collection[str], folder: str) -> str:
     """The start of a sentence, such as "2 files in train (a.txt, b.txt) are"."""
-    shown = ", ".join(heapq.nsmallest(EXAMPLES, names)) + (", ..." if len(names) > EXAMPLES else "")
-    return f"1 file in {folder} ({shown}) is" if len(names) == 1 else f"{len(names):,} files in {folder} ({shown}) are"
+    shown = first_few(heapq.nsmallest(EXAMPLES + 1, names), EXAMPLES)
+    if len(names) == 1:
+        return f"1 file in {folder} ({shown}) is"
+    return f"{len(names):,} files in {folder} ({shown}) are"
 
 
 class Usage:
@@ -28,7 +30,8 @@ class Usage:
 
     def __init__(self, top: str, is_root: bool) -> None:
         """Unless `top` is the data's root, anything may lie there, and only its own images are looked at."""
-        self.top, self.is_root = top, is_root
+        self.top = top
+        self.is_root = is_root
         self._names: set[str] = set()
         self._folders: set[str] = set()
 

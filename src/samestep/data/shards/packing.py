@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from samestep import atomic, redact
-from samestep.data.images.folders import is_image
+from samestep.data.file_names import is_image
 from samestep.data.images.listing import Listing
 from samestep.seeds import generator
 

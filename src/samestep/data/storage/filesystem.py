@@ -210,6 +210,14 @@ def children(folder: str) -> dict[str, bool] | None:
     return {name: about["type"] == "directory" for name, about in _remote_entries(folder).items()}
 
 
+def subfolders(folder: str) -> list[str]:
+    return [name for name, is_folder in (children(folder) or {}).items() if is_folder]
+
+
+def file_names(folder: str) -> list[str]:
+    return [name for name, is_folder in (children(folder) or {}).items() if not is_folder]
+
+
 def walk(folder: str, loops: list[str] | None = None) -> Iterator[File]:
     """The visible files at any depth, in no fixed order.
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from samestep.data.account import Account, NoLabels
 from samestep.data.digests import digest
-from samestep.data.file_names import BOOKKEEPING, table_suffix
-from samestep.data.splits import SPLIT_OF, chosen_files, data_folder, find_folder, find_tables, listed_texts
+from samestep.data.file_names import BOOKKEEPING, SPLIT_OF, table_suffix
+from samestep.data.splits import DataRoot, find_folder
 from samestep.data.storage import filesystem
 from samestep.data.tables.text_file import TextFile
 from samestep.data.text.tokens import Source
@@ -21,11 +21,12 @@ UNLABELLED = ("unsup", "unsupervised", "unlabeled", "unlabelled")  # folders tha
 
 def text_folder(root: str, split: str, data: Mapping[str, Any]) -> str | None:
     """The split's folder, if it holds texts. Beside a training table, a folder such as dev/ is no split."""
-    if chosen_files(root, split, data) is not None:
-        return listed_texts(root, split, data)
-    if split != "train" and find_tables(root, "train", data):
+    data_root = DataRoot(root, data)
+    if data_root.chosen(split) is not None:
+        return data_root.listed_texts(split)
+    if split != "train" and data_root.tables("train"):
         return None
-    root = _unwrapped(data_folder(root, data))
+    root = _unwrapped(data_root.folder)
     folder = find_folder(root, split)
     if find_folder(root, "train") == root:
         pairs = _pairs(root)

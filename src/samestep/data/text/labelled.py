@@ -21,6 +21,8 @@ from samestep.errors import UserError
 class LabelledTexts(Texts):
     """Each has a class, or a row of targets."""
 
+    target_rows: TargetRows | None = None
+
     def number_labels(self, classes_of: Callable[[list[str], object], np.ndarray]) -> None:
         found, codes = classes_of(self.about["labels"], self.source_name), self.arrays["codes"]
         self.target_rows = TargetRows.of(found, codes) if found.ndim > 1 else None

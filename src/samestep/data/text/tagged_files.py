@@ -4,8 +4,9 @@ import contextlib
 import re
 
 from samestep.data.file_names import BOOKKEEPING, CONLL, SPLIT_OF, in_order, parse
+from samestep.data.named_tables import tables_by_name
 from samestep.data.settings import TextSettings
-from samestep.data.splits import chosen_files, chosen_for_others, data_folder, find_folder, find_tables, tables_by_name
+from samestep.data.splits import DataRoot, find_folder
 from samestep.data.storage import filesystem
 from samestep.data.tables.table import NAMES_FILE
 from samestep.data.text.conll import Conll
@@ -16,13 +17,14 @@ MAYBE_CONLL = (".txt", ".tsv", ".annotated", ".dev", ".valid", ".test", "")
 
 
 def find_tagged_files(data: TextSettings, split: str) -> list[str]:
-    root = str(data.root)
-    chosen = chosen_files(root, split, data)
+    data_root = DataRoot(str(data.root), data)
+    chosen = data_root.chosen(split)
     if chosen is not None:
         return chosen
-    if filesystem.children(root) is None:
-        return find_tables(root, split, data)
-    taken, root = chosen_for_others(root, split, data), data_folder(root, data)
+    if filesystem.children(data_root.path) is None:
+        return data_root.tables(split)
+    taken = data_root.taken(split)
+    root = data_root.folder
     suffixes = {parse(path).suffix for path in _named(files_in(root), "train")}
     files = [path for path in files_in(root) if path not in taken]
     sure, likely = ([path for path in files if parse(path).suffix in kinds] for kinds in (CONLL, MAYBE_CONLL))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samestep.data.labels import count_labels
+from samestep.data.classes import count_labels
 from samestep.errors import UserError, did_you_mean
 
 OUTSIDE = "O"

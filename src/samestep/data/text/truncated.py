@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from samestep.data.samples import Samples
-from samestep.data.subsets import Subset
+from samestep.data.subsets import origin, positions
 from samestep.data.text.samples import Texts
 
 INPUT_TRUNCATED, ANSWER_TRUNCATED = "input_truncated", "answer_truncated"  # columns of the predictions
@@ -22,9 +22,6 @@ class TextBatch(NamedTuple):
 
 def are_truncated(samples: Samples, indices: ArrayLike) -> np.ndarray:
     """A flag for each of the `indices`. `samples` are `Texts`, or a part of them."""
-    rows = np.asarray(indices, np.int64)
-    while isinstance(samples, Subset):
-        rows = samples.indices[rows]
-        samples = samples.whole
-    assert isinstance(samples, Texts)
-    return samples.truncated[rows]
+    whole = origin(samples)
+    assert isinstance(whole, Texts)
+    return whole.truncated[positions(samples, indices)]

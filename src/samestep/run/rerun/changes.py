@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep import redact
-from samestep.config.folds import division_of
 from samestep.config.schema import KEYS, Config, rule_of
 from samestep.errors import UserError, did_you_mean
 from samestep.formats import Inputs
@@ -91,9 +90,7 @@ def setting_changes(earlier: Earlier, config: Config) -> list[Change]:
 
 def fold_prediction_changes(earlier: Earlier, config: Config) -> list[Change]:
     """The keys of `predict` alter nothing in training, but a fold that has finished has written its predictions."""
-    before, after = (
-        settings.predict.flat() if division_of(config).folds else {} for settings in (earlier.config, config)
-    )
+    before, after = (settings.predict.flat() if config.data.folds else {} for settings in (earlier.config, config))
     changes = (Change(f"predict.{key}", before.get(key), after.get(key), Rule.RECORDED) for key in before | after)
     return [change for change in changes if change.differs()]
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from samestep.config.schema import Config
 from samestep.data.digests import digest
-from samestep.data.samples import content_digest, spread
+from samestep.data.extras import content_digest_of
+from samestep.data.samples import spread
 from samestep.data.storage import filesystem
 from samestep.data.subsets import Subset, origin
 from samestep.engine import checkpoint
@@ -21,7 +22,7 @@ MOST_HASHED = 2**29  # bytes of first weights
 def fingerprints(config: Config, splits: Splits, train: str) -> Inputs:
     """`splits` and `train` are from `read_splits`."""
     whole = origin(splits["train"])
-    content = content_digest(whole)
+    content = content_digest_of(whole)
     found: Inputs = {"train": train, "train_content": content, "val": None, "test": None}
     if splits.held_out and splits.held_out.groups:
         found["groups"] = splits.held_out.groups
@@ -34,7 +35,7 @@ def fingerprints(config: Config, splits: Splits, train: str) -> Inputs:
             while isinstance(part, Subset):
                 indices.append(part.indices)
                 part = part.whole
-            source = (train, content) if part is whole else (part.fingerprint(), content_digest(part))
+            source = (train, content) if part is whole else (part.fingerprint(), content_digest_of(part))
             found[name] = f"{len(splits[name])} samples with digest {digest(*source, *indices)[:12]}"
     if config.model.weights and Path(str(config.model.weights)).expanduser().is_file():
         file = Path(config.model.weights).expanduser()

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 
-from samestep.data.classes import FoundLabels
-from samestep.data.labels import count_labels, label_names, named_labels
+from samestep.data.classes import FoundLabels, count_labels, label_names, named_labels
+from samestep.data.extras import class_counts_of
 from samestep.data.samples import Samples
 from samestep.engine.step import Outcome
 from samestep.errors import UserError
@@ -43,7 +43,7 @@ class MultiClass(Problem):
         return FoundLabels(self.task.respelt(labels), source, self.config.data).indices(self.card["labels"])
 
     def describe(self, train: Samples) -> Iterator[str]:
-        counts = train.class_counts(len(self.card["labels"]))
+        counts = class_counts_of(train, len(self.card["labels"]))
         if counts is not None:
             yield f"classes  {count_labels(self.card['labels'], counts)}"
         columns = self.config.data.label_column
@@ -54,7 +54,7 @@ class MultiClass(Problem):
             yield f"warning: {slip}"
 
     def balanced_weights(self, train: Samples, dtype: torch.dtype) -> torch.Tensor:
-        found = train.class_counts(len(self.card["labels"]))
+        found = class_counts_of(train, len(self.card["labels"]))
         if found is None:
             raise UserError("task.class_weights needs each sample's class. Return Samples that have `classes`.")
         counts = torch.from_numpy(found).to(dtype)

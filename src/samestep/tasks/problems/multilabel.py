@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torchmetrics import Metric
 
-from samestep.data.classes import FoundLabels
-from samestep.data.labels import count_labels, named_labels
+from samestep.data.classes import FoundLabels, count_labels, named_labels
+from samestep.data.extras import target_rows_of
 from samestep.data.samples import Samples
-from samestep.data.subsets import origin
 from samestep.data.targets import LabelRows
 from samestep.engine.step import Outcome
 from samestep.errors import UserError
@@ -52,7 +51,7 @@ class MultiLabel(RowProblem):
 
     def describe(self, train: Samples) -> Iterator[str]:
         yield from super().describe(train)
-        labels, rows = self.card["labels"], origin(train).target_rows
+        labels, rows = self.card["labels"], target_rows_of(train)
         if rows is None:
             return
         totals, sizes = rows.totals(), rows.label_rows().sizes
@@ -66,7 +65,7 @@ class MultiLabel(RowProblem):
 
     def balanced_weights(self, train: Samples, dtype: torch.dtype) -> torch.Tensor:
         """The samples that have a label then weigh as much as those that lack it."""
-        rows = origin(train).target_rows
+        rows = target_rows_of(train)
         if rows is None:
             raise UserError("task.class_weights=true cannot count this data's labels. Give a list of weights.")
         lacking = rows.counts.sum() - rows.totals() - rows.unsure_totals()

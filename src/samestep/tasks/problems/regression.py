@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torchmetrics import Metric
 
+from samestep.data.extras import target_rows_of
 from samestep.data.samples import Samples
-from samestep.data.subsets import origin
 from samestep.data.tables.answers import Numbers
 from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
@@ -53,7 +53,7 @@ class Regression(RowProblem):
 
     def describe(self, train: Samples) -> Iterator[str]:
         yield from super().describe(train)
-        rows = origin(train).target_rows
+        rows = target_rows_of(train)
         if rows:
             mean = np.average(rows.values[:, 0], weights=rows.counts)
             yield f"target   from {rows.values.min():,.6g} to {rows.values.max():,.6g}, with a mean of {mean:,.6g}"

@@ -7,6 +7,7 @@ from pathlib import Path
 from samestep import output_rule
 from samestep.batching.loader import eval_batch_size
 from samestep.config.schema import Config
+from samestep.data.extras import loader_settings_of
 from samestep.data.samples import Samples
 from samestep.data.storage.filesystem import is_url
 from samestep.data.subsets import origin
@@ -91,7 +92,7 @@ def _any_batch(job: Job, samples: Samples, rows: list[Row]) -> Iterator[str]:
     else:
         loaded = next(iter(evaluation_rows(samples, eval_batch_size(samples, config.data))), rows[0]).loaded
         yield f"preview  a batch of {counted(len(loaded.indices), f'evenly spaced {config.split} sample')}"
-    if samples.loader_settings:
+    if loader_settings_of(samples):
         yield "note     it is what collate_fn returns, before hooks such as on_after_batch_transfer"
     yield f"\n{contents(loaded.batch)}"
 
