@@ -9,5 +9,8 @@ def digest(*parts: object) -> str:
     """Of arrays by their bytes, and of plain values by their `repr`."""
     hasher = hashlib.blake2b(digest_size=12)
     for part in parts:
-        hasher.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else repr(part).encode())
+        if isinstance(part, np.ndarray):
+            hasher.update(np.ascontiguousarray(part).data)
+        else:
+            hasher.update(repr(part).encode())
     return hasher.hexdigest()

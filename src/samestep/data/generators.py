@@ -50,6 +50,8 @@ def _members(value: Any) -> list[Any]:
     elif isinstance(value, FunctionType):  # What a lambda or a function wraps lies in its closure or its module.
         used = [value.__globals__.get(name) for name in value.__code__.co_names]
         value = [*(cell.cell_contents for cell in value.__closure__ or ()), *used]
+    elif isinstance(value, type | ModuleType):
+        value = []
     elif not isinstance(value, list | tuple):
-        value = [] if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {}).values()
+        value = getattr(value, "__dict__", {}).values()
     return list(value) if len(value) <= MOST_MEMBERS else []

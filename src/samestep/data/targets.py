@@ -35,7 +35,9 @@ class LabelRows:
         for row, start, size in zip(flags, starts.flat, sizes.flat, strict=True):
             row[self.labels[start : start + size]] = True
         flags = flags.reshape(*sizes.shape, self.shape[1])
-        return flags if self.unsure is None else np.where(self.unsure[answers], np.float32("nan"), flags)
+        if self.unsure is None:
+            return flags
+        return np.where(self.unsure[answers], np.float32("nan"), flags)
 
     def tolist(self) -> Self:
         """Tasks hand `classes.tolist()` to the reader of shards, and lists would spell out every flag."""
@@ -88,7 +90,9 @@ class TargetRows(NamedTuple):
     def unsure_totals(self) -> np.ndarray:
         """Of flags: the samples that are unsure of each label."""
         unsure = self.label_rows().unsure
-        return np.zeros(self.values.shape[1], np.int64) if unsure is None else TargetRows(unsure, self.counts).totals()
+        if unsure is None:
+            return np.zeros(self.values.shape[1], np.int64)
+        return TargetRows(unsure, self.counts).totals()
 
     def strata(self) -> np.ndarray:
         """For each answer, what to stratify by: its rarest label, or the range that its number lies in."""

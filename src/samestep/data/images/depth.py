@@ -43,7 +43,8 @@ class Deep(NamedTuple):
     def scaled(self, pixel_range: Sequence[float] | None) -> Image.Image:
         pixels = self.values
         if pixels.dtype != np.uint8:
-            ends, parts = self.ends(pixel_range), np.array_split(pixels, pixels.size // CHUNK + 1)
+            ends = self.ends(pixel_range)
+            parts = np.array_split(pixels, pixels.size // CHUNK + 1)
             if pixel_range or pixels.dtype.kind == "f":
                 pixels = np.concatenate([to_bytes(part, ends) for part in parts])
             else:

@@ -43,8 +43,12 @@ def file_hashes(files: Listing, read: Callable[[int], bytes], cache_dir: str | N
 
 
 def _hashes(files: Listing, read: Callable[[int], bytes], cache_dir: str | None) -> np.ndarray:
-    hashes = content_hashes(files.sizes, files.checksums) if files.copy else np.zeros(len(files.names), np.uint64)
-    loose = np.flatnonzero(files.offsets < 0) if files.copy else np.arange(len(hashes))
+    if files.copy:
+        hashes = content_hashes(files.sizes, files.checksums)
+        loose = np.flatnonzero(files.offsets < 0)
+    else:
+        hashes = np.zeros(len(files.names), np.uint64)
+        loose = np.arange(len(hashes))
     is_cheap = len(loose) <= CHEAP_FILES and files.sizes[loose].sum() <= CHEAP_BYTES
     if not len(loose) or (is_cheap and not filesystem.is_url(files.path(loose[0]))):
         hashes[loose] = _read(files, loose, read)
@@ -82,8 +86,10 @@ def _version(files: Listing, index: int) -> int:
     """Changes when the file does, or is 0 if nothing would tell. `cp -p` keeps the other time stamp, but not ctime."""
     path = files.path(index)
     if filesystem.is_url(path):
-        name, stamp = redact.urls(files.name(index)), int(files.stamps[index])
-        return 0 if stamp == NO_STAMP else derive(ascii(name), int(files.sizes[index]), stamp)
+        stamp = int(files.stamps[index])
+        if stamp == NO_STAMP:
+            return 0
+        return derive(ascii(redact.urls(files.name(index))), int(files.sizes[index]), stamp)
     try:
         about = os.stat(path)  # noqa: PTH116
     except OSError:

@@ -18,7 +18,8 @@ Pixels = np.ndarray | torch.Tensor  # bytes of height x width x 3, or floats of 
 
 class OwnTransform:
     def __init__(self, key: str, section: Mapping[str, Any]) -> None:
-        self.key, self.transform = key, targets.build(key, section)
+        self.key = key
+        self.transform = targets.build(key, section)
         if not callable(self.transform):
             raise UserError(f"{key} gave a {type(self.transform).__name__}. It must give a callable on a PIL image.")
         self.takes_arrays = any(kind.__module__.startswith("albumentations.") for kind in type(self.transform).__mro__)
@@ -31,7 +32,9 @@ class OwnTransform:
             result = self.transform(image=np.array(image)) if self.takes_arrays else self.transform(image)
         except (OSError, TypeError, ValueError) as error:  # It must not pass for an unreadable image, and be skipped.
             raise UserError(f"{self.key} fails on a PIL image: {type(error).__name__}: {error}") from error
-        return self._pixels(result["image"] if isinstance(result, Mapping) and "image" in result else result)
+        if isinstance(result, Mapping) and "image" in result:
+            result = result["image"]
+        return self._pixels(result)
 
     def _pixels(self, result: Any) -> Pixels:
         """Arrays have their channels last, and tensors first."""
@@ -68,4 +71,6 @@ def stack(images: list[Any]) -> torch.Tensor:
             f"the images of a batch have the shapes {' and '.join(str(list(shape)) for shape in sorted(shapes)[:2])}. "
             "Have data.train_transform and data.eval_transform resize or crop to one size."
         )
-    return torch.stack(images) if torch.is_tensor(images[0]) else torch.from_numpy(np.stack(images))
+    if torch.is_tensor(images[0]):
+        return torch.stack(images)
+    return torch.from_numpy(np.stack(images))

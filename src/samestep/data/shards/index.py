@@ -24,6 +24,7 @@ from samestep.errors import UserError, check_format
 
 FORMAT = 1
 INDEX, UNFINISHED = "index.json", "unfinished.json"
+DAMAGED_TABLE = (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
 def index_shard(path: str, target: Path, label_key: str) -> dict[str, Any]:
@@ -47,14 +48,15 @@ def index_shard(path: str, target: Path, label_key: str) -> dict[str, Any]:
     return {"table": target.name, **totals, "digest": f"{summed:08x}", "counts": counts}
 
 
-def read_table(content: bytes) -> Any:
-    return np.load(io.BytesIO(content), allow_pickle=False)
+def read_table(content: bytes) -> dict[str, np.ndarray]:
+    """Raises one of DAMAGED_TABLE."""
+    return dict(np.load(io.BytesIO(content), allow_pickle=False))
 
 
 def _table_or_nothing(path: Path) -> dict[str, np.ndarray]:
     try:
-        return dict(read_table(path.read_bytes()))
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
+        return read_table(path.read_bytes())
+    except DAMAGED_TABLE:
         return {}
 
 

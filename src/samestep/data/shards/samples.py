@@ -1,7 +1,6 @@
 """Images in indexed tar shards."""
 
 import posixpath
-import zipfile
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,7 @@ from samestep.data.images.transforms import Preprocessing
 from samestep.data.images.unused import is_clutter, some_files
 from samestep.data.samples import ShardLayout
 from samestep.data.settings import ImageSettings
-from samestep.data.shards.index import INDEX, read_table
+from samestep.data.shards.index import DAMAGED_TABLE, INDEX, read_table
 from samestep.data.storage import filesystem
 from samestep.data.storage.cache import in_background
 from samestep.data.storage.shared import compute_once
@@ -30,8 +29,6 @@ OPEN_TABLES = 300
 
 
 class ImageShards(Images):
-    shard_layout: ShardLayout
-
     def __init__(
         self,
         folder: str,
@@ -45,14 +42,18 @@ class ImageShards(Images):
         if np.ndim(classes) > 1:
             self.target_rows = TargetRows(as_rows(classes), np.array([*index["counts"].values()]))
             classes = range(len(classes))
-        self.folder, self.index, self.shards = folder, index, index["shards"]
+        self.folder = folder
+        self.index = index
+        self.shards = index["shards"]
         self.source = index["source"] or posixpath.dirname(folder.rstrip("/"))
         self.class_by_label = dict(zip(index["counts"], classes, strict=True))
         counts = np.array([shard["samples"] for shard in self.shards])
         self.shard_layout = arrange(counts, index["mixed"], data.shard_streams, data.shard_window)
         self.edges = np.concatenate([[0], np.cumsum(counts)])
         self.tables: dict[int, np.ndarray] = {}
-        self.steps_ahead, self.asked, self.last_asked = 0, 0, np.full(len(counts), -(2**62))
+        self.steps_ahead = 0
+        self.asked = 0  # calls of `prefetch`
+        self.last_asked = np.full(len(counts), -(2**62))  # the last of them for each shard
         self.unused: list[str] = compute_once(f"check {folder}", self._check_files)["unused"].tolist()
 
     def __len__(self) -> int:
@@ -93,10 +94,10 @@ class ImageShards(Images):
 
     def lookahead(self, step_size: int) -> int:
         """Half the steps that a window lasts."""
-        in_use = (
-            min(self.shard_layout.streams * self.shard_layout.window, len(self.shards)) * len(self) / len(self.shards)
-        )
-        self.steps_ahead = int(min(max(in_use / step_size / 2, 1), 1000)) if self.cache else 0
+        if self.cache:
+            in_use = min(self.shard_layout.streams * self.shard_layout.window, len(self.shards))
+            samples = in_use * len(self) / len(self.shards)
+            self.steps_ahead = int(min(max(samples / step_size / 2, 1), 1000))
         return self.steps_ahead
 
     def prefetch(self, indices: np.ndarray) -> None:
@@ -129,8 +130,11 @@ class ImageShards(Images):
         return compute_once(f"hash {self.folder} {self.fingerprint()}", compute)["hashes"]
 
     def notes(self) -> list[str]:
-        note = f"the shards of {self.folder} are sorted by class, so every node must read them all. Repack them mixed."
-        notes = [] if self.index["mixed"] else [note]
+        notes = []
+        if not self.index["mixed"]:
+            notes.append(
+                f"the shards of {self.folder} are sorted by class, so every node must read them all. Repack them mixed."
+            )
         if self.unused:
             notes.append(f"{some_files(self.unused, self.folder)} not used, because {INDEX} lists no such shard.")
         return notes
@@ -154,11 +158,10 @@ class ImageShards(Images):
         shard = self.shards[number]
         path = filesystem.join(self.folder, shard["table"])
         try:
-            content = (
-                self.cache.file(path, shard["table_bytes"], shard["digest"]) if self.cache else filesystem.read(path)
-            )
-            return dict(read_table(content))
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, filesystem.Unreadable) as error:
+            if self.cache:
+                return read_table(self.cache.file(path, shard["table_bytes"], shard["digest"]))
+            return read_table(filesystem.read(path))
+        except (*DAMAGED_TABLE, filesystem.Unreadable) as error:
             raise UserError(f"{path} is missing or damaged. Run `samestep shard` again.") from error
 
     def _table(self, number: int) -> np.ndarray:
