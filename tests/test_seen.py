@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 
@@ -242,6 +243,16 @@ def test_samples_that_all_change_with_one_new_row_are_not_taken_for_new(config, 
     for root in (tmp_path, tmp_path / "a copy"):
         with pytest.raises(UserError, match=r"none is found again without sample_hashes\(\)"):
             list(splits.doubt.check(config.replace({"data.root": str(root)}), before))
+
+
+def test_a_split_that_cannot_be_searched_for_trained_samples_says_so(config, tmp_path, monkeypatch, caplog):
+    write_table(tmp_path / "train.csv", numbered(range(40)), HEADER)
+    config = config.replace({"data.root": str(tmp_path)})
+    seen = read_splits(build_task(config))[0].seen
+    write_table(tmp_path / "val.csv", numbered(range(30, 50)), HEADER)
+    monkeypatch.setattr("seen_probes.Numbers.load", lambda self, index, augment: os.urandom(8))
+    assert len(find_scored(build_task(config), "val", seen).samples) == 20
+    assert "val is not compared with the samples of the weights' training: its own are random" in caplog.text
 
 
 @pytest.mark.parametrize("shape", [lambda x, y, index: (x, y, index), lambda x, y, index: {"x": x, "index": index}])

@@ -109,6 +109,8 @@ def find_trained(split: str, keys: Keys, seen: Seen, remarks: list[str]) -> np.n
     warning = f"warning: {split} is not compared with the samples of the weights' training"
     if not seen.by_content and not len(seen.trained) and not seen.ignores_copies:
         remarks.append(f"{warning}: {NO_RECORD}.")
+    elif not keys.by_content and len(seen.trained) and not seen.opaque:
+        remarks.append(f"{warning}: its own are random, or load slowly. Give the data set sample_hashes().")
     elif seen.opaque and split in seen.sizes and not (trained | scored).any():
         remarks.append(f"{warning}: {OPAQUE}")
     elif seen.opaque and 0 < len(keys.key_set(scored)) < seen.sizes.get(split, 0) * 2 / 3:
