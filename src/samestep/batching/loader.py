@@ -293,6 +293,11 @@ class TrainingData(DataModule):
             yield Request(hands[self.trainer.global_rank], len(batch), epoch, False, leaves, weight, tokens)
 
 
+def training_data(trainer: Trainer) -> TrainingData:
+    """During `fit`."""
+    return trainer.datamodule  # type: ignore[attr-defined]
+
+
 def with_prefetch(requests: Iterator[Request], samples: Samples, step_size: int) -> Iterator[Request]:
     """The same requests, each of which the data set has been told of some steps before, if it prefetches."""
     waiting = deque[Request]()

@@ -116,6 +116,7 @@ class Checkpoints(Checkpoint):
             self.base.check_frozen()
         checked_every = task.config["watchdog"].replica_check_every_n_steps
         if outputs and checked_every and trainer.global_step % checked_every == 0:
+            check_replicas(task)
             self.finite.check(trainer)
         every = self.settings.every_n_steps
         if outputs and every and trainer.global_step % every == 0:

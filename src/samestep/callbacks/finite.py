@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import torch
+from lightning import Trainer
 from torchmetrics import Metric
 
 from samestep.engine.collectives import gather
 from samestep.engine.fsdp import local
 from samestep.engine.protocols import named_model
+from samestep.engine.task import Task
 from samestep.errors import UserError
 
 NAMED = 3  # tensors in the message
@@ -25,7 +27,7 @@ class FiniteState:
         self.known: set[str] = set()
         self.meant: set[Finding] = set()
 
-    def note_start(self, task: Any) -> None:
+    def note_start(self, task: Task) -> None:
         """Before a resume has loaded its weights, and again after."""
         tensors = _weights_and_buffers(task)
         trained = {_address(weight) for weight in task.parameters() if weight.requires_grad}
@@ -34,9 +36,9 @@ class FiniteState:
         self.known |= {name for name, each in tensors.items() if torch.nn.parameter.is_lazy(each) or each.numel()}
         self.meant |= {finding for finding in _non_finite(fixed) if not finding[0].endswith(STATISTICS)}
 
-    def check(self, trainer: Any) -> None:
+    def check(self, trainer: Trainer) -> None:
         """On every rank at once."""
-        task = trainer.lightning_module
+        task = cast(Task, trainer.lightning_module)
         tensors = _weights_and_buffers(task)
         new_masks = {(name, "-inf") for name in tensors.keys() - self.known}
         found = [each for each in _non_finite(tensors) if each not in self.meant and each not in new_masks]
@@ -53,7 +55,7 @@ class FiniteState:
         )
 
 
-def _weights_and_buffers(task: Any) -> dict[str, torch.Tensor]:
+def _weights_and_buffers(task: Task) -> dict[str, torch.Tensor]:
     """Those that are saved, under their names there. A metric's state is left out: a minimum starts at infinity."""
     parts = [*task.named_modules(), *named_model(task).named_modules()]
     metrics = tuple(f"{path}." for path, part in parts if isinstance(part, Metric))
@@ -62,12 +64,14 @@ def _weights_and_buffers(task: Any) -> dict[str, torch.Tensor]:
     }
 
 
-def _optimizer_state(trainer: Any, saved: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+def _optimizer_state(trainer: Trainer, saved: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
     names = {_address(tensor): name for name, tensor in saved.items()}
     for optimizer in trainer.optimizers:
         for number, (weight, state) in enumerate(optimizer.state.items()):
             owner = names.get(_address(weight), f"parameter {number}")
-            for key, value in state.items() if isinstance(state, dict) else ():
+            if not isinstance(state, dict):
+                continue
+            for key, value in state.items():
                 if torch.is_tensor(value):
                     yield f"{type(optimizer).__name__}'s {key} of {owner}", value
 
@@ -101,4 +105,6 @@ def _real_values(tensor: torch.Tensor) -> torch.Tensor | None:
         values = values.to_sparse().coalesce().values()
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
-    return values if values.is_floating_point() and values.element_size() > 1 and values.numel() else None
+    if not values.is_floating_point() or values.element_size() == 1 or not values.numel():
+        return None
+    return values

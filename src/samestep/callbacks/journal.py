@@ -3,17 +3,17 @@
 import json
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from samestep import atomic, redact
-from samestep.batching.loader import Step
+from samestep.batching.loader import Step, training_data
 from samestep.data.extras import preview_of
 from samestep.data.samples import Samples
 from samestep.distributed.heartbeats import Activity
-from samestep.engine.task import output_names
+from samestep.engine.task import Task, output_names
 from samestep.report.kept_warnings import keep_warnings
 from samestep.report.records import for_json, is_step, read_json, read_lines, without_samples
 from samestep.scores.names import numbers
@@ -21,39 +21,41 @@ from samestep.scores.names import numbers
 
 class Journal(Callback):
     def __init__(self, run_dir: Path, activity: Activity) -> None:
-        self.run_dir, self.path, self.activity = run_dir, run_dir / "metrics.jsonl", activity
-        self.samples, self.skipped, self.earlier_seconds = 0, 0, 0.0
+        self.run_dir, self.activity = run_dir, activity
+        self.path = run_dir / "metrics.jsonl"
+        self.samples = self.skipped = 0
+        self.earlier_seconds = 0.0  # of training, before this start
+
+    @property
+    def seconds(self) -> float:
+        return self.earlier_seconds + self.activity.seconds("training")
 
     @property
     def samples_per_second(self) -> float:
-        return self.samples / self.state_dict()["seconds"] if self.samples else 0.0
+        return self.samples / self.seconds if self.samples else 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        seconds = self.earlier_seconds + self.activity.seconds("training")
-        return {"samples": self.samples, "skipped": self.skipped, "seconds": seconds}
+        return {"samples": self.samples, "skipped": self.skipped, "seconds": self.seconds}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.samples, self.skipped, self.earlier_seconds = (
-            state_dict[key] for key in ("samples", "skipped", "seconds")
-        )
+        self.samples = state_dict["samples"]
+        self.skipped = state_dict["skipped"]
+        self.earlier_seconds = state_dict["seconds"]
 
     def log_settings(self, trainer: Trainer, settings: dict[str, Any]) -> None:
-        if not trainer.is_global_zero:
-            return
-        for logger in trainer.loggers:
-            with _writing(logger):
-                logger.log_hyperparams(settings)
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                with _writing(logger):
+                    logger.log_hyperparams(settings)
 
-    def on_fit_start(self, trainer: Any, task: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, task: Task) -> None:
         """Forget what was written after the checkpoint that this run starts from."""
         if not trainer.is_global_zero:
             return
-        step, owed = trainer.global_step, trainer.datamodule.validation_owed
-        kept = [
-            line
-            for line in read_lines(self.path)
-            if line["step"] < step or (line["step"] == step and (is_step(line) or not owed))
-        ]
+        step = trainer.global_step
+        kept = [line for line in read_lines(self.path) if line["step"] <= step]
+        if training_data(trainer).validation_owed:
+            kept = [line for line in kept if line["step"] < step or is_step(line)]
         atomic.write_text(self.path, "".join(json.dumps(line) + "\n" for line in kept))
         for logger in trainer.loggers:
             # The CSV logger starts its file anew, and an offline W&B run has lost what a kill cut off.
@@ -64,24 +66,23 @@ class Journal(Callback):
                         logger.log_metrics({key: line[key] for key in line if key != "step"}, line["step"])
                     logger.save()
 
-    def on_train_batch_end(self, trainer: Any, task: Any, outputs: Any, step: Step, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, task: Task, outputs: Any, step: Step, *_: Any) -> None:
         self.samples += step.size
-        self.skipped += outputs["skipped"] if outputs else 0
+        if outputs:
+            self.skipped += outputs["skipped"]
 
-    def on_validation_end(self, trainer: Any, task: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, task: Task) -> None:
         if not trainer.sanity_checking:
             self._write_details(trainer, task)
             if trainer.state.fn == "fit":
                 self.write(trainer, numbers(task.scores))
 
-    def on_test_end(self, trainer: Trainer, task: Any) -> None:
+    def on_test_end(self, trainer: Trainer, task: Task) -> None:
         self._write_details(trainer, task)
-        for logger in trainer.loggers:
-            with _writing(logger):
-                logger.log_metrics(numbers(task.scores), trainer.global_step)
+        _log(trainer, numbers(task.scores))
         self._flush(trainer)
 
-    def on_train_end(self, trainer: Trainer, task: Any) -> None:
+    def on_train_end(self, trainer: Trainer, task: Task) -> None:
         self._flush(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, *_: Any) -> None:
@@ -101,20 +102,17 @@ class Journal(Callback):
                 if isinstance(logger, TensorBoardLogger):
                     logger.experiment.flush()
 
-    def write(self, trainer: Any, values: dict[str, float]) -> None:
+    def write(self, trainer: Trainer, values: dict[str, float]) -> None:
         if not trainer.is_global_zero:
             return
-        finite = for_json(values)
+        line = {"step": trainer.global_step, "epoch": trainer.current_epoch, **for_json(values)}
         with atomic.writing(self.path), self.path.open("a") as file:
-            file.write(json.dumps({"step": trainer.global_step, "epoch": trainer.current_epoch, **finite}) + "\n")
-        values = {
-            name: value for name, value in values.items() if name not in trainer.lightning_module.logged_values.unlogged
-        }
-        for logger in trainer.loggers:
-            with _writing(logger):
-                logger.log_metrics({"epoch": trainer.current_epoch, **values}, trainer.global_step)
+            file.write(json.dumps(line) + "\n")
+        unlogged = cast(Task, trainer.lightning_module).logged_values.unlogged
+        shown = {name: value for name, value in values.items() if name not in unlogged}
+        _log(trainer, {"epoch": trainer.current_epoch, **shown})
 
-    def _write_details(self, trainer: Any, task: Any) -> None:
+    def _write_details(self, trainer: Trainer, task: Task) -> None:
         """The scores that are lists, such as a matrix, which would bury the numbers in result.json."""
         lists = {name: value for name, value in task.scores.items() if isinstance(value, list)}
         if lists and trainer.is_global_zero:
@@ -123,7 +121,7 @@ class Journal(Callback):
             if not task.config["report"].samples:
                 earlier, lists = without_samples(earlier), without_samples(lists)
             for name in lists.keys() & {"val/mistakes", "test/mistakes"}:
-                samples = trainer.datamodule.splits[name.partition("/")[0]]
+                samples = trainer.datamodule.splits[name.partition("/")[0]]  # type: ignore[attr-defined]
                 lists[name] = _mistakes(samples, names or [], lists[name])
             atomic.write_text(path, json.dumps(for_json(earlier | {"labels": names} | lists)))
 
@@ -137,6 +135,12 @@ def _mistakes(samples: Samples, names: list[str], rows: list[list[Any]]) -> list
         about = {"id": name, "said": names[said], "true": names[true], "confidence": confidence}
         mistakes.append(about | previews[index])
     return mistakes
+
+
+def _log(trainer: Trainer, values: dict[str, float]) -> None:
+    for logger in trainer.loggers:
+        with _writing(logger):
+            logger.log_metrics(values, trainer.global_step)
 
 
 def _writing(logger: Logger) -> AbstractContextManager[None]:

@@ -9,11 +9,13 @@ from lightning import Callback, Trainer
 from torch.optim import Optimizer
 
 from samestep.engine.fsdp import is_sharded
+from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.settings import is_within
 
 log = logging.getLogger(__name__)
 SETTINGS = ("optimizer", "scheduler", "model.options")  # A LightningModule has its rates among its options.
+ALGORITHM = {"optimizer.name", "optimizer._target_"}
 KERNELS = ("fused", "foreach", "capturable")  # They choose how the update is computed, which goes with the strategy.
 STATE_OF = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "momentum_buffer"}
 
@@ -21,14 +23,14 @@ STATE_OF = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "mo
 class OptimizerState(Callback):
     """torch would replace all of an optimizer's settings with the saved ones, and keep each tensor's memory layout."""
 
-    def __init__(self, changed: list[str], saved_sizes: list[list[int]], stretched: bool = False) -> None:
+    def __init__(self, changed: list[str], saved_sizes: list[list[int]], stretched: bool) -> None:
         """`changed` are the keys that differ on this resume. `saved_sizes` counts each saved group's parameters.
 
         `stretched` says that the saved schedulers were made for another length, or were never stepped.
         """
         self.changed, self.saved_sizes, self.stretched = changed, saved_sizes, stretched
 
-    def on_fit_start(self, trainer: Trainer, task: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, task: Task) -> None:
         schedulers = task.stepper.schedule.schedulers
         planned = bool(schedulers) and not any(each.reduce_on_plateau for each in schedulers)
         self.anew = any(is_within(key, *SETTINGS) for key in self.changed) or (planned and self.stretched)
@@ -43,7 +45,7 @@ class OptimizerState(Callback):
             optimizer.register_load_state_dict_pre_hook(self._with_own_settings)
             optimizer.register_load_state_dict_post_hook(_complete)
 
-    def on_train_start(self, trainer: Trainer, task: Any) -> None:
+    def on_train_start(self, trainer: Trainer, task: Task) -> None:
         """Schedulers hold the settings that they were made with, so new ones are brought to this step instead."""
         if self.unused:
             for each, state in zip(task.stepper.schedule.schedulers, self.unused, strict=True):
@@ -54,9 +56,7 @@ class OptimizerState(Callback):
 
     def _with_own_settings(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         own = optimizer.state_dict()
-        if {"optimizer.name", "optimizer._target_"} & set(
-            self.changed
-        ):  # One algorithm's state means nothing to another.
+        if ALGORITHM.intersection(self.changed):  # One's state means nothing to another.
             return own
         if self.anew:
             return saved | {"param_groups": own["param_groups"]}

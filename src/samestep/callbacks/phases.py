@@ -2,17 +2,19 @@
 
 from typing import Any
 
-from lightning import Callback, Trainer
+from lightning import Callback, LightningModule, Trainer
 
 from samestep.distributed.watchdog import Watchdog
 from samestep.processes import Interrupted
 
 
 class Phases(Callback):
+    """Tells the watchdog what this rank is doing, and when it fails."""
+
     def __init__(self, watchdog: Watchdog) -> None:
         self.watchdog, self.activity = watchdog, watchdog.activity
 
-    def on_exception(self, trainer: Trainer, task: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, task: LightningModule, exception: BaseException) -> None:
         if not isinstance(exception, Interrupted):  # Lightning's teardown comes next, and can block.
             self.activity.step = trainer.global_step
             self.watchdog.fail(exception)
@@ -35,7 +37,10 @@ class Phases(Callback):
         self.activity.enter("finishing")
 
     def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
-        self.activity.enter("training" if trainer.state.fn == "fit" and not trainer.sanity_checking else "finishing")
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self.activity.enter("training")
+        else:
+            self.activity.enter("finishing")
 
     on_after_backward = on_train_batch_end = _tick
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _tick

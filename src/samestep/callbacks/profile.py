@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 class Profile(Callback):
     def __init__(self, skip: int, steps: int) -> None:
-        self.rate_schedule = profiler.schedule(wait=max(skip - 1, 0), warmup=1, active=steps, repeat=1)
+        self.schedule = profiler.schedule(wait=max(skip - 1, 0), warmup=1, active=steps, repeat=1)
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         path = Path(trainer.default_root_dir, "profile", f"rank{trainer.global_rank}.json")
@@ -22,7 +22,7 @@ class Profile(Callback):
             trace.export_chrome_trace(str(path))
             log.info(f"profile  {path.parent}: open a trace in Perfetto or chrome://tracing")
 
-        self.trace = profiler.profile(schedule=self.rate_schedule, on_trace_ready=write, record_shapes=True)
+        self.trace = profiler.profile(schedule=self.schedule, on_trace_ready=write, record_shapes=True)
         self.trace.start()
 
     def on_train_batch_end(self, *_: Any) -> None:

@@ -11,6 +11,7 @@ from rich import progress
 
 from samestep.batching.loader import Step
 from samestep.distributed.heartbeats import Activity
+from samestep.engine.task import Task
 from samestep.report.page import cell
 from samestep.scores.names import numbers
 
@@ -36,26 +37,26 @@ class Progress(Callback):
         self.activity = activity
         self.done = deque([(0, 0.0)], RECENT + 1)  # after each step: the tokens or samples so far, and their seconds
 
-    def on_train_start(self, trainer: Trainer, task: Any) -> None:
-        self.bar.reset(self.line, total=task.trainer.datamodule.total_steps, completed=trainer.global_step)
+    def on_train_start(self, trainer: Trainer, task: Task) -> None:
+        self.bar.reset(self.line, total=task.total_steps, completed=trainer.global_step)
         self._show()
 
-    def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, step: Step, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, task: Task, outputs: Any, step: Step, *_: Any) -> None:
         if not outputs:
             return
-        epoch = f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}"
-        note = "nothing to learn in this step" if outputs["empty"] else f"loss {cell(float(outputs['train/loss']))}"
-        note += f"  {self._speed(step)}"
-        self.bar.update(self.line, completed=trainer.global_step, description=epoch, note=note)
+        if outputs["empty"]:
+            note = f"nothing to learn in this step  {self._speed(step)}"
+        else:
+            note = f"loss {cell(float(outputs['train/loss']))}  {self._speed(step)}"
+        self.bar.update(self.line, completed=trainer.global_step, description=_epoch(trainer), note=note)
         if self.bar.disable and time.monotonic() - self.printed > LINE_EVERY:
             self._print(trainer, task, note)
 
-    def on_validation_end(self, trainer: Trainer, task: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, task: Task) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             scores = task.logged_values.latest | numbers(task.scores)
-            shown = [
-                name for name in dict.fromkeys(["val/loss", self.monitor, *task.logged_values.shown]) if name in scores
-            ]
+            wanted = dict.fromkeys(["val/loss", self.monitor, *task.logged_values.shown])
+            shown = [name for name in wanted if name in scores]
             self._print(trainer, task, "  ".join(f"{name} {cell(float(scores[name]))}" for name in shown))
 
     def _evaluated(
@@ -74,7 +75,9 @@ class Progress(Callback):
         self.done.append((self.done[-1][0] + (step.all_tokens or step.size), self.activity.seconds("training")))
         (before, start), (after, end) = self.done[0], self.done[-1]
         rate = (after - before) / (end - start)
-        return f"{rate:,.{0 if rate >= 100 else 1}f} {'tokens' if step.all_tokens else 'samples'}/s"
+        unit = "tokens" if step.all_tokens else "samples"
+        decimals = 0 if rate >= 100 else 1
+        return f"{rate:,.{decimals}f} {unit}/s"
 
     def _show(self) -> None:
         if not self.bar.disable:
@@ -84,10 +87,13 @@ class Progress(Callback):
         if not self.bar.disable:
             self.bar.stop()
 
-    def _print(self, trainer: Trainer, task: Any, note: str) -> None:
-        epoch = f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}"
-        log.info(f"{epoch}  step {trainer.global_step}/{task.trainer.datamodule.total_steps}  {note}")
+    def _print(self, trainer: Trainer, task: Task, note: str) -> None:
+        log.info(f"{_epoch(trainer)}  step {trainer.global_step}/{task.total_steps}  {note}")
         self.printed = time.monotonic()
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _evaluated
     teardown = on_exception = _hide
+
+
+def _epoch(trainer: Trainer) -> str:
+    return f"epoch {trainer.current_epoch + 1}/{trainer.max_epochs}"

@@ -1,21 +1,27 @@
 """Ranks agree at batch boundaries on what only some of them know: a stop signal, or that the clock has run out."""
 
+import math
 import time
 from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from samestep.batching.loader import Step, training_data
 from samestep.callbacks.checkpoints import Checkpoints, epoch_end_follows, validation_follows
 from samestep.engine.collectives import Sum
+from samestep.engine.task import Task
 from samestep.processes import SIGNAL, TIME_LIMIT, Interrupted, StopRequest
 
 
 class Signals(Checkpoint):
-    """It saves, so it is a `Checkpoint`, which Lightning runs after every other callback."""
+    """Ranks agree at batch boundaries on what only some of them know: a stop signal, or that the clock has run out.
 
-    def __init__(self, request: StopRequest, checkpoints: Checkpoints | None, seconds: float = float("inf")) -> None:
+    It saves, so it is a `Checkpoint`, which Lightning runs after every other callback.
+    """
+
+    def __init__(self, request: StopRequest, checkpoints: Checkpoints | None, seconds: float = math.inf) -> None:
         """`seconds` is how long this start may train."""
         self.request, self.checkpoints, self.seconds = request, checkpoints, seconds
         self.reason: str | None = None
@@ -23,16 +29,16 @@ class Signals(Checkpoint):
     def on_train_start(self, *_: Any) -> None:
         self.deadline = time.monotonic() + self.seconds
 
-    def on_train_batch_start(self, trainer: Any, task: Any, step: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, task: Task, step: Step, *_: Any) -> None:
         """Each start takes a step, however short the time limit."""
         overdue = self.checkpoints is not None and self.checkpoints.overdue()
         self._vote(task, overdue, late=bool(step.micro_batches) and time.monotonic() > self.deadline)
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         signal, overdue, late = self.votes.numbers()
         if signal:
             self.reason = SIGNAL
-        elif late and trainer.global_step < trainer.datamodule.timeline.total:
+        elif late and trainer.global_step < training_data(trainer).timeline.total:
             self.reason = TIME_LIMIT
         # A resume makes up for a validation, and then ends the epoch. Without one, the epoch must end here.
         if self.reason and (validation_follows(trainer) or not epoch_end_follows(trainer)):
@@ -44,7 +50,7 @@ class Signals(Checkpoint):
         if self.reason:
             self._stop(trainer, self.reason)
 
-    def _before_evaluating(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+    def _before_evaluating(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         self._vote(pl_module)
 
     def _after_evaluating(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -54,7 +60,7 @@ class Signals(Checkpoint):
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _before_evaluating
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _after_evaluating
 
-    def _vote(self, task: Any, overdue: bool = False, late: bool = False) -> None:
+    def _vote(self, task: LightningModule, overdue: bool = False, late: bool = False) -> None:
         """The votes travel while the batch runs, so no rank waits for them."""
         votes = torch.tensor([bool(self.request.signal), overdue, late], dtype=torch.float32)
         self.votes = Sum(votes.to(task.device, non_blocking=True))

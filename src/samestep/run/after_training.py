@@ -2,7 +2,6 @@
 
 from lightning import Trainer
 
-from samestep.batching.loader import DataModule
 from samestep.engine import checkpoint
 from samestep.run.fold_predictions import AtStep
 from samestep.run.overlap import score_again, without_overlap
@@ -35,5 +34,5 @@ def score_after_training(run: Run, trainer: Trainer, callbacks: RunCallbacks) ->
         state.best_scores = state.best_scores | found
     if tests:
         found = score_rest("test") if "test" in rest else {}
-        trainer.test(task, DataModule(run.splits, run.data.loading), verbose=False)
+        trainer.test(task, run.data, verbose=False)
         task.scores |= found

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 import numpy as np
-from lightning import Callback
+from lightning import Callback, Trainer
 
 from samestep import atomic
 from samestep.data.samples import Samples
@@ -18,12 +18,12 @@ from samestep.run.predictions import carried_columns, carried_names, check_clash
 
 
 class AtStep(Callback):
-    """Predicting has a Trainer of its own. A signal or a failure there must still name the run's step."""
+    """What follows training has Trainers of its own. A signal or a failure there must still name the run's step."""
 
     def __init__(self, step: int) -> None:
         self.step = step
 
-    def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
+    def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         place_loop(trainer, 0, self.step)
 
 

@@ -1,14 +1,14 @@
 """The callbacks that the config names."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from lightning import Callback
 from lightning.pytorch.callbacks import Timer
 
 from samestep import targets
 from samestep.callbacks.refused import refuse_callbacks
-from samestep.config.schema import Config
 
 
 class OwnCallbacks(NamedTuple):
@@ -16,11 +16,11 @@ class OwnCallbacks(NamedTuple):
     time_limit: float  # the seconds that this start may train
 
 
-def build_own_callbacks(config: Config) -> OwnCallbacks:
+def build_own_callbacks(entries: Mapping[str, Any], max_time: str | dict[str, int] | None) -> OwnCallbacks:
     """Lightning's Timer would pass a cut run off as finished, so one with a duration becomes the time limit."""
     by_name = {}
-    limits = [Timer(config.trainer.max_time).time_remaining()]
-    for name, entry in config.callbacks.items():
+    limits = [Timer(max_time).time_remaining()]
+    for name, entry in entries.items():
         if not entry:
             continue
         callback = targets.build(f"callbacks.{name}", entry)

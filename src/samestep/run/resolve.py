@@ -72,7 +72,7 @@ def resolve(job: Job, start: Start) -> Run:
     if seen.ignores_copies and not start.is_resume:  # As the other folds of its sweep do, it takes labels as written.
         job = job.with_settings({"data.exact_labels": True})
     task = _make_task(job, start)
-    own_callbacks = build_own_callbacks(job.config)
+    own_callbacks = build_own_callbacks(job.config.callbacks, job.config.trainer.max_time)
 
     splits, inputs, remarks = _read(job, task, seen)
     job = fit_token_budget(job, splits["train"]).with_arithmetic(kept_micro_batches)

@@ -13,7 +13,6 @@ from samestep.callbacks.closing import Closing
 from samestep.callbacks.journal import Journal
 from samestep.callbacks.monitor import SpeedMonitor
 from samestep.callbacks.optimizer_state import OptimizerState
-from samestep.callbacks.replicas import Replicas
 from samestep.callbacks.signals import Signals
 from samestep.callbacks.skipped_steps import SkippedSteps
 from samestep.callbacks.state import RunState
@@ -24,7 +23,7 @@ from samestep.engine.internals import ValidateByStep
 from samestep.formats import Entry
 from samestep.run.resolve import Run
 from samestep.run.tasks import adopt_callbacks
-from samestep.run.trainer import beginning
+from samestep.run.trainer import Beginning
 
 
 class RunCallbacks:
@@ -35,11 +34,12 @@ class RunCallbacks:
         facts = _facts(run)
         record = facts | {"ignores_copies": run.splits.seen.ignores_copies}
         self.state = replace(run.state)
-        self.beginning = beginning(job, job.describe_batch(), record, resumed=run.start.is_resume)
+        self.beginning = Beginning(job, job.describe_batch(), record, resumed=run.start.is_resume)
         self.journal = Journal(job.directory.path, job.watchdog.activity)
         self.skipped_steps = SkippedSteps()
         self.monitor = SpeedMonitor(
             job.directory.path,
+            run.task.stepper.clock,
             norm_every=config.monitor.grad_norm_every_n_steps,
             bucketed=config.sampler.pool > 0,
             crowded=cores.crowded(job.topology, job.device),
@@ -61,8 +61,7 @@ class RunCallbacks:
         if config.monitor.enabled:
             self.in_order.append(self.monitor)
         self.in_order += [
-            Replicas(config.watchdog.replica_check_every_n_steps),
-            Stopping(own, self.state, rescored=any(change.alters_scores() for change in run.changes)),
+            Stopping(own, self.state, run.data, rescored=any(change.alters_scores() for change in run.changes)),
             self.checkpoints,  # after all whose state it saves
             Signals(job.stop, self.checkpoints, run.own_callbacks.time_limit),
         ]

@@ -9,7 +9,6 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
 
 from samestep.batching.loader import Loading
-from samestep.callbacks.first_batch import AfterFirstBatch
 from samestep.callbacks.logged import Logged
 from samestep.callbacks.phases import Phases
 from samestep.callbacks.progress import Progress
@@ -38,17 +37,25 @@ OURS = {  # Lightning's keys that the engine carries out itself, or that the job
 }
 
 
-def beginning(job: Job, layout: str, about: dict[str, Any] | None = None, resumed: bool = False) -> AfterFirstBatch:
-    """Has rank 0 make the run directory this job's: at once, unless that would replace an earlier result."""
+class Beginning(Callback):
+    """Has rank 0 make the run directory this job's. An earlier result stays until a batch shows that the job works."""
 
-    def begin() -> None:
-        if job.topology.rank == 0:
-            job.directory.begin(job.config, layout, about, resumed)
+    def __init__(self, job: Job, layout: str, record: dict[str, Any] | None = None, resumed: bool = False) -> None:
+        self.job, self.layout, self.record, self.resumed = job, layout, record, resumed
+        self.is_due = job.topology.rank == 0
+        if not job.directory.result():
+            self.now()
 
-    callback = AfterFirstBatch(begin)
-    if not job.directory.result():
-        callback.now()
-    return callback
+    def now(self, *_: Any, **__: Any) -> None:
+        if self.is_due:
+            self.is_due = False
+            self.job.directory.begin(self.job.config, self.layout, self.record, self.resumed)
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if not trainer.sanity_checking:
+            self.now()
+
+    on_train_batch_end = on_test_batch_end = on_predict_batch_end = now
 
 
 def loading_of(job: Job, task: Task) -> Loading:

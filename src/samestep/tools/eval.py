@@ -17,7 +17,7 @@ from samestep.run.overlap import score_again, without_overlap
 from samestep.run.scored_samples import find_scored
 from samestep.run.splits import overlap_warning
 from samestep.run.tasks import adopt_callbacks, close_data
-from samestep.run.trainer import beginning, build_trainer, loading_of
+from samestep.run.trainer import Beginning, build_trainer, loading_of
 from samestep.run.truncation import truncation_counts
 from samestep.run.unknown_tokens import unknown_tokens
 from samestep.scores.names import numbers
@@ -42,7 +42,7 @@ def run(job: Job) -> None:
     data = DataModule({stage: samples}, loading_of(job, task))
     own = list(adopt_callbacks(task, {}).values())
     journal = [] if split == "train" else [Journal(job.directory.path, job.watchdog.activity)]
-    trainer = build_trainer(job, [beginning(job, job.describe_ranks()), *journal, *own, Signals(job.stop, None)])
+    trainer = build_trainer(job, [Beginning(job, job.describe_ranks()), *journal, *own, Signals(job.stop, None)])
     log.info(f"data     {config.data.root or config.data._target_ or 'embedded'}: {len(samples):,} {split}")
     for line in describe_source(split, samples, config.data.root):
         log.info(line)

@@ -22,7 +22,7 @@ from samestep.report.predictions import SUFFIXES
 from samestep.run.job import Job
 from samestep.run.predictions import carried_names, check_clashes, predict_to_file
 from samestep.run.tasks import adopt_callbacks, close_data, wraps_module
-from samestep.run.trainer import beginning
+from samestep.run.trainer import Beginning
 from samestep.run.truncation import TruncatedRows
 from samestep.run.unknown_tokens import unknown_tokens
 from samestep.tools.restoring import task_to_use
@@ -75,7 +75,7 @@ def _predict(job: Job) -> None:
         log.info(f"note     {output.name} will be CSV. The suffixes that choose a format are {', '.join(SUFFIXES)}")
     log.info(f"devices  {job.describe_ranks()}")
     truncated = TruncatedRows()
-    callbacks = [beginning(job, job.describe_ranks()), truncated, *adopt_callbacks(task, {}).values()]
+    callbacks = [Beginning(job, job.describe_ranks()), truncated, *adopt_callbacks(task, {}).values()]
     count = predict_to_file(job, task, inputs, output, callbacks)
     close_data(task)
     if job.topology.rank == 0:

@@ -16,17 +16,17 @@ from samestep.run.loggers.wandb import ResumingWandbLogger
 
 @contextmanager
 def open_logger(settings: LoggerSettings, run_dir: Path, rank: int, step: int) -> Iterator[loggers.Logger | bool]:
+    """`step` is where the run starts."""
     logger = build_logger(settings, run_dir, rank, step)
     try:
         yield logger
-    except Interrupted:
-        _close(logger, rank, finished=False)
+    except Interrupted:  # Lightning would call such a run failed.
+        _close(logger, rank, "KILLED")
         raise
-    _close(logger, rank, finished=True)
+    _close(logger, rank, "FINISHED")
 
 
 def build_logger(settings: LoggerSettings, run_dir: Path, rank: int, step: int) -> loggers.Logger | bool:
-    """`step` is where the run starts."""
     options = settings.plain()
     name = options.pop("name")
     if name == "none":
@@ -35,25 +35,26 @@ def build_logger(settings: LoggerSettings, run_dir: Path, rank: int, step: int) 
         return TensorBoardLogger(run_dir, name, "", default_hp_metric=False, purge_step=step + 1, **options)
     if name == "csv":
         return CSVLogger(run_dir, name, "", **options)
+
     require(name, name)
-    kept = run_dir / f".{name}_id"
-    known = kept.read_text() if step and rank == 0 and kept.exists() else None
+    id_file, known_id = run_dir / f".{name}_id", None
+    if step and rank == 0 and id_file.exists():
+        known_id = id_file.read_text()
     if name == "wandb":
-        wandb = ResumingWandbLogger(name=run_dir.name, save_dir=run_dir, id=known, resume="allow", **options)
+        wandb = ResumingWandbLogger(name=run_dir.name, save_dir=run_dir, id=known_id, resume="allow", **options)
         if rank == 0:
-            atomic.write_text(kept, wandb.open())
+            atomic.write_text(id_file, wandb.open())
         return wandb
     from samestep.run.loggers.mlflow import ResumingMLFlowLogger
 
-    mlflow = ResumingMLFlowLogger(step, known, run_name=run_dir.name, **options)
+    mlflow = ResumingMLFlowLogger(step, known_id, run_name=run_dir.name, **options)
     if rank == 0:
-        atomic.write_text(kept, str(mlflow.run_id))
+        atomic.write_text(id_file, str(mlflow.run_id))
     return mlflow
 
 
-def _close(logger: loggers.Logger | bool, rank: int, finished: bool) -> None:
-    """Lightning would call an interrupted run failed, and leaves W&B's last records to Python's exit."""
+def _close(logger: loggers.Logger | bool, rank: int, status: str) -> None:
     if rank == 0 and isinstance(logger, loggers.MLFlowLogger):
-        logger.finalize("FINISHED" if finished else "KILLED")
-    if rank == 0 and isinstance(logger, ResumingWandbLogger):
+        logger.finalize(status)
+    if rank == 0 and isinstance(logger, ResumingWandbLogger):  # Lightning leaves its last records to Python's exit.
         logger.close()

@@ -8,6 +8,8 @@ from samestep import redact
 
 
 class WithoutSecrets(loggers.Logger):
+    """It takes no secret among its hyperparameters, whether we log those or a task does."""
+
     def log_hyperparams(self, params: Any = None, *args: Any, **kwargs: Any) -> None:
         super().log_hyperparams(redact.stored(params), *args, **kwargs)  # type: ignore[safe-super]
 

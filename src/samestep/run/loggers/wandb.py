@@ -1,8 +1,4 @@
-"""Lightning's W&B logger, made fit for an offline run that is resumed.
-
-Offline, each start writes a folder of its own. That of a killed start lacks what was still buffered, and holds steps
-that will be taken again. So it is set aside, and the next start logs those steps anew from metrics.jsonl.
-"""
+"""Lightning's W&B logger, made fit for an offline run that is resumed."""
 
 import sys
 from pathlib import Path
@@ -17,6 +13,12 @@ CLOSED = "lines_logged"  # in the folder of a start that ended in good order: th
 
 
 class ResumingWandbLogger(WithoutSecrets, WandbLogger):
+    """Offline, each start writes a folder of its own.
+
+    That of a killed start lacks what was still buffered, and holds steps that will be taken again. So it is set aside,
+    and the next start logs those steps anew from metrics.jsonl.
+    """
+
     lines_logged: int | None = None  # those of metrics.jsonl that need not be logged again. None: all
 
     def open(self) -> str:

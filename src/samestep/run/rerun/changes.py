@@ -31,6 +31,7 @@ INPUTS = {
 }
 LENGTH = ("trainer.max_epochs", "trainer.max_steps", "trainer.min_epochs", "trainer.min_steps", "callbacks")
 OF_THE_FILE = ("transformers_version", "_name_or_path")  # fields of a config.json that say nothing of the model
+SETTLED_BY_THE_TASK = {"checkpoint.mode": "auto", "data.global_batch_size": None, "data.max_length": "auto"}
 SCORING = ("checkpoint.monitor", "checkpoint.mode")
 
 
@@ -68,29 +69,35 @@ def setting_changes(earlier: Earlier, config: Config) -> list[Change]:
     """A key that one side lacks has its declared default there, or else counts as null."""
     defaults = {name: declared.default for name, declared in KEYS.items() if not declared.is_section}
     before, after = (defaults | redact.comparable(each.flat()) for each in (earlier.config, config))
-    if after["checkpoint.mode"] == "auto":  # It is compared once the task has settled it.
-        after["checkpoint.mode"] = before["checkpoint.mode"]
-    if after["data.global_batch_size"] is None:  # The same, once the task has read its loader.
-        after["data.global_batch_size"] = before["data.global_batch_size"]
-    if after["data.max_length"] == "auto":  # The same, once the task has opened its model.
-        after["data.max_length"] = before["data.max_length"]
-    changes = [Change(key, before.get(key), after.get(key), rule_of(key)) for key in before | after]
-    changes = [change for change in changes if change.differs() and change.rule != Rule.FREE]
+    for key, unsettled in SETTLED_BY_THE_TASK.items():  # These are compared once it has done so.
+        if after[key] == unsettled:
+            after[key] = before[key]
+    found = []
+    for key in before | after:
+        change = Change(key, before.get(key), after.get(key), rule_of(key))
+        if not change.differs() or change.rule == Rule.FREE:
+            continue
+        if key == "ckpt_path" and _is_taken_anyway(config):
+            continue
+        if key == "init_from" and change.now is None:  # The rest of the run is the same without it.
+            change = change._replace(rule=Rule.RECORDED)
+        elif key == "init_from" and earlier.inputs.get("init_from"):  # Its fingerprint is compared instead.
+            continue
+        found.append(change)
+    return found
+
+
+def _is_taken_anyway(config: Config) -> bool:
+    """Whether `ckpt_path` asks for nothing, or for the run's own last checkpoint."""
     own = [Path(config.run_dir, inside) for inside in ("", "checkpoints", "checkpoints/last.ckpt")]
-    kept = []
-    for change in changes:
-        if change.key == "ckpt_path" and (change.now is None or Path(change.now) in own):
-            continue  # It asks for what happens anyway.
-        if change.key == "init_from" and change.now is None:  # The rest of the run is the same without it.
-            kept.append(change._replace(rule=Rule.RECORDED))
-        elif change.key != "init_from" or not earlier.inputs.get("init_from"):  # else its fingerprint is compared
-            kept.append(change)
-    return kept
+    return config.ckpt_path is None or Path(config.ckpt_path) in own
 
 
 def fold_prediction_changes(earlier: Earlier, config: Config) -> list[Change]:
     """The keys of `predict` alter nothing in training, but a fold that has finished has written its predictions."""
-    before, after = (settings.predict.flat() if config.data.folds else {} for settings in (earlier.config, config))
+    if not config.data.folds:
+        return []
+    before, after = earlier.config.predict.flat(), config.predict.flat()
     changes = (Change(f"predict.{key}", before.get(key), after.get(key), Rule.RECORDED) for key in before | after)
     return [change for change in changes if change.differs()]
 

@@ -30,11 +30,9 @@ def has_finished(config: Config) -> bool:
         return False
     changes.check_unchanged(found + changes.fold_prediction_changes(earlier, config), config.run_dir, step)
 
-    if (
-        earlier.inputs.get("mode") in ("min", "max")
-        and config.checkpoint.likely_mode() != earlier.config.checkpoint.mode
-    ):
-        return False  # The mode was given then and is `auto` now, which only the task's metric can settle.
+    mode_was_given = earlier.inputs.get("mode") in ("min", "max")
+    if mode_was_given and config.checkpoint.likely_mode() != earlier.config.checkpoint.mode:
+        return False  # It is `auto` now, which only the task's metric can settle.
     preload(config)
     return in_child(lambda: _is_intact(directory, earlier, config, step))
 
@@ -42,10 +40,6 @@ def has_finished(config: Config) -> bool:
 def _is_intact(directory: RunDirectory, earlier: Earlier, config: Config, step: int) -> bool:
     """Whether the run's checkpoints are whole. Refuses the command if its data is no longer the run's."""
     from samestep.engine import checkpoint
-    from samestep.run.lineage import seen_by_finished
-    from samestep.run.rerun import inputs, readings
-    from samestep.run.splits import read_splits
-    from samestep.run.tasks import build_task
 
     best, last = (directory.checkpoints / name for name in (checkpoint.BEST, checkpoint.LAST))
     present = [path for path in (best, last) if path.exists()]
@@ -53,24 +47,36 @@ def _is_intact(directory: RunDirectory, earlier: Earlier, config: Config, step: 
     for path in present:
         with contextlib.suppress(checkpoint.Damaged):
             whole[path] = checkpoint.load_verified_once(path, whole, config.trust_checkpoint)
-    if whole and not earlier.inputs:
-        earlier = earlier._replace(inputs=Entry.of(next(iter(whole.values()))).inputs)
-    size = config.data.eval_batch_size or earlier.config.data.eval_batch_size
-    config = config.replace({"data.eval_batch_size": size})
-    if not whole and config.data["max_length"] == "auto":  # No card says what that stood for.
-        config = config.replace({"data.max_length": earlier.config.data.max_length})
-    saved = whole.get(last) or whole.get(best)
-    seen, card = seen_by_finished(config, earlier, saved), Entry.of(saved).card if saved else {}
-    task = build_task(config)  # Reading its loader may settle the batch size.
-    if saved:
-        task.continue_from(card)
-    splits, fingerprint = read_splits(task, seen)
-    found = changes.input_changes(earlier, config, inputs.fingerprints(config, splits, fingerprint))
-    found += changes.model_changes(card, task.card)
-    found = readings.with_reasons(found, earlier, splits) + changes.setting_changes(earlier, config)
+    found = _changes_after_reading(config, earlier, whole.get(last) or whole.get(best))
     changes.check_unchanged(found, config.run_dir, step)
 
     # People delete checkpoints to save space. But what damage took is made again, however often that is cut short.
     set_aside = [path for path in (best, last) if path.with_suffix(".damaged").exists()]
     behind = last in set_aside and last in whole and whole[last]["global_step"] < step
     return len(whole) == len(present) and set(set_aside) <= set(present) and not behind
+
+
+def _changes_after_reading(config: Config, earlier: Earlier, saved: dict[str, Any] | None) -> list[changes.Change]:
+    """The data is read as the finished run read it. `saved` is its newest checkpoint, unless all are deleted."""
+    from samestep.run.lineage import seen_by_finished
+    from samestep.run.rerun.inputs import fingerprints
+    from samestep.run.rerun.readings import with_reasons
+    from samestep.run.splits import read_splits
+    from samestep.run.tasks import build_task
+
+    kept = {"data.eval_batch_size": config.data.eval_batch_size or earlier.config.data.eval_batch_size}
+    card = {}
+    if saved:
+        card = Entry.of(saved).card
+        earlier = earlier._replace(inputs=earlier.inputs or Entry.of(saved).inputs)
+    elif config.data["max_length"] == "auto":  # No card says what that stood for.
+        kept["data.max_length"] = earlier.config.data["max_length"]
+    config = config.replace(kept)
+    seen = seen_by_finished(config, earlier, saved)
+    task = build_task(config)
+    if saved:
+        task.continue_from(card)
+    splits, fingerprint = read_splits(task, seen)
+    found = changes.input_changes(earlier, config, fingerprints(config, splits, fingerprint))
+    found += changes.model_changes(card, task.card)
+    return with_reasons(found, earlier, splits) + changes.setting_changes(earlier, config)

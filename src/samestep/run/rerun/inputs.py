@@ -35,8 +35,16 @@ def fingerprints(config: Config, splits: Splits, train: str) -> Inputs:
             while isinstance(part, Subset):
                 indices.append(part.indices)
                 part = part.whole
-            source = (train, content) if part is whole else (part.fingerprint(), content_digest_of(part))
+            if part is whole:
+                source = train, content
+            else:
+                source = part.fingerprint(), content_digest_of(part)
             found[name] = f"{len(splits[name])} samples with digest {digest(*source, *indices)[:12]}"
+    return found | _of_first_weights(config)
+
+
+def _of_first_weights(config: Config) -> Inputs:
+    found: Inputs = {}
     if config.model.weights and Path(str(config.model.weights)).expanduser().is_file():
         file = Path(config.model.weights).expanduser()
         found |= {"weights": _sampled(file)[:12], "weights_whole": _whole([file])}
