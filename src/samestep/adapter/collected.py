@@ -44,9 +44,8 @@ class Collected:
     That covers lists and arrays that grow at their end, sums, and the latest value that was assigned.
     """
 
-    def __init__(self, exact: bool = False) -> None:
-        """`exact` is for the fixed order."""
-        self.exact = exact
+    def __init__(self) -> None:
+        self.exact = False  # True in the fixed order: sums are then added up by micro-batch, on one rank too.
         self.habits: dict[str, Habits] = {}
         self._forget()
 

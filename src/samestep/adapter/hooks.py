@@ -73,6 +73,7 @@ class Hooks(Callback):
             read_weights(Path(trainer.ckpt_path), self.task, self.task.config.trust_checkpoint)
 
     def setup(self, trainer: Any, task: Any, stage: str) -> None:
+        task.collected.exact = bool(trainer.datamodule.layout.fixed)
         self.call_seeded("setup", stage)
         task.set_up_again(stage)
 

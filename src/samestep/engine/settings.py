@@ -164,8 +164,3 @@ def layout_dependent(config: TaskConfig) -> list[str]:
         "strategy.compression": config.strategy.compression,
     }
     return [name for name, chosen in found.items() if chosen]
-
-
-def has_fixed_order(config: TaskConfig) -> bool:
-    """Whether every sum is taken in an order that does not depend on the rank count."""
-    return bool(config.trainer.deterministic) and not layout_dependent(config)

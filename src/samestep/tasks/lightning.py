@@ -26,7 +26,6 @@ from samestep.data.extras import loader_settings_of
 from samestep.data.samples import Samples
 from samestep.engine.collectives import rank
 from samestep.engine.plain_values import NotPlain, from_plain, to_plain
-from samestep.engine.settings import has_fixed_order
 from samestep.engine.task import Outputs, Task
 from samestep.errors import UserError
 from samestep.scores.logs import ModuleLogs
@@ -50,7 +49,7 @@ class LightningTask(Task):
             raise UserError("trainer.reload_dataloaders_every_n_epochs is refused: the plan is made for one data set.")
         self.view = TrainerView(self)
         self.sources, self.hooks = Sources(config, self.view), Hooks(self)
-        self.attributes, self.collected = Attributes(), Collected(has_fixed_order(config))
+        self.attributes, self.collected = Attributes(), Collected()
         self.logged_values: ModuleLogs = ModuleLogs(self)
         self.training_modes: dict[str, bool] = {}  # of each submodule, while a validation has them all off
 
