@@ -109,7 +109,10 @@ def learn_environment() -> None:
         if is_named and len(value) >= 12 and not _is_path(value):
             found[value] = f"${{oc.env:{name}}}"
         for secret in filter(_is_distinctive, found):
-            (learnt if _looks_random(secret) else ambient).setdefault(secret, found[secret])
+            if _looks_random(secret):
+                learnt.setdefault(secret, found[secret])
+            else:
+                ambient.setdefault(secret, found[secret])
 
 
 def stored(values: Any) -> Any:
@@ -127,7 +130,9 @@ def stored_value(name: str, value: Any) -> Any:
     known = ambient | learnt
     if not is_secret(name, value):
         is_from_the_environment = len(value) >= SHORTEST and known.get(value, HIDDEN) != HIDDEN
-        return known[value] if is_from_the_environment else _without_learnt(value)
+        if is_from_the_environment:
+            return known[value]
+        return _without_learnt(value)
     if REFERENCE.search(value):
         return value
     scheme, _, rest = value.partition(" ")
@@ -155,7 +160,9 @@ def comparable(values: Any) -> Any:
         value = stored_value(name, value)
         if not isinstance(value, str):
             return value
-        return HIDDEN if is_withheld(value) and may_name_a_secret(name) else REFERENCE.sub(HIDDEN, value)
+        if is_withheld(value) and may_name_a_secret(name):
+            return HIDDEN
+        return REFERENCE.sub(HIDDEN, value)
 
     learn_stored(values)
     return map_leaves(values, blank)
@@ -192,7 +199,9 @@ def override(argument: str) -> str:
     key, bare = _inner_name("", name), value.strip("'\"")
     if bare not in ("null", "true", "false") and is_secret(key, bare):
         return f"{name}={stored_value(key, bare)}"
-    return name + equals + text(value) if equals else text(argument)
+    if equals:
+        return f"{name}={text(value)}"
+    return text(argument)
 
 
 def mask(*streams: TextIO) -> None:
@@ -239,10 +248,9 @@ class _SecretFinder(pickle.Pickler):
         for name, value in leaves(attributes):
             if isinstance(value, str | int):
                 is_own, is_learnt = attributes.get(name) is value, str(value) in learnt
-                kept = stored_value(name, value) if is_own or is_learnt else value
                 if is_own and is_learnt and len(str(value)) >= SHORTEST:
-                    kept = learnt[str(value)]
-                if kept != value:
+                    self.attributes[id(value)] = learnt[str(value)]
+                elif (is_own or is_learnt) and (kept := stored_value(name, value)) != value:
                     self.attributes[id(value)] = kept
 
 

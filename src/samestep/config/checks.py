@@ -7,20 +7,26 @@ from pathlib import Path
 from samestep.config.limits import check_limits
 from samestep.config.overrides import ADVICE, PATHS
 from samestep.config.schema import KEYS, Config
-from samestep.config.unread import BUILT_IN, LANGUAGE
+from samestep.config.unread import BUILT_IN, LANGUAGE, LIGHTNING
 from samestep.data.storage.filesystem import is_url
 from samestep.engine.settings import names_weights
 from samestep.errors import UserError
 from samestep.settings import Settings, describe
 
-LIGHTNING_TASK = "samestep.tasks.lightning.LightningTask"
-OPEN_SECTIONS = ("data.options", "data.train_transform", "data.eval_transform")
+MAY_BE_NULL = ("data.split_seed", "model.options", "data.options", "data.train_transform", "data.eval_transform")
 
 
 def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Config:
     """Returns the config with absolute paths."""
-    values = config.flat()
-    replaced = ADVICE.keys() & values.keys()
+    _check_values(config)
+    _check_combinations(config)
+    _check_folds(config)
+    check_limits(config)
+    return _with_absolute_paths(config, must_exist)
+
+
+def _check_values(config: Config) -> None:
+    replaced = ADVICE.keys() & config.flat().keys()
     if replaced:
         raise UserError(ADVICE[min(replaced)])
     for name, declared in KEYS.items():  # A section comes before its keys.
@@ -28,14 +34,15 @@ def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Confi
         may_be_null = (
             declared.default is None
             or isinstance(declared.default, bool)  # null turns a switch off.
-            or name in ("data.split_seed", "model.options", *OPEN_SECTIONS)
-            or (name == "data.global_batch_size" and config.task._target_ == LIGHTNING_TASK)  # its loader's
+            or name in MAY_BE_NULL
+            or (name == "data.global_batch_size" and config.task._target_ == LIGHTNING)  # its loader's
         )
         if not (declared.accepts(value) or (value is None and may_be_null)):
             raise UserError(f"{name}={value} is not allowed. It must be {describe(declared.type)}.")
-    _check_combinations(config)
-    _check_folds(config)
-    check_limits(config)
+
+
+def _with_absolute_paths(config: Config, must_exist: tuple[str, ...]) -> Config:
+    values = config.flat()
     absolute = {}
     for name in PATHS:
         if is_url(values[name]):
@@ -80,7 +87,7 @@ def _check_combinations(config: Config) -> None:
 
 
 def _check_folds(config: Config) -> None:
-    if config.task._target_ == LIGHTNING_TASK:
+    if config.task._target_ == LIGHTNING:
         refuse_division(config)
     folds, fold = config.data.folds, config.data.fold
     if folds is None and fold is not None:

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from samestep import redact
+from samestep.config.own import is_own
 from samestep.errors import UserError
+from samestep.formats import Entry, outdated_reading
 from samestep.settings import is_within
 
 REMOTE = re.compile(r"\s*(?!file:///)\S*://")
@@ -16,10 +18,13 @@ TRUST = "set trust_checkpoint=true, or pass trust=True to samestep.load"
 
 
 class StoredValues:
-    def __init__(self, path: Path, trust: bool, own: bool, reads_data: bool) -> None:
-        """`own`: this user has trained with that very config. `reads_data`: the command reads its data."""
-        self.path, self.trust, self.vouched, self.reads_data = path, trust, trust or own, reads_data
+    def __init__(self, path: Path, entry: Entry, *, trust: bool, reads_data: bool) -> None:
+        """`reads_data` says that the command reads the checkpoint's data."""
+        self.path, self.trust, self.reads_data = path, trust, reads_data
+        self.vouched = trust or is_own(entry.config)
         self.warnings: list[str] = []
+        if entry.read_by:
+            self.warnings.append(f"{outdated_reading(entry.read_by)}.")
 
     def to_use(self, stored: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
         """The dotted keys of `stored`, with the values to run with. `asked` is the command line's and conf/'s."""
@@ -40,9 +45,11 @@ class StoredValues:
                     f"{self.path} names {name}={address} and a checkpoint may not choose what is fetched. "
                     f"Repeat {name} on the command line, with its credentials if it needs any, or {TRUST}."
                 )
-        return redact.map_leaves(value, lambda _, leaf: self._filled(name, leaf) if isinstance(leaf, str) else leaf)
+        return redact.map_leaves(value, lambda _, leaf: self._filled(name, leaf))
 
-    def _filled(self, name: str, value: str) -> str:
+    def _filled(self, name: str, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
         variables = redact.REFERENCE.findall(value)
         if "${" in redact.REFERENCE.sub("", value) and not self.vouched:  # Hydra resolves it when it builds a part.
             raise UserError(
@@ -61,8 +68,7 @@ class StoredValues:
         else:
             fix = f"repeat it on the command line. To let the checkpoint read your {' and '.join(variables)}, {TRUST}"
         self.warnings.append(
-            f"warning: {name} is a secret that {self.path} does not hold, and is {redact.HIDDEN} here. "
-            f"If it is needed, {fix}."
+            f"{name} is a secret that {self.path} does not hold, and is {redact.HIDDEN} here. If it is needed, {fix}."
         )
         return redact.HIDDEN
 

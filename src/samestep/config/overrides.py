@@ -50,27 +50,39 @@ def is_multirun(arguments: list[str]) -> bool:
 
 def prepare(arguments: list[str]) -> list[str]:
     """Quote what Hydra's grammar would reject or misread, and spare the user a `+` for open keys."""
-    prepared = []
     # With a class of the user's choice, any key of its section may be an argument.
     chosen = [name for name in ("optimizer.", "scheduler.") if f"{name}_target_" in map(key_of, arguments)]
+    prepared = []
     for argument in arguments:
-        name, equals, value = argument.partition("=")
-        if equals and not name.startswith("-"):
+        if "=" in argument and not argument.startswith("-"):
+            name, _, value = argument.partition("=")
             name = name.replace("hydra.launcher.", "cluster.").replace("hydra.run.dir", "run_dir")
             if key_of(name) in ADVICE:
                 raise UserError(ADVICE[key_of(name)])
-            already_quoted = value[:1] in ("'", '"') and _parses(argument)
-            is_list = key_of(name) == "data.label_column" and re.fullmatch(r"\[.+,.+\]", value) and _parses(argument)
-            if (key_of(name) in AS_TYPED or not _parses(argument)) and not (already_quoted or is_list):
-                is_swept = is_multirun(arguments) and key_of(name) != "hydra.sweep.dir" and value != ","
-                value = ",".join(map(_quote, value.split(",") if is_swept else [value]))
-            is_open = key_of(name).startswith((*OPEN, *chosen)) or key_of(name) in OWN_PARTS
-            has_spare_plus = name.startswith("+") and key_of(name) in KEYS and not KEYS[key_of(name)].is_section
-            if (is_open and not name.startswith("~")) or has_spare_plus:
-                name = f"++{key_of(name)}"
-            argument = f"{name}={value}"
+            value = _for_hydra(key_of(name), value, _parses(argument), is_multirun(arguments))
+            argument = f"{_with_pluses(name, chosen)}={value}"
         prepared.append(argument)
     return prepared
+
+
+def _with_pluses(name: str, open_sections: list[str]) -> str:
+    """With `++`, Hydra sets a key whether or not the config has it."""
+    key = key_of(name)
+    is_open = key.startswith((*OPEN, *open_sections)) or key in OWN_PARTS
+    has_spare_plus = name.startswith("+") and key in KEYS and not KEYS[key].is_section
+    if (is_open and not name.startswith("~")) or has_spare_plus:
+        return f"++{key}"
+    return name
+
+
+def _for_hydra(key: str, value: str, parses: bool, sweeps: bool) -> str:
+    is_quoted = value[:1] in ("'", '"')
+    is_list = key == "data.label_column" and re.fullmatch(r"\[.+,.+\]", value)
+    if parses and (key not in AS_TYPED or is_quoted or is_list):
+        return value
+    if sweeps and key != "hydra.sweep.dir" and value != ",":
+        return ",".join(map(_quote, value.split(",")))
+    return _quote(value)
 
 
 def _quote(value: str) -> str:

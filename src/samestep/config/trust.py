@@ -12,10 +12,11 @@ from typing import Any
 import torch
 import yaml
 
-from samestep.config import project, trusted_parts
+from samestep.config import project
 from samestep.config.project import CONF
 from samestep.config.provenance import came_with
 from samestep.config.source import find_module, is_subclass
+from samestep.config.trusted_parts import PART_KEYS, is_library_part, is_own_part
 from samestep.data.samples import Samples
 from samestep.engine.task import Task
 from samestep.errors import Untrusted
@@ -50,9 +51,11 @@ def check_named_code(path: Path, settings: Mapping[str, Any], card: Mapping[str,
 
 def _arguments(key: str, leaves: list[tuple[str, Any]]) -> dict[str, Any] | None:
     """What the `_target_` at `key` is called with. None unless it is a part that samestep itself builds."""
-    if not is_within(key, *trusted_parts.KEYS):
+    if not is_within(key, *PART_KEYS):
         return None
-    section = key.replace("_target_", "options.") if key in trusted_parts.KEYS else key.removesuffix("_target_")
+    section = key.removesuffix("_target_")
+    if key in PART_KEYS:
+        section += "options."
     return {name.removeprefix(section): value for name, value in leaves if name.startswith(section)}
 
 
@@ -69,29 +72,30 @@ def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _objection(path: Path, target: str, is_task: bool, arguments: dict[str, Any] | None) -> str | None:
+    """Why `target` may not be built, if it may not."""
     top = target.partition(".")[0]
     spec = find_module(top)
-    if top not in sys.modules and not spec:
-        return "which is not in your project, or is in a folder that came with the checkpoint"
-    homes = [Path(home) for home in spec.submodule_search_locations or [spec.origin or ""] if home] if spec else []
-    beside = path.absolute().parent.resolve()
-    if top not in sys.modules and any(
-        came_with(path, home.parent) or beside.is_relative_to(home.resolve()) for home in homes
-    ):
-        return "which is in a folder that came with the checkpoint"
-    if is_task and is_subclass(target, (Task,)):  # Only a project that is built on samestep can declare one.
-        return None
+    homes = []
+    if spec:
+        homes = [Path(home) for home in spec.submodule_search_locations or [spec.origin or ""] if home]
+    if top not in sys.modules:
+        if not spec:
+            return "which is not in your project, or is in a folder that came with the checkpoint"
+        beside = path.absolute().parent.resolve()
+        if any(came_with(path, home.parent) or beside.is_relative_to(home.resolve()) for home in homes):
+            return "which is in a folder that came with the checkpoint"
+
     installed = any(home.is_relative_to(sysconfig.get_path(kind)) for home in homes for kind in ("purelib", "platlib"))
-    own = not installed and top not in (*LIBRARIES, *sys.stdlib_module_names)
-    if (own or not is_task) and target in _declared_targets(path):
-        return None
+    is_own = not installed and top not in (*LIBRARIES, *sys.stdlib_module_names)
     if is_task:
+        # Only a project that is built on samestep can declare a Task.
+        if is_subclass(target, (Task,)) or (is_own and target in _declared_targets(path)):
+            return None
         return "which is not a task"
-    if (own or top in LIBRARIES) and is_subclass(target, PARTS):
+    if target in _declared_targets(path) or ((is_own or top in LIBRARIES) and is_subclass(target, PARTS)):
         return None
-    if arguments is not None and (trusted_parts.is_own_part if own else trusted_parts.is_library_part)(
-        target, arguments
-    ):
+    is_part = is_own_part if is_own else is_library_part
+    if arguments is not None and is_part(target, arguments):
         return None
     return "which is no module, transform, optimizer or data set of samestep, torch or yours, nor named in your conf/"
 

@@ -12,7 +12,7 @@ import torch
 from samestep.config.source import definition, is_subclass
 from samestep.settings import is_within
 
-KEYS = ("model._target_", "model.options", "data._target_", "data.options", "data.eval_transform")
+PART_KEYS = ("model._target_", "model.options", "data._target_", "data.options", "data.eval_transform")
 TRANSFORMS = ("torchvision.transforms", "timm.data", "albumentations")
 BUILDERS = (
     r"timm(\.models)?\.create_model|timm\.data(\.transforms_factory)?\.create_transform|torchvision\.models\.get_model"

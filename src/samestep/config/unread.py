@@ -23,6 +23,7 @@ IN_DOUBT = "SAMESTEP_KEYS_IN_DOUBT"  # in the environment, which every way of st
 OBSERVED = ("train", "eval", "predict")  # the commands whose ranks use the task
 FOR_TASKS = ("samestep.data", "samestep.models", "samestep.tasks")  # Their keys are read only if the task uses them.
 FOR_PREDICTING = ("predict", "task.max_new_tokens")  # Training only stores these.
+NAMED_CHOICES = ("model.name", "optimizer.name", "scheduler.name", "scheduler.warmup")  # A `_target_` replaces them.
 
 IMAGES = "samestep.tasks.image_classification.ImageClassification"
 TEXTS = "samestep.tasks.text_classification.TextClassification"
@@ -111,20 +112,22 @@ def _candidates(command: str, config: Config, origins: Origins) -> Iterator[tupl
             continue
         if name not in typed and command in ("eval", "predict", "export"):
             continue  # It is the checkpoint's, and was judged in training.
-        unread = None
-        if is_within(name, "scheduler") and config.scheduler._target_:  # The other keys are that class's to check.
-            if name in ("scheduler.name", "scheduler.warmup") and name in typed:
-                unread = Unread(", because scheduler._target_ takes its place.")
-        elif name in ("model.name", "optimizer.name") and values.get(name.replace("name", "_target_")):
-            if name in typed and task in BUILT_IN:
-                unread = Unread(f", because {name.replace('name', '_target_')} takes its place.")
+        if _is_replaced(name, values):
+            is_ours = name.startswith("scheduler.") or task in BUILT_IN
+            if name in NAMED_CHOICES and name in typed and is_ours:
+                yield name, Unread(f", because {name.partition('.')[0]}._target_ takes its place.")
         elif name in KEYS or is_passed_on(name):
-            if (name in typed or name not in of_the_task) and value != _default(name):
-                unread = _why_unused(name, values | {"command": command})
-        else:
-            unread = _why_unknown(name, task, of_the_task)
-        if unread:
+            is_given = (name in typed or name not in of_the_task) and value != _default(name)
+            if is_given and (unread := _why_unused(name, values | {"command": command})):
+                yield name, unread
+        elif unread := _why_unknown(name, task, of_the_task):
             yield name, unread
+
+
+def _is_replaced(name: str, values: dict[str, Any]) -> bool:
+    """By a class of the user's choice. A scheduler's class checks all other keys of its section itself."""
+    section = name.partition(".")[0]
+    return bool(values.get(f"{section}._target_")) and (section == "scheduler" or name in NAMED_CHOICES)
 
 
 def _default(name: str) -> Any:
@@ -164,7 +167,10 @@ def _why_unknown(name: str, task: str, of_the_task: dict[str, Any]) -> Unread | 
 def _resembles_a_key(name: str) -> bool:
     """Whether its first part that is not declared is a near miss of one that is, as in optimiser.lr or data.rooot."""
     section, _, rest = name.partition(".")
-    prefix, part = (f"{section}.", rest.partition(".")[0]) if section in KEYS else ("", section)
+    if section in KEYS:
+        prefix, part = f"{section}.", rest.partition(".")[0]
+    else:
+        prefix, part = "", section
     beside = [other.removeprefix(prefix) for other in KEYS if other.startswith(prefix)]
     return bool(difflib.get_close_matches(part, beside, cutoff=0.8))
 

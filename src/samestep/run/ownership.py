@@ -32,7 +32,9 @@ def check_run_dir(folder: Path) -> None:
 
 
 def check_sweep_dir(folder: Path) -> None:
-    found = [] if _is_a_sweep(folder) else _present(folder, OF_A_SWEEP)
+    if _is_a_sweep(folder):
+        return
+    found = _present(folder, OF_A_SWEEP)
     if _is_a_run(folder):
         found = [path for path in found if path.name not in OF_A_RUN]
     _refuse("the sweep's directory ", folder, found)
