@@ -116,7 +116,9 @@ def unpack_card(saved: dict[str, Any]) -> None:
             return bz2.decompress(value["bzip2"].numpy().tobytes())
         if type(value) is dict:
             return {key: unpacked(inner) for key, inner in value.items()}
-        return type(value)(map(unpacked, value)) if type(value) in (list, tuple) else value
+        if type(value) in (list, tuple):
+            return type(value)(map(unpacked, value))
+        return value
 
     saved["samestep"]["card"] = unpacked(saved["samestep"]["card"])
 
@@ -134,5 +136,7 @@ def _absolute(key: str, value: Any) -> Any:
     if not (value and isinstance(value, str)):
         return value
     path = Path(value).expanduser()
-    is_path = (path / "tokenizer_config.json").exists() if key == "model.name" else path.exists()
-    return str(path.absolute()) if is_path else value
+    sign = path / "tokenizer_config.json" if key == "model.name" else path
+    if sign.exists():
+        return str(path.absolute())
+    return value

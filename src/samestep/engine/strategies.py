@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Sin
 
 from samestep.batching.arithmetic import Arithmetic
 from samestep.engine import checkpoint
+from samestep.engine.background import save_sharded
 from samestep.engine.base_model import left_out
 from samestep.engine.clock import Clock
 from samestep.engine.collectives import gather
@@ -143,7 +144,7 @@ class Sharded(ModelParallelStrategy):
         return optimizer.state_dict()
 
     def save_checkpoint(self, state: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        checkpoint.save_sharded(state, Path(filepath), self.global_rank, storage_options)
+        save_sharded(state, Path(filepath), self.global_rank, storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
         path, task = Path(checkpoint_path), self.lightning_module

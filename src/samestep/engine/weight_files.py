@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import pickle
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from samestep.engine.checkpoint import refused_object
 from samestep.engine.fsdp import copy_into
 from samestep.engine.settings import names_weights
 from samestep.errors import UserError
@@ -59,17 +59,18 @@ def read_tensors(location: object) -> dict[str, torch.Tensor]:
         with torch.serialization.safe_globals(BESIDE_THE_WEIGHTS):
             saved = torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # Damage shows as an error of almost any type.
-        named = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"holds a pickled {named[1]}, which could run any code" if named else "is damaged, or no state dict"
+        cause = "is damaged, or no state dict"
+        if name := refused_object(error):
+            cause = f"holds a pickled {name}, which could run any code"
         raise UserError(f"model.weights={path} {cause}. {advice}") from error
     while isinstance(saved, Mapping):
         inner = [name for name, value in saved.items() if isinstance(value, Mapping) and _tensors(value)]
-        chosen = next((name for name in WRAPPERS if name in inner), inner[0] if len(inner) == 1 else None)
-        if chosen is None and len(inner) > 1:
-            raise UserError(f"model.weights={path} holds the state dicts {', '.join(inner)}. Save the one to use.")
-        if chosen is None:
+        if not inner:
             break
+        chosen = next((name for name in WRAPPERS if name in inner), inner[0])
         if len(inner) > 1:
+            if chosen not in WRAPPERS:
+                raise UserError(f"model.weights={path} holds the state dicts {', '.join(inner)}. Save the one to use.")
             log.info(f"note     of {', '.join(inner)} in {path}, {chosen} is used")
         saved = saved[chosen]
     if not isinstance(saved, Mapping) or not _tensors(saved):
@@ -136,11 +137,12 @@ def _check_fit(
         return
     theirs = _shaped({name: saved[name] for name in reshaped or saved if name not in fits})
     ours = _shaped({name: own[name] for name in reshaped or wanted if name not in fits})
-    share = f"only {len(fits):,} of the model's {len(wanted):,} tensors are in" if fits else "nothing in"
+    problem = f"nothing in model.weights={location} fits the model"
+    if fits:
+        problem = f"only {len(fits):,} of the model's {len(wanted):,} tensors are in model.weights={location}"
     raise UserError(
-        f"{share} model.weights={location}{'' if fits else ' fits the model'}. The file has "
-        f"{_some(theirs, 2) or 'no others'}, and the model {_some(ours, 2)}. Check the model and model.options. "
-        "To start only a small part from a file, load it in your own code."
+        f"{problem}. The file has {_some(theirs, 2) or 'no others'}, and the model {_some(ours, 2)}. "
+        "Check the model and model.options. To start only a small part from a file, load it in your own code."
     )
 
 

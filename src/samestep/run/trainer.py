@@ -16,7 +16,7 @@ from samestep.config.schema import TrainerSettings
 from samestep.distributed import cores
 from samestep.distributed.for_lightning import Joined, placement
 from samestep.distributed.settings import DeviceSettings
-from samestep.engine import checkpoint
+from samestep.engine.background import AtomicIO
 from samestep.engine.batch_norm import has_batch_norm
 from samestep.engine.deterministic import count_with_bincount
 from samestep.engine.internals import disarm_signal_handling
@@ -90,7 +90,7 @@ def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = F
         **placement(topology, device),
         strategy=build_strategy(config, arithmetic, device),
         deterministic=arithmetic.deterministic_kernels,
-        plugins=[checkpoint.AtomicIO(config.trust_checkpoint), Joined(topology), precision],
+        plugins=[AtomicIO(config.trust_checkpoint), Joined(topology), precision],
         logger=logger,
         callbacks=[
             Logged(),
