@@ -1,10 +1,9 @@
-"""When to save, and which checkpoints to keep: the last, the one before it, and the best."""
+"""When to save, and which step is the best."""
 
 import logging
 import math
 import time
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,23 +12,22 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from samestep import atomic, redact
+from samestep import redact
 from samestep.callbacks.finite import FiniteState
 from samestep.callbacks.main_loss import refuse_unclear_loss, settle_main_loss
 from samestep.callbacks.replicas import check_replicas
 from samestep.callbacks.settings import CheckpointSettings
 from samestep.callbacks.state import RunState
 from samestep.distributed.heartbeats import Activity
-from samestep.engine.background import Write
+from samestep.engine.background import Writer
 from samestep.engine.base_model import BaseModel
-from samestep.engine.checkpoint import BEST, LAST, PREVIOUS, load, outdated_best
+from samestep.engine.checkpoint import BEST, LAST, scores_in
 from samestep.errors import UserError, did_you_mean
 from samestep.formats import Entry
 from samestep.scores.logs import Logs
 from samestep.scores.names import numbers
 
 log = logging.getLogger(__name__)
-NEWEST = ".newest.partial"  # a checkpoint's name until it is whole
 LOSS = "val/loss"
 
 
@@ -45,12 +43,6 @@ def check_monitor(monitor: str, scores: dict[str, float], advice: str = "") -> N
     if monitor not in scores:
         hint = did_you_mean(monitor, scores)
         raise UserError(f"checkpoint.monitor={monitor} is not among {', '.join(scores)}.{hint}{advice}")
-
-
-def scores_in(path: Path, trust: bool) -> tuple[int, dict[str, float]]:
-    """The step and the scores of a checkpoint that was saved after a validation, as best.ckpt is."""
-    saved = load(path, trust)
-    return saved["global_step"], saved["callbacks"]["Checkpoints"]["scores"]
 
 
 class Checkpoints(Checkpoint):
@@ -76,11 +68,12 @@ class Checkpoints(Checkpoint):
         self.settings, self.folder, self.trust = settings, folder, trust
         self.activity, self.entry, self.state = activity, entry, state
         self.base = base
-        self.write: Write | None = None  # the latest, until all ranks have waited for it
-        self.due = self.improved = self.unjudged = self.warned = False
-        # A best.ckpt that the state does not vouch for was chosen by scores that no longer count.
-        self.outdated = state.best is None and folder is not None and (folder / BEST).exists()
-        self.saved: tuple[int, int] | None = None
+        self.writer = Writer(folder, trust, keeps_best=state.best is not None) if folder else None
+        self.due = False  # This step is to be saved, once all that belongs to it is done.
+        self.unjudged = False  # Its validation has not been compared with the best yet.
+        self.improved = False  # It is the best.
+        self.warned = False
+        self.saved: tuple[int, int] | None = None  # the step of the latest save, and of its latest validation
         self.saved_at = time.monotonic()
         self.finite = FiniteState()
         best = self.best()
@@ -179,7 +172,7 @@ class Checkpoints(Checkpoint):
 
     def overdue(self) -> bool:
         minutes = self.settings.every_n_minutes
-        return time.monotonic() - self.saved_at > minutes * 60 if minutes else False
+        return bool(minutes and time.monotonic() - self.saved_at > minutes * 60)
 
     def save_after_this_step(self, trainer: Trainer) -> None:
         self.due = True
@@ -188,59 +181,37 @@ class Checkpoints(Checkpoint):
 
     def save(self, trainer: Any, wait: bool = False) -> None:
         """On every rank at once. With `wait`, and after the run's last step, the files are there when it returns."""
-        moment, best = (trainer.global_step, self.state.validated), self.improved
+        moment, is_best = (trainer.global_step, self.state.validated), self.improved
         self.due = self.improved = False
+        if not self.writer:
+            self.finite.check(trainer)
+            return
         wait = wait or not self.settings.background or trainer.global_step >= trainer.datamodule.timeline.total
-        if self.folder and (moment != self.saved or best):
+        if moment != self.saved or is_best:
             with self.activity.during("saving"):
-                self._finish_write(trainer)  # So there is never more than one copy of the state.
+                self.writer.finish(trainer)  # So there is never more than one copy of the state.
                 self.finite.check(trainer)  # Bad state must not push out good state.
                 check_replicas(trainer.lightning_module)
-                publish = partial(self._publish, self.folder, best, self.outdated)
-                self.write = Write(publish if trainer.is_global_zero else lambda: None, in_background=not wait)
-                trainer.save_checkpoint(self.folder / NEWEST, weights_only=False, storage_options=self.write)
-            self.saved, self.saved_at, self.outdated = moment, time.monotonic(), False
-        elif not self.folder:
-            self.finite.check(trainer)
-        if wait and self.write:
+                self.writer.save(trainer, is_best=is_best, in_background=not wait)
+            self.saved, self.saved_at = moment, time.monotonic()
+        if wait and self.writer.is_pending:
             with self.activity.during("saving"):
-                self._finish_write(trainer)
-
-    def _publish(self, folder: Path, best: bool, outdated: bool) -> None:
-        """A kill at any line leaves whole files that agree with each other."""
-        newest, last = folder / NEWEST, folder / LAST
-        with atomic.writing(last):
-            if outdated:
-                atomic.replace(folder / BEST, folder / outdated_best(load(folder / BEST, self.trust)["global_step"]))
-            if best:
-                atomic.link(newest, folder / BEST)
-            if last.exists():
-                atomic.replace(last, folder / PREVIOUS)
-            newest.replace(last)
-            atomic.sync(folder)
-
-    def _finish_write(self, trainer: Trainer) -> None:
-        if self.write:
-            self.write.wait()
-            self._check_write()
-            self.write = None
-            trainer.strategy.barrier()
+                self.writer.finish(trainer)
 
     def _check_write(self) -> None:
-        error = self.write.error if self.write else None
-        if isinstance(error, UserError):
-            raise UserError(f"{str(error).replace(NEWEST, LAST)} Earlier saves are kept.") from error
-        if error:
-            raise RuntimeError(f"cannot write {self.folder}/{LAST}: {type(error).__name__}: {error}") from error
+        if self.writer:
+            self.writer.check()
 
     def best(self) -> Path | None:
         """best.ckpt, if it holds the best step of the run."""
-        return self.folder / BEST if self.folder and self.state.best is not None else None
+        if self.folder and self.state.best is not None:
+            return self.folder / BEST
+        return None
 
     def as_model_checkpoint(self) -> SimpleNamespace:
         """What people's code reads of Lightning's ModelCheckpoint."""
-        if self.write:  # Such code may go on to open the paths.
-            self.write.wait()
+        if self.writer:  # Such code may go on to open the paths.
+            self.writer.wait()
         score = self.state.best
         return SimpleNamespace(
             dirpath=self.folder and str(self.folder),

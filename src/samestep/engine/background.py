@@ -11,47 +11,96 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from lightning import Trainer
 from lightning.pytorch.plugins import CheckpointIO
 from lightning_utilities import apply_to_collection
 
-from samestep.atomic import replacing
-from samestep.engine.checkpoint import LARGE, META, blank, load, tensors_of
+from samestep import atomic
+from samestep.engine.checkpoint import BEST, LARGE, LAST, META, PREVIOUS, blank, load, outdated_best, tensors_of
 from samestep.engine.checkpoint_folders import own_checksums
 from samestep.engine.collectives import gather
 from samestep.engine.plain_values import without_numpy_scalars
 from samestep.errors import UserError
 
+NEWEST = ".newest.partial"  # a checkpoint's name until it is whole
 THREAD = "checkpoint writer"
 SLOWEST_WRITE = timedelta(hours=6)  # The watchdog ends a job whose write is stuck.
 
 
-class Write:
-    """One save. It reaches the strategy as Lightning's `storage_options`, and the strategy hands it the work."""
+class Writer:
+    """Writes a run's checkpoints one after another, and keeps the last, the one before it and the best.
 
-    def __init__(self, publish: Callable[[], None], in_background: bool) -> None:
-        """`publish` gives the checkpoint its names, once it is on the disk."""
-        self.publish, self.in_background = publish, in_background
-        self.thread: threading.Thread | None = None
-        self.error: BaseException | None = None
+    It reaches the strategy as Lightning's `storage_options`, and the strategy hands it the work.
+    """
+
+    def __init__(self, folder: Path, trust: bool, keeps_best: bool) -> None:
+        """Unless it `keeps_best`, a best.ckpt that is there was chosen by scores that no longer count."""
+        self.folder = folder
+        self.trust = trust
+        self.sets_best_aside = not keeps_best and (folder / BEST).exists()
+        self.in_background = False
+        self.is_pending = False  # Not all ranks have waited for the latest save yet.
+        self._is_best = self._gives_names = False
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def save(self, trainer: Trainer, *, is_best: bool, in_background: bool) -> None:
+        """On every rank at once, after `finish`."""
+        self.in_background = in_background
+        self.is_pending = True
+        self._is_best = is_best
+        self._gives_names = trainer.is_global_zero
+        trainer.save_checkpoint(self.folder / NEWEST, weights_only=False, storage_options=self)
 
     def start(self, work: Callable[[], None]) -> None:
         if self.in_background:
-            self.thread = threading.Thread(target=self._run, args=(work,), name=THREAD, daemon=True)
-            self.thread.start()
+            self._thread = threading.Thread(target=self._run, args=(work,), name=THREAD, daemon=True)
+            self._thread.start()
         else:
             self._run(work)
 
+    def check(self) -> None:
+        """Raises the error of a write that has failed."""
+        error = self._error
+        if isinstance(error, UserError):
+            raise UserError(f"{str(error).replace(NEWEST, LAST)} Earlier saves are kept.") from error
+        if error:
+            raise RuntimeError(f"cannot write {self.folder}/{LAST}: {type(error).__name__}: {error}") from error
+
     def wait(self) -> None:
-        """`error` is final afterwards."""
-        if self.thread:
-            self.thread.join()
+        """For this rank's part."""
+        if self._thread:
+            self._thread.join()
+
+    def finish(self, trainer: Trainer) -> None:
+        """On every rank at once. The latest save has its names afterwards."""
+        if self.is_pending:
+            self.wait()
+            self.check()
+            self.is_pending = False
+            trainer.strategy.barrier()
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
             work()
-            self.publish()
+            if self._gives_names:
+                self._give_names()
         except BaseException as error:
-            self.error = error
+            self._error = error
+
+    def _give_names(self) -> None:
+        """A kill at any line leaves whole files that agree with each other."""
+        newest, last, best = self.folder / NEWEST, self.folder / LAST, self.folder / BEST
+        with atomic.writing(last):
+            if self.sets_best_aside:
+                atomic.replace(best, self.folder / outdated_best(load(best, self.trust)["global_step"]))
+                self.sets_best_aside = False
+            if self._is_best:
+                atomic.link(newest, best)
+            if last.exists():
+                atomic.replace(last, self.folder / PREVIOUS)
+            newest.replace(last)
+            atomic.sync(self.folder)
 
 
 def wait_for_writes(seconds: float) -> None:
@@ -89,7 +138,7 @@ class AtomicIO(CheckpointIO):
         self.trust = trust
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        if not isinstance(storage_options, Write):
+        if not isinstance(storage_options, Writer):
             _write_file(checkpoint, Path(path))
             return
         if storage_options.in_background:
@@ -104,11 +153,11 @@ class AtomicIO(CheckpointIO):
         Path(path).unlink(missing_ok=True)
 
 
-def save_sharded(checkpoint: dict[str, Any], path: Path, rank: int, write: Write | None = None) -> None:
+def save_sharded(checkpoint: dict[str, Any], path: Path, rank: int, writer: Writer | None = None) -> None:
     """On every rank at once. Each writes its own slices."""
     meta, group = checkpoint | blank(checkpoint, "meta"), None
     slices: Callable[[], object] = partial(dcp.save, tensors_of(checkpoint), checkpoint_id=path)
-    if write and write.in_background:
+    if writer and writer.in_background:
         meta, group = host_copy(meta), _writers_group()
         upload: Any = dcp.async_save(tensors_of(checkpoint), checkpoint_id=path, process_group=group)
         slices = upload.result
@@ -126,8 +175,8 @@ def save_sharded(checkpoint: dict[str, Any], path: Path, rank: int, write: Write
             }
             _write_file(meta | files, path / META)
 
-    if write:
-        write.start(finish)
+    if writer:
+        writer.start(finish)
     else:
         finish()
 
@@ -140,7 +189,7 @@ def _write_file(checkpoint: dict[str, Any], path: Path) -> None:
             optimizer | {"param_groups": without_numpy_scalars(optimizer["param_groups"])}
             for optimizer in checkpoint["optimizer_states"]
         ]
-    with replacing(path) as staged, staged.open("wb") as file:
+    with atomic.replacing(path) as staged, staged.open("wb") as file:
         try:
             torch.save(checkpoint, file)
         except RuntimeError as error:

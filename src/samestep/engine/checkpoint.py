@@ -144,6 +144,12 @@ def check_fit(path: Path, saved: dict[str, Any], module: torch.nn.Module) -> Non
             raise UserError(f"{path} does not fit the model at {name}. The task's code or settings have changed since.")
 
 
+def scores_in(path: Path, trust: bool) -> tuple[int, dict[str, float]]:
+    """The step and the scores of a checkpoint that was saved after a validation, as best.ckpt is."""
+    saved = load(path, trust)
+    return saved["global_step"], saved["callbacks"]["Checkpoints"]["scores"]
+
+
 def fingerprint(path: Path) -> str:
     """Tells one checkpoint from another, from the checksums that it lists."""
     with _reading(path), zipfile.ZipFile(_archive(path)) as archive:

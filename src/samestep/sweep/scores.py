@@ -27,7 +27,7 @@ def _best_in(path: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
     with importing():
-        from samestep.callbacks.checkpoints import scores_in
+        from samestep.engine.checkpoint import scores_in
     with contextlib.suppress(UserError):  # It is damaged, or names code. The summary then shows no best for the job.
         step, scores = scores_in(path, trust=False)
         return {"step": step, **scores}
