@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from samestep.data.labels import folded_label, normal_label
+from samestep.formats import Entry
 
 HUB_PROBLEMS = {
     "single_label_classification": "multiclass",
@@ -33,7 +34,7 @@ class HeadNames(NamedTuple):
     @classmethod
     def of_run(cls, saved: Mapping[str, Any]) -> Self | None:
         """From a checkpoint."""
-        card, task = saved["samestep"]["card"], saved["samestep"]["config"]["task"]
+        card, task = Entry.of(saved).card, Entry.of(saved).config["task"]
         names = [str(label) for label in card.get("labels") or ()]
         return cls(len(names), [names], task.get("problem"), card.get("scale")) if names else None
 

@@ -25,6 +25,7 @@ from samestep.engine.task import Task
 from samestep.engine.weight_files import find_file, is_lasting, load_file
 from samestep.engine.weights import load_weights, open_start
 from samestep.errors import UserError
+from samestep.formats import Entry
 from samestep.seeds import reseed
 from samestep.settings import keys_read
 
@@ -166,7 +167,7 @@ def assemble_on_base(task: Task, device: torch.device, path: Path, saved: dict[s
     source, config = base_source(saved), task.config
     file, init_from = (source[key] and (config.flat().get(key) or source[key]) for key in SOURCE_KEYS[1:])
     # The weights that it leaves out may include frozen ones that were drawn, with its own seed.
-    seed, config["seed"] = config.seed, saved["samestep"]["config"]["seed"]
+    seed, config["seed"] = config.seed, Entry.of(saved).config["seed"]
     try:
         first = with_bases(FirstWeights(config.model.pretrained, file, init_from), config.trust_checkpoint)
         assemble(task, device, first)

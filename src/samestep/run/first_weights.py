@@ -16,6 +16,7 @@ from samestep.engine.settings import FirstWeights
 from samestep.engine.task import Task
 from samestep.engine.weight_files import is_lasting
 from samestep.engine.weights import open_start
+from samestep.formats import Entry
 from samestep.models import vocabulary
 from samestep.run.assembling import assemble, assemble_new, assemble_on_base, check_first_weights
 from samestep.run.rerun.resume import Start
@@ -30,7 +31,7 @@ def prepare_first_weights(task: Task, start: Start) -> None:
     if not start.is_resume:
         check_first_weights(task)
         if config.init_from:
-            card = open_start(config.init_from, config.trust_checkpoint)["samestep"]["card"]
+            card = Entry.of(open_start(config.init_from, config.trust_checkpoint)).card
     if "revisions" in card:
         task.card["revisions"] = card["revisions"]
     vocabulary.inherit(task.card, card, resumed=start.is_resume)

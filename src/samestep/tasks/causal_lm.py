@@ -22,6 +22,7 @@ from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
 from samestep.engine.weights import open_start
 from samestep.errors import UserError
+from samestep.formats import Entry
 from samestep.metrics.perplexity import Perplexity
 from samestep.models.experts import asks_for_balance, without_balance
 from samestep.models.given_template import read_template
@@ -50,7 +51,7 @@ class CausalLM(TextTask):
         """That of model.chat_template, or else the one that was given to the run which this one continues."""
         config, earlier = self.config, self.resumed_card
         if earlier is None and config.init_from:
-            earlier = open_start(config.init_from, config.trust_checkpoint)["samestep"]["card"]
+            earlier = Entry.of(open_start(config.init_from, config.trust_checkpoint)).card
         held = (earlier or {}).get("chat_template")
         name = config.model.chat_template and str(config.model.chat_template)
         is_same = held and held["name"] == name

@@ -17,6 +17,7 @@ from samestep.engine.collectives import gather
 from samestep.engine.predicting import check_predict_keys
 from samestep.engine.protocols import ReadsInputs, require
 from samestep.errors import UserError
+from samestep.formats import Entry
 from samestep.processes import in_child
 from samestep.report.predictions import SUFFIXES
 from samestep.run.job import Job
@@ -59,7 +60,7 @@ def _predict(job: Job) -> None:
     config, output = job.config, Path(str(job.config.output))
     task, saved = task_to_use(config, job.device, job.topology, with_data=bool(config.data.root))
     if saved:
-        check_predict_keys(task, config.predict, saved["samestep"]["config"].get("predict"))
+        check_predict_keys(task, config.predict, Entry.of(saved).config.get("predict"))
     with in_turn(job.topology):
         inputs: Any = as_samples(require(task, ReadsInputs).read_inputs(config.input or ""))
     account = account_of(inputs)

@@ -11,13 +11,14 @@ from samestep.config.schema import Config
 from samestep.distributed.group import in_turn
 from samestep.distributed.topology import Topology
 from samestep.engine import checkpoint
-from samestep.engine.base_model import SOURCE_KEYS, left_out
+from samestep.engine.base_model import SOURCE_KEYS, base_source, left_out
 from samestep.engine.collectives import gather
 from samestep.engine.origins import Origin, parameters
 from samestep.engine.protocols import HasBaseline, WrapsModule
 from samestep.engine.task import Task
 from samestep.engine.weight_files import is_adapter
 from samestep.errors import UserError
+from samestep.formats import Entry
 from samestep.models import vocabulary
 from samestep.run.assembling import assemble, assemble_new, assemble_on_base, check_first_weights
 from samestep.run.tasks import build_task, describe_model
@@ -55,10 +56,10 @@ def restore_task(config: Config, device: torch.device, topology: Topology | None
     path = Path(str(config.ckpt_path))
     saved = checkpoint.load(path, config.trust_checkpoint)
     if left_out(saved):
-        task = build_task(_with_base_paths(config, saved["samestep"]), saved["samestep"]["card"], topology)
+        task = build_task(_with_base_paths(config, saved), Entry.of(saved).card, topology)
         assemble_on_base(task, device, path, saved)
     else:
-        task = build_task(config, saved["samestep"]["card"], topology)
+        task = build_task(config, Entry.of(saved).card, topology)
         assemble(task, device)
     if isinstance(task, WrapsModule):
         task.load_extras(saved)
@@ -82,8 +83,8 @@ def _check_trained(task: Task) -> None:
         )
 
 
-def _with_base_paths(config: Config, about: dict[str, Any]) -> Config:
+def _with_base_paths(config: Config, saved: dict[str, Any]) -> Config:
     """The base model's absolute paths, in the place of those that the run was given, unless the command has others."""
-    now, then = config.flat(), Config(about["config"]).flat()
-    source = about["base"]["source"]
+    now, then = config.flat(), Config(Entry.of(saved).config).flat()
+    source = base_source(saved)
     return config.replace({key: source[key] for key in SOURCE_KEYS if source[key] and now.get(key) == then.get(key)})
