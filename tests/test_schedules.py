@@ -15,7 +15,7 @@ from samestep.errors import UserError
 def schedule(make, **settings):
     optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
     configured = make(optimizer, lr_scheduler.StepLR(optimizer, 1), lr_scheduler.ReduceLROnPlateau(optimizer))
-    return Schedule(configured, Config({"scheduler": settings}).scheduler, 12, 3)
+    return Schedule(configured, Config({"scheduler": settings}).scheduler, 12, 3, lr=1.0)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_scheduler_takes_the_runs_length_and_may_hold_others():
 def test_one_cycle_keeps_the_proportions_of_the_groups():
     optimizer = torch.optim.SGD([{"params": [torch.zeros(1)]}, {"params": [torch.zeros(1)], "lr": 1.0}], 0.1)
     settings = Config({"scheduler": {"_target_": "torch.optim.lr_scheduler.OneCycleLR", "max_lr": 0.5}}).scheduler
-    Schedule(optimizer, settings, 12, 3)
+    Schedule(optimizer, settings, 12, 3, lr=0.1)
     assert [group["max_lr"] for group in optimizer.param_groups] == [0.5, 5.0]
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import logging
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim import Optimizer, lr_scheduler
 
 from samestep import targets
-from samestep.engine.optimizers import rate_factor
+from samestep.engine.optimizers import unknown_argument
 from samestep.engine.settings import SchedulerSettings
 from samestep.errors import UserError, did_you_mean
 
@@ -21,51 +22,65 @@ log = logging.getLogger(__name__)
 OURS = ("_target_", "_partial_", "name", "warmup", "interval", "frequency", "monitor")  # not the scheduler's arguments
 BY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 LENGTHS = ("T_max", "total_steps", "num_training_steps")  # arguments that default to the run's length
+DECAYS = {
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+    "constant": lambda done: 1.0,
+}
+
+
+def rate_factor(scheduler: SchedulerSettings, step: int, total: int, per_epoch: int) -> float:
+    """The built-in schedule: the share of the full learning rate for the step that follows `step` finished ones."""
+    warmup = int(scheduler.warmup if scheduler.warmup >= 1 else scheduler.warmup * total)
+    if step < warmup:
+        return (step + 1) / warmup
+    if scheduler.name == "step":
+        return scheduler.factor ** (step // per_epoch // scheduler.every_n_epochs)
+    return DECAYS[scheduler.name]((step - warmup) / max(total - warmup, 1))
 
 
 class Schedule:
     """Schedulers are stepped at the moments at which Lightning's automatic optimization steps them."""
 
-    def __init__(self, configured: Any, settings: SchedulerSettings, total: int, per_epoch: int) -> None:
+    def __init__(self, configured: Any, settings: SchedulerSettings, total: int, per_epoch: int, lr: float) -> None:
         """`configured` is what `configure_optimizers` returned. A scheduler there comes before that of `settings`."""
-        self.settings, self.total, self.per_epoch = settings, total, per_epoch
+        self.settings = settings
+        self.total = total
+        self.per_epoch = per_epoch
+        self.lr = lr  # optimizer.lr, when the rates were last set
         self.optimizer, self.schedulers = _unpack(configured)
         self.returned = bool(self.schedulers)
         if settings.get("_target_") and not self.returned:
             self.schedulers = [_from_settings(self.optimizer, settings, total, per_epoch)]
         for each in self.schedulers:
             _check_cycle_ends(each, total, per_epoch)
-        self.full_rates: list[float] = []
-        self.configured = 0.0
-        self._note_new_groups()
+        self.full_rates = self._current_rates()
         self.unmonitored: set[str] = set()
-
-    @property
-    def scales(self) -> bool:
-        """Whether the built-in schedule sets the rates. A constant one leaves them to whoever else does."""
-        return not self.schedulers and (self.settings.name != "constant" or self.settings.warmup > 0)
 
     def for_lightning(self) -> tuple[list[Optimizer], list[dict[str, Any]]]:
         """Lightning saves and restores the schedulers, and under manual optimization steps none."""
         return [self.optimizer], [{"scheduler": each.scheduler, "name": each.name} for each in self.schedulers]
 
-    def set_rates(self, done: int, configured: float) -> None:
-        """For the step after `done`. They are a function of the step, so they need no state.
+    def set_rates(self, done: int, lr: float) -> None:
+        """The built-in schedule's, for the step after `done`. They are a function of the step, so they need no state.
 
-        `configured` is `optimizer.lr`. A task that changes it on the way changes every rate in proportion.
+        `lr` is `optimizer.lr`. A task that changes it on the way changes every rate in proportion.
         """
-        before, self.configured = self.configured or configured, configured
-        if self.scales or (configured != before and not self.schedulers):
-            self._note_new_groups()
-            if configured != before:
-                self.full_rates = [rate / before * configured for rate in self.full_rates]
-            factor = rate_factor(self.settings, done, self.total, self.per_epoch)
-            for group, rate in zip(self.optimizer.param_groups, self.full_rates, strict=True):
-                group["lr"] = rate * factor
+        before = self.lr or lr
+        self.lr = lr
+        is_constant = self.settings.name == "constant" and not self.settings.warmup and lr == before
+        if self.schedulers or is_constant:  # The rates are left to whoever else sets them.
+            return
+        self.full_rates += self._current_rates()[len(self.full_rates) :]  # A callback may add a group on the way.
+        if lr != before:
+            self.full_rates = [rate / before * lr for rate in self.full_rates]
+        factor = rate_factor(self.settings, done, self.total, self.per_epoch)
+        for group, rate in zip(self.optimizer.param_groups, self.full_rates, strict=True):
+            group["lr"] = rate * factor
 
     def rates(self) -> dict[str, float]:
         """The first group's, and those of the others that differ from it."""
-        first, *others = (float(group["lr"] or 0) for group in self.optimizer.param_groups)
+        first, *others = self._current_rates()
         return {"train/lr": first} | {f"train/lr_{n}": rate for n, rate in enumerate(others, 1) if rate != first}
 
     def advance(self, task: LightningModule, done: int) -> None:
@@ -111,9 +126,8 @@ class Schedule:
             return ((done - 1) % self.per_epoch + 1) % each.frequency == 0
         return done % (self.per_epoch * each.frequency) == 0
 
-    def _note_new_groups(self) -> None:
-        """A callback may add one on the way."""
-        self.full_rates += [float(group["lr"] or 0) for group in self.optimizer.param_groups[len(self.full_rates) :]]
+    def _current_rates(self) -> list[float]:
+        return [float(group["lr"] or 0) for group in self.optimizer.param_groups]
 
 
 def _check_cycle_ends(entry: LRSchedulerConfig, total: int, per_epoch: int) -> None:
@@ -132,23 +146,24 @@ def check_scheduler(settings: SchedulerSettings) -> None:
 
 def _arguments(section: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     kind = targets.locate("scheduler", section["_target_"])
-    known = inspect.signature(kind).parameters
     given = {name: value for name, value in section.items() if name not in OURS}
-    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in known.values()):
-        for name in given.keys() - known.keys():
-            hint = did_you_mean(name, known)
-            raise UserError(f"{section['_target_']} has no argument {name}.{hint} To drop it, add '~scheduler.{name}'.")
+    if unknown := unknown_argument(kind, given):
+        hint = did_you_mean(unknown, inspect.signature(kind).parameters)
+        raise UserError(
+            f"{section['_target_']} has no argument {unknown}.{hint} To drop it, add '~scheduler.{unknown}'."
+        )
     return kind, given
 
 
 def _from_settings(optimizer: Optimizer, settings: SchedulerSettings, total: int, per_epoch: int) -> LRSchedulerConfig:
     kind = targets.locate("scheduler", settings["_target_"])
-    by_step = kind in BY_STEP or "num_training_steps" in inspect.signature(kind).parameters
-    interval = settings.interval if settings.interval != "auto" else "step" if by_step else "epoch"
-    length = -(-total // (settings.frequency * (1 if interval == "step" else per_epoch)))
-    scheduler = _build(optimizer, settings, length)
-    entry = {"scheduler": scheduler, "interval": interval, "frequency": settings.frequency}
-    return _entry(entry, settings.monitor)
+    interval = settings.interval
+    if interval == "auto":
+        counts_steps = kind in BY_STEP or "num_training_steps" in inspect.signature(kind).parameters
+        interval = "step" if counts_steps else "epoch"
+    intervals = total if interval == "step" else math.ceil(total / per_epoch)
+    scheduler = _build(optimizer, settings, math.ceil(intervals / settings.frequency))
+    return _entry({"scheduler": scheduler, "interval": interval, "frequency": settings.frequency}, settings.monitor)
 
 
 def _build(optimizer: Optimizer, section: Mapping[str, Any], length: int) -> Any:
@@ -157,12 +172,12 @@ def _build(optimizer: Optimizer, section: Mapping[str, Any], length: int) -> Any
     options = targets.build_arguments("scheduler", given)
     if inner:
         options["schedulers"] = [_build(optimizer, each, length) for each in inner]
-    for name in ("max_lr", "base_lr") if kind in BY_STEP else ():
-        if isinstance(options.get(name), int | float) and optimizer.defaults["lr"]:
-            # One number would replace every group's own rate. Here the groups keep their proportions.
-            options[name] = [
-                options[name] * (group["lr"] / optimizer.defaults["lr"]) for group in optimizer.param_groups
-            ]
+    if kind in BY_STEP and optimizer.defaults["lr"]:
+        # One number would replace every group's own rate. Here the groups keep their proportions.
+        proportions = [group["lr"] / optimizer.defaults["lr"] for group in optimizer.param_groups]
+        for name in ("max_lr", "base_lr"):
+            if isinstance(options.get(name), int | float):
+                options[name] = [options[name] * proportion for proportion in proportions]
     if "steps_per_epoch" not in options:
         options = {name: length for name in LENGTHS if name in inspect.signature(kind).parameters} | options
     try:
@@ -173,15 +188,17 @@ def _build(optimizer: Optimizer, section: Mapping[str, Any], length: int) -> Any
 
 def _unpack(configured: Any) -> tuple[Optimizer, list[LRSchedulerConfig]]:
     """Every form that Lightning takes from `configure_optimizers`."""
-    optimizers: Any = list(configured) if isinstance(configured, list | tuple) else [configured]
-    schedulers, monitor = [], None
+    optimizers = _as_list(configured)
+    schedulers = []
+    monitor = None
     if len(optimizers) == 2 and isinstance(optimizers[0], list | tuple):
-        optimizers, schedulers = optimizers
-        schedulers = schedulers if isinstance(schedulers, list | tuple) else [schedulers]
+        optimizers, schedulers = map(_as_list, optimizers)
     elif len(optimizers) == 1 and isinstance(optimizers[0], Mapping):
         entry = dict(optimizers[0])
-        optimizers, monitor = [entry.pop("optimizer", None)], entry.pop("monitor", None)
-        schedulers = [scheduler for scheduler in [entry.pop("lr_scheduler", None)] if scheduler is not None]
+        optimizers = [entry.pop("optimizer", None)]
+        monitor = entry.pop("monitor", None)
+        if (scheduler := entry.pop("lr_scheduler", None)) is not None:
+            schedulers = [scheduler]
         if entry:
             raise UserError(
                 f"configure_optimizers returned the key {next(iter(entry))}, which Lightning would ignore. "
@@ -197,11 +214,17 @@ def _unpack(configured: Any) -> tuple[Optimizer, list[LRSchedulerConfig]]:
         raise UserError(f"configure_optimizers returned {found}. Return an optimizer, or ([optimizer], [scheduler]).")
     if isinstance(optimizers[0], torch.optim.LBFGS):
         raise UserError("LBFGS computes the loss many times in a step. Choose another optimizer.")
-    entries = [each if isinstance(each, Mapping) else {"scheduler": each} for each in schedulers]
-    return optimizers[0], [_entry(entry, monitor) for entry in entries]
+    return optimizers[0], [_entry(each, monitor) for each in schedulers]
 
 
-def _entry(entry: Mapping[str, Any], monitor: str | None) -> LRSchedulerConfig:
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _entry(entry: Any, monitor: str | None) -> LRSchedulerConfig:
+    """From a scheduler, or from Lightning's dict of one."""
+    if not isinstance(entry, Mapping):
+        entry = {"scheduler": entry}
     known = [field.name for field in dataclasses.fields(LRSchedulerConfig)]
     for name in entry.keys() - known:
         raise UserError(f"a scheduler's dict has the key {name}, which Lightning lacks.{did_you_mean(name, known)}")

@@ -53,9 +53,11 @@ class Stepper:
 
     def plan_rates(self, configure_optimizers: Callable[[], Any]) -> Any:
         """Stands in for the task's hook. Under manual optimization, Lightning would drop what a scheduler monitors."""
-        task = self.task
-        self.schedule = Schedule(configure_optimizers(), task.config.scheduler, task.total_steps, task.steps_per_epoch)
-        self.schedule.configured = task.config.optimizer.lr
+        configured = configure_optimizers()
+        task, config = self.task, self.task.config
+        self.schedule = Schedule(
+            configured, config.scheduler, task.total_steps, task.steps_per_epoch, config.optimizer.lr
+        )
         return self.schedule.for_lightning()
 
     def take(self, step: Step) -> dict[str, Any] | None:

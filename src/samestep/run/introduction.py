@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from samestep.batching.timeline import Timeline
 from samestep.config.schema import Config
 from samestep.engine.checkpoint import outdated_best
-from samestep.engine.optimizers import rate_factor
+from samestep.engine.schedules import rate_factor
 from samestep.engine.settings import layout_dependent
 from samestep.engine.task import has_own_optimizer, has_plain_optimizer
 from samestep.run.arithmetic import given_size
