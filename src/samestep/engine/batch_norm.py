@@ -19,13 +19,13 @@ class RunningStatistics:
     """All of a model's running means, variances and counters, read and written as one float64 vector."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.layers = [module for module in model.modules() if isinstance(module, _NormBase)]
-        batch_norms = [layer for layer in self.layers if isinstance(layer, _BatchNorm)]
+        layers = [module for module in model.modules() if isinstance(module, _NormBase)]
+        batch_norms = [layer for layer in layers if isinstance(layer, _BatchNorm)]
         self.synchronised: list[nn.Module] = [layer for layer in batch_norms if isinstance(layer, nn.SyncBatchNorm)]
         self.alone: list[nn.Module] = [layer for layer in batch_norms if not isinstance(layer, nn.SyncBatchNorm)]
         self.nothing = torch.zeros(0, dtype=torch.float64, device=device)
         by_type: dict[torch.dtype, list[torch.Tensor]] = {}
-        for layer in self.layers:
+        for layer in layers:
             for buffer in layer.buffers(recurse=False):
                 by_type.setdefault(buffer.dtype, []).append(buffer.view(-1))
         self.groups = [(buffers, [len(buffer) for buffer in buffers]) for buffers in by_type.values()]
@@ -61,10 +61,13 @@ class RunningStatistics:
     @contextlib.contextmanager
     def taken_for(self, micro: MicroBatch) -> Iterator[None]:
         """A lone sample has no statistics of its own, and is normalised with the running ones."""
-        frozen = self.alone if len(micro.samples) == 1 else []
-        if self.synchronised and samples_on_all_ranks(len(micro.samples) if micro.real else 0, self.nothing.device) < 2:
-            frozen = [*frozen, *self.synchronised]
-        frozen = [layer for layer in frozen if layer.training]
+        samples = len(micro.samples)
+        lone = []
+        if samples == 1:
+            lone += self.alone
+        if self.synchronised and samples_on_all_ranks(samples if micro.real else 0, self.nothing.device) < 2:
+            lone += self.synchronised
+        frozen = [layer for layer in lone if layer.training]
         for layer in frozen:
             layer.eval()
         with abstaining([] if micro.real else self.synchronised):

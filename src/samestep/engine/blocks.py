@@ -15,7 +15,10 @@ def blocks(module: nn.Module) -> list[nn.Module]:
         inner = blocks(child)
         composite = any(list(part.parameters()) for part in child.children())
         a_stack_itself = isinstance(child, nn.ModuleList) or (isinstance(child, nn.Sequential) and inner)
-        found += [child] if isinstance(module, STACKS) and composite and not a_stack_itself else inner
+        if isinstance(module, STACKS) and composite and not a_stack_itself:
+            found.append(child)
+        else:
+            found += inner
     return list(dict.fromkeys(found))
 
 

@@ -14,7 +14,8 @@ class Clock:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.on_gpu, self.skip_next = device.type != "cpu", True
+        self.on_gpu = device.type != "cpu"
+        self.skip_next = True  # The time up to the next mark belongs to no part.
         self.running = False  # The speed monitor, which collects the marks, starts it.
         self.marks: deque[tuple[str | None, Any]] = deque()
         self.seconds: dict[str, float] = defaultdict(float)
@@ -23,9 +24,11 @@ class Clock:
         """The time since the last mark belongs to `part`."""
         if not self.running:
             return
-        moment: Any = torch.Event(self.device, enable_timing=True) if self.on_gpu else time.perf_counter()
         if self.on_gpu:
+            moment: Any = torch.Event(self.device, enable_timing=True)
             moment.record()
+        else:
+            moment = time.perf_counter()
         self.marks.append((None if self.skip_next else part, moment))
         self.skip_next = False
 

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
@@ -32,12 +31,14 @@ class DDPGradients:
         self.weights = list(ddp.module.parameters())
         self.trained = [weight.requires_grad for weight in self.weights]
         self.bucket_views = dict.fromkeys(self.bucket_views)
+        tables = large_tables(ddp) if self.on_cpu else set()
         if self.compression:  # Lightning's own argument for this is ignored on a CPU.
             ddp.register_comm_hook(None, getattr(default_hooks, f"{self.compression}_compress_hook"))
-        elif self.on_cpu and (tables := large_tables(ddp)):
+        elif tables or (self.accumulates and ranks().bit_count() > 1):
+            # Without a hook, DDP divides a gradient that is in its bucket already, and multiplies any other by
+            # 1 / ranks. Unless the ranks are a power of two, these round differently, and the first step after a
+            # resume, which does not know the buckets yet, would differ from that of an unbroken run.
             ddp.register_comm_hook(tables, average_used_rows)
-        elif self.accumulates and ranks().bit_count() > 1:
-            ddp.register_comm_hook(None, _mean_of_ranks)
 
     def needs_new_wrapper(self) -> bool:
         """DDP averages only the gradients of what was trained when it was made."""
@@ -92,13 +93,3 @@ class DDPGradients:
             weight.grad = Sum(own / ranks()).tensor()
             if all(are_sparse):
                 weight.grad = weight.grad.to_sparse(1)
-
-
-def _mean_of_ranks(_: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """DDP divides a gradient that is in its bucket already, and multiplies any other by 1 / ranks.
-
-    Unless the ranks are a power of two, these round differently. The first step after a resume would then differ from
-    that of an unbroken run, because it does not know the buckets yet.
-    """
-    work = dist.all_reduce(bucket.buffer().mul_(1 / ranks()), async_op=True)
-    return work.get_future().then(lambda done: done.value()[0])

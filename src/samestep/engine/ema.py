@@ -19,7 +19,8 @@ class EMA(nn.Module):
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         super().__init__()
-        self.decay, self.names = decay, []
+        self.decay = decay
+        self.names: list[str] = []
         frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
         buffers = dict(model.named_buffers())
         distinct = dict(model.named_parameters()) | buffers

@@ -1,8 +1,4 @@
-"""DDP's exchange without the rows of an embedding table that no rank has touched.
-
-A step reads a few hundred of a vocabulary's rows, and on a CPU sending the others' zeros costs as much as a small
-model's forward pass. Finding the rows makes the host wait, so a GPU keeps DDP's own exchange.
-"""
+"""DDP's exchange without the rows of an embedding table that no rank has touched."""
 
 from collections import Counter
 
@@ -21,9 +17,13 @@ def large_tables(model: nn.Module) -> set[torch.Tensor]:
 
 
 def average_used_rows(tables: set[torch.Tensor], bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """A communication hook."""
+    """A communication hook that takes the ranks' mean, and leaves out the rows of `tables` that no rank has touched.
+
+    A step reads a few hundred of a vocabulary's rows, and on a CPU sending the others' zeros costs as much as a small
+    model's forward pass. Finding the rows makes the host wait, so a GPU is given no tables.
+    """
     whole, share = bucket.buffer(), 1 / dist.get_world_size()
-    if whole.is_sparse or tables.isdisjoint(bucket.parameters()):
+    if not tables or whole.is_sparse or tables.isdisjoint(bucket.parameters()):
         return dist.all_reduce(whole.mul_(share), async_op=True).get_future().then(lambda done: done.value()[0])
     sizes = [weight.numel() for weight in bucket.parameters()]
     places: list[tuple[torch.Tensor, torch.Tensor | slice]] = []

@@ -33,8 +33,10 @@ def _keys(config: TaskConfig, size: int, training: bool) -> Iterator[str]:
         yield f"data.eval_batch_size={size // 2}"
     elif size > 1 and isinstance(config.data.micro_batch_tokens, int):
         yield f"a data.micro_batch_tokens below {config.data.micro_batch_tokens}"
+    elif size > 1 and each > 1:
+        yield f"trainer.accumulate_grad_batches={2 * each}"
     elif size > 1:
-        yield f"trainer.accumulate_grad_batches={2 * each}" if each > 1 else f"data.micro_batch_size={size // 2}"
+        yield f"data.micro_batch_size={size // 2}"
     if training and not config.strategy.activation_checkpointing:
         yield "strategy.activation_checkpointing=true"
     if config.trainer.precision in ("32-true", "64-true"):

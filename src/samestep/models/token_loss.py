@@ -1,14 +1,4 @@
-"""A Hugging Face decoder's summed loss, with logits only where there is a target.
-
-The model runs its own forward pass. One hook takes the head's input away, and a second puts the loss in the place of
-the model's output. So the loss is taken while FSDP has gathered the head, and FSDP sees it as the output.
-
-That leaves out whatever the model does to its logits after the head. A probe finds out what this is. A model that does
-more than to scale and cap them computes all its logits, as it would without this module.
-
-In training, a mixture of experts with `output_router_logits` adds its balancing loss, as it does when given labels.
-That is a mean over the micro-batch, so it counts once for each target.
-"""
+"""A Hugging Face decoder's summed loss, with logits only where there is a target."""
 
 import contextlib
 import logging
@@ -30,6 +20,16 @@ TINY, HUGE = 2.0**-60, 2.0**60  # A cap leaves the first as it is, and turns the
 
 
 class TokenLoss:
+    """The model runs its own forward pass, in which two hooks take the head's input and make the loss the output.
+
+    So the loss is taken while FSDP has gathered the head, and FSDP sees it as the output. That leaves out whatever the
+    model does to its logits after the head. A probe finds out what this is. A model that does more than to scale and
+    cap them computes all its logits.
+
+    In training, a mixture of experts with `output_router_logits` adds its balancing loss, as it does when given labels.
+    That is a mean over the micro-batch, so it counts once for each target.
+    """
+
     def __init__(self, model: nn.Module, compiled: bool = False, balances: bool = True) -> None:
         self.model: Any = model
         self.balances = balances and asks_for_balance(getattr(model, "config", None))
