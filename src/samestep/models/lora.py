@@ -7,24 +7,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import nn
 
 from samestep.engine.base_model import without_lora
 from samestep.engine.weight_files import is_adapter
 from samestep.errors import UserError, require
-from samestep.models.adapter_export import save_adapter
 from samestep.models.text_export import check_stock
 from samestep.models.token_rows import add_rows, merge_rows, tables
 
 log = logging.getLogger(__name__)
+ADAPTER_FILE = "adapter_model.safetensors"
 TASKS = {"AutoModelForTokenClassification": "TOKEN_CLS"}  # peft's names
 
 
 class Lora:
-    def __init__(self, options: dict[str, Any], dtype: torch.dtype, generates: bool) -> None:
-        """`dtype` is that of the frozen weights."""
-        self.options, self.dtype, self.generates = options, dtype, generates
+    def __init__(self, options: dict[str, Any], dtype: torch.dtype, task_type: str) -> None:
+        """`dtype` is that of the frozen weights, and `task_type` is peft's."""
+        self.options = options
+        self.dtype = dtype
+        self.task_type = task_type
         self.peft: Any = require("peft", "lora")
         self.forget()
 
@@ -39,12 +42,11 @@ class Lora:
         """A classifier's new head is trained whole."""
         self.tokens = [token for group in rows for token in group]
         self.tables = tables(model) if rows else []
-        others = {name: child for name, child in model.named_children() if child is not model.base_model}
-        self.heads = [name for name, child in others.items() if list(child.parameters()) and not self.generates]
-        head = [weight for name in self.heads for weight in others[name].parameters()]
+        self.heads = _heads(model) if self.task_type == "SEQ_CLS" else []
+        head = [weight for name in self.heads for weight in model.get_submodule(name).parameters()]
         try:
             given = copy.deepcopy(self.options)  # peft changes its lists.
-            options = self.peft.LoraConfig(**given, task_type="CAUSAL_LM" if self.generates else "SEQ_CLS")
+            options = self.peft.LoraConfig(**given, task_type=self.task_type)
             self.tuner = self.peft.LoraModel(model, options, "default")
         except (TypeError, ValueError) as error:
             raise UserError(f"model.lora_options are refused: {error}") from error
@@ -93,16 +95,42 @@ class Lora:
         return self.tuner.merge_and_unload()
 
     def save(self, model: Any, base: str, revision: str | None, folder: Path, is_enlarged: bool) -> None:
-        """The rows become peft's trainable tokens. Where it would not take those, their layers are saved whole."""
-        names = {layer: name for name, layer in model.named_modules() if layer in self.tables}
-        has_rows = self._merge_rows()
-        whole, rows = {}, {}
-        if is_enlarged or (has_rows and any(name.endswith(".base_layer") for name in names.values())):
-            whole = {name: layer for layer, name in names.items()}
-        elif has_rows:
-            first = {layer.weight: name for layer, name in reversed(names.items())}  # peft follows ties itself.
-            rows = dict.fromkeys(first.values(), self.tokens)
-        save_adapter(self.peft, model, self.heads, base, revision, folder, whole, rows)
+        """The adapters alone, as the folder that peft's `save_pretrained` would write."""
+        config = copy.deepcopy(model.peft_config["default"])
+        config.base_model_name_or_path = str(Path(base).absolute()) if Path(base).is_dir() else base
+        config.revision = revision
+        config.inference_mode = True
+        had_rows = self._merge_rows()  # or peft would save them as adapters
+        self._merge_heads(model)
+        # Left to itself, peft would ask the hub whether the base model's vocabulary has another size.
+        state = self.peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        heads = [name for name in self.heads if name not in (config.modules_to_save or ())]
+        config.modules_to_save = [*(config.modules_to_save or ()), *heads] or None
+
+        # The rows become peft's trainable tokens. Where it would not take those, their layers are saved whole.
+        layers = {name: layer for name, layer in model.named_modules() if layer in self.tables}
+        whole = heads
+        if is_enlarged or (had_rows and any(name.endswith(".base_layer") for name in layers)):
+            whole = [*heads, *layers]
+        elif had_rows:
+            first = {layer.weight: name for name, layer in reversed(layers.items())}  # peft follows ties itself.
+            config.trainable_token_indices = dict.fromkeys(first.values(), self.tokens)
+            for weight, name in first.items():
+                state[f"{name}.token_adapter.trainable_tokens_delta"] = weight[self.tokens]
+        for name in whole:
+            state |= model.get_submodule(name).state_dict(prefix=f"{name}.")
+
+        config.save_pretrained(folder)
+        tensors = {f"base_model.model.{name}": tensor.float().clone().contiguous() for name, tensor in state.items()}
+        safetensors.torch.save_file(tensors, folder / ADAPTER_FILE, metadata={"format": "pt"})
+
+    def _merge_heads(self, model: Any) -> None:
+        """peft puts no adapter into a module that it saves whole."""
+        for name in self.heads:
+            for path, layer in list(model.get_submodule(name).named_modules(prefix=name)):
+                if isinstance(layer, self.peft.tuners.lora.LoraLayer):
+                    layer.merge()
+                    model.set_submodule(path, layer.get_base_layer())
 
     def _merge_rows(self) -> bool:
         had_rows, self.has_rows = self.has_rows, False
@@ -124,6 +152,10 @@ class Lora:
                     "The run began elsewhere, or that model lacks them or has changed. Leave export.merge=false out."
                 )
         return self.peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
+
+
+def _heads(model: Any) -> list[str]:
+    return [name for name, part in model.named_children() if part is not model.base_model and list(part.parameters())]
 
 
 def _frozen(layer: Any, tokens: list[int]) -> set[int]:

@@ -11,11 +11,6 @@ from samestep.errors import UserError
 PROBES = ["A short one.", "What does the exported model make of a longer text, with 3 numbers: 14, 15 and 92?"]
 
 
-def probe(model: Any, tokenizer: Any, beginning: str = "") -> torch.Tensor:
-    texts = [beginning + text for text in PROBES]
-    return model(**tokenizer(texts, padding=True, truncation=True, return_tensors="pt")).logits
-
-
 def _auto_class_of(model: Any) -> Any:
     """For a model that the task has loaded by itself."""
     for head in ("ForSequenceClassification", "ForTokenClassification"):

@@ -7,7 +7,7 @@ gives right results. With `allows_untied`, LoRA may part tied layers.
 
 import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -113,7 +113,7 @@ class Vocabulary:
             log.info(f"note     {self._mismatch(self.published)}, so it gets new rows")
 
     @torch.no_grad()
-    def fit(self, model: Any, stops: list[int]) -> None:
+    def fit(self, model: Any, stops: Sequence[int]) -> None:
         """New rows start near the mean of the others, where they hardly change what the model says."""
         if self.is_enlarged:
             model.resize_token_embeddings(self.size, mean_resizing=False)
@@ -127,7 +127,7 @@ class Vocabulary:
                 if isinstance(table, nn.Embedding):
                     table.register_forward_pre_hook(self._check_tokens)
 
-    def rows_to_train(self, model: Any, pretrained: bool, stops: list[int]) -> list[list[int]]:
+    def rows_to_train(self, model: Any, pretrained: bool, stops: Sequence[int]) -> list[list[int]]:
         """Under LoRA, on every rank at once. If the first weights are yet to come, any of them may be untrained."""
         if "rows" not in self.settled:
             tokens = set(range(self.published, self.size or 0))

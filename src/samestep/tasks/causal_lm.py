@@ -26,7 +26,7 @@ from samestep.formats import Entry
 from samestep.metrics.perplexity import Perplexity
 from samestep.models.experts import asks_for_balance, without_balance
 from samestep.models.given_template import read_template
-from samestep.models.text import TextModel
+from samestep.models.text import LanguageModel
 from samestep.models.token_loss import TokenLoss, note_positions
 from samestep.tasks.settings import BuiltInConfig
 from samestep.tasks.texts import TextTask
@@ -38,8 +38,8 @@ class CausalLM(TextTask):
         self.is_restored = card is not None
 
     @cached_property
-    def source(self) -> TextModel:
-        source = TextModel(self.config.model, self.card, generates=True, trust=self.config.trust_checkpoint)
+    def source(self) -> LanguageModel:
+        source = LanguageModel(self.config.model, self.card, trust=self.config.trust_checkpoint)
         self.settle_length(source)
         if not self.is_restored:  # A checkpoint holds its template, and may not choose a file to be read.
             self._settle_template(source.tokenizer)
@@ -138,7 +138,7 @@ class CausalLM(TextTask):
         """Generation must stop at the marker with which the model learns to end an answer."""
         self.card["format"] = form
         if form == "chat":
-            stops = self.source.stops or []
+            stops = list(self.source.stops)
             self.source.stops = self.card["stops"] = sorted({*stops, *self.encoder.template.stops(stops)})
 
     def prepare_baseline(self, with_data: bool) -> list[str]:

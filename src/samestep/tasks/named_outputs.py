@@ -1,6 +1,5 @@
 """Tasks whose outputs are the card's labels: using a trained head as it is, with data that spells them its own way."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -99,5 +98,4 @@ class HubOutputs(NamedOutputs):
     source: Any
 
     def published_head(self) -> HeadNames | None:
-        published = json.loads(self.source.card["files"]["config.json"])
-        return HeadNames.of_hub(published | self.config.model.options.plain())
+        return HeadNames.of_hub(self.source.files.published | self.config.model.options.plain())

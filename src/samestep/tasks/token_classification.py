@@ -35,11 +35,11 @@ from samestep.data.text.tags import (
 from samestep.data.text.tokens import Source
 from samestep.data.text.windows import Windows, Words
 from samestep.data.text.words import WordEncoder
-from samestep.engine.head_names import TAGS
+from samestep.engine.head_names import TAGS, HeadNames
 from samestep.engine.step import Outcome, at_least_float32
 from samestep.engine.task import Outputs
 from samestep.metrics.entities import EntityScores
-from samestep.models.text import PROBES, TextModel, check_same_logits, logits_at
+from samestep.models.text import PROBES, Tagger, check_same_logits, logits_at
 from samestep.tasks.named_outputs import HubOutputs
 from samestep.tasks.settings import BuiltInConfig
 
@@ -54,8 +54,8 @@ class TokenClassification(HubOutputs):
     problem_name = TAGS
 
     @cached_property
-    def source(self) -> TextModel:
-        return TextModel(self.config.model, self.card, trust=self.config.trust_checkpoint, takes_words=True)
+    def source(self) -> Tagger:
+        return Tagger(self.config.model, self.card, trust=self.config.trust_checkpoint)
 
     @cached_property
     def encoder(self) -> WordEncoder:
@@ -98,7 +98,8 @@ class TokenClassification(HubOutputs):
 
         if not known:
             tags = all_tags(found, place, self.config.data.exact_labels)
-            published = self.source.labels("ForTokenClassification")
+            head = HeadNames.of_hub(self.source.files.published)
+            published = list(head.spellings[0]) if head and head.problem == TAGS else []
             if named != sentences.found_tags:
                 self.card["label_numbers"], tags = names, list(dict.fromkeys(usual[name] for name in names or ()))
             self.card["labels"] = published if set(published) == set(tags) else tags  # A trained head keeps its order.
