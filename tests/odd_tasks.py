@@ -247,6 +247,16 @@ class Logging(FromDataset):
         return torch.optim.SGD([{"params": self.model.weight, "lr": 1e-5}, {"params": self.model.bias, "lr": 1e-2}])
 
 
+class ThawedForItsOptimizer(FromDataset):
+    def build_model(self, pretrained):
+        model = super().build_model(pretrained)
+        model.weight.requires_grad_(False)
+        return model
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.model.requires_grad_(True).parameters(), 0.1)
+
+
 class OneCycle(FromDataset):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), 1.0)

@@ -140,6 +140,13 @@ def test_no_two_micro_batches_share_their_dropout(text, tmp_path):
     assert len(draws) == len(set(draws)) == 6 * 4
 
 
+def test_ddp_averages_what_configure_optimizers_has_unfrozen(tmp_path):
+    job = ["task._target_=odd_tasks.ThawedForItsOptimizer", "trainer.precision=64-true", "trainer.max_steps=2"]
+    job += ["checkpoint.monitor=val/loss"]
+    alone, spread = (train(tmp_path / str(layout[0]), *job, layout=layout).ok() for layout in [(1, 2), (2, 1)])
+    assert distance(spread.weights, alone.weights) < 1e-9
+
+
 def test_a_step_all_reduces_the_gradient_once_and_has_no_barrier(text, tmp_path):
     run = train(tmp_path, *text, probe("Collectives"), layout=(2, 3)).ok()
     names, sizes = zip(*json.loads((tmp_path / "collectives0").read_text()), strict=True)

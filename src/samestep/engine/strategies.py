@@ -106,8 +106,11 @@ class Replicated(DDPStrategy, WholeModel):
         """Given its device, DDP would move each batch there before a module's own transfer hooks have seen it."""
 
     def setup(self, trainer: Any) -> None:
+        frozen = [weight for weight in trainer.lightning_module.parameters() if not weight.requires_grad]
         super().setup(trainer)
         if trainer.state.fn == "fit":
+            if any(weight.requires_grad for weight in frozen):  # Lightning calls configure_optimizers after wrapping.
+                wrap_again(self)
             layout = trainer.datamodule.layout
             self.gradients = DDPGradients(
                 trainer.lightning_module.stepper.clock,
