@@ -74,7 +74,7 @@ class Stepper:
             self.statistics.move(totals.moved, totals.micro_batches)
         else:
             self.statistics.put_back()
-            self._skip_or_end(totals.losses, number)
+            self._skip_or_end(totals, number)
 
         weight = totals.weight or 1.0  # There is none if data.max_length has cut the answer off every row.
         is_logged = self.is_logged(number)
@@ -147,12 +147,12 @@ class Stepper:
         """It sorts the run's micro-batches as one rank would meet them."""
         return self.task.global_step, int(bool(step_size)), micro.number
 
-    def _skip_or_end(self, losses: list[float], number: int) -> None:
+    def _skip_or_end(self, totals: Totals, number: int) -> None:
         """After a non-finite loss. The loss scaler is made to skip the step, and without one the run ends."""
         if self.task.config.trainer.precision != "16-mixed":
-            place = next(place for place, loss in enumerate(losses) if not math.isfinite(loss))
+            place = next(place for place, loss in enumerate(totals.losses) if not math.isfinite(loss))
             raise UserError(
-                f"the loss of step {number} is non-finite ({losses[place]} on rank {self.tally.rank_of(place)}). "
+                f"the loss of step {number} is non-finite ({totals.losses[place]} on rank {totals.holders[place]}). "
                 "Lower optimizer.lr and add 'resume.allow=[optimizer.lr]', "
                 "set trainer.gradient_clip_val, or find the cause with debug=anomaly."
             )

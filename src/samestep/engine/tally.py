@@ -4,13 +4,13 @@ It all lies in one float64 vector, which travels during the step's last backward
 """
 
 from abc import ABC, abstractmethod
-from bisect import bisect_right
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from samestep.batching.loader import MicroBatch, Step
-from samestep.batching.tree import bounds
+from samestep.batching.tree import tree_of
 from samestep.engine.clock import Clock
 from samestep.engine.collectives import Sum, rank, ranks
 from samestep.engine.tree_sum import TreeSum
@@ -25,16 +25,17 @@ class Totals(NamedTuple):
     micro_batches: int  # without fillers
     skipped: int  # samples that could not be read
     logged: bool  # whether any rank has called `self.log`
-    losses: list[float]  # summed ones. `Tally.rank_of` tells where each comes from
+    losses: list[float]  # summed ones
+    holders: Sequence[int]  # the rank of each loss
     moved: torch.Tensor  # the micro-batches' changes to BatchNorm's statistics
 
 
 class Tally(ABC):
     def begin(self, step: Step, statistics: torch.Tensor) -> None:
         """`statistics` is BatchNorm's vector."""
-        self.leaves = step.leaves
         self.last_position = step.last_position
-        places = self._places()
+        self.holders = self._holders(step)
+        places = len(self.holders)
         self.vector = statistics.new_zeros(COUNTS + places + len(statistics))
         parts = self.vector.split([1] * COUNTS + [places, len(statistics)])
         self.weight, self.micro_batches, self.skipped, self.logged, self.losses, self.moved = parts
@@ -66,15 +67,13 @@ class Tally(ABC):
             skipped=int(skipped),
             logged=bool(logged),
             losses=losses,
+            holders=self.holders,
             moved=moved,
         )
 
     @abstractmethod
-    def rank_of(self, place: int) -> int:
-        """The rank whose loss has this place in `Totals.losses`."""
-
-    @abstractmethod
-    def _places(self) -> int: ...
+    def _holders(self, step: Step) -> Sequence[int]:
+        """For each place among the losses, the rank that fills it."""
 
     @abstractmethod
     def _place_of(self, micro: MicroBatch) -> int: ...
@@ -90,11 +89,8 @@ class Tally(ABC):
 class RankTally(Tally):
     """Each rank adds up its own micro-batches, and an all-reduce adds up the ranks. A loss's place is its rank."""
 
-    def rank_of(self, place: int) -> int:
-        return place
-
-    def _places(self) -> int:
-        return ranks()
+    def _holders(self, step: Step) -> Sequence[int]:
+        return range(ranks())
 
     def _place_of(self, micro: MicroBatch) -> int:
         return rank()
@@ -122,11 +118,9 @@ class OrderedTally(Tally):
         self.sum = self.sums[step.leaves]
         self.sum.begin(step.leaves)
 
-    def rank_of(self, place: int) -> int:
-        return bisect_right(bounds(self.leaves, ranks()), place) - 1
-
-    def _places(self) -> int:
-        return self.leaves
+    def _holders(self, step: Step) -> Sequence[int]:
+        shares = tree_of(step.leaves, ranks()).shares
+        return [holder for holder, share in enumerate(shares) for _ in share.merges]
 
     def _place_of(self, micro: MicroBatch) -> int:
         return micro.number
