@@ -82,7 +82,7 @@ def jpeg(root: str, ours: bool) -> float:
         assemble(task, torch.device("cpu"))
         task.model, load = (
             torch.nn.Identity(),
-            lambda batch: task(samples.collate([*steps._load(list(batch), 0).values()])[0]),
+            lambda batch: task(samples.collate(steps._load(list(batch), 0))[0]),
         )
     else:
         usual = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]

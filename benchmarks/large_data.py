@@ -16,8 +16,8 @@ import numpy as np
 import psutil
 
 from samestep.batching.cut import Layout
-from samestep.batching.loader import Request, Steps, with_prefetch
-from samestep.batching.plan import Plan
+from samestep.batching.loader import Request, Step, Steps, with_prefetch
+from samestep.batching.plan import ShuffledPlan
 from samestep.batching.streams import StreamPlan
 from samestep.config.compose import compose
 from samestep.data.embedded import docstrings
@@ -47,13 +47,13 @@ def tokenise(path: Path) -> list:
     began = time.perf_counter()
     train = read_splits(task)[0]["train"]
     seconds, context = time.perf_counter() - began, multiprocessing.get_context("fork")
-    batches, answer = Plan(len(train), 256, 0, train.lengths, 50).batches(0), context.SimpleQueue()
+    batches, answer = ShuffledPlan(len(train), 256, lengths=train.lengths, pool=50).batches(0), context.SimpleQueue()
 
     def work() -> None:
         """A loader worker's whole epoch. Pages of the mapped cache are shared, so they are not counted."""
         steps = Steps(train, 0)
         for batch in batches:
-            steps[Request(Layout(1, 1).share(batch, train.lengths)[0], len(batch))]
+            steps[Request(Step([], len(batch)), Layout(1, 1).share(batch, train.lengths)[0])]
         answer.put(sum(region.private_dirty for region in psutil.Process().memory_maps()) / 1e6)
 
     context.Process(target=work).start()
@@ -73,7 +73,8 @@ def plan(folder: Path, start: int) -> list:
     images = ImageShards(f"{folder}/train", read_index(f"{folder}/train"), [0], how, task.config.data)
     images.lookahead, images.prefetch = lambda size: 1000, lambda indices: None  # as far ahead as a cache ever looks
     batches = StreamPlan(len(images), 1024, shards=images.shard_layout).batches(7, start)
-    next(with_prefetch((Request(Layout(16, 2).share(batch, None)[5], 1024) for batch in batches), images, 1024))
+    requests = (Request(Step([], 1024), Layout(16, 2).share(batch, None)[5]) for batch in batches)
+    next(with_prefetch(requests, images, 1024))
     return [len(images), start, time.perf_counter() - began, peak() - before, peak()]
 
 

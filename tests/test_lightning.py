@@ -19,7 +19,7 @@ from probes import probe
 import samestep
 from samestep.adapter.loaders import LoaderSamples
 from samestep.batching.cut import Part
-from samestep.batching.loader import Request, Steps
+from samestep.batching.loader import Steps
 from samestep.config.compose import compose
 from samestep.config.schema import Config
 from samestep.errors import UserError
@@ -201,7 +201,6 @@ def test_lengths_come_through_a_subset_or_from_a_hook():
 def test_a_sample_draws_the_same_in_any_micro_batch(draw):
     def drawn(*parts):
         steps = Steps(LoaderSamples(torch.utils.data.DataLoader(odd_modules.Noise(draw)), "a loader", None), 0)
-        step = steps[Request([Part(0, np.array(part)) for part in parts], 8, epoch=0)]
-        return torch.cat([micro.batch for micro in step.micro_batches]).tolist()
+        return torch.cat([steps.micro_batch(Part(0, np.array(part)), epoch=0).batch for part in parts]).tolist()
 
     assert drawn(range(8)) == drawn(range(3), [3], range(4, 8)) and len(set(drawn(range(8)))) == 8

@@ -11,7 +11,7 @@ from scipy.stats import spearmanr
 from torch.utils.data import DataLoader, DistributedSampler
 
 from samestep.batching.cut import FILLER, Layout, cost, cut
-from samestep.batching.plan import Plan
+from samestep.batching.plan import ShuffledPlan
 from samestep.batching.sampler import BucketedDistributedSampler
 from samestep.batching.settings import LengthSettings
 from samestep.batching.timeline import Timeline
@@ -23,7 +23,7 @@ small = st.integers(1, 5)
 
 @given(lengths, st.integers(1, 40), st.integers(0, 3), st.integers(0, 6), st.booleans())
 def test_an_epoch_holds_each_sample_once(lengths, size, seed, pool, drop_last):
-    plan = Plan(len(lengths), size, seed, lengths, pool, drop_last)
+    plan = ShuffledPlan(len(lengths), size, seed=seed, lengths=lengths, pool=pool, drop_last=drop_last)
     batches = list(plan.batches(1))
     seen = [index for batch in batches for index in batch]
     assert len(batches) == len(plan)
@@ -62,7 +62,7 @@ def skewed(count):
 @pytest.mark.parametrize(("ranks", "each", "samples"), [(2, 1, 16), (4, 1, 32), (16, 1, 8), (4, 2, 16)])
 def test_bucketing_leaves_little_padding_and_little_waiting(ranks, each, samples):
     lengths = skewed(6000)
-    steps = Plan(6000, ranks * each * samples, 0, lengths, 50).batches(0)
+    steps = ShuffledPlan(6000, ranks * each * samples, lengths=lengths, pool=50).batches(0)
     hands = [Layout(ranks, each).share(batch, lengths) for batch in steps]
     slowest = sum(max(sum(cost(part.samples, lengths) for part in hand) for hand in step) for step in hands)
     assert lengths.sum() / (ranks * slowest) > 0.94
@@ -70,7 +70,7 @@ def test_bucketing_leaves_little_padding_and_little_waiting(ranks, each, samples
 
 def test_step_order_shows_no_sawtooth():
     lengths = skewed(20_000)
-    means = np.array([lengths[batch].mean() for batch in Plan(20_000, 16, 0, lengths, 50).batches(0)])
+    means = np.array([lengths[batch].mean() for batch in ShuffledPlan(20_000, 16, lengths=lengths, pool=50).batches(0)])
     assert abs(spearmanr(means[:-1], means[1:]).statistic) < 0.1
     assert abs(spearmanr(means, np.arange(len(means)) % 50).statistic) < 0.1
 

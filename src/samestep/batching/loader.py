@@ -16,7 +16,7 @@ from lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset
 
 from samestep.batching.cut import FILLER, Layout, Part, cost, fill
-from samestep.batching.plan import Plan
+from samestep.batching.plan import Plan, ShuffledPlan
 from samestep.batching.settings import BatchSettings, SamplerSettings
 from samestep.batching.streams import StreamPlan
 from samestep.batching.timeline import Timeline
@@ -33,18 +33,6 @@ from samestep.processes import follow_parent
 from samestep.seeds import derive, mark_numpy_and_python, reseed, still_marked
 
 
-class Request(NamedTuple):
-    """What a loader worker is asked for."""
-
-    parts: list[Part]
-    size: int
-    epoch: int | None = None  # None outside training: no augmentation
-    again: bool = False  # it belongs to an evaluation's second pass
-    leaves: int = 0  # in training, the micro-batches over all ranks
-    weight: float | None = None  # what the loss of all ranks will be summed over, if that is known and wanted
-    all_tokens: int = 0  # in training, over all ranks
-
-
 class MicroBatch(NamedTuple):
     number: int  # its place in the cut, or FILLER
     samples: torch.Tensor  # indices in the split
@@ -56,15 +44,17 @@ class MicroBatch(NamedTuple):
 
 
 class Step(NamedTuple):
+    """This rank's share of one global batch, or one micro-batch of an evaluation."""
+
     micro_batches: list[MicroBatch]
-    size: int  # samples over all ranks
+    size: int  # the samples of all ranks
+    leaves: int = 0  # in training, the micro-batches of all ranks
+    all_tokens: int = 0  # in training, the tokens of all ranks
+    weight: float | None = None  # what the loss of all ranks will be summed over, if that is known and wanted
+    again: bool = False  # it belongs to an evaluation's second pass
     skipped: int = 0  # this and the next two count this rank's own samples
     tokens: int = 0
     padded: int = 0
-    again: bool = False
-    leaves: int = 0  # in training, the micro-batches over all ranks
-    weight: float | None = None
-    all_tokens: int = 0
 
     @property
     def divisor(self) -> float:
@@ -76,57 +66,75 @@ class Step(NamedTuple):
         return len(self.micro_batches) - 1
 
 
+class Request(NamedTuple):
+    """What a loader worker is asked for."""
+
+    step: Step  # what is known of it before it is loaded
+    parts: list[Part]
+    epoch: int | None = None  # None outside training: no augmentation
+
+
 class Steps(Dataset):
+    """Loads requests, as a rule in a worker."""
+
     def __init__(self, samples: Samples, seed: int) -> None:
-        self.samples, self.seed = samples, seed
+        self.samples = samples
+        self.seed = seed
         self.torch_alone = loader_settings_of(samples) is not None
 
     def __getitem__(self, request: Request) -> Step:
-        micro_batches, skipped = [], 0
-        for part in request.parts:
-            loaded = self._load(part.samples.tolist(), request.epoch)
-            kept = {index: sample for index, sample in loaded.items() if sample is not None}
-            if part.number != FILLER:
-                skipped += len(loaded) - len(kept)
-            batch = self.samples.collate([*kept.values()] or [stand_in_of(self.samples)])
-            micro_batches.append(MicroBatch(part.number if kept else FILLER, torch.tensor([*kept] or [0]), batch))
+        micro_batches = [self.micro_batch(part, request.epoch) for part in request.parts]
+        real = [part.samples for part in request.parts if part.number != FILLER]
+        loaded = sum(len(micro.samples) for micro in micro_batches if micro.real)
+        step = request.step._replace(micro_batches=micro_batches, skipped=sum(map(len, real)) - loaded)
         lengths = self.samples.lengths
-        step = Step(micro_batches, request.size, skipped, 0, 0, request.again, request.leaves, request.weight)
         if lengths is None:
             return step
-        real = [part.samples for part in request.parts if part.number != FILLER]
-        tokens, padded = sum(int(lengths[part].sum()) for part in real), sum(cost(part, lengths) for part in real)
-        return step._replace(tokens=tokens, padded=padded, all_tokens=request.all_tokens)
+        return step._replace(
+            tokens=sum(int(lengths[samples].sum()) for samples in real),
+            padded=sum(cost(samples, lengths) for samples in real),
+        )
 
-    def _load(self, indices: list[int], epoch: int | None) -> dict[int, Any]:
+    def micro_batch(self, part: Part, epoch: int | None) -> MicroBatch:
+        """Samples that cannot be read are left out. If that leaves none, it is a filler."""
+        indices = part.samples.tolist()
+        loaded = self._load(indices, epoch)
+        kept = [place for place, sample in enumerate(loaded) if sample is not None]
+        if not kept:
+            return MicroBatch(FILLER, torch.tensor([0]), self.samples.collate([stand_in_of(self.samples)]))
+        batch = self.samples.collate([loaded[place] for place in kept])
+        return MicroBatch(part.number, torch.tensor([indices[place] for place in kept]), batch)
+
+    def _load(self, indices: list[int], epoch: int | None) -> list[Any]:
         """`collate` draws on from the last sample's seed."""
-        loaded = self._load_on_torch_alone(indices[:-1], epoch) if self.torch_alone and epoch is not None else {}
-        for index in indices:
-            if index not in loaded:
-                if epoch is not None:
-                    reseed(self.seed, "sample", epoch, index)
-                loaded[index] = self.samples.load(index, augment=epoch is not None)
+        if epoch is None:
+            return [self.samples.load(index, augment=False) for index in indices]
+        loaded = self._load_on_torch_alone(indices[:-1], epoch) if self.torch_alone else []
+        for index in indices[len(loaded) :]:
+            reseed(self.seed, "sample", epoch, index)
+            loaded.append(self.samples.load(index, augment=True))
         return loaded
 
-    def _load_on_torch_alone(self, indices: list[int], epoch: int) -> dict[int, Any]:
+    def _load_on_torch_alone(self, indices: list[int], epoch: int) -> list[Any]:
         """Seeding NumPy and Python takes longer than loading a small sample, and most data sets draw from neither.
 
         If either turns out to have been used, these samples are dropped, and from now on all three are seeded.
         """
         mark_numpy_and_python()
-        loaded = {}
+        loaded = []
         for index in indices:
             torch.default_generator.manual_seed(derive(self.seed, "sample", epoch, index))
-            loaded[index] = self.samples.load(index, augment=True)
+            loaded.append(self.samples.load(index, augment=True))
         self.torch_alone = still_marked()
-        return loaded if self.torch_alone else {}
+        return loaded if self.torch_alone else []
 
 
 class Requests:
     """A sampler that asks `requests` afresh for each pass."""
 
     def __init__(self, requests: Callable[[], Iterator[Request]], length: int) -> None:
-        self.requests, self.length = requests, length
+        self.requests = requests
+        self.length = length
 
     def __iter__(self) -> Iterator[Request]:
         return self.requests()
@@ -136,11 +144,17 @@ class Requests:
 
 
 def plan_for(train: Samples, settings: BatchSettings, sampler: SamplerSettings, seed: int) -> Plan:
-    size, own = settings.global_batch_size, loader_settings_of(train)
-    shuffle, drop_last = (own.shuffle, own.drop_last or settings.drop_last) if own else (True, settings.drop_last)
-    shards = shard_layout_of(train)
-    kind = partial(StreamPlan, shards=shards) if shards else Plan
-    plan = kind(len(train), size, seed, train.lengths, sampler.pool, drop_last, shuffle)
+    size = settings.global_batch_size
+    own = loader_settings_of(train)
+    drop_last = settings.drop_last or bool(own and own.drop_last)
+    plan: Plan
+    if shards := shard_layout_of(train):
+        plan = StreamPlan(len(train), size, seed=seed, drop_last=drop_last, shards=shards)
+    else:
+        shuffle = not own or own.shuffle
+        plan = ShuffledPlan(
+            len(train), size, seed=seed, drop_last=drop_last, lengths=train.lengths, pool=sampler.pool, shuffle=shuffle
+        )
     if not len(plan):
         raise UserError(f"data.drop_last leaves nothing of {len(train)} samples in batches of {size}.")
     return plan
@@ -167,16 +181,12 @@ class DataModule(LightningDataModule):
 
     trainer: Trainer
 
-    def __init__(
-        self,
-        splits: dict[str, Samples],
-        loading: Loading,
-        *,
-        predicts_as_scored: bool = False,
-    ) -> None:
+    def __init__(self, splits: dict[str, Samples], loading: Loading, *, predicts_as_scored: bool = False) -> None:
         super().__init__()
-        self.splits, self.loading = splits, loading
-        self.settings, self.layout = loading.settings, loading.layout
+        self.splits = splits
+        self.loading = loading
+        self.settings = loading.settings
+        self.layout = loading.layout
         self.predicts_as_scored = predicts_as_scored  # in the micro-batches of a validation, so that both round alike
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
@@ -192,27 +202,26 @@ class DataModule(LightningDataModule):
         """Micro-batches that do not depend on the rank count, with fillers so that all ranks run as many."""
         samples, ranks = self.splits[split], self.layout.ranks
         size = eval_batch_size(samples, self.settings)
-        order = np.arange(len(samples))
-        edges = np.append(order[::size], len(order))
-        if samples.lengths is not None:
-            order = np.argsort(samples.lengths, kind="stable")[::-1].copy()
-            # Predictions have no token budget, because generating a token at a time is slow for few prompts.
-            if self.layout.tokens and (split != "predict" or self.predicts_as_scored):
-                edges = np.array(fill(samples.lengths[order], self.layout.tokens, size))
-        rounds, rank = math.ceil((len(edges) - 1) / ranks), self.trainer.global_rank
+        # Predictions have no token budget, because generating a token at a time is slow for few prompts.
+        tokens = self.layout.tokens if split != "predict" or self.predicts_as_scored else None
+        order, edges = _evaluation_cut(samples, size, tokens)
+        count = len(edges) - 1
+        rounds = math.ceil(count / ranks)
         passes = 1 if split == "predict" else self.loading.passes(len(samples))
-
+        rank = self.trainer.global_rank
         is_sharded = shard_layout_of(samples) is not None
 
         def requests() -> Iterator[Request]:
-            for number, turn in product(range(passes), range(rounds)):
+            for done, turn in product(range(passes), range(rounds)):
                 # Ranks take turns, unless each should keep to its own shards.
-                index = rank * rounds + turn if is_sharded else turn * ranks + rank
-                mine = order[edges[index] : edges[index + 1]] if index + 1 < len(edges) else order[:0]
-                if self.trainer.sanity_checking and turn * ranks + rank >= self.trainer.num_sanity_val_steps:
-                    mine = mine[:0]  # Lightning counts these batches on each rank, and here they count over all.
-                part = Part(index, mine) if len(mine) else Part(FILLER, order[-1:])
-                yield Request([part], len(mine), again=number > 0)
+                number = rank * rounds + turn if is_sharded else turn * ranks + rank
+                # Lightning counts these batches on each rank, and here they count over all.
+                is_spare = self.trainer.sanity_checking and turn * ranks + rank >= self.trainer.num_sanity_val_steps
+                if number < count and not is_spare:
+                    part = Part(number, order[edges[number] : edges[number + 1]])
+                    yield Request(Step([], size=len(part.samples), again=done > 0), parts=[part])
+                else:
+                    yield Request(Step([], size=0, again=done > 0), parts=[Part(FILLER, order[-1:])])
 
         return self._loader(split, requests, passes * rounds, size * ranks)
 
@@ -248,7 +257,9 @@ class TrainingData(DataModule):
         step_weight: Callable[[Samples, np.ndarray], float | None] | None = None,
     ) -> None:
         super().__init__(splits, loading)
-        self.plan, self.timeline, self.validates = plan, timeline, validates
+        self.plan = plan
+        self.timeline = timeline
+        self.validates = validates
         self.validation_owed = validation_owed  # The latest step is yet to be validated.
         self.step_weight = step_weight  # Losses are divided by what it gives, and else by the number of samples.
 
@@ -281,16 +292,32 @@ class TrainingData(DataModule):
     def _training_requests(self) -> Iterator[Request]:
         """What is left of the current epoch. A resume thus loads nothing that it skips."""
         epoch, done = self.trainer.current_epoch, self.trainer.global_step
-        if self.validation_owed:
-            yield Request([], 0)  # Lightning validates only after a batch, so give it one without work.
+        if self.validation_owed:  # Lightning validates only after a batch, so give it one without work.
+            yield Request(Step([], size=0), parts=[])
         first = epoch * self.timeline.steps_per_epoch
         end = min(first + self.timeline.steps_per_epoch, self.timeline.total)
+        train = self.splits["train"]
         for batch in islice(self.plan.batches(epoch, done - first), max(end - done, 0)):
-            hands = self.layout.share(batch, self.plan.lengths)
-            leaves = sum(part.number != FILLER for hand in hands for part in hand)
-            weight = self.step_weight(self.splits["train"], batch) if self.step_weight else None
-            tokens = 0 if self.plan.lengths is None else int(self.plan.lengths[batch].sum())
-            yield Request(hands[self.trainer.global_rank], len(batch), epoch, False, leaves, weight, tokens)
+            hands = self.layout.share(batch, train.lengths)
+            step = Step(
+                micro_batches=[],
+                size=len(batch),
+                leaves=sum(part.number != FILLER for hand in hands for part in hand),
+                all_tokens=0 if train.lengths is None else int(train.lengths[batch].sum()),
+                weight=self.step_weight(train, batch) if self.step_weight else None,
+            )
+            yield Request(step, parts=hands[self.trainer.global_rank], epoch=epoch)
+
+
+def _evaluation_cut(samples: Samples, size: int, tokens: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The samples in order, longest first if they have lengths, and where each micro-batch starts and ends."""
+    if samples.lengths is None:
+        order = np.arange(len(samples))
+    else:
+        order = np.argsort(samples.lengths, kind="stable")[::-1].copy()
+        if tokens:
+            return order, np.array(fill(samples.lengths[order], tokens, size))
+    return order, np.append(np.arange(0, len(order), size), len(order))
 
 
 def training_data(trainer: Trainer) -> TrainingData:

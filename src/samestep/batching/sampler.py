@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from samestep.batching.cut import FILLER, Layout, Part
-from samestep.batching.plan import Plan
+from samestep.batching.plan import ShuffledPlan
 
 
 class BucketedDistributedSampler(DistributedSampler):
@@ -36,7 +36,15 @@ class BucketedDistributedSampler(DistributedSampler):
             raise ValueError(f"got {len(lengths)} lengths for {len(dataset)} samples")
         if min(global_batch_size, accumulation) < 1:
             raise ValueError("global_batch_size and accumulation must be 1 or more")
-        self.plan = Plan(len(dataset), global_batch_size, seed, np.asarray(lengths), pool, drop_last, shuffle)
+        self.plan = ShuffledPlan(
+            len(dataset),
+            global_batch_size,
+            seed=seed,
+            drop_last=drop_last,
+            lengths=np.asarray(lengths),
+            pool=pool,
+            shuffle=shuffle,
+        )
         self.layout = Layout(self.num_replicas, accumulation)
 
     def __len__(self) -> int:

@@ -1,9 +1,4 @@
-"""The plan for samples in shards: independent of the layout, yet each node reads only its own shards.
-
-An epoch lays the shuffled shards end to end, and cuts that line into a fixed number of streams. Each stream is
-shuffled within windows of a few shards, and fills a fixed slice of every global batch. The cut keeps slices
-together, so a rank stays with the same streams. Nothing here grows with the number of samples.
-"""
+"""The plan for samples in shards."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +12,13 @@ from samestep.seeds import generator
 
 @dataclass(frozen=True, kw_only=True)
 class StreamPlan(Plan):
+    """For samples in shards. It is independent of the layout, yet each node reads only its own shards.
+
+    An epoch lays the shuffled shards end to end, and cuts that line into a fixed number of streams. Each stream is
+    shuffled within windows of a few shards, and fills a fixed slice of every global batch. The cut keeps slices
+    together, so a rank stays with the same streams. Nothing here grows with the number of samples.
+    """
+
     shards: ShardLayout
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[np.ndarray]:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from samestep import atomic
-from samestep.batching.loader import Request, Steps, plan_for
+from samestep.batching.loader import Steps, plan_for
 from samestep.config.compose import checked, one_job
 from samestep.distributed import builds, group
 from samestep.distributed.machine import GIB, Finding, inspect_machine
@@ -94,8 +94,8 @@ def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:
     config, ranks, device = job.config, job.topology.size, job.device
     batch = next(plan_for(train, config.data, config.sampler, config.seed).batches(0))
     share = loading_of(job, task).layout.share(batch, train.lengths)[job.topology.rank]
-    step = Steps(train, config.seed)[Request(share, 0, 0)]
-    micro_batches = task.transfer_batch_to_device(step.micro_batches, device, 0)
+    steps = Steps(train, config.seed)
+    micro_batches = task.transfer_batch_to_device([steps.micro_batch(part, epoch=0) for part in share], device, 0)
     task.to(device)
 
     def compute() -> None:

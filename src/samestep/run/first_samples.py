@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from samestep.batching.cut import Part
-from samestep.batching.loader import Request, Steps, plan_for
+from samestep.batching.loader import Steps, plan_for
 from samestep.batching.timeline import Timeline
 from samestep.config.schema import Config
 from samestep.data.samples import Samples, spread
@@ -64,7 +64,7 @@ def training_rows(job: Job, train: Samples, count: int) -> list[Row]:
     timeline = Timeline.of(config.trainer, len(plan))
     batches = islice(plan.batches(0), max(min(timeline.steps_per_epoch, timeline.total), 1))
     steps = (_rows_of_step(job, train, step, batch) for step, batch in enumerate(batches))
-    if not plan.pool or train.lengths is None:
+    if not config.sampler.pool or train.lengths is None:
         return list(islice(chain.from_iterable(steps), count))
     # A bucketed batch holds samples of one length, which would tell little of the rest. So the steps take turns.
     turns = chain.from_iterable(zip_longest(*islice(steps, count)))
@@ -87,8 +87,7 @@ def _rows_of_step(job: Job, train: Samples, step: int, batch: np.ndarray) -> Ite
 
 
 def _load(samples: Samples, seed: int, step: int | None, part: Part) -> list[Row]:
-    request = Request([part], len(part.samples), epoch=None if step is None else 0)
-    (micro,) = Steps(samples, seed)[request].micro_batches
+    micro = Steps(samples, seed).micro_batch(part, epoch=None if step is None else 0)
     if not micro.real:  # Every sample was skipped.
         return []
     loaded = Loaded(step, part.number, micro.samples.tolist(), micro.batch)

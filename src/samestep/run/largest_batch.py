@@ -19,7 +19,7 @@ import psutil
 import torch
 
 from samestep.batching.cut import Part
-from samestep.batching.loader import Request, Steps
+from samestep.batching.loader import Steps
 from samestep.config.limits import MOST_MICRO_BATCHES, check_derived_accumulation
 from samestep.data.samples import Samples
 from samestep.distributed.allocator import return_freed_memory
@@ -95,7 +95,7 @@ def _largest(sizes: list[int], fits: Callable[[int], bool]) -> int:
 def _fits(job: Job, task: Task, train: Samples, size: int, room: float | None) -> bool:
     """One forward and backward pass on the longest samples. `room` is the most that a CPU rank may hold."""
     longest = np.arange(min(size, len(train))) if train.lengths is None else np.argsort(train.lengths)[-size:]
-    (micro,) = Steps(train, job.config.seed)[Request([Part(0, longest)], size, epoch=0)].micro_batches
+    micro = Steps(train, job.config.seed).micro_batch(Part(0, longest), epoch=0)
     # The trial makes one gradient. A step also holds the sum of the earlier ones, and the optimizer's state.
     copies = 2 if job.config.optimizer.name == "SGD" and has_plain_optimizer(task) else 3
     reserved = copies * sum(weight.nbytes for weight in task.parameters() if weight.requires_grad)
