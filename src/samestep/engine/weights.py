@@ -14,6 +14,7 @@ from samestep.engine.ema import average_name
 from samestep.engine.settings import names_weights
 from samestep.engine.weight_files import is_adapter
 from samestep.errors import UserError
+from samestep.formats import Entry
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,13 @@ def locate_start(source: str, trust: bool) -> Path:
 def open_start(source: str, trust: bool) -> dict[str, Any]:
     """The checkpoint of `init_from`, without its tensors' values."""
     return checkpoint.load(locate_start(source, trust), trust)
+
+
+def card_of(source: str | None, trust: bool) -> dict[str, Any]:
+    """The card of the checkpoint of `init_from`, or an empty one if that is not set."""
+    if not source:
+        return {}
+    return Entry.of(open_start(source, trust)).card
 
 
 def read_start(source: str, trust: bool, wanted: Iterable[str]) -> dict[str, torch.Tensor]:

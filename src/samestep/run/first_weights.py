@@ -15,8 +15,7 @@ from samestep.engine.protocols import WrapsModule, named_model
 from samestep.engine.settings import FirstWeights
 from samestep.engine.task import Task
 from samestep.engine.weight_files import is_lasting
-from samestep.engine.weights import open_start
-from samestep.formats import Entry
+from samestep.engine.weights import card_of
 from samestep.models import vocabulary
 from samestep.run.assembling import assemble, assemble_new, assemble_on_base, check_first_weights
 from samestep.run.rerun.resume import Start
@@ -30,8 +29,7 @@ def prepare_first_weights(task: Task, start: Start) -> None:
     card = start.card
     if not start.is_resume:
         check_first_weights(task)
-        if config.init_from:
-            card = Entry.of(open_start(config.init_from, config.trust_checkpoint)).card
+        card = card_of(config.init_from, config.trust_checkpoint)
     if "revisions" in card:
         task.card["revisions"] = card["revisions"]
     vocabulary.inherit(task.card, card, resumed=start.is_resume)

@@ -20,9 +20,8 @@ from samestep.data.text.tokens import Source
 from samestep.data.text.truncated import ANSWER_TRUNCATED, TextBatch
 from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
-from samestep.engine.weights import open_start
+from samestep.engine.weights import card_of
 from samestep.errors import UserError
-from samestep.formats import Entry
 from samestep.metrics.perplexity import Perplexity
 from samestep.models.experts import asks_for_balance, without_balance
 from samestep.models.given_template import read_template
@@ -49,10 +48,9 @@ class CausalLM(TextTask):
 
     def _settle_template(self, tokenizer: Any) -> None:
         """That of model.chat_template, or else the one that was given to the run which this one continues."""
-        config, earlier = self.config, self.resumed_card
-        if earlier is None and config.init_from:
-            earlier = Entry.of(open_start(config.init_from, config.trust_checkpoint)).card
-        held = (earlier or {}).get("chat_template")
+        config = self.config
+        earlier = self.resumed_card or card_of(config.init_from, config.trust_checkpoint)
+        held = earlier.get("chat_template")
         name = config.model.chat_template and str(config.model.chat_template)
         is_same = held and held["name"] == name
         if name and not (is_same and not Path(name).expanduser().exists()):

@@ -26,9 +26,8 @@ from samestep.data.shards.samples import ImageShards
 from samestep.data.subsets import origin
 from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
-from samestep.engine.weights import open_start
+from samestep.engine.weights import card_of
 from samestep.errors import UserError
-from samestep.formats import Entry
 from samestep.models import images
 from samestep.models.image_export import FORMAT, export_model, exported_with
 from samestep.tasks.classification import PROBLEMS, Classification
@@ -66,7 +65,7 @@ class ImageClassification(Classification):
             return None
         path = Path(str(source)).expanduser()
         with contextlib.suppress(UserError):  # What is wrong with the file is said when it is loaded.
-            return Entry.of(open_start(str(path), self.config.trust_checkpoint)).card.get("pixel_range")
+            return card_of(str(path), self.config.trust_checkpoint).get("pixel_range")
         return exported_with(path).get("preprocessing", {}).get("pixel_range") if path.name else None
 
     def _decoder(self) -> Decoder:
