@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import sys
+from functools import partial
 
 import imagecodecs
 import numpy as np
@@ -22,6 +23,7 @@ import samestep
 from samestep.config.compose import compose
 from samestep.errors import UserError
 from samestep.migrations import upgrade_card
+from samestep.run.reading import read_split
 from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task
 
@@ -122,8 +124,8 @@ def test_one_range_scales_all_images(task_at, warnings, tmp_path, ends, dtype, c
     write(tmp_path, arrays, suffix, **options)
     write(tmp_path, arrays[4:], suffix, "val", **options)
     task = task_at(tmp_path)
-    assert np.abs(loaded(task.read("train")) - shown(arrays, *ends)).max() <= 1
-    assert np.abs(loaded(task.read("val")) - shown(arrays[4:], *ends)).max() <= 1
+    assert np.abs(loaded(read_split(task, "train")) - shown(arrays, *ends)).max() <= 1
+    assert np.abs(loaded(read_split(task, "val")) - shown(arrays[4:], *ends)).max() <= 1
     assert task.card["pixel_range"] == [*ends] and not warnings
 
 
@@ -133,7 +135,7 @@ def test_hot_pixels_and_one_bright_image_are_clipped_with_a_warning(task_at, war
         values[3, 4] = 65535
     arrays[5] = (RAMP * 60_000).astype("u2")
     write(tmp_path, arrays)
-    assert np.abs(loaded(task_at(tmp_path).read("train")) - shown(arrays, 0, 1023)).max() <= 1
+    assert np.abs(loaded(read_split(task_at(tmp_path), "train")) - shown(arrays, 0, 1023)).max() <= 1
     assert len(warnings) == 1 and "000.png has 1 of 1,024 values outside data.pixel_range=[0,1023]" in warnings[0]
 
 
@@ -142,19 +144,19 @@ def test_the_key_wins_and_8_bits_stay_as_they_are(task_at, warnings, tmp_path):
     write(tmp_path / "mixed", deep + plain)
     for key, ends in [(None, (0, 4095)), ([500, 1500], (500, 1500))]:
         expected = np.concatenate([shown(deep, *ends), shown(plain, 0, 255)])
-        assert np.abs(loaded(task_at(tmp_path / "mixed", pixel_range=key).read("train")) - expected).max() <= 1
+        assert np.abs(loaded(read_split(task_at(tmp_path / "mixed", pixel_range=key), "train")) - expected).max() <= 1
     write(tmp_path / "plain", plain)
-    task_at(tmp_path / "plain", pixel_range=[0, 100]).read("train")
+    read_split(task_at(tmp_path / "plain", pixel_range=[0, 100]), "train")
     assert "none was found" in warnings[-1]
 
 
 def test_what_no_one_range_shows_is_refused(task_at, tmp_path):
     write(tmp_path / "kinds", scenes(0, 4000, "u2") + scenes(0, 1, "f4"), "tif")
     with pytest.raises(UserError, match="whole numbers beside floats"):
-        task_at(tmp_path / "kinds").read("train")
+        read_split(task_at(tmp_path / "kinds"), "train")
     write(tmp_path / "map", [np.where(RAMP.T < 0.2, -9999, values) for values in scenes(0, 50, "f4")], "tif")
     with pytest.raises(UserError, match=r"hold the value -9999.*data\.pixel_range"):
-        task_at(tmp_path / "map").read("train")
+        read_split(task_at(tmp_path / "map"), "train")
 
 
 def test_deep_images_that_training_did_not_show_are_read_rightly_or_refused(task_at, tmp_path):
@@ -163,7 +165,7 @@ def test_deep_images_that_training_did_not_show_are_read_rightly_or_refused(task
         write(tmp_path / name, plain)
         write(tmp_path / name, arrays, split="val")
     task = task_at(tmp_path / "full")
-    assert task.read("train") and np.array_equal(loaded(task.read("val"))[..., 0], np.array(full) >> 8)
+    assert read_split(task, "train") and np.array_equal(loaded(read_split(task, "val"))[..., 0], np.array(full) >> 8)
     with pytest.raises(UserError, match=r"005\.png has more than 8 bits.*data\.pixel_range"):
         read_splits(task_at(tmp_path / "dim"))
     with pytest.raises(UserError, match="has more than 8 bits"):
@@ -173,7 +175,7 @@ def test_deep_images_that_training_did_not_show_are_read_rightly_or_refused(task
 
     write(tmp_path / "rare", [plain[0], dim[0], *[plain[0]] * 600])  # The survey does not look at the second.
     with pytest.raises(UserError, match=r"001\.png has more than 8 bits"):
-        task_at(tmp_path / "rare", skip_bad_images=True).read("train").load(1, False)
+        read_split(task_at(tmp_path / "rare", skip_bad_images=True), "train").load(1, False)
 
 
 @pytest.mark.parametrize(("trained", "other"), [(4095, 65535), (65535, 1023)])
@@ -181,13 +183,14 @@ def test_images_of_another_depth_are_refused_until_the_key_decides(task_at, tmp_
     write(tmp_path, scenes(0, trained, "u2"))
     paths = write(tmp_path, arrays := scenes(0, other, "u2"), split="test")
     task = task_at(tmp_path)
-    task.read("train")
-    for read, what in [(task_at(tmp_path, task.card).read, "test"), (task.read_inputs, str(tmp_path / "test"))]:
+    read_split(task, "train")
+    restored = partial(read_split, task_at(tmp_path, task.card))
+    for read, what in [(restored, "test"), (task.read_inputs, str(tmp_path / "test"))]:
         with pytest.raises(UserError, match=rf"trained with data.pixel_range=\[0,{trained}\].*\[0,{other}\]"):
             read(what)
     assert np.abs(loaded(task.read_inputs(str(paths[0]))) - shown(arrays[:1], 0, trained)).max() <= 1
     given = task_at(tmp_path, task.card, pixel_range=[0, other])
-    assert np.abs(loaded(given.read("test")) - shown(arrays, 0, other)).max() <= 1
+    assert np.abs(loaded(read_split(given, "test")) - shown(arrays, 0, other)).max() <= 1
 
 
 def test_a_table_of_bytes_and_an_own_transform_get_the_range(task_at, tmp_path):
@@ -195,20 +198,21 @@ def test_a_table_of_bytes_and_an_own_transform_get_the_range(task_at, tmp_path):
     rows = {"image": [encoded(values, "png") for values in arrays], "label": [*"aaabbb"]}
     pq.write_table(pa.table(rows), tmp_path / "train.parquet")
     own = {"_target_": "torchvision.transforms.CenterCrop", "size": SIZE}
-    assert np.abs(loaded(task_at(tmp_path, eval_transform=own).read("train")) - shown(arrays, 0, 1023)).max() <= 1
+    samples = read_split(task_at(tmp_path, eval_transform=own), "train")
+    assert np.abs(loaded(samples) - shown(arrays, 0, 1023)).max() <= 1
 
 
 def test_a_model_without_a_range_reads_as_before_and_says_what_is_lost(task_at, warnings, tmp_path):
     arrays = scenes(0, 1000, "u2")
     write(tmp_path, arrays)
     new = task_at(tmp_path)
-    new.read("train")
+    read_split(new, "train")
     card = {name: value for name, value in new.card.items() if name != "pixel_range"}
     upgrade_card(card)
     resumed = task_at(tmp_path)
     resumed.continue_from(card)
     for old in (task_at(tmp_path, card), resumed):
-        assert np.array_equal(loaded(old.read("train"))[..., 0], np.array(arrays) >> 8)
+        assert np.array_equal(loaded(read_split(old, "train"))[..., 0], np.array(arrays) >> 8)
         assert old.card["pixel_range"] is None and "(0 to 1000) is nearly constant" in warnings.pop()
     pages = np.array(scenes(0, 255, "u1"))
     (tmp_path / "pages.tif").write_bytes(encoded(pages, "tif"))
@@ -249,7 +253,7 @@ def test_heic_without_its_extra_is_refused_and_never_skipped(task_at, monkeypatc
     write_heic(tmp_path)
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(UserError, match=r"\[heic\]"):
-        task_at(tmp_path, skip_bad_images=True).read("train")
+        read_split(task_at(tmp_path, skip_bad_images=True), "train")
     unnamed = (tmp_path / "train/a/0.HEIC").rename(tmp_path / "photo.jpg")
     with pytest.raises(UserError, match=r"\[heic\]"):
         task_at(tmp_path, skip_bad_images=True).read_inputs(str(unnamed)).load(0, False)
@@ -277,10 +281,10 @@ def test_bands_are_refused_by_their_number_until_they_are_chosen(task_at, tmp_pa
     )
     for skip in (False, True):
         with pytest.raises(UserError, match=rf"000\.tif.* {count} bands.*data\.bands"):
-            task_at(tmp_path, skip_bad_images=skip).read("train")
+            read_split(task_at(tmp_path, skip_bad_images=skip), "train")
     for bands in ([count - 1, 1, 0], [1]):
         expected = shown(arrays[..., bands], 0, 255 if dtype == "u1" else 4095)
-        assert np.abs(loaded(task_at(tmp_path, bands=bands).read("train")) - expected).max() <= 1
+        assert np.abs(loaded(read_split(task_at(tmp_path, bands=bands), "train")) - expected).max() <= 1
 
 
 def test_transparency_previews_and_negatives_are_no_bands(task_at, tmp_path):
@@ -353,6 +357,6 @@ def test_the_range_stays_with_the_model(tmp_path):
     write(tmp_path / "bright", scenes(0, 65535, "u2"))
     for start in (f"init_from={run.path}", f"model.weights={tmp_path / 'out/model.safetensors'}"):
         config = compose([*MODEL, start, f"data.root={tmp_path / 'dim'}"])
-        assert np.array_equal(loaded(build_task(config).read("train")), shown(dim, 0, 4095))
+        assert np.array_equal(loaded(read_split(build_task(config), "train")), shown(dim, 0, 4095))
         with pytest.raises(UserError, match=r"trained with data.pixel_range=\[0,4095\].*\[0,65535\]"):
-            build_task(config.replace({"data.root": str(tmp_path / "bright")})).read("train")
+            read_split(build_task(config.replace({"data.root": str(tmp_path / "bright")})), "train")

@@ -101,7 +101,7 @@ class Checkpoints(Checkpoint):
         task.logged_values.publish_saved(self.state.scores)
         self.finite.note_start(task)
         if self.settings.monitor == LOSS and trainer.limit_val_batches:
-            settle_main_loss(trainer, task, self.state)
+            settle_main_loss(trainer, task, None if self.state.best is None else self.state.scores)
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, outputs: Any, *_: Any) -> None:
         self._check_write()

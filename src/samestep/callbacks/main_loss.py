@@ -13,7 +13,6 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, Dataset
 
-from samestep.callbacks.state import RunState
 from samestep.engine.collectives import gather
 from samestep.errors import UserError
 from samestep.scores.logs import ModuleLogs
@@ -31,12 +30,15 @@ def refuse_unclear_loss(names: list[str]) -> None:
         )
 
 
-def settle_main_loss(trainer: Any, task: Any, state: RunState) -> None:
-    """On every rank at once, as training starts with val/loss as its monitor. A Task has only one loss."""
+def settle_main_loss(trainer: Any, task: Any, chosen_by: dict[str, float] | None) -> None:
+    """On every rank at once, as training starts with val/loss as its monitor. A Task has only one loss.
+
+    `chosen_by` are the latest scores of a resumed run, if it has a best.ckpt.
+    """
     if not isinstance(task.logged_values, ModuleLogs):
         return
-    if state.best is not None:
-        task.logged_values.keep_loss_of(state.scores)
+    if chosen_by is not None:
+        task.logged_values.keep_loss_of(chosen_by)
     elif not trainer.global_step:
         _check_before_training(trainer, task)
 

@@ -11,6 +11,7 @@ from samestep.data.tables import Table
 from samestep.data.tables.columns import MissingColumn, matching
 from samestep.engine.task import Task
 from samestep.errors import UserError
+from samestep.tasks.named_outputs import read_and_inspect
 
 
 class OtherShape(NoLabels):
@@ -22,7 +23,7 @@ def read_split(task: Task, split: str, remarks: list[str] | None = None) -> Samp
     """A table that is not the split after all is named in `remarks`."""
     data = task.config.data
     try:
-        samples = as_samples(task.read(split))
+        samples = as_samples(read_and_inspect(task, split))
     except UserError as error:
         paths = _tables_to_blame(error, data, split)
         if not paths:

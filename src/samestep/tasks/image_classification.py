@@ -1,7 +1,7 @@
 """Image classification and regression with a torchvision or timm model."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -31,15 +31,10 @@ from samestep.errors import UserError
 from samestep.models import images
 from samestep.models.image_export import FORMAT, export_model, exported_with
 from samestep.tasks.classification import PROBLEMS, Classification
-from samestep.tasks.settings import BuiltInConfig
 
 
 class ImageClassification(Classification):
     problems = tuple(PROBLEMS)
-
-    def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
-        super().__init__(config, card)
-        self.read = partial(self._read_with_range, self.read)  # type: ignore[method-assign]
 
     def continue_from(self, card: dict[str, Any]) -> None:
         super().continue_from(card)
@@ -66,23 +61,24 @@ class ImageClassification(Classification):
         path = Path(str(source)).expanduser()
         with contextlib.suppress(UserError):  # What is wrong with the file is said when it is loaded.
             return card_of(str(path), self.config.trust_checkpoint).get("pixel_range")
-        return exported_with(path).get("preprocessing", {}).get("pixel_range") if path.name else None
+        if not path.name:
+            return None
+        return exported_with(path).get("preprocessing", {}).get("pixel_range")
 
     def _decoder(self) -> Decoder:
         return Decoder(self.preprocessing.pixel_range, self.config.data.bands, self.card.get("lossy_pixels", False))
 
-    def _read_with_range(self, read: Callable[[str], Any], split: str) -> Any:
-        """Around `read`, a subclass's too. The first split, which is the training split, settles the range."""
-        samples, name = read(split), f"the {split} split"
-        whole = origin(samples)
-        if samples is None or "pixel_range" in self.card:
-            return self._checked(samples, name)
+    def inspect_split(self, split: str, samples: Any) -> None:
+        """The first split, which is the training split, settles the range of pixels of more than 8 bits."""
+        whole, name = origin(samples), f"the {split} split"
+        if "pixel_range" in self.card:
+            self._checked(samples, name)
+            return
         found = self.preprocessing.pixel_range
         if isinstance(whole, Images):
             found = find_range(whole, name, self.config.data.pixel_range, self._inherited_range)
             whole.decoder = Decoder(found, self.config.data.bands)
         self.card["pixel_range"] = found and [*found]
-        return samples
 
     def _checked(self, samples: Any, name: str) -> Any:
         """With the model's range, which must suit them unless the user gave it."""

@@ -1,13 +1,26 @@
 """Tasks whose outputs are the card's labels: using a trained head as it is, with data that spells them its own way."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from samestep.engine.head_names import TAGS, HeadNames, find_outputs, listed
 from samestep.engine.heads import Heads, TrainedHead
 from samestep.engine.settings import FirstWeights
 from samestep.engine.task import Task
 from samestep.errors import UserError
+
+
+@runtime_checkable
+class InspectsSplits(Protocol):
+    def inspect_split(self, split: str, samples: Any) -> None:
+        """What `read` has returned, whoever has overridden that, before any of it is used."""
+
+
+def read_and_inspect(task: Task, split: str) -> Any:
+    samples = task.read(split)
+    if samples is not None and isinstance(task, InspectsSplits):
+        task.inspect_split(split, samples)
+    return samples
 
 
 class NamedOutputs(Task):
@@ -39,8 +52,10 @@ class NamedOutputs(Task):
             self.card["labels"] = ["target"]  # With that, no scale is taken from the data.
             if head and head.names.scale:
                 self.card["scale"] = head.names.scale
-        elif with_data or not head:
-            self._match_data(heads, head, refusal if with_data else self._read_labels())
+        elif with_data:
+            self._match_data(heads, head, refusal)
+        elif not head:
+            self._match_data(heads, head, self._read_labels())
         elif head.names.spellings:
             self.card["labels"] = list(head.names.spellings[0])
         else:
@@ -80,7 +95,7 @@ class NamedOutputs(Task):
     def _read_labels(self) -> UserError | None:
         """From the first split that there is. Returns what is wrong with it."""
         try:
-            if any(map(self.read, ("train", "val", "test"))):
+            if any(read_and_inspect(self, split) for split in ("train", "val", "test")):
                 return None
         except UserError as error:
             return error
