@@ -11,12 +11,13 @@ import os
 import queue
 import re
 import shutil
+import sys
 import tempfile
 import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,6 +37,7 @@ UNUSED = 30 * 86400  # seconds after which something prepared is removed
 ABANDONED = 60  # seconds after which a temporary cache that no job holds is removed
 BLOCK = 2**23
 PREFETCH_THREADS = 16
+UNLESS_HELD = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 About = dict[str, Any]
 _temporary: Path | None = None
@@ -63,23 +65,21 @@ def temporary(cache_dir: str | None, job: str) -> Iterator[None]:
     for left in parent.glob(f"{prefix}*"):  # by a job that was killed
         with contextlib.suppress(OSError):
             if _is_marked(left) and time.time() - (left / TAG).stat().st_mtime > ABANDONED:
-                with _locked(left / TAG, "rb+", fcntl.LOCK_NB):
+                with locked(left / TAG, "rb+", UNLESS_HELD):
                     shutil.rmtree(left)
     try:
         folder = _claimed(parent / f"{prefix}{job}")
-        tag = (folder / TAG).open("rb+")
     except OSError as error:
         raise UserError(f"cannot write in {parent}: {error.strerror}. Set data.cache_dir.") from error
-    _lock_if_possible(tag, fcntl.LOCK_SH)
     _temporary = folder
     try:
-        yield
+        with locked(folder / TAG, "rb+", fcntl.LOCK_SH, if_possible=True):
+            yield
     finally:
         _temporary = None
         with contextlib.suppress(OSError):  # Another rank still holds it.
-            with tag:
-                _lock_if_possible(tag, fcntl.LOCK_UN)
-                _lock_if_possible(tag, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with locked(folder / TAG, "rb+", UNLESS_HELD, if_possible=True):
+                pass  # NFS removes no folder while a file in it is open.
             shutil.rmtree(folder)
 
 
@@ -93,8 +93,7 @@ def prepared(
     place = home(cache_dir) / kind
     place.mkdir(0o700, exist_ok=True)
     folder = place / (f"{source}-{version}" if version else source)
-    (place / f"{source}.lock").touch(0o600)
-    with locked(place / f"{source}.lock"):
+    with locked(place / f"{source}.lock", if_possible=True):
         about = _about(folder)
         if not about:
             _clear_away(place, source)
@@ -144,16 +143,6 @@ def _make_private(folder: Path) -> None:
             path.chmod(0o600)
 
 
-def _lock_if_possible(file: IO[bytes], operation: int) -> None:
-    """Some file systems have no locks."""
-    try:
-        fcntl.flock(file, operation)
-    except BlockingIOError:
-        raise
-    except OSError:
-        pass
-
-
 def _about(folder: Path) -> About | None:
     """None unless the folder is whole."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
@@ -199,7 +188,7 @@ class Cache:
     """
 
     def __init__(self, folder: str | Path, limit: object = None) -> None:
-        self.limit = parse_size(limit)
+        self.limit = parse_size(limit) or sys.maxsize
         self.folder = Path(os.devnull, FILES)  # Nothing can be kept there.
         try:
             self.folder = home(folder) / FILES
@@ -240,7 +229,7 @@ class Cache:
         """Waits for a fill that is under way. None if the entry is absent."""
         with contextlib.suppress(OSError):
             if not entry.exists():
-                with contextlib.suppress(FileNotFoundError), _locked(entry.with_suffix(".partial"), "rb+"):
+                with contextlib.suppress(FileNotFoundError), locked(entry.with_suffix(".partial"), "rb+"):
                     pass
             with entry.open("rb", buffering=0) as file:
                 self.touch(entry)
@@ -259,18 +248,19 @@ class Cache:
 
     def _fill(self, entry: Path, size: int, blocks: Callable[[], Iterator[bytes]]) -> None:
         filling = entry.with_suffix(".partial")
-        with contextlib.suppress(OSError), _locked(filling, "ab+") as file:  # The disk may be full.
+        with contextlib.suppress(OSError), locked(filling) as file:  # The disk may be full.
             if not os.path.samestat(os.fstat(file.fileno()), filling.stat()):
                 return  # The process that we waited for has renamed or removed it.
+            is_whole = False
             try:
                 if not entry.exists() and self._reserve(size, file):
                     with filling.open("rb+") as target:
-                        whole = sum(target.write(block) for block in blocks()) == size
-                    if whole:
-                        filling.replace(entry)
-                        filling = Path()
+                        written = sum(target.write(block) for block in blocks())
+                    is_whole = written == size
             finally:
-                if filling.name:
+                if is_whole:
+                    filling.replace(entry)
+                else:
                     filling.unlink(missing_ok=True)
 
     def _reserve(self, size: int, file: IO[bytes] | None) -> bool:
@@ -278,22 +268,23 @@ class Cache:
         disk = shutil.disk_usage(self.folder)
         if disk.free - size < min(disk.total // 20, 2**31) and file:  # Checkpoints may need this disk too.
             return False
-        with _locked(self.folder / "used", "ab+") as ledger:
+        if size > self.limit:
+            return False
+        with locked(self.folder / "used") as ledger:
             ledger.seek(0)
             text = ledger.read()
-            used = int(text) if text.isdigit() else None
-            if self.limit is not None and size > self.limit:
-                return False
-            if used is None or (self.limit is not None and used + size > self.limit):
-                used = self._evict(float("inf") if self.limit is None else self.limit - max(size, self.limit // 50))
-            fits = self.limit is None or used + size <= self.limit
+            if text.isdigit() and int(text) + size <= self.limit:
+                used = int(text)
+            else:
+                used = self._evict(self.limit - max(size, self.limit // 50))
+            fits = used + size <= self.limit
             ledger.truncate(0)
             ledger.write(b"%d" % (used + size if fits else used))
             if fits and file:
                 file.truncate(size)
             return fits
 
-    def _evict(self, target: float) -> int:
+    def _evict(self, target: int) -> int:
         """Remove the least recently used entries, down to `target` bytes. Returns the bytes left."""
         found = {}
         for item in os.scandir(self.folder):
@@ -308,20 +299,10 @@ class Cache:
         for _, size, path in sorted(found.values()):
             if used <= target:
                 break
-            with contextlib.suppress(OSError), _locked(path, "rb+", fcntl.LOCK_NB):  # unless it is being filled
+            with contextlib.suppress(OSError), locked(path, "rb+", UNLESS_HELD):  # unless it is being filled
                 path.unlink()
                 used -= size
         return used
-
-
-@contextlib.contextmanager
-def _locked(path: Path, mode: str, flags: int = 0) -> Iterator[IO[bytes]]:
-    with open(path, mode, buffering=0, opener=partial(os.open, mode=0o600)) as file:
-        fcntl.flock(file, fcntl.LOCK_EX | flags)
-        try:
-            yield file
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough: a worker forked meanwhile holds the file too.
 
 
 def in_background(work: Callable[[], object]) -> None:

@@ -2,9 +2,12 @@
 
 import contextlib
 import fcntl
+import os
 import shutil
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -37,7 +40,7 @@ def compute_once(name: str, compute: Callable[[], Arrays]) -> Arrays:
     if _folder is None:
         return compute()
     path = _folder / f"{derive(ascii(name)):x}"
-    with locked(path.with_suffix(".lock")):
+    with locked(path.with_suffix(".lock"), if_possible=True):
         if not path.exists():
             arrays = compute()
             with atomic.replacing(path) as staged:
@@ -48,8 +51,16 @@ def compute_once(name: str, compute: Callable[[], Arrays]) -> Arrays:
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    with path.open("a") as file:
-        with contextlib.suppress(OSError):  # Without locks the work is repeated, which is only slower.
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+def locked(path: Path, mode: str = "ab+", how: int = fcntl.LOCK_EX, if_possible: bool = False) -> Iterator[IO[bytes]]:
+    """A private file, open and locked. Some file systems have no locks: `if_possible` is for work that may repeat."""
+    with open(path, mode, buffering=0, opener=partial(os.open, mode=0o600)) as file:
+        try:
+            fcntl.flock(file, how)
+        except OSError as error:
+            if isinstance(error, BlockingIOError) or not if_possible:
+                raise
+        try:
+            yield file
+        finally:
+            with contextlib.suppress(OSError):  # Closing is not enough: a worker forked meanwhile holds the file too.
+                fcntl.flock(file, fcntl.LOCK_UN)
