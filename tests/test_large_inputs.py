@@ -98,10 +98,12 @@ def test_a_language_models_long_rows_keep_their_beginning_and_prompts_their_end(
     encoder, long = build_task(compose(lm)).encoder, words(20_000)
     ids = transformers.AutoTokenizer.from_pretrained(gpt)(long).input_ids
     chat = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": long}]
-    assert encoder.text([[long]])[:2] == ([ids[:160]], 1)
+    text = encoder.text([[long]])
+    assert text.tokens == [ids[:160]] and text.cut == [True]
     assert encoder.pairs([["w1", long]]).tokens == [[5, *ids[:159]]]
     assert encoder.chat([[chat]]).tokens == [[2, 5, 0, 3, *ids[:156]]]
-    assert encoder.prompts([long], chat=False)[:2] == ([ids[-154:]], 1)
+    prompt = encoder.prompts([long], chat=False)
+    assert prompt.tokens == [ids[-154:]] and prompt.cut == [True]
 
 
 @pytest.mark.parametrize("kind", ["ByteLevelBPETokenizer", "SentencePieceBPETokenizer"])

@@ -16,8 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sentences import SENTENCES
 
-from samestep.data import tables
-from samestep.data.tables import Table, delimited, encodings, json_rows
+from samestep.data.tables import Table, delimited, encodings, json_rows, text_file
 from samestep.errors import UserError
 
 PLAIN = [["null", "NA"], ["None", "007"], ['a, "b"; c\td', "1.0"], ["two\nlines", "=1+1"], ["<b>x</b>", "null"]]
@@ -118,8 +117,8 @@ def test_a_stray_byte_further_down_in_utf8_is_refused_with_its_line(read):
 def test_the_console_shows_what_a_stray_byte_does_to_utf8_and_the_key_overrides_it(read, tmp_path):
     content = "text,label\nLe café était fermé,a\n".encode() + b"Un th\xe9,b\n"
     (tmp_path / "t.csv").write_bytes(content)
-    table = Table(tmp_path / "t.csv")
-    assert f"read as {table.encoding}, as in '{'Le café'.encode().decode(table.encoding)}" in table.notes()[0]
+    encoding = text_file.TextFile(str(tmp_path / "t.csv")).encoding
+    assert f"read as {encoding}, as in '{'Le café'.encode().decode(encoding)}" in Table(tmp_path / "t.csv").notes()[0]
     with pytest.raises(UserError, match="line 3: not utf-8"):
         read(content, encoding="utf-8")
     assert read(saved([["Größe für Männer", "a"]]).encode("cp850"), encoding="cp850") == [["Größe für Männer", "a"]]
@@ -196,7 +195,7 @@ def test_several_files_are_one_table_whatever_the_order_of_their_columns(tmp_pat
     table = Table([tmp_path / "a.csv", tmp_path / "empty.csv", tmp_path / "b.jsonl"])
     assert list(table.rows("text", "label")) == [["a", "x"], ["b", "y"], ["c", "z"]]
     left_out = {"above the header": 1, "a repeat of the header": 1}
-    assert table.account() == (table.paths, ["text", "label"], ["id", "source"], left_out, [], [])
+    assert table.account() == (table.paths, ["text", "label"], ["id", "source"], left_out, [], False)
 
 
 @pytest.mark.parametrize(
@@ -269,7 +268,7 @@ def test_limits_lie_above_a_book_and_refuse_beyond(read):
     with pytest.raises(UserError, match="line 2: field larger"):
         read(f"text,label\n{'x' * (delimited.FIELD_LIMIT + 1)},a")
     with pytest.raises(UserError, match="line 1: longer than"):
-        read("x" * tables.LINE_LIMIT, "t.jsonl")
+        read("x" * text_file.LINE_LIMIT, "t.jsonl")
 
 
 def test_a_return_within_a_cell_is_kept_for_those_who_count_characters(tmp_path):

@@ -44,7 +44,7 @@ def test_every_text_task_warns_of_unknown_tokens_with_their_share(bert, gpt, tmp
 
 def texts_of(tokenizer, texts, tmp_path):
     def encode(rows):
-        return Encoded(tokenizer([text for (text,) in rows])["input_ids"], 0)
+        return Encoded(tokenizer([text for (text,) in rows])["input_ids"])
 
     return Texts(list_source("rows", [[text] for text in texts]), encode, tokenizer, str(tmp_path), False)
 

@@ -12,7 +12,7 @@ from launching import forked, train
 
 from samestep.data.tables import Table
 from samestep.data.tables.answers import LabelSets
-from samestep.data.tables.json_rows import NumberText
+from samestep.data.tables.cells import NumberText
 from samestep.errors import UserError
 from samestep.testing.runs import assert_same_run
 

@@ -20,7 +20,7 @@ from samestep.errors import UserError
 def check_columns(path: str | None, data: Mapping[str, Any], names: Sequence[str]) -> None:
     """What the headers tell, before the input is read."""
     for part in _table(None, path, data).parts():
-        if _has_fixed_columns(part.path) and not part.is_blank(part.path):
+        if _has_fixed_columns(part.path) and not part.files[0].is_blank():
             try:
                 find_columns(names, part.headings(*names), part.path)
             except MissingColumn as error:

@@ -17,7 +17,7 @@ from samestep.data.settings import SourceSettings
 from samestep.data.splits import input_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
-from samestep.data.tables.answers import missing_labels, spelling
+from samestep.data.tables.cells import missing_labels, spelling
 from samestep.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)

@@ -40,21 +40,23 @@ class FileName(NamedTuple):
 
 
 def parse(name: str) -> FileName:
-    path = name.partition("?")[0] if name.startswith(("http://", "https://")) else name  # A signed URL has a query.
+    path = name
+    if name.startswith(("http://", "https://")):  # A signed URL has a query.
+        path = name.partition("?")[0]
     stem, suffix = posixpath.splitext(re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", posixpath.basename(path)).lower())
     compression = ""
     if suffix in COMPRESSED and stem.endswith(FORMATS + ALSO + CONLL):
         compression = suffix
         stem, suffix = posixpath.splitext(stem)
-    part = PART.fullmatch(re.sub(r"^(part-\d+)-.*", r"\1", stem))  # Spark adds an id of its job.
-    family = part["family"] if part else stem
-    number, total = (int(part[group]) if part and part[group] else None for group in ("number", "total"))
+    family, number, total = stem, None, None
+    if part := PART.fullmatch(re.sub(r"^(part-\d+)-.*", r"\1", stem)):  # Spark adds an id of its job.
+        family, number = part["family"], int(part["number"])
+        total = int(part["total"]) if part["total"] else None
     words = re.findall(r"[^\W_]+", family)
     splits = {SPLIT_OF[word] for word in words if word in SPLIT_OF}
-    others = tuple(word for word in words if word not in SPLIT_OF and word not in FILLERS)
-    return FileName(
-        name, suffix, compression, family, number, total, splits.pop() if len(splits) == 1 else None, others
-    )
+    split = splits.pop() if len(splits) == 1 else None
+    other_words = tuple(word for word in words if word not in SPLIT_OF and word not in FILLERS)
+    return FileName(name, suffix, compression, family, number, total, split, other_words)
 
 
 def table_suffix(name: str) -> str:

@@ -15,7 +15,7 @@ from samestep.data.settings import SourceSettings
 from samestep.data.subsets import origin, positions
 from samestep.data.tables import Table
 from samestep.data.tables.columns import Column, MissingColumn
-from samestep.data.tables.table import Record
+from samestep.data.tables.table_file import Record
 from samestep.errors import UserError
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", re.ASCII)

@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any
 
-from samestep.data.tables.json_rows import NumberText
+from samestep.data.tables.cells import NumberText
 
 
 def as_number(cell: Any) -> Any:

@@ -107,7 +107,7 @@ class TextClassification(TextTask, HubOutputs, Classification):
             found = tokenizer(*columns, truncation=True, max_length=limit, return_attention_mask=False)
             types = found.get("token_type_ids") if len(columns) == 2 else None
             cut = self._are_truncated(found, columns)
-            return Encoded(found["input_ids"], sum(cut), types, labels, _dropped(found), cut=cut)
+            return Encoded(found["input_ids"], types=types, labels=labels, cut=cut, dropped=_dropped(found))
 
         key = digest(source.key, self.source.digest, limit, labelled, READING)
         texts = LabelledTexts(

@@ -16,7 +16,6 @@ from samestep.data.digests import digest
 from samestep.data.extras import expected_weight_of
 from samestep.data.samples import Samples
 from samestep.data.subsets import origin
-from samestep.data.text.character_spans import SpanRows
 from samestep.data.text.code_names import tagged_docstrings
 from samestep.data.text.samples import list_source
 from samestep.data.text.sentences import Sentences, aligned, spans
@@ -75,12 +74,9 @@ class TokenClassification(HubOutputs):
         files = Tagged.find(self.config.data, split)
         if not files:
             return None
-        if "labels" not in self.card and isinstance(files.layout, SpanRows):
+        if "labels" not in self.card and files.has_spans:
             self.card["cuts_unspaced"] = True
-        sentences = self.tokenise(files.source(), files.locate)
-        if files.layout and isinstance(sentences, Sentences):
-            sentences.table_rows = files.layout.first_rows
-        return sentences
+        return self.tokenise(files.source(), files.locate)
 
     def tokenise(self, rows: Source, locate: Locate | None = None) -> Samples:
         """Each row is a list of words, and then a list of their tags. The first split to be read fixes the tags."""
@@ -107,10 +103,8 @@ class TokenClassification(HubOutputs):
         return sentences
 
     def read_inputs(self, path: str) -> Samples:
-        source, word_rows = find_untagged(self.config.data, path, model_tags(self.card["labels"]))
-        sentences = self._tokenise(source, "untagged")
-        sentences.table_rows = word_rows.first_rows if word_rows else None
-        return sentences
+        rows = find_untagged(self.config.data, path, model_tags(self.card["labels"]))
+        return self._tokenise(rows, "untagged")
 
     def _tokenise(self, rows: Source, kind: str) -> Sentences:
         rows = rows._replace(key=digest(rows.key, self.source.digest, kind, self.encoder.cuts_unspaced, READING))

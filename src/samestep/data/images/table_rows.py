@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from samestep.data.file_names import is_image
 from samestep.data.tables import Table, arrow
 from samestep.data.tables.columns import Column, matching
-from samestep.data.tables.table import Record
+from samestep.data.tables.table_file import Record
+from samestep.data.tables.text_file import TextFile
 from samestep.errors import UserError
 
 PATH_COLUMNS = ("image", "path", "file", "filename", "file_name", "filepath", "file_path", "image_path", "img")
@@ -75,7 +76,7 @@ def is_annotations(path: str) -> bool:
     """Tiny ImageNet's val_annotations.txt has no header. Each line is a file, its class and a box, between tabs."""
     if not posixpath.basename(path).lower().endswith("annotations.txt"):
         return False
-    return is_image(next(Table(path).lines(), "").partition("\t")[0])
+    return is_image(next(TextFile(path).lines(), "").partition("\t")[0])
 
 
 class ImageTable(Table):

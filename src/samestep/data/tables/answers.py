@@ -1,23 +1,24 @@
-"""Label columns that hold something other than one class: a set of labels, or a number.
+"""How label columns are read: as one class, a number, or a set of labels.
 
-A reader takes one in place of the label column's name, and gives each row's answer as one text in a fixed spelling.
+A reader takes `Answers` in place of the label column's name, and gives each row's answer as a text in a fixed spelling.
 """
 
+import contextlib
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from itertools import filterfalse
 from typing import Any, Self
 
 from samestep.data.labels import folded_label, if_missing
 from samestep.data.settings import SourceSettings
-from samestep.data.tables.json_rows import NumberText
+from samestep.data.tables.cells import NumberText, cell_text, is_blank, is_empty, missing_labels, spelling
+from samestep.data.tables.columns import first_name
+from samestep.data.tables.delimited import TAB_WORDS
 from samestep.data.tables.numerals import currency_of, readings
 from samestep.errors import UserError, did_you_mean
 
-A_TOTAL = "a last row of totals"
 FIRST_ROWS = 1000  # at least, from which a table's way of writing its answers is taken
 YES, NO = {"1", "true", "yes", "y", "t"}, {"", "0", "false", "no", "n", "f"}
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -25,12 +26,8 @@ QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 PRINTED = re.compile(r"""(?s)\[(.*)\]|\{(.*)\}|(?:c|set)?\((\s*|\s*['"\d].*|np\..*|[^()]*,[^()]*)\)""")
 OUR_NUMBER = re.compile(r"-?(\d+\.0|\d+\.\d*[1-9]|\d([.,]\d+)?e[-+]\d+)")  # a text of Numbers
 BY_KEY = "data.decimal says"
-SEPARATOR_WORDS = {"space": " ", "tab": "\t", "\\t": "\t"}
+SEPARATOR_WORDS = {"space": " ", **TAB_WORDS}
 TOTAL = re.compile(r"(?i)((grand )?total[es]?|totaal|sum|summ[ae]|gesamt\w*|ergebnis|итого|合计|合計)\s*(:|\(.*\))?")
-
-
-def is_empty(cell: Any) -> bool:
-    return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())
 
 
 def is_total(cells: Sequence[Any], labels: Iterable[Any]) -> bool:
@@ -44,41 +41,21 @@ def is_total(cells: Sequence[Any], labels: Iterable[Any]) -> bool:
     return not own or (bool(readings(str(cells[-1]))) and sum(spelling(label) == own for label in labels) <= 2)
 
 
-def spelling(cell: Any) -> str:
-    """What is compared with data.missing_labels."""
-    return "" if is_empty(cell) else _spelt(str(cell))
-
-
-@lru_cache(maxsize=1024)
-def _spelt(text: str) -> str:
-    """1.000e+00 and 1,0 are 1, and 01 is a code."""
-    text, numbers = text.strip(), {*readings(text).values()}
-    if len(numbers) == 1 and not re.match(r"0\d", text):
-        return f"{numbers.pop() + 0.0:.17g}"
-    return folded_label(text)
-
-
-def missing_labels(data: Mapping[str, Any]) -> tuple[str, ...] | None:
-    """Hydra reads null and NaN as values, which then stand for their names too."""
-    given = data.get("missing_labels")
-    if given is None:
-        return None
-    names = ["null" if item is None else str(item) for item in given]
-    return tuple(sorted({*map(spelling, [*given, *names])}))
-
-
 @dataclass(frozen=True)
 class Answers:
     columns: tuple[str, ...]
     missing: tuple[str, ...] | None = None  # data.missing_labels
 
-    def for_table(self, name: str, rows: Iterable[Sequence[Any]], separators: Set[str]) -> Self:
-        """What reads one table. Its rows are read until they have shown how it writes its answers."""
+    def for_table(self, name: str, rows: Iterable[Sequence[Any]], separators: Iterator[str]) -> Self:
+        """What reads one table. Its rows are read until they have shown how it writes its answers.
+
+        `separators` are those between the cells of its files.
+        """
         return self
 
     def is_missing(self, cells: Sequence[Any]) -> bool:
         """If it holds for every row, the split has no labels."""
-        return all(is_empty(cell) or cell == [] or self._is_marked(cell) for cell in cells)
+        return all(is_blank(cell) or self._is_marked(cell) for cell in cells)
 
     def is_unlabelled(self, cells: Sequence[Any]) -> bool:
         """Whether the row is marked to be left out."""
@@ -93,6 +70,25 @@ class Answers:
 
 
 @dataclass(frozen=True)
+class Classes(Answers):
+    are_named: bool = False  # by the metadata of `datasets`, which marks a row without a label by -1 or null
+
+    def is_missing(self, cells: Sequence[Any]) -> bool:
+        return is_empty(cells[0]) or self.is_unlabelled(cells)
+
+    def is_unlabelled(self, cells: Sequence[Any]) -> bool:
+        return (self.are_named and cells[0] in (None, -1)) or self._is_marked(cells[0])
+
+    def text(self, cells: Sequence[Any], where: object, names: Sequence[str] | None = None) -> str:
+        if isinstance(cells[0], list):
+            raise UserError(
+                f"{where}: the {first_name(self.columns[0])!r} cell holds a list, not one value. "
+                "For several labels in a row, set task.problem=multilabel."
+            )
+        return cell_text(cells[0], self.columns[0], where)
+
+
+@dataclass(frozen=True)
 class Numbers(Answers):
     """Its texts keep a decimal comma, by which the other splits are held to it."""
 
@@ -101,7 +97,7 @@ class Numbers(Answers):
     currency: str = field(default="", repr=False)
     is_plain: bool = field(default=True, repr=False)  # whether 1.200 is 1.2 where nothing else shows the mark
 
-    def for_table(self, name: str, rows: Iterable[Sequence[Any]], separators: Set[str]) -> Self:
+    def for_table(self, name: str, rows: Iterable[Sequence[Any]], separators: Iterator[str]) -> Self:
         found: dict[str, dict[str, float]] = {}  # the readings of each distinct cell
         is_settled = bool(self.decimal)
         for count, (cell,) in enumerate(rows, 1):
@@ -111,18 +107,21 @@ class Numbers(Answers):
             if count >= FIRST_ROWS and (is_settled or not found):
                 break
         own = replace(self, currency=next(filter(None, map(currency_of, found)), ""))
-        doubtful = [cell for cell, fitting in found.items() if len({*fitting.values()}) > 1]
         if self.decimal:
             return own
         for cell, fitting in found.items():
             if len(fitting) == 1:
                 return replace(own, decimal=next(iter(fitting)), reason=f"{cell.strip()!r} shows")
         # Programs write 1.200 for 1.2. Spreadsheets that write it for 1200 put no comma between the cells.
+        doubtful = [cell for cell, fitting in found.items() if len(set(fitting.values())) > 1]
         has_whole_numbers = len(doubtful) < sum(map(bool, found.values()))
-        is_plain = separators <= {","} or not (";" in separators or has_whole_numbers)
+        separator = next(separators, ",")
+        is_plain = separator == "," or not (separator == ";" or has_whole_numbers)
         if not is_plain or own.currency or any("," in cell for cell in doubtful):
             return replace(own, is_plain=False)
-        return replace(own, decimal="point", reason=f"{doubtful[0].strip()!r} suggests") if doubtful else own
+        if doubtful:
+            return replace(own, decimal="point", reason=f"{doubtful[0].strip()!r} suggests")
+        return own
 
     def is_missing(self, cells: Sequence[Any]) -> bool:
         return super().is_missing(cells) or spelling(cells[0]) in ("0", "-1")  # as in Kaggle's and the hub's tests
@@ -132,7 +131,8 @@ class Numbers(Answers):
 
     def text(self, cells: Sequence[Any], where: object, names: Sequence[str] | None = None) -> str:
         (cell,) = cells
-        found, problem = readings(str(cell)), f"{where}: the {self.columns[0]!r} cell {_holding(cell)}"
+        found = readings(str(cell))
+        problem = f"{where}: the {self.columns[0]!r} cell {_holding(cell)}"
         if not found:
             fix = "Write 12% as 12 or as 0.12." if "%" in str(cell) else f"Mend or remove the row.{if_missing([cell])}"
             raise UserError(f"{problem}, and task.problem=regression needs a number such as 1200.5. {fix}")
@@ -154,12 +154,14 @@ class Numbers(Answers):
                 f"{problem}, but the column has a decimal {mark}, as {self.reason}. Write all targets with one "
                 "decimal mark, and name it in data.decimal."
             )
-        return repr(found[mark]) if mark == "point" else f"{found[mark]:.16e}".replace(".", ",")
+        if mark == "comma":
+            return f"{found[mark]:.16e}".replace(".", ",")
+        return repr(found[mark])
 
     def numbers(self, texts: Sequence[str], source: object) -> tuple[list[float], str | None]:
         """Of a split's distinct texts, and the decimal mark that they show. A folder's name is read as a cell."""
         names = [[text] for text in texts if not OUR_NUMBER.fullmatch(text)]
-        own = self.for_table(str(source), names, set())
+        own = self.for_table(str(source), names, separators=iter(()))
         texts = [text if OUR_NUMBER.fullmatch(text) else own.text([text], source) for text in texts]
         numbers = [float(text.replace(",", ".")) for text in texts]
         marks = {"comma" for text in texts if "," in text}
@@ -185,7 +187,7 @@ class LabelSets(Answers):
     # The training split's labels, once they are fixed. They only bring errors forward, so no cache's key has them.
     known: frozenset[str] = field(default=frozenset(), repr=False)
 
-    def for_table(self, name: str, rows: Iterable[Sequence[Any]], separators: Set[str]) -> Self:
+    def for_table(self, name: str, rows: Iterable[Sequence[Any]], separators: Iterator[str]) -> Self:
         if len(self.columns) == 1 or self.missing == () or self._is_marked(-1):
             return self
         # The flags of each column that has shown no 0 so far.
@@ -253,8 +255,14 @@ class LabelSets(Answers):
         return labels, unsure
 
     def _labels(self, cell: Any, where: object) -> list[str]:
-        items = [] if is_empty(cell) else self._split(cell.strip()) if isinstance(cell, str) else cell
-        items = items if isinstance(items, list) else [items]
+        if is_empty(cell):
+            return []
+        if isinstance(cell, str):
+            items = self._split(cell.strip())
+        elif isinstance(cell, list):
+            items = cell
+        else:
+            items = [cell]
         if any(isinstance(item, list | dict | bytes) for item in items):
             raise UserError(f"{where}: the {self.columns[0]!r} cell is no list of names or numbers. Mend the row.")
         items = [item for item in items if not is_empty(item) and not self._is_marked(item)]
@@ -268,13 +276,14 @@ class LabelSets(Answers):
         return labels
 
     def _split(self, cell: str) -> list[Any]:
-        separator, inside = SEPARATOR_WORDS.get(self.separator or "", self.separator), _inside(cell)
+        separator = SEPARATOR_WORDS.get(self.separator or "", self.separator)
+        inside = _inside(cell)
         if inside is None:
-            return cell.split(separator) if separator else [cell]
-        try:
-            return json.loads(cell) if cell[0] == "[" else _printed_items(inside, separator)
-        except ValueError:
-            return _printed_items(inside, separator)
+            return _split(cell, separator)
+        if cell.startswith("["):
+            with contextlib.suppress(ValueError):
+                return json.loads(cell)
+        return _printed_items(inside, separator)
 
     def _named(self, label: str, names: Sequence[str] | None, where: object) -> str:
         if names and label.isdecimal() and int(label) < len(names):
@@ -288,7 +297,10 @@ class LabelSets(Answers):
 def answers_for(problem: str, data: SourceSettings, known: Iterable[str] = ()) -> Answers:
     """How `multilabel` or `regression` reads data.label_column."""
     given: Any = data.label_column
-    columns, separator = tuple(map(str, given if isinstance(given, list) else [given])), data.label_separator
+    if not isinstance(given, list):
+        given = [given]
+    columns = tuple(map(str, given))
+    separator = data.label_separator
     if problem == "regression":
         if len(columns) != 1:
             raise UserError(f"task.problem=regression has one target, and data.label_column names {len(columns)}.")
@@ -298,6 +310,10 @@ def answers_for(problem: str, data: SourceSettings, known: Iterable[str] = ()) -
     if separator is not None and (len(columns) > 1 or not isinstance(separator, str) or not separator):
         raise UserError(f"data.label_separator={separator} must be a text, and splits the cells of one column.")
     return LabelSets(columns, missing_labels(data), separator=separator, known=frozenset(map(folded_label, known)))
+
+
+def _split(text: str, separator: str | None) -> list[str]:
+    return text.split(separator) if separator else [text]
 
 
 def _inside(cell: str) -> str | None:
@@ -323,7 +339,7 @@ def _printed_items(inside: str, separator: str | None) -> list[Any]:
     elif items or re.fullmatch(r"(nan|None|True|False|[-+\d.e\s])*", bare):
         words = bare.split()
     else:
-        words = bare.split(separator) if separator else [bare]
+        words = _split(bare, separator)
     for word in map(str.strip, words):
         if word not in ("None", "nan", "NULL"):
             items.append(float(word) if re.fullmatch(r"\d*\.\d+(e-?\d+)?", word) else word)

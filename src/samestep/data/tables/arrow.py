@@ -5,11 +5,25 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from samestep.data.file_names import parse
+from samestep.data.file_names import parse, table_suffix
 from samestep.data.storage import filesystem
+from samestep.data.tables.columns import Column, matching
+from samestep.data.tables.table_file import Record, Scan, TableFile, picked
 from samestep.errors import UserError
 
 SUFFIXES = (".parquet", ".arrow")
+BATCH_ROWS, BATCH_BYTES = 2048, 2**24
+
+
+class ArrowFile(TableFile):
+    def headings(self, expected: Sequence[Column]) -> list[str]:
+        return schema(self.path).names
+
+    def records(self, scan: Scan) -> Iterator[Record]:
+        headings = self.headings(scan.required)
+        names = picked(headings, scan.positions(headings, self.path))
+        for number, row in enumerate(_rows(self.path, [name for name in names if name is not None])):
+            yield Record(f"{self.path}, row {number}", [row.get(name) for name in names])
 
 
 def schema(path: str) -> Any:
@@ -17,26 +31,9 @@ def schema(path: str) -> Any:
         return reader.schema_arrow if hasattr(reader, "schema_arrow") else reader.schema
 
 
-def batches(path: str, names: Sequence[str]) -> Iterator[Any]:
-    """Record batches of these columns. Those of a Parquet file hold about 16 MB at most, however it was written."""
-    names = list(dict.fromkeys(names))
-    with _reader(path) as reader:
-        if hasattr(reader, "iter_batches"):
-            yield from reader.iter_batches(_rows_at_once(reader.metadata), columns=names)
-        elif hasattr(reader, "get_batch"):
-            yield from (reader.get_batch(number).select(names) for number in range(reader.num_record_batches))
-        else:
-            yield from (batch.select(names) for batch in reader)
-
-
-def rows(path: str, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-    for batch in batches(path, names):
-        holding_json = [field for field in batch.schema if "arrow.json" in str(field.type)]
-        for start in range(0, len(batch), 2048):
-            for row in batch.slice(start, 2048).to_pylist():
-                for field in holding_json:
-                    row[field.name] = _decoded(row[field.name], field.type)
-                yield row
+def holds_json(field: Any) -> bool:
+    """`datasets` stores values of mixed types, such as a tool call's arguments, as JSON texts."""
+    return "arrow.json" in str(field.type)
 
 
 def features(path: str) -> dict[str, Any]:
@@ -50,14 +47,60 @@ def features(path: str) -> dict[str, Any]:
     return {}
 
 
+def class_names(paths: Sequence[str], column: Column, in_lists: bool) -> list[str] | None:
+    """What the numbers in a column stand for, or those in its lists, if `datasets` has recorded that."""
+    found = {}
+    for path in paths:
+        if table_suffix(path) in SUFFIXES:
+            feature = _feature(path, column, in_lists)
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names"):
+                found[tuple(map(str, feature["names"]))] = path
+    if len(found) > 1:
+        raise UserError(f"{' and '.join([*found.values()][:2])} name their labels differently. Keep one data set.")
+    return next(map(list, found), None)
+
+
+def _feature(path: str, column: Column, in_lists: bool) -> Any:
+    described = features(path)
+    positions = matching(column, list(described))
+    if not positions:
+        return None
+    feature = list(described.values())[positions[0]]
+    if not in_lists:
+        return feature
+    if isinstance(feature, list):
+        return next(iter(feature), None)
+    return feature.get("feature", feature)  # a Sequence or a List
+
+
+def _rows(path: str, names: Sequence[str]) -> Iterator[dict[Any, Any]]:
+    for batch in _batches(path, list(dict.fromkeys(names))):
+        json_fields = list(filter(holds_json, batch.schema))
+        for start in range(0, len(batch), BATCH_ROWS):
+            for row in batch.slice(start, BATCH_ROWS).to_pylist():
+                for field in json_fields:
+                    row[field.name] = _decoded(row[field.name], field.type)
+                yield row
+
+
+def _batches(path: str, names: list[str]) -> Iterator[Any]:
+    with _reader(path) as reader:
+        if hasattr(reader, "iter_batches"):
+            yield from reader.iter_batches(_rows_at_once(reader.metadata), columns=names)
+        elif hasattr(reader, "get_batch"):
+            yield from (reader.get_batch(number).select(names) for number in range(reader.num_record_batches))
+        else:
+            yield from (batch.select(names) for batch in reader)
+
+
 def _decoded(value: Any, kind: Any) -> Any:
-    """`datasets` stores values of mixed types, such as a tool call's arguments, as JSON texts."""
-    if isinstance(value, list):
-        return [_decoded(item, kind.value_type) for item in value] if hasattr(kind, "value_type") else value
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
     if isinstance(value, dict):
         return {name: _decoded(item, kind.field(name).type) for name, item in value.items()}
-    is_json = isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json"
-    return json.loads(value) if is_json else value
+    if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
+        return json.loads(value)
+    return value
 
 
 @contextlib.contextmanager
@@ -75,15 +118,17 @@ def _reader(path: str) -> Iterator[Any]:
         try:
             if kind == "Parquet":
                 yield pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            elif head.startswith(b"ARROW1"):
+                yield pyarrow.ipc.open_file(file)
             else:
-                yield pyarrow.ipc.open_file(file) if head.startswith(b"ARROW1") else pyarrow.ipc.open_stream(file)
+                yield pyarrow.ipc.open_stream(file)
         except (pyarrow.ArrowException, OSError) as error:
             fix = " If it is compressed as a whole, unpack it." if name.compression else ""
             raise UserError(f"{path} cannot be read as {kind}: {error}{fix}") from None
 
 
 def _rows_at_once(metadata: Any) -> int:
-    """Of a Parquet file: 2,048, or fewer where rows are large."""
+    """Of a Parquet file, so that a batch stays small however the file was written."""
     groups = (metadata.row_group(number) for number in range(metadata.num_row_groups))
     largest = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-    return max(1, min(2048, 2**24 // max(largest, 1)))
+    return max(1, min(BATCH_ROWS, BATCH_BYTES // max(largest, 1)))

@@ -12,42 +12,59 @@ class MissingColumn(UserError):
     found = ""  # the headings, in words
 
 
-def matching(column: Column, found: Sequence[str]) -> list[int]:
+def matching(column: Column, headings: Sequence[str]) -> list[int]:
     """An exact match comes before one that differs in case or spacing."""
     if not isinstance(column, str | int | tuple | list):
         raise UserError(f"{column} is no column's name. Check the keys data.*_column.")
-    for name in map(str, column if isinstance(column, tuple | list) else [column]):
-        exact = [position for position, heading in enumerate(found) if heading == name]
-        near = exact or [position for position, heading in enumerate(found) if _plain(heading) == _plain(name)]
+    for name in _names(column):
+        exact = [position for position, heading in enumerate(headings) if heading == name]
+        near = exact or [position for position, heading in enumerate(headings) if _plain(heading) == _plain(name)]
         if near:
             return near
     return []
 
 
-def find_columns(columns: Sequence[Column], found: Sequence[str], source: object) -> list[int]:
-    positions = [matching(column, found) for column in columns]
-    for column, matches in zip(columns, positions, strict=True):
+def count_present(columns: Sequence[Column], headings: Sequence[str]) -> int:
+    return sum(bool(matching(column, headings)) for column in columns)
+
+
+def find_columns(columns: Sequence[Column], headings: Sequence[str], source: object) -> list[int]:
+    positions = []
+    for column in columns:
+        matches = matching(column, headings)
         if len(matches) > 1:
-            raise UserError(f"{source} has {len(matches)} columns named {found[matches[0]]!r}. Rename all but one.")
+            raise UserError(f"{source} has {len(matches)} columns named {headings[matches[0]]!r}. Rename all but one.")
         if not matches:
-            headings = ", ".join(repr(heading[:40]) for heading in found[:30])
-            error = MissingColumn(f"{source} has no column {first_name(column)!r}. It has: {headings}. {_fix(found)}")
-            error.column, error.found = column, headings
+            found = listed(headings)
+            error = MissingColumn(f"{source} has no column {first_name(column)!r}. It has: {found}. {_fix(headings)}")
+            error.column, error.found = column, found
             raise error
-    return [matches[0] for matches in positions]
+        positions.append(matches[0])
+    return positions
 
 
 def first_name(column: Column) -> str:
-    return str(column[0] if isinstance(column, tuple | list) else column)
+    return _names(column)[0]
+
+
+def listed(names: Sequence[str]) -> str:
+    """For a message."""
+    return ", ".join(repr(name[:40]) for name in names[:30])
 
 
 def positions_as_headings(count: int) -> list[str]:
     return [str(position) for position in range(count)]
 
 
-def _fix(found: Sequence[str]) -> str:
+def _names(column: Column) -> list[str]:
+    if isinstance(column, tuple | list):
+        return [str(name) for name in column]
+    return [str(column)]
+
+
+def _fix(headings: Sequence[str]) -> str:
     keys = "data.text_column, data.image_column and data.label_column"
-    if list(found) == positions_as_headings(len(found)):
+    if list(headings) == positions_as_headings(len(headings)):
         return f"Give {keys} such positions. If there should be more, set data.separator."
     return f"Choose with {keys}. If it has no header, set data.header=false, and give those keys positions from 0."
 

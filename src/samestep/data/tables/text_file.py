@@ -6,6 +6,7 @@ import contextlib
 import gzip
 import io
 import lzma
+import posixpath
 import re
 import zipfile
 import zlib
@@ -44,6 +45,16 @@ class TextFile:
         found = (re.search(r".{0,12}[^\0-\x7f].{0,24}", piece) for piece in self.pieces(4096))
         words = next(filter(None, found), None)
         return f"{self.encoding}, as in {words[0].strip()!r}" if words else self.encoding
+
+    def notes(self) -> list[str]:
+        guess = self.guess()
+        if not guess:
+            return []
+        return [f"{posixpath.basename(self.path)} is read as {guess}. If that is wrong, set data.encoding."]
+
+    def names(self) -> list[str]:
+        """Of a file with one on each line."""
+        return [line.strip() for line in self.lines() if line.strip()]
 
     def lines(self) -> Iterator[str]:
         for number, line in enumerate(self.pieces(LINE_LIMIT), 1):

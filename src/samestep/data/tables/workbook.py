@@ -5,7 +5,6 @@ import io
 import posixpath
 import re
 import zipfile
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
@@ -15,9 +14,9 @@ import python_calamine as calamine
 
 from samestep.data.file_names import table_suffix
 from samestep.data.storage import filesystem
-from samestep.data.tables.columns import Column, matching, positions_as_headings
-from samestep.data.tables.delimited import HEADER_WITHIN
-from samestep.data.tables.json_rows import NumberText
+from samestep.data.tables.cells import NumberText
+from samestep.data.tables.columns import Column, count_present, listed, matching, positions_as_headings
+from samestep.data.tables.table_file import ABOVE_HEADER, HEADER_WITHIN, REPEATED_HEADER, Record, Scan, TableFile
 from samestep.errors import UserError
 
 # openpyxl and XlsxWriter compute no formula. They save nothing or 0 as its result, which calamine reads as if typed.
@@ -30,7 +29,7 @@ COVERED = object()  # a cell that is merged with the one to its left
 class Sheet(NamedTuple):
     name: str
     rows: dict[int, list[Any]]  # those that are not blank, by the number that the sheet shows
-    tops: dict[tuple[int, int], int]  # for the row and the position of a merged cell, the row in which it begins
+    tops: dict[tuple[int, Any], int]  # for the row and the position of a merged cell, the row in which it begins
 
 
 class Header(NamedTuple):
@@ -39,69 +38,56 @@ class Header(NamedTuple):
     cells: list[str]
 
 
-class Workbook:
-    def __init__(self, path: str, sheet: str | int | None, has_header: bool) -> None:
-        self.path, self.chosen, self.has_header = path, sheet, has_header
-        self.notes: list[str] = []  # once the rows have been read
+class Workbook(TableFile):
+    keys = ("sheet",)
+    _read_from: Sheet | None = None
 
-    def header(self, columns: Sequence[Column]) -> Header:
+    def headings(self, expected: Sequence[Column]) -> list[str]:
+        return self._header(expected).cells
+
+    def records(self, scan: Scan) -> Iterator[Record]:
+        header = self._header(scan.required)
+        positions = scan.positions(header.cells, self.path)
+        sheet = self._read_from = header.sheet
+        for number, row in sheet.rows.items():
+            if number < header.row:
+                scan.left_out[ABOVE_HEADER] += 1
+            elif number == header.row or any(sheet.tops.get((number, at)) == header.row for at in positions):
+                continue  # A heading may span two rows.
+            elif row == sheet.rows.get(header.row):
+                scan.left_out[REPEATED_HEADER] += 1
+            else:
+                where = f"{self.path}, sheet {sheet.name!r}, row {number}"
+                cells = [None if at is None else _checked(row[at], header.cells[at], where) for at in positions]
+                yield Record(where, cells)
+
+    def notes(self) -> list[str]:
+        if self._read_from is None or len(self._sheets) == 1:
+            return []
+        others = listed([sheet.name for sheet in self._sheets if sheet is not self._read_from])
+        name = posixpath.basename(self.path)
+        return [f"{name} is read from the sheet {self._read_from.name!r}, and not {others} (data.sheet)."]
+
+    def _header(self, expected: Sequence[Column]) -> Header:
         """The first row that names the columns, on the only sheet that does. Else the likeliest, for an error."""
 
-        def named(header: Header) -> int:
-            return sum(bool(matching(column, header.cells)) for column in columns)
-
         def merit(header: Header) -> tuple[int, bool]:
-            return named(header), sum(map(bool, header.cells)) > 1
+            return count_present(expected, header.cells), sum(map(bool, header.cells)) > 1
 
         headers = [max(self._possible_headers(sheet), key=merit) for sheet in self._sheets]
         best = max(headers, key=merit)
-        fitting = [header.sheet.name for header in headers if named(header) == named(best)]
-        if named(best) and len(fitting) > 1:
-            raise UserError(f"in {self.path}, the sheets {_listed(fitting)} could each be the table. Set data.sheet.")
+        most = count_present(expected, best.cells)
+        fitting = [header.sheet.name for header in headers if count_present(expected, header.cells) == most]
+        if most and len(fitting) > 1:
+            raise UserError(f"in {self.path}, the sheets {listed(fitting)} could each be the table. Set data.sheet.")
         return best
-
-    def rows(self, header: Header, wanted: Sequence[int], left_out: Counter[str]) -> Iterator[tuple[str, list[Any]]]:
-        """Where each row is, and its cells, of which those that are not `wanted` are None."""
-        sheet = header.sheet
-        others = [other.name for other in self._sheets if other is not sheet]
-        if others:
-            name = posixpath.basename(self.path)
-            self.notes = [f"{name} is read from the sheet {sheet.name!r}, and not {_listed(others)} (data.sheet)."]
-        for number, row in sheet.rows.items():
-            if number < header.row:
-                left_out["above the header"] += 1
-            elif number == header.row or any(sheet.tops.get((number, at)) == header.row for at in wanted):
-                continue  # A heading may span two rows.
-            elif row == sheet.rows.get(header.row):
-                left_out["a repeat of the header"] += 1
-            else:
-                where = f"sheet {sheet.name!r}, row {number}"
-                cells: list[Any] = [None] * len(row)
-                for position in wanted:
-                    self._check(row[position], header.cells[position], where)
-                    cells[position] = _value(row[position])
-                yield where, cells
-
-    def _check(self, cell: Any, heading: str, where: str) -> None:
-        if isinstance(cell, calamine.CellError):
-            raise UserError(f"{self.path}, {where}: the {heading!r} cell holds the error {cell.value}. Mend the row.")
-        if cell is UNCOMPUTED:
-            raise UserError(
-                f"{self.path}, {where}: the {heading!r} cell is a formula without a result. Open the workbook in a "
-                "spreadsheet program and save it, or write the values."
-            )
-        if cell is COVERED:
-            raise UserError(
-                f"{self.path}, {where}: the {heading!r} cell is merged with the one to its left. "
-                "Unmerge them, or remove the row."
-            )
 
     def _possible_headers(self, sheet: Sheet) -> Iterator[Header]:
         for number, row in islice(sheet.rows.items(), HEADER_WITHIN):
             if self.has_header:
-                yield Header(sheet, number, [str(_value(cell)) if _is_filled(cell) else "" for cell in row])
+                yield Header(sheet, row=number, cells=[str(_value(cell)) if _is_filled(cell) else "" for cell in row])
             else:
-                yield Header(sheet, 0, positions_as_headings(len(row)))
+                yield Header(sheet, row=0, cells=positions_as_headings(len(row)))
 
     @cached_property
     def _sheets(self) -> list[Sheet]:
@@ -123,12 +109,13 @@ class Workbook:
 
     def _names(self, book: calamine.CalamineWorkbook) -> list[str]:
         sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == calamine.SheetTypeEnum.WorkSheet]
-        if self.chosen is None:
+        chosen = self.dialect.get("sheet")
+        if chosen is None:
             return [sheet.name for sheet in sheets if sheet.visible == calamine.SheetVisibleEnum.Visible]
         names = [sheet.name for sheet in sheets]
-        found = matching(self.chosen, names)
+        found = matching(chosen, names)
         if not found:
-            raise UserError(f"data.sheet={self.chosen} is not in {self.path}, which has the sheets {_listed(names)}.")
+            raise UserError(f"data.sheet={chosen} is not in {self.path}, which has the sheets {listed(names)}.")
         return [names[position] for position in found]
 
     def _read(self, book: calamine.CalamineWorkbook, name: str) -> Sheet:
@@ -136,8 +123,10 @@ class Workbook:
         sheet = book.get_sheet_by_name(name, load_merged_cells=tells_merges)
         grid: list[list[Any]] = sheet.to_python(skip_empty_area=False, preserve_errors=True, empty_as_none=True)
         rows = {number: row for number, row in enumerate(grid, 1) if any(map(_is_filled, row))}
+        if not tells_merges:
+            return Sheet(name, rows, tops={})
         tops = {}
-        for (top, left), (bottom, right) in sheet.merged_cell_ranges if tells_merges else []:
+        for (top, left), (bottom, right) in sheet.merged_cell_ranges:
             for number, row in enumerate(grid[top : bottom + 1], top + 1):  # A cell belongs to each row that it spans.
                 if left < len(row) and _is_filled(grid[top][left]):
                     row[left], tops[number, left] = grid[top][left], top + 1
@@ -168,5 +157,16 @@ def _value(cell: Any) -> Any:
     return str(cell)
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names))
+def _checked(cell: Any, heading: str, where: str) -> Any:
+    if isinstance(cell, calamine.CellError):
+        problem = f"holds the error {cell.value}. Mend the row."
+    elif cell is UNCOMPUTED:
+        problem = (
+            "is a formula without a result. "
+            "Open the workbook in a spreadsheet program and save it, or write the values."
+        )
+    elif cell is COVERED:
+        problem = "is merged with the one to its left. Unmerge them, or remove the row."
+    else:
+        return _value(cell)
+    raise UserError(f"{where}: the {heading!r} cell {problem}")

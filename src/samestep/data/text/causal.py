@@ -6,7 +6,7 @@ Each becomes token ids, and a flag for each token that says whether it is a targ
 import contextlib
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -17,9 +17,8 @@ import torch
 
 from samestep.data.samples import Samples
 from samestep.data.subsets import Subset
+from samestep.data.tables.cells import has_half_a_character
 from samestep.data.text.causal_formats import BLOCK
-from samestep.data.text.causal_formats import find_format as find_format
-from samestep.data.text.causal_formats import read_rows as read_rows
 from samestep.data.text.causal_formats import read_split as read_split
 from samestep.data.text.chat_template import ChatTemplate
 from samestep.data.text.chats import PARAGRAPH, SECOND_START, Chat, read_chat, under_usual_names
@@ -32,25 +31,6 @@ IGNORED = -100  # cross_entropy's ignore_index
 DATE = "2025-01-01"  # for chat templates that print one. With the real date, the tokens would change overnight
 READING = 5  # It is in the token cache's key. Raise it whenever some row gets other tokens or targets than before.
 DROPPED = 64  # the most tokens to keep of those that the length limit cuts off a row
-
-
-class _Findings:
-    """What there is to say about some rows, as in `Encoded`."""
-
-    def __init__(self) -> None:
-        self.remarks: Counter[str] = Counter()
-
-    def add(self, chat: Chat) -> None:
-        self.remarks.update(sorted(chat.remarks))
-
-    def add_encoded(self, encoded: Encoded) -> None:
-        self.remarks.update(encoded.remarks)
-
-    def add_second_start(self) -> None:
-        self.remarks[SECOND_START] += 1
-
-    def attached_to(self, encoded: Encoded) -> Encoded:
-        return encoded._replace(remarks=dict(self.remarks))
 
 
 class _Cells(list[Any]):
@@ -82,91 +62,104 @@ class Encoder:
         windows = [window for (text,) in rows for window in self._windows(all_token_ids(self.tokenizer, text))]
         given = len(self.start) or 1
         flags = {length: [0] * given + [1] * (length - given) for length in set(map(len, windows))}
-        return Encoded(windows, 0, [flags[len(window)] for window in windows], pieces=True)
+        return Encoded(windows, types=[flags[len(window)] for window in windows], pieces=True)
 
     def text(self, rows: list[list[str]]) -> Encoded:
-        findings = _Findings()
-        texts = [self._ended(self._started_once(tokens, findings)) for tokens in self._ids([text for (text,) in rows])]
-        return findings.attached_to(self._cut(texts, [[1] * len(tokens) for tokens in texts]))
+        remarks = Counter[str]()
+        texts = [self._ended(self._started_once(tokens, remarks)) for tokens in self._ids([text for (text,) in rows])]
+        return self._cut(texts, [[1] * len(tokens) for tokens in texts], remarks)
 
     def pairs(self, rows: list[list[Any]]) -> Encoded:
         """A prompt is a text, or a dict with an instruction and the columns that go with it."""
-        findings, prompts = _Findings(), []
+        remarks = Counter[str]()
+        prompts = []
         for row in rows:
             with _naming(row):
-                prompts.append(row[0] if isinstance(row[0], str) else _plain_prompt(read_chat(row[0]), findings))
-        return self._joined(prompts, [row[1] for row in rows], findings)
+                prompts.append(row[0] if isinstance(row[0], str) else _plain_prompt(read_chat(row[0]), remarks))
+        return self._joined(prompts, [row[1] for row in rows], remarks)
 
     def instructions(self, rows: list[list[Any]]) -> Encoded:
         """Alpaca's rows without a chat template. The output follows its prompt after an empty line."""
-        findings, prompts, answers = _Findings(), [], []
+        remarks = Counter[str]()
+        prompts, answers = [], []
         for row in rows:
             with _naming(row):
                 chat = read_chat(row[0])
                 answers.append(chat.messages.pop()["content"])
-                prompts.append(_plain_prompt(chat, findings) + PARAGRAPH)
-        encoded = self._joined(prompts, answers, findings)
-        both = zip(encoded.types or (), answers, strict=True)
-        return encoded._replace(types=[flags if answer else [0] * len(flags) for flags, answer in both])
+                prompts.append(_plain_prompt(chat, remarks) + PARAGRAPH)
+        encoded = self._joined(prompts, answers, remarks)
+        for flags, answer in zip(encoded.types or (), answers, strict=True):
+            if not answer:
+                flags[:] = [0] * len(flags)
+        return encoded
 
     def chat(self, rows: list[list[Any]]) -> Encoded:
-        findings, template, rendered = _Findings(), self.template, []
+        remarks = Counter[str]()
+        template = self.template
+        beginnings, answers = [], []
         for row in rows:
             with _naming(row):
                 chat = read_chat(row[0], getattr(row, "padded", ()))
-                rendered.append(template.with_answers(chat))
-                rendered[-1].text.encode()
-            findings.add(chat)
-        beginnings = [shortened(self.tokenizer, text, self.limit) for text, _ in rendered]
+                text, spans = template.with_answers(chat)
+                _check_characters(text)
+            remarks.update(sorted(chat.remarks))
+            beginnings.append(shortened(self.tokenizer, text, self.limit))
+            answers.append(spans)
         found = self.tokenizer(beginnings, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        flags = [_flags(offsets, spans) for offsets, (_, spans) in zip(found["offset_mapping"], rendered, strict=True)]
-        return findings.attached_to(self._cut(found["input_ids"], flags))
+        flags = [_flags(offsets, spans) for offsets, spans in zip(found["offset_mapping"], answers, strict=True)]
+        return self._cut(found["input_ids"], flags, remarks)
 
     def prompt_rows(self, rows: list[list[Any]], trained_on: str) -> Encoded:
         """The tokens that come before the answer in a row of the format `trained_on`."""
-        findings, cells = _Findings(), _Cells()
-        cells.rows, ending = rows, PARAGRAPH if trained_on == "instructions" else ""
-        for row in rows:
-            with _naming(row):
-                text = None if trained_on == "chat" else _without_template(row[0], findings)
-            cells.append(row[0] if text is None else text + ending)
+        remarks = Counter[str]()
+        cells = _Cells(row[0] for row in rows)
+        cells.rows = rows
+        if trained_on != "chat":
+            ending = PARAGRAPH if trained_on == "instructions" else ""
+            for position, row in enumerate(rows):
+                with _naming(row):
+                    text = _without_template(row[0], remarks)
+                if text is not None:
+                    cells[position] = text + ending
         encoded = self.prompts(cells, trained_on == "chat")
-        findings.add_encoded(encoded)
-        return findings.attached_to(encoded)
+        encoded.remarks = remarks + encoded.remarks
+        return encoded
 
     def prompts(self, cells: Sequence[Any], chat: bool, whole: bool = False) -> Encoded:
         """`chat` says whether a plain text is a user's turn. A chat's last answer is left out.
 
         A prompt that is not kept `whole` keeps its end. Those of pairs and of `predict` all pass through here.
         """
-        findings, texts = _Findings(), []
-        templated = [chat or not isinstance(cell, str) for cell in cells]
+        remarks = Counter[str]()
+        plain, rendered = {}, {}  # texts, by their positions
         rows = getattr(cells, "rows", ()) or [[cell] for cell in cells]
-        for cell, row, is_chat in zip(cells, rows, templated, strict=True):
+        for position, (cell, row) in enumerate(zip(cells, rows, strict=True)):
             with _naming(row):
-                texts.append(self._rendered(cell, getattr(row, "padded", ()), findings) if is_chat else cell)
-                texts[-1].encode()
-        plain = [text for text, is_chat in zip(texts, templated, strict=True) if not is_chat]
-        chats = [text for text, is_chat in zip(texts, templated, strict=True) if is_chat]
-        of_plain, of_chats = iter(self._opened(plain, findings, not whole)), iter(self._ids(chats, False, not whole))
-        prompts, cut, limit = [], [], None if whole else self.prompt_limit
-        for text, is_chat in zip(texts, templated, strict=True):
-            tokens = next(of_chats if is_chat else of_plain)
-            cut.append(bool(limit and len(tokens) > limit))
-            if limit and cut[-1]:
-                start = self.start if self._is_started(text, is_chat) else []
-                tokens = start + tokens[len(start) - limit :]
-            prompts.append(tokens)
-        return findings.attached_to(Encoded(prompts, sum(cut), cut=cut))
+                if isinstance(cell, str) and not chat:
+                    text = plain[position] = cell
+                else:
+                    text = rendered[position] = self._rendered(cell, row, remarks)
+                _check_characters(text)
+        found = dict(zip(plain, self._opened([*plain.values()], remarks, keep_end=not whole), strict=True))
+        found.update(zip(rendered, self._ids([*rendered.values()], special=False, keep_end=not whole), strict=True))
+        prompts = [found[position] for position in range(len(cells))]
+        cut = [False] * len(prompts)
+        limit = None if whole else self.prompt_limit
+        for position, tokens in enumerate(prompts):
+            if limit and len(tokens) > limit:
+                is_started = position in plain or rendered[position].startswith(self.tokenizer.decode(self.start[:1]))
+                start = self.start if is_started else []
+                prompts[position] = start + tokens[len(start) - limit :]
+                cut[position] = True
+        return Encoded(prompts, cut=cut, remarks=remarks)
 
-    def _is_started(self, text: str, templated: bool) -> bool:
-        return not templated or text.startswith(self.tokenizer.decode(self.start[:1]))
-
-    def _rendered(self, cell: Any, padded: Collection[str], findings: _Findings) -> str:
-        chat = read_chat({"prompt": cell} if isinstance(cell, str) else cell, padded)
+    def _rendered(self, cell: Any, row: list[Any], remarks: Counter[str]) -> str:
+        if isinstance(cell, str):
+            cell = {"prompt": cell}
+        chat = read_chat(cell, getattr(row, "padded", ()))
         chat.drop_last_answer()
         text = self.template.prompt(chat)
-        findings.add(chat)
+        remarks.update(sorted(chat.remarks))
         return text
 
     def _windows(self, tokens: list[int]) -> Iterator[list[int]]:
@@ -183,23 +176,26 @@ class Encoder:
                 yield self.start + tokens[first : first + room]
                 first += room
 
-    def _joined(self, prompts: list[str], completions: list[str], findings: _Findings) -> Encoded:
+    def _joined(self, prompts: list[str], completions: list[str], remarks: Counter[str]) -> Encoded:
         """The two are tokenised apart, so that a prompt is the same tokens here and in `predict`."""
         rows, flags = [], []
         opened = self.prompts(prompts, chat=False, whole=True)
-        findings.add_encoded(opened)
+        remarks += opened.remarks
         for asked, answer in zip(opened.tokens, self._ids(completions, special=False), strict=True):
             if self._starts_at(answer, 0) and len(answer) > len(self.start):
-                findings.add_second_start()
+                remarks[SECOND_START] += 1
                 del answer[: len(self.start)]
             rows.append(asked + self._ended(answer))
             flags.append([0] * len(asked) + [1] * (len(rows[-1]) - len(asked)))
-        return findings.attached_to(self._cut(rows, flags))
+        return self._cut(rows, flags, remarks)
 
-    def _opened(self, prompts: list[str], findings: _Findings, keep_end: bool = False) -> list[list[int]]:
+    def _opened(self, prompts: list[str], remarks: Counter[str], keep_end: bool) -> list[list[int]]:
         """Plain prompts, without the end-of-text token that some tokenizers add."""
-        found = (self._started_once(tokens, findings) for tokens in self._ids(prompts, keep_end=keep_end))
-        return [tokens[:-1] if tokens[1:][-1:] == [self.tokenizer.eos_token_id] else tokens for tokens in found]
+        found = [self._started_once(tokens, remarks) for tokens in self._ids(prompts, keep_end=keep_end)]
+        for tokens in found:
+            if len(tokens) > 1 and tokens[-1] == self.tokenizer.eos_token_id:
+                tokens.pop()
+        return found
 
     def _ids(self, texts: Sequence[str], special: bool = True, keep_end: bool = False) -> list[list[int]]:
         """Of a very long text, only the beginning that a row keeps, or the end that a prompt keeps, and some more."""
@@ -209,13 +205,13 @@ class Encoder:
         parts = [shortened(self.tokenizer, text, limit, keep_end) for text in texts]
         return self.tokenizer(parts, add_special_tokens=special, return_attention_mask=False)["input_ids"]
 
-    def _started_once(self, tokens: list[int], findings: _Findings) -> list[int]:
+    def _started_once(self, tokens: list[int], remarks: Counter[str]) -> list[int]:
         """A text that was written with a chat template already has the start token that the tokenizer adds."""
         first, size = 0, len(self.start)
         while self._starts_at(tokens, first + size) and len(tokens) > first + 2 * size:
             first += size
         if first:
-            findings.add_second_start()
+            remarks[SECOND_START] += 1
         return tokens[first:]
 
     def _starts_at(self, tokens: list[int], position: int) -> bool:
@@ -225,31 +221,36 @@ class Encoder:
         end = self.tokenizer.eos_token_id
         return tokens if end is None or tokens[-1:] == [end] else [*tokens, end]
 
-    def _cut(self, rows: list[list[int]], flags: list[list[int]]) -> Encoded:
-        limit = self.limit
-        dropped = [tokens[limit : limit + DROPPED] if limit else [] for tokens in rows]
-        kept, kept_flags = [tokens[:limit] for tokens in rows], [[0, *row[1:limit]] for row in flags]
-        cut = list(map(bool, dropped))
-        return Encoded(kept, sum(cut), kept_flags, dropped=dropped, cut=cut)
+    def _cut(self, rows: list[list[int]], flags: list[list[int]], remarks: Counter[str]) -> Encoded:
+        limit = self.limit or max(map(len, rows), default=0)
+        return Encoded(
+            [tokens[:limit] for tokens in rows],
+            types=[[0, *row[1:limit]] for row in flags],  # Nothing predicts the first token.
+            cut=[len(tokens) > limit for tokens in rows],
+            dropped=[tokens[limit : limit + DROPPED] for tokens in rows],
+            remarks=remarks,
+        )
 
 
-def _without_template(cell: Any, findings: _Findings) -> str | None:
+def _without_template(cell: Any, remarks: Counter[str]) -> str | None:
     """The prompt for a model that was not trained on chats. None for messages, which need the template anyway."""
     if not isinstance(cell, Mapping):
         return cell if isinstance(cell, str) else None
     row = under_usual_names(cell)
-    if "messages" in row or "prompt" in row:
-        return row["prompt"] if "messages" not in row and isinstance(row["prompt"], str) else None
+    if "messages" in row:
+        return None
+    if "prompt" in row:
+        return row["prompt"] if isinstance(row["prompt"], str) else None
     chat = read_chat(row)
     chat.drop_last_answer()
-    return _plain_prompt(chat, findings)
+    return _plain_prompt(chat, remarks)
 
 
-def _plain_prompt(chat: Chat, findings: _Findings) -> str:
+def _plain_prompt(chat: Chat, remarks: Counter[str]) -> str:
     """An instruction, behind its system message and its history, as paragraphs."""
     if chat.tools or chat.options:
         raise UserError("tools and chat_template_kwargs need a chat template. Use an instruct model, task.format=chat.")
-    findings.add(chat)
+    remarks.update(sorted(chat.remarks))
     return PARAGRAPH.join(message["content"] for message in chat.messages)
 
 
@@ -262,15 +263,19 @@ def _flags(offsets: list[tuple[int, int]], spans: list[tuple[int, int]]) -> list
     return flags
 
 
+def _check_characters(text: str) -> None:
+    if has_half_a_character(text):
+        raise UserError("it holds half of a character. Mend or remove the row.")
+
+
 @contextlib.contextmanager
 def _naming(row: list[Any]) -> Iterator[None]:
     """An error says which row it is about: by its file and line, or else by how it begins."""
     try:
         yield
-    except (UserError, UnicodeEncodeError) as error:
+    except UserError as error:
         where = getattr(row, "where", "") or f"the row {ascii(row[0])[:80]}"
-        cause = error if isinstance(error, UserError) else "it holds half of a character. Mend or remove the row."
-        raise UserError(f"{where}: {cause}") from error
+        raise UserError(f"{where}: {error}") from error
 
 
 class Targets(Texts):
@@ -298,10 +303,11 @@ class Targets(Texts):
         return inputs, torch.nn.functional.pad(targets[:, 1:], (0, 1), value=IGNORED)
 
     def expected_weight(self, indices: np.ndarray) -> float:
-        spans = (self.load(index, augment=False)[0] for index in indices)
-        return float(sum(np.count_nonzero(self.arrays["types"][span]) for span in spans))
+        return float(sum(np.count_nonzero(self.arrays["types"][self.span(index)]) for index in indices))
 
     def notes(self) -> list[str]:
-        fate = "are left out" if self.unanswered else "teach nothing"
-        idle = f"{self.idle:,} rows of {self.source_name} have no answer within data.max_length, and {fate}"
-        return [*super().notes(), idle] if self.idle else super().notes()
+        notes = super().notes()
+        if self.idle:
+            fate = "are left out" if self.unanswered else "teach nothing"
+            notes.append(f"{self.idle:,} rows of {self.source_name} have no answer within data.max_length, and {fate}")
+        return notes

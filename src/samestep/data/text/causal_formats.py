@@ -3,77 +3,42 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from samestep.data.digests import digest
 from samestep.data.settings import ChatSettings
-from samestep.data.splits import input_tables
-from samestep.data.storage import filesystem
 from samestep.data.tables import Table, arrow
-from samestep.data.tables.columns import Column, first_name, matching
-from samestep.data.text.chat_cells import is_blank, parsed
+from samestep.data.tables.cells import is_blank, parsed
+from samestep.data.tables.columns import Column, count_present, first_name, listed, matching
+from samestep.data.tables.text_file import TextFile
 from samestep.data.text.chats import OTHER_NAMES, holds_messages
 from samestep.data.text.folders import folder_source, text_folder
 from samestep.data.text.preferences import refuse_bad_answers, refuse_comparisons
 from samestep.data.text.samples import table_source
-from samestep.data.text.tokens import Source, file_digest
+from samestep.data.text.tokens import Source
 from samestep.errors import UserError
 
 BLOCK = 2**18  # characters of running text that are tokenised together
 Columns = dict[str, Column]  # a table's columns, by the names under which `read_chat` takes them
 
-BESIDE_A_CHAT: Columns = {
-    "system": ("system", *OTHER_NAMES["system"]),
-    "tools": "tools",
-    "functions": "functions",
-    "chat_template_kwargs": "chat_template_kwargs",
-}
+CONVERSATION: Columns = {"messages": OTHER_NAMES["messages"]}
+ALPACA: Columns = {"instruction": "instruction", "output": ("output", *OTHER_NAMES["output"])}
+BESIDE_A_PAIR: Columns = {"system": ("system", *OTHER_NAMES["system"])}
+BESIDE_A_CHAT: Columns = BESIDE_A_PAIR | {name: name for name in ("tools", "functions", "chat_template_kwargs")}
 BESIDE_AN_INSTRUCTION: Columns = {"input": ("input", *OTHER_NAMES["input"]), "history": "history"}
 
 
 class Row(list[Any]):
     """A row's cells. What it knows beside them stays out of previews, and out of the search for duplicates."""
 
-    where = ""  # the file and the line, for errors
-    padded: Collection[str] = ()  # as in `read_chat`
+    def __init__(self, cells: list[Any], where: str, padded: Collection[str] = ()) -> None:
+        super().__init__(cells)
+        self.where = where  # the file and the line, for errors
+        self.padded = padded  # as in `read_chat`
 
 
 class _Shape(NamedTuple):
     """A way to lay rows out in columns."""
 
-    form: str  # what `task.format=auto` makes of it
-    columns: Columns
-    forms: tuple[str, ...]  # all that it can be read as
-
-
-def _shapes(data: ChatSettings) -> list[_Shape]:
-    """In the order in which they are tried. The last two come before a text that only writes them out."""
-    pair: Columns = {"prompt": data.prompt_column, "completion": data.completion_column}
-    if str(data.prompt_column).casefold() == "instruction":
-        pair = {"instruction": data.prompt_column, "output": data.completion_column}
-    alpaca: Columns = {"instruction": "instruction", "output": ("output", *OTHER_NAMES["output"])}
-    return [
-        _Shape("chat", {"messages": data.messages_column}, ("chat",)),
-        _Shape("pairs", pair, ("pairs", "chat")),
-        _Shape("text", {"text": data.text_column}, ("text",)),
-        _Shape("chat", {"messages": OTHER_NAMES["messages"]}, ("chat",)),
-        _Shape("instructions", alpaca, ("instructions", "pairs", "chat")),
-    ]
-
-
-def _named(data: ChatSettings) -> set[str]:
-    """The columns that the user has chosen."""
-    given = {name: getattr(data, f"{name}_column") for name in ("messages", "prompt", "completion", "text")}
-    changed = (str(column) for name, column in given.items() if column not in (name, None))
-    return {*changed, *data.named_columns}
-
-
-def _with_named(shapes: list[_Shape], named: set[str]) -> list[_Shape]:
-    """Those that have the most of the `named` columns. All of them, if none has any."""
-
-    def count(shape: _Shape) -> int:
-        return sum(any(matching(column, [name]) for column in shape.columns.values()) for name in named)
-
-    most = max(map(count, shapes))
-    return [shape for shape in shapes if count(shape) == most]
+    columns: Columns  # The first holds the prompt.
+    formats: tuple[str, ...]  # all that it can be read as. `task.format=auto` takes the first
 
 
 def read_split(
@@ -83,217 +48,231 @@ def read_split(
 
     `trained_on` is the format of a run that keeps it. It finds the samples that it had, to be scored on them.
     """
+    if chosen not in ("auto", "chat", "pairs", "text"):
+        raise UserError(f"task.format={chosen} is not allowed. It must be auto, chat, pairs, text.")
+    takes_text = chosen in ("auto", "text")
     table = Table.find(data, split)
+    if table and takes_text and _is_plain_text(table):
+        return table_source(table, rows=lambda: _blocks(table)), "running"
     if table:
-        if trained_on == "text" and chosen == "auto" and not _named(data) and _has(table, {"text": data.text_column}):
-            chosen = "text"
-        is_unaware = chosen == "auto" and not trained_on and table.suffix != ".txt"
-        if is_unaware and not _named(data):
-            refuse_comparisons(table)
-        form = find_format(table, data, chosen, has_template)
-        rows = read_rows(table, data, form)
-        if form == "running":
-            return rows, form
-        columns = _find_shape(table, data, chosen).columns
-        if is_unaware and form != "text":
-            refuse_bad_answers(_apart(table), [*columns.values()], "pairs" if form == "pairs" else "chat")
-        return rows, form
-    folder = text_folder(data.root, split, data) if data.root else None
+        return _ChatTable(table, data).examples(chosen, has_template, trained_on)
+    folder = data.root and text_folder(data.root, split, data)
     if not folder:
         return None
-    if chosen not in ("auto", "text"):
+    if not takes_text:
         raise UserError(f"{folder} holds .txt files, which task.format={chosen} cannot read. Set task.format=text.")
     return folder_source(folder, encoding=data.encoding), "text"
 
 
-def find_format(table: Table, data: ChatSettings, chosen: str, has_template: bool = True) -> str:
-    """That of the first shape whose columns the table has."""
-    if chosen not in ("auto", "chat", "pairs", "text"):
-        raise UserError(f"task.format={chosen} is not allowed. It must be auto, chat, pairs, text.")
-    if table.suffix == ".txt" and chosen in ("auto", "text") and table.header:
-        return "running"
-    shape = _find_shape(table, data, chosen)
-    if shape.form == "pairs" and chosen != "chat":
-        prompt, completion = next(table.records(*shape.columns.values())).cells
-        in_json = chosen == "auto" and has_template and holds_messages(prompt, known_roles=True)
-        is_chat = in_json or isinstance(prompt, list) or isinstance(completion, list | dict)
-        return "chat" if is_chat else "pairs"
-    return "chat" if chosen == "chat" else shape.form
-
-
-def read_rows(table: Table, data: ChatSettings, form: str) -> Source:
-    """`form` is what `find_format` gave, or "prompts". A .txt file is running text."""
-    if form == "prompts":
-        return _prompts(table, data, "pairs")
-    if form == "running":
-        return _text_source(table, blocks=True)
-    columns = _find_shape(table, data, "pairs" if form == "instructions" else form).columns
-    if form == "text" or (form == "pairs" and "prompt" in columns):
-        return table_source(table, *columns.values())
-    if form == "pairs":  # The prompt is an instruction, and has its other columns with it.
-        optional = _beside(columns, chat=False)
-
-        def pairs() -> Iterator[list[Any]]:
-            for where, (asked, answer, *others) in table.records(*columns.values(), optional=[*optional.values()]):
-                prompt = {"instruction": table.text(asked, columns["instruction"], where)} | _filled(optional, others)
-                yield _row([prompt, table.text(answer, columns["output"], where)], where)
-
-        return table_source(table, *columns.values(), rows=pairs)
-    return _chat_source(table, columns, _beside(columns, chat=True))
-
-
 def read_inputs(data: ChatSettings, path: str, trained_on: str, chosen: str = "auto") -> Source:
-    """The prompts for a model that was trained on that format: a table's, or one in each file of a folder."""
-    tables = input_tables(path)
-    if tables or filesystem.children(path) is None:
-        return _prompts(Table(tables or path, data), data, trained_on, chosen)
-    return folder_source(path, encoding=data.encoding)
+    """The prompts for a model that was trained on that format: a table's, a text's lines, or a folder's files."""
+    table = Table.find_input(data, path)
+    if not table:
+        return folder_source(path, encoding=data.encoding)
+    if _is_plain_text(table):
+        return table_source(table, rows=lambda: _lines(table))
+    return _ChatTable(table, data).prompts(chosen, trained_on)
 
 
-def _prompts(table: Table, data: ChatSettings, trained_on: str, chosen: str = "auto") -> Source:
-    """A .txt file has a prompt on each line."""
-    if table.suffix == ".txt" and table.header:
-        return _text_source(table, blocks=False)
-    chat, shapes = trained_on in ("chat", "instructions"), _shapes(data)
-    named = _named(data)
-    wants_text = chosen == "text" or str(data.text_column) in named
-    if str(data.text_column) not in data.named_columns:  # It is the run's, and may hold the answer to a `prompt`.
-        named.discard(str(data.text_column))
-    first = _with_named(shapes, named) if named else []
-    if not wants_text and _is_written_out(table, data):
-        shapes = [shape for shape in shapes if shape.form != "text"]
-    asked = [_asked(shape) for shape in (*first, *shapes)]
-    columns = next((columns for columns in asked if _has(table, columns)), None)
-    if columns is None:
-        raise _no_columns(table, asked)
-    # Each row of a JSONL file may have another of the usual columns.
-    usual = tuple(map(str, (data.messages_column, data.prompt_column, data.text_column)))
-    if named:
-        usual = (first_name(*columns.values()), *usual)
-    if "instruction" in columns or columns.get("messages") == OTHER_NAMES["messages"]:
-        return _chat_source(table, columns, _beside(columns, chat or "messages" in columns))
-    if "text" in columns or ("prompt" in columns and not chat):
-        return table_source(table, usual, nested=True)
-    return _chat_source(table, {"prompt": usual}, _beside(columns, chat=True))
+class _ChatTable:
+    def __init__(self, table: Table, data: ChatSettings) -> None:
+        self.table, self.data = table, data
+        self.text: Columns = {"text": data.text_column}
+        pair: Columns = {"prompt": data.prompt_column, "completion": data.completion_column}
+        if str(data.prompt_column).casefold() == "instruction":
+            pair = {"instruction": data.prompt_column, "output": data.completion_column}
+        self.shapes = [  # They are tried in order, but the last two come before a text that only writes them out.
+            _Shape({"messages": data.messages_column}, ("chat",)),
+            _Shape(pair, ("pairs", "chat")),
+            _Shape(self.text, ("text",)),
+            _Shape(CONVERSATION, ("chat",)),
+            _Shape(ALPACA, ("instructions", "pairs", "chat")),
+        ]
+        self.named = set(data.named_columns)  # the columns that the user has chosen
+        for usual in ("messages", "prompt", "completion", "text"):
+            column = data[f"{usual}_column"]
+            if column not in (usual, None):
+                self.named.add(str(column))
+
+    def examples(self, chosen: str, has_template: bool, trained_on: str | None) -> tuple[Source, str]:
+        """The rows to learn from, and their format."""
+        if trained_on == "text" and chosen == "auto" and not self.named and self._has(self.text):
+            chosen = "text"
+        may_be_preferences = chosen == "auto" and not trained_on and self.table.suffix != ".txt"
+        if may_be_preferences and not self.named:
+            refuse_comparisons(self.table)
+        form = self._format(chosen, has_template)
+        columns = self._shape(form).columns
+        if may_be_preferences and form != "text":
+            refuse_bad_answers(self.table.copy(), [*columns.values()], "pairs" if form == "pairs" else "chat")
+        if form in ("chat", "instructions"):
+            return self._chats(columns, BESIDE_A_CHAT), form
+        if "instruction" in columns:
+            return self._instruction_pairs(columns), form
+        return table_source(self.table, *columns.values()), form
+
+    def prompts(self, chosen: str, trained_on: str) -> Source:
+        data, named = self.data, set(self.named)
+        wants_text = chosen == "text" or str(data.text_column) in named
+        if str(data.text_column) not in data.named_columns:  # It is the run's, and may hold the answer to a `prompt`.
+            named.discard(str(data.text_column))
+        shapes = self.shapes
+        if not wants_text and self._is_written_out():
+            shapes = [shape for shape in shapes if shape.columns != self.text]
+        if named:
+            shapes = _with_most_of(named, self.shapes) + shapes
+        choices = [dict([next(iter(shape.columns.items()))]) for shape in shapes]
+        columns = next(filter(self._has, choices), None)
+        if columns is None:
+            raise self._no_columns(choices)
+
+        is_chat = trained_on in ("chat", "instructions")
+        if "instruction" in columns and not is_chat:
+            return self._chats(columns, BESIDE_A_PAIR)
+        if "instruction" in columns or columns == CONVERSATION:
+            return self._chats(columns, BESIDE_A_CHAT)
+        # Each row of a JSONL file may have another of the usual columns.
+        usual = tuple(map(str, (data.messages_column, data.prompt_column, data.text_column)))
+        if named:
+            usual = (first_name(*columns.values()), *usual)
+        if "text" in columns or ("prompt" in columns and not is_chat):
+            return table_source(self.table, usual, nested=True)
+        return self._chats({"prompt": usual}, BESIDE_A_CHAT)
+
+    # Choosing the columns.
+
+    def _format(self, chosen: str, has_template: bool) -> str:
+        shape = self._shape(chosen)
+        if chosen == "chat":
+            return "chat"
+        if shape.formats[0] == "pairs":
+            prompt, completion = next(self.table.records(*shape.columns.values())).cells
+            if isinstance(prompt, list) or isinstance(completion, list | dict):
+                return "chat"
+            if chosen == "auto" and has_template and holds_messages(prompt, known_roles=True):
+                return "chat"
+        return shape.formats[0]
+
+    def _shape(self, form: str) -> _Shape:
+        """The first that can be read in this format, and whose columns the table has."""
+        shapes = _with_most_of(self.named, [shape for shape in self.shapes if form in ("auto", *shape.formats)])
+        found = (shape for shape in shapes if self._has(shape.columns))
+        first = next(found, None)
+        if not first:
+            refuse_comparisons(self.table)
+            raise self._no_columns([shape.columns for shape in shapes])
+        if first.columns == self.text and len(shapes) > 1 and self._is_written_out():
+            return next(found, first)
+        return first
+
+    def _has(self, columns: Columns) -> bool:
+        wanted = list(columns.values())
+        return count_present(wanted, self.table.headings(*wanted)) == len(wanted)
+
+    def _is_written_out(self) -> bool:
+        """Data sets often add a column `text` in which a whole conversation or instruction is written out."""
+        if not self._has(self.text):
+            return False
+        if self._has(ALPACA):
+            return True
+        records = self.table.copy().records(self.text["text"], optional=[CONVERSATION["messages"], "instruction"])
+        text, conversation, instruction = next(records).cells
+        turns = parsed(conversation)
+        if isinstance(turns, list) and turns and isinstance(parsed(turns[0]), Mapping):
+            return True
+        return not is_blank(instruction) and str(instruction).strip() in str(text)
+
+    def _no_columns(self, choices: list[Columns]) -> UserError:
+        headings = self.table.headings()
+        if not headings:
+            return UserError(f"{self.table.name} has no rows.")
+        wanted = (" and ".join(repr(first_name(column)) for column in columns.values()) for columns in choices)
+        return UserError(
+            f"{self.table.path} needs a column {', or '.join(dict.fromkeys(wanted))}. It has: {listed(headings)}. "
+            "Choose with data.messages_column, data.prompt_column, data.completion_column or data.text_column, by "
+            "position if you set data.header=false."
+        )
+
+    # Reading them.
+
+    def _records(self, columns: Columns, beside: Columns) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+        """Where each row is, its cells in `columns`, and those of its other cells that are filled."""
+        if "instruction" in columns:
+            beside = beside | BESIDE_AN_INSTRUCTION
+        taken = [first_name(column) for column in columns.values()]  # The user may have put one to another use.
+        optional = {name: column for name, column in beside.items() if not matching(column, taken)}
+        for where, cells in self.table.records(*columns.values(), optional=[*optional.values()]):
+            own = dict(zip(columns, cells, strict=False))
+            others = zip(optional, cells[len(columns) :], strict=True)
+            yield where, own, {name: cell for name, cell in others if not is_blank(cell)}
+
+    def _instruction_pairs(self, columns: Columns) -> Source:
+        """Each prompt is a dict of the instruction and the columns that go with it."""
+
+        def rows() -> Iterator[list[Any]]:
+            for where, own, others in self._records(columns, BESIDE_A_PAIR):
+                instruction, output = (self.table.text(cell, columns[name], where) for name, cell in own.items())
+                yield Row([{"instruction": instruction} | others, output], where)
+
+        return table_source(self.table, *columns.values(), rows=rows)
+
+    def _chats(self, columns: Columns, beside: Columns) -> Source:
+        """Each row is one cell, as `read_chat` takes it."""
+
+        def rows() -> Iterator[list[Any]]:
+            padded = self._padded(beside | columns)
+            for where, own, others in self._records(columns, beside):
+                chat = {name: self._chat_cell(name, cell, columns[name], where) for name, cell in own.items()} | others
+                if list(chat) in (["messages"], ["prompt"]):
+                    yield Row(list(chat.values()), where, padded)
+                else:
+                    yield Row([chat], where, padded)
+
+        return table_source(self.table, *columns.values(), rows=rows)
+
+    def _chat_cell(self, name: str, cell: Any, column: Column, where: str) -> Any:
+        if is_blank(cell):
+            return cell if name in ALPACA else self.table.text(None, column, where)
+        if cell and isinstance(cell, list | dict):
+            return cell
+        return self.table.text(cell, column, where)
+
+    def _padded(self, columns: Columns) -> list[str]:
+        """The columns that Parquet or Arrow holds as structs. In one that holds JSON, a null is the data's own."""
+        if self.table.suffix not in arrow.SUFFIXES:
+            return []
+        structs = [field.name for field in arrow.schema(self.table.path) if not arrow.holds_json(field)]
+        return [name for name, column in columns.items() if matching(column, structs)]
 
 
-def _asked(shape: _Shape) -> Columns:
-    """The column that holds the prompt."""
-    return dict([next(iter(shape.columns.items()))])
+def _with_most_of(named: set[str], shapes: list[_Shape]) -> list[_Shape]:
+    """Those that have the most of the `named` columns. All of them, if none has any."""
+
+    def count(shape: _Shape) -> int:
+        return sum(any(matching(column, [name]) for column in shape.columns.values()) for name in named)
+
+    most = max(map(count, shapes))
+    return [shape for shape in shapes if count(shape) == most]
 
 
-def _is_written_out(table: Table, data: ChatSettings) -> bool:
-    """Data sets often add a column `text` in which a whole conversation or instruction is written out."""
-    text, conversation, alpaca = (shape.columns for shape in _shapes(data)[2:])
-    if not _has(table, text):
-        return False
-    if _has(table, alpaca):
-        return True
-    cells = next(_apart(table).records(*text.values(), optional=[*conversation.values(), "instruction"])).cells
-    turns, instruction = parsed(cells[1]), cells[2]
-    if isinstance(turns, list) and turns and isinstance(parsed(turns[0]), Mapping):
-        return True
-    return not is_blank(instruction) and str(instruction).strip() in str(cells[0])
+def _is_plain_text(table: Table) -> bool:
+    return table.suffix == ".txt" and table.header
 
 
-def _apart(table: Table) -> Table:
-    """A copy, to look at columns that are not to count as used."""
-    return Table(table.paths, table.dialect)
-
-
-def _allowed(data: ChatSettings, form: str) -> list[_Shape]:
-    return [shape for shape in _shapes(data) if form == "auto" or form in shape.forms]
-
-
-def _find_shape(table: Table, data: ChatSettings, form: str) -> _Shape:
-    shapes = _with_named(_allowed(data, form), _named(data))
-    found = (shape for shape in shapes if _has(table, shape.columns))
-    first = next(found, None)
-    if not first:
-        refuse_comparisons(table)
-        raise _no_columns(table, [shape.columns for shape in shapes])
-    if first.form == "text" and shapes[1:] and _is_written_out(table, data):
-        return next(found, first)
-    return first
-
-
-def _has(table: Table, columns: Columns) -> bool:
-    headings = table.headings(*columns.values())
-    return all(matching(column, headings) for column in columns.values())
-
-
-def _no_columns(table: Table, choices: list[Columns]) -> UserError:
-    headings = table.headings()
-    if not headings:
-        return UserError(f"{table.name} has no rows.")
-    wanted = (" and ".join(repr(first_name(column)) for column in columns.values()) for columns in choices)
-    return UserError(
-        f"{table.path} needs a column {', or '.join(dict.fromkeys(wanted))}. "
-        f"It has: {', '.join(repr(heading[:40]) for heading in headings[:30])}. Choose with data.messages_column, "
-        "data.prompt_column, data.completion_column or data.text_column, by position if you set data.header=false."
-    )
-
-
-def _beside(columns: Columns, chat: bool) -> Columns:
-    """The columns that a row may have beside these. One that the user has put to another use is not among them."""
-    optional = dict(BESIDE_A_CHAT) if chat else {"system": BESIDE_A_CHAT["system"]}
-    if "instruction" in columns:
-        optional |= BESIDE_AN_INSTRUCTION
-    taken = [first_name(column) for column in columns.values()]
-    return {name: column for name, column in optional.items() if not matching(column, taken)}
-
-
-def _chat_source(table: Table, columns: Columns, optional: Columns) -> Source:
-    """Each row is one cell, as `read_chat` takes it."""
-
-    def rows() -> Iterator[list[Any]]:
-        padded = _padded(table, columns | optional)
-        for where, cells in table.records(*columns.values(), optional=[*optional.values()]):
-            chat = {}
-            for (name, column), cell in zip(columns.items(), cells, strict=False):
-                may_be_empty = name in ("instruction", "output") and is_blank(cell)
-                as_it_is = may_be_empty or (cell and isinstance(cell, list | dict))
-                chat[name] = cell if as_it_is else table.text(None if cell == [] else cell, column, where)
-            chat |= _filled(optional, cells[len(columns) :])
-            is_alone = list(chat) in (["messages"], ["prompt"])
-            yield _row([next(iter(chat.values())) if is_alone else chat], where, padded)
-
-    return table_source(table, *columns.values(), rows=rows)
-
-
-def _filled(columns: Columns, cells: list[Any]) -> dict[str, Any]:
-    return {name: cell for name, cell in zip(columns, cells, strict=True) if not is_blank(cell)}
-
-
-def _padded(table: Table, columns: Columns) -> list[str]:
-    """The columns that Parquet or Arrow holds as structs. In one that holds JSON, a null is the data's own."""
-    if table.suffix not in arrow.SUFFIXES:
-        return []
-    structs = [field.name for field in arrow.schema(table.path) if "arrow.json" not in str(field.type)]
-    return [name for name, column in columns.items() if matching(column, structs)]
-
-
-def _row(cells: list[Any], where: str, padded: Collection[str] = ()) -> Row:
-    row = Row(cells)
-    row.where, row.padded = where, padded
-    return row
-
-
-def _text_source(table: Table, blocks: bool) -> Source:
-    def rows() -> Iterator[list[Any]]:
-        for part in table.parts():
-            yield from _blocks(part) if blocks else ([line.rstrip("\n")] for line in part.lines() if line.strip())
-
-    key = digest(*map(file_digest, table.paths), repr(table.dialect))
-    return table_source(table, rows=rows)._replace(key=key)
+def _lines(table: Table) -> Iterator[list[str]]:
+    for path in table.paths:
+        for line in TextFile(path, table.dialect["encoding"]).lines():
+            if line.strip():
+                yield [line.rstrip("\n")]
 
 
 def _blocks(table: Table) -> Iterator[list[str]]:
-    block = ""
-    for line in table.lines():
-        block += line
-        if len(block) > BLOCK:
+    for path in table.paths:
+        block = ""
+        for line in TextFile(path, table.dialect["encoding"]).lines():
+            block += line
+            if len(block) > BLOCK:
+                yield [block]
+                block = ""
+        if block.strip():
             yield [block]
-            block = ""
-    if block.strip():
-        yield [block]

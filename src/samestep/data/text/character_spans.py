@@ -5,16 +5,14 @@ import json
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from samestep.data.account import Account
-from samestep.data.settings import TextSettings
-from samestep.data.tables import Table
-from samestep.data.tables.answers import is_empty
-from samestep.data.text.conll import Sentence
-from samestep.data.text.tags import OUTSIDE
+from samestep.data.tables.cells import is_empty
+from samestep.data.text.list_rows import SentenceTable
+from samestep.data.text.tags import OUTSIDE, TaggedSentence
+from samestep.data.text.tokens import Source, remark_notes
 from samestep.data.text.words import cut, located_words, unspaced_cuts
 from samestep.errors import UserError
 
@@ -72,23 +70,27 @@ class Slips:
         raise UserError(f"in {name}, {problem}. Count characters from 0, and end each span after its last one.")
 
 
-class SpanRows:
-    def __init__(self, table: Table, data: TextSettings) -> None:
-        self.table, self.data = table, data
-        self.remarks: Counter[str] = Counter()  # rows, by words that complete "3 rows of train.jsonl ..."
-        self.left_out = 0
+class SpanRows(SentenceTable):
+    remarks: Counter[str]  # of the latest pass, as in `Encoded`
 
-    def sentences(self) -> Iterator[Sentence]:
+    def source(self, rows: Callable[[], Iterator[list[Any]]]) -> Source:
+        source = super().source(rows)
+        return source._replace(
+            notes=lambda: source.notes() + remark_notes(self.remarks, source.name),
+            first_rows=lambda: (is_accepted for *_, is_accepted in self._rows()),
+        )
+
+    def sentences(self) -> Iterator[TaggedSentence]:
         """Words are cut as those of a raw text are, and also wherever a span begins or ends."""
-        self.remarks, self.left_out = Counter(), 0
+        self.remarks = Counter()
         slips = Slips()
         for where, cell, entities, is_accepted in self._rows():
             if not is_accepted:
-                self.left_out += 1
+                self.table.left_out[NOT_ACCEPTED] += 1
                 continue
             if isinstance(cell, list):
                 raise UserError(f"{where}: spans count characters, so data.text_column must name a text, not a list.")
-            text = "" if is_empty(cell) else self.table.text(cell, self.data.text_column, where)
+            text = "" if is_empty(cell) else self.table.text(cell, self.text_column, where)
             cuts = unspaced_cuts(text)
             edges = {edge for word in located_words(cut(text, cuts))[1] for edge in word}
             spans = self._placed(_spans(entities, where), text, edges, where)
@@ -105,25 +107,12 @@ class SpanRows:
                 slips.after.add(text[slice(*words[end])][:2] if span.end in inside else "")
                 slips.cutting[not inside.isdisjoint(span[:2])] += 1
                 slips.may_count_words = slips.may_count_words and span.end <= len(words) - len(inside)
-            yield Sentence(sentence, tags, [where] * len(tags))
+            yield TaggedSentence(sentence, tags, places=[where] * len(tags))
         slips.check(self.table.name)
-
-    def first_rows(self) -> Iterator[bool]:
-        return (is_accepted for *_, is_accepted in self._rows())
-
-    def notes(self) -> list[str]:
-        name = self.table.name.rpartition("/")[2]
-        return [*self.table.notes(), *(f"{rows:,} rows of {name} {words}" for words, rows in self.remarks.items())]
-
-    def account(self) -> Account:
-        account = self.table.account()
-        if not self.left_out:
-            return account
-        return account._replace(left_out={**account.left_out, NOT_ACCEPTED: self.left_out})
 
     def _rows(self) -> Iterator[tuple[str, Any, Any, bool]]:
         """Where each row is, its text, its entities, and whether Prodigy or Label Studio has it as accepted."""
-        records = self.table.records(self.data.text_column, optional=(self.data.label_column, "answer"))
+        records = self.table.records(self.text_column, optional=(self.label_column, "answer"))
         for where, (cell, entities, answer) in records:
             entities = _parsed(entities, where)
             is_accepted = answer not in ("reject", "ignore")
@@ -202,7 +191,9 @@ def _spans(entities: Any, where: str) -> list[Span]:
         entities = entities["entities"] or []
     elif isinstance(entities, dict) and all(isinstance(field, list) for field in entities.values()):  # `datasets`
         entities = [dict(zip(entities, fields, strict=False)) for fields in zip(*entities.values(), strict=False)]
-    return [_span(item, where) for item in (entities if isinstance(entities, list | tuple) else [entities])]
+    if not isinstance(entities, list | tuple):
+        entities = [entities]
+    return [_span(item, where) for item in entities]
 
 
 def _span(item: Any, where: str) -> Span:

@@ -1,35 +1,17 @@
 """What a cell or a field of a published chat holds: JSON, parts, or one of the many ways to say nothing."""
 
-import ast
-import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from samestep.data.tables.json_rows import TypedFloat
+from samestep.data.tables.cells import TypedFloat, is_blank, parsed
 
 TEXT_PARTS = ("text", "input_text", "output_text")
 MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "file")
 
 
-def parsed(cell: Any) -> Any:
-    """The list or dict that a text spells, as JSON or as pandas writes it into a CSV. Any other value as it is."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(cell, strict=False)
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(cell.strip())
-    return cell
-
-
 def as_json(value: Any) -> str:
     return value.typed if isinstance(value, TypedFloat) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-def is_blank(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return not cell.strip()
-    return cell is None or cell == [] or cell != cell  # pandas writes NaN for a missing value
 
 
 def is_nothing(cell: Any) -> bool:
@@ -71,4 +53,6 @@ def present(fields: Mapping[str, Any]) -> dict[str, Any]:
 def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: without_nulls(inner) for key, inner in present(value).items()}
-    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [without_nulls(inner) for inner in value]
+    return value

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from samestep.data.text.chat_cells import as_json, parsed
+from samestep.data.tables.cells import parsed
+from samestep.data.text.chat_cells import as_json
 from samestep.data.text.chat_tracers import Part, Traced
 from samestep.data.text.chats import RARE_ROLES, REASONING, SECOND_START, Chat, Message, function_of, wrapped
 from samestep.errors import UserError
@@ -160,7 +161,11 @@ class ChatTemplate:
             role, content = message["role"], message.get("content", "")
             if isinstance(content, str):
                 continue
-            sample = {"a": 7531} if isinstance(content, dict) else [{"a": 7531}] if isinstance(content, list) else 7531
+            sample: Any = 7531
+            if isinstance(content, dict):
+                sample = {"a": sample}
+            elif isinstance(content, list):
+                sample = [{"a": sample}]
             key = role, str(sample)
             if key not in self._renders:
                 self._renders[key] = "7531" in self._try([QUESTION, CALL, RESULT | {"role": role, "content": sample}])
@@ -189,9 +194,12 @@ class ChatTemplate:
         chat.remarks.update(f"have turns with the key {key!r}, which the chat template does not use" for key in keys)
 
     def _render(self, chat: Chat, turns: int | None = None, prompt: bool = False) -> str:
+        messages = chat.messages[:turns]
+        if self._needs_parts:
+            messages = _in_parts(messages)
         try:
             return self.tokenizer.apply_chat_template(
-                _in_parts(chat.messages[:turns]) if self._needs_parts else chat.messages[:turns],
+                messages,
                 tools=chat.tools or None,
                 chat_template=self._source(bool(chat.tools)),
                 add_generation_prompt=prompt,

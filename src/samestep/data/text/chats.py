@@ -5,15 +5,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from samestep.data.tables.cells import is_blank, parsed
 from samestep.data.text.chat_cells import (
     TEXT_PARTS,
     are_parts,
     are_plain_values,
     are_texts,
     as_json,
-    is_blank,
     is_nothing,
-    parsed,
     present,
     without_nulls,
 )
@@ -174,11 +173,13 @@ class _Reader:
         if not asked:
             raise UserError("the instruction is empty. Mend or remove the row.")
         self._add_turn({"role": "user", "content": PARAGRAPH.join(asked)})
-        if "output" in row:
-            empty = is_blank(row["output"])
-            self._add_turn({"role": "assistant", "content": "" if empty else row["output"]}, learn=not empty)
-            if empty:
-                self.chat.remarks.add("have an empty output, which is not learnt")
+        if "output" not in row:
+            return
+        if is_blank(row["output"]):
+            self._add_turn({"role": "assistant", "content": ""}, learn=False)
+            self.chat.remarks.add("have an empty output, which is not learnt")
+        else:
+            self._add_turn({"role": "assistant", "content": row["output"]})
 
     def add_system(self, cell: Any) -> None:
         if is_blank(cell):

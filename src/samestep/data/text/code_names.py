@@ -19,6 +19,11 @@ def tagged_docstrings() -> list[list[list[str]]]:
         for start, end in located_words(text)[1]:
             name = next((name for name in names if name.start() <= start < name.end()), None)
             words.append(text[start:end])
-            tags.append(f"{'B' if start == name.start() else 'I'}-{name.lastgroup}" if name else "O")
+            if name is None:
+                tags.append("O")
+            elif start == name.start():
+                tags.append(f"B-{name.lastgroup}")
+            else:
+                tags.append(f"I-{name.lastgroup}")
         rows.append([words, tags])
     return rows

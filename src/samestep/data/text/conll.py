@@ -1,17 +1,21 @@
 """CoNLL files: a word and its tag on each line, and an empty line after each sentence."""
 
+import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-from samestep.data.account import NoLabels
+from samestep.data.account import Account, NoLabels
+from samestep.data.digests import digest
 from samestep.data.settings import TextSettings
 from samestep.data.tables.columns import matching
+from samestep.data.tables.delimited import TAB_WORDS
 from samestep.data.tables.text_file import TextFile
-from samestep.data.text.tags import OUTSIDE, WITHIN, is_spaced_tag, is_tag, respelt
+from samestep.data.text.tags import OUTSIDE, WITHIN, TaggedSentence, is_spaced_tag, is_tag, respelt
+from samestep.data.text.tokens import Source, file_digest
 from samestep.errors import UserError
 
 SAMPLE = 400  # lines, from which the layout is judged
@@ -22,26 +26,56 @@ NO_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's ids of a contraction and of an 
 USUAL = {"text_column": ("tokens", 0), "label_column": ("ner_tags", -1)}  # each key's default, and what it means here
 
 
-class Sentence(NamedTuple):
-    words: Any  # a list, or a raw text
-    tags: list[str]
-    places: list[str]  # of each word: the file and the line
-
-
 def are_words(cells: Sequence[str]) -> bool:
     """Paragraphs of Chinese have no spaces either, but they are longer."""
     return 2 * sum(len(cell) > 15 or " " in cell.strip() for cell in cells) < len(cells)
 
 
+class ConllFiles:
+    def __init__(self, paths: list[str], data: TextSettings, labelled: bool = True) -> None:
+        self.paths, self.data, self.labelled = paths, data, labelled
+        self.files = [Conll(path, data) for path in paths]
+
+    def sentences(self) -> Iterator[TaggedSentence]:
+        for file in self.files:
+            yield from file.sentences(self.labelled)
+
+    def inputs(self) -> Source:
+        return self.source(lambda: ([sentence.words] for sentence in self.sentences()))
+
+    def source(self, rows: Callable[[], Iterator[list[Any]]]) -> Source:
+        settings = [self.data[key] for key in ("text_column", "label_column", "encoding", "separator", "quoted")]
+        return Source(
+            name=posixpath.commonprefix(self.paths) + ("*" if len(self.paths) > 1 else ""),
+            key=digest(*map(file_digest, self.paths), "conll", repr(settings)),
+            rows=rows,
+            notes=lambda: [note for file in self.files for note in file.notes(self.labelled)],
+            account=self._account,
+        )
+
+    def _account(self) -> Account:
+        first = self.files[0]
+        used = [first.column("text_column")]
+        if self.labelled and first.width > 1:
+            used.append(first.column("label_column"))
+        return Account(
+            files=self.paths,
+            columns=[f"column {column}" for column in used],
+            other_columns=[f"column {column}" for column in range(first.width) if column not in used],
+        )
+
+
 class Conll:
     def __init__(self, path: str, data: TextSettings) -> None:
-        self.path, self.data, self.file = path, data, TextFile(path, data.encoding)
-        self.comments = 0
+        self.path, self.data = path, data
+        self.text = TextFile(path, data.encoding)
+        self.separator = "\t" if data.separator is None else TAB_WORDS.get(data.separator, data.separator)
+        self.comments = 0  # lines, in the latest pass
 
     @cached_property
     def opening(self) -> list[list[str]]:
         """The cells of the first lines, but for those that may be comments. An empty line has none."""
-        lines = islice(self.file.lines(), SAMPLE)
+        lines = islice(self.text.lines(), SAMPLE)
         return [self._cells(line) for line in lines if not line.startswith(("# ", "#\t", DOCUMENT))]
 
     @cached_property
@@ -76,16 +110,16 @@ class Conll:
         """data.label_column, if it is no position, and the last column holds pairs such as name=B-LOC."""
         given = str(self.data.label_column)
         is_name = not self.header and given != USUAL["label_column"][0] and not re.fullmatch(r"-?\d+", given)
-        return given if is_name and self.holds_attributes(self.width - 1) else None
+        return given if is_name and self._holds_attributes(self.width - 1) else None
 
     @cached_property
     def attribute(self) -> str | None:
         """The name under which the tags are, if their column holds pairs. The whole file is read to tell."""
         column = self.column("label_column")
-        if not self.holds_attributes(column):
+        if not self._holds_attributes(column):
             return None
         values = defaultdict(set)
-        for cell in {cells[column] for cells in map(self._cells, self.file.lines()) if len(cells) == self.width}:
+        for cell in {cells[column] for cells in map(self._cells, self.text.lines()) if len(cells) == self.width}:
             for name, value in _attributes(cell).items():
                 values[name].add(value)
         if self.named_attribute:
@@ -110,7 +144,7 @@ class Conll:
         known = {cell for cell, tag in zip(cells, respelt(cells, tags), strict=True) if tag in tags}
         return 2 * sum(not known.isdisjoint(row) for row in full) > len(rows)
 
-    def sentences(self, labelled: bool) -> Iterator[Sentence]:
+    def sentences(self, labelled: bool) -> Iterator[TaggedSentence]:
         if labelled and self.width == 1:
             raise NoLabels(self.path)
         word = self.column("text_column")
@@ -119,8 +153,8 @@ class Conll:
         attribute = self.attribute if labelled else None
         spaced: defaultdict[str, list[int]] = defaultdict(list)  # the lines of each type with spaces in it
         tags: set[str] = set()
-        sentence, self.comments = Sentence([], [], []), 0
-        for number, line in islice(enumerate(self.file.lines(), 1), bool(self.header), None):
+        sentence, self.comments = TaggedSentence([], [], []), 0
+        for number, line in islice(enumerate(self.text.lines(), 1), bool(self.header), None):
             cells = self._cells(line)
             if len(cells) > self.width and "\t" not in line:
                 cells = self._joined(cells)
@@ -130,7 +164,7 @@ class Conll:
                 if sentence.words:
                     tags.update(sentence.tags)
                     yield sentence
-                sentence = Sentence([], [], [])
+                sentence = TaggedSentence([], [], [])
             elif not sentence.words and self._is_comment(line, cells):
                 self.comments += 1
             elif len(cells) != self.width:
@@ -140,7 +174,9 @@ class Conll:
                 )
             elif not (self.width == CONLL_U and word and NO_WORD.fullmatch(cells[0])):
                 sentence.words.append(cells[word])
-                sentence.tags.append(_attributes(cells[tag]).get(attribute, OUTSIDE) if attribute else cells[tag])
+                if attribute:
+                    cells[tag] = _attributes(cells[tag]).get(attribute, OUTSIDE)
+                sentence.tags.append(cells[tag])
                 sentence.places.append(f"{self.path}, line {number}")
         if sentence.words:
             yield sentence
@@ -152,13 +188,23 @@ class Conll:
                     "cell. Mend the line, or put tabs between the columns."
                 )
 
+    def notes(self, labelled: bool) -> Iterator[str]:
+        name = posixpath.basename(self.path)
+        yield from self.text.notes()
+        if self.data.quoted:
+            yield f"data.quoted has no effect on {name}, which is a CoNLL file"
+        if labelled and self.data.get("sentence_column") is not None:
+            yield f"data.sentence_column has no effect on {name}, which is a CoNLL file"
+        if self.comments:
+            yield f"{self.comments:,} lines of {name} begin with # and are taken for comments"
+
     def _joined(self, cells: list[str]) -> list[str]:
         """Where spaces separate the columns, a last tag such as B-Company Name falls into several cells."""
         if is_spaced_tag(cells[self.width - 1 :]):
             return [*cells[: self.width - 1], " ".join(cells[self.width - 1 :])]
         return cells
 
-    def holds_attributes(self, column: int) -> bool:
+    def _holds_attributes(self, column: int) -> bool:
         """As CoNLL-U's last column does. Its features, such as Case=Nom|Number=Sing, are tags as they are."""
         cells = [row[column] for row in self.opening if len(row) == self.width]
         is_misc = column == CONLL_U - 1 and all(cell == "_" or "=" in cell for cell in cells)
@@ -168,10 +214,9 @@ class Conll:
         """Only ASCII spaces separate cells, because a no-break space can be a word. Between tabs, so can any text."""
         if not line.strip():
             return []
-        separator = {"tab": "\t", "\\t": "\t", None: "\t"}.get(self.data.separator, self.data.separator)
         line = line.rstrip(" \t\r\n")
-        if separator and separator != " " and separator in line:
-            first, *rest = (cell.strip(" ") for cell in line.split(separator))
+        if self.separator not in ("", " ") and self.separator in line:
+            first, *rest = (cell.strip(" ") for cell in line.split(self.separator))
             return [first, *filter(None, rest)]
         return list(filter(None, line.split(" ")))
 
@@ -184,18 +229,17 @@ class Conll:
     def _check_words(self, column: int) -> None:
         """Some files begin each line with the tag or with the word's number, which would train without an error."""
         words = [row[column] for row in self.opening if len(row) == self.width]
-        if len(words) >= 10 and self.width > 1:
-            if all(map(is_tag, words)):
-                fix = "holds tags. Give the right positions, as in data.text_column=1 data.label_column=0"
-            elif self.width > 2 and words[:2] == ["1", "2"] and all(word[:1].isdigit() for word in words):
-                position = 2 if self.width != CONLL_U else 3
-                if any(WITHIN.search(row[-1]) for row in self.opening if row):
-                    position = self.width - 1
-                keys = f"data.text_column=1 data.label_column={position}"
-                fix = f"numbers the words. Give the right positions, as in {keys}"
-            else:
-                return
-            raise UserError(f"column {column} of {self.path} is taken for the words, but it {fix}.")
+        if len(words) < 10 or self.width == 1:
+            return
+        problem = f"column {column} of {self.path} is taken for the words, but it"
+        fix = "Give the right positions, as in data.text_column=1 data.label_column="
+        if all(map(is_tag, words)):
+            raise UserError(f"{problem} holds tags. {fix}0.")
+        if self.width > 2 and words[:2] == ["1", "2"] and all(word[:1].isdigit() for word in words):
+            position = 3 if self.width == CONLL_U else 2
+            if any(WITHIN.search(row[-1]) for row in self.opening if row):
+                position = self.width - 1
+            raise UserError(f"{problem} numbers the words. {fix}{position}.")
 
 
 def _attributes(cell: str) -> dict[str, str]:

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from samestep.data.text.tokens import OPENING, Source, mark_of
+from samestep.data.text.tokens import Source, mark_of
 from samestep.errors import UserError
 
+EXCERPT = 240  # characters
 MOST_ROWS = 50_000
 PATIENCE = 1.5  # seconds. The other ranks are waiting, and the source may be slow or gone by now.
 
@@ -25,7 +26,7 @@ class Excerpts:
             return self._read[index]
         end = self.arrays["ends"][index]
         tokens = self.arrays["tokens"][end - self.arrays["lengths"][index] : end]
-        return _opening([self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True)])
+        return excerpt([self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True)])
 
     @cached_property
     def _read(self) -> dict[int, str]:
@@ -37,7 +38,7 @@ class Excerpts:
                 for index, (row, mark) in enumerate(rows):
                     cells = row[:-1] if "codes" in self.arrays else row
                     if mark_of(cells) == mark:
-                        found[index] = _opening(cells)
+                        found[index] = excerpt(cells)
 
         reader = threading.Thread(target=read, name="read excerpts", daemon=True)
         reader.start()
@@ -45,5 +46,5 @@ class Excerpts:
         return found
 
 
-def _opening(cells: list[Any]) -> str:
-    return "\n".join(text if len(text) <= OPENING else f"{text[:OPENING]}..." for text in map(str, cells))
+def excerpt(cells: list[Any]) -> str:
+    return "\n".join(text if len(text) <= EXCERPT else f"{text[:EXCERPT]}..." for text in map(str, cells))

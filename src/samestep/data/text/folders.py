@@ -30,10 +30,11 @@ def text_folder(root: str, split: str, data: Mapping[str, Any]) -> str | None:
     folder = find_folder(root, split)
     if find_folder(root, "train") == root:
         pairs = _pairs(root)
-        folder = pairs.get(split) if pairs else folder
-    if folder and any(_is_text(file.name) for file in filesystem.walk(folder)):
-        return _unwrapped(folder) if folder != root else folder
-    return None
+        if pairs:
+            folder = pairs.get(split)
+    if not (folder and any(_is_text(file.name) for file in filesystem.walk(folder))):
+        return None
+    return root if folder == root else _unwrapped(folder)
 
 
 def _unwrapped(folder: str) -> str:
@@ -69,48 +70,53 @@ def folder_source(folder: str, labelled: bool = False, encoding: str | None = No
         raise UserError(f"{folder} holds no table and no .txt file.")
     if labelled and not nested:
         raise NoLabels(folder, f"{folder} has no labels. Put each text in {folder}/<class>/, or in a table.")
-    files = nested or texts
-    unlabelled = [file for file in files if labelled and file.name.partition("/")[0].lower() in UNLABELLED]
-    used = set(files) - set(unlabelled)
-    files = [file for file in files if file in used]
-    if not files:
+    candidates = nested or texts
+    left_out = Counter[str]()
+    names = []
+    for file in candidates:
+        label = file.name.partition("/")[0]
+        if labelled and label.lower() in UNLABELLED:
+            left_out[f"unlabelled (in {label}/)"] += 1
+        else:
+            names.append(file.name)
+    if not names:
         raise NoLabels(folder)
-    others = sorted(set(everything) - used - set(unlabelled))
-    left_out: Counter[str] = Counter()
-    guesses: dict[str, list[str]] = defaultdict(list)
+    others = sorted(file.name for file in set(everything) - set(candidates))
+    guesses: dict[str, list[str]] = defaultdict(list)  # a line for each file that is not UTF-8, by its encoding
 
     def rows() -> Iterator[list[str]]:
-        left_out.clear()
         guesses.clear()
-        for file in unlabelled:
-            left_out[f"unlabelled (in {file.name.partition('/')[0]}/)"] += 1
-        for file in files:
-            source = TextFile(filesystem.join(folder, file.name), encoding)
-            text, guess = "".join(source.lines()).rstrip("\n"), source.guess()
+        for name in names:
+            file = TextFile(filesystem.join(folder, name), encoding)
+            text = "".join(file.lines()).rstrip("\n")
             if not text.strip():
-                raise UserError(f"{source.path} is empty. Fill or remove it.")
-            if guess:
-                guesses[source.encoding].append(f"{file.name} is read as {guess}")
-            yield [text, file.name.partition("/")[0]] if labelled else [text]
+                raise UserError(f"{file.path} is empty. Fill or remove it.")
+            if guess := file.guess():
+                guesses[file.encoding].append(f"{name} is read as {guess}")
+            yield [text, name.partition("/")[0]] if labelled else [text]
 
-    def notes() -> list[str]:
-        found = [
-            f"{first}{f', and so are {len(more):,} more files' if more else ''}. If that is wrong, set data.encoding."
-            for first, *more in guesses.values()
-        ]
-        if labelled and all(file.name.count("/") > 1 for file in files):
-            found.append(
+    def notes() -> Iterator[str]:
+        for first, *more in guesses.values():
+            if more:
+                first += f", and so are {len(more):,} more files"
+            yield f"{first}. If that is wrong, set data.encoding."
+        if labelled and all(name.count("/") > 1 for name in names):
+            yield (
                 f"the labels are the folders directly in {folder}, and not those within them, such as "
-                f"{posixpath.dirname(files[0].name)}. If that is wrong, point data.root further down."
+                f"{posixpath.dirname(names[0])}. If that is wrong, point data.root further down."
             )
         if others:
-            shown = ", ".join(file.name for file in others[:5]) + (", ..." if others[5:] else "")
-            found.append(f"{len(others):,} other files in {posixpath.basename(folder)}/ are not used: {shown}")
-        return found
+            shown = ", ".join(others[:5]) + (", ..." if others[5:] else "")
+            yield f"{len(others):,} other files in {posixpath.basename(folder)}/ are not used: {shown}"
 
-    key = digest(folder, everything, labelled, encoding)  # Sizes and times stand for the content of so many files.
-    account = lambda: Account([folder], left_out=dict(left_out))  # noqa: E731
-    return Source(folder, key, rows, notes, account, names=None if labelled else [file.name for file in files])
+    return Source(
+        name=folder,
+        key=digest(folder, everything, labelled, encoding),  # Sizes and times stand for the content of so many files.
+        rows=rows,
+        notes=lambda: list(notes()),
+        account=lambda: Account([folder], left_out=dict(left_out)),
+        names=None if labelled else names,
+    )
 
 
 def _is_text(name: str) -> bool:

@@ -8,7 +8,8 @@ LONGEST = 2**21  # What has given too few tokens by here is no running text, and
 PIECE, CONTEXT = 2**18, 256
 
 
-def token_ids(tokenizer: Any, text: str) -> list[int]:
+def token_ids(tokenizer: Any, text: str | list[str]) -> Any:
+    """Without special tokens."""
     return tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
 
@@ -39,8 +40,12 @@ def shortened_row(tokenizer: Any, texts: list[str], tokens: int | None) -> list[
     longer = 0 if sizes[0] > sizes[1] else 1  # Truncation gives an odd token to the longer text, so it stays that.
     for position, spans in enumerate(offsets):
         kept = tokens + (32 if position == longer else 16)
-        if len(spans) > kept:
-            parts[position] = parts[position][spans[-kept][0] :] if keep_end else parts[position][: spans[kept][0]]
+        if len(spans) <= kept:
+            continue
+        if keep_end:
+            parts[position] = parts[position][spans[-kept][0] :]
+        else:
+            parts[position] = parts[position][: spans[kept][0]]
     return parts
 
 

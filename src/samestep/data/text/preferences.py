@@ -1,9 +1,8 @@
 """Refusing preference data, of which a language model would learn the bad answers too, or the wrong column."""
 
 from samestep.data.tables import Table
-from samestep.data.tables.answers import spelling
+from samestep.data.tables.cells import parsed, spelling
 from samestep.data.tables.columns import Column, matching
-from samestep.data.text.chat_cells import parsed
 from samestep.data.text.chats import holds_messages
 from samestep.errors import UserError
 

@@ -1,14 +1,15 @@
 """The samples of token classification. A sample is a whole sentence, however long it is."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from samestep.data.text.excerpts import excerpt
 from samestep.data.text.samples import Texts
 from samestep.data.text.tags import UNLABELLED, Scheme
-from samestep.data.text.tokens import OPENING, Source
+from samestep.data.text.tokens import Source
 from samestep.data.text.windows import Aligned, Windows, Words
 from samestep.data.text.words import Sentence, WordEncoder, located_words
 from samestep.errors import UserError
@@ -26,23 +27,24 @@ class Sentences(Texts):
         self.found_tags: list[str] = self.about["labels"]  # as the files have them, in the order of `codes`
         self.tag_indices: np.ndarray | None = None  # the model's output for each of those
         self.respellings = ""  # in words, if the files spell some tags otherwise than the model
-        self.table_rows: Callable[[], Iterator[bool]] | None = None  # gives `first_rows`
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"table_rows": None}
 
     def first_rows(self) -> Iterator[bool] | None:
-        return self.table_rows() if self.table_rows else None
+        return self.source.first_rows() if self.source.first_rows else None
 
     def load(self, index: int, augment: bool) -> Any:
-        end, last = int(self.arrays["ends"][index]), int(self.word_ends[index])
-        span = slice(end - int(self.own_lengths[index]), end)
+        span = self.span(index)
         firsts = np.flatnonzero(self.arrays["types"][span])
         if self.tag_indices is None:
             tags = np.full(len(firsts), UNLABELLED)
         else:
-            tags = self.tag_indices[self.arrays["codes"][last - len(firsts) : last]]
-        return Aligned(self.arrays["tokens"][span], firsts, tags, super().preview(index)["text"])
+            end = int(self.word_ends[index])
+            tags = self.tag_indices[self.arrays["codes"][end - len(firsts) : end]]
+        return Aligned(tokens=self.arrays["tokens"][span], firsts=firsts, tags=tags, written=self._written(index))
+
+    def _written(self, index: int) -> str:
+        ends = self.arrays["kept_ends"]
+        start = ends[index - 1] if index else 0
+        return self.arrays["kept"][start : ends[index]].tobytes().decode()
 
     def collate(self, samples: list[Any]) -> Any:
         return self.windows.batch(samples)
@@ -51,8 +53,8 @@ class Sentences(Texts):
         return float(self.word_counts[indices].sum())
 
     def preview(self, index: int) -> dict[str, str]:
-        text = located_words(json.loads(super().preview(index)["text"]))[0]
-        return {"text": text if len(text) <= OPENING else f"{text[:OPENING]}..."}
+        text, _ = located_words(json.loads(self._written(index)))
+        return {"text": excerpt([text])}
 
     def entity_counts(self, scheme: Scheme) -> np.ndarray:
         """Of each type."""
@@ -80,8 +82,8 @@ def aligned(sentences: Sequence[Sentence], encode: WordEncoder) -> list[Aligned]
             raise UserError(f"{repr(sentence)[:60]} is neither a text nor a list of words.")
     found = encode([[sentence if isinstance(sentence, str) else list(sentence)] for sentence in sentences])
     return [
-        Aligned(np.array(tokens), np.flatnonzero(firsts), np.full(sum(firsts), UNLABELLED), written)
-        for tokens, firsts, written in zip(found.tokens, found.types or (), found.kept or (), strict=True)
+        Aligned(np.array(tokens), firsts=np.flatnonzero(firsts), tags=np.full(sum(firsts), UNLABELLED), written=written)
+        for tokens, firsts, written in zip(found.tokens, found.types or (), found.kept, strict=True)
     ]
 
 

@@ -28,8 +28,9 @@ def find_tagged_files(data: TextSettings, split: str) -> list[str]:
     suffixes = {parse(path).suffix for path in _named(files_in(root), "train")}
     files = [path for path in files_in(root) if path not in taken]
     sure, likely = ([path for path in files if parse(path).suffix in kinds] for kinds in (CONLL, MAYBE_CONLL))
-    unnamed = [path for path in sure if not _split_of(path)] if split == "train" else []
-    found = _named(sure, split) or (unnamed if unnamed and not _named(likely, split) else [])
+    found = _named(sure, split)
+    if not found and split == "train" and not _named(likely, split):
+        found = [path for path in sure if not _split_of(path)]
     if not found:
         tables = tables_by_name(root, split, taken)
         folder = find_folder(root, split)

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,12 @@ SUFFIXED = re.compile(rf"(?P<type>\S.*)[-_](?P<prefix>[{PREFIXES}])")  # PER-B
 BEGINS = re.compile(r"(?i:b[-_]).+|.+[-_]B")
 WITHIN = re.compile(rf"=([{PREFIXES}]-[^|]+)")  # as in SpaceAfter=No|name=B-LOC
 Locate = Callable[[str], str]  # gives the file and the line at which a tag first occurs
+
+
+class TaggedSentence(NamedTuple):
+    words: Any  # a list, or a raw text
+    tags: list[str]
+    places: list[str]  # of each word: the file and the line
 
 
 def is_tag(cell: str) -> bool:
@@ -46,7 +52,9 @@ def respelt(found: Sequence[str], known: Sequence[str] = (), commonest: str = ""
     tags = [tag for tag in known or found if tag not in (*NO_TAG, OUTSIDE, "o", "0")]
     is_prefixed = any(BEGINS.fullmatch(tag) or (PREFIXED.fullmatch(tag) and "-" in tag) for tag in tags)
     is_prefixed |= all(map(ANY_PREFIX.fullmatch, tags)) and any(tag[1:] or tag in "bB" for tag in tags)
-    outside = set() if any(map(str.isdigit, tags)) and not is_prefixed else {"0"}
+    outside = set()  # other spellings of O
+    if is_prefixed or not any(map(str.isdigit, tags)):
+        outside.add("0")
     if is_prefixed:
         outside.add("o")
     elif OUTSIDE in known:
@@ -59,11 +67,11 @@ def respelt(found: Sequence[str], known: Sequence[str] = (), commonest: str = ""
     def usual(tag: str) -> str:
         if tag in known:
             return tag
-        parts = (ANY_PREFIX.fullmatch(tag) or SUFFIXED.fullmatch(tag)) if is_prefixed else None
-        name = (parts["type"] or "") if parts else tag
+        prefix, name = "", tag
+        if is_prefixed and (parts := ANY_PREFIX.fullmatch(tag) or SUFFIXED.fullmatch(tag)):
+            prefix, name = parts["prefix"].upper(), parts["type"] or ""
         name = types.setdefault(unicodedata.normalize("NFC", name), name)
-        if parts:
-            name = parts["prefix"].upper() + (name and f"-{name}")
+        name = "-".join(filter(None, [prefix, name]))
         return theirs.get(_caseless(name), OUTSIDE if tag in outside else name)
 
     return list(map(usual, found))
@@ -121,7 +129,10 @@ def all_tags(found: Sequence[str], locate: Locate, exact: bool = False) -> list[
     if not exact:
         _check_case(tags, 2, locate)
     seen = {tag[0] for tag in tags}
-    prefixes = [prefix for prefix in PREFIXES if prefix in seen or prefix in ("B" if "M" in seen else "BI")]
+    seen.add("B")
+    if "M" not in seen:
+        seen.add("I")
+    prefixes = [prefix for prefix in PREFIXES if prefix in seen]
     endings = sorted({tag[1:] for tag in tags if tag != OUTSIDE})
     return [OUTSIDE, *(prefix + ending for ending in endings for prefix in prefixes)]
 
@@ -169,13 +180,14 @@ class Scheme:
     """
 
     def __init__(self, tags: Sequence[str]) -> None:
-        prefixed = has_prefixes(tags)
-        parts = [(tag[0], tag[2:] or "entity") if prefixed and is_tag(tag) else ("I", tag) for tag in tags]
-        names = [None if tag == OUTSIDE else name for tag, (_, name) in zip(tags, parts, strict=True)]
-        self.types = sorted({name for name in names if name is not None})
-        self.type_of = np.array([-1 if name is None else self.types.index(name) for name in names])
-        self.stays_open = np.array([prefix in "BIM" for prefix, _ in parts])
-        self.continues = np.array([prefix in "IMEL" for prefix, _ in parts])
+        prefixes, names = dict.fromkeys(tags, "I"), {tag: tag for tag in tags}
+        if has_prefixes(tags):
+            for tag in filter(is_tag, tags):
+                prefixes[tag], names[tag] = tag[0], tag[2:] or "entity"
+        self.types = sorted({names[tag] for tag in tags if tag != OUTSIDE})
+        self.type_of = np.array([-1 if tag == OUTSIDE else self.types.index(names[tag]) for tag in tags])
+        self.stays_open = np.array([prefixes[tag] in "BIM" for tag in tags])
+        self.continues = np.array([prefixes[tag] in "IMEL" for tag in tags])
 
     def entities(self, tags: np.ndarray, sentences: np.ndarray) -> Entities:
         """Each word has the index of its tag, and the number of its sentence."""

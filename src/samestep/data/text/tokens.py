@@ -7,7 +7,8 @@ import socket
 import time
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,27 +32,27 @@ FILES = {
     "ends": np.int64,
     "codes": np.int32,
     "marks": np.int64,  # a hash of each row, without its label
-    "openings": np.uint8,  # only what a task has asked to be `kept`
-    "opening_ends": np.int64,
+    "kept": np.uint8,
+    "kept_ends": np.int64,
     "cut": np.bool_,
 }
 CHUNK_ROWS, CHUNK_CHARACTERS = 2048, 2**21
 LONGEST_NORMALISED = 2**20  # characters. A list of its words takes many times the memory of a text
-OPENING = 240  # characters
 REPORT_EVERY = 10  # seconds
 
 
-class Encoded(NamedTuple):
+@dataclass
+class Encoded:
     """What a task makes of some rows."""
 
     tokens: list[list[int]]
-    truncated: int  # rows
-    types: list[list[int]] | None = None  # a small number for each token, such as its sentence
-    labels: list[str] | None = None
-    dropped: list[list[int]] | None = None  # each row's tokens that data.max_length cut off, or the first of them
-    remarks: Mapping[str, int] = {}  # rows, by words that complete "3 rows of train.jsonl ..."
-    kept: list[str] | None = None  # a text for each row, if the task needs one beside the tokens
-    cut: Collection[bool] = ()  # whether each row was truncated
+    _: KW_ONLY
+    types: Sequence[list[int]] | None = None  # a small number for each token, such as its sentence
+    labels: Sequence[str] | None = None
+    cut: Sequence[bool] = ()  # whether each row was truncated
+    dropped: Sequence[list[int]] | None = None  # the first tokens that were cut off each row
+    kept: Sequence[str] = ()  # a text for each row, if the task needs one beside the tokens
+    remarks: Counter[str] = field(default_factory=Counter)  # rows, by words that complete "3 rows of train.jsonl ..."
     pieces: bool = False  # whether `tokens` are pieces of running text, and not one list for each row
 
 
@@ -60,9 +61,14 @@ class Source(NamedTuple):
     key: str  # covers the content, and all that decides how it is read and encoded
     rows: Callable[[], Iterator[list[Any]]]
     notes: Callable[[], list[str]] = list
-    account: Callable[[], Account] | None = None  # Only its files are known before the rows have been read.
+    account: Callable[[], Account] = lambda: Account(files=())  # Before the rows are read, only its files are known.
     label_names: list[str] | None = None  # what the labels stand for, if they are numbers
     names: list[str] | None = None  # each row's `id` in predictions, in place of its number
+    first_rows: Callable[[], Iterator[bool]] | None = None  # whether each row of its table begins a sample
+
+
+def remark_notes(remarks: Mapping[str, int], path: str) -> list[str]:
+    return [f"{rows:,} rows of {path.rpartition('/')[2]} {words}" for words, rows in remarks.items()]
 
 
 def file_digest(path: str) -> str:
@@ -103,58 +109,61 @@ def _normal(cell: Any) -> Any:
         return " ".join(unicodedata.normalize("NFC", cell).split())
     if isinstance(cell, Mapping):
         return {name: _normal(cell[name]) for name in sorted(cell, key=str) if cell[name] is not None}
-    return [*map(_normal, cell)] if isinstance(cell, list | tuple) else cell
+    if isinstance(cell, list | tuple):
+        return [_normal(item) for item in cell]
+    return cell
 
 
 def _write(folder: Path, source: Source, encode: Callable[[list[list[Any]]], Encoded]) -> dict[str, Any]:
     labels: dict[str, int] = {}
-    rows = truncated = end = 0
     remarks: Counter[str] = Counter()
-    first_cut, pieces = None, False
-    hashers, reported = {name: hashlib.sha256() for name in FILES}, time.monotonic()
+    hashers = {name: hashlib.sha256() for name in FILES}
+    rows = tokens = 0
+    pieces = False
+    reported = time.monotonic()
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
         for chunk in _chunks(source.rows()):
             encoded = encode(chunk)
-            lengths = [len(tokens) for tokens in encoded.tokens]
-            cells = [row[:-1] for row in chunk] if encoded.labels else chunk
-            if encoded.pieces or len(lengths) != len(chunk):  # Only their tokens tell those apart.
-                cells, pieces = [[tokens] for tokens in encoded.tokens], True
-            openings = [text.encode() for text in encoded.kept or ()]
+            lengths = [len(ids) for ids in encoded.tokens]
+            if encoded.pieces or len(lengths) != len(chunk):
+                pieces = True
+                identities = [[ids] for ids in encoded.tokens]
+            elif encoded.labels:
+                identities = [row[:-1] for row in chunk]
+            else:
+                identities = chunk
+            kept = [text.encode() for text in encoded.kept]
             values: dict[str, Any] = {
                 "tokens": chain.from_iterable(encoded.tokens),
                 "types": chain.from_iterable(encoded.types or ()),
                 "lengths": lengths,
-                "ends": end + np.cumsum(lengths),
+                "ends": tokens + np.cumsum(lengths),
                 "codes": (labels.setdefault(label, len(labels)) for label in encoded.labels or ()),
-                "marks": map(mark_of, cells),
-                "openings": b"".join(openings),
-                "opening_ends": files["openings"].tell() + np.cumsum([len(opening) for opening in openings]),
+                "marks": map(mark_of, identities),
+                "kept": b"".join(kept),
+                "kept_ends": files["kept"].tell() + np.cumsum([len(text) for text in kept]),
                 "cut": encoded.cut,
             }
             for name, kind in FILES.items():
                 content = np.fromiter(values[name], kind).tobytes()
                 files[name].write(content)
                 hashers[name].update(content)
-            remarks.update(encoded.remarks)
-            if first_cut is None:
-                first_cut = next((rows + row for row, tokens in enumerate(encoded.dropped or ()) if tokens), None)
-            rows, truncated, end = rows + len(chunk), truncated + encoded.truncated, end + sum(lengths)
+            remarks += encoded.remarks
+            rows += len(chunk)
+            tokens += sum(lengths)
             if time.monotonic() - reported > REPORT_EVERY:
                 log.info(f"tokens   {rows:,} rows of {source.name} done")
                 reported = time.monotonic()
-    if not end:
+    if not tokens:
         raise UserError(f"{source.name} holds no text.")
-    account = source.account() if source.account else Account(())
     return {
         "format": FORMAT,
         "labels": list(labels),
-        "truncated": truncated,
-        "first_cut": first_cut,
         "pieces": pieces,
-        "notes": [*map(redact.urls, source.notes())],
+        "notes": [redact.urls(note) for note in source.notes()],
         "remarks": remarks,
-        "account": account._replace(files=())._asdict(),
+        "account": source.account()._replace(files=())._asdict(),
         "fingerprint": digest([*labels], *(hashers[name].digest() for name in ("tokens", "types", "lengths", "codes"))),
     }
 

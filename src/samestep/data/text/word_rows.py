@@ -1,39 +1,65 @@
 """A table with one word in each row. A column tells the sentences apart, or else empty rows do."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby, islice
 from typing import Any
 
-from samestep.data.account import Account
+from samestep.data.digests import digest
 from samestep.data.settings import TextSettings
 from samestep.data.tables import Table
-from samestep.data.tables.answers import is_empty
-from samestep.data.tables.columns import matching
-from samestep.data.tables.table import Record
+from samestep.data.tables.cells import is_empty
+from samestep.data.tables.columns import count_present, listed, matching
+from samestep.data.tables.table_file import Record
 from samestep.data.text.conll import SAMPLE, are_words
+from samestep.data.text.list_rows import SentenceTable, are_lists, as_tag, as_words
+from samestep.data.text.tags import TaggedSentence
+from samestep.data.text.tokens import Source
 from samestep.errors import UserError
 
 SENTENCE_HEADING = re.compile(r"\W*sent(ence)?[\W_]*(id|idx|index|no|nr|num|number)?\W*", re.IGNORECASE)
 
 
-class WordRows:
+class WordRows(SentenceTable):
     def __init__(self, table: Table, data: TextSettings) -> None:
-        self.table, self.word_column = table, data.text_column
+        super().__init__(table, data)
         given = data.get("sentence_column")
         self.given: list[Any] = [given] if isinstance(given, str | int) else list(given or ())
+
+    def sentences(self) -> Iterator[TaggedSentence]:
+        self._check_label_column()
+        for rows in self._grouped(self.label_column):
+            for where, (word, tag) in rows:
+                if " " in str(tag) and are_lists(word, tag):
+                    raise UserError(f"{where}: this row holds a sentence, and others hold one word. Mend it.")
+            words = _words_in(rows)
+            if is_empty(rows[0].cells[1]):
+                self._check_any_tag()
+            tags = [as_tag(tag, where) for where, (_, tag) in rows]
+            yield TaggedSentence(words, tags, places=[where for where, _ in rows])
+
+    def inputs(self) -> Source:
+        return self.source(lambda: ([_words_in(rows)] for rows in self._grouped()))
+
+    def source(self, rows: Callable[[], Iterator[list[Any]]]) -> Source:
+        source = super().source(rows)
+        return source._replace(key=digest(source.key, repr(self.given), "words"), first_rows=self.first_rows)
+
+    @cached_property
+    def headings(self) -> list[str]:
+        return self.table.headings(self.text_column)
 
     @cached_property
     def columns(self) -> list[Any]:
         """Those that tell the sentence."""
-        headings = self.table.headings(self.word_column)
+        headings = self.headings
         for column in self.given:
             if not matching(column, headings):
-                raise UserError(f"data.sentence_column: {self.table.name} has no {column!r}, only {_shown(headings)}.")
+                raise UserError(f"data.sentence_column: {self.table.name} has no {column!r}, only {listed(headings)}.")
         if self.given:
             return self.given
-        own = matching(self.word_column, headings)
+        own = matching(self.text_column, headings)
         named = [name for at, name in enumerate(headings) if SENTENCE_HEADING.fullmatch(name) and at not in own]
         if named[1:]:
             raise UserError(
@@ -44,17 +70,16 @@ class WordRows:
 
     def fits_without_tags(self) -> bool:
         """False for a table with a text in each row."""
-        headings = self.table.headings(self.word_column)
-        if not all(matching(column, headings) for column in [self.word_column, *self.given]):
+        if count_present([self.text_column, *self.given], self.headings) <= len(self.given):
             return False
-        words = [cells[0] for _, cells in islice(self.table.records(self.word_column), SAMPLE)]
+        words = [cells[0] for _, cells in islice(self.table.records(self.text_column), SAMPLE)]
         if any(isinstance(word, list | dict) for word in words) or not are_words([str(word) for word in words]):
             return False
         begun = sum(islice(self.first_rows(), SAMPLE))
         return begun < len(words) and (begun > 1 or bool(self.columns))
 
-    def sentences(self, *others: Any) -> Iterator[list[Record]]:
-        """The rows of each. Their cells are the word, and then those in the columns `others`."""
+    def _grouped(self, *others: Any) -> Iterator[list[Record]]:
+        """The rows of each sentence. Their cells are the word, and then those in the columns `others`."""
         if not self.columns:
             self._check_gaps(others)
         rows: list[Record] = []
@@ -69,11 +94,12 @@ class WordRows:
                 yield rows
                 rows = []
             rows.append(Record(where, cells))
-            count, longest = count + begins, max(longest, len(rows))
+            count += begins
+            longest = max(longest, len(rows))
         if not self.given and (longest == 1 or (count == 1 and not self.columns)):
             raise UserError(
                 f"{self.table.name} has one word in each row, and nothing tells its sentences apart. Name the column "
-                f"that does with data.sentence_column (it has {_shown(self.table.headings(self.word_column))}), "
+                f"that does with data.sentence_column (it has {listed(self.headings)}), "
                 "or put an empty row after each sentence."
             )
         if rows:
@@ -83,15 +109,12 @@ class WordRows:
         """Whether each row begins a sentence."""
         return (begins for begins, _ in self._rows())
 
-    def account(self) -> Account:
-        return self.table.account()
-
     def _check_gaps(self, used: Sequence[Any]) -> None:
         """A few stray empty rows must not pass for the ends of sentences, if a column divides the words further."""
-        headings = self.table.headings(self.word_column)
-        taken = [at for column in (self.word_column, *used) for at in matching(column, headings)]
+        headings = self.headings
+        taken = [at for column in (self.text_column, *used) for at in matching(column, headings)]
         others = [name for at, name in enumerate(headings) if at not in taken and len(matching(name, headings)) == 1]
-        rows = [cells[1:] for _, cells in islice(self.table.records(self.word_column, optional=others), SAMPLE)]
+        rows = [cells[1:] for _, cells in islice(self.table.records(self.text_column, optional=others), SAMPLE)]
         begun = sum(islice(self.first_rows(), SAMPLE))
         for name, cells in zip(others, zip(*rows, strict=True), strict=True):
             runs = [value for value, _ in groupby(str(cell) for cell in cells if not is_empty(cell))]
@@ -103,19 +126,22 @@ class WordRows:
 
     def _rows(self, *others: Any) -> Iterator[tuple[bool, Record]]:
         """A sentence's name may be in each of its rows, or only in the first."""
-        count, above, file, next_line = 1 + len(others), None, None, 0
-        seen: set[str] = set()
-        for where, cells in self.table.records(self.word_column, *others, optional=self.columns):
+        count = 1 + len(others)
+        above, file, next_line = None, None, 0  # The row before tells these: its sentence, its file, and where it ends.
+        seen: set[str] = set()  # the file's sentences so far
+        for where, cells in self.table.records(self.text_column, *others, optional=self.columns):
             place, _, line = where.rpartition(" ")
             if place != file:
                 seen.clear()
             after_gap = place != file or int(line) > next_line
-            name = "" if all(map(is_empty, cells[count:])) else " ".join(str(cell).strip() for cell in cells[count:])
+            name = ""
+            if not all(map(is_empty, cells[count:])):
+                name = " ".join(str(cell).strip() for cell in cells[count:])
             if above is None and self.columns and not name:
                 raise UserError(
                     f"{where}: the {self.columns[0]!r} cell is empty. Fill it, or set data.sentence_column."
                 )
-            begins = above is None or (name not in ("", above) if self.columns else after_gap)
+            begins = name not in ("", above) if self.columns else after_gap
             if begins and name and not self.given:
                 if name in seen and not after_gap:
                     raise UserError(
@@ -127,5 +153,5 @@ class WordRows:
             yield begins, Record(where, cells[:count])
 
 
-def _shown(headings: list[str]) -> str:
-    return ", ".join(map(repr, headings[:12]))
+def _words_in(rows: list[Record]) -> list[str]:
+    return as_words([cells[0] for _, cells in rows], rows[0].where)

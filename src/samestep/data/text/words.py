@@ -10,6 +10,7 @@ from typing import Any
 
 from tokenizers import Regex, pre_tokenizers
 
+from samestep.data.text.long_texts import token_ids
 from samestep.data.text.tokens import Encoded
 
 Sentence = str | Sequence[str] | dict[str, Any]  # a raw text, words, or what `cut` returns
@@ -59,7 +60,7 @@ class WordEncoder:
         """With `cuts_unspaced`, a raw text is cut as one with character spans is."""
         self.tokenizer, self.cuts_unspaced = tokenizer, cuts_unspaced
         self.unknown = tokenizer.pad_token_id if tokenizer.unk_token_id is None else tokenizer.unk_token_id
-        both, first, second = self._ids(["a b", "a", "b"])
+        both, first, second = token_ids(tokenizer, ["a b", "a", "b"])
         self.space = "" if both == first + second else " "  # where the space before a word is part of its tokens
 
     def __call__(self, rows: list[list[Any]]) -> Encoded:
@@ -72,12 +73,10 @@ class WordEncoder:
             written = [cut(each, unspaced_cuts(each)) if isinstance(each, str) else each for each in written]
         sentences = list(map(words_of, written))
         distinct = list(dict.fromkeys(chain.from_iterable(sentences)))
-        found = self._ids([self.space + word for word in distinct]) if distinct else []
+        found = token_ids(self.tokenizer, [self.space + word for word in distinct]) if distinct else []
         pieces = {word: ids or [self.unknown] for word, ids in zip(distinct, found, strict=True)}
         tokens = [[token for word in words for token in pieces[word]] or [self.unknown] for words in sentences]
         firsts = [[int(not at) for word in words for at in range(len(pieces[word]))] or [0] for words in sentences]
         tags = [tag for row in rows for tags in row[1:] for tag in tags]
-        return Encoded(tokens, 0, firsts, tags, kept=[json.dumps(each, ensure_ascii=False) for each in written])
-
-    def _ids(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        kept = [json.dumps(each, ensure_ascii=False) for each in written]
+        return Encoded(tokens, types=firsts, labels=tags, kept=kept)
