@@ -26,7 +26,7 @@ from samestep.run.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
 from samestep.sweep.means import write_means
 from samestep.sweep.page import means_text
-from samestep.sweep.repeats import Member, find_repeats
+from samestep.sweep.repeats import JobResult, find_repeats
 
 HEADER = ("text", "label", "author")
 OWN_TASK = """
@@ -217,7 +217,7 @@ def test_means_are_over_folds_and_seeds_and_only_whole_ones_are_ranked(base, tmp
         config = base.replace({"seed": seed, "data.folds": 4, "data.fold": fold})
         status = "failed" if (rate, seed, fold) == (2, 1, 0) else "finished"
         scores = {"val/f1": rng.random() + rate, "val/auroc": None if fold else 0.5}
-        members.append(Member(tmp_path / str(len(members)), status, typed, list(typed), config, scores))
+        members.append(JobResult(tmp_path / str(len(members)), status, typed, typed, config, scores=scores))
     (tmp_path / "sweep.json").touch()
     write_means(tmp_path, find_repeats(members), "val/f1", "max")
     means = pd.read_csv(tmp_path / "means.csv")

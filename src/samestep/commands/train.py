@@ -32,8 +32,9 @@ def _jobs(arguments: list[str]) -> list[Composed]:
 def _needed_paths(job: Composed) -> tuple[str, ...]:
     """A run that has checkpoints of its own is resumed without those of `init_from`."""
     run_dir = job.config.run_dir
-    has_begun = run_dir and any(Path(str(run_dir), "checkpoints").expanduser().glob("*.ckpt"))
-    return ("data.root", "ckpt_path") if has_begun else ("data.root", "ckpt_path", "init_from")
+    if run_dir and any(Path(str(run_dir), "checkpoints").expanduser().glob("*.ckpt")):
+        return "data.root", "ckpt_path"
+    return "data.root", "ckpt_path", "init_from"
 
 
 def _sweep(arguments: list[str], jobs: list[Composed], stop: StopRequest) -> int:
@@ -43,18 +44,20 @@ def _sweep(arguments: list[str], jobs: list[Composed], stop: StopRequest) -> int
     folders = {job.config.run_dir for job in jobs}
     own_dirs = all(folders) and len(folders) == len(jobs) and not first.config.sweep
     # One run_dir for several jobs is the sweep's directory. So is that of a lone job, for SLURM's files.
-    path = Path(first.config.run_dir if first.config.run_dir and len(folders) == 1 else first.sweep_dir)
-    sweep = Sweep(path, run_on_slurm if first.config.cluster else run_here)
-    if len(jobs) == 1 and any(entry.folder.isdigit() for entry in sweep.entries):
+    path = first.sweep_dir
+    if first.config.run_dir and len(folders) == 1:
+        path = Path(first.config.run_dir)
+    sweep = Sweep(path, run_on_slurm if first.config.cluster else run_here, stop)
+    if len(jobs) == 1 and any(job.folder.isdigit() for job in sweep.jobs):
         own_dirs = False  # It is one more job of the sweep that is there.
     if first.config.sweep:
         if len({job.config.data.fold for job in jobs}) > 1:
             raise UserError(f"sweep=optuna scores each trial by one job, so it takes one data.fold. {ONE_FOLD}")
         if len(jobs) > 1:
             raise UserError("sweep=optuna searches the space in its YAML. Give every other key one value.")
-        search(sweep, first, lambda more: _jobs([*arguments, *more, f"hydra.sweep.dir={first.sweep_dir}"])[0], stop)
+        search(sweep, first, lambda more: _jobs([*arguments, *more, f"hydra.sweep.dir={first.sweep_dir}"])[0])
     else:
         shared = set.intersection(*(set(job.overrides) for job in jobs))
-        sweep.run([sweep.add(job, [o for o in job.overrides if o not in shared], own_dirs) for job in jobs], stop)
+        sweep.run([sweep.add(job, [text for text in job.overrides if text not in shared], own_dirs) for job in jobs])
     sweep.check_others(first.config.data.root)
     return sweep.conclude(first.config.checkpoint)

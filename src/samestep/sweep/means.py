@@ -8,8 +8,8 @@ from typing import Any
 
 from samestep.atomic import replacing
 from samestep.report.records import BEST
-from samestep.sweep.repeats import Member, Repeats
-from samestep.sweep.scores import loaded_score
+from samestep.sweep.repeats import JobResult, Repeats
+from samestep.sweep.scores import loaded_score, ranking_key
 
 FORMAT = 2  # It added best_mean and ranked_by.
 NAME = "means.csv"
@@ -29,13 +29,12 @@ def write_means(folder: Path, experiments: Sequence[Repeats], metric: str, mode:
     if not experiments:
         (folder / NAME).unlink(missing_ok=True)
         return
-    members = [member for each in experiments for member in each.finished]
-    by_best = not any(member.fold for member in members) and any(f"{BEST}step" in member.scores for member in members)
+    jobs = [job for each in experiments for job in each.finished]
+    by_best = not any(job.fold for job in jobs) and any(f"{BEST}step" in job.scores for job in jobs)
     score_of: Score = loaded_score if by_best else dict.get
-    sign = 1 if mode == "min" else -1
 
     def order(each: Repeats) -> tuple[float, float]:
-        return sign * (_mean(each.finished, metric, score_of) or 0), _mean(each.finished, "val/loss", score_of) or 0
+        return ranking_key(_mean(each.finished, metric, score_of), _mean(each.finished, "val/loss", score_of), mode)
 
     whole = [each for each in experiments if _is_whole(each, experiments)]
     ranked = sorted((each for each in whole if _mean(each.finished, metric, score_of) is not None), key=order)
@@ -58,23 +57,19 @@ def _is_whole(repeats: Repeats, experiments: Sequence[Repeats]) -> bool:
 
 
 def _rows(repeats: Repeats, metric: str) -> Iterator[dict[str, Any]]:
-    members = repeats.finished
-    by_fold, by_seed = _grouped(members, lambda member: member.fold), _grouped(members, lambda member: member.seed)
-    counts = {"folds": sum(bool(part[0].fold) for part in by_fold), "seeds": len(by_seed), "jobs": len(members)}
-    names = dict.fromkeys(name for member in members for name in member.scores if not name.startswith(BEST))
+    jobs = repeats.finished
+    by_fold, by_seed = _grouped(jobs, lambda job: job.fold), _grouped(jobs, lambda job: job.seed)
+    counts = {"folds": sum(bool(part[0].fold) for part in by_fold), "seeds": len(by_seed), "jobs": len(jobs)}
+    names = dict.fromkeys(name for job in jobs for name in job.scores if not name.startswith(BEST))
     for name in sorted(names, key=lambda name: (name != metric, not name.startswith("val/"))) or [metric]:
         spreads = {"std_over_folds": _spread(by_fold, name), "std_over_seeds": _spread(by_seed, name)}
-        yield (
-            {"score": name, "mean": _mean(members, name), "best_mean": _mean(members, name, _of_best)}
-            | spreads
-            | counts
-        )
+        yield ({"score": name, "mean": _mean(jobs, name), "best_mean": _mean(jobs, name, _of_best)} | spreads | counts)
 
 
-def _grouped(members: list[Member], value_of: Callable[[Member], str]) -> list[list[Member]]:
-    parts: dict[str, list[Member]] = {}
-    for member in members:
-        parts.setdefault(value_of(member), []).append(member)
+def _grouped(jobs: list[JobResult], value_of: Callable[[JobResult], str]) -> list[list[JobResult]]:
+    parts: dict[str, list[JobResult]] = {}
+    for job in jobs:
+        parts.setdefault(value_of(job), []).append(job)
     return list(parts.values())
 
 
@@ -83,14 +78,14 @@ def _of_best(scores: dict[str, Any], name: str) -> float | None:
     return scores.get(name) if name.startswith("test/") else loaded_score(scores, name)
 
 
-def _mean(members: list[Member], score: str, score_of: Score = dict.get) -> float | None:
+def _mean(jobs: list[JobResult], score: str, score_of: Score = dict.get) -> float | None:
     """None if any job lacks the score, as where a fold has one class only and so no AUROC."""
-    values = [score_of(member.scores, score) for member in members]
+    values = [score_of(job.scores, score) for job in jobs]
     numbers = [value for value in values if isinstance(value, int | float)]
     return statistics.fmean(numbers) if numbers and len(numbers) == len(values) else None
 
 
-def _spread(parts: list[list[Member]], score: str) -> float | None:
+def _spread(parts: list[list[JobResult]], score: str) -> float | None:
     """The sample standard deviation of the parts' means."""
     means = [mean for mean in (_mean(part, score) for part in parts) if mean is not None]
     return statistics.stdev(means) if len(means) == len(parts) > 1 else None

@@ -11,11 +11,11 @@ from samestep.config.schema import Config
 from samestep.errors import UserError, check_format
 from samestep.report.records import read_json
 from samestep.run.directory import FOLD, FOLD_FORMAT, FOLD_PREDICTIONS
-from samestep.sweep.repeats import SEED, Member, Repeats
+from samestep.sweep.repeats import SEED, JobResult, Repeats
 
 NAME = "out_of_fold.csv"
 Row = dict[str, Any]
-Block = tuple[Row, list[Member]]  # the swept values, and the folds of one experiment and seed
+Block = tuple[Row, list[JobResult]]  # the swept values, and the folds of one experiment and seed
 
 
 def check_carried(configs: Sequence[Config]) -> None:
@@ -34,15 +34,15 @@ def write_out_of_fold(folder: Path, experiments: Sequence[Repeats]) -> list[str]
 
     What is missing from an experiment's rows is added to its own notes.
     """
-    seeds = {member.seed for repeats in experiments for member in repeats.finished}
+    seeds = {job.seed for repeats in experiments for job in repeats.finished}
     blocks = [block for repeats in experiments for block in _blocks(repeats, with_seed=len(seeds) > 1)]
     if not blocks:
         (folder / NAME).unlink(missing_ok=True)
         return []
     from samestep.report.predictions import Rows, write_rows  # It imports torch, which no other sweep needs.
 
-    members = [member for _, folds in blocks for member in folds]
-    own = [name for member in members for name in next(_rows(member))[1]]
+    jobs = [job for _, folds in blocks for job in folds]
+    own = [name for job in jobs for name in next(_rows(job))[1]]
     clashes = sorted({*own} & {*blocks[0][0]})
     if clashes:  # A task's own column, or one of jobs that an earlier command ran. Their scores are still ranked.
         (folder / NAME).unlink(missing_ok=True)
@@ -60,7 +60,7 @@ def write_out_of_fold(folder: Path, experiments: Sequence[Repeats]) -> list[str]
             for _, row in heapq.merge(*map(_rows, folds), key=itemgetter(0)):
                 yield [swept.get(name, row.get(name)) for name in names]
 
-    configs = [member.config for member in members if member.config]
+    configs = [job.config for job in jobs if job.config]
     excel = any(config.predict.excel for config in configs)
     return write_rows(folder / NAME, Rows(names, read, _carried(configs)), excel)
 
@@ -70,12 +70,12 @@ def _carried(configs: Sequence[Config]) -> set[str]:
 
 
 def _blocks(repeats: Repeats, with_seed: bool) -> Iterator[Block]:
-    by_seed: dict[str, list[Member]] = {}
-    for member in repeats.finished:
-        if member.folds and _has_predictions(member, repeats):
-            by_seed.setdefault(member.seed, []).append(member)
+    by_seed: dict[str, list[JobResult]] = {}
+    for job in repeats.finished:
+        if job.folds and _has_predictions(job, repeats):
+            by_seed.setdefault(job.seed, []).append(job)
     for seed, folds in by_seed.items():
-        records = [read_json(member.folder / FOLD) for member in folds]
+        records = [read_json(job.folder / FOLD) for job in folds]
         positions = [position for record in records for position in record["validated"]]
         of_seed = f" with seed {seed}" if with_seed else ""
         if len(set(positions)) < len(positions) or len({record["samples"] for record in records}) > 1:
@@ -86,10 +86,10 @@ def _blocks(repeats: Repeats, with_seed: bool) -> Iterator[Block]:
         yield repeats.settings | ({SEED: seed} if with_seed else {}), folds
 
 
-def _has_predictions(member: Member, repeats: Repeats) -> bool:
-    record, path = read_json(member.folder / FOLD), member.folder / FOLD_PREDICTIONS
+def _has_predictions(job: JobResult, repeats: Repeats) -> bool:
+    record, path = read_json(job.folder / FOLD), job.folder / FOLD_PREDICTIONS
     if record:
-        check_format(member.folder / FOLD, record["format"], FOLD_FORMAT)
+        check_format(job.folder / FOLD, record["format"], FOLD_FORMAT)
     if record.get("no_predictions"):
         repeats.note(record["no_predictions"])
         return False
@@ -98,13 +98,13 @@ def _has_predictions(member: Member, repeats: Repeats) -> bool:
             if sum(line.endswith(b"\n") for line in file) == len(record["validated"]):
                 return True
     repeats.note(
-        f"the predictions of job {member.folder.name} are missing or damaged. "
+        f"the predictions of job {job.folder.name} are missing or damaged. "
         "To have them written again, delete its result.json and run the sweep again"
     )
     return False
 
 
-def _rows(member: Member) -> Iterator[tuple[int, Row]]:
+def _rows(job: JobResult) -> Iterator[tuple[int, Row]]:
     """Each with its sample's position in the training split."""
-    with (member.folder / FOLD_PREDICTIONS).open("rb") as file:
-        yield from zip(read_json(member.folder / FOLD)["validated"], map(json.loads, file), strict=True)
+    with (job.folder / FOLD_PREDICTIONS).open("rb") as file:
+        yield from zip(read_json(job.folder / FOLD)["validated"], map(json.loads, file), strict=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from samestep.config.schema import Config, rule_of
 from samestep.settings import FREE
@@ -12,15 +12,18 @@ from samestep.settings import FREE
 FOLD, SEED = "data.fold", "seed"
 
 
-class Member(NamedTuple):
-    """One job."""
-
+@dataclass(frozen=True)
+class JobResult:
     folder: Path
     status: str
     typed: dict[str, str]  # its command line's values
-    swept: list[str]  # the keys among those
+    swept: dict[str, str]  # those of them that were swept
     config: Config | None  # None for a job of an earlier command that did not finish
-    scores: dict[str, Any]
+    error: str = ""
+    rerun: str = ""  # the command that runs it by itself
+    warnings: list[str] = field(default_factory=list)
+    scores: dict[str, Any] = field(default_factory=dict)  # if it has finished
+    digest: str | None = None
 
     @property
     def fold(self) -> str:
@@ -45,58 +48,58 @@ class Repeats:
     """The jobs that differ in nothing but their fold and their seed."""
 
     settings: dict[str, str]  # of the other keys that differ within the sweep
-    members: dict[tuple[str, str], Member] = field(default_factory=dict)  # by fold and seed
+    jobs: dict[tuple[str, str], JobResult] = field(default_factory=dict)  # by fold and seed
     notes: list[str] = field(default_factory=list)
 
     @property
-    def finished(self) -> list[Member]:
-        return [member for member in self.members.values() if member.status == "finished"]
+    def finished(self) -> list[JobResult]:
+        return [job for job in self.jobs.values() if job.status == "finished"]
 
     @property
     def folds(self) -> int | None:
-        return next((member.folds for member in self.members.values() if member.folds), None)
+        return next((job.folds for job in self.jobs.values() if job.folds), None)
 
     def note(self, words: str) -> None:
         if words not in self.notes:
             self.notes.append(words)
 
-    def add(self, member: Member) -> None:
-        place = member.fold, member.seed
-        if place in self.members and self.members[place].status == "finished":
-            self.note(f"job {member.folder.name} repeats job {self.members[place].folder.name} and is left out")
+    def add(self, job: JobResult) -> None:
+        place = job.fold, job.seed
+        if place in self.jobs and self.jobs[place].status == "finished":
+            self.note(f"job {job.folder.name} repeats job {self.jobs[place].folder.name} and is left out")
         else:
-            self.members[place] = member
+            self.jobs[place] = job
 
     def gaps(self) -> Iterator[str]:
         """The folds and seeds that have no result, and why."""
-        folds, seeds = (list(dict.fromkeys(values)) for values in zip(*self.members, strict=True))
+        folds, seeds = (list(dict.fromkeys(values)) for values in zip(*self.jobs, strict=True))
         absent: dict[str, list[str]] = {}
         for fold, seed in product(map(str, range(self.folds)) if self.folds else folds, seeds):
-            member = self.members.get((fold, seed))
+            job = self.jobs.get((fold, seed))
             names = [f"fold {fold}"] if fold else []
             if len(seeds) > 1 or not fold:
                 names.append(f"seed {seed}")
-            absent.setdefault(member.status if member else "not in the sweep", []).append(" with ".join(names))
+            absent.setdefault(job.status if job else "not in the sweep", []).append(" with ".join(names))
         for status, names in absent.items():
             if status != "finished":
                 yield f"left out of the mean: {', '.join(names)} ({status})"
 
 
-def find_repeats(members: list[Member]) -> list[Repeats]:
+def find_repeats(jobs: list[JobResult]) -> list[Repeats]:
     """Empty unless the jobs differ in their fold or their seed.
 
     Jobs of several commands can differ in keys that none of them swept. Those set them apart too, unless they alter
     no result.
     """
-    swept = [key for member in members for key in member.swept]
-    typed = [key for member in members for key in member.typed if rule_of(key) != FREE]
-    keys = [key for key in dict.fromkeys(swept + typed) if len({member.typed.get(key) for member in members}) > 1]
+    swept = [key for job in jobs for key in job.swept]
+    typed = [key for job in jobs for key in job.typed if rule_of(key) != FREE]
+    keys = [key for key in dict.fromkeys(swept + typed) if len({job.typed.get(key) for job in jobs}) > 1]
     if FOLD not in keys and SEED not in keys:
         return []
     found: dict[tuple[str, ...], Repeats] = {}
-    for member in members:
-        settings = {key: member.typed.get(key, "") for key in keys if key not in (FOLD, SEED)}
-        found.setdefault(tuple(settings.values()), Repeats(settings)).add(member)
+    for job in jobs:
+        settings = {key: job.typed.get(key, "") for key in keys if key not in (FOLD, SEED)}
+        found.setdefault(tuple(settings.values()), Repeats(settings)).add(job)
     for repeats in found.values():
         repeats.notes += repeats.gaps()
     return list(found.values())

@@ -23,6 +23,13 @@ def loaded_score(scores: dict[str, Any], name: str) -> float | None:
     return scores.get(BEST + name if f"{BEST}step" in scores else name)
 
 
+def ranking_key(score: float | None, loss: float | None, mode: str) -> tuple[float, float]:
+    """The best sorts first, and the validation loss breaks a tie."""
+    if mode == "min":
+        return score or 0, loss or 0
+    return -(score or 0), loss or 0
+
+
 def _best_in(path: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None

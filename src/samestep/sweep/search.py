@@ -6,14 +6,14 @@ from typing import Any
 from samestep.config.compose import Composed
 from samestep.config.overrides import key_of
 from samestep.errors import UserError, require
-from samestep.processes import StopRequest
 from samestep.settings import Settings
-from samestep.sweep.jobs import Entry, Sweep
+from samestep.sweep.jobs import Sweep, SweepJob
+from samestep.sweep.scores import loaded_score
 
 ONE_FOLD = "Search on one fold, as with data.fold=0, and then sweep the best settings over all folds with -m."
 
 
-def search(sweep: Sweep, base: Composed, recompose: Callable[[list[str]], Composed], stop: StopRequest) -> None:
+def search(sweep: Sweep, base: Composed, recompose: Callable[[list[str]], Composed]) -> None:
     optuna, options = require("optuna", "optuna"), base.config.sweep
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     given = set(map(key_of, base.overrides))
@@ -26,24 +26,24 @@ def search(sweep: Sweep, base: Composed, recompose: Callable[[list[str]], Compos
 
     def suggest() -> list[str]:
         sampler = optuna.samplers.TPESampler(
-            seed=options.seed * 100_003 % 2**31 + len(sweep.entries), n_startup_trials=options.random_trials
+            seed=options.seed * 100_003 % 2**31 + len(sweep.jobs), n_startup_trials=options.random_trials
         )
         direction = {"min": "minimize", "max": "maximize"}[sweep.mode(base.config.checkpoint)]
         study = optuna.create_study(sampler=sampler, direction=direction)
-        for entry in sweep.entries:
-            score = sweep.score(entry, base.config.checkpoint.monitor)
-            params = _params(entry, space)
+        for job in sweep.jobs:
+            score = loaded_score(sweep.result(job).scores, base.config.checkpoint.monitor)
+            params = _params(job, space)
             if score is not None and params:
                 study.add_trial(optuna.trial.create_trial(params=params, distributions=space, value=score))
         return [f"{key}={value}" for key, value in study.ask(space).params.items()]
 
-    sweep.run([sweep.add(recompose(entry.swept), entry.swept) for entry in list(sweep.entries)], stop)
-    while len(sweep.entries) < options.trials and not (stop.signal or sweep.interrupted):
+    sweep.run([sweep.add(recompose(job.swept), job.swept) for job in list(sweep.jobs)])
+    while len(sweep.jobs) < options.trials and not sweep.is_stopped:
         jobs = []
-        for _ in range(min(options.parallel, options.trials - len(sweep.entries))):
+        for _ in range(min(options.parallel, options.trials - len(sweep.jobs))):
             chosen = suggest()
             jobs.append(sweep.add(recompose(chosen), chosen))
-        sweep.run(jobs, stop)
+        sweep.run(jobs)
 
 
 def _leaves(space: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -65,9 +65,9 @@ def _distribution(optuna: Any, key: str, value: Any) -> Any:
         raise UserError(f"sweep.space.{key} must be a list of choices, or low, high and log: {error}") from error
 
 
-def _params(entry: Entry, space: dict[str, Any]) -> dict[str, Any] | None:
-    """The entry's point in `space`, or None if the space has changed and no longer holds it."""
-    texts, params = dict(text.split("=", 1) for text in entry.swept), {}
+def _params(job: SweepJob, space: dict[str, Any]) -> dict[str, Any] | None:
+    """The job's point in `space`, or None if the space has changed and no longer holds it."""
+    texts, params = dict(text.split("=", 1) for text in job.swept), {}
     try:
         for key, kind in space.items():
             params[key] = kind.to_external_repr(kind.to_internal_repr(texts[key]))

@@ -23,40 +23,38 @@ from samestep.distributed.topology import asked_devices
 from samestep.errors import UserError, require
 from samestep.processes import StopRequest
 from samestep.report import kept_warnings
-from samestep.run.directory import RunDirectory
 from samestep.run.rerun.changes import setting_changes
 from samestep.run.start import TRAIN, start
-from samestep.sweep.jobs import Jobs, Sweep, label
+from samestep.sweep.jobs import Sweep, SweepJob
 
 DERIVED = ("nodes", "tasks_per_node", "gpus_per_node", "gpus_per_task")
 CORES_PER_GPU = 8
 
 
-def run_on_slurm(sweep: Sweep, jobs: Jobs, stop: StopRequest) -> None:
+def run_on_slurm(sweep: Sweep, jobs: list[SweepJob]) -> None:
     submitit = require("submitit", "slurm")
     require("hydra_plugins.hydra_submitit_launcher", "slurm")
     if not shutil.which("sbatch"):
         raise UserError("cluster=slurm needs sbatch. Run this on the cluster's login node.")
-    for _, config in jobs:
-        _check_trainer_names(config)
+    for job in jobs:
+        _check_trainer_names(sweep.configs[job])
     queued = _queue()
     if queued is None:
         raise UserError("squeue does not answer, so jobs that are still queued could be submitted twice. Try again.")
-    new = [(entry, config) for entry, config in jobs if entry.slurm_id not in queued]
-    launchers = {id(entry): _launcher(config) for entry, config in new}
-    new.sort(key=lambda job: str(launchers[id(job[0])]))
-    for launcher, same in groupby(new, key=lambda job: launchers[id(job[0])]):  # One array has one shape.
-        entries, configs = zip(*same, strict=True)
-        for entry, number in zip(entries, _submit(submitit, sweep.path, launcher, configs), strict=True):
-            entry.slurm_id = number
+    launchers = {job: _launcher(sweep.configs[job]) for job in jobs if job.slurm_id not in queued}
+    new = sorted(launchers, key=lambda job: str(launchers[job]))
+    for launcher, same in groupby(new, key=launchers.__getitem__):  # One array has one shape.
+        array = list(same)
+        numbers = _submit(submitit, sweep.path, launcher, [sweep.configs[job] for job in array])
+        for job, number in zip(array, numbers, strict=True):
+            job.slurm_id = number
         sweep.save()
-    for entry, _ in jobs:
-        sweep.settle(entry, "submitted")
-        print(
-            f"{label(entry)} is SLURM job {entry.slurm_id}. Its console: {_console(sweep, entry.slurm_id)}", flush=True
-        )
-    if jobs[0][1].cluster.wait or jobs[0][1].sweep:
-        _follow(sweep, jobs, stop)
+    for job in jobs:
+        sweep.settle(job, "submitted")
+        print(f"{job} is SLURM job {job.slurm_id}. Its console: {_console(sweep, job)}", flush=True)
+    first = sweep.configs[jobs[0]]
+    if first.cluster.wait or first.sweep:
+        _follow(sweep, jobs)
 
 
 def _check_trainer_names(config: Config) -> None:
@@ -74,10 +72,8 @@ def _launcher(config: Config) -> dict[str, Any]:
     derived = options.keys() & DERIVED
     if derived:
         raise UserError(f"{min(derived)} follows from trainer.num_nodes and trainer.devices. Set those instead.")
-    nodes, devices = (
-        1 if config.trainer.num_nodes == "auto" else config.trainer.num_nodes,
-        asked_devices(config.trainer) or 1,
-    )
+    nodes = 1 if config.trainer.num_nodes == "auto" else config.trainer.num_nodes
+    devices = asked_devices(config.trainer) or 1
     gpus = config.trainer.accelerator != "cpu"
     if config.trainer.accelerator == "auto":
         partition = ["-p", options["partition"]] if options["partition"] else []
@@ -89,7 +85,7 @@ def _launcher(config: Config) -> dict[str, Any]:
     return options | shape | {"cpus_per_task": cores, "setup": setup, "additional_parameters": extra}
 
 
-def _submit(submitit: Any, folder: Path, launcher: dict[str, Any], configs: tuple[Config, ...]) -> list[str]:
+def _submit(submitit: Any, folder: Path, launcher: dict[str, Any], configs: list[Config]) -> list[str]:
     """Returns SLURM's job ids. The configs travel resolved, so editing conf/ cannot change a queued job."""
     plain, secrets = take_secrets_out([config.plain() for config in configs])
     path, warnings, ids = list(sys.path), list(kept_warnings.early), []
@@ -127,33 +123,38 @@ def _submit(submitit: Any, folder: Path, launcher: dict[str, Any], configs: tupl
     return ids
 
 
-def _follow(sweep: Sweep, jobs: Jobs, stop: StopRequest) -> None:
+def _follow(sweep: Sweep, jobs: list[SweepJob]) -> None:
     began = time.monotonic()
-    while any(entry.status == "submitted" for entry, _ in jobs):
+    while any(job.status == "submitted" for job in jobs):
         ready = time.monotonic() + min(2 + (time.monotonic() - began) / 50, 30)
         while time.monotonic() < ready:
-            if stop.signal:
+            if sweep.stop.signal:
                 print("The jobs stay with SLURM. The same command follows them again, and scancel ends them.")
                 return
             time.sleep(0.2)
         queued = _queue()
-        for entry, config in jobs:
-            if entry.status != "submitted" or queued is None or entry.slurm_id in queued:
-                continue
-            directory = RunDirectory(config.run_dir)
-            earlier = directory.finished_run()  # It can be from before, if this job was refused or never began.
-            if earlier and not setting_changes(earlier, config) and not directory.heartbeats.failure():
-                sweep.settle(entry, "finished")
-                print(f"{label(entry)} finished.", flush=True)
-            elif directory.result().get("status") == "interrupted" and not directory.heartbeats.failure():
-                sweep.settle(entry, "interrupted")
-            else:
-                hint = "" if directory.heartbeats.failure() else f"see {_console(sweep, entry.slurm_id)}"
-                sweep.settle(entry, "failed", hint)
+        for job in jobs:
+            if job.status == "submitted" and queued is not None and job.slurm_id not in queued:
+                _settle(sweep, job)
 
 
-def _console(sweep: Sweep, job: str | None) -> Path:
-    return sweep.path / ".submitit" / f"{job}_0_log.out"
+def _settle(sweep: Sweep, job: SweepJob) -> None:
+    """For a job that has left the queue."""
+    directory = sweep.directory(job)
+    earlier = directory.finished_run()  # It can be from before, if this job was refused or never began.
+    if directory.heartbeats.failure():
+        sweep.settle(job, "failed")
+    elif earlier and not setting_changes(earlier, sweep.configs[job]):
+        sweep.settle(job, "finished")
+        print(f"{job} finished.", flush=True)
+    elif directory.result().get("status") == "interrupted":
+        sweep.settle(job, "interrupted")
+    else:
+        sweep.settle(job, "failed", f"see {_console(sweep, job)}")
+
+
+def _console(sweep: Sweep, job: SweepJob) -> Path:
+    return sweep.path / ".submitit" / f"{job.slurm_id}_0_log.out"
 
 
 def _queue() -> list[str] | None:
