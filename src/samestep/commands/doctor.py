@@ -16,7 +16,7 @@ from samestep import atomic
 from samestep.batching.loader import Steps, plan_for
 from samestep.config.compose import checked, one_job
 from samestep.distributed import builds, group
-from samestep.distributed.machine import GIB, Finding, inspect_machine
+from samestep.distributed.machine import GIB, Finding, inspect_machine, judged
 from samestep.distributed.topology import find_topology
 from samestep.engine.collectives import gather
 from samestep.engine.task import Task
@@ -111,7 +111,7 @@ def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:
     needed = 5 * (weights + gradients * (2 if "Adam" in config.optimizer.name else 1))
     free = shutil.disk_usage(job.directory.path).free
     text = f"{free / GIB:.0f} GiB free; checkpoints take up to {needed / GIB:.1f} GiB"
-    yield Finding("ok", "disk", text) if free > needed else Finding("FAILED", "disk", text, "Choose another run_dir.")
+    yield judged("disk", text, is_fine=free > needed, fix="Choose another run_dir.", otherwise="FAILED")
 
     seconds = _seconds(compute, device)
     yield Finding(
@@ -130,7 +130,7 @@ def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:
             f"{seconds / (seconds + cost):.0%} or better, as part of it overlaps with the backward pass"
         )
         fix = "Raise data.global_batch_size, set strategy.compression=bf16, or use fewer nodes."
-        yield Finding("warning", "scaling", text, fix) if cost > seconds / 4 else Finding("ok", "scaling", text)
+        yield judged("scaling", text, is_fine=cost <= seconds / 4, fix=fix)
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -155,9 +155,12 @@ def _show(job: Job, everyone: list[tuple[str, list[Finding]]]) -> None:
     topics = list(dict.fromkeys(finding.topic for finding in ranks))
     log.info(job.describe_ranks())
     for finding in sorted(ranks, key=lambda finding: topics.index(finding.topic)):
-        where = f" ({', '.join(ranks[finding])})" if len(ranks[finding]) < len(everyone) else ""
-        fix = f"\n{'':<23}fix: {finding.fix}" if finding.fix else ""
-        log.info(f"{finding.status:<8}{finding.topic:<15}{finding.text}{where}{fix}")
+        line = f"{finding.status:<8}{finding.topic:<15}{finding.text}"
+        if len(ranks[finding]) < len(everyone):
+            line += f" ({', '.join(ranks[finding])})"
+        if finding.fix:
+            line += f"\n{'':<23}fix: {finding.fix}"
+        log.info(line)
     gather(None)
     failed = {finding.topic for finding in ranks if finding.status == "FAILED"}
     if failed:

@@ -29,10 +29,11 @@ def main(arguments: list[str], stop: StopRequest) -> int:
     os.environ["OMP_NUM_THREADS"] = str(cores.threads(Topology(local_size=most, size=most)))
     epochs, advice = {}, []
     for count in sorted({most, *(2**power for power in range(most.bit_length()))}):
-        each, chosen = math.ceil(micro_batches / count), config.trainer.devices
+        each = math.ceil(micro_batches / count)
         print(f"{config.trainer.max_steps} steps on {count} x {each} (ranks x accumulation)", flush=True)
-        layout = {"trainer.devices": chosen[:count] if isinstance(chosen, list) else count}
-        layout |= {
+        chosen = config.trainer.devices
+        layout = {
+            "trainer.devices": chosen[:count] if isinstance(chosen, list) else count,
             "trainer.accumulate_grad_batches": each,
             "run_dir": str(folder / str(count)),
             "monitor.enabled": True,

@@ -46,7 +46,9 @@ class WithoutNoise(Callback):
 def main(arguments: list[str], stop: StopRequest) -> int:
     config = trial_config("verify", arguments, "trainer.max_steps=5")
     # Where rounding must differ, the comparison is made in float64, unless the command line says otherwise.
-    rounded = config.trainer.precision if "trainer.precision" in map(key_of, arguments) else "64-true"
+    rounded = "64-true"
+    if "trainer.precision" in map(key_of, arguments):
+        rounded = config.trainer.precision
     if config.trainer.max_steps < 2:
         raise UserError("verify needs trainer.max_steps of 2 or more, to resume in between.")
     with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch:
@@ -82,8 +84,10 @@ def _agree(config: Config, rounded: str, folder: Path, run: Callable[[str, dict[
     gpus, size = count_gpus(config.trainer), config.data.global_batch_size
     ranks = asked_devices(config.trainer) or gpus or 1
     each = max(accumulation(config, ranks), math.ceil(2 / ranks))
-    k, exact = ranks * each, not layout_dependent(config)
-    precision = config.trainer.precision if exact else rounded
+    k = ranks * each
+    precision, tolerance = config.trainer.precision, 0.0  # between layouts
+    if layout_dependent(config):
+        precision, tolerance = rounded, TOLERANCE[rounded]
     own = {"trainer.accumulate_grad_batches": each, "trainer.precision": precision}
     how = f"in {precision} with trainer.deterministic, on {ranks} x {each} (ranks x accumulation)"
     print(f"{config.trainer.max_steps} steps {how}")
@@ -97,13 +101,15 @@ def _agree(config: Config, rounded: str, folder: Path, run: Callable[[str, dict[
     advice = "Keep what changes during training in a parameter or a buffer, so that checkpoints hold it."
     results = [_report("across a resume", first, resumed, 0, advice)]
 
-    other = 1 if ranks > 1 else next(factor for factor in count(2) if k % factor == 0)
+    other = 1
+    if ranks == 1:
+        other = next(factor for factor in count(2) if k % factor == 0)
     if 0 < gpus < other:
         print(f"skipped  another layout: it needs {other} GPUs")
     else:
         spread = run("layout", own | {"trainer.devices": other, "trainer.accumulate_grad_batches": k // other})
         advice = "A micro-batch's loss must not depend on the rank, or on the micro-batch before it."
-        results.append(_report(f"on {other} x {k // other}", first, spread, 0 if exact else TOLERANCE[rounded], advice))
+        results.append(_report(f"on {other} x {k // other}", first, spread, tolerance, advice))
 
     # Equal micro-batches would hide a mean of means, so the second cut is uneven where the batch allows.
     finer = next((more for more in range(each + 1, each + 8) if size % (ranks * more)), each + 1)

@@ -37,4 +37,6 @@ def workers(asked: int | Auto, topology: Topology, device: torch.device) -> int:
     """On a CPU the model needs every core, and a worker would only take from it."""
     if asked != "auto":
         return asked
-    return 0 if device.type == "cpu" else min(max(cores_per_rank(topology) - 1, 1), MOST_WORKERS)
+    if device.type == "cpu":
+        return 0
+    return min(max(cores_per_rank(topology) - 1, 1), MOST_WORKERS)

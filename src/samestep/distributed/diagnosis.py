@@ -50,7 +50,9 @@ def cause(error: BaseException) -> str:
 def raised(beat: Heartbeat, error: BaseException, ranks: int) -> str:
     if isinstance(error, UserError):
         message = str(error).rpartition("UserError: ")[2].strip()  # A loader worker prepends its traceback.
-        return f"error: {message}" + (f" (Found by {beat.who()} {beat.when()}.)" if ranks > 1 else "")
+        if ranks > 1:
+            message += f" (Found by {beat.who()} {beat.when()}.)"
+        return f"error: {message}"
     trace = "".join(traceback.format_exception(error))
     if is_out_of_memory(error):
         return (
@@ -83,8 +85,10 @@ def stalled(heartbeats: Heartbeats, beats: list[Heartbeat], silent: list[Heartbe
     first = culprits[0]
     if silent:
         finding = f"{first.who()} is silent (stopped, dead or cut off), last seen {first.when()}."
-    elif len(behind) < len(beats) or len(beats) == 1:
-        finding = f"{first.who()} is {'behind' if len(beats) > 1 else 'stuck'} {first.when()}."
+    elif len(beats) == 1:
+        finding = f"{first.who()} is stuck {first.when()}."
+    elif len(behind) < len(beats):
+        finding = f"{first.who()} is behind {first.when()}."
     else:
         culprits = [first]
         finding = (

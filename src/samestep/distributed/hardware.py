@@ -61,20 +61,23 @@ def pick_device(
 ) -> torch.device:
     """`exchange` gives every rank's value. Without it, all ranks of a node are taken to see the same GPUs."""
     count, kind = gpus(trainer), torch.accelerator.current_accelerator()
-    chosen = trainer.devices if isinstance(trainer.devices, list) else None
-    if chosen and max(chosen) >= count:
-        raise _too_few(trainer, topology, max(chosen) + 1, count)
-    indices = [chosen[topology.local_rank]] if chosen else list(range(count))
+    indices, place = list(range(count)), topology.local_rank
+    if isinstance(trainer.devices, list):
+        if max(trainer.devices) >= count:
+            raise _too_few(trainer, topology, max(trainer.devices) + 1, count)
+        indices = [trainer.devices[place]]
+    names = [str(index) for index in indices]
     if exchange and topology.size > 1:
         names = [str(torch.get_device_module(kind).get_device_properties(index).uuid) for index in indices]
         everyone = exchange(names)
         if any(everyone) and not all(everyone):
             raise UserError(f"rank {everyone.index([])} sees no GPU, and other ranks do. Give each task one.")
-        first = topology.rank - topology.local_rank
-        on_this_node, place = everyone[first : first + topology.local_size], topology.local_rank
+        first = topology.rank - place
+        on_this_node = everyone[first : first + topology.local_size]
+    elif isinstance(trainer.devices, list):
+        on_this_node, place = [names], 0
     else:
-        names = [str(index) for index in indices]
-        on_this_node, place = ([names], 0) if chosen else ([names] * topology.local_size, topology.local_rank)
+        on_this_node = [names] * topology.local_size
     if not count or kind is None:
         return torch.device("cpu")
     taken = _share_out(on_this_node)

@@ -21,6 +21,12 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
+def judged(topic: str, text: str, *, is_fine: bool, fix: str, otherwise: str = "warning") -> Finding:
+    if is_fine:
+        return Finding("ok", topic, text)
+    return Finding(otherwise, topic, text, fix)
+
+
 def inspect_machine(device: torch.device, nodes: int, wants_gpus: bool) -> Iterator[Finding]:
     memory = psutil.virtual_memory()
     yield Finding("ok", "host", f"{psutil.cpu_count()} cores, {memory.total / GIB:.0f} GiB of memory")
@@ -52,8 +58,9 @@ def _gpus(device: torch.device) -> Iterator[Finding]:
     if device.type != "cpu":
         free, total = torch.get_device_module(device).mem_get_info(device)
         text = f"{device_name(device)}, {free / GIB:.0f} of {total / GIB:.0f} GiB free"
-        fix = "Another process holds memory on it: see nvidia-smi." if free < 0.8 * total else ""
-        yield Finding("warning" if fix else "ok", "GPU", text, fix)
+        yield judged(
+            "GPU", text, is_fine=free >= 0.8 * total, fix="Another process holds memory on it: see nvidia-smi."
+        )
     elif topology:
         fix = (
             "Leave trainer.accelerator at auto, and check CUDA_VISIBLE_DEVICES and that torch is built for this driver."
@@ -75,10 +82,9 @@ def _infiniband(needed: bool, root: Path = Path("/sys/class/infiniband")) -> Ite
         yield Finding("absent", "InfiniBand", "no adapter", fix)
     for port in ports:
         state, rate = (_read_port(port / name) for name in ("state", "rate"))
-        fix = "Check its cable and the subnet manager, or leave it out with NCCL_IB_HCA." if state != "ACTIVE" else ""
-        yield Finding(
-            "warning" if fix else "ok", "InfiniBand", f"{port.parents[1].name}/{port.name} {state}, {rate}", fix
-        )
+        fix = "Check its cable and the subnet manager, or leave it out with NCCL_IB_HCA."
+        text = f"{port.parents[1].name}/{port.name} {state}, {rate}"
+        yield judged("InfiniBand", text, is_fine=state == "ACTIVE", fix=fix)
 
 
 def _read_port(file: Path) -> str:

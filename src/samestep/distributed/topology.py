@@ -21,6 +21,11 @@ class Topology(NamedTuple):
     size: int = 1
 
     @property
+    def is_supervised(self) -> bool:
+        """Whether the command's own process holds the run directory, and reports a failure."""
+        return self.launcher == "samestep"
+
+    @property
     def nodes(self) -> int:
         return self.size // self.local_size
 
@@ -45,7 +50,8 @@ def find_topology() -> Topology:
         rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
         if "SLURM_NODEID" in env:  # A node's ranks must be neighbours, and --distribution=cyclic deals them out.
             rank = int(env["SLURM_NODEID"]) * per_node[0] + local_rank
-        return Topology("slurm", rank, local_rank, per_node[0], int(env["SLURM_STEP_NUM_TASKS"]))
+        size = int(env["SLURM_STEP_NUM_TASKS"])
+        return Topology(launcher="slurm", rank=rank, local_rank=local_rank, local_size=per_node[0], size=size)
     return Topology()
 
 
@@ -77,12 +83,10 @@ def check_topology(topology: Topology, trainer: DeviceSettings) -> None:
     nodes = topology.nodes if trainer.num_nodes == "auto" else trainer.num_nodes
     if (nodes, devices) == (topology.nodes, topology.local_size) and nodes * devices == topology.size:
         return
-    fix = (
-        f"--nodes={nodes} --ntasks-per-node={devices}"
-        if topology.launcher == "slurm"
-        else f"--nnodes={nodes} --nproc-per-node={devices}"
-    )
-    launcher = "SLURM" if topology.launcher == "slurm" else topology.launcher
+    if topology.launcher == "slurm":
+        launcher, fix = "SLURM", f"--nodes={nodes} --ntasks-per-node={devices}"
+    else:
+        launcher, fix = "torchrun", f"--nnodes={nodes} --nproc-per-node={devices}"
     raise UserError(
         f"{launcher} started {topology.size} ranks ({topology.nodes} nodes x {topology.local_size}), but "
         f"trainer.num_nodes x trainer.devices is {nodes} x {devices} = {nodes * devices}. "

@@ -29,11 +29,11 @@ class Watchdog:
         ranks: int,
         timeout: float | None,
         leave: Callable[[str, bool], NoReturn],
-        activity: Activity | None = None,
+        activity: Activity,
     ) -> None:
         """`leave(failure, first)` ends the process. `first` is true on the rank that found the cause."""
         self.heartbeats, self.rank, self.ranks, self.timeout, self.leave = heartbeats, rank, ranks, timeout, leave
-        self.activity, self.beats = activity or Activity(), 0
+        self.activity, self.beats = activity, 0
         self.leaving, self.done = threading.Lock(), threading.Event()
         self.thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
 
@@ -98,8 +98,17 @@ class Watchdog:
     def _beat(self) -> Heartbeat:
         group = dist.group.WORLD
         collectives = group._get_sequence_number_for_group() if group else 0  # type: ignore[attr-defined]
-        progress = (self.activity.ticks, collectives, self.activity.step, self.activity.phase)
-        return Heartbeat(self.rank, socket.gethostname(), os.getpid(), self.beats, *progress, main_stack())
+        return Heartbeat(
+            rank=self.rank,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            number=self.beats,
+            ticks=self.activity.ticks,
+            collectives=collectives,
+            step=self.activity.step,
+            phase=self.activity.phase,
+            stack=main_stack(),
+        )
 
     def _everyone(self) -> list[Heartbeat]:
         return [self.heartbeats.read(rank) for rank in range(self.ranks)]

@@ -47,6 +47,7 @@ from samestep.run.job import Job
 from samestep.run.precision import set_tf32
 
 log = logging.getLogger(__name__)
+TRAIN = "samestep.run.train"
 
 
 def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest) -> int:
@@ -57,14 +58,10 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
     if topology.launcher == "torchrun":
         follow_parent(os.getppid(), first=partial(torchrun.stop_without_it, stop, activity))
     os.register_at_fork(before=partial(hold_stop_signals, True), after_in_parent=partial(hold_stop_signals, False))
-    needs_group = topology.size > 1 or config.strategy.name != "auto"
-    if needs_group:
-        loopback.keep_to_this_node(topology)
-    if topology.launcher != "samestep":
+    if not topology.is_supervised:
         if topology.size == 1:  # Its refusal then leaves no run directory behind.
             hardware.pick_device(config.trainer, topology)
-        if needs_group:
-            group.meet(topology, config.watchdog)
+        _meet(config, topology)
         config = config.replace({"run_dir": _agree_on_directory(module.rpartition(".")[2], config, topology)})
     directory = RunDirectory(config.run_dir)
     share_in(directory.heartbeats.folder)
@@ -75,19 +72,13 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
     fail = partial(leave, patience=min(LAST_WRITE, timeout or LAST_WRITE))
     watchdog = Watchdog(directory.heartbeats, topology.rank, topology.size, timeout, fail, activity)
     try:
-        if topology.launcher != "samestep":
+        if topology.is_supervised:
+            _meet(config, topology)
+        else:
             stop.on_insisting = partial(leave, "error: stopped by a second Ctrl-C, without saving.", True)
-        elif needs_group:
-            group.meet(topology, config.watchdog)
         watchdog.start()
         with activity.during("connecting"):
-            device = hardware.pick_device(config.trainer, topology, partial(group.exchange, topology))
-            hardware.use_device(device)
-            if needs_group:
-                group.connect(topology, device, config.watchdog)
-            real = len(gather(None))
-        if real != topology.size:
-            raise UserError(f"the process group has {real} ranks, not the {topology.size} that were asked for.")
+            device = _connect(config, topology)
         arithmetic = resolve_arithmetic(config, topology, device)
         torch.set_num_threads(arithmetic.threads)
         set_tf32(config.trainer)
@@ -103,22 +94,50 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
     return code
 
 
+def _needs_group(config: Config, topology: Topology) -> bool:
+    return topology.size > 1 or config.strategy.name != "auto"
+
+
+def _meet(config: Config, topology: Topology) -> None:
+    if _needs_group(config, topology):
+        loopback.keep_to_this_node(topology)
+        group.meet(topology, config.watchdog)
+
+
+def _connect(config: Config, topology: Topology) -> torch.device:
+    device = hardware.pick_device(config.trainer, topology, partial(group.exchange, topology))
+    hardware.use_device(device)
+    if _needs_group(config, topology):
+        group.connect(topology, device, config.watchdog)
+    real = len(gather(None))
+    if real != topology.size:
+        raise UserError(f"the process group has {real} ranks, not the {topology.size} that were asked for.")
+    return device
+
+
 def _run(module: str, job: Job) -> int:
     try:
         importlib.import_module(module).run(job)
     except Interrupted as interruption:
-        step, training = job.watchdog.activity.step, module == "samestep.run.train"
-        if job.topology.rank == 0:
-            job.directory.write_interruption(interruption.reason, step, job.topology.size)
-        again = f" To continue, run the same command with run_dir={job.directory.path}" if training else ""
-        if again and not job.config.trainer.enable_checkpointing:
-            again = " Nothing is saved, because of trainer.enable_checkpointing=false."
-        signalled = interruption.reason == SIGNAL
-        log.info(f"interrupted at step {step}{'' if signalled else f' by {interruption.reason}'}.{again}")
-        if signalled and training and _is_for_requeueing(job) and job.topology.rank == 0:
+        _say_interrupted(job, interruption.reason, training=module == TRAIN)
+        if interruption.reason == SIGNAL and module == TRAIN and _is_for_requeueing(job) and job.topology.rank == 0:
             requeue()
         return INTERRUPTED
     return 0
+
+
+def _say_interrupted(job: Job, reason: str, training: bool) -> None:
+    step = job.watchdog.activity.step
+    if job.topology.rank == 0:
+        job.directory.write_interruption(reason, step, job.topology.size)
+    text = f"interrupted at step {step}."
+    if reason != SIGNAL:
+        text = f"interrupted at step {step} by {reason}."
+    if training and job.config.trainer.enable_checkpointing:
+        text += f" To continue, run the same command with run_dir={job.directory.path}"
+    elif training:
+        text += " Nothing is saved, because of trainer.enable_checkpointing=false."
+    log.info(text)
 
 
 def _is_for_requeueing(job: Job) -> bool:
@@ -176,12 +195,11 @@ def _leave(
         with contextlib.suppress(OSError):
             sys.stdout.flush()
             print(failure, file=sys.stderr, flush=True)
-        if first and (
-            topology.launcher != "samestep" or not directory.heartbeats.failure()
-        ):  # else the supervisor does
+        supervisor_reports = topology.is_supervised and directory.heartbeats.failure()
+        if first and not supervisor_reports:
             print(failure, file=errors, flush=True)
             directory.write_failure(failure, topology.size)
-        elif topology.launcher != "samestep":
+        elif not topology.is_supervised:
             time.sleep(1)  # The launcher may kill the rank that is printing as soon as this one exits.
         path = os.environ.get("TORCHELASTIC_ERROR_FILE")  # torchrun ends its own summary with this.
         if path:

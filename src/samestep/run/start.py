@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-from pathlib import Path
 
 from samestep.config.schema import Config
 from samestep.data.storage.shared import stop_sharing
@@ -33,16 +32,21 @@ def start(module: str, config: Config, stop: StopRequest, fresh: bool = False, q
     elif config.trainer.num_nodes not in ("auto", 1):
         raise UserError("trainer.num_nodes above 1 needs torchrun or srun to start the ranks. See docs/cluster.md.")
     if config.run_dir:
-        check_run_dir(Path(config.run_dir))
-    if module != TRAIN and config.run_dir and RunDirectory(config.run_dir).holds_training():
-        raise UserError(f"run_dir={config.run_dir} holds a training run, whose result would be lost. Choose another.")
-    if module == TRAIN and config.run_dir and has_finished(config):
-        if topology.rank == 0 and not quiet:
-            how = _how_it_may_differ(RunDirectory(config.run_dir))
-            print(f"{config.run_dir} has already finished, {how}. Raise its length, or choose another run_dir.")
-        return 0
-    ranks = 1 if topology.launcher else asked_devices(config.trainer) or _every_gpu(config.trainer)
-    if topology.launcher or (ranks == 1 and not fresh):
+        directory = RunDirectory(config.run_dir)
+        check_run_dir(directory.path)
+        if module != TRAIN and directory.holds_training():
+            raise UserError(
+                f"run_dir={config.run_dir} holds a training run, whose result would be lost. Choose another."
+            )
+        if module == TRAIN and has_finished(config):
+            if topology.rank == 0 and not quiet:
+                how = _how_it_may_differ(directory)
+                print(f"{config.run_dir} has already finished, {how}. Raise its length, or choose another run_dir.")
+            return 0
+    if topology.launcher:
+        return _run_rank(module, config, topology, stop)
+    ranks = asked_devices(config.trainer) or _every_gpu(config.trainer)
+    if ranks == 1 and not fresh:
         return _run_rank(module, config, topology, stop)
     config = config.replace({"run_dir": config.run_dir or fresh_run_dir(module.rpartition(".")[2])})
     return _start_ranks(module, config, ranks, stop, quiet)
