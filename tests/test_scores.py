@@ -79,7 +79,7 @@ def test_a_sweep_ranks_by_the_weights_that_its_jobs_load_and_lists_their_warning
     assert "best/val/loss" in compared and f"{float(summary[0]['best/val/loss']):.4f}" in compared
 
     for path in tmp_path.glob("*/result.json"):  # as they were written before
-        result = json.loads(path.read_text())
+        result = json.loads(path.read_text()) | {"format": 1}
         path.write_text(json.dumps({name: result[name] for name in result if name not in ("best", "warnings")}))
     assert sweep(*command).count("already finished") == 4
     assert [row["best/val/loss"] for row in rows(tmp_path / "summary.csv")] == [r["best/val/loss"] for r in summary]

@@ -85,7 +85,8 @@ def _agree(config: Config, rounded: str, folder: Path, run: Callable[[str, dict[
     ranks = asked_devices(config.trainer) or gpus or 1
     each = max(accumulation(config, ranks), math.ceil(2 / ranks))
     k = ranks * each
-    precision, tolerance = config.trainer.precision, 0.0  # between layouts
+    precision: str = config.trainer.precision
+    tolerance = 0.0  # between layouts
     if layout_dependent(config):
         precision, tolerance = rounded, TOLERANCE[rounded]
     own = {"trainer.accumulate_grad_batches": each, "trainer.precision": precision}
