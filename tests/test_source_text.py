@@ -77,7 +77,7 @@ def test_a_comment_does_not_make_a_key_the_tasks_own():
         Commented(Config({"task": {"problem": "regression"}}))
     with pytest.raises(UserError, match=r"does not take predict\.top_k"):
         check_predict_keys(Commented(Config({})), {"top_k": 3})
-    assert carried_names(Commented, Config({"predict": {"columns": ["id"]}}).predict) == ["id"]
+    assert carried_names(Config({"predict": {"columns": ["id"]}}).predict) == ["id"]
 
 
 def test_a_task_declares_a_problem_of_its_own():

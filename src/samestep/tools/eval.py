@@ -1,14 +1,17 @@
 """Scoring one split, with a checkpoint's weights or with those that training would start from."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from samestep.batching.loader import DataModule
 from samestep.callbacks.journal import Journal
 from samestep.callbacks.signals import Signals
+from samestep.data.samples import Samples
 from samestep.data.sources import describe_source
 from samestep.distributed.group import in_turn
-from samestep.formats import Entry
 from samestep.report.console import table
 from samestep.report.scores import score_rows
 from samestep.run.job import Job
@@ -29,13 +32,10 @@ log = logging.getLogger(__name__)
 
 def run(job: Job) -> None:
     """On each rank."""
-    if not job.config.ckpt_path:
-        job = job.with_eval_batch_size()
+    job, task, entry, step = task_to_use(job, with_data=True)
     config, split = job.config, job.config.split
-    task, saved = task_to_use(config, job.device, job.topology, with_data=True)
-    step = saved["global_step"] if saved else 0
     with in_turn(job.topology):
-        seen = seen_by(Entry.of(saved), config) if saved else seen_by_first_weights(config)
+        seen = seen_by(entry, config) if entry else seen_by_first_weights(config)
         reseed(config.seed, "data")  # A task that draws its data must get what it got in training.
         samples, overlap = find_scored(task, split, seen)
     stage = "test" if split == "test" else "val"
@@ -43,16 +43,8 @@ def run(job: Job) -> None:
     own = list(adopt_callbacks(task, {}).values())
     journal = [] if split == "train" else [Journal(job.directory.path, job.watchdog.activity)]
     trainer = build_trainer(job, [Beginning(job, job.describe_ranks()), *journal, *own, Signals(job.stop, None)])
-    log.info(f"data     {config.data.root or config.data._target_ or 'embedded'}: {len(samples):,} {split}")
-    for line in describe_source(split, samples, config.data.root):
+    for line in _describe(job, samples, overlap):
         log.info(line)
-    for note in samples.notes():
-        log.info(f"note     {note}")
-    for line in unknown_tokens({split: samples}, config.model.name):
-        log.info(line)
-    for line in overlap_warning(split, samples, overlap):
-        log.info(line)
-    log.info(f"devices  {job.describe_ranks()}")
 
     rest = without_overlap({stage: samples}, {stage: overlap})
     more = score_again(job, task, stage, rest[stage], own) if rest else {}
@@ -67,6 +59,16 @@ def run(job: Job) -> None:
     if job.topology.rank == 0:
         job.directory.write_result("finished", step, job.topology.size, scores | truncation_counts({split: samples}))
     log.info(f"\n{table(score_rows(scores))}\n\nwritten to {job.directory.path / 'result.json'}")
+
+
+def _describe(job: Job, samples: Samples, overlap: np.ndarray) -> Iterator[str]:
+    data, split = job.config.data, job.config.split
+    yield f"data     {data.root or data._target_ or 'embedded'}: {len(samples):,} {split}"
+    yield from describe_source(split, samples, data.root)
+    yield from (f"note     {note}" for note in samples.notes())
+    yield from unknown_tokens({split: samples}, job.config.model.name)
+    yield from overlap_warning(split, samples, overlap)
+    yield f"devices  {job.describe_ranks()}"
 
 
 def _of_training(scores: dict[str, Any]) -> dict[str, Any]:

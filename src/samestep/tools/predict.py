@@ -2,14 +2,14 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from samestep import output_rule
 from samestep.config.schema import Config
 from samestep.data.carried import check_columns
 from samestep.data.extras import account_of
-from samestep.data.samples import as_samples
+from samestep.data.samples import Samples, as_samples
 from samestep.data.sources import describe_source
 from samestep.data.storage import cache
 from samestep.distributed.group import in_turn
@@ -17,7 +17,6 @@ from samestep.engine.collectives import gather
 from samestep.engine.predicting import check_predict_keys
 from samestep.engine.protocols import ReadsInputs, require
 from samestep.errors import UserError
-from samestep.formats import Entry
 from samestep.processes import in_child
 from samestep.report.predictions import SUFFIXES
 from samestep.run.job import Job
@@ -55,33 +54,35 @@ def run(job: Job) -> None:
 
 
 def _predict(job: Job) -> None:
-    if not job.config.ckpt_path:
-        job = job.with_eval_batch_size()
+    job, task, entry, step = task_to_use(job, with_data=bool(job.config.data.root))
     config, output = job.config, Path(str(job.config.output))
-    task, saved = task_to_use(config, job.device, job.topology, with_data=bool(config.data.root))
-    if saved:
-        check_predict_keys(task, config.predict, Entry.of(saved).config.get("predict"))
+    if entry:
+        check_predict_keys(task, config.predict, entry.config.get("predict"))
     with in_turn(job.topology):
-        inputs: Any = as_samples(require(task, ReadsInputs).read_inputs(config.input or ""))
+        inputs = as_samples(require(task, ReadsInputs).read_inputs(config.input or ""))
+    if inputs is None:
+        raise UserError(f"{type(task).__name__}.read_inputs returned None. Return a Dataset of the inputs.")
     account = account_of(inputs)
     if account and output.resolve() in (Path(file).resolve() for file in account.files):
         raise UserError(f"output={output} is one of the input's files. Name a new file elsewhere.")
-    for line in describe_source("input", inputs, None, also_used=carried_names(config.predict)):
+    for line in _describe(job, inputs, output):
         log.info(line)
-    for note in inputs.notes():
-        log.info(f"note     {note}")
-    for line in unknown_tokens({"input": inputs}, config.model.name):
-        log.info(line)
-    if output.suffix.lower() not in SUFFIXES:
-        log.info(f"note     {output.name} will be CSV. The suffixes that choose a format are {', '.join(SUFFIXES)}")
-    log.info(f"devices  {job.describe_ranks()}")
+
     truncated = TruncatedRows()
     callbacks = [Beginning(job, job.describe_ranks()), truncated, *adopt_callbacks(task, {}).values()]
     count = predict_to_file(job, task, inputs, output, callbacks)
     close_data(task)
     if job.topology.rank == 0:
         output_rule.mark(output, output_rule.PREDICTIONS)
-        step = saved["global_step"] if saved else 0
         job.directory.write_result("finished", step, job.topology.size, {"predict/samples": count} | truncated.counts)
     skipped = f", with empty rows for {len(inputs) - count:,} unreadable inputs" if count < len(inputs) else ""
     log.info(f"{count:,} predictions written to {output}{skipped}")
+
+
+def _describe(job: Job, inputs: Samples, output: Path) -> Iterator[str]:
+    yield from describe_source("input", inputs, None, also_used=carried_names(job.config.predict))
+    yield from (f"note     {note}" for note in inputs.notes())
+    yield from unknown_tokens({"input": inputs}, job.config.model.name)
+    if output.suffix.lower() not in SUFFIXES:
+        yield f"note     {output.name} will be CSV. The suffixes that choose a format are {', '.join(SUFFIXES)}"
+    yield f"devices  {job.describe_ranks()}"

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,45 +21,59 @@ from samestep.errors import UserError
 from samestep.formats import Entry
 from samestep.models import vocabulary
 from samestep.run.assembling import assemble, assemble_new, assemble_on_base, check_first_weights
+from samestep.run.job import Job
 from samestep.run.tasks import build_task, describe_model
 from samestep.seeds import reseed
 
 log = logging.getLogger(__name__)
 
 
-def task_to_use(config: Config, device: torch.device, topology: Topology, with_data: bool) -> tuple[Task, dict | None]:
-    """For `eval` and `predict`: the task of `ckpt_path` and that checkpoint, or else one with its starting weights."""
-    if config.ckpt_path:
-        task, saved = restore_task(config, device, topology)
-        log.info(f"model    {config.ckpt_path}, step {saved['global_step']}")
-        return task, saved
-    task = build_task(config, None, topology, baseline=True)
+class Restored(NamedTuple):
+    job: Job  # with a size for its batches
+    task: Task
+    entry: Entry | None = None  # the checkpoint's
+    step: int = 0
+
+
+def task_to_use(job: Job, with_data: bool) -> Restored:
+    """For `eval` and `predict`: the task of `ckpt_path`, or else one with its first weights."""
+    if not job.config.ckpt_path:
+        job = job.with_eval_batch_size()
+        return Restored(job, _baseline(job, with_data))
+    task, saved = restore_task(job.config, job.device, job.topology)
+    log.info(f"model    {job.config.ckpt_path}, step {saved['global_step']}")
+    return Restored(job, task, Entry.of(saved), saved["global_step"])
+
+
+def _baseline(job: Job, with_data: bool) -> Task:
+    task = build_task(job.config, None, job.topology, baseline=True)
     check_first_weights(task)
     vocabulary.keep_as_published(task.card)
     remarks = []
-    with in_turn(topology, name="labelled"):
+    with in_turn(job.topology, name="labelled"):
         if isinstance(task, HasBaseline):
             remarks = list(task.prepare_baseline(with_data))
         else:
             task.read("train")  # which fills the card
     log.info(f"model    {describe_model(task)}, without a checkpoint")
-    assemble_new(task, device, keeps_head=isinstance(task, HasBaseline))
+    assemble_new(task, job.device, keeps_head=isinstance(task, HasBaseline))
     _check_trained(task)
     for remark in remarks:
         log.info(remark)
-    reseed(config.seed, "data")
-    return task, None
+    reseed(job.config.seed, "data")
+    return task
 
 
 def restore_task(config: Config, device: torch.device, topology: Topology | None = None) -> tuple[Task, dict[str, Any]]:
     """The trained task of `ckpt_path`, and that checkpoint. `config` is from config/saved.py, which checks both."""
     path = Path(str(config.ckpt_path))
     saved = checkpoint.load(path, config.trust_checkpoint)
+    entry = Entry.of(saved)
     if left_out(saved):
-        task = build_task(_with_base_paths(config, saved), Entry.of(saved).card, topology)
+        task = build_task(_with_base_paths(config, entry.config, base_source(saved)), entry.card, topology)
         assemble_on_base(task, device, path, saved)
     else:
-        task = build_task(config, Entry.of(saved).card, topology)
+        task = build_task(config, entry.card, topology)
         assemble(task, device)
     if isinstance(task, WrapsModule):
         task.load_extras(saved)
@@ -83,8 +97,7 @@ def _check_trained(task: Task) -> None:
         )
 
 
-def _with_base_paths(config: Config, saved: dict[str, Any]) -> Config:
+def _with_base_paths(config: Config, stored: dict[str, Any], source: dict[str, Any]) -> Config:
     """The base model's absolute paths, in the place of those that the run was given, unless the command has others."""
-    now, then = config.flat(), Config(Entry.of(saved).config).flat()
-    source = base_source(saved)
+    now, then = config.flat(), Config(stored).flat()
     return config.replace({key: source[key] for key in SOURCE_KEYS if source[key] and now.get(key) == then.get(key)})
