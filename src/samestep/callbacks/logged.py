@@ -1,27 +1,17 @@
 """Telling `scores/` where the run is, and saving what it and the task keep beside the weights."""
 
 import logging
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from lightning import Callback
 
 from samestep.engine.collectives import gather
+from samestep.engine.protocols import KeepsState
 from samestep.errors import check_format
 from samestep.scores.evaluation import Evaluation
 
 log = logging.getLogger(__name__)
 FORMAT = 1
-
-
-@runtime_checkable
-class KeepsState(Protocol):
-    """A task that keeps more than its weights and what it logs."""
-
-    def running_state(self) -> dict[str, Any]:
-        """This rank's part. It is asked of every rank at once."""
-
-    def load_running_state(self, saved: list[dict[str, Any]], training: bool) -> None:
-        """`saved` has that of each rank that wrote the checkpoint."""
 
 
 def load_for_scoring(task: Any, checkpoint: dict[str, Any]) -> None:

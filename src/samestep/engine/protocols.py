@@ -97,6 +97,23 @@ class PreparesModel(Protocol):
 
 
 @runtime_checkable
+class InspectsSplits(Protocol):
+    def inspect_split(self, split: str, samples: Any) -> None:
+        """What `read` has returned, whoever has overridden that, before any of it is used."""
+
+
+@runtime_checkable
+class KeepsState(Protocol):
+    """A task that keeps more than its weights and what it logs."""
+
+    def running_state(self) -> dict[str, Any]:
+        """This rank's part. It is asked of every rank at once."""
+
+    def load_running_state(self, saved: list[dict[str, Any]], training: bool) -> None:
+        """`saved` has that of each rank that wrote the checkpoint."""
+
+
+@runtime_checkable
 class KnowsWeight(Protocol):
     def step_weight(self, samples: Samples, indices: np.ndarray) -> float | None:
         """That of a global batch, beforehand. Losses are divided by it at once, which spares rescaling the gradient."""
@@ -124,6 +141,13 @@ class WrapsModule(Protocol):
 
     def close_data(self) -> None:
         """After the job's last use of it."""
+
+
+def read_and_inspect(task: Any, split: str) -> Any:
+    samples = task.read(split)
+    if samples is not None and isinstance(task, InspectsSplits):
+        task.inspect_split(split, samples)
+    return samples
 
 
 def named_model(task: Any) -> nn.Module:

@@ -9,9 +9,9 @@ from samestep.data.splits import DataRoot, find_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
 from samestep.data.tables.columns import MissingColumn, matching
+from samestep.engine.protocols import read_and_inspect
 from samestep.engine.task import Task
 from samestep.errors import UserError
-from samestep.tasks.named_outputs import read_and_inspect
 
 
 class OtherShape(NoLabels):

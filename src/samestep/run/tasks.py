@@ -6,13 +6,12 @@ from typing import Any
 import hydra
 from lightning import Callback
 
-from samestep.callbacks.logged import KeepsState
 from samestep.config.checks import refuse_division
 from samestep.config.schema import Config
 from samestep.distributed.group import in_turn
 from samestep.distributed.topology import Topology
 from samestep.engine.predicting import check_predict_keys
-from samestep.engine.protocols import WrapsModule
+from samestep.engine.protocols import KeepsState, WrapsModule
 from samestep.engine.settings import FirstWeights
 from samestep.engine.task import Task
 from samestep.errors import UserError, did_you_mean

@@ -1,26 +1,14 @@
 """Tasks whose outputs are the card's labels: using a trained head as it is, with data that spells them its own way."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from samestep.engine.head_names import TAGS, HeadNames, find_outputs, listed
 from samestep.engine.heads import Heads, TrainedHead
+from samestep.engine.protocols import read_and_inspect
 from samestep.engine.settings import FirstWeights
 from samestep.engine.task import Task
 from samestep.errors import UserError
-
-
-@runtime_checkable
-class InspectsSplits(Protocol):
-    def inspect_split(self, split: str, samples: Any) -> None:
-        """What `read` has returned, whoever has overridden that, before any of it is used."""
-
-
-def read_and_inspect(task: Task, split: str) -> Any:
-    samples = task.read(split)
-    if samples is not None and isinstance(task, InspectsSplits):
-        task.inspect_split(split, samples)
-    return samples
 
 
 class NamedOutputs(Task):

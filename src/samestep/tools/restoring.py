@@ -14,7 +14,7 @@ from samestep.engine import checkpoint
 from samestep.engine.base_model import SOURCE_KEYS, base_source, left_out
 from samestep.engine.collectives import gather
 from samestep.engine.origins import Origin, parameters
-from samestep.engine.protocols import HasBaseline, WrapsModule
+from samestep.engine.protocols import HasBaseline, WrapsModule, read_and_inspect
 from samestep.engine.task import Task
 from samestep.engine.weight_files import is_adapter
 from samestep.errors import UserError
@@ -54,7 +54,7 @@ def _baseline(job: Job, with_data: bool) -> Task:
         if isinstance(task, HasBaseline):
             remarks = list(task.prepare_baseline(with_data))
         else:
-            task.read("train")  # which fills the card
+            read_and_inspect(task, "train")  # which fills the card
     log.info(f"model    {describe_model(task)}, without a checkpoint")
     assemble_new(task, job.device, keeps_head=isinstance(task, HasBaseline))
     _check_trained(task)
