@@ -156,8 +156,14 @@ class ImageClassification(Classification):
 
     @cached_property
     def mixers(self) -> list[v2.Transform]:
+        """They draw their shares in float32, although a step under 64-true has another default type."""
         kinds = [(v2.MixUp, self.config.task.mixup), (v2.CutMix, self.config.task.cutmix)]
-        return [kind(alpha=alpha, num_classes=len(self.card["labels"])) for kind, alpha in kinds if alpha]
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            return [kind(alpha=alpha, num_classes=len(self.card["labels"])) for kind, alpha in kinds if alpha]
+        finally:
+            torch.set_default_dtype(default)
 
     def mixed(self, batch: Any) -> Any:
         """In training, mixup or CutMix within the micro-batch. A class then becomes a share of every class."""
