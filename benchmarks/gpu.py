@@ -26,7 +26,7 @@ from photos import write_photos
 from racing import SERVER, launch
 
 from samestep import cli
-from samestep.distributed import builds, cores, hardware
+from samestep.distributed import cores, hardware
 from samestep.distributed.settings import DeviceSettings
 from samestep.distributed.topology import Topology
 from samestep.errors import UserError
@@ -124,11 +124,11 @@ def table(speeds: Speeds) -> str:
 def describe_machine(count: int) -> str:
     kind = torch.accelerator.current_accelerator().type
     names = sorted({hardware.device_name(torch.device(kind, index)) for index in range(count)})
-    drivers = [f"driver {card.driver}" for card in builds.cards()[:1]]
+    drivers = [f"driver {card.driver}" for card in hardware.cards()[:1]]
     memory = psutil.virtual_memory().total / 2**30
     host = f"{cores.cores_per_rank(Topology())} {platform.machine()} cores, {memory:.0f} GiB"
     libraries = [f"{name} {versions()[name]}" for name in ("lightning", "transformers")]
-    return "; ".join([f"{count} x {' and '.join(names)}", *drivers, host, builds.installed(), *libraries])
+    return "; ".join([f"{count} x {' and '.join(names)}", *drivers, host, hardware.installed(), *libraries])
 
 
 def main() -> None:

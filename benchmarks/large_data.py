@@ -17,8 +17,7 @@ import psutil
 
 from samestep.batching.cut import Layout
 from samestep.batching.loader import Request, Step, Steps, with_prefetch
-from samestep.batching.plan import ShuffledPlan
-from samestep.batching.streams import StreamPlan
+from samestep.batching.plan import ShuffledPlan, StreamPlan
 from samestep.config.compose import compose
 from samestep.data.embedded import docstrings
 from samestep.data.shards.index import read_index

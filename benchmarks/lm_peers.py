@@ -19,7 +19,7 @@ import transformers
 
 from samestep.config.compose import compose
 from samestep.data.embedded import docstrings
-from samestep.distributed.allocator import keep_freed_memory
+from samestep.distributed.cores import keep_freed_memory
 from samestep.run.tasks import build_task
 
 MODEL, CHATS, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 64, 512

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from lightning import Callback
 
-from samestep.engine.fsdp import local
+from samestep.parallel.fsdp import local
 from samestep.report.console import table
 
 JOB = ["task=text_classification", "data.max_length=64", "data.global_batch_size=8", "trainer.max_steps=3"]

@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
-from samestep.distributed import builds, hardware
+from samestep.distributed import hardware
 from samestep.distributed.settings import DeviceSettings
 from samestep.errors import UserError
 
@@ -36,9 +36,8 @@ def pytest_sessionstart(session):
 
 def pytest_report_header(config):
     if config.getoption("--real-gpu"):
-        return (
-            f"{builds.installed()}, on {', '.join(f'{name} (driver {driver})' for name, driver, _ in builds.cards())}"
-        )
+        cards = ", ".join(f"{name} (driver {driver})" for name, driver, _ in hardware.cards())
+        return f"{hardware.installed()}, on {cards}"
 
 
 def pytest_collection_modifyitems(items):

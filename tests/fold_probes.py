@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lightning import Callback
 
-from samestep.engine.background import wait_for_writes
+from samestep.checkpoint.saving import wait_for_writes
 
 
 class Kill(Callback):

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from lightning import Callback
 
-from samestep.engine.background import wait_for_writes
-from samestep.engine.fsdp import local
+from samestep.checkpoint.saving import wait_for_writes
+from samestep.parallel.fsdp import local
 
 
 def probe(name, **options):

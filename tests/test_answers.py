@@ -16,10 +16,9 @@ from sklearn import metrics
 import samestep
 from samestep.config.checks import check
 from samestep.config.compose import compose
-from samestep.data.carried import CarriedColumns
-from samestep.data.groups import read_groups
+from samestep.data.columns import CarriedColumns, read_groups
 from samestep.errors import UserError
-from samestep.metrics import labels as label_metrics
+from samestep.metrics import classes as label_metrics
 from samestep.run.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
 

@@ -5,7 +5,7 @@ import torch
 from launching import train
 from slow_writes import hold
 
-from samestep.engine.background import host_copy
+from samestep.checkpoint.saving import host_copy
 from samestep.processes import INTERRUPTED
 
 

@@ -16,7 +16,7 @@ from launching import train
 import samestep
 from samestep.config.compose import compose
 from samestep.data.digests import digest
-from samestep.data.subsets import origin
+from samestep.data.samples import origin
 from samestep.data.text.causal import Encoder
 from samestep.data.text.samples import list_source
 from samestep.errors import UserError

@@ -20,16 +20,17 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep import atomic, cli
+from samestep.commands import doctor as machine
 from samestep.commands.verify import WithoutNoise
-from samestep.distributed import builds, diagnosis, group, hardware, machine, torchrun
+from samestep.distributed import group, hardware, heartbeats, launchers
 from samestep.distributed.for_lightning import Joined, placement
 from samestep.distributed.heartbeats import Heartbeat
 from samestep.distributed.settings import DeviceSettings
 from samestep.distributed.topology import Topology
 from samestep.engine.deterministic import POOLS, pool_by_slices
-from samestep.engine.strategies import Unwrapped
-from samestep.engine.sync_batch_norm import synchronise
 from samestep.errors import UserError
+from samestep.parallel.batch_norm import synchronise
+from samestep.run.strategies import Unwrapped
 
 AUTO = DeviceSettings({})
 
@@ -55,7 +56,7 @@ def cuda(monkeypatch):
     def answer(count, available=True):
         monkeypatch.setattr(torch.version, "cuda", "13.0")
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"))
-        monkeypatch.setenv(builds.ASK_NVML, "1")  # as Lightning does
+        monkeypatch.setenv(hardware.ASK_NVML, "1")  # as Lightning does
         monkeypatch.setattr(torch.cuda, "_device_count_nvml", lambda: count)
         monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: count * available)
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90", "sm_120"])
@@ -93,11 +94,11 @@ def test_a_gpu_that_the_build_has_no_kernels_for_is_refused(cuda, nvidia_smi, mo
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
     with pytest.raises(UserError, match=r"no kernels for the Tesla V100.*TORCH=cu126"):
         hardware.use_device(torch.device("cuda", 0))
-    assert builds.has_kernels(89) and not builds.has_kernels(100)
+    assert hardware.has_kernels(89) and not hardware.has_kernels(100)
 
 
 def test_the_builds_are_those_that_torch_publishes():
-    for build, (cuda, capabilities) in builds.BUILDS.items():
+    for build, (cuda, capabilities) in hardware.BUILDS.items():
         published = torch.cuda.PYTORCH_RELEASES_CODE_CC[f"{cuda}.{build[-1]}"]["x86_64"]
         assert (capabilities[0], capabilities[-1] // 10) == (min(published), max(published) // 10)
 
@@ -166,9 +167,9 @@ def test_ranks_meet_on_the_first_node_of_their_step_and_on_a_port_of_its_own(mon
 
 
 def test_a_large_model_under_torchrun_gets_a_word_on_its_thirty_seconds(monkeypatch):
-    assert "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in next(torchrun.remarks(10**9)) and not list(torchrun.remarks(10**6))
+    assert "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in next(launchers.remarks(10**9)) and not list(launchers.remarks(10**6))
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
-    assert not list(torchrun.remarks(10**9))
+    assert not list(launchers.remarks(10**9))
 
 
 NCCL = "NCCL error in: NCCLUtils.cpp:93, {}, NCCL version 2.28.9\n{}: A call failed.\nLast error:\n{}"
@@ -200,8 +201,8 @@ NCCL = "NCCL error in: NCCLUtils.cpp:93, {}, NCCL version 2.28.9\n{}: A call fai
 )
 def test_the_last_line_has_the_cause_of_a_gpu_error(text, echo, words):
     error = RuntimeError(text)
-    assert diagnosis.lost_contact(error) == echo
-    assert words in diagnosis.raised(Heartbeat(1, "n"), error, 2).splitlines()[-1]
+    assert heartbeats.lost_contact(error) == echo
+    assert words in heartbeats.raised(Heartbeat(1, "n"), error, 2).splitlines()[-1]
 
 
 def test_two_nodes_with_one_process_id_stage_different_files(tmp_path):
@@ -259,7 +260,7 @@ def test_sync_batchnorm_converts_a_shared_layer_in_all_its_places():
 
 
 def test_a_lost_store_is_the_echo_of_its_host():
-    assert diagnosis.lost_contact(torch.distributed.DistNetworkError("Failed to recv, got 0 bytes."))
+    assert heartbeats.lost_contact(torch.distributed.DistNetworkError("Failed to recv, got 0 bytes."))
 
 
 def test_verify_leaves_recurrent_layers_in_the_mode_that_cudnn_can_train():

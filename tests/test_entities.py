@@ -22,7 +22,7 @@ from samestep.batching.loader import MicroBatch, Step
 from samestep.config.compose import compose
 from samestep.config.saved import saved_config
 from samestep.data.account import NoLabels
-from samestep.data.text.windows import Words
+from samestep.data.text.sentences import Words
 from samestep.engine.settings import FirstWeights
 from samestep.engine.step import Outcome
 from samestep.errors import UserError

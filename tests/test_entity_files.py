@@ -15,8 +15,7 @@ from test_entities import contents, jsonl, task_for  # noqa: F401
 
 import samestep
 from samestep.data.account import NoLabels
-from samestep.data.carried import CarriedColumns
-from samestep.data.groups import read_groups
+from samestep.data.columns import CarriedColumns, read_groups
 from samestep.errors import UserError
 
 ROWS = [

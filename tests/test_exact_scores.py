@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from launching import forked, train
 from torch import nn
 
-from samestep.scores.exact import Exact
+from samestep.scores.exact import Exact, Term, Total, Totals
 from samestep.scores.metric_states import HeldMetrics
-from samestep.scores.totals import Term, Total, Totals
 
 pytestmark = pytest.mark.filterwarnings("ignore:Metric `Spearman")
 FINITE = st.floats(-1e150, 1e150)

@@ -20,10 +20,10 @@ from safetensors.torch import load_file, save_file
 
 import samestep
 from samestep import cli
+from samestep.checkpoint import first_weights
 from samestep.config.checks import check
 from samestep.config.compose import compose
 from samestep.config.saved import saved_config
-from samestep.engine import weight_files
 from samestep.engine.origins import Origin, Origins
 from samestep.errors import UserError
 from samestep.models import images
@@ -290,7 +290,7 @@ def test_a_file_of_weights_must_fit_the_model_or_a_whole_part(tmp_path):
 
     def load(model, weights, **options):
         torch.save(weights, tmp_path / "w.pt")
-        return weight_files.load_file(model, tmp_path / "w.pt", **options)
+        return first_weights.load_file(model, tmp_path / "w.pt", **options)
 
     small, large = resnet("BasicBlock"), resnet("Bottleneck")
     one, head = {"conv1.weight": small.conv1.weight}, small.fc.state_dict(prefix="fc.")

@@ -20,7 +20,7 @@ from PIL import Image
 from test_published_images import hub_rows, picture, write_parquet
 
 from samestep.config.compose import compose
-from samestep.data.images import hashes
+from samestep.data.images import samples
 from samestep.data.storage import filesystem, shared
 from samestep.data.tables import Table
 from samestep.run.splits import read_splits
@@ -160,7 +160,7 @@ def test_an_image_has_one_hash_in_every_form_and_only_changed_files_are_read_aga
 
     write_parquet(tmp_path / "table/train.parquet", {"image": [*map(Path.read_bytes, paths)], "label": [0, 1] * 10})
     forked("shard", f"input={tmp_path / 'loose'}", f"output={tmp_path / 'shards'}", "shard.workers=1").ok()
-    monkeypatch.setattr(hashes, "CHEAP_FILES", 0)
+    monkeypatch.setattr(samples, "CHEAP_FILES", 0)
     for form in ("loose", "table", "shards"):
         assert sorted(task_at(tmp_path / form).read("train").sample_hashes().tolist()) == sorted(set(expected()))
 

@@ -19,14 +19,13 @@ from samestep.commands import report
 from samestep.commands import train as train_command
 from samestep.config.checks import check
 from samestep.config.compose import compose
-from samestep.data.folds import deal_groups, deal_samples
+from samestep.data.splits.hold_out import deal_groups, deal_samples
 from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.run.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
-from samestep.sweep.means import write_means
-from samestep.sweep.page import means_text
-from samestep.sweep.repeats import JobResult, find_repeats
+from samestep.sweep.means import means_text, write_means
+from samestep.sweep.results import JobResult, find_repeats
 
 HEADER = ("text", "label", "author")
 OWN_TASK = """

@@ -10,7 +10,7 @@ from launching import assert_same_run, distance, forked, train
 from probes import probe
 
 from samestep.config.project import CONF
-from samestep.engine.blocks import blocks
+from samestep.parallel.fsdp import blocks
 from samestep.processes import INTERRUPTED
 
 FSDP = "strategy=fsdp"

@@ -12,8 +12,7 @@ from samestep import Samples, Task, UserError
 from samestep.config.schema import Config
 from samestep.data import extras
 from samestep.data.account import Account
-from samestep.data.samples import ShardLayout
-from samestep.data.subsets import Subset, origin
+from samestep.data.samples import ShardLayout, Subset, origin
 from samestep.engine import protocols
 from samestep.run.tasks import build_task
 

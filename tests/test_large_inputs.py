@@ -109,14 +109,14 @@ def test_a_language_models_long_rows_keep_their_beginning_and_prompts_their_end(
 @pytest.mark.parametrize("kind", ["ByteLevelBPETokenizer", "SentencePieceBPETokenizer"])
 @pytest.mark.parametrize("joint", [" ", "。"])
 def test_a_text_in_pieces_has_the_tokens_of_the_whole(kind, joint, monkeypatch):
-    from samestep.data.text import long_texts
+    from samestep.data.text import tokens
 
     text = words(6000).replace("w1", "w1  \n").replace(" ", joint)
     trained = getattr(tokenizers, kind)()
     trained.train_from_iterator([text[:3000]], vocab_size=320, show_progress=False)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer)
-    monkeypatch.setattr(long_texts, "PIECE", 1000)
-    assert long_texts.all_token_ids(tokenizer, text) == tokenizer(text, add_special_tokens=False).input_ids
+    monkeypatch.setattr(tokens, "PIECE", 1000)
+    assert tokens.all_token_ids(tokenizer, text) == tokenizer(text, add_special_tokens=False).input_ids
 
 
 def test_files_that_cannot_be_read_are_skipped_and_counted(image, folders, tmp_path):

@@ -17,7 +17,7 @@ from ordinary_modules import NAMES, job
 from probes import probe
 
 import samestep
-from samestep.adapter.loaders import LoaderSamples
+from samestep.adapter.sources import LoaderSamples
 from samestep.batching.cut import Part
 from samestep.batching.loader import Steps
 from samestep.config.compose import compose

@@ -6,9 +6,8 @@ import psutil
 import pytest
 from launching import forked, train
 
-from samestep.config.checks import check
+from samestep.config.checks import LIMITS, check, check_sweep_size
 from samestep.config.compose import expand
-from samestep.config.limits import LIMITS, check_sweep_size
 from samestep.config.schema import Config
 from samestep.errors import UserError
 

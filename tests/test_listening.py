@@ -12,7 +12,7 @@ from launching import forked
 from lightning import Callback
 
 from samestep import cli
-from samestep.distributed import loopback
+from samestep.distributed import group
 from samestep.distributed.topology import RENDEZVOUS, find_topology
 
 
@@ -41,12 +41,12 @@ def test_two_ranks_under_srun(text, tmp_path):
     first, second = (json.loads((tmp_path / f"sockets{rank}").read_text()) for rank in range(2))
     assert ["127.0.0.1", port] in first["listening"] and second["listening"]
     assert all(ipaddress.ip_address(address).is_loopback for address, _ in first["listening"] + second["listening"])
-    assert first["nccl"] == second["nccl"] == loopback.INTERFACE and "not NCCL_SOCKET_IFNAME=ib0" in run.output
+    assert first["nccl"] == second["nccl"] == group.INTERFACE and "not NCCL_SOCKET_IFNAME=ib0" in run.output
 
 
 @pytest.mark.parametrize("per_node", [{"LOCAL_WORLD_SIZE": "2"}, {}])
 def test_ranks_that_may_be_on_several_nodes_keep_their_interface(per_node, monkeypatch):
     env = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "4", "GLOO_SOCKET_IFNAME": "wire", **per_node}
     monkeypatch.setattr(os, "environ", dict(env))
-    loopback.keep_to_this_node(find_topology())
-    assert os.environ == env and not loopback.may_hold_the_store(find_topology())
+    group.keep_to_this_node(find_topology())
+    assert os.environ == env and not group.may_hold_the_store(find_topology())

@@ -13,7 +13,7 @@ from launching import assert_same_run, forked, train
 from probes import probe
 
 import samestep
-from samestep.engine import checkpoint
+from samestep.checkpoint import format as checkpoint
 from samestep.errors import UserError
 from samestep.processes import INTERRUPTED
 

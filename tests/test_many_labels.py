@@ -11,9 +11,9 @@ from sklearn.metrics import average_precision_score
 from samestep.config.compose import compose
 from samestep.data import targets
 from samestep.data.digests import digest
-from samestep.data.subsets import origin
+from samestep.data.samples import origin
 from samestep.data.targets import LabelRows, TargetRows
-from samestep.metrics.labels import AveragePrecision
+from samestep.metrics.classes import AveragePrecision
 from samestep.run.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
 

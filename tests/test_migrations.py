@@ -10,7 +10,7 @@ import yaml
 from launching import train
 
 from samestep import formats, migrations
-from samestep.engine import checkpoint
+from samestep.checkpoint import format as checkpoint
 from samestep.errors import UserError
 from samestep.formats import Entry
 from samestep.run.directory import RunDirectory, read_config

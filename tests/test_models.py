@@ -13,7 +13,7 @@ from sklearn.datasets import load_sample_image
 from samestep.data.images.transforms import prepare
 from samestep.errors import UserError
 from samestep.models import images
-from samestep.models.small_maps import Convolution, multiply_small_maps
+from samestep.models.images import Convolution, multiply_small_maps
 from samestep.models.text import FIRST_TOKEN_HEADS, keep_first_token
 from samestep.settings import Settings
 

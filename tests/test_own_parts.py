@@ -19,10 +19,9 @@ from probes import probe, recorded
 from torchvision import transforms
 
 import samestep
+from samestep.checkpoint.first_weights import load_file, locate_start
 from samestep.config.schema import Config
 from samestep.data.images.digits import Digits
-from samestep.engine.weight_files import load_file
-from samestep.engine.weights import locate_start
 from samestep.errors import UserError
 from samestep.models.images import IMAGENET
 from samestep.seeds import reseed

@@ -15,7 +15,7 @@ from samestep.batching.plan import ShuffledPlan
 from samestep.batching.sampler import BucketedDistributedSampler
 from samestep.batching.settings import LengthSettings
 from samestep.batching.timeline import Timeline
-from samestep.data.folds import deal_share
+from samestep.data.splits.hold_out import deal_share
 
 lengths = st.lists(st.integers(1, 512), min_size=1, max_size=150).map(np.array)
 small = st.integers(1, 5)

@@ -21,20 +21,18 @@ from odd_tasks import FromDataset
 from torch import nn
 
 import samestep
-from samestep.callbacks.spool import Spool
 from samestep.config.schema import Config
 from samestep.data.account import Account
-from samestep.data.carried import CarriedColumns, check_columns
-from samestep.data.samples import Samples
-from samestep.data.subsets import Subset
+from samestep.data.columns import CarriedColumns, check_columns
+from samestep.data.samples import Samples, Subset
 from samestep.engine.predicting import check_predict_keys, predicted_columns
 from samestep.engine.settings import FirstWeights
 from samestep.engine.task import Task
 from samestep.errors import UserError
-from samestep.report import parquet
+from samestep.report import predictions
 from samestep.report.predictions import Rows, write_rows
 from samestep.run.assembling import assemble
-from samestep.run.predictions import carried_names
+from samestep.run.predictions import Spool, carried_names
 from samestep.tasks.text_classification import TextClassification
 
 NAN = float("nan")
@@ -249,7 +247,7 @@ def test_columns_that_cannot_be_carried_are_refused(folders, tmp_path):
 
 
 def test_lists_are_lists_in_each_format(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "GROUP_BYTES", 1)  # Each row is a group, and the first ones show no type.
+    monkeypatch.setattr(predictions, "GROUP_BYTES", 1)  # Each row is a group, and the first ones show no type.
     span, names = {"label": "PER", "text": "Zoë\u2028", "start": 0}, ["spans", "scores", "value"]
     rows = [[[], [], 1], [None, None, None], [[span], [0.5, NAN], NAN]]
     for suffix in ("csv", "jsonl", "parquet"):
@@ -290,7 +288,7 @@ def test_text_stays_text_in_a_spreadsheet_and_untouched_elsewhere(tmp_path):
 
 
 def test_rows_are_not_held_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "GROUP_BYTES", 2**18)
+    monkeypatch.setattr(predictions, "GROUP_BYTES", 2**18)
     write_rows(tmp_path / "out.parquet", Rows(["imports"], lambda: [[np.zeros(1)]]))
     size, width = 1000, 4096  # 16 MB of embeddings
     spool = Spool(tmp_path / "out.parquet", size, False, lambda names: None)

@@ -18,9 +18,8 @@ from probes import probe, recorded
 
 from samestep.commands import preview
 from samestep.errors import UserError
-from samestep.report.batch_contents import contents
-from samestep.report.marked_text import brackets, indented, marked
-from samestep.report.sheet import COLUMNS, GAP, as_bytes, can_draw
+from samestep.tools.preview.printing import brackets, contents, indented, marked
+from samestep.tools.preview.sheet import COLUMNS, GAP, as_bytes, can_draw
 
 ROW = re.compile(r"(?m)^sample (\d+)(?: \((.*)\))?: (\d+) tokens?, (.*)\n    (.*)(?:\n  cut off.*\n    (.*))?")
 

@@ -19,11 +19,12 @@ from PIL import Image
 from samestep.config.compose import compose
 from samestep.data.account import NoLabels
 from samestep.data.digests import digest
-from samestep.data.images import folders, stored
+from samestep.data.images import folders
+from samestep.data.images import tables as stored
 from samestep.data.tables import Table
 from samestep.errors import UserError
 from samestep.run.directory import Earlier
-from samestep.run.rerun.readings import with_reasons
+from samestep.run.rerun.inputs import with_reasons
 from samestep.run.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
 

@@ -13,11 +13,11 @@ from samestep.callbacks.journal import Journal
 from samestep.config.schema import Config
 from samestep.errors import UserError
 from samestep.report.advice import PARTS
-from samestep.report.axes import tick_labels, ticks
+from samestep.report.charts import tick_labels, ticks
 from samestep.report.console import table
 from samestep.report.html import write_report
 from samestep.report.page import STYLE, cell
-from samestep.report.scores import score_rows
+from samestep.report.records import score_rows
 
 HOSTILE = '<script>alert("x")</script><img src=//host/x>'
 

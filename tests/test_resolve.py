@@ -8,8 +8,8 @@ from probes import probe
 from samestep.batching.arithmetic import Arithmetic
 from samestep.config.compose import compose
 from samestep.distributed.topology import Topology
-from samestep.run.arithmetic import resolve_arithmetic
 from samestep.run.directory import read_config
+from samestep.run.job import resolve_arithmetic
 
 FIXED, AUTO = "trainer.deterministic=true", "data.micro_batch_tokens=auto"
 

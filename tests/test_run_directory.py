@@ -8,7 +8,7 @@ import torch
 from launching import forked
 
 from samestep.errors import UserError
-from samestep.run.ownership import check_run_dir, check_sweep_dir
+from samestep.run.directory import check_run_dir, check_sweep_dir
 
 RELEASES = Path(__file__).parent / "release"
 THEIRS = {

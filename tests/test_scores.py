@@ -13,11 +13,11 @@ from probes import probe
 from scored_modules import job
 from test_report import Page
 
+from samestep.checkpoint.format import BEST, LAST, load
 from samestep.commands import train as train_command
-from samestep.engine.checkpoint import BEST, LAST, load
 from samestep.processes import INTERRUPTED, StopRequest
 from samestep.scores.names import higher_is_better, losses
-from samestep.sweep.scores import job_scores
+from samestep.sweep.results import job_scores
 
 EPOCHS = "trainer.max_epochs=3"
 

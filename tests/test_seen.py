@@ -16,11 +16,10 @@ from launching import forked, train
 from torch.utils.data import Dataset, TensorDataset
 
 from samestep.config.compose import compose
-from samestep.data.identity import Keys, Source, keys_of
+from samestep.data.identity import Keys, Seen, Source, keys_of
 from samestep.data.samples import DatasetSamples, Samples
-from samestep.data.seen import Seen
 from samestep.errors import UserError
-from samestep.run.scored_samples import find_scored
+from samestep.run.lineage import find_scored
 from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task
 

@@ -20,7 +20,7 @@ from launching import Command, assert_same_run, forked, train
 from probes import probe, recorded
 
 from samestep.batching.cut import Layout
-from samestep.batching.streams import StreamPlan
+from samestep.batching.plan import StreamPlan
 from samestep.config.compose import compose
 from samestep.data.samples import ShardLayout
 from samestep.data.shards.samples import arrange

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launching import fork
 
-from samestep.distributed.stacks import main_stack
+from samestep.distributed.watchdog import main_stack
 
 
 class Garbage:

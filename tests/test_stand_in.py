@@ -26,7 +26,7 @@ SHARED_MEMORY = (  # as torch words it
     "Last error:\nError while creating shared memory segment /dev/shm/nccl-a1b2c3 (size 9637888)"
 )
 PLANTED = {  # a function, what is changed in its source, and the stand-in's complaint
-    "step": ("engine.batch_norm:RunningStatistics.__init__", ", device=device)", ")", "on the same device"),
+    "step": ("parallel.batch_norm:RunningStatistics.__init__", ", device=device)", ")", "on the same device"),
     "evaluation": (
         "scores.evaluation:Evaluation.__init__",
         "everything.to(device)",
@@ -34,9 +34,9 @@ PLANTED = {  # a function, what is changed in its source, and the stand-in's com
         "on the same device",
     ),
     "metric": ("metrics.classes:PresentAUROC.update_again", ".contiguous()", ".cpu()", "same device"),
-    "votes": ("callbacks.signals:Signals._vote", ".to(task.device, non_blocking=True)", "", "No backend type"),
-    "fsdp": ("engine.fsdp:apply_fsdp", "weight.data.to(device)", "weight.data", "No backend type"),
-    "rank": ("engine.tree_gradients:ParameterSums.finish", "self.weights[0].device", "'standin:0'", "on standin:0"),
+    "votes": ("callbacks.stopping:Signals._vote", ".to(task.device, non_blocking=True)", "", "No backend type"),
+    "fsdp": ("parallel.fsdp:apply_fsdp", "weight.data.to(device)", "weight.data", "No backend type"),
+    "rank": ("parallel.ordered:ParameterSums.finish", "self.weights[0].device", "'standin:0'", "on standin:0"),
 }
 
 

@@ -9,7 +9,7 @@ from launching import Run, assert_same_run, command, forked, start_forked, train
 from probes import probe
 
 from samestep.commands import train as train_command
-from samestep.distributed.machine import _infiniband
+from samestep.commands.doctor import _infiniband
 from samestep.processes import StopRequest
 
 pytestmark = pytest.mark.slow

@@ -7,9 +7,8 @@ import torch.nn.functional as F
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep.models import chunked_loss
-from samestep.models.chunked_loss import CPU_CHUNK, Scaling
-from samestep.models.token_loss import TokenLoss
+from samestep.models import token_loss as chunked_loss
+from samestep.models.token_loss import CPU_CHUNK, Scaling, TokenLoss
 
 VOCABULARY = 211
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -13,8 +13,7 @@ import torch
 from launching import train
 from test_lightning import EXACT, assert_equals_stock, stock
 
-from samestep.adapter.attributes import Attributes
-from samestep.adapter.habits import Habits
+from samestep.adapter.attributes import Attributes, Habits
 from samestep.adapter.tracing import Trace, plain
 
 JOB = ["task=lightning", "model._target_=collecting_module.Tallies", *EXACT]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samestep.batching.tree import tree_of
-from samestep.engine import tree_sum
+from samestep.parallel import tree_sum
 from samestep.scores.exact import from_digits, to_digits
 
 

@@ -1,4 +1,4 @@
-from samestep.data.subsets import origin
+from samestep.data.samples import origin
 from samestep.tasks.causal_lm import CausalLM
 
 

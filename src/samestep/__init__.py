@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from samestep.engine.step import Outcome, at_least_float32
     from samestep.engine.task import Outputs, Task
     from samestep.errors import UserError
-    from samestep.tools.predictor import load
+    from samestep.tools.restoring import load
 
 __all__ = [
     "BucketedDistributedSampler",
@@ -36,7 +36,7 @@ _HOMES = {
     "Task": "samestep.engine.task",
     "UserError": "samestep.errors",
     "at_least_float32": "samestep.engine.step",
-    "load": "samestep.tools.predictor",
+    "load": "samestep.tools.restoring",
     "main": "samestep.cli",
 }
 

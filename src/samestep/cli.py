@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from samestep import redact
 from samestep.config import project
-from samestep.config.provenance import cwd_came_with
+from samestep.config.project import cwd_came_with
 from samestep.errors import UserError, did_you_mean
 from samestep.libraries import import_lightning
 from samestep.processes import StopRequest, importing

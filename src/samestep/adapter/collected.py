@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 
-from samestep.adapter.attributes import own_attributes
-from samestep.adapter.habits import Habits
+from samestep.adapter.attributes import Habits, own_attributes
 from samestep.adapter.tracing import ARRAYS, copy_of, is_zero
-from samestep.engine.collectives import Sum, gather, ranks
-from samestep.engine.plain_values import NotPlain, from_plain, to_plain
+from samestep.checkpoint.plain_values import NotPlain, from_plain, to_plain
+from samestep.collectives import Sum, gather, ranks
 
 Path = tuple[Any, ...]  # a holder's key and an attribute's name, and for a value within a dict its key there
 Position = tuple[int, int]  # a step or a batch, and a micro-batch's number in the cut

@@ -16,9 +16,8 @@ from lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset
 
 from samestep.batching.cut import FILLER, Layout, Part, cost, fill
-from samestep.batching.plan import Plan, ShuffledPlan
+from samestep.batching.plan import Plan, ShuffledPlan, StreamPlan
 from samestep.batching.settings import BatchSettings, SamplerSettings
-from samestep.batching.streams import StreamPlan
 from samestep.batching.timeline import Timeline
 from samestep.data.extras import (
     loader_settings_of,

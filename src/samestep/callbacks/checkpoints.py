@@ -13,15 +13,14 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from samestep import redact
-from samestep.callbacks.finite import FiniteState
-from samestep.callbacks.main_loss import refuse_unclear_loss, settle_main_loss
-from samestep.callbacks.replicas import check_replicas
+from samestep.callbacks.health import FiniteState, check_replicas
+from samestep.callbacks.logged import refuse_unclear_loss, settle_main_loss
 from samestep.callbacks.settings import CheckpointSettings
-from samestep.callbacks.state import RunState
+from samestep.checkpoint.base_model import BaseModel
+from samestep.checkpoint.format import BEST, LAST, scores_in
+from samestep.checkpoint.saving import Writer
+from samestep.checkpoint.state import RunState
 from samestep.distributed.heartbeats import Activity
-from samestep.engine.background import Writer
-from samestep.engine.base_model import BaseModel
-from samestep.engine.checkpoint import BEST, LAST, scores_in
 from samestep.errors import UserError, did_you_mean
 from samestep.formats import Entry
 from samestep.scores.logs import Logs

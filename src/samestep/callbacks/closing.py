@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from samestep.callbacks.checkpoints import validation_follows
 from samestep.callbacks.journal import Journal
-from samestep.callbacks.refused import refuse_callbacks
-from samestep.callbacks.state import RunState
+from samestep.callbacks.own import refuse_callbacks
+from samestep.checkpoint.state import RunState
 from samestep.engine.task import has_plain_optimizer
 
 log = logging.getLogger(__name__)

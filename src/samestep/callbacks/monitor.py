@@ -16,10 +16,10 @@ from torch.utils.hooks import RemovableHandle
 
 from samestep import atomic
 from samestep.batching.loader import Step, training_data
-from samestep.engine.clock import Clock
-from samestep.engine.collectives import gather
+from samestep.collectives import gather
 from samestep.engine.step import loss_scale
 from samestep.engine.task import Task
+from samestep.parallel.clock import Clock
 from samestep.report.advice import PARTS, alarms, summary
 
 log = logging.getLogger(__name__)

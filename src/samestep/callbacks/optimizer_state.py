@@ -8,9 +8,9 @@ import torch
 from lightning import Callback, Trainer
 from torch.optim import Optimizer
 
-from samestep.engine.fsdp import is_sharded
 from samestep.engine.task import Task
 from samestep.errors import UserError
+from samestep.parallel.fsdp import is_sharded
 from samestep.settings import is_within
 
 log = logging.getLogger(__name__)

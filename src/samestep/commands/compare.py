@@ -7,13 +7,12 @@ from typing import Any
 from samestep import output_rule
 from samestep.errors import UserError
 from samestep.processes import StopRequest
-from samestep.report.comparison import Verdict, is_comparison, write_comparison
 from samestep.report.console import table
-from samestep.report.marked_text import visible
 from samestep.report.page import cell
-from samestep.run.comparison.rows import comparison_rows
-from samestep.run.comparison.stored import read_runs
-from samestep.run.comparison.verdicts import verdicts
+from samestep.tools.compare.page import Verdict, comparison_rows, is_comparison, write_comparison
+from samestep.tools.compare.stored import read_runs
+from samestep.tools.compare.verdicts import verdicts
+from samestep.tools.preview.printing import visible
 
 USAGE = "compare takes the directories of two or more runs, or of a sweep, and output=PAGE.html"
 WIDTH, LONGEST_CELL = 120, 36  # characters

@@ -8,17 +8,19 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from samestep import atomic
 from samestep.batching.loader import Steps, plan_for
+from samestep.collectives import gather
 from samestep.config.compose import checked, one_job
-from samestep.distributed import builds, group
-from samestep.distributed.machine import GIB, Finding, inspect_machine, judged
+from samestep.distributed import group, hardware
+from samestep.distributed.hardware import device_name
 from samestep.distributed.topology import find_topology
-from samestep.engine.collectives import gather
 from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.processes import StopRequest, in_child
@@ -33,6 +35,90 @@ from samestep.run.tasks import build_task
 from samestep.run.trainer import loading_of, trainer_options
 
 log = logging.getLogger(__name__)
+
+GIB = 2**30
+
+
+class Finding(NamedTuple):
+    status: str  # ok, absent, warning or FAILED
+    topic: str
+    text: str
+    fix: str = ""
+
+
+def judged(topic: str, text: str, *, is_fine: bool, fix: str, otherwise: str = "warning") -> Finding:
+    if is_fine:
+        return Finding("ok", topic, text)
+    return Finding(otherwise, topic, text, fix)
+
+
+def inspect_machine(device: torch.device, nodes: int, wants_gpus: bool) -> Iterator[Finding]:
+    memory = psutil.virtual_memory()
+    yield Finding("ok", "host", f"{psutil.cpu_count()} cores, {memory.total / GIB:.0f} GiB of memory")
+    yield from _build(device, wants_gpus)
+    yield from _gpus(device)
+    yield from _infiniband(device.type != "cpu" and nodes > 1)
+    free = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else None
+    if free is None:
+        yield Finding("absent", "shared memory", "no /dev/shm")
+    elif free < GIB:
+        fix = "Loader workers and NCCL need it. In Docker, pass --shm-size=8g; or set data.num_workers=0."
+        yield Finding("warning", "shared memory", f"only {free / 2**20:.0f} MiB free in /dev/shm", fix)
+    else:
+        yield Finding("ok", "shared memory", f"{free / GIB:.0f} GiB free in /dev/shm")
+
+
+def _build(device: torch.device, wants_gpus: bool) -> Iterator[Finding]:
+    cards = hardware.cards()
+    card = hardware.first_unusable(cards)
+    if card:  # A job that has its GPU all the same does not use that one.
+        status = "FAILED" if wants_gpus and device.type == "cpu" else "warning"
+        yield Finding(status, "torch build", str(hardware.mismatch(card)), f"{hardware.remedy(card)}.")
+    elif cards:
+        yield Finding("ok", "torch build", f"{hardware.installed()}, suits driver {cards[0].driver}")
+
+
+def _gpus(device: torch.device) -> Iterator[Finding]:
+    topology = hardware.nvidia_smi("topo", "-m")
+    if device.type != "cpu":
+        free, total = torch.get_device_module(device).mem_get_info(device)
+        text = f"{device_name(device)}, {free / GIB:.0f} of {total / GIB:.0f} GiB free"
+        yield judged(
+            "GPU", text, is_fine=free >= 0.8 * total, fix="Another process holds memory on it: see nvidia-smi."
+        )
+    elif topology:
+        fix = (
+            "Leave trainer.accelerator at auto, and check CUDA_VISIBLE_DEVICES and that torch is built for this driver."
+        )
+        yield Finding("warning", "GPU", "nvidia-smi shows GPUs, but this job runs on the CPU", fix)
+    else:
+        yield Finding("absent", "GPU", "none found; ranks run on the CPU")
+    if topology:
+        yield Finding("ok", "GPU topology", "\n" + topology.partition("Legend")[0].rstrip())
+    else:
+        yield Finding("absent", "GPU topology", "no working nvidia-smi")
+
+
+def _infiniband(needed: bool, root: Path = Path("/sys/class/infiniband")) -> Iterator[Finding]:
+    """The kernel's own files, which is what ibstat prints."""
+    ports = sorted(root.glob("*/ports/*"))
+    if not ports:
+        fix = "NCCL will use TCP between nodes: choose the fastest interface with NCCL_SOCKET_IFNAME." if needed else ""
+        yield Finding("absent", "InfiniBand", "no adapter", fix)
+    for port in ports:
+        state, rate = (_read_port(port / name) for name in ("state", "rate"))
+        fix = "Check its cable and the subnet manager, or leave it out with NCCL_IB_HCA."
+        text = f"{port.parents[1].name}/{port.name} {state}, {rate}"
+        yield judged("InfiniBand", text, is_fine=state == "ACTIVE", fix=fix)
+
+
+def _read_port(file: Path) -> str:
+    try:
+        return file.read_text().split(":")[-1].strip()
+    except OSError:  # A port without a cable has no rate, and the kernel answers EINVAL.
+        return f"no {file.name}"
+
+
 LARGEST_PROBE = 2**28  # bytes; an all-reduce's bandwidth is flat beyond this
 AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -47,8 +133,8 @@ def main(arguments: list[str], stop: StopRequest) -> int:
 
 
 def _no_gpu_fits() -> bool:
-    cards = builds.cards()
-    return bool(cards) and all(map(builds.mismatch, cards))
+    cards = hardware.cards()
+    return bool(cards) and all(map(hardware.mismatch, cards))
 
 
 def run(job: Job) -> None:

@@ -5,9 +5,8 @@ from pathlib import Path
 from samestep import output_rule
 from samestep.errors import UserError
 from samestep.processes import StopRequest
-from samestep.report.html import write_report
-from samestep.report.samples import NO_SAMPLES, remove_samples
-from samestep.sweep.page import means_section
+from samestep.report.html import NO_SAMPLES, remove_samples, write_report
+from samestep.sweep.means import means_section
 
 HEAD = b'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
 

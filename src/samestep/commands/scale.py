@@ -14,8 +14,8 @@ from samestep.report.charts import legend, line_chart
 from samestep.report.console import table
 from samestep.report.page import grid, tag, write_page
 from samestep.report.records import read_json
-from samestep.run.arithmetic import accumulation
 from samestep.run.directory import fresh_run_dir
+from samestep.run.job import accumulation
 from samestep.run.start import TRAIN, start
 from samestep.run.trial_runs import TRIAL, empty_folder, trial_config
 

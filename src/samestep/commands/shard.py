@@ -21,12 +21,11 @@ from samestep.config.schema import Config
 from samestep.data.account import NoLabels
 from samestep.data.classes import FoundLabels, named_labels
 from samestep.data.digests import digest
-from samestep.data.file_names import NAMES, SPLIT_OF, is_image
 from samestep.data.image_sources import find_images
 from samestep.data.images.listing import Listing, unused_notes
 from samestep.data.settings import ImageSettings, parse_size
-from samestep.data.shards.index import INDEX, UNFINISHED, check_replaceable, index_shard, write_index
-from samestep.data.shards.packing import assign, pack
+from samestep.data.shards.index import INDEX, UNFINISHED, assign, check_replaceable, index_shard, pack, write_index
+from samestep.data.splits.file_names import NAMES, SPLIT_OF, is_image
 from samestep.data.storage import filesystem
 from samestep.data.tables.answers import answers_for
 from samestep.errors import UserError

@@ -1,5 +1,6 @@
 """`samestep verify`: short runs of one config that must agree with each other."""
 
+import json
 import math
 import tempfile
 from collections.abc import Callable, Iterator
@@ -10,21 +11,34 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from torch import nn
 
-from samestep.callbacks.digests import FILE, Digests
+from samestep.checkpoint.format import PREVIOUS
 from samestep.config.overrides import key_of
 from samestep.config.schema import Config
 from samestep.distributed.hardware import count_gpus
 from samestep.distributed.topology import asked_devices
-from samestep.engine.checkpoint import PREVIOUS
 from samestep.engine.settings import layout_dependent
 from samestep.errors import UserError
+from samestep.parallel.digest import tensor_digests
 from samestep.processes import StopRequest
 from samestep.report.records import read_lines, step_lines
-from samestep.run.arithmetic import accumulation
-from samestep.run.comparison.parting import TOLERANCE
+from samestep.run.job import accumulation
 from samestep.run.start import TRAIN, start
 from samestep.run.tasks import wraps_module
 from samestep.run.trial_runs import TRIAL, empty_folder, trial_config
+from samestep.tools.compare.verdicts import TOLERANCE
+
+FILE = "digests.jsonl"
+
+
+class Digests(Callback):
+    """Writes the digest of every weight and buffer after every step."""
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        line = {"step": trainer.global_step, "tensors": dict(tensor_digests(module, module.device))}
+        if trainer.is_global_zero:
+            with Path(trainer.default_root_dir, FILE).open("a") as file:
+                file.write(json.dumps(line) + "\n")
+
 
 MEAN_LOSS = (
     "training_step must return a mean over its samples, or over what `batch_weight` counts. "

@@ -22,8 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from samestep import redact
 from samestep.config import project
-from samestep.config.checks import check
-from samestep.config.limits import check_sweep_size
+from samestep.config.checks import check, check_sweep_size
 from samestep.config.overrides import OPEN, OWN_PARTS, SWITCH_WORDS, is_multirun, key_of, prepare
 from samestep.config.project import CONF
 from samestep.config.schema import Config, is_passed_on

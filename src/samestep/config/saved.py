@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from samestep import redact
+from samestep.checkpoint import format as checkpoint
+from samestep.checkpoint.base_model import SOURCE_KEYS
 from samestep.config.compose import checked, compose, one_job, warn
-from samestep.config.outside import StoredValues
 from samestep.config.overrides import OPEN, OWN_PARTS, key_of
 from samestep.config.schema import KEYS, Config, sections_of
+from samestep.config.stored_values import StoredValues
 from samestep.config.trust import check_named_code
-from samestep.engine import checkpoint
-from samestep.engine.base_model import SOURCE_KEYS
 from samestep.errors import UserError, did_you_mean
 from samestep.formats import Entry
 from samestep.settings import is_within

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samestep.data.labels import ERROR, GAP, if_missing, normal_label
 from samestep.data.settings import SourceSettings
 from samestep.data.splits import input_tables
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
 from samestep.data.tables.cells import missing_labels, spelling
+from samestep.data.tables.spellings import ERROR, GAP, if_missing, normal_label
 from samestep.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)

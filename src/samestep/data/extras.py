@@ -11,8 +11,15 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from samestep.data.account import Account
-from samestep.data.samples import DatasetSamples, LoaderSettings, Samples, ShardLayout, sampled_digest
-from samestep.data.subsets import origin, positions
+from samestep.data.samples import (
+    DatasetSamples,
+    LoaderSettings,
+    Samples,
+    ShardLayout,
+    origin,
+    positions,
+    sampled_digest,
+)
 from samestep.data.targets import TargetRows
 from samestep.errors import UserError
 

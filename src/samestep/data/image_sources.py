@@ -6,20 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samestep.data.account import NoLabels
-from samestep.data.file_names import ALSO, FORMATS, NAMES, is_plain, parse, table_suffix
 from samestep.data.images.folders import has_class_folders, holds_images, images_at, split_folder
-from samestep.data.images.label_tables import has_own_table, label_tables
+from samestep.data.images.label_tables import SharedTable, has_own_table, label_tables
 from samestep.data.images.listing import Listing, list_file, list_folder, list_table
-from samestep.data.images.shared_table import SharedTable
-from samestep.data.images.table_rows import Part
-from samestep.data.labels import normal_label
+from samestep.data.images.tables import Part
 from samestep.data.settings import ImageSettings
 from samestep.data.shards.index import read_index
 from samestep.data.splits import DataRoot, find_folder, input_tables
+from samestep.data.splits.file_names import ALSO, FORMATS, NAMES, is_plain, parse, table_suffix
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
 from samestep.data.tables.answers import Answers, LabelSets
 from samestep.data.tables.columns import MissingColumn, matching
+from samestep.data.tables.spellings import normal_label
 from samestep.errors import UserError
 
 PLACEHOLDERS = (["0"], ["-1"])  # the labels of a test table that is only there to be filled in

@@ -8,9 +8,9 @@ from itertools import groupby
 
 from samestep.data.account import Account
 from samestep.data.extras import account_of
-from samestep.data.file_names import ALSO, BOOKKEEPING, CONLL, FORMATS, IMAGES, UNREAD, in_order, parse
 from samestep.data.samples import Samples
 from samestep.data.settings import SourceSettings
+from samestep.data.splits.file_names import ALSO, BOOKKEEPING, CONLL, FORMATS, IMAGES, UNREAD, in_order, parse
 from samestep.data.storage import filesystem
 from samestep.data.tables.columns import matching
 from samestep.errors import UserError

@@ -1,11 +1,15 @@
 """Joining the other ranks: first in a store, in which they agree on a run directory and on GPUs, then in a group.
 
+Joining the other ranks: first in a store, in which they agree on a run directory and on GPUs, then in a group.
+
 It all comes before Lightning. The store comes first so that a log and the watchdog are there when NCCL starts.
 """
 
 import contextlib
 import json
 import os
+import socket
+import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from itertools import count
@@ -15,10 +19,46 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from samestep.distributed import loopback
 from samestep.distributed.settings import WatchdogSettings
 from samestep.distributed.topology import RENDEZVOUS, Topology
 from samestep.errors import UserError
+
+ADDRESS = "127.0.0.1"
+INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def is_on_one_node(topology: Topology) -> bool:
+    """Another launcher than torchrun may set its variables, and not say how many ranks a node has."""
+    is_known = topology.launcher != "torchrun" or "LOCAL_WORLD_SIZE" in os.environ or topology.size == 1
+    return is_known and topology.nodes == 1
+
+
+def keep_to_this_node(topology: Topology) -> None:
+    """Before gloo or NCCL start. Clusters set these variables for every job, with those of several nodes in mind."""
+    if not is_on_one_node(topology):
+        return
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if os.environ.get(name, INTERFACE) != INTERFACE and topology.rank == 0:
+            print(f"note     on one node the ranks talk over loopback, and not {name}={os.environ[name]}", flush=True)
+        os.environ[name] = INTERFACE
+
+
+def may_hold_the_store(topology: Topology) -> bool:
+    """Our own launcher's ranks meet in a file, and torchrun's as a rule in a store of its own."""
+    is_given = RENDEZVOUS in os.environ or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return is_on_one_node(topology) and not is_given
+
+
+def loopback_store(topology: Topology, patience: timedelta) -> dist.Store:
+    """torch's server listens on every interface, whatever address it is given, unless it is handed its socket."""
+    port, listening = int(os.environ["MASTER_PORT"]), None
+    if topology.rank == 0:
+        try:
+            listening = socket.create_server((ADDRESS, port)).detach()
+        except OSError as error:
+            raise UserError(f"cannot listen on port {port}: {error.strerror}. Set another MASTER_PORT.") from error
+    return dist.TCPStore(ADDRESS, port, topology.size, topology.rank == 0, patience, master_listen_fd=listening)
+
 
 LEAST_PATIENCE = 120  # seconds; ranks can be this far apart after importing from a cold shared disk
 FOR_EVER = timedelta(days=20)
@@ -33,8 +73,8 @@ def meet(topology: Topology, watchdog: WatchdogSettings) -> None:
     patience = timedelta(seconds=max(watchdog.timeout or watchdog.collective_timeout, LEAST_PATIENCE))
     store: dist.Store = dist.HashStore()
     try:
-        if topology.size > 1 and loopback.may_hold_the_store(topology):
-            store = loopback.store(topology, patience)
+        if topology.size > 1 and may_hold_the_store(topology):
+            store = loopback_store(topology, patience)
         elif topology.size > 1:
             url = os.environ.get(RENDEZVOUS, "env://")
             store = next(dist.rendezvous(url, topology.rank, topology.size, timeout=patience))[0]

@@ -2,20 +2,114 @@
 
 import contextlib
 import faulthandler
+import gc
 import os
+import shutil
 import socket
+import struct
+import subprocess
+import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
 from typing import NoReturn
 
+import psutil
+import torch
 import torch.distributed as dist
 
-from samestep.distributed import diagnosis
+from samestep.distributed import heartbeats as diagnosis
 from samestep.distributed.heartbeats import BATCH_PHASES, Activity, Heartbeat, Heartbeats
-from samestep.distributed.stacks import dump_stacks, main_stack
-from samestep.distributed.traffic import Traffic
+
+FLIGHT_RECORD_SECONDS = 3
+
+
+def main_stack(depth: int = 12) -> str:
+    """The main thread's innermost frames. It reads no source file, so it is cheap enough for every beat."""
+    with _no_garbage_collection():
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        frames = list(islice(traceback.walk_stack(frame), depth)) if frame else []
+    return "\n".join(f'  File "{f.f_code.co_filename}", line {n}, in {f.f_code.co_name}' for f, n in frames[::-1])
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Python 3.11 may collect while it makes a frame object. A finalizer then lets the frame's own thread free it."""
+    enabled = gc.isenabled()
+    if enabled:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def dump_stacks() -> None:
+    """Write every thread's stack to this rank's stderr, which is its log."""
+    spied = False
+    spy = shutil.which("py-spy", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+    if spy:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            # Non-blocking, so that a py-spy which is killed cannot leave the rank paused.
+            command = [spy, "dump", "--nonblocking", "--pid", str(os.getpid())]
+            spied = subprocess.run(command, stdout=2, timeout=3).returncode == 0
+    if not spied:
+        faulthandler.dump_traceback(2)
+
+
+def dump_flight_record(log: Path) -> None:
+    """Write NCCL's recent collectives beside `log`. This must be a failed rank's last act.
+
+    It asks the GPU which of them have finished, and can block on one that hangs while it holds the GIL. No Python
+    thread could then step in, so the interpreter's own timer ends the process.
+    """
+    if torch.distributed.is_initialized() and torch.distributed.get_backend() == "nccl":
+        faulthandler.dump_traceback_later(FLIGHT_RECORD_SECONDS, exit=True, file=2)
+        log.with_suffix(".nccl").write_bytes(torch._C._distributed_c10d._dump_nccl_trace())  # type: ignore[attr-defined]
+
+
+FILE_BYTES, SOCKET_BYTES = 64 * 1024, 4 * 1024  # between two looks. Heartbeats and keep-alives stay below these
+SENT_AND_RECEIVED = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's struct tcp_info
+
+
+class Traffic:
+    def __init__(self, ranks: int) -> None:
+        self.ranks, self.files = ranks, 0
+        self.sockets: dict[str, int] = {}
+
+    def moves(self) -> bool:
+        """Since the last call. Linux counts `read` and `write` for each process, but not `recv` and `send`."""
+        files, sockets = self.files, self.sockets
+        self.files, self.sockets = _file_bytes(), _socket_bytes()
+        exchanged = sum(count - sockets.get(name, 0) for name, count in self.sockets.items())
+        return self.files - files > FILE_BYTES + 4096 * self.ranks or exchanged > SOCKET_BYTES + 256 * self.ranks
+
+
+def _file_bytes() -> int:
+    counters = getattr(psutil.Process(), "io_counters", lambda: None)()
+    return getattr(counters, "read_chars", 0) + getattr(counters, "write_chars", 0)
+
+
+def _socket_bytes() -> dict[str, int]:
+    """For each open TCP connection. Other systems than Linux give none."""
+    found = {}
+    for entry in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError, struct.error):  # It has been closed meanwhile, or it is not TCP.
+            name = str(entry.readlink())
+            if name.startswith("socket:"):
+                # With SOCK_NONBLOCK, Python leaves the descriptor's own mode alone.
+                borrowed = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=int(entry.name))
+                try:
+                    info = borrowed.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, SENT_AND_RECEIVED.size)
+                finally:
+                    borrowed.detach()
+                found[name] = sum(SENT_AND_RECEIVED.unpack(info))
+    return found
+
 
 BEAT = 0.5  # seconds. Waits are counted in beats, so a job that is suspended whole has not hung.
 SILENCE = 3.0  # seconds without a beat, after a lost connection, that mark a rank as dead

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from samestep.engine.fsdp import local
+from samestep.parallel.fsdp import local
 
 
 def average_name(name: str) -> str:

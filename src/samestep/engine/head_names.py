@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from samestep.data.labels import folded_label, normal_label
+from samestep.data.tables.spellings import folded_label, normal_label
 from samestep.formats import Entry
 
 HUB_PROBLEMS = {

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from samestep import targets
-from samestep.engine.fsdp import is_sharded, on_whole_tensors
 from samestep.engine.settings import OptimizerSettings
 from samestep.errors import UserError, did_you_mean
+from samestep.parallel.fsdp import is_sharded, on_whole_tensors
 
 NEED_WHOLE_TENSORS = ("Adafactor", "Muon", "Rprop")  # On slices, these fail or compute another update.
 OURS = ("name", "_target_", "_partial_", "groups")  # the keys that are not the optimizer's arguments

@@ -7,7 +7,7 @@ import torch
 from lightning_utilities import apply_to_collection
 
 from samestep.batching.loader import MicroBatch
-from samestep.engine.collectives import ranks
+from samestep.collectives import ranks
 from samestep.engine.settings import TaskConfig
 from samestep.errors import is_out_of_memory
 

@@ -13,14 +13,14 @@ import torch
 from lightning import LightningModule
 
 from samestep.batching.loader import MicroBatch, Step
-from samestep.engine.batch_norm import RunningStatistics
-from samestep.engine.clock import Clock
-from samestep.engine.fsdp import local, total_norm
-from samestep.engine.gradients import Gradients
 from samestep.engine.out_of_memory import working_on
 from samestep.engine.schedules import Schedule
-from samestep.engine.tally import Tally, Totals
 from samestep.errors import UserError
+from samestep.parallel.batch_norm import RunningStatistics
+from samestep.parallel.clock import Clock
+from samestep.parallel.fsdp import local, total_norm
+from samestep.parallel.gradients import Gradients
+from samestep.parallel.tally import Tally, Totals
 from samestep.seeds import reseed
 
 

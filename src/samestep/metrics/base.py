@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torchmetrics import Metric
 
-from samestep.engine.collectives import gather
+from samestep.collectives import gather
 
 KEPT_SCORES = 2**24  # samples x outputs. Beyond, a metric sees the split a second time instead of keeping them.
 

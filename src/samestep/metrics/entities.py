@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torchmetrics import Metric
 
+from samestep.data.text.sentences import Words
 from samestep.data.text.tags import Scheme
-from samestep.data.text.windows import Words
 
 
 class EntityScores(Metric):

@@ -11,11 +11,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from samestep.engine.base_model import without_lora
-from samestep.engine.weight_files import is_adapter
+from samestep.checkpoint.base_model import without_lora
+from samestep.checkpoint.first_weights import is_adapter
 from samestep.errors import UserError, require
 from samestep.models.text_export import check_stock
-from samestep.models.token_rows import add_rows, merge_rows, tables
+from samestep.models.vocabulary import add_rows, merge_rows, tables
 
 log = logging.getLogger(__name__)
 ADAPTER_FILE = "adapter_model.safetensors"

@@ -12,10 +12,9 @@ from samestep.data.digests import digest
 from samestep.engine.settings import names_weights
 from samestep.engine.task import Outputs
 from samestep.errors import UserError, did_you_mean
-from samestep.models import generation
-from samestep.models.lengths import length_limit
+from samestep.models import text_files
 from samestep.models.lora import ADAPTER_FILE, Lora
-from samestep.models.padding import Padding
+from samestep.models.padding import Padding, length_limit
 from samestep.models.settings import TextModelSettings
 from samestep.models.text_export import PROBES, check_same_logits, load_copy
 from samestep.models.text_files import TextFiles
@@ -218,7 +217,7 @@ class LanguageModel(TextModel):
     def _fetch(self, remote_code: bool) -> None:
         super()._fetch(remote_code)
         with self.files.fetching():
-            self.card["generation"] = generation.published_settings(self.name, self.files.revision)
+            self.card["generation"] = text_files.published_settings(self.name, self.files.revision)
 
     def _settle_tokens(self, settings: TextModelSettings) -> None:
         """An instruct model can end an answer with a token besides its tokenizer's."""
@@ -235,10 +234,10 @@ class LanguageModel(TextModel):
         super()._save_beside_weights(folder)
         settings = self.card.get("generation")
         if settings is None:  # They were not recorded, and a checkpoint must open without the hub.
-            settings = generation.published_settings(self.name, None, fetch=False)
+            settings = text_files.published_settings(self.name, None, fetch=False)
         if settings is None:
             print(f"note     model.name={self.name} is not on this machine, so the export lacks its sampling settings")
-        generation.save_settings(settings or {}, list(self.stops), self.tokenizer.pad_token_id, folder)
+        text_files.save_settings(settings or {}, list(self.stops), self.tokenizer.pad_token_id, folder)
 
     def _config_for_adapter(self, model: Any, folder: Path) -> Any:
         with self.files.fetching():

@@ -1,4 +1,4 @@
-"""What a Hugging Face model comes with. The card keeps these files, so a checkpoint needs no hub or folder."""
+"""What a Hugging Face model comes with: its config, tokenizer, settings for generation and chat template."""
 
 import contextlib
 import json
@@ -10,7 +10,9 @@ from typing import Any
 
 import tokenizers
 import transformers
+from transformers.utils import cached_file
 
+from samestep.data.text.chat_template import ChatTemplate
 from samestep.errors import Untrusted, UserError
 from samestep.models import hub
 
@@ -118,3 +120,76 @@ def _folder_of(files: dict[str, bytes]) -> Iterator[str]:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
         yield folder
+
+
+FILE = "generation_config.json"
+
+
+def published_settings(name: str, revision: str | None, fetch: bool = True) -> dict[str, Any] | None:
+    """None if the model is out of reach. An older one has them in its config.json."""
+    settings = _read(name, FILE, revision, fetch)
+    if settings is None:
+        config = _read(name, "config.json", revision, fetch)
+        if config is None:
+            return None
+        known = transformers.GenerationConfig().to_dict()
+        settings = {key: value for key, value in config.items() if key in known and not key.endswith("_token_id")}
+    return {key: value for key, value in settings.items() if not key.startswith("_") and key != "transformers_version"}
+
+
+def save_settings(settings: dict[str, Any], stops: list[int], padding: int | None, folder: Path) -> None:
+    """transformers itself refuses to save some that it loads, such as a temperature without `do_sample`."""
+    settings = settings | {"eos_token_id": stops, "pad_token_id": padding}
+    (folder / FILE).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+
+
+def _read(name: str, file: str, revision: str | None, fetch: bool) -> dict[str, Any] | None:
+    try:
+        path = cached_file(name, file, revision=revision, local_files_only=not fetch)
+        return json.loads(Path(path).read_bytes()) if path else None
+    except OSError:
+        return None
+
+
+SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt")  # A name with one of these is not looked for on the hub.
+Template = str | dict[str, str]  # Some models have several, by name.
+
+
+def read_template(name: str, tokenizer: Any, trust_remote_code: bool) -> Template:
+    """The template is set on `tokenizer`, and tried with it."""
+    path, special = Path(name).expanduser(), []
+    try:
+        if "{%" in name or "{{" in name:
+            raise UserError("that is a template itself. Save it in a file, and give its path.")
+        if path.is_file() or (path.suffix in SUFFIXES and not path.is_dir()):
+            template = _of_file(path)
+        else:
+            other = transformers.AutoTokenizer.from_pretrained(
+                path if path.is_dir() else name, trust_remote_code=trust_remote_code
+            )
+            template, special = other.chat_template, list(other.get_added_vocab())
+        if not template:
+            raise UserError("it has no chat template. Give a Jinja file, or an instruct model.")
+        tokenizer.chat_template = template
+        ChatTemplate(tokenizer, None).check_fit(special)
+    except UserError as error:
+        raise UserError(f"model.chat_template={name[:200]}: {error}") from error
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"cannot read model.chat_template={name[:200]}: {str(error).splitlines()[0].rstrip('.: ')}. "
+            "Give a Jinja file in UTF-8, a model's folder, or a Hugging Face id that this machine can reach."
+        ) from error
+    return template
+
+
+def _of_file(path: Path) -> Template | None:
+    """Jinja, or a file such as tokenizer_config.json."""
+    text = path.read_text(encoding="utf-8-sig")
+    if path.suffix != ".json":
+        return text
+    match json.loads(text):
+        case {"chat_template": str(template)}:
+            return template
+        case {"chat_template": list(several)}:
+            return {each["name"]: each["template"] for each in several}
+    return None

@@ -1,21 +1,30 @@
 """report.html, of a run or of a sweep. It is made from the directory's files alone."""
 
 import csv
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from samestep import redact
+from samestep import atomic, redact
 from samestep.errors import UserError
 from samestep.report.advice import PARTS
 from samestep.report.charts import COLOURS, curves, legend, stacked_bar
-from samestep.report.classes import class_sections
 from samestep.report.kept_warnings import warnings_of_jobs
-from samestep.report.labels import label_section
 from samestep.report.page import Html, grid, paragraph, tag, write_page
-from samestep.report.records import BEST, SAMPLES, read_json, read_lines, scores_of
-from samestep.report.regression import regression_section
-from samestep.report.scores import RANKED_BY_BEST, has_earlier_best, score_rows, whose_scores
+from samestep.report.records import (
+    BEST,
+    RANKED_BY_BEST,
+    SAMPLES,
+    has_earlier_best,
+    read_json,
+    read_lines,
+    score_rows,
+    scores_of,
+    whose_scores,
+    without_samples,
+)
+from samestep.report.sections import class_sections, label_section, regression_section
 
 SPLIT_NAMES = {"val": "validation", "test": "test"}
 WHOSE_SPLITS = {"val": "validation of the final weights", "test": "test of best.ckpt"}
@@ -123,3 +132,16 @@ def _ranks(ranks: list[dict[str, Any]]) -> Iterator[Html]:
         rows.append([number, rank["host"], bar, *(show(rank[key]) for key, (_, show) in shown.items())])
     yield from (tag("h2", "Time per rank"), legend([*PARTS.values()]))
     yield grid(["rank", "host", f"a step of {longest * 1000:,.0f} ms", *(name for name, _ in shown.values())], rows)
+
+
+NO_SAMPLES = "report.samples=false"
+
+
+def remove_samples(folder: Path) -> None:
+    """From a run's details.json and report.html, or from those of each job of a sweep."""
+    jobs = [folder / job["folder"] for job in read_json(folder / "sweep.json").get("jobs", [])]
+    for run in (folder, *jobs):
+        details = read_json(run / "details.json")
+        if details != without_samples(details):
+            atomic.write_text(run / "details.json", json.dumps(without_samples(details)))
+            write_report(run)

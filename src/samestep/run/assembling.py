@@ -1,33 +1,50 @@
 """Giving a task its model: built, made ready for its device and its ranks, and filled with its first weights."""
 
 import contextlib
+import logging
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from samestep.engine import fsdp
-from samestep.engine.base_model import SOURCE_KEYS, base_source, check_base, describe_base, left_out
-from samestep.engine.blocks import recompute_activations
-from samestep.engine.collectives import rank
+from samestep.checkpoint.base_model import SOURCE_KEYS, base_source, check_base, describe_base, left_out
+from samestep.checkpoint.first_weights import find_file, is_lasting, load_file, load_weights, open_start
+from samestep.checkpoint.heads import AS_LOADED, FirstHead, first_head, has_labels
+from samestep.collectives import rank
 from samestep.engine.deterministic import pool_by_slices
 from samestep.engine.ema import EMA
-from samestep.engine.heads import AS_LOADED, FirstHead, first_head, has_labels
-from samestep.engine.hub_kernels import turn_off_hub_kernels
 from samestep.engine.origins import Origin
 from samestep.engine.protocols import AdjustsFirstWeights, PreparesModel, WrapsModule, named_model
 from samestep.engine.settings import FirstWeights, TaskConfig, names_weights
 from samestep.engine.step import Stepper
-from samestep.engine.sync_batch_norm import synchronise
 from samestep.engine.task import Task
-from samestep.engine.weight_files import find_file, is_lasting, load_file
-from samestep.engine.weights import load_weights, open_start
 from samestep.errors import UserError
 from samestep.formats import Entry
+from samestep.parallel import fsdp
+from samestep.parallel.batch_norm import synchronise
+from samestep.parallel.fsdp import recompute_activations
 from samestep.seeds import reseed
 from samestep.settings import keys_read
+
+log = logging.getLogger(__name__)
+
+
+def turn_off_hub_kernels(task: nn.Module) -> None:
+    """`from_pretrained` turns them on unasked, and they are fetched at the model's first `eval()` on a GPU.
+
+    A node without a network would fail there, before the run's first save. And a model that is rebuilt from its
+    config, as on a resume, has none.
+    """
+    models: list[Any] = [part for part in task.modules() if vars(part).get("_use_kernels")]
+    if models and "USE_HUB_KERNELS" not in os.environ:
+        for model in models:
+            model.use_kernels = False
+        log.info("note     transformers' kernels from the hub are off. To keep them, set USE_HUB_KERNELS=YES")
+
 
 FROM_SCRATCH = FirstWeights()
 

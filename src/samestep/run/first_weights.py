@@ -6,16 +6,15 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from samestep.engine import checkpoint
-from samestep.engine.base_model import BaseModel, describe_base, left_out
-from samestep.engine.collectives import gather
+from samestep.checkpoint import format as checkpoint
+from samestep.checkpoint.base_model import BaseModel, describe_base, left_out
+from samestep.checkpoint.first_weights import card_of, is_lasting
+from samestep.collectives import gather
 from samestep.engine.optimizers import no_weight_decay
 from samestep.engine.origins import Origin
 from samestep.engine.protocols import WrapsModule, named_model
 from samestep.engine.settings import FirstWeights
 from samestep.engine.task import Task
-from samestep.engine.weight_files import is_lasting
-from samestep.engine.weights import card_of
 from samestep.models import vocabulary
 from samestep.run.assembling import assemble, assemble_new, assemble_on_base, check_first_weights
 from samestep.run.rerun.resume import Start

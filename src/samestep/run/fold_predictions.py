@@ -7,8 +7,7 @@ import numpy as np
 from lightning import Callback, Trainer
 
 from samestep import atomic
-from samestep.data.samples import Samples
-from samestep.data.subsets import Subset
+from samestep.data.samples import Samples, Subset
 from samestep.engine.internals import place_loop
 from samestep.engine.protocols import Answers, Predicts
 from samestep.engine.task import Task

@@ -5,22 +5,53 @@ import math
 import os
 from collections.abc import Iterator
 
+import torch
+
 from samestep.batching.timeline import Timeline
+from samestep.checkpoint.format import outdated_best
 from samestep.config.schema import Config
-from samestep.engine.checkpoint import outdated_best
+from samestep.distributed import hardware, launchers
 from samestep.engine.schedules import rate_factor
 from samestep.engine.settings import layout_dependent
 from samestep.engine.task import has_own_optimizer, has_plain_optimizer
-from samestep.run.arithmetic import given_size
 from samestep.run.directory import Earlier
-from samestep.run.job import Job, counted
-from samestep.run.machine_remarks import machine_remarks
+from samestep.run.job import Job, counted, given_size
 from samestep.run.rerun.resume import Start
 from samestep.run.resolve import Run
 from samestep.run.splits import describe_root
 from samestep.run.tasks import describe_model
 
 log = logging.getLogger(__name__)
+
+
+def machine_remarks(job: Job, parameters: int) -> Iterator[str]:
+    if job.topology.rank == 0:  # These ask nvidia-smi and SLURM.
+        yield from _on_the_device(job)
+        if job.topology.launcher == "torchrun":
+            yield from launchers.remarks(parameters)
+
+
+def _on_the_device(job: Job) -> Iterator[str]:
+    trainer, device = job.config.trainer, job.device
+    if device.type == "cpu":
+        if trainer.tf32:
+            yield "warning: trainer.tf32 has no effect on a CPU."
+        if trainer.accelerator == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+            card = hardware.first_unusable(hardware.cards())
+            if card:
+                yield f"warning: this run is on the CPU, as {hardware.mismatch(card)}. {hardware.remedy(card)}."
+        return
+    seen, ranks = hardware.gpus(trainer), job.topology.local_size
+    if job.topology.launcher in ("slurm", "torchrun") and trainer.devices == "auto" and seen > ranks:
+        yield f"note     rank 0 sees {seen} GPUs, and its node has {counted(ranks, 'rank')}. Start one for each GPU"
+    modern = torch.get_device_module(device).is_bf16_supported(including_emulation=False)  # TF32 came with bf16.
+    name = hardware.device_name(device)
+    if trainer.tf32 and not modern:
+        yield f"warning: trainer.tf32 has no effect on a {name}."
+    if trainer.precision == "bf16-mixed" and not modern:
+        yield f"warning: a {name} only emulates bfloat16, which is slow. Set trainer.precision=16-mixed."
+    if trainer.precision == "32-true" and trainer.tf32 is None and modern:
+        yield f"note     trainer.precision=bf16-mixed is much faster on a {name}. trainer.tf32=true gains part of that"
 
 
 def introduce(run: Run) -> None:

@@ -20,19 +20,19 @@ import torch
 
 from samestep.batching.cut import Part
 from samestep.batching.loader import Steps
-from samestep.config.limits import MOST_MICRO_BATCHES, check_derived_accumulation
+from samestep.collectives import gather
+from samestep.config.checks import MOST_MICRO_BATCHES, check_derived_accumulation
 from samestep.data.samples import Samples
-from samestep.distributed.allocator import return_freed_memory
+from samestep.distributed.cores import return_freed_memory
 from samestep.distributed.group import in_turn
-from samestep.engine.batch_norm import has_batch_norm
-from samestep.engine.collectives import gather
 from samestep.engine.task import Task, has_plain_optimizer
 from samestep.errors import UserError, is_out_of_memory
+from samestep.parallel.batch_norm import has_batch_norm
 from samestep.run.assembling import assemble
 from samestep.run.job import Job
-from samestep.run.precision import precision_plugin
 from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task
+from samestep.run.trainer import precision_plugin
 
 log = logging.getLogger(__name__)
 SPARE = {"cpu": 0.25, "gpu": 0.05}  # the share of memory that is left free. On a CPU, loaders and saves need some.

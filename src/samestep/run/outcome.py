@@ -1,18 +1,52 @@
-"""What a finished training run leaves: its result.json, and the closing lines on the console."""
+"""The end of a training run: the last scores, result.json and the closing lines on the console."""
 
 import logging
 from typing import Any
 
-from samestep.engine.collectives import gather
+from lightning import Trainer
+
+from samestep.checkpoint import format as checkpoint
+from samestep.collectives import gather
 from samestep.report.console import table
-from samestep.report.scores import score_rows, whose_scores
+from samestep.report.records import score_rows, whose_scores
+from samestep.run.fold_predictions import AtStep
 from samestep.run.rerun.changes import check_unchanged, input_changes, setting_changes
 from samestep.run.resolve import Run
 from samestep.run.run_callbacks import RunCallbacks
+from samestep.run.trainer import score_again, without_overlap
 from samestep.run.truncation import truncation_counts
 from samestep.scores.names import numbers
 
 log = logging.getLogger(__name__)
+
+
+def score_after_training(run: Run, trainer: Trainer, callbacks: RunCallbacks) -> None:
+    """On every rank at once. Validation scores join those in the run's state, and test scores are left in the task."""
+    job, task, state = run.job, run.task, callbacks.state
+    rest = without_overlap(run.splits, run.splits.overlap)
+    rescores_val = run.data.validates and "val" in rest
+    tests = "test" in run.splits
+    best = callbacks.checkpoints.best()
+    best_is_final = not best or state.best_step == trainer.global_step
+
+    def score_rest(split: str) -> dict[str, float]:
+        return score_again(job, task, split, rest[split], [AtStep(trainer.global_step), *callbacks.own])
+
+    found = {}
+    if rescores_val:
+        found = score_rest("val")
+        state.scores = state.scores | found
+    if best and (tests or rescores_val):
+        checkpoint.load_verified(best, job.config.trust_checkpoint)
+        checkpoint.read_weights(best, task, job.config.trust_checkpoint)
+    if best and rescores_val:
+        if not best_is_final:
+            found = score_rest("val")
+        state.best_scores = state.best_scores | found
+    if tests:
+        found = score_rest("test") if "test" in rest else {}
+        trainer.test(task, run.data, verbose=False)
+        task.scores |= found
 
 
 def has_nothing_left(run: Run) -> bool:

@@ -17,18 +17,17 @@ import torch
 import torch.distributed as dist
 
 from samestep import redact
+from samestep.checkpoint.saving import wait_for_writes
+from samestep.collectives import gather
 from samestep.config.schema import Config
 from samestep.data.digests import digest
 from samestep.data.storage.shared import share_in, stop_sharing
-from samestep.distributed import group, hardware, loopback, torchrun
+from samestep.distributed import group, hardware, launchers
 from samestep.distributed.for_lightning import set_rank_zero_only
 from samestep.distributed.heartbeats import Activity
-from samestep.distributed.requeue import may_be_requeued, requeue
-from samestep.distributed.stacks import dump_flight_record
+from samestep.distributed.launchers import may_be_requeued, requeue
 from samestep.distributed.topology import Topology
-from samestep.distributed.watchdog import Watchdog
-from samestep.engine.background import wait_for_writes
-from samestep.engine.collectives import gather
+from samestep.distributed.watchdog import Watchdog, dump_flight_record
 from samestep.errors import UserError
 from samestep.processes import (
     INTERRUPTED,
@@ -41,10 +40,9 @@ from samestep.processes import (
 )
 from samestep.report import console
 from samestep.report.kept_warnings import collect_warnings
-from samestep.run.arithmetic import resolve_arithmetic
 from samestep.run.directory import RunDirectory, fresh_run_dir
-from samestep.run.job import Job
-from samestep.run.precision import set_tf32
+from samestep.run.job import Job, resolve_arithmetic
+from samestep.run.trainer import set_tf32
 
 log = logging.getLogger(__name__)
 TRAIN = "samestep.run.train"
@@ -56,7 +54,7 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
     redact.learn_environment()
     activity = Activity()
     if topology.launcher == "torchrun":
-        follow_parent(os.getppid(), first=partial(torchrun.stop_without_it, stop, activity))
+        follow_parent(os.getppid(), first=partial(launchers.stop_without_it, stop, activity))
     os.register_at_fork(before=partial(hold_stop_signals, True), after_in_parent=partial(hold_stop_signals, False))
     if not topology.is_supervised:
         if topology.size == 1:  # Its refusal then leaves no run directory behind.
@@ -100,7 +98,7 @@ def _needs_group(config: Config, topology: Topology) -> bool:
 
 def _meet(config: Config, topology: Topology) -> None:
     if _needs_group(config, topology):
-        loopback.keep_to_this_node(topology)
+        group.keep_to_this_node(topology)
         group.meet(topology, config.watchdog)
 
 

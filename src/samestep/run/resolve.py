@@ -1,4 +1,6 @@
-"""From a training job and its start to a `Run`: the config is settled here, and all that is refused is refused here.
+"""From a training job and its start to a frozen `Run`. The config is settled here, and cheap refusals come first.
+
+From a training job and its start to a `Run`: the config is settled here, and all that is refused is refused here.
 
 The order is that of the cost. What the config alone shows comes first, then the data, and then the model.
 """
@@ -11,34 +13,79 @@ import torch
 
 from samestep.batching.loader import TrainingData, plan_for
 from samestep.batching.timeline import Timeline
-from samestep.callbacks.state import RunState
+from samestep.callbacks.own import OwnCallbacks, build_own_callbacks
+from samestep.callbacks.settings import CheckpointSettings
+from samestep.checkpoint.base_model import BaseModel
+from samestep.checkpoint.state import RunState
+from samestep.collectives import gather
 from samestep.config.schema import Config
 from samestep.data.extras import expected_weight_of
+from samestep.data.identity import Seen
 from samestep.data.samples import Samples
-from samestep.data.seen import Seen
 from samestep.data.storage import filesystem
 from samestep.distributed import group
-from samestep.engine.base_model import BaseModel
-from samestep.engine.collectives import gather
 from samestep.engine.optimizers import check_optimizer
 from samestep.engine.protocols import KnowsWeight
 from samestep.engine.schedules import check_scheduler
 from samestep.engine.task import Task, has_own_optimizer
-from samestep.errors import UserError
+from samestep.errors import UserError, did_you_mean
 from samestep.formats import Inputs
-from samestep.run.direction import choose_mode
+from samestep.run.directory import Earlier
 from samestep.run.first_weights import assemble_to_train, prepare_first_weights
 from samestep.run.fold_predictions import check_fold_predictions
 from samestep.run.job import Job
 from samestep.run.largest_batch import with_micro_batch_size
 from samestep.run.lineage import seen_at_start
-from samestep.run.own_callbacks import OwnCallbacks, build_own_callbacks
 from samestep.run.rerun.changes import Change, check_allowed_names
 from samestep.run.rerun.inputs import fingerprints
 from samestep.run.rerun.resume import Start
 from samestep.run.splits import Splits, describe_data, read_splits
 from samestep.run.tasks import build_task
 from samestep.run.trainer import loading_of
+from samestep.scores import names as score_names
+
+MODES = {True: "max", False: "min", None: None}  # by whether a higher score is better
+
+
+def choose_mode(task: Task, settings: CheckpointSettings, earlier: Earlier | None) -> tuple[str, list[str]]:
+    """min or max, and lines for the console. `earlier` is the run that is resumed."""
+    if settings.mode != "auto":
+        return settings.mode, []
+    monitor = settings.monitor
+    declared = MODES[task.higher_is_better(monitor.removeprefix("val/"))]
+    mode = declared or MODES[score_names.higher_is_better(monitor)]
+
+    kept = _mode_of(earlier, monitor)
+    was_given = earlier is not None and earlier.inputs.get("mode") in ("min", "max")
+    if kept and not mode:
+        return kept, [f"note     as before, {_best_has(kept, monitor)}. checkpoint.mode changes that"]
+    if kept and kept != mode and not was_given:
+        return kept, [f"warning: as before, {_best_has(kept, monitor)}, which looks wrong. Set checkpoint.mode={mode}"]
+    if not mode:
+        usual = ("loss", "accuracy", "f1_macro", "entity_f1", *task.metrics())
+        known = [f"val/{name}" for name in usual if task.higher_is_better(name) is not None]
+        raise UserError(
+            f"it is not known whether a higher or a lower checkpoint.monitor={monitor} is better. "
+            f"Set checkpoint.mode=min or checkpoint.mode=max.{did_you_mean(monitor, known)}"
+        )
+    if declared or score_names.losses([monitor]) or (kept and not was_given):
+        return mode, []
+    other = "max" if mode == "min" else "min"
+    return mode, [f"note     {_best_has(mode, monitor)}. If that is wrong, set checkpoint.mode={other}"]
+
+
+def _mode_of(earlier: Earlier | None, monitor: str) -> str | None:
+    """The mode that the run has had, if that was for the same score."""
+    if earlier is None:
+        return None
+    before = earlier.config.checkpoint
+    if before.monitor != monitor or before.mode == "auto":
+        return None
+    return before.mode
+
+
+def _best_has(mode: str, monitor: str) -> str:
+    return f"best.ckpt has the {'lowest' if mode == 'min' else 'highest'} {monitor}"
 
 
 @dataclass(frozen=True)

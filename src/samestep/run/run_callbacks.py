@@ -10,14 +10,13 @@ from samestep import redact
 from samestep.batching.timeline import Timeline
 from samestep.callbacks.checkpoints import Checkpoints
 from samestep.callbacks.closing import Closing
+from samestep.callbacks.health import SkippedSteps
 from samestep.callbacks.journal import Journal
 from samestep.callbacks.monitor import SpeedMonitor
 from samestep.callbacks.optimizer_state import OptimizerState
-from samestep.callbacks.signals import Signals
-from samestep.callbacks.skipped_steps import SkippedSteps
-from samestep.callbacks.state import RunState
-from samestep.callbacks.stopping import Stopping
-from samestep.config.own import for_checkpoint
+from samestep.callbacks.stopping import Signals, Stopping
+from samestep.checkpoint.state import RunState
+from samestep.config.stored_values import for_checkpoint
 from samestep.distributed import cores
 from samestep.engine.internals import ValidateByStep
 from samestep.formats import Entry

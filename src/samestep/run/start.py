@@ -6,14 +6,13 @@ import time
 
 from samestep.config.schema import Config
 from samestep.data.storage.shared import stop_sharing
-from samestep.distributed.launcher import supervise
 from samestep.distributed.settings import DeviceSettings
+from samestep.distributed.supervisor import supervise
 from samestep.distributed.topology import Topology, asked_devices, check_topology, find_topology
 from samestep.errors import UserError
 from samestep.libraries import import_lightning
 from samestep.processes import INTERRUPTED, StopRequest, importing
-from samestep.run.directory import RunDirectory, fresh_run_dir
-from samestep.run.ownership import check_run_dir
+from samestep.run.directory import RunDirectory, check_run_dir, fresh_run_dir
 from samestep.run.preload import preload
 from samestep.run.rerun.finished import has_finished
 from samestep.settings import keys_read

@@ -2,15 +2,14 @@
 
 import logging
 
-from samestep.distributed.allocator import keep_freed_memory
-from samestep.engine.digest import weights_digest
+from samestep.distributed.cores import keep_freed_memory
 from samestep.engine.internals import place_loop
-from samestep.run.after_training import score_after_training
+from samestep.parallel.digest import weights_digest
 from samestep.run.fold_predictions import predict_fold
 from samestep.run.introduction import introduce
 from samestep.run.job import Job
 from samestep.run.loggers.choice import open_logger
-from samestep.run.outcome import conclude, has_nothing_left
+from samestep.run.outcome import conclude, has_nothing_left, score_after_training
 from samestep.run.rerun.resume import find_start
 from samestep.run.resolve import Run, resolve
 from samestep.run.run_callbacks import RunCallbacks

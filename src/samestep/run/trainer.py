@@ -1,34 +1,81 @@
-"""From a job's config to its Trainer."""
+"""From a job to its Trainer and loaders, and scoring a split again without the samples that are also in train."""
 
 import inspect
+import logging
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import DoublePrecision, MixedPrecision, Precision
+from lightning.pytorch.trainer.states import TrainerFn
 
-from samestep.batching.loader import Loading
+from samestep.batching.loader import DataModule, Loading
 from samestep.callbacks.logged import Logged
-from samestep.callbacks.phases import Phases
-from samestep.callbacks.progress import Progress
-from samestep.config.schema import TrainerSettings
+from samestep.callbacks.progress import Phases, Progress
+from samestep.callbacks.stopping import Signals
+from samestep.checkpoint.saving import AtomicIO
+from samestep.config.schema import Config, TrainerSettings
+from samestep.config.unread import still_unread
+from samestep.data.samples import Samples, Subset
 from samestep.distributed import cores
 from samestep.distributed.for_lightning import Joined, placement
 from samestep.distributed.settings import DeviceSettings
-from samestep.engine.background import AtomicIO
-from samestep.engine.batch_norm import has_batch_norm
 from samestep.engine.deterministic import count_with_bincount
 from samestep.engine.internals import disarm_signal_handling
 from samestep.engine.settings import StepSettings
-from samestep.engine.strategies import build_strategy
 from samestep.engine.task import Task
 from samestep.errors import UserError, did_you_mean
+from samestep.parallel.batch_norm import has_batch_norm
 from samestep.run.job import Job
-from samestep.run.precision import precision_plugin
-from samestep.run.unread_keys import UnreadKeys
+from samestep.run.strategies import build_strategy
 from samestep.scores.evaluation import passes
+from samestep.scores.names import numbers
 from samestep.settings import declarations
+
+log = logging.getLogger(__name__)
+
+
+def precision_plugin(precision: str, device: torch.device) -> Precision:
+    """Given a name, Lightning would run bf16 for 16-mixed on a CPU, and refuse 64-true under FSDP."""
+    if precision == "16-mixed":
+        return MixedPrecision("16-mixed", device.type, torch.amp.GradScaler(device.type))
+    if precision == "bf16-mixed":
+        return MixedPrecision("bf16-mixed", device.type)
+    return DoublePrecision() if precision == "64-true" else Precision()
+
+
+def set_tf32(trainer: TrainerSettings) -> None:
+    """By the older switches, because Lightning and others read those, and torch refuses a mix of old and new."""
+    if trainer.tf32 is not None:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = trainer.tf32
+
+
+class UnreadKeys(Callback):
+    """When the task has had its chance: after a validation, or at the end. A likely slip is named after one step."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.has_stepped = config, False
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if not self.has_stepped:
+            self.has_stepped = True
+            self.warn(trainer, only_slips=True)
+
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        if not trainer.sanity_checking:
+            self.warn(trainer)
+
+    def warn(self, trainer: Trainer, *_: Any, only_slips: bool = False, **__: Any) -> None:
+        if trainer.is_global_zero:
+            for warning in still_unread(self.config, trainer.state.fn == TrainerFn.FITTING, only_slips):
+                log.warning(warning)
+
+    on_train_end = on_test_end = on_predict_end = warn
+
 
 OURS = {  # Lightning's keys that the engine carries out itself, or that the job has settled
     *(declarations(StepSettings).keys() - {"log_every_n_steps"}),
@@ -110,3 +157,23 @@ def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = F
     if arithmetic.deterministic_kernels:
         count_with_bincount()
     return trainer
+
+
+SUFFIX = "_without_overlap"
+
+
+def without_overlap(splits: dict[str, Samples], overlap: dict[str, np.ndarray]) -> dict[str, Samples]:
+    """The rest of each split that has some of its samples in train, and not all."""
+    partly = [split for split, shared in overlap.items() if shared.any() and not shared.all()]
+    return {split: Subset(splits[split], np.flatnonzero(~overlap[split])) for split in partly}
+
+
+def score_again(job: Job, task: Task, split: str, samples: Samples, callbacks: Sequence[Callback]) -> dict[str, float]:
+    """On every rank at once. The task's own scores stay as they are."""
+    scores, latest = task.scores, task.logged_values.latest
+    data = DataModule({split: samples}, loading_of(job, task))
+    trainer = build_trainer(job, [*callbacks, Signals(job.stop, None)])
+    (trainer.test if split == "test" else trainer.validate)(task, data, verbose=False)
+    found = {f"{name}{SUFFIX}": value for name, value in numbers(task.scores).items()}
+    task.scores, task.logged_values.latest = scores, latest
+    return found

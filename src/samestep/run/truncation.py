@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 from lightning import Callback
 
+from samestep.collectives import gather
 from samestep.data.extras import account_of
-from samestep.data.samples import Samples
-from samestep.data.subsets import origin
-from samestep.data.text.samples import Texts
-from samestep.data.text.truncated import ANSWER_TRUNCATED, INPUT_TRUNCATED, are_truncated
-from samestep.engine.collectives import gather
+from samestep.data.samples import Samples, origin
+from samestep.data.text.samples import ANSWER_TRUNCATED, INPUT_TRUNCATED, Texts, are_truncated
 
 log = logging.getLogger(__name__)
 

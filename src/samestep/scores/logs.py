@@ -16,13 +16,13 @@ import torch
 from torch import nn
 from torchmetrics import Metric
 
-from samestep.engine.collectives import gather, rank, ranks
+from samestep.collectives import gather, rank, ranks
 from samestep.errors import UserError
 from samestep.report.records import ABOUT_THE_RUN
+from samestep.scores.exact import Term, Total, Totals, as_number
 from samestep.scores.metric_order import Position
 from samestep.scores.metric_states import HeldMetrics
 from samestep.scores.names import losses, numbers
-from samestep.scores.totals import Term, Total, Totals, as_number
 
 log = logging.getLogger(__name__)
 RESERVED = ("epoch", *ABOUT_THE_RUN)  # in the run's files

@@ -18,7 +18,7 @@ from torchmetrics.aggregation import BaseAggregator
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
 from torchmetrics.wrappers import Running
 
-from samestep.engine.collectives import gather, rank, ranks
+from samestep.collectives import gather, rank, ranks
 from samestep.errors import UserError
 from samestep.scores.metric_order import Inexact, Order, Position, State, is_from_torchmetrics
 

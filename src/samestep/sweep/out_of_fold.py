@@ -11,7 +11,7 @@ from samestep.config.schema import Config
 from samestep.errors import UserError, check_format
 from samestep.report.records import read_json
 from samestep.run.directory import FOLD, FOLD_FORMAT, FOLD_PREDICTIONS
-from samestep.sweep.repeats import SEED, JobResult, Repeats
+from samestep.sweep.results import SEED, JobResult, Repeats
 
 NAME = "out_of_fold.csv"
 Row = dict[str, Any]

@@ -8,7 +8,7 @@ from samestep.config.overrides import key_of
 from samestep.errors import UserError, require
 from samestep.settings import Settings
 from samestep.sweep.jobs import Sweep, SweepJob
-from samestep.sweep.scores import loaded_score
+from samestep.sweep.results import loaded_score
 
 ONE_FOLD = "Search on one fold, as with data.fold=0, and then sweep the best settings over all folds with -m."
 

@@ -1,7 +1,9 @@
 """`cluster=slurm`: submitting jobs through hydra-submitit-launcher, and following them to their end."""
 
 import getpass
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +19,6 @@ from omegaconf import DictConfig
 
 from samestep import redact
 from samestep.config.compose import run_hydra
-from samestep.config.handover import put_secrets_back, take_secrets_out
 from samestep.config.schema import KEYS, Config
 from samestep.distributed.topology import asked_devices
 from samestep.errors import UserError, require
@@ -26,6 +27,37 @@ from samestep.report import kept_warnings
 from samestep.run.rerun.changes import setting_changes
 from samestep.run.start import TRAIN, start
 from samestep.sweep.jobs import Sweep, SweepJob
+
+VARIABLE = "SAMESTEP_SECRETS"
+
+
+def take_secrets_out(values: Any) -> tuple[Any, dict[str, str]]:
+    """What may be written, and the environment in which `put_secrets_back` makes it whole again."""
+    secrets: list[Any] = []
+
+    def numbered(name: str, value: Any) -> Any:
+        if not isinstance(value, str | int) or redact.stored_value(name, value) == value:
+            return value
+        if value not in secrets:
+            secrets.append(value)
+        return f"<{VARIABLE} {secrets.index(value)}>"
+
+    values = redact.map_leaves(values, numbered)
+    return values, {VARIABLE: json.dumps({"values": secrets, "learnt": redact.learnt})} if secrets else {}
+
+
+def put_secrets_back(values: Any) -> Any:
+    handed = json.loads(os.environ.pop(VARIABLE, "{}"))
+    redact.learnt.update(handed.get("learnt", {}))
+
+    def secret(name: str, value: Any) -> Any:
+        number = re.fullmatch(rf"<{VARIABLE} (\d+)>", value) if isinstance(value, str) else None
+        if number and not handed:
+            raise UserError(f"the secret {name} travels in the environment, which SLURM must export to the job.")
+        return handed["values"][int(number[1])] if number else value
+
+    return redact.map_leaves(values, secret)
+
 
 DERIVED = ("nodes", "tasks_per_node", "gpus_per_node", "gpus_per_task")
 CORES_PER_GPU = 8

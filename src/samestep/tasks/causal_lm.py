@@ -10,25 +10,23 @@ from torch import nn
 from torchmetrics import Metric
 
 from samestep.batching.loader import Step
+from samestep.checkpoint.first_weights import card_of
 from samestep.data.digests import digest
 from samestep.data.embedded import docstrings
 from samestep.data.samples import Samples
 from samestep.data.text.causal import DATE, READING, Encoder, Targets
 from samestep.data.text.causal_formats import read_inputs, read_split
-from samestep.data.text.samples import Texts, list_source
+from samestep.data.text.samples import ANSWER_TRUNCATED, TextBatch, Texts, list_source
 from samestep.data.text.tokens import Source
-from samestep.data.text.truncated import ANSWER_TRUNCATED, TextBatch
 from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
-from samestep.engine.weights import card_of
 from samestep.errors import UserError
 from samestep.metrics.perplexity import Perplexity
-from samestep.models.experts import asks_for_balance, without_balance
-from samestep.models.given_template import read_template
 from samestep.models.text import LanguageModel
-from samestep.models.token_loss import TokenLoss, note_positions
+from samestep.models.text_files import read_template
+from samestep.models.token_loss import TokenLoss, asks_for_balance, note_positions, without_balance
+from samestep.tasks.bases import TextTask
 from samestep.tasks.settings import BuiltInConfig
-from samestep.tasks.texts import TextTask
 
 
 class CausalLM(TextTask):

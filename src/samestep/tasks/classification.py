@@ -12,7 +12,7 @@ from samestep.data.samples import Samples
 from samestep.engine.head_names import HeadNames
 from samestep.engine.step import Outcome, at_least_float32
 from samestep.errors import UserError
-from samestep.tasks.named_outputs import NamedOutputs
+from samestep.tasks.bases import NamedOutputs
 from samestep.tasks.problems.base import Problem
 from samestep.tasks.problems.multiclass import MultiClass
 from samestep.tasks.problems.multilabel import MultiLabel

@@ -11,22 +11,20 @@ from PIL import Image
 from torch import nn
 from torchvision.transforms import v2
 
+from samestep.checkpoint.first_weights import card_of
 from samestep.data.image_sources import Sharded, find_images, is_table, list_inputs
-from samestep.data.images.decoder import Decoder
+from samestep.data.images.decoding import Decoder
 from samestep.data.images.depth import as_key
 from samestep.data.images.digits import Digits, digit_labels
 from samestep.data.images.listing import unused_notes
-from samestep.data.images.own_transforms import OwnTransform, own_transform, stack
 from samestep.data.images.samples import ImageFiles, Images
 from samestep.data.images.survey import check_range, find_range
-from samestep.data.images.transforms import Preprocessing, prepare
-from samestep.data.samples import Samples
+from samestep.data.images.transforms import OwnTransform, Preprocessing, own_transform, prepare, stack
+from samestep.data.samples import Samples, origin
 from samestep.data.shards.index import read_index
 from samestep.data.shards.samples import ImageShards
-from samestep.data.subsets import origin
 from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
-from samestep.engine.weights import card_of
 from samestep.errors import UserError
 from samestep.models import images
 from samestep.models.image_export import FORMAT, export_model, exported_with

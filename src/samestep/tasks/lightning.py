@@ -14,18 +14,16 @@ from torch.utils.data import default_collate
 from samestep import redact
 from samestep.adapter.attributes import Attributes
 from samestep.adapter.collected import Collected
-from samestep.adapter.hooks import Hooks
-from samestep.adapter.outputs import columns_of, plain_hyperparameters
-from samestep.adapter.refusals import check_callback, defines, is_a, is_left_to_lightning, unread_settings
+from samestep.adapter.hooks import Hooks, check_callback, defines, is_a, is_left_to_lightning, unread_settings
 from samestep.adapter.sources import Sources
-from samestep.adapter.step import Holder, ModuleStepper
+from samestep.adapter.step import Holder, ModuleStepper, columns_of, plain_hyperparameters
 from samestep.adapter.tracing import without_tracers
 from samestep.adapter.trainer_view import TrainerView
 from samestep.batching.loader import Step
+from samestep.checkpoint.plain_values import NotPlain, from_plain, to_plain
+from samestep.collectives import rank
 from samestep.data.extras import loader_settings_of
 from samestep.data.samples import Samples
-from samestep.engine.collectives import rank
-from samestep.engine.plain_values import NotPlain, from_plain, to_plain
 from samestep.engine.task import Outputs, Task
 from samestep.errors import UserError
 from samestep.scores.logs import ModuleLogs

@@ -12,16 +12,13 @@ from samestep.data.digests import digest
 from samestep.data.embedded import labelled_docstrings
 from samestep.data.samples import Samples
 from samestep.data.text.labelled import LabelledTexts, find_inputs, find_labelled, text_columns
-from samestep.data.text.long_texts import shortened_row
-from samestep.data.text.samples import list_source
-from samestep.data.text.tokens import Encoded, Source
-from samestep.data.text.truncated import TextBatch
+from samestep.data.text.samples import TextBatch, list_source
+from samestep.data.text.tokens import Encoded, Source, shortened_row
 from samestep.engine.task import Outputs
-from samestep.models.experts import asks_for_balance
 from samestep.models.text import PROBES, TextModel, keep_first_token
+from samestep.models.token_loss import asks_for_balance
+from samestep.tasks.bases import HubOutputs, TextTask
 from samestep.tasks.classification import PROBLEMS, Classification
-from samestep.tasks.named_outputs import HubOutputs
-from samestep.tasks.texts import TextTask
 
 READING = 4  # in the token cache's key. Raise it when the same file must give other tokens or notes
 LONG_TEXT, LONG_TEXT_BUDGET = 512, 8192  # tokens

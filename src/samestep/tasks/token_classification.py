@@ -14,11 +14,9 @@ from torchmetrics import Metric
 
 from samestep.data.digests import digest
 from samestep.data.extras import expected_weight_of
-from samestep.data.samples import Samples
-from samestep.data.subsets import origin
-from samestep.data.text.code_names import tagged_docstrings
+from samestep.data.samples import Samples, origin
 from samestep.data.text.samples import list_source
-from samestep.data.text.sentences import Sentences, aligned, spans
+from samestep.data.text.sentences import Sentences, Windows, WordEncoder, Words, aligned, spans, tagged_docstrings
 from samestep.data.text.tagged import Tagged, find_untagged
 from samestep.data.text.tags import (
     Locate,
@@ -32,14 +30,12 @@ from samestep.data.text.tags import (
     tag_indices,
 )
 from samestep.data.text.tokens import Source
-from samestep.data.text.windows import Windows, Words
-from samestep.data.text.words import WordEncoder
 from samestep.engine.head_names import TAGS, HeadNames
 from samestep.engine.step import Outcome, at_least_float32
 from samestep.engine.task import Outputs
 from samestep.metrics.entities import EntityScores
 from samestep.models.text import PROBES, Tagger, check_same_logits, logits_at
-from samestep.tasks.named_outputs import HubOutputs
+from samestep.tasks.bases import HubOutputs
 from samestep.tasks.settings import BuiltInConfig
 
 log = logging.getLogger(__name__)

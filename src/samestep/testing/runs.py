@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from samestep.distributed.launcher import rank_variables
+from samestep.distributed.supervisor import rank_variables
 from samestep.report.records import step_lines
 from samestep.run.start import TRAIN
 

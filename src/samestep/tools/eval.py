@@ -8,21 +8,19 @@ import numpy as np
 
 from samestep.batching.loader import DataModule
 from samestep.callbacks.journal import Journal
-from samestep.callbacks.signals import Signals
+from samestep.callbacks.stopping import Signals
 from samestep.data.samples import Samples
 from samestep.data.sources import describe_source
+from samestep.data.text.samples import unknown_tokens
 from samestep.distributed.group import in_turn
 from samestep.report.console import table
-from samestep.report.scores import score_rows
+from samestep.report.records import score_rows
 from samestep.run.job import Job
-from samestep.run.lineage import seen_by, seen_by_first_weights
-from samestep.run.overlap import score_again, without_overlap
-from samestep.run.scored_samples import find_scored
+from samestep.run.lineage import find_scored, seen_by, seen_by_first_weights
 from samestep.run.splits import overlap_warning
 from samestep.run.tasks import adopt_callbacks, close_data
-from samestep.run.trainer import Beginning, build_trainer, loading_of
+from samestep.run.trainer import Beginning, build_trainer, loading_of, score_again, without_overlap
 from samestep.run.truncation import truncation_counts
-from samestep.run.unknown_tokens import unknown_tokens
 from samestep.scores.names import numbers
 from samestep.seeds import reseed
 from samestep.tools.restoring import task_to_use

@@ -10,7 +10,7 @@ from samestep import atomic, output_rule
 from samestep.config.schema import Config
 from samestep.engine.protocols import Exports, ExportsAdapter, require
 from samestep.errors import UserError
-from samestep.tools.predictor import Predictor
+from samestep.tools.restoring import Predictor
 
 TOLERANCE = 1e-3  # of the largest finite output
 

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from samestep import output_rule
+from samestep.collectives import gather
 from samestep.config.schema import Config
-from samestep.data.carried import check_columns
+from samestep.data.columns import check_columns
 from samestep.data.extras import account_of
 from samestep.data.samples import Samples, as_samples
 from samestep.data.sources import describe_source
 from samestep.data.storage import cache
+from samestep.data.text.samples import unknown_tokens
 from samestep.distributed.group import in_turn
-from samestep.engine.collectives import gather
 from samestep.engine.predicting import check_predict_keys
 from samestep.engine.protocols import ReadsInputs, require
 from samestep.errors import UserError
@@ -24,7 +25,6 @@ from samestep.run.predictions import carried_names, check_clashes, predict_to_fi
 from samestep.run.tasks import adopt_callbacks, close_data, wraps_module
 from samestep.run.trainer import Beginning
 from samestep.run.truncation import TruncatedRows
-from samestep.run.unknown_tokens import unknown_tokens
 from samestep.tools.restoring import task_to_use
 
 log = logging.getLogger(__name__)

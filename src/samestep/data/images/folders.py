@@ -6,8 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
-from samestep.data.file_names import FORMATS, SPLIT_OF, is_image, table_suffix
 from samestep.data.splits import find_folder
+from samestep.data.splits.file_names import FORMATS, SPLIT_OF, is_image, table_suffix
 from samestep.data.storage import filesystem
 from samestep.data.storage.filesystem import subfolders
 

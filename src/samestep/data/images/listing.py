@@ -1,10 +1,12 @@
-"""Which images a split has: from class folders, or from a table. Lists are held in arrays."""
+"""Which images a split has, from class folders or from a table, and which files are left over."""
 
+import contextlib
+import heapq
 import json
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,25 +14,81 @@ import numpy as np
 
 from samestep import redact
 from samestep.data.account import Account
-from samestep.data.file_names import FORMATS, IMAGES, is_image, table_suffix
 from samestep.data.images.paths import Finder
-from samestep.data.images.stored import copy_of, read_copy
-from samestep.data.images.table_rows import (
+from samestep.data.images.tables import (
     PATH_COLUMNS,
     ImageTable,
     Part,
+    copy_of,
     holds_bytes,
     image_column_of,
     is_annotations,
     plain_path,
+    read_copy,
 )
-from samestep.data.images.unused import Usage, is_clutter, some_files
 from samestep.data.settings import ImageSettings
+from samestep.data.splits.file_names import BOOKKEEPING, FORMATS, IMAGES, is_image, table_suffix
 from samestep.data.storage import filesystem
 from samestep.data.storage.shared import Arrays, compute_once
 from samestep.data.tables import Table
-from samestep.errors import UserError
+from samestep.errors import UserError, first_few
 from samestep.seeds import derive
+
+EXAMPLES = 3
+
+
+def is_clutter(path: str) -> bool:
+    name = posixpath.basename(path).lower()
+    return name in ("thumbs.db", "desktop.ini") or bool(BOOKKEEPING.fullmatch(name))
+
+
+def some_files(names: Collection[str], folder: str) -> str:
+    """The start of a sentence, such as "2 files in train (a.txt, b.txt) are"."""
+    shown = first_few(heapq.nsmallest(EXAMPLES + 1, names), EXAMPLES)
+    if len(names) == 1:
+        return f"1 file in {folder} ({shown}) is"
+    return f"{len(names):,} files in {folder} ({shown}) are"
+
+
+class Usage:
+    """The files that a table names, and the folders that they are in. Names are relative to `top`."""
+
+    def __init__(self, top: str, is_root: bool) -> None:
+        """Unless `top` is the data's root, anything may lie there, and only its own images are looked at."""
+        self.top = top
+        self.is_root = is_root
+        self._names: set[str] = set()
+        self._folders: set[str] = set()
+
+    def add(self, name: str, start: str | None) -> None:
+        """`start` is the folder at which the table's paths start."""
+        name = name.removeprefix(filesystem.join(self.top, ""))
+        if start is None or filesystem.is_url(name):
+            return
+        name = posixpath.normpath(name)
+        if not name.startswith(("/", "../")):
+            self._names.add(name)
+            if start and name.startswith(f"{start}/"):
+                self._folders.add(start)
+            else:
+                self._folders.add(name.partition("/")[0] if "/" in name else "")
+
+    def folders(self) -> list[str]:
+        return [filesystem.join(self.top, folder) if folder else self.top for folder in sorted(self._folders)]
+
+    def unused(self, tables: Sequence[str]) -> list[str]:
+        read = {path.removeprefix(filesystem.join(self.top, "")) for path in tables}
+        found = (name for folder in self._folders for name in self._files(folder))
+        return sorted({name for name in found if name not in self._names and name not in read and not is_clutter(name)})
+
+    def _files(self, folder: str) -> Iterator[str]:
+        with contextlib.suppress(filesystem.Unreadable):
+            if folder or self.is_root:
+                files = filesystem.walk(filesystem.join(self.top, folder), loops=[])
+                yield from (posixpath.join(folder, file.name) for file in files)
+            else:
+                yield from filter(is_image, filesystem.children(self.top) or {})
+
 
 UNREAD = (".jxl", ".dng", ".cr2", ".nef", ".psd", ".svg", ".dcm")
 CHUNK = 20_000

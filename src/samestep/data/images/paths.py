@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
-from samestep.data.file_names import is_image, parse
 from samestep.data.images.folders import IMAGE_WORDS, is_wrapping, splits_named, words
-from samestep.data.images.table_rows import below
+from samestep.data.images.tables import below
+from samestep.data.splits.file_names import is_image, parse
 from samestep.data.storage import filesystem
 from samestep.errors import UserError
 

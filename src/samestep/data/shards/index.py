@@ -1,11 +1,15 @@
-"""The index of WebDataset tar shards.
+"""Packing and indexing WebDataset tar shards.
+
+The index of WebDataset tar shards.
 
 A split's index.json lists its shards and labels. For each shard, an .npz file beside it has every image's offset,
 size, checksum, label and name, so that no process needs more than those of the shards in use.
 """
 
+import contextlib
 import io
 import json
+import posixpath
 import tarfile
 import zipfile
 import zlib
@@ -16,11 +20,14 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from PIL import Image
 
-from samestep import atomic
-from samestep.data.file_names import IMAGES
+from samestep import atomic, redact
+from samestep.data.images.listing import Listing
+from samestep.data.splits.file_names import IMAGES, is_image
 from samestep.data.storage import filesystem
 from samestep.errors import UserError, check_format
+from samestep.seeds import generator
 
 FORMAT = 1
 INDEX, UNFINISHED = "index.json", "unfinished.json"
@@ -160,3 +167,42 @@ def read_index(folder: str) -> dict[str, Any] | None:
         raise UserError(f"{folder}/{INDEX} is damaged. Delete it, and run `samestep shard` again.") from error
     check_format(folder, index["format"], FORMAT)
     return index
+
+
+OVERHEAD = 3072  # bytes of headers, padding and labels for each image
+SMALLEST, LARGEST, USUAL_COUNT = 2**18, 10**9, 256
+
+
+def assign(files: Listing, size: int | None) -> list[np.ndarray]:
+    """Each shard's files, in a shuffled order so that classes are mixed. Shards are about equally large."""
+    order = generator("packing").permutation(len(files.names))
+    ends = np.cumsum(files.sizes[order] + OVERHEAD)
+    count = int(np.ceil(ends[-1] / (size or min(max(ends[-1] / USUAL_COUNT, SMALLEST), LARGEST))))
+    return np.split(order, np.flatnonzero(np.diff(((ends - 1) / ends[-1] * count).astype(np.int64))) + 1)
+
+
+def pack(files: Listing, indices: np.ndarray, classes: list[int], target: Path) -> None:
+    """A sample is its image's own bytes, its class in .cls, and its label and former path in .json."""
+    with atomic.replacing(target) as staged, tarfile.open(staged, "w", format=tarfile.GNU_FORMAT) as archive:
+        for index in indices.tolist():
+            name, code, image = files.name(index), files.codes[index], files.read(index)
+            parts = {
+                _suffix(name, image): image,
+                ".cls": b"%d" % classes[code],
+                ".json": json.dumps({"label": str(files.labels[code]), "path": redact.urls(name)}).encode(),
+            }
+            for suffix, content in parts.items():
+                member = tarfile.TarInfo(f"{index:09}{suffix}")
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+
+
+def _suffix(name: str, image: bytes) -> str:
+    """WebDataset knows an image by its suffix, and one from a table may have come without a name."""
+    if is_image(name):
+        return posixpath.splitext(name)[1].lower()
+    with contextlib.suppress(OSError, Image.DecompressionBombError), Image.open(io.BytesIO(image)) as opened:
+        suffix = f".{opened.format}".lower()
+        if is_image(suffix):
+            return suffix
+    return ".jpg"  # We decode by content, and name a damaged image when it is read.

@@ -12,10 +12,9 @@ import numpy as np
 
 from samestep.data.account import Account
 from samestep.data.digests import digest
-from samestep.data.images.hashes import content_hashes
-from samestep.data.images.samples import Images
+from samestep.data.images.listing import is_clutter, some_files
+from samestep.data.images.samples import Images, content_hashes
 from samestep.data.images.transforms import Preprocessing
-from samestep.data.images.unused import is_clutter, some_files
 from samestep.data.samples import ShardLayout
 from samestep.data.settings import ImageSettings
 from samestep.data.shards.index import DAMAGED_TABLE, INDEX, read_table

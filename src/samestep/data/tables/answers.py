@@ -11,12 +11,20 @@ from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 from typing import Any, Self
 
-from samestep.data.labels import folded_label, if_missing
 from samestep.data.settings import SourceSettings
-from samestep.data.tables.cells import NumberText, cell_text, is_blank, is_empty, missing_labels, spelling
+from samestep.data.tables.cells import (
+    NumberText,
+    cell_text,
+    currency_of,
+    is_blank,
+    is_empty,
+    missing_labels,
+    readings,
+    spelling,
+)
 from samestep.data.tables.columns import first_name
 from samestep.data.tables.delimited import TAB_WORDS
-from samestep.data.tables.numerals import currency_of, readings
+from samestep.data.tables.spellings import folded_label, if_missing
 from samestep.errors import UserError, did_you_mean
 
 FIRST_ROWS = 1000  # at least, from which a table's way of writing its answers is taken

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from samestep.data.file_names import parse, table_suffix
+from samestep.data.splits.file_names import parse, table_suffix
 from samestep.data.storage import filesystem
 from samestep.data.tables.columns import Column, matching
 from samestep.data.tables.table_file import Record, Scan, TableFile, picked

@@ -1,17 +1,39 @@
-"""What a table's cell holds: a text, a number as it was typed, a written list, or nothing."""
+"""What a table's cell holds: a text, a number as people type it, a written list, or nothing."""
 
 import ast
 import contextlib
 import json
+import math
 import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from samestep.data.labels import folded_label
 from samestep.data.tables.columns import Column, first_name
-from samestep.data.tables.numerals import readings
+from samestep.data.tables.spellings import folded_label
 from samestep.errors import UserError
+
+# The whole part, with the sign between its thousands; the decimals, after their mark; the exponent.
+NUMERAL = r"([-+]?(?:\d*|[1-9]\d{0,2}([%s '])\d{3}(?:\2\d{3})*))(?:[%s](\d*))?([eE][-+]?\d+)?"
+NUMERALS = {"point": re.compile(NUMERAL % (",", ".")), "comma": re.compile(NUMERAL % (".", ","))}
+PLAIN_SIGNS = str.maketrans("\u2212\u2013\xa0\u2009\u202f\u2019", "--   '")
+CURRENCY = re.compile("[$\xa2-\xa5\u20a0-\u20c0]")
+BESIDE_A_NUMBER = re.compile(rf"(?<![\d.,]){CURRENCY.pattern} ?| ?{CURRENCY.pattern}$")
+
+
+def readings(text: str) -> dict[str, float]:
+    """The number under each decimal mark that fits. 1.200 has two readings, and 12 the same one twice."""
+    text, found = BESIDE_A_NUMBER.sub("", text.translate(PLAIN_SIGNS).strip()), {}
+    for name, numeral in NUMERALS.items():
+        if parts := numeral.fullmatch(text):
+            whole, between, decimals, exponent = parts.groups("")
+            if (decimals or whole.lstrip("+-")) and not (between and exponent):
+                found[name] = float(f"{whole.replace(between, '')}.{decimals}{exponent}")
+    return {name: number for name, number in found.items() if math.isfinite(number)}
+
+
+def currency_of(text: str) -> str:
+    return "".join(CURRENCY.findall(text))
 
 
 class TypedFloat(float):

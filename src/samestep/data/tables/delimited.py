@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from samestep.data.file_names import table_suffix
+from samestep.data.splits.file_names import table_suffix
 from samestep.data.tables.columns import Column, count_present, positions_as_headings
 from samestep.data.tables.table_file import (
     ABOVE_HEADER,

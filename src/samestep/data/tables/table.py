@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from samestep.data.account import Account, NoLabels
-from samestep.data.file_names import ALSO, FORMATS, SPLIT_OF, WORKBOOKS, parse, table_suffix
-from samestep.data.hub_configs import with_options
 from samestep.data.splits import find_tables, input_tables, turned_off
+from samestep.data.splits.file_names import ALSO, FORMATS, SPLIT_OF, WORKBOOKS, parse, table_suffix
+from samestep.data.splits.hub_configs import with_options
 from samestep.data.storage import filesystem
 from samestep.data.tables import arrow
 from samestep.data.tables.answers import Answers, Classes, LabelSets, is_total

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import IO, Any
 
-from samestep.data.file_names import parse
+from samestep.data.splits.file_names import parse
 from samestep.data.storage import filesystem
 from samestep.data.tables import encodings
 from samestep.errors import UserError

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import python_calamine as calamine
 
-from samestep.data.file_names import table_suffix
+from samestep.data.splits.file_names import table_suffix
 from samestep.data.storage import filesystem
 from samestep.data.tables.cells import NumberText
 from samestep.data.tables.columns import Column, count_present, listed, matching, positions_as_headings

@@ -15,16 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from samestep.data.samples import Samples
-from samestep.data.subsets import Subset
+from samestep.data.samples import Samples, Subset
 from samestep.data.tables.cells import has_half_a_character
 from samestep.data.text.causal_formats import BLOCK
 from samestep.data.text.causal_formats import read_split as read_split
 from samestep.data.text.chat_template import ChatTemplate
 from samestep.data.text.chats import PARAGRAPH, SECOND_START, Chat, read_chat, under_usual_names
-from samestep.data.text.long_texts import all_token_ids, shortened
 from samestep.data.text.samples import Texts
-from samestep.data.text.tokens import Encoded
+from samestep.data.text.tokens import Encoded, all_token_ids, shortened
 from samestep.errors import UserError
 
 IGNORED = -100  # cross_entropy's ignore_index

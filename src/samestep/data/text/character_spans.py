@@ -10,10 +10,10 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from samestep.data.tables.cells import is_empty
-from samestep.data.text.list_rows import SentenceTable
+from samestep.data.text.sentences import cut, located_words, unspaced_cuts
+from samestep.data.text.tagged_tables import SentenceTable
 from samestep.data.text.tags import OUTSIDE, TaggedSentence
 from samestep.data.text.tokens import Source, remark_notes
-from samestep.data.text.words import cut, located_words, unspaced_cuts
 from samestep.errors import UserError
 
 WRITTEN = re.compile(r"""\s*(\[\s*[\[({]|\{\s*["'])""")  # how a cell of text begins that holds spans

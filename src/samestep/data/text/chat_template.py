@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from samestep.data.tables.cells import parsed
-from samestep.data.text.chat_cells import as_json
 from samestep.data.text.chat_tracers import Part, Traced
-from samestep.data.text.chats import RARE_ROLES, REASONING, SECOND_START, Chat, Message, function_of, wrapped
+from samestep.data.text.chats import RARE_ROLES, REASONING, SECOND_START, Chat, Message, as_json, function_of, wrapped
 from samestep.errors import UserError
 
 MARKER = r"<(?!0x)[^<>\s]+>|\[[^\[\]\s]+\]"  # such as <|im_end|> or [INST], but no byte token such as <0x0A>

@@ -8,8 +8,8 @@ from typing import Any
 
 from samestep.data.account import Account, NoLabels
 from samestep.data.digests import digest
-from samestep.data.file_names import BOOKKEEPING, SPLIT_OF, table_suffix
 from samestep.data.splits import DataRoot, find_folder
+from samestep.data.splits.file_names import BOOKKEEPING, SPLIT_OF, table_suffix
 from samestep.data.storage import filesystem
 from samestep.data.tables.text_file import TextFile
 from samestep.data.text.tokens import Source

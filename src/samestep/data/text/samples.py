@@ -1,19 +1,61 @@
-"""Texts, tokenised once and padded per micro-batch."""
+"""Texts, tokenised once and padded per micro-batch, and what there is to tell of their tokens."""
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from samestep.data.account import Account
 from samestep.data.digests import digest
-from samestep.data.samples import Samples
+from samestep.data.samples import Samples, origin, positions, spread
 from samestep.data.tables import Table
 from samestep.data.tables.columns import Column
-from samestep.data.text.excerpts import Excerpts
-from samestep.data.text.tokens import Encoded, Source, cached_tokens, file_digest, remark_notes
+from samestep.data.text.tokens import Encoded, Source, cached_tokens, file_digest, mark_of, remark_notes
+from samestep.errors import UserError
+
+EXCERPT = 240  # characters
+MOST_ROWS = 50_000
+PATIENCE = 1.5  # seconds. The other ranks are waiting, and the source may be slow or gone by now.
+
+
+class Excerpts:
+    def __init__(self, source: Source, arrays: dict[str, np.ndarray], tokenizer: Any) -> None:
+        self.source, self.arrays, self.tokenizer = source, arrays, tokenizer
+
+    def of(self, index: int) -> str:
+        """A row that has not been read, or has changed since, is decoded from its tokens."""
+        if index in self._read:
+            return self._read[index]
+        end = self.arrays["ends"][index]
+        tokens = self.arrays["tokens"][end - self.arrays["lengths"][index] : end]
+        return excerpt([self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True)])
+
+    @cached_property
+    def _read(self) -> dict[int, str]:
+        found: dict[int, str] = {}
+
+        def read() -> None:
+            rows = zip(islice(self.source.rows(), MOST_ROWS), self.arrays["marks"], strict=False)
+            with contextlib.suppress(UserError):
+                for index, (row, mark) in enumerate(rows):
+                    cells = row[:-1] if "codes" in self.arrays else row
+                    if mark_of(cells) == mark:
+                        found[index] = excerpt(cells)
+
+        reader = threading.Thread(target=read, name="read excerpts", daemon=True)
+        reader.start()
+        reader.join(PATIENCE)
+        return found
+
+
+def excerpt(cells: list[Any]) -> str:
+    return "\n".join(text if len(text) <= EXCERPT else f"{text[:EXCERPT]}..." for text in map(str, cells))
 
 
 def table_source(
@@ -118,3 +160,62 @@ class Texts(Samples):
         if count:
             truncated += f" to {self.lengths.max()} tokens (data.max_length)"
         return [*self.about["notes"], *remark_notes(self.about["remarks"], self.source_name), truncated]
+
+
+INPUT_TRUNCATED, ANSWER_TRUNCATED = "input_truncated", "answer_truncated"  # columns of the predictions
+
+
+class TextBatch(NamedTuple):
+    """What `batch_of` makes of texts that a Python program holds."""
+
+    inputs: dict[str, torch.Tensor]
+    truncated: list[bool]
+
+
+def are_truncated(samples: Samples, indices: ArrayLike) -> np.ndarray:
+    """A flag for each of the `indices`. `samples` are `Texts`, or a part of them."""
+    whole = origin(samples)
+    assert isinstance(whole, Texts)
+    return whole.truncated[positions(samples, indices)]
+
+
+TOLERATED = 0.1  # the share of unknown tokens. English with some emoji and foreign names stays well below it
+BLOCK, MOST_BLOCKS = 4096, 256  # a large file is judged by so many evenly spaced blocks of tokens
+
+
+def unknown_tokens(splits: Mapping[str, Samples], model_name: object) -> list[str]:
+    """A warning that covers each file with too many, or none."""
+    files = {whole.source_name: whole for whole in map(origin, splits.values()) if isinstance(whole, Texts)}
+    shares = []
+    for name, texts in files.items():
+        share = _unknown_share(texts)
+        if share > TOLERATED:
+            shares.append(f"{share:.0%} of the tokens of {name.rpartition('/')[2]}")
+    if not shares:
+        return []
+    return [
+        f"warning: {' and '.join(shares)} are unknown to the tokenizer of model.name={model_name}, so the model "
+        "cannot tell those words apart. Choose a model.name for the data's language, or a multilingual one."
+    ]
+
+
+def _unknown_share(texts: Texts) -> float:
+    """Among the text's own tokens, and so without such as [CLS]."""
+    tokenizer, tokens = texts.tokenizer, texts.arrays["tokens"]
+    unknown = _unknown_id(tokenizer)
+    if unknown is None:
+        return 0
+    starts = BLOCK * spread(-(-len(tokens) // BLOCK), MOST_BLOCKS)
+    sample = np.concatenate([tokens[start : start + BLOCK] for start in starts])
+    count = int(np.count_nonzero(sample == unknown))
+    known = int(np.count_nonzero(~np.isin(sample, [unknown, *tokenizer.all_special_ids])))
+    return count / max(count + known, 1)
+
+
+def _unknown_id(tokenizer: Any) -> int | None:
+    """GPT-2's tokenizer knows every byte, and names its end-of-text token as the unknown one."""
+    vocabulary = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    token = getattr(vocabulary, "unk_token", None) or getattr(tokenizer, "unk_token", None)
+    if token is None or token in (tokenizer.eos_token, tokenizer.bos_token):
+        return None
+    return tokenizer.convert_tokens_to_ids(token)

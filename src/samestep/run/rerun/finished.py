@@ -39,7 +39,7 @@ def has_finished(config: Config) -> bool:
 
 def _is_intact(directory: RunDirectory, earlier: Earlier, config: Config, step: int) -> bool:
     """Whether the run's checkpoints are whole. Refuses the command if its data is no longer the run's."""
-    from samestep.engine import checkpoint
+    from samestep.checkpoint import format as checkpoint
 
     best, last = (directory.checkpoints / name for name in (checkpoint.BEST, checkpoint.LAST))
     present = [path for path in (best, last) if path.exists()]
@@ -59,8 +59,7 @@ def _is_intact(directory: RunDirectory, earlier: Earlier, config: Config, step: 
 def _changes_after_reading(config: Config, earlier: Earlier, saved: dict[str, Any] | None) -> list[changes.Change]:
     """The data is read as the finished run read it. `saved` is its newest checkpoint, unless all are deleted."""
     from samestep.run.lineage import seen_by_finished
-    from samestep.run.rerun.inputs import fingerprints
-    from samestep.run.rerun.readings import with_reasons
+    from samestep.run.rerun.inputs import fingerprints, with_reasons
     from samestep.run.splits import read_splits
     from samestep.run.tasks import build_task
 

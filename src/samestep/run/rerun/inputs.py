@@ -1,20 +1,22 @@
-"""Fingerprints of what a run is made from beside its settings. A rerun compares them with those that it finds."""
+"""Fingerprints of what a run is made from beside its settings, and why a rerun may find others."""
 
 import zlib
 from pathlib import Path
 
 import numpy as np
 
+from samestep.checkpoint import format as checkpoint
+from samestep.checkpoint.first_weights import locate_start
 from samestep.config.schema import Config
 from samestep.data.digests import digest
 from samestep.data.extras import content_digest_of
-from samestep.data.samples import spread
+from samestep.data.samples import Samples, Subset, origin, spread
 from samestep.data.storage import filesystem
-from samestep.data.subsets import Subset, origin
-from samestep.engine import checkpoint
-from samestep.engine.weights import locate_start
-from samestep.formats import Inputs
+from samestep.formats import Inputs, outdated_reading
+from samestep.run.directory import Earlier
+from samestep.run.rerun.changes import Change
 from samestep.run.splits import Splits
+from samestep.settings import Rule
 
 MOST_HASHED = 2**29  # bytes of first weights
 
@@ -68,3 +70,27 @@ def _whole(files: list[Path]) -> str | None:
     if sum(path.stat().st_size for path in files) > MOST_HASHED:
         return None
     return digest([zlib.crc32(np.memmap(path, np.uint8, "r").data) for path in files if path.stat().st_size])[:12]
+
+
+def with_reasons(changes: list[Change], earlier: Earlier, splits: dict[str, Samples]) -> list[Change]:
+    """The changes, of which the first to the data says that it may only be read otherwise."""
+    changes = changes + _other_validation(earlier, splits)
+    of_data = [at for at, change in enumerate(changes) if change.key in ("data.root", "val", "test")]
+    if earlier.read_by and of_data:
+        first = changes[of_data[0]]
+        changes[of_data[0]] = first._replace(why=f"{first.why}. Note that {outdated_reading(earlier.read_by)}")
+    return changes
+
+
+def _other_validation(earlier: Earlier, splits: dict[str, Samples]) -> list[Change]:
+    """Without a fingerprint, only their number shows that the validation samples are others.
+
+    If the run's were held out, they would now be trained on.
+    """
+    was, val = earlier.inputs.get("val_size"), splits.get("val")
+    if not was or "val" in earlier.inputs or val is None:
+        return []
+    if origin(val) is origin(splits["train"]) or was == f"{len(val)} samples":
+        return []
+    why = ". If the run held its own out of train, 'data.val_files=[]' goes on as before"
+    return [Change("data.root", was, f"{len(val)} samples", Rule.REFUSED, "the validation data", why)]

@@ -6,20 +6,21 @@ from pathlib import Path
 from typing import Any, Self
 
 from samestep.callbacks.checkpoints import check_monitor
-from samestep.callbacks.state import RunState
+from samestep.checkpoint import format as checkpoint
+from samestep.checkpoint import recovery
+from samestep.checkpoint.format import BEST, LAST
+from samestep.checkpoint.state import RunState
+from samestep.collectives import gather
 from samestep.config.schema import Config
 from samestep.data.samples import Samples
-from samestep.engine import checkpoint
-from samestep.engine.checkpoint import BEST, LAST
-from samestep.engine.collectives import gather
 from samestep.engine.task import output_names
 from samestep.errors import UserError
 from samestep.formats import Entry, Inputs, outdated_reading
 from samestep.run.directory import Earlier
 from samestep.run.job import Job
-from samestep.run.rerun import changes, recovery
+from samestep.run.rerun import changes
 from samestep.run.rerun.changes import Change
-from samestep.run.rerun.readings import with_reasons
+from samestep.run.rerun.inputs import with_reasons
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from samestep.data.samples import Samples
 from samestep.data.targets import LabelRows
 from samestep.engine.step import Outcome
 from samestep.errors import UserError
-from samestep.metrics.labels import AveragePrecision, LabelScores
+from samestep.metrics.classes import AveragePrecision, LabelScores
 from samestep.tasks.problems.base import RowProblem
 
 

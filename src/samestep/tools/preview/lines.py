@@ -8,22 +8,20 @@ from samestep import output_rule
 from samestep.batching.loader import eval_batch_size
 from samestep.config.schema import Config
 from samestep.data.extras import loader_settings_of
-from samestep.data.samples import Samples
+from samestep.data.samples import Samples, origin
 from samestep.data.storage.filesystem import is_url
-from samestep.data.subsets import origin
 from samestep.data.text.samples import Texts
 from samestep.distributed.topology import Topology
 from samestep.engine.task import output_names
 from samestep.errors import UserError
-from samestep.report.batch_contents import contents
-from samestep.run.first_samples import Row, evaluation_rows, planned_job, training_rows
 from samestep.run.job import Job, counted
 from samestep.run.lineage import seen_by_first_weights
-from samestep.run.preview_images import holds_images, write_sheet
-from samestep.run.preview_texts import holds_texts, text_lines
-from samestep.run.preview_words import holds_words, word_lines
 from samestep.run.splits import describe_data, describe_root, read_splits
 from samestep.run.tasks import build_task
+from samestep.tools.preview.images import holds_images, write_sheet
+from samestep.tools.preview.printing import contents
+from samestep.tools.preview.rows import Row, evaluation_rows, planned_job, training_rows
+from samestep.tools.preview.texts import holds_texts, holds_words, text_lines, word_lines
 
 TEXTS, IMAGES = 8, 32  # shown unless preview.rows is set
 

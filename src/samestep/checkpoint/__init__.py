@@ -1,0 +1,1 @@
+"""The checkpoint format, saving, and first weights."""

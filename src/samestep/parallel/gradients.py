@@ -1,0 +1,53 @@
+"""How the gradients of a step's micro-batches meet, on one rank and across the ranks."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+
+from samestep.batching.loader import Step
+from samestep.collectives import ranks
+from samestep.parallel.clock import Clock
+
+
+class Gradients(Protocol):
+    """Every rank calls `begin`, then `backward_pass` for each of its micro-batches in turn, and then `finish`."""
+
+    def begin(self, step: Step) -> None:
+        """Before the step's first forward pass."""
+
+    def backward_pass(
+        self, step: Step, position: int, loss: torch.Tensor
+    ) -> contextlib.AbstractContextManager[torch.Tensor | None]:
+        """Takes a micro-batch's summed loss, and yields what to differentiate, or None if no pass is needed."""
+
+    def finish(self) -> None:
+        """Leaves in `grad` the gradient of all ranks' summed losses, divided by the step's divisor."""
+
+
+def scaled_loss(step: Step, position: int, loss: torch.Tensor, factor: int = 1) -> torch.Tensor:
+    """Divided by the step's divisor. That of a filler counts for nothing."""
+    if step.micro_batches[position].real:
+        return loss * (factor / step.divisor)
+    return loss * 0.0
+
+
+class AutogradGradients:
+    """Autograd adds them up by itself: in one process, and under FSDP, whose hooks reduce each pass into slices."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+
+    def begin(self, step: Step) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def backward_pass(self, step: Step, position: int, loss: torch.Tensor) -> Iterator[torch.Tensor]:
+        scaled = scaled_loss(step, position, loss, factor=ranks())  # FSDP divides by the ranks again.
+        if position == step.last_position:
+            self.clock.mark_backward(scaled, "compute")
+        yield scaled
+
+    def finish(self) -> None:
+        pass

@@ -1,1 +1,0 @@
-"""Comparing runs by the files in their directories. Nothing here imports torch."""
