@@ -2,6 +2,8 @@
 PYTHON ?= python3
 TORCH =
 TORCH_INDEX ?= https://download.pytorch.org/whl
+# One more than two cores, because tests also wait: for timeouts, for disks and for each other's ranks.
+WORKERS ?= 3
 BIN := .venv/bin
 READY := .venv/.ready
 
@@ -27,13 +29,16 @@ $(READY): pyproject.toml constraints.txt $(TORCH:%=.venv/.torch-%)
 train: $(READY)
 	$(BIN)/python train.py $(ARGS)
 
+# A thread that spins while it waits takes its core from another test.
+test test-slow: export OMP_WAIT_POLICY = PASSIVE
+
 .PHONY: test
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 .PHONY: test-slow
 test-slow: $(READY)  # released samples, hub models, the stand-in GPU, and tests that start many real command lines
-	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m slow $(ARGS)
 
 .PHONY: test-cluster
 test-cluster: $(READY)  # needs root, and the Debian packages that .ci/run installs

@@ -73,7 +73,7 @@ def _libraries_behind(name: str, seen: set[str]) -> Iterator[str]:
 def _prepare_transformers(model: str) -> None:
     """The code of the model's kind, if that can be told without the network."""
     import huggingface_hub
-    from transformers import conversion_mapping, modeling_utils  # noqa: F401
+    from transformers import AutoModel, AutoTokenizer, conversion_mapping, modeling_utils  # noqa: F401
     from transformers.models.auto.configuration_auto import model_type_to_module_name
 
     conversion_mapping.get_checkpoint_conversion_mapping("")  # Its first call compiles a thousand patterns.
@@ -82,3 +82,5 @@ def _prepare_transformers(model: str) -> None:
         path = Path(str(huggingface_hub.try_to_load_from_cache(model, "config.json")))
     name = model_type_to_module_name(json.loads(path.read_bytes())["model_type"])
     importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+    importlib.import_module("transformers.tokenization_utils_tokenizers")
+    importlib.import_module(f"transformers.models.{name}.tokenization_{name}")  # Not every kind has one.

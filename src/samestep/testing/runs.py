@@ -16,19 +16,10 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from samestep.distributed.supervisor import rank_variables
 from samestep.report.records import step_lines
-from samestep.run.start import TRAIN
 
 PATIENCE = 240  # seconds
 SERVER = multiprocessing.get_context("forkserver")  # Ranks are forked from it, which saves ten seconds of imports.
-SERVER.set_forkserver_preload(
-    [
-        "samestep.testing",
-        TRAIN,
-        "samestep.tasks.causal_lm",
-        "samestep.tasks.image_classification",
-        "transformers.modeling_utils",
-    ]
-)
+SERVER.set_forkserver_preload(["samestep.testing.preloaded"])
 
 
 @dataclass
