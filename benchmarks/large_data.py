@@ -23,7 +23,7 @@ from samestep.data.embedded import docstrings
 from samestep.data.shards.index import read_index
 from samestep.data.shards.samples import ImageShards
 from samestep.report.console import table
-from samestep.run.splits import read_splits
+from samestep.run.data.splits import read_splits
 from samestep.run.tasks import build_task
 
 

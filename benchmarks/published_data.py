@@ -35,7 +35,7 @@ from samestep.batching.timeline import Timeline
 from samestep.config.compose import compose
 from samestep.data.embedded import docstrings
 from samestep.report.console import table
-from samestep.run.splits import read_splits
+from samestep.run.data.splits import read_splits
 from samestep.run.tasks import build_task
 
 SHARDS = 4  # at any size, so that a row group which fills its shard grows with the rows

@@ -27,7 +27,7 @@ from samestep.distributed.heartbeats import Heartbeats
 from samestep.distributed.topology import asked_devices
 from samestep.errors import UserError
 from samestep.processes import StopRequest
-from samestep.run.start import start
+from samestep.run.launch.start import start
 from samestep.testing.runs import PATIENCE, SERVER, Run, assert_same_run, distance, fork
 
 __all__ = ["Run", "assert_same_run", "distance"]
@@ -57,7 +57,7 @@ def _start(command, config):
 
 
 def start_forked(command, config, *_, **__):
-    """Stands in for `run.start.start`, under commands that start many jobs."""
+    """Stands in for `run.launch.start.start`, under commands that start many jobs."""
     return _fork(partial(_start, command, config.plain()), None, asked_devices(config.trainer) or 1, None).code
 
 

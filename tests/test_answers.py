@@ -19,7 +19,7 @@ from samestep.config.compose import compose
 from samestep.data.columns import CarriedColumns, read_groups
 from samestep.errors import UserError
 from samestep.metrics import classes as label_metrics
-from samestep.run.splits import describe_data, read_splits
+from samestep.run.data.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
 
 REGRESSION, SETS = "task.problem=regression", "task.problem=multilabel"

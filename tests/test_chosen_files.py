@@ -10,7 +10,7 @@ from samestep.config.compose import compose
 from samestep.data.image_sources import find_images
 from samestep.data.splits import find_tables
 from samestep.errors import UserError
-from samestep.run.splits import read_splits
+from samestep.run.data.splits import read_splits
 from samestep.run.tasks import build_task
 
 HEADER = ("path", "finding", "tube", "age")

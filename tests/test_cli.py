@@ -104,7 +104,7 @@ def test_the_csv_logger(text, tmp_path):
 
 @pytest.mark.parametrize("name", ["wandb", "mlflow"])
 def test_a_missing_extra_says_what_to_install(name, monkeypatch, tmp_path):
-    from samestep.run.loggers.choice import build_logger
+    from samestep.run.training.loggers import build_logger
 
     monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(UserError, match=rf"pip install -e '.\[{name}\]'"):

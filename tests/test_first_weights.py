@@ -28,10 +28,10 @@ from samestep.engine.origins import Origin, Origins
 from samestep.errors import UserError
 from samestep.models import images
 from samestep.processes import INTERRUPTED
-from samestep.run.first_weights import assemble_to_train, prepare_first_weights
+from samestep.run.data.splits import read_splits
 from samestep.run.rerun.resume import Start
-from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task, describe_model
+from samestep.run.training.first_weights import assemble_to_train, prepare_first_weights
 from samestep.tools.export import export
 
 LORA = ["model.lora=true", "model.lora_options.r=2", "optimizer.lr=0.05"]

@@ -23,7 +23,7 @@ from samestep.config.compose import compose
 from samestep.data.images import samples
 from samestep.data.storage import filesystem, shared
 from samestep.data.tables import Table
-from samestep.run.splits import read_splits
+from samestep.run.data.splits import read_splits
 from samestep.run.tasks import build_task
 
 

@@ -22,7 +22,7 @@ from samestep.config.compose import compose
 from samestep.data.splits.hold_out import deal_groups, deal_samples
 from samestep.errors import UserError
 from samestep.processes import StopRequest
-from samestep.run.splits import describe_data, read_splits
+from samestep.run.data.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
 from samestep.sweep.means import means_text, write_means
 from samestep.sweep.results import JobResult, find_repeats

@@ -22,9 +22,9 @@ from samestep.engine.head_names import find_outputs
 from samestep.errors import UserError
 from samestep.formats import Entry
 from samestep.run.assembling import assemble_new
-from samestep.run.first_weights import assemble_to_train, prepare_first_weights
 from samestep.run.rerun.resume import Start
 from samestep.run.tasks import build_task
+from samestep.run.training.first_weights import assemble_to_train, prepare_first_weights
 from samestep.tasks.text_classification import TextClassification
 from samestep.tools.export import export
 

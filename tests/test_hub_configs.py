@@ -12,7 +12,7 @@ from samestep.data.account import NoLabels
 from samestep.data.splits import find_tables
 from samestep.data.tables import Table
 from samestep.errors import UserError
-from samestep.run.splits import read_splits
+from samestep.run.data.splits import read_splits
 from samestep.run.tasks import build_task
 
 SPLITS = ("train", "val", "test")

@@ -14,7 +14,7 @@ from samestep.data.digests import digest
 from samestep.data.samples import origin
 from samestep.data.targets import LabelRows, TargetRows
 from samestep.metrics.classes import AveragePrecision
-from samestep.run.splits import describe_data, read_splits
+from samestep.run.data.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
 
 

@@ -23,7 +23,7 @@ import samestep
 from samestep.config.compose import compose
 from samestep.errors import UserError
 from samestep.migrations import upgrade_card
-from samestep.run.splits import read_split, read_splits
+from samestep.run.data.splits import read_split, read_splits
 from samestep.run.tasks import build_task
 
 SIZE = 32

@@ -20,7 +20,7 @@ from samestep.config.compose import compose, expand
 from samestep.data.classes import likely_problem
 from samestep.errors import UserError
 from samestep.metrics import classes as label_metrics
-from samestep.run.splits import describe_data, read_splits
+from samestep.run.data.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
 from samestep.tasks.text_classification import TextClassification
 

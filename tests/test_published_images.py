@@ -23,9 +23,9 @@ from samestep.data.images import folders
 from samestep.data.images import tables as stored
 from samestep.data.tables import Table
 from samestep.errors import UserError
+from samestep.run.data.splits import describe_data, read_splits
 from samestep.run.directory import Earlier
 from samestep.run.rerun.inputs import with_reasons
-from samestep.run.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
 
 NAMES = ["red", "blue", "green"]  # not in alphabetical order

@@ -18,7 +18,7 @@ from samestep.config.checks import check
 from samestep.config.compose import compose
 from samestep.data.tables import Table
 from samestep.errors import UserError
-from samestep.run.splits import describe_data, read_splits
+from samestep.run.data.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
 
 NAMES = ["zebra", "ant", "moth", "unseen"]  # in no order, and one has no sample

@@ -19,8 +19,8 @@ from samestep.config.compose import compose
 from samestep.data.identity import Keys, Seen, Source, keys_of
 from samestep.data.samples import DatasetSamples, Samples
 from samestep.errors import UserError
-from samestep.run.lineage import find_scored
-from samestep.run.splits import read_splits
+from samestep.run.data.lineage import find_scored
+from samestep.run.data.splits import read_splits
 from samestep.run.tasks import build_task
 
 OWN = ["checkpoint.monitor=val/loss", "data.global_batch_size=64"]

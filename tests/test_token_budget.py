@@ -15,7 +15,7 @@ from samestep.batching.cut import FILLER, Layout, cost
 from samestep.batching.loader import Step
 from samestep.callbacks.progress import Progress
 from samestep.processes import INTERRUPTED
-from samestep.run.largest_batch import _largest
+from samestep.run.training.largest_batch import _largest
 
 lengths = st.lists(st.integers(1, 512), min_size=1, max_size=60).map(np.array)
 small, budgets = st.integers(1, 5), st.integers(1, 2000)

@@ -12,7 +12,7 @@ from launching import forked, train
 from samestep.config.compose import compose
 from samestep.data.text.samples import Texts, list_source, unknown_tokens
 from samestep.data.text.tokens import Encoded
-from samestep.run.splits import describe_data, read_splits
+from samestep.run.data.splits import describe_data, read_splits
 from samestep.run.tasks import build_task
 
 FOREIGN = [(f"{word} ja nein dort", "ab"[at % 2]) for at, word in enumerate(WORDS)]  # 3 of 4 words

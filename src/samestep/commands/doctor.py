@@ -25,14 +25,14 @@ from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.processes import StopRequest, in_child
 from samestep.run.assembling import assemble_new
+from samestep.run.data.splits import describe_splits, read_splits
 from samestep.run.directory import versions
 from samestep.run.job import Job
-from samestep.run.largest_batch import with_micro_batch_size
-from samestep.run.resolve import fit_token_budget
-from samestep.run.splits import describe_splits, read_splits
-from samestep.run.start import start
+from samestep.run.launch.start import start
 from samestep.run.tasks import build_task
 from samestep.run.trainer import loading_of, trainer_options
+from samestep.run.training.largest_batch import with_micro_batch_size
+from samestep.run.training.resolve import fit_token_budget
 
 log = logging.getLogger(__name__)
 

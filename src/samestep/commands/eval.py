@@ -3,7 +3,7 @@
 from samestep.config.saved import restored
 from samestep.errors import UserError
 from samestep.processes import StopRequest
-from samestep.run.start import start
+from samestep.run.launch.start import start
 
 
 def main(arguments: list[str], stop: StopRequest) -> int:

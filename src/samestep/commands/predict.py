@@ -2,7 +2,7 @@
 
 from samestep.config.saved import restored
 from samestep.processes import StopRequest
-from samestep.run.start import start
+from samestep.run.launch.start import start
 from samestep.tools import predict
 
 

@@ -16,8 +16,8 @@ from samestep.report.page import grid, tag, write_page
 from samestep.report.records import read_json
 from samestep.run.directory import fresh_run_dir
 from samestep.run.job import accumulation
-from samestep.run.start import TRAIN, start
-from samestep.run.trial_runs import TRIAL, empty_folder, trial_config
+from samestep.run.launch.start import TRAIN, start
+from samestep.run.launch.trial_runs import TRIAL, empty_folder, trial_config
 
 
 def main(arguments: list[str], stop: StopRequest) -> int:

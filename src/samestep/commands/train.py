@@ -7,7 +7,7 @@ from samestep.config.overrides import is_multirun
 from samestep.distributed.topology import find_topology
 from samestep.errors import UserError
 from samestep.processes import StopRequest
-from samestep.run.start import TRAIN, start
+from samestep.run.launch.start import TRAIN, start
 from samestep.sweep.jobs import Sweep, run_here
 from samestep.sweep.out_of_fold import check_carried
 from samestep.sweep.search import ONE_FOLD, search

@@ -22,9 +22,9 @@ from samestep.parallel.digest import tensor_digests
 from samestep.processes import StopRequest
 from samestep.report.records import read_lines, step_lines
 from samestep.run.job import accumulation
-from samestep.run.start import TRAIN, start
+from samestep.run.launch.start import TRAIN, start
+from samestep.run.launch.trial_runs import TRIAL, empty_folder, trial_config
 from samestep.run.tasks import wraps_module
-from samestep.run.trial_runs import TRIAL, empty_folder, trial_config
 from samestep.tools.compare.verdicts import TOLERANCE
 
 FILE = "digests.jsonl"

@@ -5,16 +5,16 @@ import logging
 from samestep.distributed.cores import keep_freed_memory
 from samestep.engine.internals import place_loop
 from samestep.parallel.digest import weights_digest
-from samestep.run.fold_predictions import predict_fold
-from samestep.run.introduction import introduce
 from samestep.run.job import Job
-from samestep.run.loggers.choice import open_logger
-from samestep.run.outcome import conclude, has_nothing_left, score_after_training
 from samestep.run.rerun.resume import find_start
-from samestep.run.resolve import Run, resolve
-from samestep.run.run_callbacks import RunCallbacks
 from samestep.run.tasks import close_data
 from samestep.run.trainer import build_trainer, trainer_options
+from samestep.run.training.callbacks import RunCallbacks
+from samestep.run.training.fold_predictions import predict_fold
+from samestep.run.training.introduction import introduce
+from samestep.run.training.loggers import open_logger
+from samestep.run.training.outcome import conclude, has_nothing_left, score_after_training
+from samestep.run.training.resolve import Run, resolve
 
 log = logging.getLogger(__name__)
 

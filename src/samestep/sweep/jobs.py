@@ -25,8 +25,8 @@ from samestep.report.html import write_report
 from samestep.report.kept_warnings import warnings_of_jobs
 from samestep.report.records import BEST, RANKED_BY_BEST
 from samestep.run.directory import RunDirectory, check_run_dir, check_sweep_dir
-from samestep.run.rerun.finished import has_finished
-from samestep.run.start import TRAIN, start
+from samestep.run.launch.finished import has_finished
+from samestep.run.launch.start import TRAIN, start
 from samestep.sweep.means import means_section, means_text, write_means
 from samestep.sweep.out_of_fold import write_out_of_fold
 from samestep.sweep.results import JobResult, Repeats, find_repeats, job_scores, loaded_score, ranking_key

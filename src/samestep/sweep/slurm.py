@@ -24,8 +24,8 @@ from samestep.distributed.topology import asked_devices
 from samestep.errors import UserError, require
 from samestep.processes import StopRequest
 from samestep.report import kept_warnings
+from samestep.run.launch.start import TRAIN, start
 from samestep.run.rerun.changes import setting_changes
-from samestep.run.start import TRAIN, start
 from samestep.sweep.jobs import Sweep, SweepJob
 
 VARIABLE = "SAMESTEP_SECRETS"

@@ -10,7 +10,7 @@ from samestep.processes import importing
 from samestep.run.directory import versions
 
 MODULES = """
-samestep.testing samestep.run.train samestep.run.rank samestep.commands.eval samestep.tools.eval
+samestep.testing samestep.run.train samestep.run.launch.rank samestep.commands.eval samestep.tools.eval
 samestep.tasks.image_classification samestep.tasks.text_classification samestep.tasks.token_classification
 samestep.tasks.causal_lm samestep.tasks.lightning torch._dynamo torch.utils.serialization sklearn.datasets
 transformers.models.auto.modeling_auto transformers.models.auto.tokenization_auto

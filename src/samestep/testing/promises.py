@@ -17,7 +17,7 @@ from samestep.config.checks import check
 from samestep.config.compose import compose
 from samestep.config.schema import Config
 from samestep.processes import INTERRUPTED, StopRequest
-from samestep.run.start import TRAIN, start
+from samestep.run.launch.start import TRAIN, start
 from samestep.testing.runs import Run, assert_same_run, distance, fork
 
 TOLERANCE = 1e-9  # in float64, between layouts

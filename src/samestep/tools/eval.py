@@ -15,12 +15,12 @@ from samestep.data.text.samples import unknown_tokens
 from samestep.distributed.group import in_turn
 from samestep.report.console import table
 from samestep.report.records import score_rows
+from samestep.run.data.lineage import find_scored, seen_by, seen_by_first_weights
+from samestep.run.data.splits import overlap_warning
+from samestep.run.data.truncation import truncation_counts
 from samestep.run.job import Job
-from samestep.run.lineage import find_scored, seen_by, seen_by_first_weights
-from samestep.run.splits import overlap_warning
 from samestep.run.tasks import adopt_callbacks, close_data
 from samestep.run.trainer import Beginning, build_trainer, loading_of, score_again, without_overlap
-from samestep.run.truncation import truncation_counts
 from samestep.scores.names import numbers
 from samestep.seeds import reseed
 from samestep.tools.restoring import task_to_use

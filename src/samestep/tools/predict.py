@@ -20,11 +20,11 @@ from samestep.engine.protocols import ReadsInputs, require
 from samestep.errors import UserError
 from samestep.processes import in_child
 from samestep.report.predictions import SUFFIXES
+from samestep.run.data.truncation import TruncatedRows
 from samestep.run.job import Job
 from samestep.run.predictions import carried_names, check_clashes, predict_to_file
 from samestep.run.tasks import adopt_callbacks, close_data, wraps_module
 from samestep.run.trainer import Beginning
-from samestep.run.truncation import TruncatedRows
 from samestep.tools.restoring import task_to_use
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from samestep.data.extras import content_digest_of
 from samestep.data.samples import Samples, Subset, origin, spread
 from samestep.data.storage import filesystem
 from samestep.formats import Inputs, outdated_reading
+from samestep.run.data.splits import Splits
 from samestep.run.directory import Earlier
 from samestep.run.rerun.changes import Change
-from samestep.run.splits import Splits
 from samestep.settings import Rule
 
 MOST_HASHED = 2**29  # bytes of first weights

@@ -14,9 +14,9 @@ from samestep.data.text.samples import Texts
 from samestep.distributed.topology import Topology
 from samestep.engine.task import output_names
 from samestep.errors import UserError
+from samestep.run.data.lineage import seen_by_first_weights
+from samestep.run.data.splits import describe_data, describe_root, read_splits
 from samestep.run.job import Job, counted
-from samestep.run.lineage import seen_by_first_weights
-from samestep.run.splits import describe_data, describe_root, read_splits
 from samestep.run.tasks import build_task
 from samestep.tools.preview.images import holds_images, write_sheet
 from samestep.tools.preview.printing import contents

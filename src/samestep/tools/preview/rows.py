@@ -17,7 +17,7 @@ from samestep.distributed import hardware
 from samestep.distributed.topology import Topology, asked_devices, find_topology
 from samestep.errors import UserError
 from samestep.run.job import Job, resolve_arithmetic
-from samestep.run.trial_runs import say_that_auto_is_not_tried
+from samestep.run.launch.trial_runs import say_that_auto_is_not_tried
 
 
 class Loaded(NamedTuple):

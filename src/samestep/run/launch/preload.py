@@ -29,7 +29,7 @@ def preload(config: Config, *modules: str) -> None:
 
         from samestep.distributed.hardware import sees_gpus
 
-        for name in ("samestep.run.rank", "torch._dynamo", *modules):  # Any optimizer imports dynamo.
+        for name in ("samestep.run.launch.rank", "torch._dynamo", *modules):  # Any optimizer imports dynamo.
             importlib.import_module(name)
         versions()
         if sees_gpus():

@@ -22,8 +22,7 @@ from samestep.engine.settings import names_weights
 from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.formats import Entry
-from samestep.run.directory import Earlier, read_config
-from samestep.run.held_out import (
+from samestep.run.data.held_out import (
     TrainingSplit,
     check_groups_apart,
     find_trained,
@@ -32,7 +31,8 @@ from samestep.run.held_out import (
     own_split_keys,
     root_digest,
 )
-from samestep.run.splits import Scored, read_split, read_splits
+from samestep.run.data.splits import Scored, read_split, read_splits
+from samestep.run.directory import Earlier, read_config
 from samestep.run.tasks import build_task, wraps_module
 from samestep.settings import FREE
 

@@ -8,7 +8,7 @@ from samestep.config.schema import Config
 from samestep.formats import Entry
 from samestep.processes import in_child
 from samestep.run.directory import Earlier, RunDirectory
-from samestep.run.preload import preload
+from samestep.run.launch.preload import preload
 from samestep.run.rerun import changes
 
 
@@ -58,9 +58,9 @@ def _is_intact(directory: RunDirectory, earlier: Earlier, config: Config, step: 
 
 def _changes_after_reading(config: Config, earlier: Earlier, saved: dict[str, Any] | None) -> list[changes.Change]:
     """The data is read as the finished run read it. `saved` is its newest checkpoint, unless all are deleted."""
-    from samestep.run.lineage import seen_by_finished
+    from samestep.run.data.lineage import seen_by_finished
+    from samestep.run.data.splits import read_splits
     from samestep.run.rerun.inputs import fingerprints, with_reasons
-    from samestep.run.splits import read_splits
     from samestep.run.tasks import build_task
 
     kept = {"data.eval_batch_size": config.data.eval_batch_size or earlier.config.data.eval_batch_size}

@@ -30,18 +30,18 @@ from samestep.engine.schedules import check_scheduler
 from samestep.engine.task import Task, has_own_optimizer
 from samestep.errors import UserError, did_you_mean
 from samestep.formats import Inputs
+from samestep.run.data.lineage import seen_at_start
+from samestep.run.data.splits import Splits, describe_data, read_splits
 from samestep.run.directory import Earlier
-from samestep.run.first_weights import assemble_to_train, prepare_first_weights
-from samestep.run.fold_predictions import check_fold_predictions
 from samestep.run.job import Job
-from samestep.run.largest_batch import with_micro_batch_size
-from samestep.run.lineage import seen_at_start
 from samestep.run.rerun.changes import Change, check_allowed_names
 from samestep.run.rerun.inputs import fingerprints
 from samestep.run.rerun.resume import Start
-from samestep.run.splits import Splits, describe_data, read_splits
 from samestep.run.tasks import build_task
 from samestep.run.trainer import loading_of
+from samestep.run.training.first_weights import assemble_to_train, prepare_first_weights
+from samestep.run.training.fold_predictions import check_fold_predictions
+from samestep.run.training.largest_batch import with_micro_batch_size
 from samestep.scores import names as score_names
 
 MODES = {True: "max", False: "min", None: None}  # by whether a higher score is better

@@ -14,12 +14,12 @@ from samestep.distributed import hardware, launchers
 from samestep.engine.schedules import rate_factor
 from samestep.engine.settings import layout_dependent
 from samestep.engine.task import has_own_optimizer, has_plain_optimizer
+from samestep.run.data.splits import describe_root
 from samestep.run.directory import Earlier
 from samestep.run.job import Job, counted, given_size
 from samestep.run.rerun.resume import Start
-from samestep.run.resolve import Run
-from samestep.run.splits import describe_root
 from samestep.run.tasks import describe_model
+from samestep.run.training.resolve import Run
 
 log = logging.getLogger(__name__)
 

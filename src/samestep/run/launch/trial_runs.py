@@ -8,7 +8,7 @@ from samestep.config.schema import Config
 from samestep.distributed.topology import Topology, find_topology
 from samestep.errors import UserError
 from samestep.processes import in_child
-from samestep.run.preload import preload
+from samestep.run.launch.preload import preload
 from samestep.run.tasks import build_task
 
 TRIAL = {

@@ -20,9 +20,9 @@ from samestep.config.stored_values import for_checkpoint
 from samestep.distributed import cores
 from samestep.engine.internals import ValidateByStep
 from samestep.formats import Entry
-from samestep.run.resolve import Run
 from samestep.run.tasks import adopt_callbacks
 from samestep.run.trainer import Beginning
+from samestep.run.training.resolve import Run
 
 
 class RunCallbacks:

@@ -29,8 +29,8 @@ from samestep.engine.task import Task, has_plain_optimizer
 from samestep.errors import UserError, is_out_of_memory
 from samestep.parallel.batch_norm import has_batch_norm
 from samestep.run.assembling import assemble
+from samestep.run.data.splits import read_splits
 from samestep.run.job import Job
-from samestep.run.splits import read_splits
 from samestep.run.tasks import build_task
 from samestep.run.trainer import precision_plugin
 

@@ -97,7 +97,7 @@ def build_logger(settings: LoggerSettings, run_dir: Path, rank: int, step: int) 
         if rank == 0:
             atomic.write_text(id_file, wandb.open())
         return wandb
-    from samestep.run.loggers.mlflow import ResumingMLFlowLogger
+    from samestep.run.training.mlflow_logger import ResumingMLFlowLogger
 
     mlflow = ResumingMLFlowLogger(step, known_id, run_name=run_dir.name, **options)
     if rank == 0:

@@ -28,7 +28,7 @@ from samestep.engine.protocols import read_and_inspect
 from samestep.engine.settings import TaskConfig
 from samestep.engine.task import Task
 from samestep.errors import UserError, first_few
-from samestep.run.held_out import (
+from samestep.run.data.held_out import (
     OPAQUE,
     PLAIN,
     Doubt,

@@ -13,8 +13,8 @@ from samestep.errors import UserError
 from samestep.libraries import import_lightning
 from samestep.processes import INTERRUPTED, StopRequest, importing
 from samestep.run.directory import RunDirectory, check_run_dir, fresh_run_dir
-from samestep.run.preload import preload
-from samestep.run.rerun.finished import has_finished
+from samestep.run.launch.finished import has_finished
+from samestep.run.launch.preload import preload
 from samestep.settings import keys_read
 
 TRAIN = "samestep.run.train"
@@ -68,7 +68,7 @@ def _every_gpu(trainer: DeviceSettings) -> int:
 def _run_rank(module: str, config: Config, topology: Topology, stop: StopRequest) -> int:
     with importing():
         import_lightning()
-        from samestep.run.rank import run_rank
+        from samestep.run.launch.rank import run_rank
     return run_rank(module, config, topology, stop)
 
 

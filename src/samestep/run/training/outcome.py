@@ -9,12 +9,12 @@ from samestep.checkpoint import format as checkpoint
 from samestep.collectives import gather
 from samestep.report.console import table
 from samestep.report.records import score_rows, whose_scores
-from samestep.run.fold_predictions import AtStep
+from samestep.run.data.truncation import truncation_counts
 from samestep.run.rerun.changes import check_unchanged, input_changes, setting_changes
-from samestep.run.resolve import Run
-from samestep.run.run_callbacks import RunCallbacks
 from samestep.run.trainer import score_again, without_overlap
-from samestep.run.truncation import truncation_counts
+from samestep.run.training.callbacks import RunCallbacks
+from samestep.run.training.fold_predictions import AtStep
+from samestep.run.training.resolve import Run
 from samestep.scores.names import numbers
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""The samples of a run: its splits, its hold-out, and what its first weights have seen."""

@@ -1,1 +1,0 @@
-"""Lightning's loggers, set up so that a resumed run continues the same record."""
