@@ -172,7 +172,6 @@ def test_the_index_of_an_fsdp_checkpoint_is_data_too(sharded, predict, text, tmp
     (path / ".metadata").write_bytes(pickle.dumps(index))
     assert "is damaged" in predict(path, "trust_checkpoint=true").last_line
     meta = torch.load(path / "meta.pt")  # Whoever writes such an index can write its checksum too.
-    meta["shard_sizes"][".metadata"] = (path / ".metadata").stat().st_size
     meta["shard_checksums"][".metadata"] = zlib.crc32((path / ".metadata").read_bytes())
     torch.save(meta, path / "meta.pt")
     resumed = train(tmp_path / "run", *text, f"ckpt_path={path}", "strategy=fsdp", layout=(2, 1))

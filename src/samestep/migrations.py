@@ -79,8 +79,7 @@ def _checkpoint_0_to_1(checkpoint: Stored, path: Path) -> None:
     card = entry["card"]
     if "stops" in card and any(b"strftime_now" in content for content in _text_model_files(card).values()):
         card["date"] = None  # The chat template prints the real one.
-    if "shard_sizes" in checkpoint:
-        checkpoint.setdefault("shard_checksums", None)
+    checkpoint.setdefault("shard_checksums", None)  # of FSDP's folder
 
 
 def _checkpoint_1_to_2(checkpoint: Stored, path: Path) -> None:

@@ -14,7 +14,6 @@ from torch import nn
 
 from samestep.checkpoint import format as checkpoint
 from samestep.checkpoint.base_model import base_source, check_base, left_out, without_lora
-from samestep.checkpoint.format import refused_object
 from samestep.engine.ema import average_name
 from samestep.engine.settings import names_weights
 from samestep.errors import UserError
@@ -65,7 +64,7 @@ def read_tensors(location: object) -> dict[str, torch.Tensor]:
             saved = torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # Damage shows as an error of almost any type.
         cause = "is damaged, or no state dict"
-        if name := refused_object(error):
+        if name := checkpoint.refused_object(error):
             cause = f"holds a pickled {name}, which could run any code"
         raise UserError(f"model.weights={path} {cause}. {advice}") from error
     while isinstance(saved, Mapping):

@@ -1,11 +1,8 @@
 """Reading a checkpoint, from a file or from FSDP's folder. It is data, and runs no code unless trusted.
 
-The checkpoint format: Lightning's, plus a `samestep` entry that makes it self-contained.
-
+The format is Lightning's, plus a `samestep` entry that makes it self-contained.
 Under FSDP a checkpoint is a folder. torch.distributed.checkpoint holds the weights and the optimizer's state,
 and meta.pt holds the same dict as a file would, with those tensors reduced to their shapes.
-
-A checkpoint is data: nothing here builds an object that a file names, unless `trust` is set.
 """
 
 import contextlib
@@ -29,7 +26,9 @@ from samestep.data.digests import digest
 from samestep.errors import Untrusted, UserError
 from samestep.parallel.fsdp import copy_into
 
-INDEX = ".metadata"
+LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
+LARGE = ("state_dict", "optimizer_states")
+META, INDEX = "meta.pt", ".metadata"
 # All that an index of tensors is made of. BytesStorageMetadata is left out: torch unpickles what it points at.
 INDEX_PARTS = {
     "torch.distributed.checkpoint.metadata": (
@@ -74,37 +73,6 @@ def checksum(path: Path) -> int:
     return crc
 
 
-def own_checksums(folder: Path, rank: int) -> dict[str, int]:
-    """Of the files that this rank has written."""
-    paths = [*folder.glob(f"__{rank}_*")]
-    if rank == 0:
-        paths.append(folder / INDEX)
-    return {path.name: checksum(path) for path in paths}
-
-
-def is_whole(folder: Path, saved: dict[str, Any], trust: bool) -> bool:
-    """`saved` is what the folder's meta.pt holds."""
-    if any((folder / name).stat().st_size != size for name, size in saved["shard_sizes"].items()):
-        return False
-    if saved["shard_checksums"] is not None:
-        if any(checksum(folder / name) != crc for name, crc in saved["shard_checksums"].items()):
-            return False
-        Reader(folder, trust)  # An index that names code is refused here, before any rank is started.
-        return True
-    # Each slice is a small zip archive, which has a checksum of its own.
-    for part in Reader(folder, trust).index.storage_data.values():
-        with (folder / part.relative_path).open("rb") as file:
-            file.seek(part.offset)
-            if zipfile.ZipFile(io.BytesIO(file.read(part.length))).testzip():
-                return False
-    return True
-
-
-LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
-META = "meta.pt"
-LARGE = ("state_dict", "optimizer_states")
-
-
 class Damaged(UserError):
     def __init__(self, path: Path, more: str = "") -> None:
         super().__init__(f"{path} is damaged, or is no checkpoint. {more}Copy it again, or name another of the run's.")
@@ -140,18 +108,25 @@ def load_verified(path: Path, trust: bool = False) -> dict[str, Any]:
     saved = load(path, trust)
     if path.is_dir():
         with _reading(path):
-            _verify_slices(path, saved, trust)
+            _verify_slices(path, saved["shard_checksums"], trust)
     return saved
 
 
-def _verify_slices(folder: Path, saved: dict[str, Any], trust: bool) -> None:
-    if is_whole(folder, saved, trust):
+def _verify_slices(folder: Path, checksums: dict[str, int] | None, trust: bool) -> None:
+    if checksums and any(checksum(folder / name) != crc for name, crc in checksums.items()):
+        try:
+            Reader(folder, trust=False)
+        except Untrusted as error:
+            raise Damaged(folder, f"Its index names {error.name}, which trust_checkpoint would not excuse. ") from error
+        raise Damaged(folder)
+    index = Reader(folder, trust).index  # One that names code is refused here, before any rank is started.
+    if checksums:
         return
-    try:
-        Reader(folder, trust=False)
-    except Untrusted as error:
-        raise Damaged(folder, f"Its index names {error.name}, which trust_checkpoint would not excuse. ") from error
-    raise Damaged(folder)
+    for part in index.storage_data.values():  # Each slice is a small zip archive, which has a checksum of its own.
+        with (folder / part.relative_path).open("rb") as file:
+            file.seek(part.offset)
+            if zipfile.ZipFile(io.BytesIO(file.read(part.length))).testzip():
+                raise Damaged(folder)
 
 
 def load_verified_once(path: Path, verified: dict[Path, dict[str, Any]], trust: bool) -> dict[str, Any]:

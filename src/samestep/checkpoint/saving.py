@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections import ChainMap
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache, partial
@@ -18,14 +19,15 @@ from lightning_utilities import apply_to_collection
 from samestep import atomic
 from samestep.checkpoint.format import (
     BEST,
+    INDEX,
     LARGE,
     LAST,
     META,
     PREVIOUS,
     blank,
+    checksum,
     load,
     outdated_best,
-    own_checksums,
     tensors_of,
 )
 from samestep.checkpoint.plain_values import without_numpy_scalars
@@ -177,13 +179,12 @@ def save_sharded(checkpoint: dict[str, Any], path: Path, rank: int, writer: Writ
             slices()
         except (dcp.CheckpointException, OSError) as error:
             raise UserError(f"cannot write {path}: {str(error).strip().splitlines()[-1]}.") from error
-        everyone = gather(own_checksums(path, rank), group)
+        own = [*path.glob(f"__{rank}_*")]
         if rank == 0:
-            files = {
-                "shard_sizes": {file.name: file.stat().st_size for file in path.iterdir()},
-                "shard_checksums": {name: crc for checksums in everyone for name, crc in checksums.items()},
-            }
-            _write_file(meta | files, path / META)
+            own.append(path / INDEX)
+        everyone = gather({file.name: checksum(file) for file in own}, group)
+        if rank == 0:
+            _write_file(meta | {"shard_checksums": dict(ChainMap(*everyone))}, path / META)
 
     if writer:
         writer.start(finish)

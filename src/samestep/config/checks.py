@@ -35,6 +35,7 @@ LIMITS = {  # for each key, its largest value and what it counts
 }
 MOST_JOBS = 10_000
 RANK_BYTES = 200 * 10**6  # less than a process needs for itself to import torch and Lightning
+MAY_BE_NULL = ("data.split_seed", "model.options", "data.options", "data.train_transform", "data.eval_transform")
 
 
 def check_limits(config: Config) -> None:
@@ -80,9 +81,6 @@ def _count_values(argument: str) -> int:
         if isinstance(value, ChoiceSweep):
             return len(value.list)
     return 1
-
-
-MAY_BE_NULL = ("data.split_seed", "model.options", "data.options", "data.train_transform", "data.eval_transform")
 
 
 def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Config:

@@ -6,6 +6,12 @@ from pathlib import Path
 
 from samestep.report.kept_warnings import warn_early
 
+PACKAGE = Path(__file__).resolve().parents[1]
+CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"  # installed, or a checkout
+STARTS_FROM_OURS = re.compile(rb"(?m)^[^#\n]*[-[,] */?(samestep|config)\b")  # in a defaults list
+command = "samestep"
+folders: list[Path] = []  # A file in one of these takes the place of the library's file of the same name.
+
 
 def came_with(checkpoint: Path, folder: Path) -> bool:
     """Whether `folder` is the one that holds the checkpoint, or lies in the checkpoint or in its run directory."""
@@ -30,14 +36,6 @@ def _checkpoint(typed: str) -> Path:
     if path.is_dir() and not (path / "meta.pt").exists():  # It holds checkpoints, and is not one of FSDP's.
         path /= "best.ckpt"
     return path
-
-
-PACKAGE = Path(__file__).resolve().parents[1]
-CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"  # installed, or a checkout
-STARTS_FROM_OURS = re.compile(rb"(?m)^[^#\n]*[-[,] */?(samestep|config)\b")  # in a defaults list
-
-command = "samestep"
-folders: list[Path] = []  # A file in one of these takes the place of the library's file of the same name.
 
 
 def use_conf(*candidates: Path) -> None:

@@ -1,9 +1,7 @@
 """The values by which a checkpoint's config reaches outside its file, and whether that config is the user's own.
 
-Telling the configs that this user has trained with from those that came with someone else's checkpoint.
-
-Only the first kind may have its ${oc.env:...} read without `trust_checkpoint`. For each there is an empty file, named
-by its digest, so a checkpoint whose config was edited is no longer the user's own.
+Only a config that this user has trained with may have its ${oc.env:...} read without `trust_checkpoint`. For each there
+is an empty file, named by its digest, so a checkpoint whose config was edited is no longer the user's own.
 """
 
 import contextlib
@@ -19,6 +17,10 @@ from samestep.config.schema import Config
 from samestep.errors import UserError
 from samestep.formats import Entry, outdated_reading
 from samestep.settings import is_within
+
+REMOTE = re.compile(r"\s*(?!file:///)\S*://")
+OF_THE_DATA = ("data.root", "data.train_files", "data.val_files", "data.test_files")
+TRUST = "set trust_checkpoint=true, or pass trust=True to samestep.load"
 
 
 def for_checkpoint(config: Config) -> dict[str, Any]:
@@ -42,11 +44,6 @@ def is_own(values: dict[str, Any]) -> bool:
 def _mark(values: dict[str, Any]) -> Path:
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     return Path(state, "samestep", "own-configs-1", hashlib.sha256(ascii(values).encode()).hexdigest())
-
-
-REMOTE = re.compile(r"\s*(?!file:///)\S*://")
-OF_THE_DATA = ("data.root", "data.train_files", "data.val_files", "data.test_files")
-TRUST = "set trust_checkpoint=true, or pass trust=True to samestep.load"
 
 
 class StoredValues:

@@ -31,6 +31,10 @@ BUILDERS = (
     r"|transformers(\.optimization)?\.get_\w+_schedule(_with_warmup)?|timm\.scheduler\.\w+Scheduler"
 )
 CONSTANTS = r"torch\.(b?float\d*|u?int\d+)|torchvision\.transforms(\.v2)?\.InterpolationMode\.[A-Z_]+"
+TASK = "task._target_"
+LIBRARIES = ("samestep", "torch", "torchvision", "torchmetrics")
+# What a task may build from a further `_target_` in its config. Transforms and metrics are modules too.
+PARTS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, Samples)
 
 
 def is_own_part(target: str, arguments: Mapping[str, Any]) -> bool:
@@ -67,12 +71,6 @@ def is_library_part(target: str, arguments: Mapping[str, Any]) -> bool:
         return is_transform or issubclass(found, torch.nn.Module | torch.optim.Optimizer)
     models = importlib.import_module("torchvision.models")
     return is_within(home, "torchvision.models") and found.__name__ in models.list_models()
-
-
-TASK = "task._target_"
-LIBRARIES = ("samestep", "torch", "torchvision", "torchmetrics")
-# What a task may build from a further `_target_` in its config. Transforms and metrics are modules too.
-PARTS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, Samples)
 
 
 def check_named_code(path: Path, settings: Mapping[str, Any], card: Mapping[str, Any]) -> None:

@@ -41,6 +41,10 @@ OF_A_RUN = (
 )
 OF_A_SWEEP = ("sweep.json", "summary.csv", "means.csv", "out_of_fold.csv", "report.html")
 CHECKPOINTS = ("last.ckpt", "previous.ckpt", "best.ckpt")
+FOLD, FOLD_FORMAT = "fold.json", 1  # It and the next are written by a job with data.folds, and read by its sweep.
+FOLD_PREDICTIONS = "val_predictions.jsonl"
+LIBRARIES = "torch lightning torchmetrics torchvision transformers peft hydra-core numpy pillow"
+LOCK_PATIENCE = 3  # seconds; the workers of a run that was just killed hold its lock a moment longer
 
 
 def check_run_dir(folder: Path) -> None:
@@ -125,12 +129,6 @@ def _is_our_checkpoint(path: Path) -> bool:
     except (OSError, zipfile.BadZipFile):
         return False
     return all(word in pickled for word in (b"Checkpoints", b"Journal", b"card"))
-
-
-FOLD, FOLD_FORMAT = "fold.json", 1  # It and the next are written by a job with data.folds, and read by its sweep.
-FOLD_PREDICTIONS = "val_predictions.jsonl"
-LIBRARIES = "torch lightning torchmetrics torchvision transformers peft hydra-core numpy pillow"
-LOCK_PATIENCE = 3  # seconds; the workers of a run that was just killed hold its lock a moment longer
 
 
 class Earlier(NamedTuple):
