@@ -149,6 +149,8 @@ def test_yes_no_on_and_off_are_booleans_where_one_is_meant(own_project):
         ("data.drop_last=maybe", "true or false"),
         ("data.max_length=2", "from 3 up"),
         ("data.cache_limit=much", "such as 500GB"),
+        ("data.cache_limit='1,5GB'", "such as 500GB"),
+        ("data.cache_limit=-1", "such as 500GB"),
         ("++checkpoint=3", "a section of keys"),
         ("+callbacks.stop.patience=3", "callbacks.stop._target_"),
     ],

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, ByteSize, Field, TypeAdapter
 
 from samestep.settings import (
     FREE,
@@ -21,13 +21,14 @@ from samestep.settings import (
     key,
 )
 
-UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+class _Bytes(ByteSize):
+    byte_string_re = re.compile(r"(\d*\.?\d+) *([a-z]+)?$", re.IGNORECASE)  # pydantic's own reads 1,5GB as 1 byte.
 
 
 def parse_size(size: object) -> int | None:
     """Bytes, from a number or from text such as 500GB or 2TiB."""
-    found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?) *([kmgt]i?)?b?", str(size).lower())
-    return int(float(found[1]) * UNITS[found[2] or ""]) if found else None
+    return None if size is None else int(TypeAdapter(_Bytes).validate_python(size))
 
 
 def _a_size(size: object) -> object:
