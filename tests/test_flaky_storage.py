@@ -60,7 +60,7 @@ class Flaky(SimpleHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
-    monkeypatch.setattr(filesystem, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(filesystem.RETRYING, "sleep", lambda seconds: None)
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Flaky, directory=tmp_path)) as found:
         found.faults, found.requests, found.knows_ranges = {}, Counter(), True
         found.url = f"http://127.0.0.1:{found.server_port}"
@@ -96,7 +96,7 @@ def test_a_failed_listing_is_tried_again_and_then_is_an_error(server, task_at, t
     server.faults["GET", owls] = ["reset"] * 2
     assert contents(task_at(f"{server.url}/data").read("train")) == expected and not server.faults["GET", owls]
     server.faults = {("GET", owls): ["reset"] * 99}
-    with pytest.raises(filesystem.StorageError, match="snowy owl in 4 tries"):
+    with pytest.raises(filesystem.StorageError, match="snowy owl in 5 tries"):
         task_at(f"{server.url}/data", skip_bad_images=True).read("train")
 
 
@@ -165,8 +165,8 @@ def test_an_image_has_one_hash_in_every_form_and_only_changed_files_are_read_aga
         assert sorted(task_at(tmp_path / form).read("train").sample_hashes().tolist()) == sorted(set(expected()))
 
     replace_unseen(paths[7])
-    images, opened, real = task_at(tmp_path / "loose").read("train"), [], filesystem.open_file
-    monkeypatch.setattr(filesystem, "open_file", lambda path: opened.append(path) or real(path))
+    images, opened, real = task_at(tmp_path / "loose").read("train"), [], filesystem.LOCAL.cat_file
+    monkeypatch.setattr(filesystem.LOCAL, "cat_file", lambda path: opened.append(path) or real(path))
     assert images.sample_hashes().tolist() == expected() and opened == [str(paths[7])]
 
 

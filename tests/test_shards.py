@@ -1,7 +1,6 @@
 """Shards, their plan, and the cache."""
 
 import errno
-import io
 import json
 import multiprocessing
 import os
@@ -179,27 +178,32 @@ def test_the_cache_spares_the_source_and_notices_damage(kind, reads, request, tm
 
 def test_passing_read_errors_are_retried_and_a_full_disk_is_bypassed(monkeypatch, tmp_path):
     (source := tmp_path / "source").write_bytes(b"picture")
-    errors, real = [OSError(errno.ESTALE, "Stale file handle")] * 2, filesystem.open_file
+    errors, real = [OSError(errno.ESTALE, "Stale file handle")] * 2, filesystem.LOCAL.cat_file
 
     def flaky(place):
         if errors:
             raise errors.pop()
         return real(place)
 
-    monkeypatch.setattr(filesystem, "open_file", flaky)
-    monkeypatch.setattr(filesystem, "PAUSES", (0, 0))
+    monkeypatch.setattr(filesystem.LOCAL, "cat_file", flaky)
+    monkeypatch.setattr(filesystem.RETRYING, "sleep", lambda seconds: None)
     cache = Cache(tmp_path)
     cache.entry(str(source), 7, 0).with_suffix(".partial").symlink_to("/dev/full")
     assert cache.file(str(source), 7, 0) == b"picture" and not errors and used(tmp_path) == 0
-    errors += [OSError(errno.EIO, "Input/output error")] * 3
-    with pytest.raises(UserError, match="source in 3 tries"):
+    errors += [OSError(errno.EIO, "Input/output error")] * 5
+    with pytest.raises(UserError, match="source in 5 tries"):
         cache.file(str(source), 7, 0)
+
+
+def test_a_limit_is_a_number_of_bytes_or_has_a_unit(tmp_path):
+    sizes = {1e9: 10**9, 7: 7, "90kB": 90_000, "1.5 gb": 15 * 10**8, "500G": 500 * 10**9, "2TiB": 2**41}
+    assert {size: Cache(tmp_path, size).limit for size in sizes} == sizes
 
 
 def _use_cache(folder, seed, die):
     cache, rng = Cache(folder, 20_000), np.random.default_rng(seed)
     if die:
-        filesystem.open_file = lambda _: os.kill(os.getpid(), signal.SIGKILL) or io.BytesIO()
+        filesystem.LOCAL.cat_file = lambda _: os.kill(os.getpid(), signal.SIGKILL)
     for number in rng.integers(0, 40, 300).tolist():
         assert cache.file(str(folder / str(number)), 2000, 0) == bytes([number]) * 2000
 

@@ -5,7 +5,6 @@ import errno
 import io
 import os
 import posixpath
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,9 +12,14 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
+import fsspec
+import tenacity
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+
 from samestep.errors import UserError
 
 T = TypeVar("T")
+About = dict[str, Any]  # an entry, as fsspec describes it
 PAUSES = (0.1, 0.5, 2.0, 8.0)  # seconds before each further try
 LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 LASTING_CODES = (errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO)
@@ -76,21 +80,29 @@ def visible(name: str) -> bool:
     return not name.startswith((".", "~$")) and name not in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
+def _may_pass(error: BaseException) -> bool:
+    is_lasting = isinstance(error, (UserError, *LASTING)) or getattr(error, "errno", None) in LASTING_CODES
+    return isinstance(error, Exception) and not is_lasting
+
+
+RETRYING = tenacity.Retrying(
+    retry=tenacity.retry_if_exception(_may_pass),
+    wait=tenacity.wait_chain(*map(tenacity.wait_fixed, PAUSES)),
+    stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
+    reraise=True,
+)
+
+
 def with_retries(path: str, attempt: Callable[[], T]) -> T:
-    pauses = list(PAUSES)
-    while True:
-        try:
-            return attempt()
-        except UserError:
-            raise
-        except Exception as error:  # Each storage library has errors of its own.
-            lasting = isinstance(error, LASTING) or getattr(error, "errno", None) in LASTING_CODES
-            if lasting or not pauses:
-                kind = Unreadable if _lies_with_the_file(path, error) else StorageError
-                cause = getattr(error, "strerror", None) or type(error).__name__
-                how = f": {cause}." if lasting else f" in {len(PAUSES) + 1} tries: {error}"
-                raise kind(f"cannot read {path}{how}") from error
-            time.sleep(pauses.pop(0))
+    try:
+        return RETRYING(attempt)
+    except UserError:
+        raise
+    except Exception as error:  # Each storage library has errors of its own.
+        kind = Unreadable if _lies_with_the_file(path, error) else StorageError
+        if _may_pass(error):
+            raise kind(f"cannot read {path} in {len(PAUSES) + 1} tries: {error}") from error
+        raise kind(f"cannot read {path}: {getattr(error, 'strerror', None) or type(error).__name__}.") from error
 
 
 def _lies_with_the_file(path: str, error: Exception) -> bool:
@@ -107,7 +119,9 @@ def _lies_with_the_file(path: str, error: Exception) -> bool:
 
 
 def open_file(path: str) -> IO[bytes]:
-    return io.BufferedReader(_RemoteFile(path)) if is_url(path) else Path(path).open("rb")
+    if is_url(path):
+        return io.BufferedReader(_RemoteFile(path), 2**16)
+    return LOCAL.open(path)
 
 
 def read(path: str, start: int = 0, size: int | None = None, listed: int | None = None) -> bytes:
@@ -120,18 +134,15 @@ def read(path: str, start: int = 0, size: int | None = None, listed: int | None 
 
 def _fetch(path: str, start: int, size: int | None, listed: int | None) -> bytes:
     """A web server that knows no ranges gives the whole file, which is then more than `size`."""
+    bounds = {} if size is None else {"start": start, "end": start + size}
 
     def attempt() -> bytes:
-        if is_url(path):
-            with _connected(path) as (system, key):
-                content = system.cat_file(key, **({} if size is None else {"start": start, "end": start + size}))
-        else:
-            with open_file(path) as file:
-                file.seek(start)
-                content = file.read(-1 if size is None else size)
+        with _connected(path) as (system, key):
+            content = system.cat_file(key, **bounds)
         if len(content) != (listed if size is None else size):
-            left = ((_info(path)["size"] or 0) if is_url(path) else Path(path).stat().st_size) - start
-            due = left if size is None else min(left, size)
+            due = (_info(path)["size"] or 0) - start
+            if size is not None:
+                due = min(due, size)
             if len(content) < due:
                 raise ShortRead(f"only {len(content):,} of {due:,} bytes arrived.")
         return content
@@ -139,47 +150,31 @@ def _fetch(path: str, start: int, size: int | None, listed: int | None) -> bytes
     return with_retries(path, attempt)
 
 
-class _RemoteFile(io.RawIOBase):
+class _RemoteFile(AbstractBufferedFile):
     """Each block is a read of its own, so a failure in the middle of a large table is tried again from there."""
 
     def __init__(self, url: str) -> None:
-        self.url, self.position = url, 0
-        self.start, self.block = 0, b""
-        self.size = with_retries(url, lambda: _info(url))["size"]
-        if self.size is None:  # A web server need not tell it.
-            self.block = read(url)
-            self.size = len(self.block)
+        self.whole = b""  # from a web server that tells no size, or knows no ranges
+        size = with_retries(url, lambda: _info(url))["size"]
+        if size is None:
+            self.whole = read(url)
+            size = len(self.whole)
+        super().__init__(fs=None, path=url, block_size=BLOCK, size=size)
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        if self.position >= self.size:
-            return 0
-        if not self.start <= self.position < self.start + len(self.block):
-            start = self.position - self.position % BLOCK
-            self.block = _fetch(self.url, start, min(BLOCK, self.size - start), None)
-            self.start = 0 if len(self.block) == self.size else start
-        part = memoryview(self.block)[self.position - self.start :][: len(buffer)]
-        if not part:
-            raise StorageError(f"{self.url} changed while it was read. Run the command again.")
-        buffer[: len(part)] = part
-        self.position += len(part)
-        return len(part)
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        if not self.whole:
+            due = min(end, self.size) - start
+            content = _fetch(self.path, start, due, listed=None)
+            if len(content) == due:
+                return content
+            if len(content) != self.size:
+                raise StorageError(f"{self.path} changed while it was read. Run the command again.")
+            self.whole = content
+        return self.whole[start:end]
 
 
 def stat(path: str) -> File:
-    if is_url(path):
-        return _described(path, with_retries(path, lambda: _info(path)))
-    found = with_retries(path, Path(path).stat)
-    return File(path, found.st_size, str(found.st_mtime_ns))
+    return _described(path, with_retries(path, lambda: _info(path)))
 
 
 @contextlib.contextmanager
@@ -195,16 +190,20 @@ def remembering() -> Iterator[None]:
 
 
 def remembered(folder: str, version: object, attempt: Callable[[], T]) -> T:
-    known, key = {} if _remembered is None else _remembered, (folder.rstrip("/"), version)
-    if key not in known:
-        known[key] = with_retries(folder, attempt)
-    return known[key]
+    if _remembered is None:
+        return with_retries(folder, attempt)
+    key = (folder.rstrip("/"), version)
+    if key not in _remembered:
+        _remembered[key] = with_retries(folder, attempt)
+    return _remembered[key]
 
 
 def children(folder: str) -> dict[str, bool] | None:
     """For each visible name in a folder, whether it is a folder too. None if `folder` is a file."""
     if not is_url(folder):
-        return None if with_retries(folder, Path(folder).is_file) else dict(_entries_here(folder))
+        if with_retries(folder, Path(folder).is_file):
+            return None
+        return dict(_entries_here(folder))
     if not remembered(folder, "kind", lambda: _is_remote_folder(folder)):
         return None
     return {name: about["type"] == "directory" for name, about in _remote_entries(folder).items()}
@@ -232,6 +231,8 @@ def walk(folder: str, loops: list[str] | None = None) -> Iterator[File]:
 
 
 def _entries_here(folder: str) -> dict[str, bool]:
+    """fsspec's `ls` would ask for each file's size too, which takes minutes on a cluster's file system."""
+
     def attempt() -> dict[str, bool]:
         with os.scandir(folder) as entries:
             return dict(sorted((entry.name, _is_folder(entry)) for entry in entries if visible(entry.name)))
@@ -252,16 +253,11 @@ def _walk_here(folder: Path, prefix: str, above: tuple[Path, ...], loops: list[s
             yield from _walk_here(folder / name, f"{prefix}{name}/", (*above, real), loops)
         else:
             path = f"{folder}/{name}"
-            found = with_retries(path, partial(_stat_or_link, path))
+            try:
+                found = os.stat(path)  # noqa: PTH116
+            except OSError:  # A broken link is listed, and named if it is ever read.
+                found = with_retries(path, partial(os.lstat, path))
             yield File(prefix + name, found.st_size, str(found.st_mtime_ns))
-
-
-def _stat_or_link(path: str) -> os.stat_result:
-    """A broken link is listed, and named if it is ever read."""
-    try:
-        return os.stat(path)  # noqa: PTH116
-    except OSError:
-        return os.lstat(path)
 
 
 def _is_folder(entry: os.DirEntry) -> bool:
@@ -294,8 +290,8 @@ def _walk_remote(folder: str, prefix: str) -> Iterator[File]:
             yield from _walk_remote(join(folder, name), f"{prefix}{name}/")
 
 
-def _remote_entries(folder: str) -> dict[str, dict[str, Any]]:
-    def attempt() -> dict[str, dict[str, Any]]:
+def _remote_entries(folder: str) -> dict[str, About]:
+    def attempt() -> dict[str, About]:
         found = {}
         with _connected(folder) as (system, key):
             for about in system.ls(f"{key.rstrip('/')}/" if _is_web(folder) else key, detail=True):
@@ -332,26 +328,41 @@ def _is_remote_folder(url: str) -> bool:
     return is_page or about.get("url", "").endswith("/")
 
 
-def _info(url: str) -> dict[str, Any]:
-    with _connected(url) as (system, key):
+def _info(path: str) -> About:
+    with _connected(path) as (system, key):
         try:
             return system.info(key)
         except FileNotFoundError as error:
             cause = error.__cause__  # Over HTTP, fsspec takes any failure for a missing file.
-            if _is_web(url) and cause and getattr(cause, "status", None) not in (404, 410):
+            if _is_web(path) and cause and getattr(cause, "status", None) not in (404, 410):
                 raise cause from None
             raise
 
 
-def _described(name: str, about: dict[str, Any]) -> File:
+def _described(name: str, about: About) -> File:
     return File(name, about["size"] or 0, next((str(about[field]) for field in STAMPS if about.get(field)), ""))
+
+
+class _LocalFiles(AbstractFileSystem):
+    """fsspec's own would rewrite a path that begins with ~ or file:, and would round a file's time."""
+
+    def open(self, path: str, *_: Any, **__: Any) -> IO[bytes]:
+        return open(path, "rb", io.DEFAULT_BUFFER_SIZE)  # noqa: PTH123
+
+    def info(self, path: str, **_: Any) -> About:
+        found = os.stat(path)  # noqa: PTH116
+        return {"size": found.st_size, "mtime": found.st_mtime_ns}
+
+
+LOCAL = _LocalFiles()
 
 
 @contextlib.contextmanager
 def _connected(url: str) -> Iterator[tuple[Any, str]]:
     """Asked for at each use, because a connection survives neither a reset nor the fork of a loader worker."""
-    import fsspec
-
+    if not is_url(url):
+        yield LOCAL, url
+        return
     try:
         system, key = fsspec.url_to_fs(url)
     except (ImportError, ValueError) as error:
