@@ -16,7 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sentences import SENTENCES
 
-from samestep.data.tables import Table, delimited, encodings, json_rows, text_file
+from samestep.data.storage import filesystem
+from samestep.data.tables import Table, delimited, json_rows, text_file
 from samestep.errors import UserError
 
 PLAIN = [["null", "NA"], ["None", "007"], ['a, "b"; c\td', "1.0"], ["two\nlines", "=1+1"], ["<b>x</b>", "null"]]
@@ -97,14 +98,21 @@ def test_utf8_that_looks_like_something_else_is_utf8(first, text, read):
 
 
 @pytest.mark.parametrize("text", ["<meta charset=windows-1251>", "\x1b[31mred\x1b[0m"])
-def test_the_key_reads_utf8_whose_start_misleads_chardet(text, read):
+def test_utf8_whose_start_misleads_chardet_is_utf8(text, read):
     rows = [[text, "a"], *[["plain words", "a"]] * 2000, ["café", "b"]]
-    assert read(saved(rows), encoding="utf-8") == rows
+    assert read(saved(rows)) == rows == read(saved(rows), encoding="utf-8")
+
+
+@pytest.mark.parametrize("letter", ["é", "中", "😀"])
+@pytest.mark.parametrize("before", range(5))
+def test_the_first_accent_may_lie_at_the_end_of_what_chardet_sees(letter, before, read):
+    rows = [["a" * (text_file.SAMPLE - len("text,label\r\n") - before) + letter, "a"]]
+    assert read(saved(rows)) == rows
 
 
 @pytest.mark.parametrize("shift", range(4))
 def test_a_character_may_lie_across_the_end_of_what_chardet_sees(shift, read):
-    rows = [["a" * shift + "😀" * encodings.SAMPLE, "a"]]
+    rows = [["a" * shift + "😀" * text_file.SAMPLE, "a"]]
     assert read(saved(rows)) == rows == read(saved(rows).encode("utf-16"))
 
 
@@ -144,6 +152,35 @@ def test_a_compressed_file_is_read_and_one_that_is_cut_short_is_refused(suffix, 
     assert read(content, f"t.csv{suffix}") == rows == list(Table(f"{url}/t.csv{suffix}").rows("text", "label"))
     with pytest.raises(UserError, match=r"cannot read .*Fetch it again"):
         read(content[: len(content) // 2], f"t.csv{suffix}")
+
+
+def test_an_archive_of_several_tables_is_refused(read):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("a.csv", saved(PLAIN))
+        archive.writestr("b.csv", saved(PLAIN))
+    with pytest.raises(UserError, match="holds 2 files"):
+        read(file.getvalue(), "t.csv.zip")
+
+
+@pytest.mark.parametrize("folder", ["~", "file:a", "a::b", "[a]*?", "50%20 #1"])
+def test_a_local_path_is_taken_as_it_is_spelt(folder, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / folder).mkdir()
+    content = packed(saved(PLAIN).encode(), ".gz")
+    (tmp_path / folder / "t.csv.gz").write_bytes(content)
+    path = f"{folder}/t.csv.gz"
+    assert list(Table(path).rows("text", "label")) == PLAIN
+    assert filesystem.read(path) == content and filesystem.read(path, 3, 4) == content[3:7]
+    assert [*filesystem.walk(folder)] == [filesystem.stat(path)._replace(name="t.csv.gz")]
+
+
+def test_an_array_has_the_cells_of_the_same_rows_on_lines(read):
+    lines = ['{"text": "a\tb", "label": 1e-05, "score": NaN}', '{"text": 123456789012345678901234567890, "label": -0}']
+    rows = [["a\tb", "1e-05"], ["123456789012345678901234567890", "-0"]]
+    assert read(f"[{','.join(lines)}]", "t.json") == rows == read("\n".join(lines), "t.jsonl")
+    with pytest.raises(UserError, match="item 1: the 'text' cell holds half of a character"):
+        read('[{"text": "\\ud83d", "label": 1}]', "t.json")
 
 
 @given(

@@ -1,26 +1,30 @@
 """The text of one file, which may be compressed."""
 
-import bz2
 import codecs
 import contextlib
-import gzip
 import io
-import lzma
 import posixpath
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import IO, Any
 
+import chardet
+import fsspec.compression
+import fsspec.utils
+
 from samestep.data.splits.file_names import parse
 from samestep.data.storage import filesystem
-from samestep.data.tables import encodings
 from samestep.errors import UserError
 
 LINE_LIMIT = 2**26  # characters
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+SAMPLE = 16_384  # bytes. chardet's statistics end here. Given more, it would name a code page from plain ASCII
+ENCODINGS = "utf-8, gb18030, big5, cp932, cp949, cp1250, cp1251, cp1252 or mac_roman"
+# ISO-2022 is valid UTF-8 too. Windows has a superset of each of the others.
+EXCLUDED = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "shift_jis_2004", "euc_kr", "tis-620")
+WIDE = ("utf-16", "utf-32")
+BY_PYARROW = {".zst": "zstd", ".lz4": "lz4"}  # fsspec would need a further package for each.
 
 
 class TextFile:
@@ -34,9 +38,20 @@ class TextFile:
             try:
                 return codecs.lookup(self.chosen).name
             except LookupError:
-                raise UserError(f"data.encoding={self.chosen} is unknown. Try {encodings.OTHERS}.") from None
+                raise UserError(f"data.encoding={self.chosen} is unknown. Try {ENCODINGS}.") from None
         with self._open() as file:
-            return codecs.lookup(encodings.detect(file)).name
+            sample = file.read(SAMPLE + 1)  # By the byte too many, chardet knows that a character may be cut.
+        found = chardet.detect(
+            sample,
+            max_bytes=SAMPLE,
+            encoding_era=chardet.EncodingEra.MODERN_WEB,
+            exclude_encodings=EXCLUDED,
+            compat_names=False,
+        )
+        name = codecs.lookup(found["encoding"] or "utf-8").name
+        if sample[: SAMPLE - 3].isascii() and not name.startswith(WIDE):  # It has not seen one letter of a code page.
+            return "utf-8"
+        return name
 
     def guess(self) -> str | None:
         """The detected encoding unless it is UTF-8, with some words as it reads them, for a person to judge."""
@@ -64,8 +79,9 @@ class TextFile:
 
     def pieces(self, size: int) -> Iterator[str]:
         """Lines, and the parts of those that are longer than `size`."""
-        number, encoding, begins = 1, self.encoding, True
-        errors = "strict" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+        encoding = self.encoding
+        number, begins = 1, True
+        errors = "strict" if encoding.startswith(WIDE) else "surrogateescape"
         try:
             with self._open() as source, io.TextIOWrapper(source, encoding, errors, self.newline) as file:
                 for piece in iter(partial(file.readline, size), ""):
@@ -84,23 +100,25 @@ class TextFile:
         with filesystem.with_retries(self.path, lambda: filesystem.open_file(self.path)) as file:
             compression = parse(self.path).compression
             try:
-                yield _unpacked(file, compression, self.path) if compression else file
-            except DAMAGE as error:
-                fix = " It is damaged, or not compressed as its name says. Fetch it again." if compression else ""
-                raise filesystem.StorageError(f"cannot read {self.path}: {str(error).rstrip('.')}.{fix}") from error
+                yield self._unpacked(file, compression) if compression else file
+            except (UserError, UnicodeError):
+                raise
+            except Exception as error:  # Each compression has errors of its own.
+                message = f"cannot read {self.path}: {str(error).rstrip('.')}."
+                if compression:
+                    message += " It is damaged, or not compressed as its name says. Fetch it again."
+                raise filesystem.StorageError(message) from error
 
+    def _unpacked(self, file: IO[bytes], suffix: str) -> IO[bytes]:
+        if suffix in BY_PYARROW:
+            import pyarrow
 
-def _unpacked(file: IO[bytes], compression: str, path: str) -> Any:
-    if compression == ".zip":
-        archive = zipfile.ZipFile(file)
-        names = [
-            name for name in archive.namelist() if name[-1] != "/" and all(map(filesystem.visible, name.split("/")))
-        ]
-        if len(names) != 1:
-            raise UserError(f"{path} holds {len(names)} files, not one. Unpack it.")
-        return archive.open(names[0])
-    if compression in (".zst", ".lz4"):
-        import pyarrow
-
-        return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd" if compression == ".zst" else "lz4"))
-    return {".gz": gzip, ".bz2": bz2, ".xz": lzma}[compression].open(file)
+            return io.BufferedReader(pyarrow.CompressedInputStream(file, BY_PYARROW[suffix]))
+        unpack = fsspec.compression.compr[fsspec.utils.compressions[suffix.removeprefix(".")]]
+        if suffix != ".zip":
+            return unpack(file, mode="rb")
+        members = [member.filename for member in zipfile.ZipFile(file).infolist() if not member.is_dir()]
+        names = [name for name in members if all(map(filesystem.visible, name.split("/")))]
+        if len(names) != 1:  # fsspec would take the first without a word.
+            raise UserError(f"{self.path} holds {len(names)} files, not one. Unpack it.")
+        return unpack(file, mode="rb", filename=names[0])
