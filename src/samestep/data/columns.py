@@ -14,9 +14,9 @@ from samestep.data.extras import account_of, first_rows_of, groups_of
 from samestep.data.samples import Samples, origin, positions
 from samestep.data.settings import SourceSettings
 from samestep.data.splits import input_tables
-from samestep.data.splits.file_names import table_suffix
 from samestep.data.tables import Table, arrow
 from samestep.data.tables.columns import Column, MissingColumn, find_columns, matching
+from samestep.data.tables.json_rows import JsonFile
 from samestep.data.tables.table_file import Record
 from samestep.errors import UserError
 
@@ -106,7 +106,7 @@ def _numbered(names: Iterable[Any]) -> tuple[np.ndarray, list[Any]]:
 def check_columns(path: str | None, data: Mapping[str, Any], names: Sequence[str]) -> None:
     """What the headers tell, before the input is read."""
     for part in _table(None, path, data).parts():
-        if _has_fixed_columns(part.path) and not part.files[0].is_blank():
+        if not isinstance(part.files[0], JsonFile) and not part.files[0].is_blank():
             try:
                 find_columns(names, part.headings(*names), part.path)
             except MissingColumn as error:
@@ -122,7 +122,11 @@ class CarriedColumns:
         account = account_of(samples)
         self.table = _table(account, path, data)
         self.used: list[Column] = []  # By these, the reader finds the header below any title rows.
-        if account and account.columns and all(map(_is_delimited, self.table.paths)):
+        if (
+            account
+            and account.columns
+            and not any(isinstance(file, JsonFile | arrow.ArrowFile) for file in self.table.files)
+        ):
             self.used = [tuple(account.columns)]
         count = sum(1 for _ in self._all_rows())
         seen = self.table.account()
@@ -149,7 +153,7 @@ class CarriedColumns:
 
     def types(self) -> dict[str, Any]:
         """The Arrow type of each column that has the same plain one in all files."""
-        if not all(table_suffix(path) in arrow.SUFFIXES for path in self.table.paths):
+        if not all(isinstance(file, arrow.ArrowFile) for file in self.table.files):
             return {}
         schemas = [arrow.schema(path) for path in self.table.paths]
         types = {}
@@ -162,10 +166,10 @@ class CarriedColumns:
 
     def _all_rows(self) -> Iterator[list[Any]]:
         """A row of a JSON file may leave a key out."""
-        if all(map(_has_fixed_columns, self.table.paths)):
-            records = self.table.records(*self.used, *self.names)
-        else:
+        if any(isinstance(file, JsonFile) for file in self.table.files):
             records = self.table.records(optional=self.names)
+        else:
+            records = self.table.records(*self.used, *self.names)
         try:
             yield from (record.cells[len(self.used) :] for record in compress(records, first_rows_of(self.whole)))
         except MissingColumn as error:
@@ -180,14 +184,6 @@ def _table(account: Account | None, path: str | None, data: Mapping[str, Any]) -
             "Give a table as the input, or set predict.columns=[]"
         )
     return table
-
-
-def _has_fixed_columns(path: str) -> bool:
-    return "json" not in table_suffix(path)
-
-
-def _is_delimited(path: str) -> bool:
-    return _has_fixed_columns(path) and table_suffix(path) not in arrow.SUFFIXES
 
 
 def _missing(error: MissingColumn, source: str) -> UserError:

@@ -62,8 +62,6 @@ def hashes_of(samples: Samples) -> np.ndarray | None:
         return None
     if len(hashes) != len(whole):
         raise UserError(f"{type(own).__name__}.sample_hashes gave {len(hashes):,} numbers for {len(whole):,} samples.")
-    if samples is whole:
-        return np.asarray(hashes)
     return np.asarray(hashes)[positions(samples)]
 
 

@@ -17,12 +17,13 @@ from samestep.data.digests import digest
 from samestep.data.extras import hashes_of, own_object
 from samestep.data.samples import DatasetSamples, Samples, origin, positions, spread
 from samestep.data.storage.shared import compute_once
-from samestep.errors import check_format
 from samestep.seeds import derive, reseed
 
 BITS = 48  # Among 10 million samples, two that differ share a key in one data set of six. They then stay together.
 PATIENCE = 20.0  # seconds for loading every sample of a split that has no `sample_hashes`
 PROBED = 16
+NO_KEYS = np.zeros(0, np.int64)
+KEY_SETS = ("trained", "held", "overlap")
 
 
 class Source(Enum):
@@ -97,7 +98,8 @@ def keys_of(samples: Samples, name: str, patience: float = PATIENCE) -> Keys:
     if not len(loaded):
         return keys_by_position(samples)
     source = Source.TRANSFORMS if _has_random_transforms(samples) else Source.LOADING
-    if _has_own_fingerprint(samples):
+    if getattr(type(own_object(samples)), "fingerprint", Samples.fingerprint) is not Samples.fingerprint:
+        # Such a data set has said itself what counts as a change.
         return Keys(_mixed(loaded[:, 0]), source)
     return Keys(_mixed(loaded[:, 0]), source, digest(loaded)[:12])
 
@@ -105,11 +107,6 @@ def keys_of(samples: Samples, name: str, patience: float = PATIENCE) -> Keys:
 def keys_by_position(samples: Samples) -> Keys:
     """They find a sample again only in the very same data set."""
     return Keys(_mixed(np.arange(len(samples)) ^ derive(samples.fingerprint())), Source.POSITION)
-
-
-def _has_own_fingerprint(samples: Samples) -> bool:
-    """Such a data set has said itself what counts as a change."""
-    return getattr(type(own_object(samples)), "fingerprint", Samples.fingerprint) is not Samples.fingerprint
 
 
 def _has_random_transforms(samples: Samples) -> bool:
@@ -235,11 +232,6 @@ def _hash(sample: Any) -> int:
     return int.from_bytes(hashlib.sha256(file.getbuffer()).digest()[:8])
 
 
-FORMAT = 1
-NO_KEYS = np.zeros(0, np.int64)
-KEY_SETS = ("trained", "held", "overlap")
-
-
 class Seen(NamedTuple):
     """Of a run and all those that it was resumed or started from. `Seen()` is that of new weights."""
 
@@ -266,11 +258,10 @@ class Seen(NamedTuple):
 
     def packed(self) -> dict[str, Any]:
         """For a checkpoint."""
-        return self._asdict() | {name: _packed(getattr(self, name)) for name in KEY_SETS} | {"format": FORMAT}
+        return self._asdict() | {name: _packed(getattr(self, name)) for name in KEY_SETS}
 
     @classmethod
     def unpacked(cls, stored: dict[str, Any]) -> Self:
-        check_format("the checkpoint's record of its samples", stored["format"], FORMAT)
         values: dict[str, Any] = {name: stored[name] for name in cls._fields}
         values |= {name: _unpacked(**stored[name]) for name in KEY_SETS}
         return cls(**values)

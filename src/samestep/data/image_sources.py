@@ -138,8 +138,11 @@ class _ImageRoot(DataRoot):
         for split, folder in shared.folders.items():
             key = f"data.{split}_files"
             if split not in shared.apart:
-                fix = f"To hold them out, move their rows to {split}.csv."
-                files = files.noted(f"{tables[0]} lists images in {folder}, which are trained on. {fix}")
+                note = (
+                    f"{tables[0]} lists images in {folder}, which are trained on. "
+                    f"To hold them out, move their rows to {split}.csv."
+                )
+                files = files._replace(notes=np.append(files.notes, note))
             elif self.is_given(split):
                 cause = f"which {key} replaces" if self.data[f"{split}_files"] else f"and {key}=[]"
                 files = files.leaving_out(f"in {posixpath.basename(folder)}/, {cause}", shared.counts[split])

@@ -26,6 +26,7 @@ WHITE_IS_ZERO, BLACK_IS_ZERO, RGB = range(3)  # of a TIFF's photometric tag
 ALPHA = ((1,), (2,))  # of its extra samples
 NOT_ALPHA = "bands (the last is marked as alpha, but does not look like transparency)"
 UNREADABLE = (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError)
+MAY_BE_DEEP = ("PNG", "TIFF", "PPM")
 
 
 class ManyBands(ValueError):
@@ -166,9 +167,6 @@ def _check_alpha(values: np.ndarray) -> None:
     is_even = alpha.min() == high and (high == 0 or opaque / 8 < high <= opaque)
     if not is_even and (high != opaque or np.mean((alpha == 0) | (alpha == opaque)) < 0.05):
         raise ManyBands(f"{values.shape[2]} {NOT_ALPHA}")
-
-
-MAY_BE_DEEP = ("PNG", "TIFF", "PPM")
 
 
 class Decoder:

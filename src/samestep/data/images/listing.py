@@ -35,6 +35,8 @@ from samestep.errors import UserError, first_few
 from samestep.seeds import derive
 
 EXAMPLES = 3
+UNREAD = (".jxl", ".dng", ".cr2", ".nef", ".psd", ".svg", ".dcm")
+CHUNK = 20_000
 
 
 def is_clutter(path: str) -> bool:
@@ -90,10 +92,6 @@ class Usage:
                 yield from filter(is_image, filesystem.children(self.top) or {})
 
 
-UNREAD = (".jxl", ".dng", ".cr2", ".nef", ".psd", ".svg", ".dcm")
-CHUNK = 20_000
-
-
 class Listing(NamedTuple):
     folder: str
     names: np.ndarray  # bytes, relative to `folder`
@@ -106,7 +104,7 @@ class Listing(NamedTuple):
     label_names: list[str] | None = None  # what the labels stand for, if they are numbers and the metadata says
     unused: np.ndarray = np.array([], bytes)  # the files that lie among a table's images, and are in none of its rows
     part: Part | None = None  # the rows that were read, of one table for all splits
-    # Images that a table holds as bytes are read from a copy, which stored.py makes.
+    # Images that a table holds as bytes are read from their copy.
     copy: str | None = None
     offsets: np.ndarray = np.array([], np.int64)  # within the copy, or -1 for a row that has only a path
     rows: np.ndarray = np.array([], bytes)  # the table and the row that each came from
@@ -166,9 +164,6 @@ class Listing(NamedTuple):
         """With this label for each image."""
         labels, codes = np.unique(each, return_inverse=True)
         return self._replace(labels=labels, codes=codes.astype(np.int32))
-
-    def noted(self, sentence: str) -> "Listing":
-        return self._replace(notes=np.array([*self.notes, sentence]))
 
     def leaving_out(self, reason: str, count: int) -> "Listing":
         return self._replace(account=self.account._replace(left_out={**self.account.left_out, reason: count}))

@@ -1,10 +1,4 @@
-"""Image data sets, the one that reads loose files, and the hashes by which an image is known again.
-
-A number for each image that depends on its bytes alone: the same in a folder, in a table and in a shard.
-
-Files are read whole, because any part of two images can be equal. The cache remembers the numbers of a large data set,
-and a file is read again only if its time stamps have changed.
-"""
+"""Image data sets, the one that reads loose files, and the hashes by which an image is known again."""
 
 import base64
 import contextlib
@@ -16,7 +10,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,20 +43,16 @@ CHEAP_FILES, CHEAP_BYTES = 2000, 2**26  # So much on a local disk is read each t
 CHUNK = 4096  # files
 REPORT_EVERY = 10  # seconds
 NO_STAMP = derive("")
+PREVIEW_SIZE = 144
 
 
 def content_hashes(sizes: np.ndarray, checksums: np.ndarray) -> np.ndarray:
-    """From each image's size and CRC-32, which shards and the copies of tables hold."""
+    """From each image's size and CRC-32: the same in a folder, in a table and in a shard."""
     return sizes.astype(np.uint64) << np.uint64(32) | checksums.astype(np.uint64)
 
 
-def file_hashes(files: Listing, read: Callable[[int], bytes], cache_dir: str | None) -> np.ndarray:
-    """A file that is missing or empty gets a hash of its name."""
-    listed = digest(files.folder, files.names, files.sizes, files.stamps)
-    return compute_once(f"hash {listed}", lambda: {"hashes": _hashes(files, read, cache_dir)})["hashes"]
-
-
 def _hashes(files: Listing, read: Callable[[int], bytes], cache_dir: str | None) -> np.ndarray:
+    """Files are read whole, because any part of two images can be equal. A missing or empty one is known by name."""
     if files.copy:
         hashes = content_hashes(files.sizes, files.checksums)
         loose = np.flatnonzero(files.offsets < 0)
@@ -80,7 +70,7 @@ def _hashes(files: Listing, read: Callable[[int], bytes], cache_dir: str | None)
 
 
 def _remembered(files: Listing, indices: np.ndarray, read: Callable[[int], bytes], cache_dir: str | None) -> np.ndarray:
-    """Without a cache that can be written, they are only slower."""
+    """A file is read again only if its time stamps have changed, or if the cache cannot be written."""
     keys = np.fromiter((_version(files, index) for index in indices.tolist()), np.uint64)
     hashes = np.zeros(len(keys), np.uint64)
     source = digest(FORMAT, *map(redact.urls, [files.folder, *files.account.files]))
@@ -139,9 +129,6 @@ def _size_and_checksum(read: Callable[[int], bytes], index: int) -> tuple[int, i
     except filesystem.Unreadable:  # It is named when it is loaded.
         content = b""
     return len(content), zlib.crc32(content)
-
-
-PREVIEW_SIZE = 144
 
 
 class Images(Samples):
@@ -292,13 +279,11 @@ class ImageFiles(Images):
         return digest(self.files.sizes)[:12]
 
     def sample_hashes(self) -> np.ndarray:
-        return self._hashes
-
-    @cached_property
-    def _hashes(self) -> np.ndarray:
         """Remote files pass through the cache, where the first epoch then finds them."""
-        read = self.content if filesystem.is_url(self.files.folder) else self._from_source
-        return file_hashes(self.files, read, self.data.cache_dir)
+        files = self.files
+        read = self.content if filesystem.is_url(files.folder) else self._from_source
+        listed = digest(files.folder, files.names, files.sizes, files.stamps)
+        return compute_once(f"hash {listed}", lambda: {"hashes": _hashes(files, read, self.data.cache_dir)})["hashes"]
 
     def exact_hash(self, index: int) -> str:
         try:

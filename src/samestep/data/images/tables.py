@@ -1,9 +1,7 @@
 """Tables of images: the column of paths or bytes, its rows, and each node's copy of the bytes.
 
-Images that a Parquet or Arrow table holds as bytes.
-
-Such a file can only be read from front to back, and training needs its rows in a random order. So each node streams
-the images once into one flat file in its cache, from which any image takes a single read.
+A Parquet or Arrow file can only be read from front to back, and training needs its rows in a random order. So each node
+streams the images once into one flat file in its cache, from which any image takes a single read.
 """
 
 import errno
@@ -33,6 +31,10 @@ from samestep.errors import UserError
 log = logging.getLogger(__name__)
 
 PATH_COLUMNS = ("image", "path", "file", "filename", "file_name", "filepath", "file_path", "image_path", "img")
+FORMAT = 5
+IMAGES, ROWS = "images", "rows.jsonl"
+TAIL = 2**16  # bytes; a Parquet file ends with a description of all its parts
+REPORT_EVERY = 10  # seconds
 
 
 class Row(NamedTuple):
@@ -40,7 +42,7 @@ class Row(NamedTuple):
     where: str  # the file and the line
     path: str
     label: str
-    # Of an image that the table holds as bytes, in the copy that stored.py makes:
+    # Of an image that the table holds as bytes, in its copy:
     offset: int = -1
     size: int = 0
     checksum: int = 0
@@ -104,7 +106,7 @@ class ImageTable(Table):
     """A table whose images are taken as they are stored, while its labels are read as any table's."""
 
     def __init__(
-        self, table: Table, image_column: Column | None, label_column: Column | None, part: Part | None = None
+        self, table: Table, image_column: Column | None, label_column: Column | None, part: Part | None
     ) -> None:
         super().__init__(table.paths, table.dialect)
         self.part = part
@@ -142,12 +144,6 @@ class ImageTable(Table):
             yield Row(path, where, super().text(image, self.image_column, where), label)
 
 
-FORMAT = 5
-IMAGES, ROWS = "images", "rows.jsonl"
-TAIL = 2**16  # bytes; a Parquet file ends with a description of all its parts
-REPORT_EVERY = 10  # seconds
-
-
 class Copy(NamedTuple):
     folder: Path
     account: Account  # without its files
@@ -176,7 +172,7 @@ def copy_of(table: ImageTable, cache_dir: str | None) -> Copy:
 
     def write(folder: Path) -> cache.About:
         if table.label_column is not None:  # A split without labels shows in that column alone.
-            next(Table(table.paths, table.dialect).labelled(table.label_column))
+            next(table.copy().labelled(table.label_column))
         if shutil.disk_usage(folder).free < size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder.parent))
         _write(folder, table)

@@ -18,6 +18,7 @@ Box = tuple[float, float, float, float]
 STRIP = 2**23  # pixels
 LONGEST_SIDE = 1_000_000  # pixels, as in libpng. Pillow keeps tables for every row and column.
 SMALL = 128  # pixels; below this, images are framed tightly and ImageNet's crops would cut too much
+Pixels = np.ndarray | torch.Tensor  # bytes of height x width x 3, or floats of channels x height x width
 
 
 class Preprocessing(NamedTuple):
@@ -108,9 +109,6 @@ def _as_shown(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-Pixels = np.ndarray | torch.Tensor  # bytes of height x width x 3, or floats of channels x height x width
 
 
 class OwnTransform:

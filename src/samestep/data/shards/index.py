@@ -1,7 +1,5 @@
 """Packing and indexing WebDataset tar shards.
 
-The index of WebDataset tar shards.
-
 A split's index.json lists its shards and labels. For each shard, an .npz file beside it has every image's offset,
 size, checksum, label and name, so that no process needs more than those of the shards in use.
 """
@@ -32,6 +30,8 @@ from samestep.seeds import generator
 FORMAT = 1
 INDEX, UNFINISHED = "index.json", "unfinished.json"
 DAMAGED_TABLE = (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
+OVERHEAD = 3072  # bytes of headers, padding and labels for each image
+SMALLEST, LARGEST, USUAL_COUNT = 2**18, 10**9, 256
 
 
 def index_shard(path: str, target: Path, label_key: str) -> dict[str, Any]:
@@ -167,10 +167,6 @@ def read_index(folder: str) -> dict[str, Any] | None:
         raise UserError(f"{folder}/{INDEX} is damaged. Delete it, and run `samestep shard` again.") from error
     check_format(folder, index["format"], FORMAT)
     return index
-
-
-OVERHEAD = 3072  # bytes of headers, padding and labels for each image
-SMALLEST, LARGEST, USUAL_COUNT = 2**18, 10**9, 256
 
 
 def assign(files: Listing, size: int | None) -> list[np.ndarray]:

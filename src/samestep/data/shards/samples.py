@@ -114,10 +114,6 @@ class ImageShards(Images):
         return digest([shard["digest"] for shard in self.shards], self.edges)
 
     def sample_hashes(self) -> np.ndarray:
-        return self._hashes
-
-    @cached_property
-    def _hashes(self) -> np.ndarray:
         def of_shard(number: int) -> np.ndarray:
             stored = self._stored(number)
             return content_hashes(stored["sizes"], stored["checksums"])

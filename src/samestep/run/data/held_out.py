@@ -23,6 +23,8 @@ from samestep.errors import UserError
 NO_RECORD = "their checkpoint has no record of them, and their data is not there as it was"
 OPAQUE = "those have random transforms, or load slowly. Give the data sets sample_hashes()."
 UNSCORED = "train without scores, by trainer.limit_val_batches=0."
+PLAIN = "held out from train (data.val_fraction)"
+UNEVEN = 1.5  # A part that is so many times its share, or so small a fraction of it, gets a note.
 
 
 class Doubt(NamedTuple):
@@ -130,10 +132,6 @@ def root_digest(config: TaskConfig) -> str:
     if root and not is_url(root):
         return digest(str(Path(root).resolve()))
     return digest(redact.comparable(root))
-
-
-PLAIN = "held out from train (data.val_fraction)"
-UNEVEN = 1.5  # A part that is so many times its share, or so small a fraction of it, gets a note.
 
 
 class HeldOut(NamedTuple):

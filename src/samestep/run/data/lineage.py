@@ -37,6 +37,7 @@ from samestep.run.tasks import build_task, wraps_module
 from samestep.settings import FREE
 
 log = logging.getLogger(__name__)
+FIX = "Point data.root at other samples, or score these with split=train."
 
 
 def seen_at_start(config: Config, resumed: Path | None) -> Seen:
@@ -128,9 +129,6 @@ def _ways_to_read(earlier: Config, config: Config) -> list[dict[str, Any]]:
     if not is_url(earlier.data.root or ""):  # Only the command may name a URL.
         ways.append(kept)
     return [keys for number, keys in enumerate(ways) if keys not in ways[:number]]
-
-
-FIX = "Point data.root at other samples, or score these with split=train."
 
 
 @filesystem.remembering()
