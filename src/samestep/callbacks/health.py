@@ -21,6 +21,7 @@ from samestep.parallel.fsdp import is_sharded, local
 
 log = logging.getLogger(__name__)
 
+LONGEST_STREAK = 25  # Each skip halves the scale, which starts at 2**16. If this many do not help, none will.
 NAMED = 3  # tensors in the message
 STATISTICS = ("running_mean", "running_var")
 
@@ -132,9 +133,6 @@ def check_replicas(task: LightningModule) -> None:
                 f"{task.global_step}, first in {name}. Look for code that changes weights on one rank, then for a "
                 "faulty device."
             )
-
-
-LONGEST_STREAK = 25  # Each skip halves the scale, which starts at 2**16. If this many do not help, none will.
 
 
 class SkippedSteps(Callback):

@@ -18,6 +18,8 @@ from samestep.report.page import cell
 from samestep.scores.names import numbers
 
 log = logging.getLogger(__name__)
+LINE_EVERY = 30  # seconds
+RECENT = 20  # the steps over which the speed is taken
 
 
 class Phases(Callback):
@@ -35,8 +37,7 @@ class Phases(Callback):
         self.activity.step = trainer.global_step
         self.activity.ticks += 1
 
-    def _train(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self.activity.step = trainer.global_step
+    def on_train_start(self, *_: Any) -> None:
         self.activity.enter("training")
 
     def _evaluate(self, *_: Any, **__: Any) -> None:
@@ -56,14 +57,9 @@ class Phases(Callback):
 
     on_after_backward = on_train_batch_end = _tick
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _tick
-    on_train_start = _train
     on_validation_start = on_test_start = on_predict_start = _evaluate
     on_validation_epoch_end = on_test_epoch_end = _score
     on_train_end = on_test_end = on_predict_end = _finish
-
-
-LINE_EVERY = 30  # seconds
-RECENT = 20  # the steps over which the speed is taken
 
 
 class Progress(Callback):
@@ -85,7 +81,7 @@ class Progress(Callback):
 
     def on_train_start(self, trainer: Trainer, task: Task) -> None:
         self.bar.reset(self.line, total=task.total_steps, completed=trainer.global_step)
-        self._show()
+        self.bar.start()
 
     def on_train_batch_end(self, trainer: Trainer, task: Task, outputs: Any, step: Step, *_: Any) -> None:
         if not outputs:
@@ -114,7 +110,7 @@ class Progress(Callback):
         counts = {"test": trainer.num_test_batches, "predict": trainer.num_predict_batches}
         total = counts.get(trainer.state.fn or "", trainer.num_val_batches)[0]
         self.bar.update(self.line, description="evaluating", completed=batch_idx + 1, total=total, note="")
-        self._show()
+        self.bar.start()
 
     def _speed(self, step: Step) -> str:
         """Over all ranks, without the time of validations and saves."""
@@ -124,10 +120,6 @@ class Progress(Callback):
         unit = "tokens" if step.all_tokens else "samples"
         decimals = 0 if rate >= 100 else 1
         return f"{rate:,.{decimals}f} {unit}/s"
-
-    def _show(self) -> None:
-        if not self.bar.disable:
-            self.bar.start()
 
     def _hide(self, *_: Any, **__: Any) -> None:
         if not self.bar.disable:

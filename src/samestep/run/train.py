@@ -3,7 +3,6 @@
 import logging
 
 from samestep.distributed.cores import keep_freed_memory
-from samestep.engine.internals import place_loop
 from samestep.parallel.digest import weights_digest
 from samestep.run.job import Job
 from samestep.run.rerun.resume import find_start
@@ -37,10 +36,10 @@ def train(run: Run) -> None:
             job,
             callbacks.in_order,
             logger,
+            epoch=data.first_epoch(start.step),
             max_epochs=data.timeline.epochs,
             limit_val_batches=float(data.validates),
         )
-        place_loop(trainer, data.first_epoch(start.step), start.step)
         callbacks.journal.log_settings(trainer, job.config.flat())
         if job.device.type == "cpu":
             keep_freed_memory()
@@ -49,7 +48,7 @@ def train(run: Run) -> None:
         callbacks.beginning.now()  # A run that had no step left has not begun yet.
 
         digest = weights_digest(task, job.device)
-        predict_fold(job, task, run.splits, trainer.global_step)  # The test below takes other weights.
+        predict_fold(job, task, run.splits)  # The test below takes other weights.
         score_after_training(run, trainer, callbacks)
         close_data(task)
     conclude(run, callbacks, trainer.global_step, digest)

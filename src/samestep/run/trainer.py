@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import DoublePrecision, MixedPrecision, Precision
 from lightning.pytorch.trainer.states import TrainerFn
@@ -25,7 +24,7 @@ from samestep.distributed import cores
 from samestep.distributed.for_lightning import Joined, placement
 from samestep.distributed.settings import DeviceSettings
 from samestep.engine.deterministic import count_with_bincount
-from samestep.engine.internals import disarm_signal_handling
+from samestep.engine.internals import disarm_signal_handling, place_loop
 from samestep.engine.settings import StepSettings
 from samestep.engine.task import Task
 from samestep.errors import UserError, did_you_mean
@@ -37,6 +36,11 @@ from samestep.scores.names import numbers
 from samestep.settings import declarations
 
 log = logging.getLogger(__name__)
+OURS = {  # Lightning's keys that the engine carries out itself, or that the job has settled
+    *(declarations(StepSettings).keys() - {"log_every_n_steps"}),
+    *declarations(DeviceSettings),
+    *("enable_checkpointing", "enable_progress_bar", "max_time"),
+}
 
 
 def precision_plugin(precision: str, device: torch.device) -> Precision:
@@ -75,13 +79,6 @@ class UnreadKeys(Callback):
                 log.warning(warning)
 
     on_train_end = on_test_end = on_predict_end = warn
-
-
-OURS = {  # Lightning's keys that the engine carries out itself, or that the job has settled
-    *(declarations(StepSettings).keys() - {"log_every_n_steps"}),
-    *declarations(DeviceSettings),
-    *("enable_checkpointing", "enable_progress_bar", "max_time"),
-}
 
 
 class Beginning(Callback):
@@ -126,8 +123,10 @@ def trainer_options(settings: TrainerSettings) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in OURS}
 
 
-def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = False, **options: Any) -> Trainer:
-    """`callbacks` run in order, after the ones that every job has."""
+def build_trainer(
+    job: Job, callbacks: list[Callback], logger: Logger | bool = False, epoch: int = 0, **options: Any
+) -> Trainer:
+    """It starts at the step that the job has reached. `callbacks` run in order, after those that every job has."""
     config, topology, device, arithmetic = job.config, job.topology, job.device, job.arithmetic
     precision = precision_plugin(config.trainer.precision, device)
     if config.strategy.name == "fsdp":
@@ -147,19 +146,17 @@ def build_trainer(job: Job, callbacks: list[Callback], logger: Logger | bool = F
             *callbacks,
         ],
         default_root_dir=config.run_dir,
-        enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
+        enable_checkpointing=True,  # Lightning adds no ModelCheckpoint, because `Signals` is a Checkpoint.
         enable_progress_bar=False,
         use_distributed_sampler=False,
     )
     disarm_signal_handling(trainer)
+    place_loop(trainer, epoch, job.watchdog.activity.step)
     # With deterministic kernels, torch would first fill each new tensor with NaN, which only a faulty program reads.
     torch.utils.deterministic.fill_uninitialized_memory = not arithmetic.deterministic_kernels  # type: ignore[attr-defined]
     if arithmetic.deterministic_kernels:
         count_with_bincount()
     return trainer
-
-
-SUFFIX = "_without_overlap"
 
 
 def without_overlap(splits: dict[str, Samples], overlap: dict[str, np.ndarray]) -> dict[str, Samples]:
@@ -174,6 +171,6 @@ def score_again(job: Job, task: Task, split: str, samples: Samples, callbacks: S
     data = DataModule({split: samples}, loading_of(job, task))
     trainer = build_trainer(job, [*callbacks, Signals(job.stop, None)])
     (trainer.test if split == "test" else trainer.validate)(task, data, verbose=False)
-    found = {f"{name}{SUFFIX}": value for name, value in numbers(task.scores).items()}
+    found = {f"{name}_without_overlap": value for name, value in numbers(task.scores).items()}
     task.scores, task.logged_values.latest = scores, latest
     return found

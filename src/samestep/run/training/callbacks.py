@@ -1,6 +1,6 @@
 """The callbacks of a training run, in the order in which they run."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from lightning import Callback
@@ -15,7 +15,6 @@ from samestep.callbacks.journal import Journal
 from samestep.callbacks.monitor import SpeedMonitor
 from samestep.callbacks.optimizer_state import OptimizerState
 from samestep.callbacks.stopping import Signals, Stopping
-from samestep.checkpoint.state import RunState
 from samestep.config.stored_values import for_checkpoint
 from samestep.distributed import cores
 from samestep.engine.internals import ValidateByStep
@@ -32,7 +31,6 @@ class RunCallbacks:
         job, config = run.job, run.job.config
         facts = _facts(run)
         record = facts | {"ignores_copies": run.splits.seen.ignores_copies}
-        self.state = replace(run.state)
         self.beginning = Beginning(job, job.describe_batch(), record, resumed=run.start.is_resume)
         self.journal = Journal(job.directory.path, job.watchdog.activity)
         self.skipped_steps = SkippedSteps()
@@ -43,7 +41,7 @@ class RunCallbacks:
             bucketed=config.sampler.pool > 0,
             crowded=cores.crowded(job.topology, job.device),
         )
-        self.checkpoints = _checkpoints(run, self.state, facts)
+        self.checkpoints = _checkpoints(run, facts)
         own = _adopted(run)
         self.own = list(own.values())
 
@@ -51,7 +49,7 @@ class RunCallbacks:
             ValidateByStep(),
             self.beginning,
             self.journal,
-            Closing(self.journal, self.state),
+            Closing(self.journal, run.state),
             *self.own,
         ]
         if config.trainer.precision == "16-mixed":
@@ -60,7 +58,7 @@ class RunCallbacks:
         if config.monitor.enabled:
             self.in_order.append(self.monitor)
         self.in_order += [
-            Stopping(own, self.state, run.data, rescored=any(change.alters_scores() for change in run.changes)),
+            Stopping(own, run.state, run.data, rescored=any(change.alters_scores() for change in run.changes)),
             self.checkpoints,  # after all whose state it saves
             Signals(job.stop, self.checkpoints, run.own_callbacks.time_limit),
         ]
@@ -76,7 +74,7 @@ def _facts(run: Run) -> dict[str, Any]:
     }
 
 
-def _checkpoints(run: Run, state: RunState, facts: dict[str, Any]) -> Checkpoints:
+def _checkpoints(run: Run, facts: dict[str, Any]) -> Checkpoints:
     job, config = run.job, run.job.config
     entry = Entry(
         config=for_checkpoint(config),
@@ -88,10 +86,10 @@ def _checkpoints(run: Run, state: RunState, facts: dict[str, Any]) -> Checkpoint
     )
     folder = job.directory.checkpoints if config.trainer.enable_checkpointing else None
     checkpoints = Checkpoints(
-        config.checkpoint, folder, config.trust_checkpoint, job.watchdog.activity, entry, state, run.base
+        config.checkpoint, folder, config.trust_checkpoint, job.watchdog.activity, entry, run.state, run.base
     )
     if run.start.is_own and not run.changes:
-        checkpoints.saved = run.start.step, state.validated
+        checkpoints.saved = run.start.step, run.state.validated
     return checkpoints
 
 

@@ -4,26 +4,14 @@ import json
 from typing import Any
 
 import numpy as np
-from lightning import Callback, Trainer
 
 from samestep import atomic
 from samestep.data.samples import Samples, Subset
-from samestep.engine.internals import place_loop
 from samestep.engine.protocols import Answers, Predicts
 from samestep.engine.task import Task
 from samestep.run.directory import FOLD, FOLD_FORMAT, FOLD_PREDICTIONS
 from samestep.run.job import Job
 from samestep.run.predictions import carried_columns, carried_names, check_clashes, predict_to_file
-
-
-class AtStep(Callback):
-    """What follows training has Trainers of its own. A signal or a failure there must still name the run's step."""
-
-    def __init__(self, step: int) -> None:
-        self.step = step
-
-    def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        place_loop(trainer, 0, self.step)
 
 
 def check_fold_predictions(task: Task, splits: dict[str, Samples]) -> list[str]:
@@ -37,7 +25,7 @@ def check_fold_predictions(task: Task, splits: dict[str, Samples]) -> list[str]:
     return []
 
 
-def predict_fold(job: Job, task: Task, splits: dict[str, Samples], step: int) -> None:
+def predict_fold(job: Job, task: Task, splits: dict[str, Samples]) -> None:
     """On every rank at once, with the weights that were validated last, and before result.json is written."""
     folds, fold = task.config.data.folds, task.config.data.fold
     if not folds:
@@ -45,7 +33,7 @@ def predict_fold(job: Job, task: Task, splits: dict[str, Samples], step: int) ->
     folder, why_not = job.directory.path, _why_not(task)
     if not why_not:
         path = folder / FOLD_PREDICTIONS
-        predict_to_file(job, task, splits["val"], path, [AtStep(step)], answers=True, constants={"fold": fold})
+        predict_to_file(job, task, splits["val"], path, answers=True, constants={"fold": fold})
     if job.topology.rank == 0:
         train: Any = splits["train"]
         about = {"format": FOLD_FORMAT, "fold": fold, "folds": folds, "no_predictions": why_not}

@@ -24,11 +24,44 @@ from samestep.run.training.resolve import Run
 log = logging.getLogger(__name__)
 
 
-def machine_remarks(job: Job, parameters: int) -> Iterator[str]:
+def introduce(run: Run) -> None:
+    for line in _lines(run):
+        log.info(line)
+
+
+def _lines(run: Run) -> Iterator[str]:
+    job, config, task, start = run.job, run.job.config, run.task, run.start
+    yield describe_root(task, run.splits)
+    yield from run.remarks
+
+    parameters = sum(parameter.numel() for parameter in task.parameters())
+    trained = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad)
+    model = f"model    {describe_model(task)}, {_short(parameters)} parameters"
+    if trained < parameters:
+        model += f", {_short(trained)} of them trained"
+    yield model
+    yield f"devices  {job.describe_ranks()}"
     if job.topology.rank == 0:  # These ask nvidia-smi and SLURM.
         yield from _on_the_device(job)
         if job.topology.launcher == "torchrun":
             yield from launchers.remarks(parameters)
+
+    steps = f"steps    {run.data.total_steps:,} of {job.describe_batch()}"
+    if has_plain_optimizer(task):
+        steps += f", {config.optimizer.name} at {config.optimizer.lr:g}"
+    yield steps
+    yield from _on_the_order(job, start)
+
+    if start.earlier:
+        yield f"run      {config.run_dir}, resumed at step {start.step} from {start.path}"
+        yield from _on_the_changes(run, start.earlier)
+        yield from _on_the_schedule(run, start.earlier)
+    else:
+        yield f"run      {config.run_dir}"
+
+
+def _short(count: int) -> str:
+    return f"{count / 1e6:.1f}M" if count >= 1e6 else f"{count:,}"
 
 
 def _on_the_device(job: Job) -> Iterator[str]:
@@ -52,43 +85,6 @@ def _on_the_device(job: Job) -> Iterator[str]:
         yield f"warning: a {name} only emulates bfloat16, which is slow. Set trainer.precision=16-mixed."
     if trainer.precision == "32-true" and trainer.tf32 is None and modern:
         yield f"note     trainer.precision=bf16-mixed is much faster on a {name}. trainer.tf32=true gains part of that"
-
-
-def introduce(run: Run) -> None:
-    for line in _lines(run):
-        log.info(line)
-
-
-def _lines(run: Run) -> Iterator[str]:
-    job, config, task, start = run.job, run.job.config, run.task, run.start
-    yield describe_root(task, run.splits)
-    yield from run.remarks
-
-    parameters = sum(parameter.numel() for parameter in task.parameters())
-    trained = sum(parameter.numel() for parameter in task.parameters() if parameter.requires_grad)
-    model = f"model    {describe_model(task)}, {_short(parameters)} parameters"
-    if trained < parameters:
-        model += f", {_short(trained)} of them trained"
-    yield model
-    yield f"devices  {job.describe_ranks()}"
-    yield from machine_remarks(job, parameters)
-
-    steps = f"steps    {run.data.total_steps:,} of {job.describe_batch()}"
-    if has_plain_optimizer(task):
-        steps += f", {config.optimizer.name} at {config.optimizer.lr:g}"
-    yield steps
-    yield from _on_the_order(job, start)
-
-    if start.earlier:
-        yield f"run      {config.run_dir}, resumed at step {start.step} from {start.path}"
-        yield from _on_the_changes(run, start.earlier)
-        yield from _on_the_schedule(run, start.earlier)
-    else:
-        yield f"run      {config.run_dir}"
-
-
-def _short(count: int) -> str:
-    return f"{count / 1e6:.1f}M" if count >= 1e6 else f"{count:,}"
 
 
 def _on_the_order(job: Job, start: Start) -> Iterator[str]:

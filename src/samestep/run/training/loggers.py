@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import loggers
-from lightning.pytorch.loggers import WandbLogger
 
 from samestep import atomic, redact
 from samestep.config.schema import LoggerSettings
 from samestep.errors import require
 from samestep.processes import Interrupted
 from samestep.report.records import read_lines
+
+CLOSED = "lines_logged"  # in W&B's folder of a start that ended in good order: the lines of metrics.jsonl by then
 
 
 class WithoutSecrets(loggers.Logger):
@@ -31,10 +32,7 @@ class CSVLogger(WithoutSecrets, loggers.CSVLogger):
     pass
 
 
-CLOSED = "lines_logged"  # in the folder of a start that ended in good order: the lines of metrics.jsonl by then
-
-
-class ResumingWandbLogger(WithoutSecrets, WandbLogger):
+class ResumingWandbLogger(WithoutSecrets, loggers.WandbLogger):
     """Offline, each start writes a folder of its own.
 
     That of a killed start lacks what was still buffered, and holds steps that will be taken again. So it is set aside,

@@ -13,7 +13,6 @@ from samestep.run.data.truncation import truncation_counts
 from samestep.run.rerun.changes import check_unchanged, input_changes, setting_changes
 from samestep.run.trainer import score_again, without_overlap
 from samestep.run.training.callbacks import RunCallbacks
-from samestep.run.training.fold_predictions import AtStep
 from samestep.run.training.resolve import Run
 from samestep.scores.names import numbers
 
@@ -22,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def score_after_training(run: Run, trainer: Trainer, callbacks: RunCallbacks) -> None:
     """On every rank at once. Validation scores join those in the run's state, and test scores are left in the task."""
-    job, task, state = run.job, run.task, callbacks.state
+    job, task, state = run.job, run.task, run.state
     rest = without_overlap(run.splits, run.splits.overlap)
     rescores_val = run.data.validates and "val" in rest
     tests = "test" in run.splits
@@ -30,7 +29,7 @@ def score_after_training(run: Run, trainer: Trainer, callbacks: RunCallbacks) ->
     best_is_final = not best or state.best_step == trainer.global_step
 
     def score_rest(split: str) -> dict[str, float]:
-        return score_again(job, task, split, rest[split], [AtStep(trainer.global_step), *callbacks.own])
+        return score_again(job, task, split, rest[split], callbacks.own)
 
     found = {}
     if rescores_val:
@@ -71,7 +70,7 @@ def has_nothing_left(run: Run) -> bool:
 
 def conclude(run: Run, callbacks: RunCallbacks, step: int, digest: str) -> None:
     """On every rank. If the run has a test split, the task holds its scores, by best.ckpt if there is one."""
-    job, state = run.job, callbacks.state
+    job, state = run.job, run.state
     result: dict[str, Any] = dict(run.task.logged_values.latest)
     if state.validated == step:  # A resume can turn validation off.
         result |= state.scores

@@ -100,7 +100,7 @@ class Run:
     data: TrainingData
     inputs: Inputs  # fingerprints of what the run is made from
     changes: list[Change]  # since the checkpoint of `start`
-    state: RunState  # as far as it still holds after those
+    state: RunState  # as far as it still holds after those. The callbacks keep it up to date.
     own_callbacks: OwnCallbacks
     remarks: list[str]  # for the console
 
