@@ -57,10 +57,6 @@ class Schedule:
         self.full_rates = self._current_rates()
         self.unmonitored: set[str] = set()
 
-    def for_lightning(self) -> tuple[list[Optimizer], list[dict[str, Any]]]:
-        """Lightning saves and restores the schedulers, and under manual optimization steps none."""
-        return [self.optimizer], [{"scheduler": each.scheduler, "name": each.name} for each in self.schedulers]
-
     def set_rates(self, done: int, lr: float) -> None:
         """The built-in schedule's, for the step after `done`. They are a function of the step, so they need no state.
 

@@ -58,7 +58,9 @@ class Stepper:
         self.schedule = Schedule(
             configured, config.scheduler, task.total_steps, task.steps_per_epoch, config.optimizer.lr
         )
-        return self.schedule.for_lightning()
+        # Lightning saves and restores the schedulers, and steps none.
+        schedulers = [{"scheduler": each.scheduler, "name": each.name} for each in self.schedule.schedulers]
+        return [self.schedule.optimizer], schedulers
 
     def take(self, step: Step) -> dict[str, Any] | None:
         """`step` is this rank's share of one global batch. Returns what the callbacks are told of it."""
@@ -95,7 +97,7 @@ class Stepper:
     def _begin_training(self) -> None:
         """By now the model is on its device, and the hooks of the run's start have done with it what they will."""
         self.statistics = RunningStatistics(self.task, self.task.device)
-        self.gradients, self.tally = self.task.trainer.strategy.exchange(self.task, self.clock)
+        self.gradients, self.tally = self.task.trainer.strategy.exchange(self.task)
         self.has_begun = True
 
     # 1. The loss and its gradient

@@ -31,6 +31,7 @@ IMAGENET = Preprocessing(224, 0.875, "bilinear", [0.485, 0.456, 0.406], [0.229, 
 INCEPTIONS = ("googlenet", "inception_v3")
 RESNETS = ("resnet", "resnext", "wide_resnet")
 _card: ContextVar[dict[str, Any]] = ContextVar("card")
+SMALL_MAP = 16  # pixels
 
 
 def preprocessing(model: ImageModelSettings, size: int | None) -> Preprocessing:
@@ -184,9 +185,6 @@ def speed_up(model: nn.Module) -> nn.Module:
     """The same model in channels-last, which suits convolutions, and with the fast path for small maps."""
     multiply_small_maps(model)
     return model.to(memory_format=torch.channels_last)
-
-
-SMALL_MAP = 16  # pixels
 
 
 class Convolution(nn.Conv2d):

@@ -1,5 +1,6 @@
 """Building and exporting Hugging Face models: classifiers, taggers and language models."""
 
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,11 @@ from samestep.data.digests import digest
 from samestep.engine.settings import names_weights
 from samestep.engine.task import Outputs
 from samestep.errors import UserError, did_you_mean
-from samestep.models import text_files
 from samestep.models.lora import ADAPTER_FILE, Lora
 from samestep.models.padding import Padding, length_limit
 from samestep.models.settings import TextModelSettings
 from samestep.models.text_export import PROBES, check_same_logits, load_copy
-from samestep.models.text_files import TextFiles
+from samestep.models.text_files import GENERATION, TextFiles
 from samestep.models.vocabulary import Vocabulary
 
 FIRST_TOKEN_HEADS = ("bert", "camembert", "deberta-v2", "distilbert", "electra", "roberta", "xlm-roberta")
@@ -55,6 +55,7 @@ class TextModel:
     """One that classifies whole texts."""
 
     peft_task = "SEQ_CLS"
+    prefix_space = False
     stops: Sequence[int] = ()  # the tokens that end an answer
 
     def __init__(self, settings: TextModelSettings, card: dict[str, Any], trust: bool = False) -> None:
@@ -70,7 +71,7 @@ class TextModel:
         self.files = TextFiles(self.name, card)
         self.is_new = "files" not in card
         if self.is_new:
-            self._fetch(bool(settings.get("trust_remote_code")))
+            self.files.fetch(bool(settings.get("trust_remote_code")), self.prefix_space)
         self.config, self.tokenizer = self.files.open(trust)
         self.digest = digest(sorted(card["files"].items()))
         if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
@@ -178,9 +179,6 @@ class TextModel:
 
     # What the other kinds of model do in their own way.
 
-    def _fetch(self, remote_code: bool) -> None:
-        self.files.fetch(remote_code, prefix_space=False)
-
     def _settle_tokens(self, settings: TextModelSettings) -> None:
         self.padding.for_classification(given="pad_token_id" in settings.options)
 
@@ -196,11 +194,11 @@ class TextModel:
 class Tagger(TextModel):
     """One that labels each word."""
 
-    def _fetch(self, remote_code: bool) -> None:
-        self.files.fetch(remote_code, prefix_space=True)
+    prefix_space = True
 
     def _settle_tokens(self, settings: TextModelSettings) -> None:
-        self.padding.for_tagging()
+        self.padding.choose_token()
+        self.padding.set_side("right")
 
 
 class LanguageModel(TextModel):
@@ -214,16 +212,13 @@ class LanguageModel(TextModel):
         model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops, pad_token_id=padding)
         return model
 
-    def _fetch(self, remote_code: bool) -> None:
-        super()._fetch(remote_code)
-        with self.files.fetching():
-            self.card["generation"] = text_files.published_settings(self.name, self.files.revision)
-
     def _settle_tokens(self, settings: TextModelSettings) -> None:
-        """An instruct model can end an answer with a token besides its tokenizer's."""
-        self.padding.for_generation()
+        """Training pads on the right and prompts on the left, where `generate` takes the positions from the mask."""
+        self.padding.choose_token()
         if "stops" not in self.card:
-            own = (self.card.get("generation") or {}).get("eos_token_id")
+            with self.files.fetching():
+                self.card["generation"] = self.files.generation_settings(fetch=True)
+            own = (self.card["generation"] or {}).get("eos_token_id")  # An instruct model can have its own.
             found = {self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None}
             if not found:
                 raise UserError(f"model.name={self.name} has no end-of-text token. task=causal_lm needs a decoder.")
@@ -234,10 +229,12 @@ class LanguageModel(TextModel):
         super()._save_beside_weights(folder)
         settings = self.card.get("generation")
         if settings is None:  # They were not recorded, and a checkpoint must open without the hub.
-            settings = text_files.published_settings(self.name, None, fetch=False)
+            settings = self.files.generation_settings(fetch=False)
         if settings is None:
             print(f"note     model.name={self.name} is not on this machine, so the export lacks its sampling settings")
-        text_files.save_settings(settings or {}, list(self.stops), self.tokenizer.pad_token_id, folder)
+        # transformers itself refuses to save some that it loads, such as a temperature without `do_sample`.
+        settings = (settings or {}) | {"eos_token_id": self.stops, "pad_token_id": self.tokenizer.pad_token_id}
+        (folder / GENERATION).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
     def _config_for_adapter(self, model: Any, folder: Path) -> Any:
         with self.files.fetching():

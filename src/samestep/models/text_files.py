@@ -16,6 +16,10 @@ from samestep.data.text.chat_template import ChatTemplate
 from samestep.errors import Untrusted, UserError
 from samestep.models import hub
 
+GENERATION = "generation_config.json"
+SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt")  # A name with one of these is not looked for on the hub.
+Template = str | dict[str, str]  # Some models have several, by name.
+
 
 class TextFiles:
     """A model's name, and whether its own code may run."""
@@ -72,6 +76,25 @@ class TextFiles:
     def load_tokenizer(self, source: str, **options: Any) -> Any:
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=self.remote_code, **options)
 
+    def generation_settings(self, fetch: bool) -> dict[str, Any] | None:
+        """Such as the temperature. None if the model is out of reach. An older one has them in its config.json."""
+        settings = self._read(GENERATION, fetch)
+        if settings is None:
+            config = self._read("config.json", fetch)
+            if config is None:
+                return None
+            known = transformers.GenerationConfig().to_dict()
+            settings = {key: value for key, value in config.items() if key in known and not key.endswith("_token_id")}
+        settings.pop("transformers_version", None)
+        return {key: value for key, value in settings.items() if not key.startswith("_")}
+
+    def _read(self, file: str, fetch: bool) -> dict[str, Any] | None:
+        try:
+            path = cached_file(self.name, file, revision=self.revision if fetch else None, local_files_only=not fetch)
+            return json.loads(Path(path).read_bytes()) if path else None
+        except OSError:
+            return None
+
     def has_own_code(self) -> UserError:
         return UserError(
             f"model.name={self.name} comes with Python code of its own, which would run with your rights. "
@@ -120,39 +143,6 @@ def _folder_of(files: dict[str, bytes]) -> Iterator[str]:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
         yield folder
-
-
-FILE = "generation_config.json"
-
-
-def published_settings(name: str, revision: str | None, fetch: bool = True) -> dict[str, Any] | None:
-    """None if the model is out of reach. An older one has them in its config.json."""
-    settings = _read(name, FILE, revision, fetch)
-    if settings is None:
-        config = _read(name, "config.json", revision, fetch)
-        if config is None:
-            return None
-        known = transformers.GenerationConfig().to_dict()
-        settings = {key: value for key, value in config.items() if key in known and not key.endswith("_token_id")}
-    return {key: value for key, value in settings.items() if not key.startswith("_") and key != "transformers_version"}
-
-
-def save_settings(settings: dict[str, Any], stops: list[int], padding: int | None, folder: Path) -> None:
-    """transformers itself refuses to save some that it loads, such as a temperature without `do_sample`."""
-    settings = settings | {"eos_token_id": stops, "pad_token_id": padding}
-    (folder / FILE).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
-
-
-def _read(name: str, file: str, revision: str | None, fetch: bool) -> dict[str, Any] | None:
-    try:
-        path = cached_file(name, file, revision=revision, local_files_only=not fetch)
-        return json.loads(Path(path).read_bytes()) if path else None
-    except OSError:
-        return None
-
-
-SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt")  # A name with one of these is not looked for on the hub.
-Template = str | dict[str, str]  # Some models have several, by name.
 
 
 def read_template(name: str, tokenizer: Any, trust_remote_code: bool) -> Template:

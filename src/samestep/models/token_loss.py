@@ -25,6 +25,8 @@ from samestep.errors import UserError
 log = logging.getLogger(__name__)
 
 CPU_CHUNK, GPU_CHUNK = 256, 1024  # tokens: enough for a matrix product to run at full speed
+COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
+TINY, HUGE = 2.0**-60, 2.0**60  # A cap leaves the first as it is, and turns the second into the cap itself.
 
 
 class Scaling(NamedTuple):
@@ -136,9 +138,6 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch
     return total.addmm_(left, right) if left.dtype == dtype else total.add_(left @ right)
 
 
-COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
-
-
 def asks_for_balance(config: Any) -> bool:
     return bool(_asking_parts(config))
 
@@ -174,9 +173,6 @@ def balancing_loss(model: Any, output: Any) -> Tensor | None:
         f"{type(model).__name__} gives a balancing loss, but has no {' or '.join(COEFFICIENTS)} to weigh it by. "
         "Set model.options.output_router_logits=false, or add the loss in a `measure` of your own."
     )
-
-
-TINY, HUGE = 2.0**-60, 2.0**60  # A cap leaves the first as it is, and turns the second into the cap itself.
 
 
 class TokenLoss:

@@ -67,8 +67,10 @@ class RunningStatistics:
         lone = []
         if samples == 1:
             lone += self.alone
-        if self.synchronised and samples_on_all_ranks(samples if micro.real else 0, self.nothing.device) < 2:
-            lone += self.synchronised
+        if self.synchronised:  # The ranks must agree, because a layer joins its collective only if it takes statistics.
+            own = torch.full((1,), samples if micro.real else 0, device=self.nothing.device)
+            if Sum(own).numbers()[0] < 2:
+                lone += self.synchronised
         frozen = [layer for layer in lone if layer.training]
         for layer in frozen:
             layer.eval()
@@ -96,11 +98,6 @@ def synchronise(model: nn.Module) -> nn.Module:
             convert = timm if timm and isinstance(layer, timm.BatchNormAct2d) else nn.SyncBatchNorm
             model.set_submodule(name, converted.setdefault(layer, convert.convert_sync_batchnorm(layer)))
     return model
-
-
-def samples_on_all_ranks(own: int, device: torch.device) -> int:
-    """The ranks must agree on whether a layer takes statistics, because only then does it join its collective."""
-    return int(Sum(torch.full((1,), own, device=device)).numbers()[0])
 
 
 @contextlib.contextmanager

@@ -10,21 +10,22 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
+from samestep.batching.cut import Layout
 from samestep.batching.loader import Step
 from samestep.collectives import Sum, gather, ranks
 from samestep.parallel.clock import Clock
 from samestep.parallel.gradients import scaled_loss
 
+SMALLEST = 2**20  # weights. Below, one more collective costs more than it saves
+
 
 class DDPGradients:
     """Only a step's last backward pass all-reduces."""
 
-    def __init__(self, clock: Clock, *, on_cpu: bool, compression: str | None, accumulates: bool) -> None:
-        """`accumulates` says that a rank may have several micro-batches in a step."""
+    def __init__(self, clock: Clock, layout: Layout, compression: str | None) -> None:
         self.clock = clock
-        self.on_cpu = on_cpu
         self.compression = compression
-        self.accumulates = accumulates
+        self.accumulates = layout.accumulation > 1 or layout.tokens
         self.bucket_views: dict[torch.Tensor, torch.Tensor | None] = {}  # by weight. None: not known yet
 
     def attach(self, ddp: DistributedDataParallel) -> None:
@@ -33,7 +34,7 @@ class DDPGradients:
         self.weights = list(ddp.module.parameters())
         self.trained = [weight.requires_grad for weight in self.weights]
         self.bucket_views = dict.fromkeys(self.bucket_views)
-        tables = large_tables(ddp) if self.on_cpu else set()
+        tables = large_tables(ddp) if ddp.device_type == "cpu" else set()
         if self.compression:  # Lightning's own argument for this is ignored on a CPU.
             ddp.register_comm_hook(None, getattr(default_hooks, f"{self.compression}_compress_hook"))
         elif tables or (self.accumulates and ranks().bit_count() > 1):
@@ -95,9 +96,6 @@ class DDPGradients:
             weight.grad = Sum(own / ranks()).tensor()
             if all(are_sparse):
                 weight.grad = weight.grad.to_sparse(1)
-
-
-SMALLEST = 2**20  # weights. Below, one more collective costs more than it saves
 
 
 def large_tables(model: nn.Module) -> set[torch.Tensor]:

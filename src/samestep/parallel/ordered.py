@@ -8,7 +8,6 @@ from itertools import groupby
 from typing import Any
 
 import torch
-from lightning import LightningModule
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.batchnorm import _NormBase
@@ -27,14 +26,13 @@ log = logging.getLogger(__name__)
 class OrderedGradients:
     """Each micro-batch is a leaf of the tree in `batching/tree.py`. No sum depends on the rank count."""
 
-    def __init__(self, task: LightningModule, clock: Clock, *, seed: int, bucket_bytes: float) -> None:
+    def __init__(self, task: Any, clock: Clock) -> None:
         self.task = task
         self.clock = clock
-        self.seed = seed
-        self.bucket_bytes = bucket_bytes
+        self.bucket_bytes = task.config.strategy.bucket_cap_mb * 2**20
         self.buffers = BufferWatch(task)
         self.weights = dict(task.named_parameters())
-        self.sums = ParameterSums(self._trained(), bucket_bytes, clock)
+        self.sums = ParameterSums(self._trained(), self.bucket_bytes, clock)
 
     def begin(self, step: Step) -> None:
         self.weights = dict(self.task.named_parameters())
@@ -68,7 +66,7 @@ class OrderedGradients:
         self.left_over = []
         self.buffers.warn_of_change()
         # What an optimizer or a callback draws must not follow from this rank's last micro-batch.
-        reseed(self.seed, "update", self.task.global_step, cuda=self.task.device.type != "cpu")
+        reseed(self.task.config.seed, "update", self.task.global_step, cuda=self.task.device.type != "cpu")
 
     def _trained(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.weights.items() if weight.requires_grad}

@@ -3,7 +3,6 @@
 It all lies in one float64 vector, which travels during the step's last backward pass.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,7 +29,9 @@ class Totals(NamedTuple):
     moved: torch.Tensor  # the micro-batches' changes to BatchNorm's statistics
 
 
-class Tally(ABC):
+class Tally:
+    """Each rank adds up its own micro-batches, and an all-reduce adds up the ranks. A loss's place is its rank."""
+
     def begin(self, step: Step, statistics: torch.Tensor) -> None:
         """`statistics` is BatchNorm's vector."""
         self.last_position = step.last_position
@@ -71,25 +72,8 @@ class Tally(ABC):
             moved=moved,
         )
 
-    @abstractmethod
     def _holders(self, step: Step) -> Sequence[int]:
         """For each place among the losses, the rank that fills it."""
-
-    @abstractmethod
-    def _place_of(self, micro: MicroBatch) -> int: ...
-
-    @abstractmethod
-    def _hand_in(self, position: int, is_last: bool) -> None: ...
-
-    @abstractmethod
-    def _sums(self, count: int) -> tuple[list[float], torch.Tensor]:
-        """The first `count` sums on the host, and the others on the device."""
-
-
-class RankTally(Tally):
-    """Each rank adds up its own micro-batches, and an all-reduce adds up the ranks. A loss's place is its rank."""
-
-    def _holders(self, step: Step) -> Sequence[int]:
         return range(ranks())
 
     def _place_of(self, micro: MicroBatch) -> int:
@@ -97,10 +81,11 @@ class RankTally(Tally):
 
     def _hand_in(self, position: int, is_last: bool) -> None:
         if is_last:
-            self.sum = Sum(self.vector)
+            self.reduced = Sum(self.vector)
 
     def _sums(self, count: int) -> tuple[list[float], torch.Tensor]:
-        return self.sum.numbers(count), self.sum.tensor()[count:]
+        """The first `count` sums on the host, and the others on the device."""
+        return self.reduced.numbers(count), self.reduced.tensor()[count:]
 
 
 class OrderedTally(Tally):

@@ -15,14 +15,13 @@ from samestep.checkpoint.base_model import left_out
 from samestep.checkpoint.saving import save_sharded
 from samestep.collectives import gather
 from samestep.engine.internals import copy_first_rank, wrap_again
-from samestep.engine.settings import StrategySettings, TaskConfig
+from samestep.engine.settings import TaskConfig
 from samestep.errors import UserError
-from samestep.parallel.clock import Clock
 from samestep.parallel.ddp import DDPGradients
 from samestep.parallel.digest import checksums
 from samestep.parallel.gradients import AutogradGradients, Gradients
 from samestep.parallel.ordered import OrderedGradients
-from samestep.parallel.tally import OrderedTally, RankTally, Tally
+from samestep.parallel.tally import OrderedTally, Tally
 
 
 def build_strategy(config: TaskConfig, arithmetic: Arithmetic, device: torch.device) -> Strategy:
@@ -30,7 +29,7 @@ def build_strategy(config: TaskConfig, arithmetic: Arithmetic, device: torch.dev
         return AloneInOrder(device) if arithmetic.fixed_order else Alone(device)
     if config.strategy.name == "fsdp":
         return Sharded(config.trust_checkpoint)
-    return Unwrapped() if arithmetic.fixed_order else Replicated(config.strategy)
+    return Unwrapped() if arithmetic.fixed_order else Replicated(config.strategy.bucket_cap_mb)
 
 
 def start_alike(module: Any, buffers: bool) -> None:
@@ -42,6 +41,14 @@ def start_alike(module: Any, buffers: bool) -> None:
         if theirs != shapes[0]:
             raise UserError(f"rank {rank} has built a model with other parameters than rank 0. Build the same on all.")
     copy_first_rank(module, [name for name in frozen if all(each.get(name) == frozen[name] for each in sums)], buffers)
+
+
+def by_autograd(task: Any) -> tuple[Gradients, Tally]:
+    return AutogradGradients(task.stepper.clock), Tally()
+
+
+def in_order(task: Any) -> tuple[Gradients, Tally]:
+    return OrderedGradients(task, task.stepper.clock), OrderedTally(task.stepper.clock)
 
 
 class WholeModel(Strategy):
@@ -59,23 +66,18 @@ class WholeModel(Strategy):
         self.checkpoint_io.teardown()
 
 
-class InOrder(WholeModel):
-    def exchange(self, task: Any, clock: Clock) -> tuple[Gradients, Tally]:
-        bucket_bytes = task.config.strategy.bucket_cap_mb * 2**20
-        return OrderedGradients(task, clock, seed=task.config.seed, bucket_bytes=bucket_bytes), OrderedTally(clock)
-
-
 class Alone(SingleDeviceStrategy, WholeModel):
-    def exchange(self, task: Any, clock: Clock) -> tuple[Gradients, Tally]:
-        return AutogradGradients(clock), RankTally()
+    exchange = staticmethod(by_autograd)
 
 
-class AloneInOrder(SingleDeviceStrategy, InOrder):
-    pass
+class AloneInOrder(Alone):
+    exchange = staticmethod(in_order)
 
 
-class Unwrapped(DDPStrategy, InOrder):
+class Unwrapped(DDPStrategy, WholeModel):
     """Replicas without DistributedDataParallel."""
+
+    exchange = staticmethod(in_order)
 
     def configure_ddp(self) -> None:
         start_alike(self.model, buffers=True)
@@ -86,13 +88,12 @@ class Replicated(DDPStrategy, WholeModel):
 
     model: Any
 
-    def __init__(self, config: StrategySettings) -> None:
-        self.compression = config.compression
+    def __init__(self, bucket_cap_mb: float) -> None:
         super().__init__(
             broadcast_buffers=False,  # The step averages BatchNorm's statistics instead.
             init_sync=False,  # It would send the frozen weights too.
             gradient_as_bucket_view=True,
-            bucket_cap_mb=config.bucket_cap_mb,
+            bucket_cap_mb=bucket_cap_mb,
             # This also stops DDP from regrouping its buckets after a process's first step, which would
             # make a resumed run add its gradients in another order.
             find_unused_parameters=True,
@@ -106,22 +107,19 @@ class Replicated(DDPStrategy, WholeModel):
         """Given its device, DDP would move each batch there before a module's own transfer hooks have seen it."""
 
     def setup(self, trainer: Any) -> None:
-        frozen = [weight for weight in trainer.lightning_module.parameters() if not weight.requires_grad]
+        task = trainer.lightning_module
+        frozen = [weight for weight in task.parameters() if not weight.requires_grad]
         super().setup(trainer)
         if trainer.state.fn == "fit":
             if any(weight.requires_grad for weight in frozen):  # Lightning calls configure_optimizers after wrapping.
                 wrap_again(self)
-            layout = trainer.datamodule.layout
             self.gradients = DDPGradients(
-                trainer.lightning_module.stepper.clock,
-                on_cpu=self.root_device.type == "cpu",
-                compression=self.compression,
-                accumulates=bool(layout.accumulation > 1 or layout.tokens),
+                task.stepper.clock, trainer.datamodule.layout, task.config.strategy.compression
             )
             self.gradients.attach(self.model)
 
-    def exchange(self, task: Any, clock: Clock) -> tuple[Gradients, Tally]:
-        return self.gradients, RankTally()
+    def exchange(self, task: Any) -> tuple[Gradients, Tally]:
+        return self.gradients, Tally()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """The step runs inside the wrapper, and so cannot replace it."""
@@ -133,12 +131,11 @@ class Replicated(DDPStrategy, WholeModel):
 class Sharded(ModelParallelStrategy):
     """Its checkpoints number the optimizer's state as DDP's do, so either strategy continues the other's run."""
 
+    exchange = staticmethod(by_autograd)
+
     def __init__(self, trust: bool) -> None:
         super().__init__(data_parallel_size=torch.distributed.get_world_size(), tensor_parallel_size=1)
         self.trust = trust
-
-    def exchange(self, task: Any, clock: Clock) -> tuple[Gradients, Tally]:
-        return AutogradGradients(clock), RankTally()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return self.lightning_module.state_dict()  # type: ignore[union-attr]
