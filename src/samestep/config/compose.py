@@ -17,6 +17,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
+from hydra.plugins.sweeper import Sweeper
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -76,7 +77,8 @@ def run_hydra(arguments: list[str], job: Callable[[DictConfig], Any], source: Pa
         check_sweep_size(rest)
     sys.argv, os.environ["HYDRA_FULL_ERROR"] = ["samestep", *flags, *rest], "1"
     try:
-        with mock.patch.object(OmegaConf, "save"):  # Hydra would write the command line into multirun.yaml.
+        # Hydra would write the command line into multirun.yaml, and compose each job of a sweep twice.
+        with mock.patch.object(OmegaConf, "save"), mock.patch.object(Sweeper, "validate_batch_is_legal"):
             hydra.main(config_path=str(source.parent), config_name=source.stem, version_base="1.3")(job)()
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_explain(error, arguments)) from error

@@ -1,7 +1,7 @@
 """What several built-in tasks share: a length limit for texts, and outputs that a trained head has named."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from samestep.batching.loader import Step
 from samestep.checkpoint.heads import Heads, TrainedHead
@@ -12,9 +12,10 @@ from samestep.engine.protocols import read_and_inspect
 from samestep.engine.settings import FirstWeights
 from samestep.engine.task import Task
 from samestep.errors import UserError
-from samestep.models.padding import length_limit
-from samestep.models.text import TextModel
 from samestep.tasks.settings import BuiltInConfig
+
+if TYPE_CHECKING:  # An image job needs no transformers.
+    from samestep.models.text import TextModel
 
 # Entries of the card by which a run departs from the defaults. It keeps them when it is resumed.
 KEPT = (
@@ -36,10 +37,10 @@ class TextTask(Task):
             self.config.data["max_length"] = card["auto_length"]
         super().continue_from(card)
 
-    def settle_length(self, source: TextModel) -> None:
+    def settle_length(self, source: "TextModel") -> None:
         """Replace `auto` in the run's config, so that checkpoints record the number."""
         if self.config.data.max_length == "auto":
-            self.config.data["max_length"] = length_limit(source.config, source.tokenizer, "auto")
+            self.config.data["max_length"] = source.limit("auto")
             self.chose_length = True
 
     def predict_step(self, step: Step) -> dict[str, list[Any]]:
