@@ -63,6 +63,12 @@ class Configs(Callback):
         torch.save([self.first, task.config.plain()], Path(trainer.default_root_dir, "configs.pt"))
 
 
+class TestedAt(Callback):
+    def on_test_start(self, trainer, task):
+        with Path(trainer.default_root_dir, "tested_at").open("a") as file:
+            print(trainer.global_step, file=file)
+
+
 class Draws(Callback):
     """Keeps the first random number that each training pass would draw."""
 

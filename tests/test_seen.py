@@ -13,6 +13,7 @@ from conftest import random_rows, write_images, write_table
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from launching import forked, train
+from probes import probe
 from torch.utils.data import Dataset, TensorDataset
 
 from samestep.config.compose import compose
@@ -170,6 +171,14 @@ def test_splits_that_overlap_are_also_scored_without_the_overlap(rows, strategy)
     assert run.result.items() >= (expected | {"test/loss": 26, "test/loss_without_overlap": 50}).items()
     assert run.result["best"].items() >= expected.items() and "2 of 4 val samples are also in train" in run.output
     assert rows.eval("a").ok().result.items() >= expected.items()
+
+
+def test_the_rest_of_a_split_is_scored_at_the_runs_last_step(rows):
+    rows.write(range(20))
+    rows.write([30, 40], "val.csv")
+    rows.write([2, 50], "test.csv")
+    run = rows.train("a", "trainer.max_epochs=2", probe("TestedAt")).ok()
+    assert (run.path / "tested_at").read_text().split() == [str(run.result["step"])] * 2
 
 
 def test_a_modules_overlap_is_scored_before_its_data_is_closed(tmp_path):
