@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep import atomic, cli
-from samestep.commands import doctor as machine
+from samestep.commands import doctor
 from samestep.commands.verify import WithoutNoise
 from samestep.distributed import group, hardware, heartbeats, launchers
 from samestep.distributed.for_lightning import Joined, placement
@@ -105,7 +105,7 @@ def test_the_builds_are_those_that_torch_publishes():
 
 def test_doctor_knows_the_kernels_of_the_build_without_a_usable_gpu(nvidia_smi):
     nvidia_smi("Tesla K80, 999.1, 3.7")
-    (finding,) = machine._build(torch.device("cpu"), wants_gpus=True)
+    (finding,) = doctor._build(torch.device("cpu"), wants_gpus=True)
     assert finding.status == "FAILED" and "Tesla K80" in finding.text and "No published build" in finding.fix
 
 
@@ -122,7 +122,7 @@ def test_doctor_takes_an_infiniband_port_without_a_cable(tmp_path):
     (port := tmp_path / "mlx5_0/ports/1").mkdir(parents=True)
     (port / "state").write_text("1: DOWN\n")
     (port / "rate").symlink_to("/sys/class/net/lo/speed")  # Reading it gives EINVAL too.
-    (finding,) = machine._infiniband(True, tmp_path)
+    (finding,) = doctor._infiniband(True, tmp_path)
     assert (finding.status, finding.text) == ("warning", "mlx5_0/1 DOWN, no rate")
 
 

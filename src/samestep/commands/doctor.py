@@ -37,6 +37,8 @@ from samestep.run.training.resolve import fit_token_budget
 log = logging.getLogger(__name__)
 
 GIB = 2**30
+LARGEST_PROBE = 2**28  # bytes; an all-reduce's bandwidth is flat beyond this
+AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class Finding(NamedTuple):
@@ -117,10 +119,6 @@ def _read_port(file: Path) -> str:
         return file.read_text().split(":")[-1].strip()
     except OSError:  # A port without a cable has no rate, and the kernel answers EINVAL.
         return f"no {file.name}"
-
-
-LARGEST_PROBE = 2**28  # bytes; an all-reduce's bandwidth is flat beyond this
-AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 def main(arguments: list[str], stop: StopRequest) -> int:

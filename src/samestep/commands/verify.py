@@ -27,7 +27,12 @@ from samestep.run.launch.trial_runs import TRIAL, empty_folder, trial_config
 from samestep.run.tasks import wraps_module
 from samestep.tools.compare.verdicts import TOLERANCE
 
-FILE = "digests.jsonl"
+DIGESTS = "digests.jsonl"
+MEAN_LOSS = (
+    "training_step must return a mean over its samples, or over what `batch_weight` counts. "
+    "Noise that `eval()` does not turn off, and a loss that compares samples, also depend on the cut."
+)
+Lines = dict[int, dict[str, Any]]
 
 
 class Digests(Callback):
@@ -36,15 +41,8 @@ class Digests(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         line = {"step": trainer.global_step, "tensors": dict(tensor_digests(module, module.device))}
         if trainer.is_global_zero:
-            with Path(trainer.default_root_dir, FILE).open("a") as file:
+            with Path(trainer.default_root_dir, DIGESTS).open("a") as file:
                 file.write(json.dumps(line) + "\n")
-
-
-MEAN_LOSS = (
-    "training_step must return a mean over its samples, or over what `batch_weight` counts. "
-    "Noise that `eval()` does not turn off, and a loss that compares samples, also depend on the cut."
-)
-Lines = dict[int, dict[str, Any]]
 
 
 class WithoutNoise(Callback):
@@ -73,7 +71,7 @@ def main(arguments: list[str], stop: StopRequest) -> int:
             code = start(TRAIN, settings, stop, fresh=True, quiet=True)
             if code:
                 raise SystemExit(code)
-            digests = {line["step"]: line for line in read_lines(folder / name / FILE)}
+            digests = {line["step"]: line for line in read_lines(folder / name / DIGESTS)}
             lines = step_lines(read_lines(folder / name / "metrics.jsonl"))
             return {line["step"]: line | digests.get(line["step"], {}) for line in lines}
 

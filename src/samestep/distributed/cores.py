@@ -13,6 +13,9 @@ from samestep.distributed.topology import Topology
 from samestep.settings import Auto
 
 MOST_WORKERS = 12
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+NEVER, LARGEST_FROM_HEAP = -1, 2**25
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def cores_per_rank(topology: Topology) -> int:
@@ -42,11 +45,6 @@ def workers(asked: int | Auto, topology: Topology, device: torch.device) -> int:
     if device.type == "cpu":
         return 0
     return min(max(cores_per_rank(topology) - 1, 1), MOST_WORKERS)
-
-
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
-NEVER, LARGEST_FROM_HEAP = -1, 2**25
-GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory() -> None:

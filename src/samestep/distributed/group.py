@@ -25,6 +25,10 @@ from samestep.errors import UserError
 
 ADDRESS = "127.0.0.1"
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+LEAST_PATIENCE = 120  # seconds; ranks can be this far apart after importing from a cold shared disk
+FOR_EVER = timedelta(days=20)
+_store: dist.Store | None = None
+_exchanges = count()
 
 
 def is_on_one_node(topology: Topology) -> bool:
@@ -58,12 +62,6 @@ def loopback_store(topology: Topology, patience: timedelta) -> dist.Store:
         except OSError as error:
             raise UserError(f"cannot listen on port {port}: {error.strerror}. Set another MASTER_PORT.") from error
     return dist.TCPStore(ADDRESS, port, topology.size, topology.rank == 0, patience, master_listen_fd=listening)
-
-
-LEAST_PATIENCE = 120  # seconds; ranks can be this far apart after importing from a cold shared disk
-FOR_EVER = timedelta(days=20)
-_store: dist.Store | None = None
-_exchanges = count()
 
 
 def meet(topology: Topology, watchdog: WatchdogSettings) -> None:

@@ -17,6 +17,8 @@ from samestep.processes import in_child
 ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
 BUILDS = {"cu130": (13, range(75, 130)), "cu126": (12, range(50, 100))}  # their CUDA, and their compute capabilities
+UNUSED = ("mps", "xpu", "mtia")  # The step needs float64 and collectives, which these lack or may lack.
+ON_THE_CPU = "To train on the CPU, set trainer.accelerator=cpu."
 
 
 class Card(NamedTuple):
@@ -91,10 +93,6 @@ def remedy(card: Card | None) -> str:
 
 def _major(driver: str) -> int:
     return int(driver.partition(".")[0])
-
-
-UNUSED = ("mps", "xpu", "mtia")  # The step needs float64 and collectives, which these lack or may lack.
-ON_THE_CPU = "To train on the CPU, set trainer.accelerator=cpu."
 
 
 def gpus(trainer: DeviceSettings) -> int:

@@ -22,6 +22,26 @@ from samestep import redact
 from samestep.errors import UserError, is_out_of_memory
 
 BATCH_PHASES = ("training", "evaluating")  # In these, only a finished micro-batch counts as progress.
+LOST_CONTACT = re.compile(
+    r"gloo|Connection (closed|reset)|Timed out waiting|Application timeout|ncclRemoteError|retrieving ncclUniqueId"
+    r"|NCCL communicator was aborted|collective operation timeout|(?s:NCCL.*Connection (refused|timed out))"
+)
+SIGNAL_HINTS = {
+    signal.SIGKILL: " If nobody sent it, the machine ran out of memory: lower data.micro_batch_size.",
+    signal.SIGBUS: " Shared memory may be full: enlarge /dev/shm, or set data.num_workers=0.",
+}
+FOR_THE_WEIGHTS = (  # Within a micro-batch, engine/out_of_memory.py gives other advice.
+    "The weights, their gradients and the optimizer's state must fit. "
+    "Set strategy=fsdp on several devices, train less with model.lora=true, or choose a smaller model.name."
+)
+ERROR_HINTS = {  # by a pattern in the error's text. The first that matches counts
+    r"(?s)NCCL.*(/dev/shm|shared memory)": "Enlarge /dev/shm, as with Docker's --shm-size=8g.",
+    r"(?s)NCCL.*invalid device ordinal": "If SLURM hides the other tasks' GPUs, add --gpu-bind=none.",
+    r"NCCL error": "NCCL_DEBUG=INFO has NCCL say more, in each rank's log.",
+    r"does not have a deterministic implementation": "Replace that operation, or set trainer.deterministic=warn.",
+    r"BFloat16|mixed dtype": "If this is FSDP in bf16-mixed, set strategy.gather_in_bf16=false.",
+    r"CUDA error": "CUDA reports errors late: CUDA_LAUNCH_BLOCKING=1 makes the traceback show the call that failed.",
+}
 
 
 class Activity:
@@ -113,28 +133,6 @@ class Heartbeats:
             return (self.folder / "failure").read_text(encoding="utf-8") or None
         except OSError:
             return None
-
-
-LOST_CONTACT = re.compile(
-    r"gloo|Connection (closed|reset)|Timed out waiting|Application timeout|ncclRemoteError|retrieving ncclUniqueId"
-    r"|NCCL communicator was aborted|collective operation timeout|(?s:NCCL.*Connection (refused|timed out))"
-)
-SIGNAL_HINTS = {
-    signal.SIGKILL: " If nobody sent it, the machine ran out of memory: lower data.micro_batch_size.",
-    signal.SIGBUS: " Shared memory may be full: enlarge /dev/shm, or set data.num_workers=0.",
-}
-FOR_THE_WEIGHTS = (  # Within a micro-batch, engine/out_of_memory.py gives other advice.
-    "The weights, their gradients and the optimizer's state must fit. "
-    "Set strategy=fsdp on several devices, train less with model.lora=true, or choose a smaller model.name."
-)
-ERROR_HINTS = {  # by a pattern in the error's text. The first that matches counts
-    r"(?s)NCCL.*(/dev/shm|shared memory)": "Enlarge /dev/shm, as with Docker's --shm-size=8g.",
-    r"(?s)NCCL.*invalid device ordinal": "If SLURM hides the other tasks' GPUs, add --gpu-bind=none.",
-    r"NCCL error": "NCCL_DEBUG=INFO has NCCL say more, in each rank's log.",
-    r"does not have a deterministic implementation": "Replace that operation, or set trainer.deterministic=warn.",
-    r"BFloat16|mixed dtype": "If this is FSDP in bf16-mixed, set strategy.gather_in_bf16=false.",
-    r"CUDA error": "CUDA reports errors late: CUDA_LAUNCH_BLOCKING=1 makes the traceback show the call that failed.",
-}
 
 
 def lost_contact(error: BaseException) -> bool:

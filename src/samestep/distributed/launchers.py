@@ -12,6 +12,9 @@ from samestep.distributed.heartbeats import Activity
 from samestep.processes import StopRequest
 
 log = logging.getLogger(__name__)
+LONGEST_STOP = 600  # seconds that a rank outlives torchrun, to finish its step and save
+SLOW_TO_SAVE = 200e6  # parameters. With Adam's state, they take 24 s at 100 MB/s
+FLAG = "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2"
 
 
 def may_be_requeued() -> bool:
@@ -41,11 +44,6 @@ def _describe_job() -> list[str] | None:
     with contextlib.suppress(FileNotFoundError):
         return subprocess.run(["scontrol", "show", "job", _job()], capture_output=True, text=True).stdout.split()
     return None
-
-
-LONGEST_STOP = 600  # seconds that a rank outlives torchrun, to finish its step and save
-SLOW_TO_SAVE = 200e6  # parameters. With Adam's state, they take 24 s at 100 MB/s
-FLAG = "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2"
 
 
 def stop_without_it(stop: StopRequest, activity: Activity) -> None:

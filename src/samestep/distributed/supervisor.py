@@ -14,8 +14,7 @@ from collections.abc import Callable
 from functools import partial
 
 from samestep import redact
-from samestep.distributed import heartbeats as diagnosis
-from samestep.distributed.heartbeats import Heartbeat, Heartbeats
+from samestep.distributed.heartbeats import Heartbeat, Heartbeats, died
 from samestep.distributed.topology import RENDEZVOUS, Topology
 from samestep.processes import INTERRUPTED, LAST_WRITE, Child, StopRequest
 
@@ -82,7 +81,7 @@ def _watch(processes: list[Child], heartbeats: Heartbeats, stop: StopRequest) ->
         failed = [(code, rank) for rank, code in enumerate(codes) if code not in (None, 0, INTERRUPTED)]
         if failed:
             code, rank = min(failed)  # A death by signal comes before the errors that it causes.
-            heartbeats.report_failure(diagnosis.died(heartbeats, rank, code))
+            heartbeats.report_failure(died(heartbeats, rank, code))
             deadline = min(deadline, time.monotonic() + GRACE)
         if None not in codes:
             return

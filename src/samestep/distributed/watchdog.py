@@ -21,10 +21,23 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from samestep.distributed import heartbeats as diagnosis
-from samestep.distributed.heartbeats import BATCH_PHASES, Activity, Heartbeat, Heartbeats
+from samestep.distributed.heartbeats import (
+    BATCH_PHASES,
+    Activity,
+    Heartbeat,
+    Heartbeats,
+    cause,
+    died,
+    lost_contact,
+    raised,
+    stalled,
+)
 
 FLIGHT_RECORD_SECONDS = 3
+FILE_BYTES, SOCKET_BYTES = 64 * 1024, 4 * 1024  # between two looks. Heartbeats and keep-alives stay below these
+SENT_AND_RECEIVED = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's struct tcp_info
+BEAT = 0.5  # seconds. Waits are counted in beats, so a job that is suspended whole has not hung.
+SILENCE = 3.0  # seconds without a beat, after a lost connection, that mark a rank as dead
 
 
 def main_stack(depth: int = 12) -> str:
@@ -72,10 +85,6 @@ def dump_flight_record(log: Path) -> None:
         log.with_suffix(".nccl").write_bytes(torch._C._distributed_c10d._dump_nccl_trace())  # type: ignore[attr-defined]
 
 
-FILE_BYTES, SOCKET_BYTES = 64 * 1024, 4 * 1024  # between two looks. Heartbeats and keep-alives stay below these
-SENT_AND_RECEIVED = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's struct tcp_info
-
-
 class Traffic:
     def __init__(self, ranks: int) -> None:
         self.ranks, self.files = ranks, 0
@@ -111,10 +120,6 @@ def _socket_bytes() -> dict[str, int]:
     return found
 
 
-BEAT = 0.5  # seconds. Waits are counted in beats, so a job that is suspended whole has not hung.
-SILENCE = 3.0  # seconds without a beat, after a lost connection, that mark a rank as dead
-
-
 class Watchdog:
     def __init__(
         self,
@@ -141,8 +146,8 @@ class Watchdog:
         faulthandler.cancel_dump_traceback_later()
 
     def fail(self, error: BaseException) -> NoReturn:
-        if self.ranks == 1 or not diagnosis.lost_contact(error):
-            self._end(diagnosis.raised(self._beat(), error, self.ranks))
+        if self.ranks == 1 or not lost_contact(error):
+            self._end(raised(self._beat(), error, self.ranks))
         with contextlib.suppress(OSError):
             traceback.print_exception(error)  # to the log, because the console gets only the culprit's
         before = self._everyone()
@@ -150,9 +155,9 @@ class Watchdog:
         beats = self._everyone()
         dead = [beat for beat, old in zip(beats, before, strict=True) if beat.number == old.number]
         if dead:
-            self._end(diagnosis.died(self.heartbeats, dead[0].rank))
-        symptom = f"rank {self.rank} lost contact with the others ({diagnosis.cause(error)[:200]})."
-        self._end(diagnosis.stalled(self.heartbeats, beats, [], symptom))
+            self._end(died(self.heartbeats, dead[0].rank))
+        symptom = f"rank {self.rank} lost contact with the others ({cause(error)[:200]})."
+        self._end(stalled(self.heartbeats, beats, [], symptom))
 
     def _run(self) -> None:
         ticks, idle, quiet = -1, 0.0, 0.0  # seconds without progress: here, and on all ranks
@@ -187,7 +192,7 @@ class Watchdog:
             if quiet >= self.timeout:
                 silent = [beat for beat in beats if silence[beat.rank] >= self.timeout / 2]
                 symptom = f"no rank made progress for {self.timeout:g} s (watchdog.timeout)."
-                self._end(diagnosis.stalled(self.heartbeats, beats, silent, symptom))
+                self._end(stalled(self.heartbeats, beats, silent, symptom))
 
     def _beat(self) -> Heartbeat:
         group = dist.group.WORLD

@@ -31,6 +31,8 @@ from samestep.sweep.means import means_section, means_text, write_means
 from samestep.sweep.out_of_fold import write_out_of_fold
 from samestep.sweep.results import JobResult, Repeats, find_repeats, job_scores, loaded_score, ranking_key
 
+FORMAT = 1
+
 
 def write_summary(folder: Path, jobs: list[JobResult], experiments: list[Repeats], metric: str, mode: str) -> None:
     """`experiments` are there if the sweep is over folds or seeds."""
@@ -76,9 +78,6 @@ def _row(job: JobResult, rank: int | None) -> dict[str, Any]:
     about = {"rank": rank, "job": job.folder.name, "status": job.status, "run_dir": str(job.folder)}
     outcome = {"error": job.error, "rerun": job.rerun, "digest": job.digest, "warnings": "\n".join(job.warnings)}
     return about | outcome | job.swept | job.scores
-
-
-FORMAT = 1
 
 
 @dataclass(eq=False)

@@ -22,6 +22,12 @@ NUMBERS = ("mean", "std_over_folds", "std_over_seeds")
 COLUMNS = ("score", *NUMBERS, "best_mean", "ranked_by", "folds", "seeds", "jobs", "notes", "format")
 
 Score = Callable[[dict[str, Any], str], Any]  # from a job's scores and a name
+FINAL = "mean and std are of the final weights (for the test, of best.ckpt)"
+WHOSE = {  # by what the means are ranked
+    "best_mean": f"{FINAL}. best mean, which gives the rank, is of the best.ckpt that each job loads",
+    "mean": f"{FINAL}, and give the rank. best mean is of each job's best.ckpt, chosen by the same fold",
+    None: FINAL,
+}
 
 
 def write_means(folder: Path, experiments: Sequence[Repeats], metric: str, mode: str) -> None:
@@ -93,14 +99,6 @@ def _spread(parts: list[list[JobResult]], score: str) -> float | None:
     """The sample standard deviation of the parts' means."""
     means = [mean for mean in (_mean(part, score) for part in parts) if mean is not None]
     return statistics.stdev(means) if len(means) == len(parts) > 1 else None
-
-
-FINAL = "mean and std are of the final weights (for the test, of best.ckpt)"
-WHOSE = {  # by what the means are ranked
-    "best_mean": f"{FINAL}. best mean, which gives the rank, is of the best.ckpt that each job loads",
-    "mean": f"{FINAL}, and give the rank. best mean is of each job's best.ckpt, chosen by the same fold",
-    None: FINAL,
-}
 
 
 class Shown(NamedTuple):

@@ -14,6 +14,8 @@ from samestep.report.records import BEST, best_scores_of, scores_of
 from samestep.run.directory import RunDirectory
 from samestep.settings import FREE
 
+FOLD, SEED = "data.fold", "seed"
+
 
 def job_scores(folder: Path) -> dict[str, Any]:
     directory = RunDirectory(folder)
@@ -44,9 +46,6 @@ def _best_in(path: Path) -> dict[str, Any] | None:
         step, scores = scores_in(path, trust=False)
         return {"step": step, **scores}
     return None
-
-
-FOLD, SEED = "data.fold", "seed"
 
 
 @dataclass(frozen=True)

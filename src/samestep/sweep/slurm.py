@@ -28,7 +28,9 @@ from samestep.run.launch.start import TRAIN, start
 from samestep.run.rerun.changes import setting_changes
 from samestep.sweep.jobs import Sweep, SweepJob
 
-VARIABLE = "SAMESTEP_SECRETS"
+SECRETS = "SAMESTEP_SECRETS"
+DERIVED = ("nodes", "tasks_per_node", "gpus_per_node", "gpus_per_task")
+CORES_PER_GPU = 8
 
 
 def take_secrets_out(values: Any) -> tuple[Any, dict[str, str]]:
@@ -40,27 +42,23 @@ def take_secrets_out(values: Any) -> tuple[Any, dict[str, str]]:
             return value
         if value not in secrets:
             secrets.append(value)
-        return f"<{VARIABLE} {secrets.index(value)}>"
+        return f"<{SECRETS} {secrets.index(value)}>"
 
     values = redact.map_leaves(values, numbered)
-    return values, {VARIABLE: json.dumps({"values": secrets, "learnt": redact.learnt})} if secrets else {}
+    return values, {SECRETS: json.dumps({"values": secrets, "learnt": redact.learnt})} if secrets else {}
 
 
 def put_secrets_back(values: Any) -> Any:
-    handed = json.loads(os.environ.pop(VARIABLE, "{}"))
+    handed = json.loads(os.environ.pop(SECRETS, "{}"))
     redact.learnt.update(handed.get("learnt", {}))
 
     def secret(name: str, value: Any) -> Any:
-        number = re.fullmatch(rf"<{VARIABLE} (\d+)>", value) if isinstance(value, str) else None
+        number = re.fullmatch(rf"<{SECRETS} (\d+)>", value) if isinstance(value, str) else None
         if number and not handed:
             raise UserError(f"the secret {name} travels in the environment, which SLURM must export to the job.")
         return handed["values"][int(number[1])] if number else value
 
     return redact.map_leaves(values, secret)
-
-
-DERIVED = ("nodes", "tasks_per_node", "gpus_per_node", "gpus_per_task")
-CORES_PER_GPU = 8
 
 
 def run_on_slurm(sweep: Sweep, jobs: list[SweepJob]) -> None:
