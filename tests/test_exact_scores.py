@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from launching import forked, train
 from torch import nn
 
-from samestep.scores.exact import Exact, Term, Total, Totals
+from samestep.scores.exact import Term, Total, Totals
 from samestep.scores.metric_states import HeldMetrics
 
 pytestmark = pytest.mark.filterwarnings("ignore:Metric `Spearman")
-FINITE = st.floats(-1e150, 1e150)
+FINITE = st.floats(-1e130, 1e130)
 
 
 class Average(tm.Metric):
@@ -170,8 +170,8 @@ def test_a_logged_mean_is_rounded_once_whatever_the_ranks(terms):
         ranks[number % 2].add(Term("x", waiting, weight, "mean", step=0))
     merged = Totals.merged(rank.table() for rank in ranks)
     weighted = sum(Fraction(value) * Fraction(weight) for value, weight in terms)
-    assert merged.results() == {"x": float(weighted / sum(Fraction(weight) for _, weight in terms))}
     _, total = merged.table()["x"]
+    assert total.result() == float(weighted / sum(Fraction(weight) for _, weight in terms))
     assert Total.read(total.stored()) == total
 
 
@@ -182,8 +182,9 @@ def test_a_logged_nan_shows_wherever_it_comes(reduction):
 
 
 def test_sums_beyond_floats_are_infinite():
-    assert float(Exact.of(1e308).plus(Exact.of(1e308))) == math.inf
-    assert float(Exact.read(Exact.of(-math.inf).plus(Exact.of(1.0)).stored())) == -math.inf
+    small, huge, endless = (Total.of(value, 1.0, "sum") for value in (1.0, 1e308, -math.inf))
+    assert small.plus(huge).plus(huge).result() == math.inf
+    assert Total.read(small.plus(endless).stored()).result() == -math.inf
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,8 @@ class Checkpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         """A callback may read the latest scores before this process has validated."""
-        task.logged_values.publish_saved(self.state.scores)
+        task.logged_values.publish(self.state.scores)
+        task.logged_values.publish_scores(self.state.scores)
         self.finite.note_start(task)
         if self.settings.monitor == LOSS and trainer.limit_val_batches:
             settle_main_loss(trainer, task, None if self.state.best is None else self.state.scores)

@@ -17,10 +17,11 @@ from samestep.collectives import gather
 from samestep.engine.protocols import KeepsState
 from samestep.errors import UserError, check_format
 from samestep.scores.evaluation import Evaluation
-from samestep.scores.logs import ModuleLogs
+from samestep.scores.logs import ModuleLogs, Period
 from samestep.scores.names import losses
 
 log = logging.getLogger(__name__)
+FORMAT = 1
 
 
 def refuse_unclear_loss(names: list[str]) -> None:
@@ -73,9 +74,6 @@ def _try_validation_step(trainer: Any, task: Any, names: list[str]) -> None:
     arguments = (batch, 0, 0)[: len(inspect.signature(trial.validation_step).parameters)]
     with torch.no_grad(), trainer.precision_plugin.val_step_context():
         trial.validation_step(*arguments)
-
-
-FORMAT = 1
 
 
 def load_for_scoring(task: Any, checkpoint: dict[str, Any]) -> None:
@@ -157,7 +155,7 @@ class Logged(Callback):
         if trainer.state.fn == "fit":
             self.before_validation = _state_of(self.task)
         self._connect(trainer, self.task)
-        self.task.logged_values.open_evaluation()
+        self.task.logged_values.period = Period()
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         task = self.task
@@ -174,7 +172,8 @@ class Logged(Callback):
         task = self.task
         task.scores = {f"{_split(trainer)}/{name}": value for name, value in task.evaluation.compute().items()}
         del task.evaluation
-        task.logged_values.summarise_evaluation(task.scores)
+        task.logged_values.summarise()
+        task.logged_values.publish_scores(task.scores)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self.task.scores = self.task.logged_values.close_evaluation(_split(trainer), self.task.scores)

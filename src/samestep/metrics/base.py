@@ -64,11 +64,13 @@ class TwoPassMetric(Metric):
             self.keeps = False
             self.kept.clear()
 
-    def note_own(self, outputs: torch.Tensor, probabilities: torch.Tensor, samples: int) -> None:
-        """For each batch of the first pass."""
-        append_joined(self.own, torch.column_stack([outputs, probabilities.double()]))
-        self.samples += samples
+    def note(self, outputs: torch.Tensor, own: torch.Tensor, batch: tuple[torch.Tensor, Any]) -> None:
+        """For each batch of the first pass. `batch` has the arguments that `update_again` would get."""
+        append_joined(self.own, torch.column_stack([outputs, own.double()]))
+        self.samples += len(batch[0])
         self.expect(self.samples)
+        if self.keeps:
+            self.kept.append(batch)
 
     def start_second_pass(self) -> None:
         """On every rank at once. Padding at most doubles a row."""
@@ -90,9 +92,6 @@ class TwoPassMetric(Metric):
     def update_again(self, predictions: Any, targets: Any) -> None:
         raise NotImplementedError
 
-    def update_with_kept(self, kept: list[Any]) -> None:
-        raise NotImplementedError
-
     def finish_passes(self) -> bool:
         """On every rank at once. False if Lightning's sanity check has stopped before a second pass that is needed."""
         if not self.counting:
@@ -100,5 +99,6 @@ class TwoPassMetric(Metric):
                 return False
             kept = self.kept
             self.start_second_pass()
-            self.update_with_kept(kept)
+            for batch in kept:
+                self.update_again(*batch)
         return True

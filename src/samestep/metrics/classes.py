@@ -1,8 +1,6 @@
 """Scores of classes and of label sets, as scikit-learn defines them, in memory that grows with samples plus classes.
 
-Multi-label scores as scikit-learn defines them. Each gets probabilities and flags of samples x labels.
-
-A flag of NaN is unsure, and counts in no score.
+Those of label sets get probabilities and flags of samples x labels. A flag of NaN is unsure, and counts in no score.
 """
 
 from typing import Any
@@ -65,9 +63,7 @@ class PresentAUROC(TwoPassMetric):
     """
 
     def update(self, probabilities: torch.Tensor, targets: torch.Tensor) -> None:
-        self.note_own(targets, probabilities.gather(1, targets[:, None])[:, 0], len(targets))
-        if self.keeps:
-            self.kept.append((probabilities, targets))
+        self.note(targets, probabilities.gather(1, targets[:, None])[:, 0], (probabilities, targets))
 
     def start_second_pass(self) -> None:
         super().start_second_pass()
@@ -82,10 +78,6 @@ class PresentAUROC(TwoPassMetric):
             values = others[block.outputs].contiguous()
             twice_lost = block.places(values, right=False).sum(1) + block.places(values, right=True).sum(1)
             self.twice_won[block.outputs] += 2 * block.support[:, 0] * len(targets) - twice_lost
-
-    def update_with_kept(self, kept: list[Any]) -> None:
-        for batch in kept:
-            self.update_again(*batch)
 
     def compute(self) -> Any:
         if not self.finish_passes():
@@ -143,9 +135,7 @@ class AveragePrecision(TwoPassMetric):
 
     def update(self, probabilities: torch.Tensor, flags: torch.Tensor) -> None:
         samples, labels = (flags > 0).nonzero().T
-        self.note_own(labels, probabilities[samples, labels], len(flags))
-        if self.keeps:
-            append_joined(self.kept, _known(probabilities, flags))
+        self.note(labels, probabilities[samples, labels], (_known(probabilities, flags), None))
 
     def start_second_pass(self) -> None:
         super().start_second_pass()
@@ -160,10 +150,6 @@ class AveragePrecision(TwoPassMetric):
             places = block.places(columns[block.outputs].contiguous(), right=True)
             places = (places + self.starts[block.outputs, None]).flatten()
             self.between.index_add_(0, places, torch.ones_like(places))
-
-    def update_with_kept(self, kept: list[torch.Tensor]) -> None:
-        for probabilities in kept:
-            self.update_again(probabilities, None)
 
     def compute(self) -> dict[str, torch.Tensor]:
         if not self.finish_passes():

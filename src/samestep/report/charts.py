@@ -11,6 +11,13 @@ from samestep.report.page import Html, tag
 LETTER = 7.0  # the width of a label's character, in the chart's units
 TOP, BELOW = 8, 35  # the margins
 SUFFIXES = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
+# Okabe and Ito's. The page sets those that a dark background would swallow.
+COLOURS = ("var(--red)", "var(--blue)", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#7f7f7f", "var(--ink)")
+DASHES = ((1, 0), (7, 3), (2, 3))  # the lengths of a stroke and of a gap, for each round through the colours
+MOST_STYLES = len(COLOURS) * len(DASHES)
+OF_THE_REST = "#8886"
+MOST_POINTS = 300
+Points = Sequence[tuple[float, float | None]]
 
 
 def ticks(values: np.ndarray, least_step: float = 0.0) -> np.ndarray:
@@ -66,16 +73,6 @@ class Axes:
             frame.append(tag("line", x1=self.left, x2=self.right, y1=height, y2=height))
             frame.append(tag("text", label, x=self.left - 6, y=height + 4, text_anchor="end"))
         return tag("svg", *frame, *shapes, viewBox=f"0 0 {self.size[0]} {self.size[1]}")
-
-
-# Okabe and Ito's. The page sets those that a dark background would swallow.
-COLOURS = ("var(--red)", "var(--blue)", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#7f7f7f", "var(--ink)")
-DASHES = ((1, 0), (7, 3), (2, 3))  # the lengths of a stroke and of a gap, for each round through the colours
-MOST_STYLES = len(COLOURS) * len(DASHES)
-OF_THE_REST = "#8886"
-MOST_POINTS = 300
-
-Points = Sequence[tuple[float, float | None]]
 
 
 def _style(number: int) -> tuple[str, tuple[int, int]]:

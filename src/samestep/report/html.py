@@ -33,6 +33,7 @@ SHOWS_SAMPLES = (
     "This page shows samples of the data, and details.json holds them too. To leave them out of both, "
     "give train, eval or `samestep report` the key "
 )
+NO_SAMPLES = "report.samples=false"
 
 
 def write_report(folder: Path, first: Iterable[Html] = ()) -> Path:
@@ -132,9 +133,6 @@ def _ranks(ranks: list[dict[str, Any]]) -> Iterator[Html]:
         rows.append([number, rank["host"], bar, *(show(rank[key]) for key, (_, show) in shown.items())])
     yield from (tag("h2", "Time per rank"), legend([*PARTS.values()]))
     yield grid(["rank", "host", f"a step of {longest * 1000:,.0f} ms", *(name for name, _ in shown.values())], rows)
-
-
-NO_SAMPLES = "report.samples=false"
 
 
 def remove_samples(folder: Path) -> None:

@@ -1,6 +1,4 @@
-"""Lightning's warnings about the user's model, optimizer and callbacks become ours. All others stay in the log.
-
-The warnings of a job, for its result.json: from before its ranks start, and from each rank and loader worker.
+"""The warnings of a job, for its result.json: from before its ranks start, and from each rank and loader worker.
 
 A warning is a record of one of samestep's loggers whose text begins with "warning: ". Each rank appends its own to a
 file of this start, so that they reach the result without a collective, even if the job fails. Rank 0 adds them to
@@ -30,9 +28,19 @@ NOISE = re.compile(  # of what samestep does in Lightning's place
     r"|predict returned None|Couldn't infer the batch indices|You need to call `lr_scheduler\.step"
 )
 BROADCAST = "Using a target size"  # torch's warning that a loss compares each prediction with every target
+FORMAT = 1
+PREFIX = "warning: "
+THIS_START = ".ranks"  # the folder that each start empties
+KEPT = "logs/warnings.json"
+MOST_OF_A_KIND = 20  # from one place in the code, so that a flood of unreadable files hides no other warning
+LONGEST = 1000  # characters
+LEFT_OUT = "more warnings like some of these are only in logs/."
+Entry = dict[str, str]  # a warning's text, and its kind
+early: list[str] = []  # what this process said before it had a run directory
 
 
 def pass_on_lightnings_warnings() -> None:
+    """Those about the user's model, optimizer and callbacks become ours. All others stay in the log."""
     show = warnings.showwarning
 
     def showwarning(message: Warning | str, category: type[Warning], *arguments: Any, **options: Any) -> None:
@@ -53,18 +61,6 @@ def _speaker() -> str:
         if name not in (__name__, "warnings", "_py_warnings") and not name.endswith(".rank_zero"):
             return name
     return ""
-
-
-FORMAT = 1
-PREFIX = "warning: "
-THIS_START = ".ranks"  # the folder that each start empties
-KEPT = "logs/warnings.json"
-MOST_OF_A_KIND = 20  # from one place in the code, so that a flood of unreadable files hides no other warning
-LONGEST = 1000  # characters
-LEFT_OUT = "more warnings like some of these are only in logs/."
-
-Entry = dict[str, str]  # a warning's text, and its kind
-early: list[str] = []  # what this process said before it had a run directory
 
 
 def warn_early(warning: str, file: TextIO | None = None) -> None:

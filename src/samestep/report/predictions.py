@@ -16,6 +16,26 @@ import numpy as np
 from samestep.atomic import replacing
 from samestep.data.tables.cells import NumberText
 
+FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*$)")  # how a cell that a spreadsheet would run begins
+# Some spreadsheets first trim a cell, or take the full-width signs too. Programs read a task's columns
+# as they are, so this holds for those only with predict.excel.
+ANY_FORMULA = re.compile(r"[\t\r]|\s*([=@\uff1d\uff20\uff0b\uff0d]|[+-](?!([\d.]*|\d[\d.,]*([eE][+-]?\d+)?)\s*$))")
+MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
+CONVERTED = re.compile(
+    "|".join(
+        [
+            r"0\d+|\+\d+",  # A postcode or a phone number would lose its start,
+            r"\d{12,}|\d+e\d+",  # a long id or a code its digits,
+            rf"\d{{1,4}}[-/]\d{{1,2}}|{MONTH}[- ]?\d{{1,2}}|\d{{1,2}}[- ]?{MONTH}",  # and 3-4 or SEPT2 would be a date.
+        ]
+    ),
+    re.IGNORECASE,
+)
+HALF_CHARACTERS = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # The others stand for the bytes of a file's name.
+GROUP_BYTES = 2**23  # of the rows that are in memory at once, roughly
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows these in a text, but many readers end a line there.
+
 
 def as_number(cell: Any) -> Any:
     """The number that a cell was in a JSON table, whose reader gives it as it was typed. Any other cell as it is."""
@@ -49,24 +69,6 @@ def _plain(value: Any) -> Any:
     return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
-FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*$)")  # how a cell that a spreadsheet would run begins
-# Some spreadsheets first trim a cell, or take the full-width signs too. Programs read a task's columns
-# as they are, so this holds for those only with predict.excel.
-ANY_FORMULA = re.compile(r"[\t\r]|\s*([=@\uff1d\uff20\uff0b\uff0d]|[+-](?!([\d.]*|\d[\d.,]*([eE][+-]?\d+)?)\s*$))")
-MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
-CONVERTED = re.compile(
-    "|".join(
-        [
-            r"0\d+|\+\d+",  # A postcode or a phone number would lose its start,
-            r"\d{12,}|\d+e\d+",  # a long id or a code its digits,
-            rf"\d{{1,4}}[-/]\d{{1,2}}|{MONTH}[- ]?\d{{1,2}}|\d{{1,2}}[- ]?{MONTH}",  # and 3-4 or SEPT2 would be a date.
-        ]
-    ),
-    re.IGNORECASE,
-)
-HALF_CHARACTERS = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # The others stand for the bytes of a file's name.
-
-
 class Guarded(str):
     """A text that has been given its apostrophe."""
 
@@ -81,9 +83,6 @@ def spreadsheet_cell(cell: Any, carried: bool, excel: bool) -> Any:
         cell = HALF_CHARACTERS.sub("\ufffd", cell)
     at_risk = (ANY_FORMULA if carried or excel else FORMULA).match(cell) or (excel and CONVERTED.fullmatch(cell))
     return Guarded(f"'{cell}") if at_risk else cell
-
-
-GROUP_BYTES = 2**23  # of the rows that are in memory at once, roughly
 
 
 def write_parquet(
@@ -152,10 +151,6 @@ def _size(value: Any) -> int:
     if isinstance(value, dict | list | tuple):
         return sys.getsizeof(value) + sum(map(_size, value.values() if isinstance(value, dict) else value))
     return max(sys.getsizeof(value), getattr(value, "nbytes", 0))
-
-
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
-LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows these in a text, but many readers end a line there.
 
 
 class Rows(NamedTuple):

@@ -12,6 +12,12 @@ ABOUT_THE_RUN = (
 )
 BEST = "best/"  # before the name of a score of best.ckpt, where it stands beside those of the final weights
 SAMPLES = ("val/mistakes", "test/mistakes", "val/points", "test/points")  # what details.json holds of single samples
+COUNTS = ("train/samples_per_second", "train/skipped", "train/skipped_steps", "predict/samples")
+SPLITS = ("val", "test")
+RANKED_BY_BEST = (
+    "ranked by the weights that each one loads, which are best.ckpt's if it has one. "
+    "best/ and the test score best.ckpt, and the other columns the final weights"
+)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -65,14 +71,6 @@ def for_json(value: Any) -> Any:
     if isinstance(value, list):
         return [for_json(part) for part in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-COUNTS = ("train/samples_per_second", "train/skipped", "train/skipped_steps", "predict/samples")
-SPLITS = ("val", "test")
-RANKED_BY_BEST = (
-    "ranked by the weights that each one loads, which are best.ckpt's if it has one. "
-    "best/ and the test score best.ckpt, and the other columns the final weights"
-)
 
 
 def score_rows(result: Mapping[str, Any]) -> list[list[Any]]:

@@ -14,6 +14,9 @@ from samestep.report.records import are_numbers
 
 LONGEST_TABLE = 1000  # rows
 SCORES = {"f1": "F1", "precision": "precision", "recall": "recall", "average_precision": "average precision"}
+LARGEST_MATRIX = 24  # classes
+BULK = (2.5, 97.5)  # percentiles
+CROWDED = 0.4  # If the bulk takes less than this share of the axes, it also gets a plot of its own.
 
 
 def label_section(details: dict[str, Any], split: str, name: str) -> Iterator[Html]:
@@ -55,9 +58,6 @@ def score_table(
 
 def _share(value: float | None) -> str:
     return "n/a" if value is None or math.isnan(value) else f"{value:.4f}"
-
-
-LARGEST_MATRIX = 24  # classes
 
 
 def class_sections(details: dict[str, Any], split: str, name: str) -> Iterator[Html]:
@@ -114,10 +114,6 @@ def _mistake(mistake: dict[str, Any]) -> Html:
             "figure", tag("img", src=f"data:image/jpeg;base64,{mistake['jpeg']}", alt=""), caption, class_="picture"
         )
     return tag("figure", tag("p", mistake.get("text")), caption, class_="text")
-
-
-BULK = (2.5, 97.5)  # percentiles
-CROWDED = 0.4  # If the bulk takes less than this share of the axes, it also gets a plot of its own.
 
 
 def regression_section(details: dict[str, Any], split: str, name: str, samples: int | None) -> Iterator[Html]:

@@ -1,10 +1,8 @@
-"""Sums in fixed point, which no order of addition can change, and the totals of logged numbers.
+"""Exact sums, which no order of addition can change.
 
-Sums in fixed point. Integers add exactly, so no order of addition can change them.
-
-On the host, a sum is one of Python's integers, which is long enough for any float. In a tensor it is eight digits of
-32 bits, four on each side of the point, so that a GPU can add without making the host wait. Their 64 bits leave room
-for two billion terms, and what lies below 2**-128 is cut off each term.
+On the host, a sum is a fraction. In a tensor it is in fixed point, so that a GPU can add without making the host wait:
+eight integer digits of 32 bits, four on each side of the point. Their 64 bits leave room for two billion terms, and
+what lies below 2**-128 is cut off each term.
 """
 
 import math
@@ -15,52 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-PLACES = 2 * 1074  # binary places, which hold the product of any two floats
 DIGIT_BITS = 32
 DIGITS = 8
 LIMIT = 2.0 ** (DIGIT_BITS * DIGITS // 2)
 UNITS = [2.0 ** (DIGIT_BITS * place) / LIMIT for place in range(DIGITS)]
-
-
-class Exact(NamedTuple):
-    """A number on the host."""
-
-    units: int = 0  # of 2**-PLACES
-    beyond: float = 0.0  # an infinity or NaN, if the number is one
-
-    @classmethod
-    def of(cls, value: float | Fraction, factor: float = 1.0) -> "Exact":
-        if isinstance(value, float) and not (math.isfinite(value) and math.isfinite(factor)):
-            return cls(beyond=value * factor)
-        numerator, denominator = value.as_integer_ratio()
-        times, divisor = factor.as_integer_ratio()
-        places = (denominator * divisor).bit_length() - 1  # Both are powers of two.
-        return cls(units=(numerator * times) << (PLACES - places))
-
-    def plus(self, other: "Exact") -> "Exact":
-        return Exact(self.units + other.units, self.beyond + other.beyond)
-
-    def over(self, divisor: "Exact") -> float:
-        """The quotient, rounded once."""
-        if divisor.beyond or not divisor.units:
-            return math.nan
-        if self.beyond:
-            return self.beyond
-        try:
-            return self.units / divisor.units
-        except OverflowError:
-            return math.inf if (self.units > 0) == (divisor.units > 0) else -math.inf
-
-    def __float__(self) -> float:
-        return self.over(Exact(units=1 << PLACES))
-
-    def stored(self) -> str | float:
-        """For a checkpoint, which holds a fraction as text."""
-        return self.beyond or str(Fraction(self.units, 1 << PLACES))
-
-    @classmethod
-    def read(cls, stored: str | float) -> "Exact":
-        return cls.of(Fraction(stored) if isinstance(stored, str) else stored)
+EXTREMES: dict[str, Any] = {"max": max, "min": min}
+LARGEST = 1e140  # A number beyond it stays a float, so that no fraction is too large to become one again.
+MOST_WAITING = 4096  # numbers on a GPU. More are read at once, which is the only wait that logging adds.
 
 
 def to_digits(values: torch.Tensor) -> torch.Tensor:
@@ -82,43 +41,41 @@ def _units(device: torch.device) -> torch.Tensor:
     return torch.tensor(UNITS, dtype=torch.float64).to(device, non_blocking=True)
 
 
-MOST_WAITING = 4096  # numbers on a GPU. More are read at once, which is the only wait that logging adds.
-
-
 class Total(NamedTuple):
-    value: Exact  # for a mean, times its weight
-    weight: Exact
+    value: Any  # for a mean, times its weight
+    weight: Any
     reduction: str  # mean, sum, max or min
 
     @classmethod
-    def of(cls, value: float, weight: float, reduction: str) -> "Total":
-        if reduction != "mean":
-            return cls(Exact.of(value), Exact.of(weight), reduction)
-        if not weight:  # A mean over nothing is NaN, and counts for nothing.
-            return cls(Exact(), Exact(), reduction)
-        return cls(Exact.of(value, weight), Exact.of(weight), reduction)
+    def of(cls, value: Any, weight: Any, reduction: str) -> "Total":
+        value, weight = _exact(value), _exact(weight)
+        if reduction == "mean":  # A mean over nothing is NaN, and counts for nothing.
+            value = value * weight if weight else weight
+        return cls(value, weight, reduction)
 
-    def plus(self, other: "Total | None") -> "Total":
-        if other is None:
-            return self
-        value = self.value.plus(other.value)
-        if self.reduction in ("max", "min") and not (math.isnan(self.value.beyond) or math.isnan(other.value.beyond)):
-            choose = max if self.reduction == "max" else min
-            value = choose(self.value, other.value, key=float)
-        return Total(value, self.weight.plus(other.weight), self.reduction)
+    def plus(self, other: "Total") -> "Total":
+        value = self.value + other.value
+        if self.reduction in EXTREMES and not (math.isnan(self.value) or math.isnan(other.value)):
+            value = EXTREMES[self.reduction](self.value, other.value)
+        return Total(value, self.weight + other.weight, self.reduction)
 
     def result(self) -> float:
-        if self.reduction == "mean":
-            return self.value.over(self.weight)
-        return float(self.value)
+        if self.reduction != "mean":
+            return float(self.value)
+        return float(self.value / self.weight) if self.weight else math.nan
 
     def stored(self) -> tuple[Any, ...]:
-        return self.value.stored(), self.weight.stored(), self.reduction
+        """A checkpoint holds a fraction as text."""
+        return tuple(str(part) if isinstance(part, Fraction) else part for part in self)
 
     @classmethod
     def read(cls, stored: tuple[Any, ...]) -> "Total":
         value, weight, reduction = stored
-        return cls(Exact.read(value), Exact.read(weight), reduction)
+        return cls(_exact(value), _exact(weight), reduction)
+
+
+def _exact(number: float | str) -> Fraction | float:
+    return Fraction(number) if isinstance(number, str) or abs(number) < LARGEST else number
 
 
 class Term(NamedTuple):
@@ -161,15 +118,12 @@ class Totals:
         self._fetch()
         return self._totals
 
-    def results(self) -> dict[str, float]:
-        return {name: total.result() for name, (_, total) in self.table().items()}
-
     def _include(self, name: str, step: int, total: Total) -> None:
-        latest, earlier = self._totals.get(name, (step, None))
-        if step == latest:
-            self._totals[name] = step, total.plus(earlier)
-        elif step > latest:
+        latest, earlier = self._totals.get(name, (-1, total))
+        if step > latest:
             self._totals[name] = step, total
+        elif step == latest:
+            self._totals[name] = step, total.plus(earlier)
 
     def _fetch(self) -> None:
         waiting, self._waiting = self._waiting, []

@@ -8,7 +8,7 @@ import contextlib
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -110,12 +110,13 @@ class Logs:
             for table, key in ((self.step_metrics, by_step), (self.period.metrics, by_epoch)):
                 if key and self.held.by_path.get(table.get(key, "")) is not value:
                     table[key] = self.held.path_of(value, name)
-        elif self.entries is not None:
-            _check_number(name, value)
-            self.entries.append(Entry(value, batch_size, reduction, by_step, by_epoch))
+            return
+        _check_number(name, value)
+        entry = Entry(value, batch_size, reduction, by_step, by_epoch)
+        if self.entries is not None:
+            self.entries.append(entry)
         elif reduction == "mean" or rank() == 0:  # A step's hook logs the same on every rank.
-            _check_number(name, value)
-            self._add(Entry(value, None, reduction, by_step, by_epoch), 1.0)
+            self._add(entry, 1.0)
 
     def _names(self, name: str, on_step: bool | None, on_epoch: bool | None) -> tuple[str | None, str | None]:
         """Those that a value gets by step and by epoch. An evaluation has only the second."""
@@ -168,9 +169,6 @@ class Logs:
         self.step, self.held.calls = None, None
         return values
 
-    def open_evaluation(self) -> None:
-        self.period = Period()
-
     def summarise(self) -> None:
         """On every rank at once, before the hooks of the period's end, which may read the values or reset a metric."""
         period = self.period
@@ -180,19 +178,9 @@ class Logs:
                 period.values[name] = _metric_number(name, self.held.by_path[path].compute())
         self.publish(period.values)
 
-    def summarise_evaluation(self, scores: Mapping[str, Any]) -> None:
-        """`scores` are those of the task's loss and metrics."""
-        self.summarise()
-        self.publish_scores(numbers(scores))
-
-    def publish_saved(self, scores: Mapping[str, float]) -> None:
-        """Those of a checkpoint, as they were published in its run."""
-        self.publish(scores)
-        self.publish_scores(scores)
-
-    def publish_scores(self, scores: Mapping[str, float]) -> None:
+    def publish_scores(self, scores: Mapping[str, Any]) -> None:
         """A Task's scores reach callbacks and schedulers in float32."""
-        self.callback_metrics.update({name: torch.tensor(float(value)) for name, value in scores.items()})
+        self.callback_metrics.update({name: torch.tensor(float(value)) for name, value in numbers(scores).items()})
 
     def close_evaluation(self, split: str, scores: dict[str, Any]) -> dict[str, Any]:
         """`scores`, with what was logged. `measure` serves every split, so its train/<name> is here the split's."""
@@ -304,7 +292,7 @@ class ModuleLogs(Logs):
         equal = [name for name in named if scores[name] == scores.get("val/loss")]
         self.chosen_loss = min(equal, key=len, default=None)
 
-    def publish_scores(self, scores: Mapping[str, float]) -> None:
+    def publish_scores(self, scores: Mapping[str, Any]) -> None:
         """A module's loss is known only once its hooks have run, and is published like what it logs."""
 
     def close_evaluation(self, split: str, scores: dict[str, Any]) -> dict[str, Any]:
@@ -334,7 +322,8 @@ class ModuleLogs(Logs):
 def _over_ranks(totals: Totals, metrics: dict[str, str]) -> tuple[dict[str, float], dict[str, str]]:
     """The values of all ranks' totals, and the metrics that any rank has logged."""
     tables, all_metrics = zip(*gather((totals.table(), metrics)), strict=True)
-    return Totals.merged(tables).results(), _union(list(all_metrics))
+    values = {name: total.result() for name, (_, total) in Totals.merged(tables).table().items()}
+    return values, _union(all_metrics)
 
 
 def _check_number(name: str, value: Any) -> None:
@@ -358,5 +347,5 @@ def _metric_number(name: str, value: Any) -> float:
     return float(value)
 
 
-def _union(tables: list[dict[str, Any]]) -> dict[str, Any]:
+def _union(tables: Iterable[dict[str, Any]]) -> dict[str, Any]:
     return {name: value for table in tables for name, value in table.items()}

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
 from samestep.batching.loader import Step
 from samestep.checkpoint.heads import Heads, TrainedHead
 from samestep.data.samples import origin
@@ -139,6 +141,11 @@ class HubOutputs(NamedOutputs):
     """For a task whose `source` is a TextModel."""
 
     source: Any
+
+    def build_with_labels(self, auto_class: str, pretrained: bool) -> nn.Module:
+        labels = dict(enumerate(self.card["labels"]))
+        fields = {"id2label": labels, "label2id": {name: index for index, name in labels.items()}}
+        return self.source.build(auto_class, pretrained, fields)
 
     def published_head(self) -> HeadNames | None:
         return HeadNames.of_hub(self.source.files.published | self.config.model.options.plain())

@@ -114,12 +114,8 @@ class Classification(NamedOutputs):
             return self.class_weights[classes].sum()
         return len(classes)
 
-    def published_labels(self) -> list[list[str]]:
-        """The names of the pretrained model's outputs, in each spelling that is known."""
-        return []
-
     def published_head(self) -> HeadNames | None:
-        return HeadNames.of(self.published_labels())
+        return None
 
     def metrics(self) -> dict[str, Metric]:
         return self.problem.metrics()

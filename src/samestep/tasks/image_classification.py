@@ -23,6 +23,7 @@ from samestep.data.images.transforms import OwnTransform, Preprocessing, own_tra
 from samestep.data.samples import Samples, origin
 from samestep.data.shards.index import read_index
 from samestep.data.shards.samples import ImageShards
+from samestep.engine.head_names import HeadNames
 from samestep.engine.step import Outcome
 from samestep.engine.task import Outputs
 from samestep.errors import UserError
@@ -91,8 +92,8 @@ class ImageClassification(Classification):
     def _eval_transform(self) -> OwnTransform | None:
         return own_transform(self.config.data, "eval_transform")
 
-    def published_labels(self) -> list[list[str]]:
-        return images.published_labels(self.config.model)
+    def published_head(self) -> HeadNames | None:
+        return HeadNames.of(images.published_labels(self.config.model))
 
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         yield from super().describe_data(splits)

@@ -37,10 +37,6 @@ class TextClassification(TextTask, HubOutputs, Classification):
     def limit(self) -> int | None:
         return self.source.limit(self.config.data.max_length)
 
-    def published_labels(self) -> list[list[str]]:
-        head = self.published_head()
-        return [list(head.spellings[0])] if head else []
-
     def describe_data(self, splits: dict[str, Samples]) -> Iterator[str]:
         yield from super().describe_data(splits)
         if asks_for_balance(self.source.config):
@@ -58,15 +54,11 @@ class TextClassification(TextTask, HubOutputs, Classification):
         """Each row is a text, or a pair of texts, and then its label."""
         texts = self._tokenise(rows, labelled=True)
         texts.number_labels(partial(self.named_classes, names=rows.label_names))
-        if self.chose_length and texts.lengths.max() > LONG_TEXT:
-            self._budget_long_texts()
-        return texts
-
-    def _budget_long_texts(self) -> None:
-        """A global batch of them can take hundreds of gigabytes. If the command has its own cut, that holds."""
         data, accumulates = self.config.data, self.config.trainer["accumulate_grad_batches"] > 1
-        if not (data.micro_batch_size or data.micro_batch_tokens or accumulates):
-            data["micro_batch_tokens"] = LONG_TEXT_BUDGET
+        has_own_cut = data.micro_batch_size or data.micro_batch_tokens or accumulates
+        if self.chose_length and texts.lengths.max() > LONG_TEXT and not has_own_cut:
+            data["micro_batch_tokens"] = LONG_TEXT_BUDGET  # A global batch of them can take hundreds of gigabytes.
+        return texts
 
     def read_inputs(self, path: str) -> Samples:
         return self._tokenise(find_inputs(self.config.data, path), labelled=False)
@@ -114,9 +106,7 @@ class TextClassification(TextTask, HubOutputs, Classification):
         return texts
 
     def build_model(self, pretrained: bool) -> nn.Module:
-        labels = dict(enumerate(self.card["labels"]))
-        fields = {"id2label": labels, "label2id": {name: index for index, name in labels.items()}}
-        model = self.source.build("AutoModelForSequenceClassification", pretrained, fields)
+        model = self.build_with_labels("AutoModelForSequenceClassification", pretrained)
         keep_first_token(model)
         return model
 

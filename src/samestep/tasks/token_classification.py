@@ -117,12 +117,10 @@ class TokenClassification(HubOutputs):
             yield from describe_types(self.card["labels"], whole.entity_counts(self.scheme))
 
     def build_model(self, pretrained: bool) -> nn.Module:
-        labels = dict(enumerate(self.card["labels"]))
         changes = describe_respellings(self.card["labels"], model_tags(self.card["labels"]))
         if changes:
             log.warning(f"warning: among the model's outputs, the tag {changes}.")
-        fields = {"id2label": labels, "label2id": {name: index for index, name in labels.items()}}
-        return self.source.build("AutoModelForTokenClassification", pretrained, fields)
+        return self.build_with_labels("AutoModelForTokenClassification", pretrained)
 
     def forward(self, inputs: dict[str, torch.Tensor], words: Words) -> torch.Tensor:
         """The logits of each word. A few long documents are many windows, which evaluation takes a part at a time."""

@@ -71,7 +71,10 @@ class Regression(RowProblem):
                 weight.zero_()
 
     def _keeps_a_head(self, from_file: bool) -> bool:
-        return from_file or (self.config.model.pretrained and 1 in map(len, self.task.published_labels()))
+        if from_file or not self.config.model.pretrained:
+            return from_file
+        head = self.task.published_head()
+        return head is not None and head.size == 1
 
     def measure(self, logits: torch.Tensor, targets: torch.Tensor, weights: Any, training: bool) -> Outcome:
         """The squared error in standard units, so that one learning rate serves any scale."""

@@ -12,6 +12,7 @@ from samestep.tools.compare.differences import differing_keys, facts
 from samestep.tools.compare.stored import StoredRun
 
 TITLE = "Comparison of runs"
+ABSENT = "-"
 
 
 class Verdict(NamedTuple):
@@ -48,9 +49,6 @@ def _gaps(verdicts: list[Verdict]) -> Iterator[Html]:
         yield tag("h2", "How far apart")
         yield tag("p", "The largest relative difference at each step that has one, as a power of ten: -6 is 1e-6.")
         yield tag("div", *charts, class_="row")
-
-
-ABSENT = "-"
 
 
 def comparison_rows(runs: list[StoredRun]) -> list[list[Any]]:

@@ -12,6 +12,7 @@ from samestep.tools.compare.stored import StoredRun
 TOLERANCE = {"64-true": 1e-9, "32-true": 1e-4, "16-mixed": 1e-2, "bf16-mixed": 5e-2}
 OF_A_STEP = ("train/loss", "train/loss_step", "train/grad_norm", "train/lr")
 LEAP = 1e6  # Drift seldom grows by this factor in one step.
+MOST_NAMED = 4
 
 
 class Gap(NamedTuple):
@@ -114,9 +115,6 @@ def _told_apart(ours: float | None, theirs: float | None) -> list[str]:
         if texts[0] != texts[1]:
             break
     return texts
-
-
-MOST_NAMED = 4
 
 
 def verdicts(runs: list[StoredRun]) -> list[Verdict]:
