@@ -12,6 +12,9 @@ from hypothesis import strategies as st
 from launching import forked, train
 from torch import nn
 
+from samestep.config.compose import compose
+from samestep.run.assembling import assemble
+from samestep.run.tasks import build_task
 from samestep.scores.exact import Term, Total, Totals
 from samestep.scores.metric_states import HeldMetrics
 
@@ -157,9 +160,18 @@ def test_many_updates_keep_few_tensors(call):
 
 
 def test_a_huge_sum_of_floats_is_named_and_takes_no_more_memory():
-    metric = tm.MeanSquaredError(num_outputs=2**22 + 1)
-    assert "sums 4,194,305 floats" in HeldMetrics(metric).inexact.pop()
+    metric = tm.MeanSquaredError(num_outputs=2**16 + 1)
+    assert "sums 65,537 floats" in HeldMetrics(metric).inexact.pop()
     assert len(metric.metric_state) == 2
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_deterministic_mode_sums_any_number_of_floats_exactly(deterministic):
+    config = compose(["task._target_=odd_tasks.Restless", f"trainer.deterministic={deterministic}"])
+    task = build_task(config)
+    task.large = tm.MeanSquaredError(num_outputs=2**16 + 1)
+    assemble(task, torch.device("cpu"))
+    assert bool(task.logged_values.held.inexact) != deterministic
 
 
 @given(st.lists(st.tuples(FINITE, st.floats(1e-9, 1e9)), min_size=1, max_size=20))

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -58,6 +59,8 @@ def assemble(task: Task, device: torch.device, first: FirstWeights = FROM_SCRATC
         _apply_strategy(task, device)
         _load(task, first, head)
         task.average = EMA(task.model, decay) if decay else None
+        if task.config.trainer.deterministic:  # Its scores are exact at any cost.
+            task.logged_values.held.largest_sum = math.inf
         task.logged_values.held.adopt()
     task.stepper = task.make_stepper(device) if isinstance(task, WrapsModule) else Stepper(task, device)
     task.configure_optimizers = partial(task.stepper.plan_rates, task.configure_optimizers)  # type: ignore[method-assign]

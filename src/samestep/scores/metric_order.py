@@ -34,7 +34,6 @@ UPDATES = "fixed_order_updates"  # for each update, its position and how much it
 
 # These merge a stack of any length. The only other class that takes one, the normalized RMSE, fails on three parts.
 CORRELATIONS = (PearsonCorrCoef, ConcordanceCorrCoef)
-LARGEST_SUM = 2**22  # elements of one state. Their digits take 256 MB.
 
 
 class Inexact(Exception):
@@ -44,7 +43,7 @@ class Inexact(Exception):
 class Order:
     """The names of a metric's states that need each treatment."""
 
-    def __init__(self, metric: Any) -> None:
+    def __init__(self, metric: Any, largest_sum: float) -> None:
         self.sums: list[str] = []
         self.joined: list[str] = []
         self.stacked: list[str] = []
@@ -53,9 +52,9 @@ class Order:
             self.adds = True
         if not getattr(metric, "is_order_free", False):
             for name in metric._reductions:
-                self._sort(metric, name)
+                self._sort(metric, name, largest_sum)
 
-    def _sort(self, metric: Any, name: str) -> None:
+    def _sort(self, metric: Any, name: str, largest_sum: float) -> None:
         default, reduce = metric._defaults[name], metric._reductions[name]
         if isinstance(default, list) or reduce is dim_zero_cat:
             self.joined.append(name)
@@ -63,7 +62,7 @@ class Order:
             # In a class of the user's, `total = total + value` may turn a count into a float.
             may_become_float = not (is_from_torchmetrics(metric) or default.ndim or default.is_complex())
             if default.is_floating_point() or may_become_float:
-                if not 0 < default.numel() <= LARGEST_SUM:
+                if not 0 < default.numel() <= largest_sum:
                     raise Inexact(f"sums {default.numel():,} floats in its state {name}")
                 self.sums.append(name)
         elif reduce is dim_zero_mean or (reduce is None and type(metric) not in CORRELATIONS):

@@ -41,6 +41,7 @@ class HeldMetrics:
         self.share: float | None = None  # in training, the micro-batch's part of its step
         self.calls: dict[int, list[Call]] | None = None  # by each metric's id
         self.inexact: set[str] = set()  # the metrics whose values depend on the layout, each with the reason
+        self.largest_sum: float = 2**16  # floats in one state. Each takes 64 bytes, and time in every update.
         self.adopt()
 
     def __deepcopy__(self, _: object) -> "HeldMetrics":
@@ -154,7 +155,7 @@ class HeldMetrics:
 
     def _give_order(self, metric: Any) -> None:
         try:
-            order = Order(metric)
+            order = Order(metric, self.largest_sum)
         except Inexact as reason:
             self._note_inexact(metric, str(reason))
             return
