@@ -17,7 +17,6 @@ import samestep
 from samestep.config.compose import compose
 from samestep.data.digests import digest
 from samestep.data.samples import origin
-from samestep.data.text.causal import Encoder
 from samestep.data.text.samples import list_source
 from samestep.errors import UserError
 from samestep.run.tasks import build_task
@@ -221,18 +220,6 @@ def test_predict_takes_a_prompt_from_any_column_of_a_file_or_key_of_a_dict(read,
     pair = {"prompt": "a", "completion": "b"}
     task, _ = read([pair])
     assert prompts(task, task.batch_of([pair, {"text": "a"}])) == ["a", "a"]
-
-
-def test_an_override_of_the_encoders_prompts_is_used_in_training_and_in_predict(read, tmp_path, monkeypatch):
-    class Asking(Encoder):
-        def prompts(self, cells, chat, whole=False):
-            return super().prompts([f"Q: {cell}" for cell in cells], chat, whole)
-
-    monkeypatch.setattr("samestep.tasks.causal_lm.Encoder", Asking)
-    path = write_table(tmp_path / "train.csv", [("overridden", "b")], ("prompt", "completion"))
-    task, _ = found = read(path)
-    assert shown(found) == ["Q: overridden«b</s>»"]
-    assert prompts_in(task, path) == prompts(task, task.batch_of(["overridden"])) == ["Q: overridden"]
 
 
 def test_a_greeting_stays_context_behind_the_system_column(read):

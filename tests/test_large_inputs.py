@@ -102,7 +102,7 @@ def test_a_language_models_long_rows_keep_their_beginning_and_prompts_their_end(
     assert text.tokens == [ids[:160]] and text.cut == [True]
     assert encoder.pairs([["w1", long]]).tokens == [[5, *ids[:159]]]
     assert encoder.chat([[chat]]).tokens == [[2, 5, 0, 3, *ids[:156]]]
-    prompt = encoder.prompts([long], chat=False)
+    prompt = encoder.prompts([[long]], trained_on="pairs")
     assert prompt.tokens == [ids[-154:]] and prompt.cut == [True]
 
 

@@ -148,11 +148,11 @@ class CausalLM(TextTask):
         data, form = self.config.data, self.card["format"]
         rows = read_inputs(data, path, form, self.config.task.format)
         rows = rows._replace(key=self._key(rows, self.encoder.prompt_limit, "prompts", form))
-        encode = partial(self.encoder.prompt_rows, trained_on=form)
+        encode = partial(self.encoder.prompts, trained_on=form)
         return Texts(rows, encode, self.source.tokenizer, data.cache_dir, pad_left=True)
 
     def batch_of(self, items: Sequence[Any]) -> Any:
-        encoded = self.encoder.prompt_rows([[item] for item in items], self.card["format"])
+        encoded = self.encoder.prompts([[item] for item in items], self.card["format"])
         inputs = self.source.tokenizer.pad({"input_ids": encoded.tokens}, padding_side="left", return_tensors="pt")
         return TextBatch(dict(inputs), list(encoded.cut))
 

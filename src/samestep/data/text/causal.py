@@ -31,12 +31,6 @@ READING = 5  # It is in the token cache's key. Raise it whenever some row gets o
 DROPPED = 64  # the most tokens to keep of those that the length limit cuts off a row
 
 
-class _Cells(list[Any]):
-    """Prompts with the rows that they come from. An override of `Encoder.prompts` may pass on a plain list."""
-
-    rows: Sequence[list[Any]] = ()
-
-
 @dataclass
 class Encoder:
     """It has a method for each format."""
@@ -74,6 +68,7 @@ class Encoder:
         for row in rows:
             with _naming(row):
                 prompts.append(row[0] if isinstance(row[0], str) else _plain_prompt(read_chat(row[0]), remarks))
+                _check_characters(prompts[-1])
         return self._joined(prompts, [row[1] for row in rows], remarks)
 
     def instructions(self, rows: list[list[Any]]) -> Encoded:
@@ -85,6 +80,7 @@ class Encoder:
                 chat = read_chat(row[0])
                 answers.append(chat.messages.pop()["content"])
                 prompts.append(_plain_prompt(chat, remarks) + PARAGRAPH)
+                _check_characters(prompts[-1])
         encoded = self._joined(prompts, answers, remarks)
         for flags, answer in zip(encoded.types or (), answers, strict=True):
             if not answer:
@@ -107,53 +103,34 @@ class Encoder:
         flags = [_flags(offsets, spans) for offsets, spans in zip(found["offset_mapping"], answers, strict=True)]
         return self._cut(found["input_ids"], flags, remarks)
 
-    def prompt_rows(self, rows: list[list[Any]], trained_on: str) -> Encoded:
-        """The tokens that come before the answer in a row of the format `trained_on`."""
+    def prompts(self, rows: list[list[Any]], trained_on: str) -> Encoded:
+        """The tokens that come before the answer in a row of the format `trained_on`. A long prompt keeps its end."""
         remarks = Counter[str]()
-        cells = _Cells(row[0] for row in rows)
-        cells.rows = rows
-        if trained_on != "chat":
-            ending = PARAGRAPH if trained_on == "instructions" else ""
-            for position, row in enumerate(rows):
-                with _naming(row):
-                    text = _without_template(row[0], remarks)
-                if text is not None:
-                    cells[position] = text + ending
-        encoded = self.prompts(cells, trained_on == "chat")
-        encoded.remarks = remarks + encoded.remarks
-        return encoded
-
-    def prompts(self, cells: Sequence[Any], chat: bool, whole: bool = False) -> Encoded:
-        """`chat` says whether a plain text is a user's turn. A chat's last answer is left out.
-
-        A prompt that is not kept `whole` keeps its end. Those of pairs and of `predict` all pass through here.
-        """
-        remarks = Counter[str]()
-        plain, rendered = {}, {}  # texts, by their positions
-        rows = getattr(cells, "rows", ()) or [[cell] for cell in cells]
-        for position, (cell, row) in enumerate(zip(cells, rows, strict=True)):
+        ending = PARAGRAPH if trained_on == "instructions" else ""
+        plain, rendered = {}, {}  # texts, by the positions of their rows
+        for position, row in enumerate(rows):
             with _naming(row):
-                if isinstance(cell, str) and not chat:
-                    text = plain[position] = cell
+                text = None if trained_on == "chat" else _without_template(row[0], remarks)
+                if text is None:
+                    text = rendered[position] = self._rendered(row, remarks)
                 else:
-                    text = rendered[position] = self._rendered(cell, row, remarks)
+                    plain[position] = text + ending
                 _check_characters(text)
-        found = dict(zip(plain, self._opened([*plain.values()], remarks, keep_end=not whole), strict=True))
-        found.update(zip(rendered, self._ids([*rendered.values()], special=False, keep_end=not whole), strict=True))
-        prompts = [found[position] for position in range(len(cells))]
-        cut = [False] * len(prompts)
-        limit = None if whole else self.prompt_limit
+        found = dict(zip(plain, self._opened([*plain.values()], remarks, keep_end=True), strict=True))
+        found.update(zip(rendered, self._ids([*rendered.values()], special=False, keep_end=True), strict=True))
+        prompts = [found[position] for position in range(len(rows))]
+        cut = [False] * len(rows)
         for position, tokens in enumerate(prompts):
-            if limit and len(tokens) > limit:
+            if self.prompt_limit and len(tokens) > self.prompt_limit:
                 is_started = position in plain or rendered[position].startswith(self.tokenizer.decode(self.start[:1]))
                 start = self.start if is_started else []
-                prompts[position] = start + tokens[len(start) - limit :]
+                prompts[position] = start + tokens[len(start) - self.prompt_limit :]
                 cut[position] = True
         return Encoded(prompts, cut=cut, remarks=remarks)
 
-    def _rendered(self, cell: Any, row: list[Any], remarks: Counter[str]) -> str:
-        if isinstance(cell, str):
-            cell = {"prompt": cell}
+    def _rendered(self, row: list[Any], remarks: Counter[str]) -> str:
+        """A plain text is a user's turn. A chat's last answer is left out."""
+        cell = {"prompt": row[0]} if isinstance(row[0], str) else row[0]
         chat = read_chat(cell, getattr(row, "padded", ()))
         chat.drop_last_answer()
         text = self.template.prompt(chat)
@@ -177,9 +154,8 @@ class Encoder:
     def _joined(self, prompts: list[str], completions: list[str], remarks: Counter[str]) -> Encoded:
         """The two are tokenised apart, so that a prompt is the same tokens here and in `predict`."""
         rows, flags = [], []
-        opened = self.prompts(prompts, chat=False, whole=True)
-        remarks += opened.remarks
-        for asked, answer in zip(opened.tokens, self._ids(completions, special=False), strict=True):
+        opened = self._opened(prompts, remarks, keep_end=False)
+        for asked, answer in zip(opened, self._ids(completions, special=False), strict=True):
             if self._starts_at(answer, 0) and len(answer) > len(self.start):
                 remarks[SECOND_START] += 1
                 del answer[: len(self.start)]
