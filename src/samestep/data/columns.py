@@ -105,12 +105,12 @@ def _numbered(names: Iterable[Any]) -> tuple[np.ndarray, list[Any]]:
 
 def check_columns(path: str | None, data: Mapping[str, Any], names: Sequence[str]) -> None:
     """What the headers tell, before the input is read."""
-    for part in _table(None, path, data).parts():
-        if not isinstance(part.files[0], JsonFile) and not part.files[0].is_blank():
+    for file in _table(None, path, data).files:
+        if not isinstance(file, JsonFile) and not file.is_blank():
             try:
-                find_columns(names, part.headings(*names), part.path)
+                find_columns(names, file.headings(names), file.path)
             except MissingColumn as error:
-                raise _missing(error, part.path) from None
+                raise _missing(error, file.path) from None
 
 
 class CarriedColumns:

@@ -100,9 +100,6 @@ class Table:
         """To look at columns that are not to count as used."""
         return Table(self.paths, self.dialect, self._keeps_returns)
 
-    def parts(self) -> list["Table"]:
-        return [Table(path, self.dialect, self._keeps_returns) for path in self.paths]
-
     @property
     def name(self) -> str:
         """The path, or a pattern for the files."""
@@ -215,9 +212,9 @@ class Table:
 
     def _labels_in(self, where: str, columns: Sequence[Column]) -> Iterator[Any]:
         """The cells of the last column, in the whole file that a row is in."""
-        for part in self.parts():
-            if where.startswith(f"{part.path}, "):
-                yield from (cells[-1] for _, cells in part.records(*columns))
+        for path in self.paths:
+            if where.startswith(f"{path}, "):
+                yield from (cells[-1] for _, cells in Table(path, self.dialect).records(*columns))
 
     def label_names(self, column: Column | Answers) -> list[str] | None:
         """What the column's numbers stand for, if the metadata that Hugging Face's `datasets` writes says so."""

@@ -19,6 +19,14 @@ REJECTED = ("rejected", "rejected_response", "response_rejected")
 PROMPTS = ("prompt", "question", "instruction", "conversations", "messages", "input")
 VERDICT = ("label", "kto_tag")
 
+BLOCK = 2**18  # characters of running text that are tokenised together
+Columns = dict[str, Column]  # a table's columns, by the names under which `read_chat` takes them
+CONVERSATION: Columns = {"messages": OTHER_NAMES["messages"]}
+ALPACA: Columns = {"instruction": "instruction", "output": ("output", *OTHER_NAMES["output"])}
+BESIDE_A_PAIR: Columns = {"system": ("system", *OTHER_NAMES["system"])}
+BESIDE_A_CHAT: Columns = BESIDE_A_PAIR | {name: name for name in ("tools", "functions", "chat_template_kwargs")}
+BESIDE_AN_INSTRUCTION: Columns = {"input": ("input", *OTHER_NAMES["input"]), "history": "history"}
+
 
 def refuse_comparisons(table: Table) -> None:
     """Rows with a better and a worse answer, as for DPO."""
@@ -63,16 +71,6 @@ def refuse_bad_answers(table: Table, columns: list[Column], form: str) -> None:
             f"{bad[0]}: the label is {bad[1]}, so this is preference data, as for KTO, and task=causal_lm would learn "
             f"its bad answers too. Remove those rows. To train on every row all the same, set task.format={form}"
         )
-
-
-BLOCK = 2**18  # characters of running text that are tokenised together
-Columns = dict[str, Column]  # a table's columns, by the names under which `read_chat` takes them
-
-CONVERSATION: Columns = {"messages": OTHER_NAMES["messages"]}
-ALPACA: Columns = {"instruction": "instruction", "output": ("output", *OTHER_NAMES["output"])}
-BESIDE_A_PAIR: Columns = {"system": ("system", *OTHER_NAMES["system"])}
-BESIDE_A_CHAT: Columns = BESIDE_A_PAIR | {name: name for name in ("tools", "functions", "chat_template_kwargs")}
-BESIDE_AN_INSTRUCTION: Columns = {"input": ("input", *OTHER_NAMES["input"]), "history": "history"}
 
 
 class Row(list[Any]):

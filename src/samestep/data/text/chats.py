@@ -12,6 +12,34 @@ from samestep.errors import UserError
 TEXT_PARTS = ("text", "input_text", "output_text")
 MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "file")
 
+Message = dict[str, Any]
+ROLES = {
+    "system": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "tool": "tool",
+    "function": "tool",
+    "function_response": "tool",
+}
+RARE_ROLES = {"developer": "system", "observation": "tool", "ipython": "tool"}  # Some templates know these names.
+REASONING = ("reasoning_content", "thinking", "reasoning")
+OTHER_NAMES = {
+    "messages": ("conversations", "conversation"),
+    "system": ("system_prompt",),
+    "input": ("context",),
+    "output": ("response",),
+}
+PARAGRAPH = "\n\n"
+SECOND_START = "have a start token of their own, so the second one is dropped"
+
 
 def as_json(value: Any) -> str:
     return value.typed if isinstance(value, TypedFloat) else json.dumps(value, ensure_ascii=False, default=str)
@@ -59,36 +87,6 @@ def without_nulls(value: Any) -> Any:
     if isinstance(value, list):
         return [without_nulls(inner) for inner in value]
     return value
-
-
-Message = dict[str, Any]
-
-ROLES = {
-    "system": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bing": "assistant",
-    "bard": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "function_call": "assistant",
-    "tool": "tool",
-    "function": "tool",
-    "function_response": "tool",
-}
-RARE_ROLES = {"developer": "system", "observation": "tool", "ipython": "tool"}  # Some templates know these names.
-REASONING = ("reasoning_content", "thinking", "reasoning")
-OTHER_NAMES = {
-    "messages": ("conversations", "conversation"),
-    "system": ("system_prompt",),
-    "input": ("context",),
-    "output": ("response",),
-}
-PARAGRAPH = "\n\n"
-SECOND_START = "have a start token of their own, so the second one is dropped"
 
 
 @dataclass

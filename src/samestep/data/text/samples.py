@@ -20,38 +20,12 @@ from samestep.data.text.tokens import Encoded, Source, cached_tokens, file_diges
 from samestep.errors import UserError
 
 EXCERPT = 240  # characters
-MOST_ROWS = 50_000
+MOST_ROWS = 50_000  # that are read again for excerpts
 PATIENCE = 1.5  # seconds. The other ranks are waiting, and the source may be slow or gone by now.
 
-
-class Excerpts:
-    def __init__(self, source: Source, arrays: dict[str, np.ndarray], tokenizer: Any) -> None:
-        self.source, self.arrays, self.tokenizer = source, arrays, tokenizer
-
-    def of(self, index: int) -> str:
-        """A row that has not been read, or has changed since, is decoded from its tokens."""
-        if index in self._read:
-            return self._read[index]
-        end = self.arrays["ends"][index]
-        tokens = self.arrays["tokens"][end - self.arrays["lengths"][index] : end]
-        return excerpt([self.tokenizer.decode(tokens.tolist(), skip_special_tokens=True)])
-
-    @cached_property
-    def _read(self) -> dict[int, str]:
-        found: dict[int, str] = {}
-
-        def read() -> None:
-            rows = zip(islice(self.source.rows(), MOST_ROWS), self.arrays["marks"], strict=False)
-            with contextlib.suppress(UserError):
-                for index, (row, mark) in enumerate(rows):
-                    cells = row[:-1] if "codes" in self.arrays else row
-                    if mark_of(cells) == mark:
-                        found[index] = excerpt(cells)
-
-        reader = threading.Thread(target=read, name="read excerpts", daemon=True)
-        reader.start()
-        reader.join(PATIENCE)
-        return found
+INPUT_TRUNCATED, ANSWER_TRUNCATED = "input_truncated", "answer_truncated"  # columns of the predictions
+TOLERATED = 0.1  # the share of unknown tokens. English with some emoji and foreign names stays well below it
+BLOCK, MOST_BLOCKS = 4096, 256  # a large file is judged by so many evenly spaced blocks of tokens
 
 
 def excerpt(cells: list[Any]) -> str:
@@ -90,7 +64,6 @@ class Texts(Samples):
         self.files = source.account().files
         self.source, self.encode, self.tokenizer = source, encode, tokenizer
         self.arrays, self.about = cached_tokens(source, encode, cache_dir)
-        self.excerpts = Excerpts(source, self.arrays, tokenizer)
         self.lengths = self.arrays["lengths"]
         self.truncated = self.arrays.get("cut", np.zeros(len(self.lengths), bool))
         self.are_windows: bool = self.about["pieces"]  # of running text, which an edit shifts
@@ -98,7 +71,7 @@ class Texts(Samples):
 
     def __getstate__(self) -> dict[str, Any]:
         """A loader's worker that is spawned needs the tokens alone."""
-        unneeded = ("source", "encode", "tokenizer", "excerpts")
+        unneeded = ("source", "encode", "tokenizer", "_excerpts")
         return {name: value for name, value in vars(self).items() if name not in unneeded}
 
     @property
@@ -152,7 +125,29 @@ class Texts(Samples):
         return Account(**self.about["account"] | {"files": self.files}) if self.files else None
 
     def preview(self, index: int) -> dict[str, str]:
-        return {"text": self.excerpts.of(index)}
+        """A row that has not been read again, or has changed since, is decoded from its tokens."""
+        if index in self._excerpts:
+            return {"text": self._excerpts[index]}
+        tokens = self.arrays["tokens"][self.span(index)].tolist()
+        return {"text": excerpt([self.tokenizer.decode(tokens, skip_special_tokens=True)])}
+
+    @cached_property
+    def _excerpts(self) -> dict[int, str]:
+        """They are read from the source, so that the cache holds none."""
+        found: dict[int, str] = {}
+
+        def read() -> None:
+            rows = zip(islice(self.source.rows(), MOST_ROWS), self.arrays["marks"], strict=False)
+            with contextlib.suppress(UserError):
+                for index, (row, mark) in enumerate(rows):
+                    cells = row[:-1] if "codes" in self.arrays else row
+                    if mark_of(cells) == mark:
+                        found[index] = excerpt(cells)
+
+        reader = threading.Thread(target=read, name="read excerpts", daemon=True)
+        reader.start()
+        reader.join(PATIENCE)
+        return found
 
     def notes(self) -> list[str]:
         count = int(self.truncated.sum())
@@ -160,9 +155,6 @@ class Texts(Samples):
         if count:
             truncated += f" to {self.lengths.max()} tokens (data.max_length)"
         return [*self.about["notes"], *remark_notes(self.about["remarks"], self.source_name), truncated]
-
-
-INPUT_TRUNCATED, ANSWER_TRUNCATED = "input_truncated", "answer_truncated"  # columns of the predictions
 
 
 class TextBatch(NamedTuple):
@@ -177,10 +169,6 @@ def are_truncated(samples: Samples, indices: ArrayLike) -> np.ndarray:
     whole = origin(samples)
     assert isinstance(whole, Texts)
     return whole.truncated[positions(samples, indices)]
-
-
-TOLERATED = 0.1  # the share of unknown tokens. English with some emoji and foreign names stays well below it
-BLOCK, MOST_BLOCKS = 4096, 256  # a large file is judged by so many evenly spaced blocks of tokens
 
 
 def unknown_tokens(splits: Mapping[str, Samples], model_name: object) -> list[str]:

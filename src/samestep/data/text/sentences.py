@@ -25,6 +25,12 @@ SPLITTER = pre_tokenizers.Sequence(
 )
 UNSPACED = re.compile(r"[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\uff66-\uff9f]")  # Thai to Khmer, and kana
 
+OVERLAP = 0.25  # the least share of a window that the next one repeats
+CODE_NAMES = re.compile(
+    r"\b(?:(?P<standard>(?:RFC|PEP) ?\d+)|(?P<function>[A-Za-z_][\w.]*\(\))"
+    r"|(?P<exception>[A-Z]\w*(?:Error|Exception)\b)|(?P<class>[A-Z][a-z]+[A-Z][A-Za-z]+\b))"
+)
+
 
 def cut(text: str, cuts: Sequence[int]) -> Sentence:
     """A raw text whose words also end at these positions."""
@@ -86,9 +92,6 @@ class WordEncoder:
         tags = [tag for row in rows for tags in row[1:] for tag in tags]
         kept = [json.dumps(each, ensure_ascii=False) for each in written]
         return Encoded(tokens, types=firsts, labels=tags, kept=kept)
-
-
-OVERLAP = 0.25  # the least share of a window that the next one repeats
 
 
 class Aligned(NamedTuple):
@@ -245,17 +248,11 @@ def spans(words: Words, tags: np.ndarray, scheme: Scheme) -> list[list[tuple[dic
     return found
 
 
-NAMES = re.compile(
-    r"\b(?:(?P<standard>(?:RFC|PEP) ?\d+)|(?P<function>[A-Za-z_][\w.]*\(\))"
-    r"|(?P<exception>[A-Z]\w*(?:Error|Exception)\b)|(?P<class>[A-Z][a-z]+[A-Z][A-Za-z]+\b))"
-)
-
-
 def tagged_docstrings() -> list[list[list[str]]]:
     """Each row is a docstring's words, and then their tags in IOB2."""
     rows = []
     for text, _ in docstrings():
-        words, tags, names = [], [], list(NAMES.finditer(text))
+        words, tags, names = [], [], list(CODE_NAMES.finditer(text))
         for start, end in located_words(text)[1]:
             name = next((name for name in names if name.start() <= start < name.end()), None)
             words.append(text[start:end])

@@ -41,6 +41,8 @@ from samestep.errors import UserError
 SPLITS = SPLIT_OF | {"devel": "val", "testa": "val", "testb": "test"}  # CoNLL-2003 has eng.testa and eng.testb.
 MAYBE_CONLL = (".txt", ".tsv", ".annotated", ".dev", ".valid", ".test", "")
 
+TABBED = (".tsv", ".tab", ".txt")
+
 
 def find_tagged_files(data: TextSettings, split: str) -> list[str]:
     data_root = DataRoot(str(data.root), data)
@@ -96,9 +98,6 @@ def _split_of(path: str) -> str | None:
     """Of a name such as wnut17train.conll or emerging.dev.conll."""
     found = {SPLITS[word] for word in re.findall("[a-z]+", path.rpartition("/")[2].lower()) if word in SPLITS}
     return found.pop() if len(found) == 1 else None
-
-
-TABBED = (".tsv", ".tab", ".txt")
 
 
 class Tagged:

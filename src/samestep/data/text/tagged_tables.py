@@ -26,6 +26,8 @@ from samestep.errors import UserError
 ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+\b"""
 WRITTEN_LIST = re.compile(rf"\[\s*(?:(?:{ITEM})[,\s]*)*\]")
 
+SENTENCE_HEADING = re.compile(r"\W*sent(ence)?[\W_]*(id|idx|index|no|nr|num|number)?\W*", re.IGNORECASE)
+
 
 class SentenceTable:
     """Each way to write sentences into a table has a subclass."""
@@ -101,9 +103,6 @@ def as_tag(cell: Any, where: str) -> str:
     if not str(cell).strip():
         raise UserError(f"{where}: a tag is empty. Write O, or -100 for a word without a label.")
     return str(cell).strip()
-
-
-SENTENCE_HEADING = re.compile(r"\W*sent(ence)?[\W_]*(id|idx|index|no|nr|num|number)?\W*", re.IGNORECASE)
 
 
 class WordRows(SentenceTable):

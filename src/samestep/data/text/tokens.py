@@ -29,6 +29,22 @@ LONG = 2**15  # characters. A shorter text is tokenised whole.
 LONGEST = 2**21  # What has given too few tokens by here is no running text, and the rest is dropped.
 PIECE, CONTEXT = 2**18, 256
 
+FORMAT = 5
+FILES = {
+    "tokens": np.int32,
+    "types": np.uint8,
+    "lengths": np.int32,
+    "ends": np.int64,
+    "codes": np.int32,
+    "marks": np.int64,  # a hash of each row, without its label
+    "kept": np.uint8,
+    "kept_ends": np.int64,
+    "cut": np.bool_,
+}
+CHUNK_ROWS, CHUNK_CHARACTERS = 2048, 2**21
+LONGEST_NORMALISED = 2**20  # characters. A list of its words takes many times the memory of a text
+REPORT_EVERY = 10  # seconds
+
 
 def token_ids(tokenizer: Any, text: str | list[str]) -> Any:
     """Without special tokens."""
@@ -98,23 +114,6 @@ def _between_tokens(tokenizer: Any, text: str, near: int) -> int:
         if token_ids(tokenizer, text[position - CONTEXT : position + CONTEXT])[: len(before)] == before:
             return position
     return near
-
-
-FORMAT = 5
-FILES = {
-    "tokens": np.int32,
-    "types": np.uint8,
-    "lengths": np.int32,
-    "ends": np.int64,
-    "codes": np.int32,
-    "marks": np.int64,  # a hash of each row, without its label
-    "kept": np.uint8,
-    "kept_ends": np.int64,
-    "cut": np.bool_,
-}
-CHUNK_ROWS, CHUNK_CHARACTERS = 2048, 2**21
-LONGEST_NORMALISED = 2**20  # characters. A list of its words takes many times the memory of a text
-REPORT_EVERY = 10  # seconds
 
 
 @dataclass
