@@ -416,3 +416,9 @@ def test_a_korean_particle_after_each_span_is_no_slip(make):
     rows = [{"text": f"w1 서울{particle}", "label": [[3, 5, "town"]]} for particle in "에은"]
     task = make({"train.jsonl": "".join(json.dumps(row) + "\n" for row in rows)}, **SPANS)
     assert entities(task, task.read("train")) == [[(3, 5, "town")]] * 2
+
+
+def test_a_table_whose_rows_all_belong_to_a_split_that_is_turned_off_is_refused(make):
+    row = {"tokens": ["w0"], "ner_tags": ["B-firm"], "split": "test"}
+    with pytest.raises(NoLabels):
+        make({"all.jsonl": json.dumps(row)}, test_files=[]).read("train")

@@ -351,7 +351,7 @@ class _LocalFiles(AbstractFileSystem):
 
     def info(self, path: str, **_: Any) -> About:
         found = os.stat(path)  # noqa: PTH116
-        return {"size": found.st_size, "mtime": found.st_mtime_ns}
+        return {"size": found.st_size, "mtime": str(found.st_mtime_ns)}
 
 
 LOCAL = _LocalFiles()

@@ -44,7 +44,7 @@ class SentenceTable:
 
     def _check_label_column(self) -> None:
         with self.table.needing_labels(self.label_column):
-            next(self.table.records(self.text_column, self.label_column))
+            next(self.table.records(self.text_column, self.label_column), None)
 
     def _check_any_tag(self) -> None:
         if not any(items_in(cell) for _, (cell,) in self.table.copy().records(self.label_column)):
