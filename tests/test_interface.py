@@ -95,7 +95,7 @@ def test_a_hook_that_nothing_would_call_is_refused(name, monkeypatch):
     config = Config({"task": {"_target_": "test_interface.Bare"}})
     assert isinstance(build_task(config), Bare)
     monkeypatch.setattr(Bare, name, lambda self: None, raising=False)
-    with pytest.raises(UserError, match=f"Bare defines {name}, which samestep no longer uses"):
+    with pytest.raises(UserError, match=f"Bare defines {name}, which nothing calls"):
         build_task(config)
 
 

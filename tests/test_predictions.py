@@ -291,7 +291,7 @@ def test_rows_are_not_held_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(predictions, "GROUP_BYTES", 2**18)
     write_rows(tmp_path / "out.parquet", Rows(["imports"], lambda: [[np.zeros(1)]]))
     size, width = 1000, 4096  # 16 MB of embeddings
-    spool = Spool(tmp_path / "out.parquet", size, False, lambda names: None)
+    spool = Spool(tmp_path / "out.parquet", size, False, [])
     tracemalloc.start()
     for batch in np.random.default_rng(0).permutation(size).reshape(-1, 10):
         outputs = {"id": batch.tolist(), "embedding": [np.full(width, index, np.float32) for index in batch]}

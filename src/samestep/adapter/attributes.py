@@ -16,6 +16,9 @@ from samestep import redact
 from samestep.adapter.tracing import Trace, can_be_traced, is_zero, plain, without_tracers
 from samestep.checkpoint.plain_values import NotPlain, from_plain, to_plain
 
+MOST_KEYS = 100  # A larger dict is a table, such as a vocabulary, unless it has held only zeros.
+DICTS = (dict, defaultdict, OrderedDict, Counter)
+
 
 @cache
 def _lightnings_own() -> frozenset[str]:
@@ -84,10 +87,6 @@ def _signature(value: Any) -> Any:
     if isinstance(value, list | tuple | set):
         return [_signature(member) for member in value]
     return id(value), torch.is_tensor(value) and not value.is_inference() and value._version
-
-
-MOST_KEYS = 100  # A larger dict is a table, such as a vocabulary, unless it has held only zeros.
-DICTS = (dict, defaultdict, OrderedDict, Counter)
 
 
 class Habits:

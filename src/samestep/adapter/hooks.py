@@ -38,6 +38,11 @@ CALLBACKS = {
     "BasePredictionWriter": "`samestep predict` gathers the predictions itself. Name their file with output=",
 }
 FOR_THE_TRAINER = ("Checkpoint", "EarlyStopping", "ModelSummary", "ProgressBar", "Timer")
+STAGES = ("validation", "test", "predict")
+WITHOUT_ARGUMENTS = (
+    *("on_fit_start", "on_fit_end", "on_sanity_check_start", "on_sanity_check_end", "on_train_start", "on_train_end"),
+    *(f"on_{stage}_{moment}" for stage in STAGES for moment in ("start", "epoch_start", "epoch_end", "end")),
+)
 
 
 def is_a(value: object, name: str) -> bool:
@@ -99,13 +104,6 @@ def unread_settings(config: Any, own_optimizer: bool) -> Iterator[str]:
             yield f"warning: nothing reads {name}, which is up to your own classes. Set model.options or data.options."
 
 
-STAGES = ("validation", "test", "predict")
-WITHOUT_ARGUMENTS = (
-    *("on_fit_start", "on_fit_end", "on_sanity_check_start", "on_sanity_check_end", "on_train_start", "on_train_end"),
-    *(f"on_{stage}_{moment}" for stage in STAGES for moment in ("start", "epoch_start", "epoch_end", "end")),
-)
-
-
 class Hooks(Callback):
     """As a callback it runs before the one that saves, which the task's own hooks would not.
 
@@ -116,10 +114,6 @@ class Hooks(Callback):
         self.task = task
         self.callbacks: list[Any] = []
         self.found: dict[str, list[Callable[..., Any]]] = {}
-
-    def add(self, callback: Any) -> None:
-        self.callbacks.append(callback)
-        self.found.clear()
 
     def receivers(self, hook: str) -> list[Callable[..., Any]]:
         if hook not in self.found:

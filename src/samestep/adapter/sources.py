@@ -19,6 +19,7 @@ from samestep.errors import UserError
 from samestep.seeds import reseed
 
 SAMPLED = 256  # for the fingerprint
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class LoaderSamples(DatasetSamples):
@@ -49,7 +50,6 @@ class LoaderSamples(DatasetSamples):
 
     @cached_property
     def _fingerprint(self) -> str:
-        assert self.loader_settings
         order = (self.loader_settings.shuffle, self.loader_settings.drop_last) if self.training else ()
         if hasattr(self.dataset, "fingerprint"):
             return digest(self.dataset.fingerprint(), *order)
@@ -68,7 +68,7 @@ class LoaderSamples(DatasetSamples):
 
     def notes(self) -> list[str]:
         own = self.loader_settings
-        if own and not self.training and own.drop_last and len(self) % own.batch_size:
+        if not self.training and own.drop_last and len(self) % own.batch_size:
             return [f"{self.hook} would drop its last {len(self) % own.batch_size} samples. Here every one counts"]
         return []
 
@@ -129,9 +129,6 @@ def _sampled(loader: Any, hook: str) -> tuple[Any, bool]:
         f"{hook} has the sampler {kind.__name__}, which the plan would replace: an epoch trains on each sample once. "
         "Use shuffle=True, with a Subset to leave samples out or repeat them, or with class weights in the loss."
     )
-
-
-TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class Sources:

@@ -23,6 +23,8 @@ from samestep.errors import UserError
 from samestep.seeds import reseed
 from samestep.settings import Settings
 
+GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
+
 
 def loss_of(result: Any) -> torch.Tensor | None:
     loss = result.get("loss") if isinstance(result, Mapping) else result
@@ -68,9 +70,6 @@ def plain_hyperparameters(module: Any, section: Settings) -> tuple[dict[str, Any
             elif name in options:  # Otherwise it is the argument's default.
                 left_out.append(name)
     return redact.stored(kept), left_out
-
-
-GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 
 
 class Holder(nn.Module):
@@ -192,7 +191,8 @@ class ModuleStepper(Stepper):
     def _collecting(self, micro: MicroBatch, index: int) -> contextlib.AbstractContextManager:
         """One process whose step is one micro-batch has nothing to bring together."""
         trainer = self.task._trainer
-        is_whole_step = trainer is None or _is_one_micro_batch(trainer.datamodule.layout)
+        layout = trainer and trainer.datamodule.layout
+        is_whole_step = not layout or (layout.accumulation == 1 and not layout.tokens)
         if ranks() == 1 and micro.real and is_whole_step and not self.collected.exact:
             return contextlib.nullcontext()
         return self.collected.micro_batch((index, micro.number), micro.real, trainer is not None and trainer.training)
@@ -243,7 +243,9 @@ class ModuleStepper(Stepper):
     def apply_optimizer(self, optimizer: Any) -> None:
         task, module = self.task, self.sources.module
         done = task.global_step
-        module.optimizer_step(task.current_epoch, self.batch_index, optimizer, _nothing)
+        module.optimizer_step(
+            task.current_epoch, self.batch_index, optimizer, lambda: None
+        )  # The gradient is computed.
         if task.global_step != done + 1:
             raise UserError(f"{type(module).__name__}.optimizer_step must call optimizer.step once in every step.")
         self.hooks.call("on_before_zero_grad", optimizer)
@@ -252,11 +254,3 @@ class ModuleStepper(Stepper):
     def _multiply_gradient(self, factor: Any) -> None:
         if torch.is_tensor(factor):
             torch._foreach_mul_(self.trained_gradients(), factor)
-
-
-def _is_one_micro_batch(layout: Any) -> bool:
-    return layout.accumulation == 1 and not layout.tokens
-
-
-def _nothing() -> None:
-    """Lightning's closure computes the gradient, which is done by now."""

@@ -15,6 +15,8 @@ from samestep.batching.timeline import Timeline
 from samestep.callbacks.checkpoints import Checkpoints
 from samestep.distributed.topology import find_topology
 
+LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
+
 
 class TrainerView:
     """The Trainer of a run in one process, whose batch is the global batch. All else comes from the real one.
@@ -24,6 +26,7 @@ class TrainerView:
     """
 
     world_size = num_devices = num_nodes = accumulate_grad_batches = 1
+    gradient_clip_algorithm = None  # Lightning would refuse any other that the module asks `clip_gradients` for.
 
     def __init__(self, task: Any) -> None:
         vars(self)["task"] = task
@@ -31,6 +34,8 @@ class TrainerView:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        if name in LOADERS:
+            return self.task.sources.loaders.get(name.partition("_")[0])
         return getattr(self.task._trainer or self._early, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -133,26 +138,6 @@ class TrainerView:
     @property
     def gradient_clip_val(self) -> float | None:
         return self.task.config.trainer.gradient_clip_val
-
-    @property
-    def gradient_clip_algorithm(self) -> Any:
-        return None  # Lightning would refuse any other algorithm that the module asks `clip_gradients` for.
-
-    @property
-    def train_dataloader(self) -> Any:
-        return self.task.sources.loaders.get("train")
-
-    @property
-    def val_dataloaders(self) -> Any:
-        return self.task.sources.loaders.get("val")
-
-    @property
-    def test_dataloaders(self) -> Any:
-        return self.task.sources.loaders.get("test")
-
-    @property
-    def predict_dataloaders(self) -> Any:
-        return self.task.sources.loaders.get("predict")
 
     @property
     def num_val_batches(self) -> list[int]:

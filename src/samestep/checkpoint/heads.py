@@ -49,16 +49,11 @@ AS_LOADED = FirstHead({})
 
 def first_head(task: Any, first: FirstWeights) -> FirstHead:
     """On every rank at once, before a new model is assembled from those weights."""
-    if not has_labels(task.card):
-        return AS_LOADED
-    if task.config.strategy.name != "fsdp":
-        return Heads(task, first, trains=True).follow_labels()
-    head = Heads(task, first, trains=True).follow_labels() if rank() == 0 else None  # No other may hold a whole model.
-    return gather(head)[0]
-
-
-def has_labels(card: dict[str, Any]) -> bool:
-    return bool(card.get("labels")) and card.get("problem") != "regression"
+    is_sharded = task.config.strategy.name == "fsdp"
+    head = AS_LOADED
+    if not is_sharded or rank() == 0:  # No other may then hold a whole model.
+        head = Heads(task, first, trains=True).follow_labels()
+    return gather(head)[0] if is_sharded else head
 
 
 class _Part(NamedTuple):
@@ -125,7 +120,8 @@ class Heads:
         if not self._parts:
             return AS_LOADED
 
-        trained = self._fitting(head.read(), size) if outputs else {}
+        found = head.read() if outputs else {}
+        trained = {name: each for name, each in found.items() if each.shape == self._parts[name].shape(size)}
         if not trained:
             outputs = {}
         kept = [number for number, label in enumerate(labels) if label in outputs]
@@ -171,17 +167,11 @@ class Heads:
             part = parts[name]
             size = tensor.shape[part.axes[0]] if tensor.ndim == part.fresh.ndim else 0
             if tensor.ndim > 1 and tensor.shape == part.shape(size):
-                names = self._names_in(find_file(self.first.file))
+                names = _names_in(find_file(self.first.file))
                 if not names or names.size != size:
                     names = HeadNames(size)
                 return TrainedHead(f"model.weights={self.first.file}", names, lambda: tensors)
         return None
-
-    @staticmethod
-    def _names_in(weights: Path) -> HeadNames | None:
-        with contextlib.suppress(UserError):  # It is no checkpoint of ours.
-            return HeadNames.of_run(checkpoint.load(weights))
-        return HeadNames.beside(weights)
 
     def _published(self) -> TrainedHead | None:
         if not (self.first.pretrained and isinstance(self.task, HasPublishedHead)):
@@ -201,9 +191,6 @@ class Heads:
         if not any(origins.by_name.get(name, Origin.FRESH) != Origin.FRESH for name in parts):
             return {}
         return {name: tensor.clone() for name, tensor in model.state_dict().items() if name in parts}
-
-    def _fitting(self, tensors: Tensors, size: int) -> Tensors:
-        return {name: tensor for name, tensor in tensors.items() if tensor.shape == self._parts[name].shape(size)}
 
     @property
     def _parts(self) -> dict[str, _Part]:
@@ -252,6 +239,12 @@ class Heads:
             card["labels"] = labels
             if labels is None:
                 del card["labels"]
+
+
+def _names_in(weights: Path) -> HeadNames | None:
+    with contextlib.suppress(UserError):  # It is no checkpoint of ours.
+        return HeadNames.of_run(checkpoint.load(weights))
+    return HeadNames.beside(weights)
 
 
 def _last_layer(model: nn.Module, count: int | None) -> dict[str, _Part]:

@@ -64,12 +64,6 @@ class ExportsAdapter(Protocol):
 
 
 @runtime_checkable
-class Mixes(Protocol):
-    def mixed(self, batch: Any) -> Any:
-        """What `measure` makes of a training batch before the model gets it. `samestep preview` shows that."""
-
-
-@runtime_checkable
 class HasBaseline(Protocol):
     def prepare_baseline(self, with_data: bool) -> Iterable[str]:
         """Fill the card to fit the first weights as they are, for use without a checkpoint.

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,13 @@ from torch import nn
 
 from samestep.checkpoint.base_model import SOURCE_KEYS, base_source, check_base, describe_base, left_out
 from samestep.checkpoint.first_weights import find_file, is_lasting, load_file, load_weights, open_start
-from samestep.checkpoint.heads import AS_LOADED, FirstHead, first_head, has_labels
+from samestep.checkpoint.heads import AS_LOADED, FirstHead, first_head
 from samestep.collectives import rank
 from samestep.engine.deterministic import pool_by_slices
 from samestep.engine.ema import EMA
 from samestep.engine.origins import Origin
 from samestep.engine.protocols import AdjustsFirstWeights, PreparesModel, WrapsModule, named_model
-from samestep.engine.settings import FirstWeights, TaskConfig, names_weights
+from samestep.engine.settings import FirstWeights, names_weights
 from samestep.engine.step import Stepper
 from samestep.engine.task import Task
 from samestep.errors import UserError
@@ -145,24 +144,17 @@ def check_first_weights(task: Task) -> None:
 def assemble_new(task: Task, device: torch.device, keeps_head: bool = False) -> FirstWeights:
     """With the weights that a run starts from. Unless it `keeps_head`, the head's rows follow the labels' names."""
     config = task.config
-    if config.model.get("output_names") and not has_labels(task.card):
+    has_labels = task.card.get("labels") and task.card.get("problem") != "regression"
+    if config.model.get("output_names") and not has_labels:
         raise UserError("model.output_names is for a task with labels, and this has none. Leave it out.")
-    named = FirstWeights.of(config)
-    first = with_bases(named, config.trust_checkpoint)
-    with _checking_other_weights(config, named):
-        assemble(task, device, first, AS_LOADED if keeps_head else first_head(task, first))
-    return first
-
-
-@contextlib.contextmanager
-def _checking_other_weights(config: TaskConfig, named: FirstWeights) -> Iterator[None]:
-    """A `model.weights` that is no file, such as IMAGENET1K_V2, is refused unless the task reads it meanwhile."""
+    first = with_bases(FirstWeights.of(config), config.trust_checkpoint)
     weights, key = config.model.weights, (type(config.model), "weights")
     keys_read.discard(key)
-    yield
-    if weights and not named.file and key not in keys_read:
-        find_file(weights)
+    assemble(task, device, first, first_head(task, first) if has_labels and not keeps_head else AS_LOADED)
+    if weights and key not in keys_read:
+        find_file(weights)  # One that is no file, such as IMAGENET1K_V2, is for a task that reads it itself.
     keys_read.add(key)
+    return first
 
 
 def with_bases(first: FirstWeights, trust: bool) -> FirstWeights:

@@ -5,8 +5,7 @@ import logging
 import pickle
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 from pathlib import Path
 from typing import IO, Any
@@ -30,14 +29,15 @@ from samestep.run.job import Job
 from samestep.run.trainer import build_trainer, loading_of
 
 log = logging.getLogger(__name__)
+ROW_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")
 
 
 class Spool(Callback):
     """After each batch, rank 0 appends the rows of all ranks to its file, and notes where each one begins."""
 
-    def __init__(self, output: Path | None, size: int, answers: bool, check: Callable[[Sequence[str]], None]) -> None:
-        """Only rank 0 has an `output`. `check` is given the columns' names as soon as they are known."""
-        self.output, self.answers, self.check = output, answers, check
+    def __init__(self, output: Path | None, size: int, answers: bool, carried: Sequence[str]) -> None:
+        """Only rank 0 has an `output`. No column may have one of the `carried` names."""
+        self.output, self.answers, self.carried = output, answers, carried
         self.file: IO[bytes] | None = None
         if output:  # The temp folder may be in memory. The file has no name, so a kill leaves nothing of it.
             with writing(output):
@@ -71,7 +71,7 @@ class Spool(Callback):
 
     def _add(self, names: list[str], rows: dict[int, bytes]) -> None:
         if not self.count:
-            self.check(names)
+            check_clashes(self.carried, names)
             self.names = names
         if names != self.names:
             raise UserError(f"predict gave the columns {self.names}, and then {names}. Return the same for each batch.")
@@ -90,9 +90,6 @@ def _pickled(indices: Sequence[int], columns: Mapping[str, Sequence[Any]]) -> di
                 f"the column {name} has {len(cells)} values for {len(indices)} samples. Return one for each."
             )
     return {index: pickle.dumps(cells) for index, *cells in zip(indices, *columns.values(), strict=True)}
-
-
-ROW_NUMBER = re.compile(r"0|[1-9][0-9]{0,10}")
 
 
 def carried_names(settings: PredictSettings) -> list[str]:
@@ -121,28 +118,26 @@ def predict_to_file(
     samples: Samples,
     path: Path,
     callbacks: Sequence[Callback] = (),
-    answers: bool = False,
-    constants: Mapping[str, Any] | None = None,
+    fold: int | None = None,
 ) -> int:
     """On every rank at once. Writes a row for each sample, in order, and returns how many of them were not skipped.
 
-    A row has `id`, the columns of predict.columns, the task's, with `answers` those of its `answers`, and `constants`.
+    A row has `id`, the columns of predict.columns, the task's, and for a `fold` its answers and that number.
     """
-    constants, is_first = constants or {}, job.topology.rank == 0
-    names = carried_names(task.config.predict)
-    check_clashes(names, constants)
+    is_first, is_fold = job.topology.rank == 0, fold is not None
     with in_turn(job.topology, name=f"opened {path}"):
         carried = carried_columns(task, samples, job.config.input) if is_first else None
-    spool = Spool(path if is_first else None, len(samples), answers, partial(check_clashes, names))
+    spool = Spool(path if is_first else None, len(samples), is_fold, carried_names(task.config.predict))
     with contextlib.closing(spool):
         trainer = build_trainer(job, [spool, *callbacks, Signals(job.stop, None)])
-        data = DataModule({"predict": samples}, loading_of(job, task), predicts_as_scored=answers)
+        data = DataModule({"predict": samples}, loading_of(job, task), predicts_as_scored=is_fold)
         trainer.predict(task, data, return_predictions=False)
         if not spool.count:
             raise UserError(f"none of the inputs in {job.config.input or job.config.data.root} can be read.")
         with in_turn(job.topology, name=f"wrote {path}"):
             if is_first:
-                for note in write_rows(path, _rows(samples, carried, spool, constants), bool(job.config.predict.excel)):
+                rows = _rows(samples, carried, spool, {"fold": fold} if is_fold else {})
+                for note in write_rows(path, rows, job.config.predict.excel):
                     log.info(f"note     {note}")
     return spool.count
 

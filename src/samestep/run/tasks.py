@@ -11,24 +11,14 @@ from samestep.config.schema import Config
 from samestep.distributed.group import in_turn
 from samestep.distributed.topology import Topology
 from samestep.engine.predicting import check_predict_keys
-from samestep.engine.protocols import KeepsState, WrapsModule
+from samestep.engine.protocols import WrapsModule
 from samestep.engine.settings import FirstWeights
 from samestep.engine.task import Task
 from samestep.errors import UserError, did_you_mean
 from samestep.seeds import reseed
 
-RETIRED_HOOKS = {  # those of 0.2, with what to do instead
-    ("assemble", "follow_labels"): "Move its work to build_model",
-    ("checked_measure", "measure_micro_batch", "add_logged_scores"): "Move its work to measure",
-    ("finish_gradient", "apply_optimizer"): "Move its work to on_before_optimizer_step or on_train_batch_end",
-    ("predicted_columns",): "Move its work to predict",
-    ("is_logged", "wants_logs"): "Set trainer.log_every_n_steps instead",
-    ("named_model", "has_own_optimizer", "has_plain_optimizer", "position_of", "divides_by_weight"): "Remove it",
-    ("brings_loaders",): "Use task=lightning",
-    ("prepare_on_node",): "Move its work to read",
-    ("adopt_callbacks",): "Name the callbacks in the config",
-    ("load_extras", "running_state", "load_running_state"): "Keep that state in a buffer",
-}
+RETIRED_HOOKS = """assemble checked_measure measure_micro_batch finish_gradient apply_optimizer predicted_columns
+add_logged_scores brings_loaders divides_by_weight prepare_on_node adopt_callbacks load_extras running_state"""
 
 
 def build_task(
@@ -71,17 +61,10 @@ def task_class(config: Config) -> type[Task]:
         raise UserError(f"cannot import the task {config.task._target_}: {cause}") from error
     if not issubclass(kind, Task):
         raise UserError(f"task._target_={config.task._target_} is no subclass of samestep's Task.")
-    _refuse_retired_hooks(kind)
+    for name in RETIRED_HOOKS.split():
+        if hasattr(kind, name) and not issubclass(kind, WrapsModule):
+            raise UserError(f"{kind.__name__} defines {name}, which nothing calls. See docs/adding-a-task.md.")
     return kind
-
-
-def _refuse_retired_hooks(kind: type) -> None:
-    """Some live on as a part of a protocol, and are called if the task has the whole of it."""
-    kept = [protocol for protocol in (WrapsModule, KeepsState) if issubclass(kind, protocol)]
-    for names, advice in RETIRED_HOOKS.items():
-        for name in names:
-            if hasattr(kind, name) and not any(hasattr(protocol, name) for protocol in kept):
-                raise UserError(f"{kind.__name__} defines {name}, which samestep no longer uses. {advice}.")
 
 
 def wraps_module(config: Config) -> bool:

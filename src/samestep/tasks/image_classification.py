@@ -150,31 +150,21 @@ class ImageClassification(Classification):
         self.mean, self.std = (
             nn.Buffer(255 * torch.tensor(values).repeat(how.size), persistent=False) for values in (how.mean, how.std)
         )
+        kinds = [(v2.MixUp, self.config.task.mixup), (v2.CutMix, self.config.task.cutmix)]
+        self.mixers = [kind(alpha=alpha, num_classes=len(self.card["labels"])) for kind, alpha in kinds if alpha]
         with images.pinned_in(self.card):
             yield
-
-    @cached_property
-    def mixers(self) -> list[v2.Transform]:
-        """They draw their shares in float32, although a step under 64-true has another default type."""
-        kinds = [(v2.MixUp, self.config.task.mixup), (v2.CutMix, self.config.task.cutmix)]
-        default = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float32)
-        try:
-            return [kind(alpha=alpha, num_classes=len(self.card["labels"])) for kind, alpha in kinds if alpha]
-        finally:
-            torch.set_default_dtype(default)
 
     def mixed(self, batch: Any) -> Any:
         """In training, mixup or CutMix within the micro-batch. A class then becomes a share of every class."""
         if not (self.training and self.mixers):
             return batch
         mixer = self.mixers[torch.randint(len(self.mixers), ())]
-        floats = torch.float64 if self.config.trainer.precision == "64-true" else torch.float32
-        targets, dtype = self.problem.for_mixing(batch[1], floats)
+        targets, dtype = self.problem.for_mixing(batch[1], self.mean.dtype)
         if _is_input(batch[0]):
             inputs, shares = mixer(batch[0], targets)
             return inputs, shares.to(dtype)
-        pixels, shares = mixer(batch[0].permute(0, 3, 1, 2).to(floats), targets)
+        pixels, shares = mixer(batch[0].permute(0, 3, 1, 2).to(self.mean.dtype), targets)
         return pixels.permute(0, 2, 3, 1), shares.to(dtype)
 
     def measure(self, batch: Any) -> Outcome:

@@ -157,11 +157,12 @@ class LightningTask(Task):
             if is_left_to_lightning(callback):
                 left[name] = callback
                 continue
-            self.hooks.add(callback)
+            self.hooks.callbacks.append(callback)
             callback.log, callback.log_dict = self.module.log, self.module.log_dict
             if not type(callback).__module__.startswith("lightning."):
                 self.attributes.add(f"callbacks.{name}", callback)
                 self.collected.add(f"callbacks.{name}", callback)
+        self.hooks.found.clear()
         self.logged_values.every_step |= any(map(self.hooks.receivers, ("on_train_batch_start", "on_train_batch_end")))
         return left
 

@@ -39,12 +39,12 @@ def assemble_to_train(
 ) -> BaseModel | None:
     """Returns what this run's checkpoints leave out. Lightning loads the checkpoint of `start` later."""
     config = task.config
-    saved = checkpoint.load(start.path, config.trust_checkpoint) if start.path else None
+    saved = checkpoint.load(start.path, config.trust_checkpoint) if start.path else {}
     leaves_out = _leaves_out(task, start, saved, trainable_only)
     if leaves_out:
         task.weight_origins.observe()
     first = FirstWeights()
-    if not (start.path and saved):
+    if not start.path:
         first = assemble_new(task, device)
     elif left_out(saved):
         first = assemble_on_base(task, device, start.path, saved)
@@ -58,7 +58,7 @@ def assemble_to_train(
     sets_mode = not isinstance(task, WrapsModule) and start.card.get("training_mode", True)
     task.card["training_mode"] = sets_mode and _set_training_mode(task)
     task.card["no_weight_decay"] = start.card.get("no_weight_decay", no_weight_decay(named_model(task)))
-    if start.path and saved:
+    if start.path:
         checkpoint.check_fit(start.path, saved, task)
     if not leaves_out:
         return None
@@ -69,7 +69,7 @@ def assemble_to_train(
     file = first.file if is_lasting(first.file) else None
     source = {"model.name": config.model.name, "model.weights": file, "init_from": None}
     base = BaseModel(task, names, source, strict=trainable_only is True)
-    if start.path and saved and not left_out(saved):
+    if start.path and not left_out(saved):
         checkpoint.read_weights(start.path, task, config.trust_checkpoint)
         base.forget_replaced()
     if base.weights:
@@ -82,7 +82,7 @@ def assemble_to_train(
     return None
 
 
-def _leaves_out(task: Task, start: Start, saved: dict[str, Any] | None, trainable_only: Literal["auto"] | bool) -> bool:
+def _leaves_out(task: Task, start: Start, saved: dict[str, Any], trainable_only: Literal["auto"] | bool) -> bool:
     if not trainable_only:
         return False
     if not saved:

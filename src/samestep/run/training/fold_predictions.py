@@ -32,8 +32,7 @@ def predict_fold(job: Job, task: Task, splits: dict[str, Samples]) -> None:
         return
     folder, why_not = job.directory.path, _why_not(task)
     if not why_not:
-        path = folder / FOLD_PREDICTIONS
-        predict_to_file(job, task, splits["val"], path, answers=True, constants={"fold": fold})
+        predict_to_file(job, task, splits["val"], folder / FOLD_PREDICTIONS, fold=fold)
     if job.topology.rank == 0:
         train: Any = splits["train"]
         about = {"format": FOLD_FORMAT, "fold": fold, "folds": folds, "no_predictions": why_not}

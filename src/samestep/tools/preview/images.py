@@ -1,5 +1,6 @@
 """`samestep preview` for images: a sheet of the pixels that the model gets, and a list of what is on it."""
 
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,6 @@ import torch
 from samestep import atomic, output_rule
 from samestep.data.images.samples import Images
 from samestep.data.samples import Samples, origin
-from samestep.engine.protocols import Mixes
 from samestep.engine.task import Task, output_names
 from samestep.report.console import table
 from samestep.seeds import reseed
@@ -30,10 +30,10 @@ def holds_images(task: Task, samples: Samples, batch: Any) -> bool:
 def write_sheet(task: Task, samples: Samples, rows: list[Row], path: Path) -> list[str]:
     """Returns the lines for the console."""
     lines = []
-    settings = task.config.task
-    asked = [f"task.{name}" for name in ("mixup", "cutmix") if settings.get(name)]
-    if isinstance(task, Mixes) and asked and rows[0].loaded.step is not None:
-        rows = _mixed(task, task.config.seed, rows)
+    asked = [f"task.{name}" for name in ("mixup", "cutmix") if task.config.task.get(name)]
+    if isinstance(task, ImageClassification) and asked and rows[0].loaded.step is not None:
+        with task.assembling():  # It makes the mixers.
+            rows = _mixed(task, rows)
         lines.append(f"note     the images are mixed within their micro-batches, by {' or '.join(asked)}")
     images, how = as_bytes([row.loaded.batch[0][row.position] for row in rows])
     if how:
@@ -41,7 +41,7 @@ def write_sheet(task: Task, samples: Samples, rows: list[Row], path: Path) -> li
 
     labels = [visible(str(label)) for label in output_names(task.card) or ()]
     drawn = [label if can_draw(label) else f"class {number}" for number, label in enumerate(labels)]
-    named = {"multilabel": _flagged, "regression": _number}.get(task.card.get("problem", ""), _named)
+    named = partial(_named, task.card.get("problem"))
     captions, listed = [], []
     for number, row in enumerate(rows, 1):
         answer = row.loaded.batch[1][row.position]
@@ -60,19 +60,26 @@ def write_sheet(task: Task, samples: Samples, rows: list[Row], path: Path) -> li
     return [*lines, "", table(listing), "", f"sheet    {path}"]
 
 
-def _mixed(task: Mixes, seed: int, rows: list[Row]) -> list[Row]:
+def _mixed(task: ImageClassification, rows: list[Row]) -> list[Row]:
     """As the training step has it done: for each micro-batch, with the seed of its step and its place in the cut."""
     mixed = []
     for (step, number), group in groupby(rows, lambda row: (row.loaded.step or 0, row.loaded.number)):
         together = list(group)
-        reseed(seed, "model", step, number)
+        reseed(task.config.seed, "model", step, number)
         loaded = together[0].loaded._replace(batch=task.mixed(together[0].loaded.batch))
         mixed += [row._replace(loaded=loaded) for row in together]
     return mixed
 
 
-def _named(answer: torch.Tensor, labels: list[str]) -> list[str]:
-    """`answer` is a class, or a share of every class."""
+def _named(problem: str | None, answer: torch.Tensor, labels: list[str]) -> list[str]:
+    """`answer` is a number, a flag for each label, a class, or a share of every class."""
+    if problem == "regression":
+        return [f"{answer.item():,.7g}"]
+    if problem == "multilabel":
+        shares = zip(labels, answer.double().tolist(), strict=True)
+        named = [name if share > 0.995 else f"{share:.0%} {name}" for name, share in shares if share > 0]
+        unsure = [f"{name} (unsure)" for name, is_unsure in zip(labels, answer.isnan(), strict=True) if is_unsure]
+        return named + unsure or ["no label"]
 
     def name(number: Any) -> str:
         return labels[number] if isinstance(number, int) and number < len(labels) else str(number)
@@ -83,14 +90,3 @@ def _named(answer: torch.Tensor, labels: list[str]) -> list[str]:
     if len(present) == 1:
         return [name(present[0])]
     return [f"{answer[number]:.0%} {name(number)}" for number in present] or ["no label"]
-
-
-def _flagged(answer: torch.Tensor, labels: list[str]) -> list[str]:
-    shares = zip(labels, answer.double().tolist(), strict=True)
-    named = [name if share > 0.995 else f"{share:.0%} {name}" for name, share in shares if share > 0]
-    unsure = [f"{name} (unsure)" for name, is_unsure in zip(labels, answer.isnan(), strict=True) if is_unsure]
-    return named + unsure or ["no label"]
-
-
-def _number(answer: torch.Tensor, labels: list[str]) -> list[str]:
-    return [f"{answer.item():,.7g}"]

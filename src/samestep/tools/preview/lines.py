@@ -1,7 +1,7 @@
 """What a preview prints: the splits as training would describe them, and then some samples."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from samestep import output_rule
@@ -58,26 +58,22 @@ def preview_lines(config: Config) -> Iterator[str]:
         raise UserError(f"every {config.split} sample that was tried is skipped. Check that the data can be read.")
     batch = rows[0].loaded.batch
     if holds_images(task, samples, batch):
-        lines = write_sheet(task, samples, rows, _sheet_path(config))
-        yield _heading(job, samples, rows)
-        yield from lines
+        lines: Iterable[str] = write_sheet(task, samples, rows, _sheet_path(config))
     elif config.output:
         raise UserError("output is for a sheet of images, and this task has none. Leave it out, and redirect with >.")
     elif holds_texts(samples, batch):
-        yield _heading(job, samples, rows)
-        yield from text_lines(task, samples, rows)
+        lines = text_lines(task, samples, rows)
     elif holds_words(samples, batch):
-        yield _heading(job, samples, rows)
-        yield from word_lines(samples, rows, output_names(task.card) or [])
+        lines = word_lines(samples, rows, output_names(task.card) or [])
     else:
         yield from _any_batch(job, samples, rows)
-
-
-def _heading(job: Job, samples: Samples, rows: list[Row]) -> str:
-    shown, last = f"preview  {len(rows):,} of {len(samples):,} {job.config.split} samples", rows[-1].loaded.step
+        return
+    shown, last = f"preview  {len(rows):,} of {len(samples):,} {config.split} samples", rows[-1].loaded.step
     if last is None:
-        return f"{shown}, evenly spaced, as evaluation gets them"
-    return f"{shown}, from {f'steps 1 to {last + 1}' if last else 'step 1'} of {job.describe_batch()}"
+        yield f"{shown}, evenly spaced, as evaluation gets them"
+    else:
+        yield f"{shown}, from {f'steps 1 to {last + 1}' if last else 'step 1'} of {job.describe_batch()}"
+    yield from lines
 
 
 def _any_batch(job: Job, samples: Samples, rows: list[Row]) -> Iterator[str]:
