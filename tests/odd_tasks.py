@@ -355,3 +355,11 @@ class Hooked(FromDataset):
     def on_validation_epoch_end(self):
         super().on_validation_epoch_end()
         print(f"hook: {self.has_validated} {self.scores['val/loss']}")
+
+
+class LateLength(ImageClassification):
+    """Settles a key only as it builds its model."""
+
+    def build_model(self, pretrained):
+        self.config.data["max_length"] = int(os.environ["LATE_LENGTH"])
+        return super().build_model(pretrained)

@@ -41,3 +41,10 @@ def test_the_task_the_checkpoint_and_the_run_directory_have_one_settled_config(l
     data = stored["data"]
     assert (data["micro_batch_tokens"], data["eval_batch_size"]) == (512, data["global_batch_size"])
     assert isinstance(data["max_length"], int) and stored["checkpoint"]["mode"] == "min"
+
+
+def test_a_key_that_the_task_settles_with_its_model_cannot_change_on_a_resume(image, tmp_path):
+    settings = [*image, "task._target_=odd_tasks.LateLength", "data.max_length=auto"]
+    train(tmp_path, *settings, "trainer.max_steps=1", env={"LATE_LENGTH": "8"}).ok()
+    again = train(tmp_path, *settings, "trainer.max_steps=2", env={"LATE_LENGTH": "9"})
+    assert again.code == 1 and "cannot resume" in again.output and "data.max_length was 8 and is now 9" in again.output

@@ -79,14 +79,16 @@ class Start:
         return self.micro_batches if holds else None
 
     def setting_changes(self, config: Config) -> list[Change]:
+        """Those that are allowed. Any other is refused."""
         if not self.earlier:
             return []
         found = changes.setting_changes(self.earlier, config)
-        return [change for change in found if self.is_own or change.key != "ckpt_path"]
+        found = [change for change in found if self.is_own or change.key != "ckpt_path"]
+        changes.check_allowed(found, config, self.path)
+        return found
 
     def check_settings(self, config: Config) -> None:
         found = self.setting_changes(config)
-        changes.check_allowed(found, config, self.path)
         # Found only at the next validation, a slip here would cost the run its best. But the task may have a new score.
         same_task = not any(change.within("task") for change in found)
         named = config.checkpoint.monitor != "val/loss"  # The default is never a slip.
@@ -101,7 +103,7 @@ class Start:
         if not self.earlier:
             return []
         # Reading has settled keys such as data.max_length, whose change would pass for other data.
-        changes.check_allowed(self.setting_changes(config), config, self.path)
+        self.setting_changes(config)
         found = with_reasons(changes.input_changes(self.earlier, config, inputs), self.earlier, splits)
         found += changes.model_changes(self.card, card)
         changes.check_allowed(found, config, self.path)

@@ -1,9 +1,4 @@
-"""From a training job and its start to a frozen `Run`. The config is settled here, and cheap refusals come first.
-
-From a training job and its start to a `Run`: the config is settled here, and all that is refused is refused here.
-
-The order is that of the cost. What the config alone shows comes first, then the data, and then the model.
-"""
+"""From a training job and its start to a frozen `Run`. The config is settled here, and cheap refusals come first."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
