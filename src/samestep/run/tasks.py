@@ -18,7 +18,8 @@ from samestep.errors import UserError, did_you_mean
 from samestep.seeds import reseed
 
 RETIRED_HOOKS = """assemble checked_measure measure_micro_batch finish_gradient apply_optimizer predicted_columns
-add_logged_scores brings_loaders divides_by_weight prepare_on_node adopt_callbacks load_extras running_state"""
+add_logged_scores brings_loaders divides_by_weight prepare_on_node adopt_callbacks load_extras running_state
+named_model has_own_optimizer has_plain_optimizer position_of is_logged wants_logs"""
 
 
 def build_task(
