@@ -12,7 +12,7 @@ from samestep import Samples, Task, UserError
 from samestep.config.schema import Config
 from samestep.data import extras
 from samestep.data.account import Account
-from samestep.data.samples import ShardLayout, Subset, origin
+from samestep.data.samples import ShardLayout, Subset, as_samples, origin
 from samestep.engine import protocols
 from samestep.run.tasks import build_task
 
@@ -107,6 +107,34 @@ def test_a_stream_is_refused_by_name(tmp_path):
 def test_an_image_task_with_its_own_model_mixes_and_exports(image, tmp_path):
     run = train(tmp_path / "run", *image, "task._target_=odd_tasks.OwnHead", "task.mixup=1", "trainer.max_steps=2").ok()
     assert "checked  model.onnx" in forked("export", f"ckpt_path={run.path}", f"output={tmp_path}/model").ok().output
+
+
+def test_a_wrapper_passes_on_optional_methods_only_if_it_is_a_dataset():
+    class Inner:
+        shard_layout = ShardLayout(counts=np.array([9]), streams=1, window=1)
+
+        def sample_hashes(self):
+            return [7, 8]
+
+        def groups_by(self, column):
+            return ["a", "b"]
+
+    class Wrapper:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return index
+
+        def __getattr__(self, name):
+            return getattr(Inner(), name)
+
+    class Part(Wrapper, Samples):
+        pass
+
+    dataset = as_samples(Wrapper())
+    assert extras.hashes_of(dataset).tolist() == [7, 8] and extras.groups_of(dataset, "patient") == ["a", "b"]
+    assert extras.hashes_of(Part()) is None and extras.shard_layout_of(Part()) is None
 
 
 def test_optional_methods_are_found_through_any_subset():
