@@ -19,7 +19,8 @@ transformers.models.distilbert.modeling_distilbert transformers.models.gpt2.mode
 """
 
 with importing():
-    metadata.entry_points = cache(metadata.entry_points)  # Each Trainer would read every installed package's, twice.
+    # Each Trainer would read every installed package's, twice.
+    metadata.entry_points = cache(metadata.entry_points)  # type: ignore[assignment]
     for group in ("lightning.pytorch.callbacks_factory", "lightning.fabric.callbacks_factory"):
         metadata.entry_points(group=group)
     import_lightning()
