@@ -9,8 +9,8 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 
 from samestep import targets
+from samestep.data.generators import OwnGenerators
 from samestep.data.images.depth import Deep
-from samestep.data.samples import OwnGenerators
 from samestep.data.settings import ImageSettings
 from samestep.errors import UserError
 
