@@ -37,11 +37,20 @@ PREDICTING = [name for name in RUNS if RUNS[name]["input"]]
 SECOND = SAMPLES.with_name("e5e2943")
 ABOUT_SECOND = json.loads((SECOND / "samples.json").read_text())
 SECOND_RUNS = ABOUT_SECOND["runs"]
+# What the manuals, the notebooks and the generated projects of both releases import or name.
 NAMES = """
-load cli.main engine.task.Task engine.task.Outcome engine.task.Outputs data.samples.Samples
-BucketedDistributedSampler data.tables.Table data.splits.find_table data.digests.digest
-data.embedded.docstrings tasks.classification.Classification tasks.image_classification.ImageClassification
-tasks.text_classification.TextClassification tasks.causal_lm.CausalLM callbacks.profile.Profile
+load main cli.main BucketedDistributedSampler Outcome Samples Table Task at_least_float32 testing.Promises
+engine.task.Task engine.task.Outcome engine.task.Outputs callbacks.profile.Profile metrics.perplexity.Perplexity
+data.samples.Samples data.extras.Extras data.tables.Table data.splits.find_table data.digests.digest
+data.embedded.docstrings data.embedded.labelled_docstrings
+data.settings.ChatSettings data.settings.ImageSettings data.settings.TextSettings
+data.image_sources.Sharded data.image_sources.find_images data.images.digits.Digits data.images.digits.digit_labels
+data.images.samples.ImageFiles data.images.transforms.Preprocessing data.shards.samples.ImageShards
+data.text.causal.read_split data.text.labelled.find_labelled data.text.samples.list_source data.text.tokens.Source
+models.settings.ImageModelSettings models.settings.TextModelSettings models.text.TextModel models.text.keep_first_token
+tasks.classification.Classification tasks.image_classification.ImageClassification tasks.causal_lm.CausalLM
+tasks.text_classification.TextClassification tasks.token_classification.TokenClassification
+tasks.lightning.LightningTask
 """
 # PyTorch draws dropout masks with MKL where it has that, and in another way on Arm.
 same_dropout = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the samples are from x86-64")
