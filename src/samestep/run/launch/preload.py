@@ -19,7 +19,7 @@ from samestep.processes import importing
 from samestep.run.directory import versions
 
 # To import these, it makes no difference which process does.
-LIBRARIES = "samestep torch torchvision torchmetrics transformers timm peft sklearn scipy pandas pyarrow datasets"
+LIBRARIES = "samestep torch torchvision torchmetrics transformers timm peft sklearn scipy pandas pyarrow"
 
 
 def preload(config: Config, *modules: str) -> None:
