@@ -7,12 +7,11 @@ from typing import Any
 from samestep import output_rule
 from samestep.errors import UserError
 from samestep.processes import StopRequest
-from samestep.report.console import table
+from samestep.report.console import table, visible
 from samestep.report.page import cell
 from samestep.tools.compare.page import Verdict, comparison_rows, is_comparison, write_comparison
 from samestep.tools.compare.stored import read_runs
 from samestep.tools.compare.verdicts import verdicts
-from samestep.tools.preview.printing import visible
 
 USAGE = "compare takes the directories of two or more runs, or of a sweep, and output=PAGE.html"
 WIDTH, LONGEST_CELL = 120, 36  # characters

@@ -3,6 +3,7 @@
 import faulthandler
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from samestep import redact
 from samestep.report.page import cell
 
 log = logging.getLogger("samestep")
+INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ufeff]")
 
 
 class _Print(logging.Handler):
@@ -34,6 +36,11 @@ def redirect(path: Path, rank: int) -> TextIO:
         sys.stdout = screen
         log.addHandler(_Print())
     return errors
+
+
+def visible(text: str) -> str:
+    """With control characters as Python writes them, so that they can be seen and do nothing to the terminal."""
+    return INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def table(rows: Sequence[Sequence[Any]]) -> str:

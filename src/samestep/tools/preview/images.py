@@ -11,10 +11,9 @@ from samestep import atomic, output_rule
 from samestep.data.images.samples import Images
 from samestep.data.samples import Samples, origin
 from samestep.engine.task import Task, output_names
-from samestep.report.console import table
+from samestep.report.console import table, visible
 from samestep.seeds import reseed
 from samestep.tasks.image_classification import ImageClassification
-from samestep.tools.preview.printing import visible
 from samestep.tools.preview.rows import Row
 from samestep.tools.preview.sheet import as_bytes, can_draw, draw_sheet
 

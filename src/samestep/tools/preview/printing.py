@@ -1,7 +1,6 @@
 """A batch for the console: tokens as text with the targets in brackets, and any other contents as a table."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
@@ -9,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from samestep.report.console import table
+from samestep.report.console import table, visible
 
 BROKEN = "\ufffd"  # what a decoder gives for a part of a character
 MOST_BYTES = 4  # of a character, each of which can be a token
-INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ufeff]")
 
 
 def brackets(encoding: str | None) -> tuple[str, str]:
@@ -43,11 +41,6 @@ def marked(
             done = end
         first = last
     return "".join([*parts, text[done:kept]]), text[kept:]
-
-
-def visible(text: str) -> str:
-    """With control characters as Python writes them, so that they can be seen and do nothing to the terminal."""
-    return INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def indented(text: str, closing_mark: str) -> str:

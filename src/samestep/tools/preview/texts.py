@@ -14,8 +14,9 @@ from samestep.data.text.sentences import Sentences, Words
 from samestep.data.text.tags import OUTSIDE
 from samestep.engine.protocols import Answers
 from samestep.engine.task import Task, output_names
+from samestep.report.console import visible
 from samestep.run.job import counted
-from samestep.tools.preview.printing import brackets, indented, marked, visible
+from samestep.tools.preview.printing import brackets, indented, marked
 from samestep.tools.preview.rows import Row, plain_rows
 
 MOST_TRIED = 32  # rows of the greatest length, among which one that was cut is looked for
