@@ -14,6 +14,7 @@ import uuid
 from functools import cache, partial
 from pathlib import Path
 
+import hydra_mode  # noqa: F401
 import psutil
 import stand_in
 
