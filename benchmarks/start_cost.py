@@ -1,6 +1,7 @@
 """The CPU time of a two-step job on four ranks, and of a sweep of four such jobs, against that of one on one rank.
 
-Such jobs are nearly all start, so the ratios show whether libraries are imported once.
+Such jobs are nearly all start, so the ratios show whether libraries are imported once. The three take turns, and each
+figure is the median of three rounds.
 
     python benchmarks/start_cost.py [image text tags lm lightning]
 """
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 ROOT = Path(__file__).parents[1]
 BERT = "model.name=google/bert_uncased_L-2_H-128_A-2"
@@ -34,6 +36,7 @@ ROWS = {
     "tags": lambda number: {"tokens": ["Paris", "is", str(number)], "ner_tags": ["B-LOC", "O", "O"]},
     "lm": lambda number: {"prompt": f"What follows {number}?", "completion": f" {number + 1}"},
 }
+ROUNDS = 3
 LAYOUTS = {"1 rank": ["trainer.devices=1"], "4 ranks": ["trainer.devices=4"], "4 jobs": ["-m", "seed=0,1,2,3"]}
 
 
@@ -62,7 +65,11 @@ def main() -> None:
         write_data(folder)
         for kind in sys.argv[1:] or JOBS:
             cpu_seconds(JOBS[kind], folder)  # It downloads the model, and compiles what is imported.
-            seconds = {name: cpu_seconds([*JOBS[kind], *layout], folder) for name, layout in LAYOUTS.items()}
+            rounds = [
+                {name: cpu_seconds([*JOBS[kind], *layout], folder) for name, layout in LAYOUTS.items()}
+                for _ in range(ROUNDS)
+            ]
+            seconds = {name: median(each[name] for each in rounds) for name in LAYOUTS}
             cells = [f"{name} {each:5.1f} s, {each / seconds['1 rank']:.2f} x" for name, each in seconds.items()]
             print(f"{kind:<10}", "   ".join(cells), flush=True)
 

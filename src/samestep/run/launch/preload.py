@@ -20,6 +20,7 @@ from samestep.run.directory import versions
 
 # To import these, it makes no difference which process does.
 LIBRARIES = "samestep torch torchvision torchmetrics transformers timm peft sklearn scipy pandas pyarrow"
+LATE_IMPORTS = ("torch._dynamo", "torch.utils.serialization")  # by any optimizer, and by any save
 
 
 def preload(config: Config, *modules: str) -> None:
@@ -29,7 +30,7 @@ def preload(config: Config, *modules: str) -> None:
 
         from samestep.distributed.hardware import sees_gpus
 
-        for name in ("samestep.run.launch.rank", "torch._dynamo", *modules):  # Any optimizer imports dynamo.
+        for name in ("samestep.run.launch.rank", *LATE_IMPORTS, *modules):
             importlib.import_module(name)
         versions()
         if sees_gpus():
@@ -40,7 +41,7 @@ def preload(config: Config, *modules: str) -> None:
                 with contextlib.suppress(ImportError, AttributeError):
                     pkgutil.resolve_name(name)
             if "samestep.models.text" in sys.modules:
-                _prepare_transformers(values["model.name"])
+                _prepare_for_texts(values["model.name"])
 
 
 def _libraries(values: dict[str, Any]) -> Iterator[str]:
@@ -70,12 +71,14 @@ def _libraries_behind(name: str, seen: set[str]) -> Iterator[str]:
                 yield from _libraries_behind(imported, seen)
 
 
-def _prepare_transformers(model: str) -> None:
-    """The code of the model's kind, if that can be told without the network."""
+def _prepare_for_texts(model: str) -> None:
+    """With the code of the model's kind, if that can be told without the network."""
+    import chardet
     import huggingface_hub
     from transformers import AutoModel, AutoTokenizer, conversion_mapping, modeling_utils  # noqa: F401
     from transformers.models.auto.configuration_auto import model_type_to_module_name
 
+    chardet.detect(b"text")  # Its first call loads its models.
     conversion_mapping.get_checkpoint_conversion_mapping("")  # Its first call compiles a thousand patterns.
     path = Path(model, "config.json")
     if not path.exists():
