@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samestep.batching.tree import tree_of
-from samestep.parallel import tree_sum
+from samestep.parallel import exchange, tree_sum
 from samestep.scores.exact import from_digits, to_digits
 
 
@@ -95,9 +95,10 @@ def test_the_exchange_gives_the_bits_of_one_process(leaves, ranks, seed):
     missing = (torch.rand(leaves, generator=rng) < 0.2).tolist()
     network, sums = Network(ranks), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tree_sum, "dist", network)
-        patch.setattr(tree_sum, "ranks", lambda: ranks)
-        patch.setattr(tree_sum, "rank", lambda: network.rank)
+        patch.setattr(exchange, "dist", network)
+        for module in (exchange, tree_sum):
+            patch.setattr(module, "ranks", lambda: ranks)
+            patch.setattr(module, "rank", lambda: network.rank)
         for network.rank in range(ranks):
             each = tree_sum.TreeSum([values[0]], 2**20)
             each.begin(leaves)
