@@ -19,10 +19,10 @@ RELEASES = Path(__file__).parent / "release"
 FIRST, SECOND = RELEASES / "c78a0b3", RELEASES / "e5e2943"
 # If a test fails on these, add an upgrade to migrations.py and raise the format. Only then change them.
 ENTRY = """format config card data inputs changes micro_batches threads seen divides_by_weight schedulers_stepped base
-read_by fixed_order micro_batch_tokens deterministic_kernels"""
+read_by unordered_by_default fixed_order micro_batch_tokens deterministic_kernels"""
 STATE = "best best_step best_scores loss_breaks_ties validated scores stopped stopped_by"
 RECORD = """format layout samestep commit python libraries inputs changes micro_batches threads ignores_copies
-maybe_unfinished read_by fixed_order micro_batch_tokens deterministic_kernels"""
+maybe_unfinished read_by unordered_by_default fixed_order micro_batch_tokens deterministic_kernels"""
 
 
 def last(release, name):

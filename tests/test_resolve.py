@@ -17,8 +17,8 @@ FIXED, AUTO = "trainer.deterministic=true", "data.micro_batch_tokens=auto"
 @pytest.mark.parametrize(
     ("overrides", "kept", "expected"),
     [
-        (["trainer.accumulate_grad_batches=2"], None, (False, 6, None, 7, False)),
-        (["data.micro_batch_size=8", AUTO], 5, (False, 6, 8192, 7, False)),
+        (["trainer.accumulate_grad_batches=2"], None, (True, 6, None, 7, "warn")),
+        (["trainer.deterministic=false", "data.micro_batch_size=8", AUTO], 5, (False, 6, 8192, 7, False)),
         ([FIXED], None, (True, 3, None, 1, True)),
         ([FIXED, "data.micro_batch_size=8", AUTO], None, (True, 4, 8192, 1, True)),
         ([FIXED, AUTO], None, (True, 1, 512, 1, True)),

@@ -32,6 +32,7 @@ class Entry:
     schedulers_stepped: bool = True  # False: a task's own schedulers were saved as they were made
     base: dict[str, Any] | None = None  # the `source` and the `digests` of the weights that are left out
     read_by: str | None = None  # the version that read the data, if its readers were others than today's
+    unordered_by_default: bool = False  # It began when trainer.deterministic=false took no key, and so keeps that.
 
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any]) -> Self:
@@ -59,7 +60,8 @@ class RunRecord:
     deterministic_kernels: bool | str | None = False
     ignores_copies: bool = False  # Its data is split with no regard to equal samples, groups or labels.
     maybe_unfinished: bool = False  # Its result can say `finished` though trainer.max_time cut it.
-    read_by: str | None = None  # as in Entry
+    read_by: str | None = None  # This and the next are as in Entry.
+    unordered_by_default: bool = False
 
     @classmethod
     def of(cls, about: Mapping[str, Any]) -> Self:

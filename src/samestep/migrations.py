@@ -161,11 +161,13 @@ def _reader_of(inputs: Stored) -> str | None:
 def _arithmetic(config: Stored, threads: int | None) -> Stored:
     """The fields that followed from the config. The fixed order came with the record of the `threads`."""
     trainer, strategy = config["trainer"], config["strategy"]
+    trainer.setdefault("deterministic", False)
     by_layout = strategy.get("name") == "fsdp" or strategy.get("compression") or trainer.get("sync_batchnorm")
     return {
-        "fixed_order": bool(threads and trainer.get("deterministic") and not by_layout),
+        "fixed_order": bool(threads and trainer["deterministic"] and not by_layout),
         "micro_batch_tokens": config["data"].get("micro_batch_tokens"),
-        "deterministic_kernels": trainer.get("deterministic", False),
+        "deterministic_kernels": trainer["deterministic"],
+        "unordered_by_default": not trainer["deterministic"],
     }
 
 

@@ -14,7 +14,7 @@ class DeviceSettings(Settings):
     devices: Count | Gpus | Literal["auto", -1] = key("auto", "Ranks per node. auto: all GPUs, or the launcher's", FREE)
     num_nodes: Count | Auto = key("auto", "The nodes. auto: those that torchrun or srun started", FREE)
     accumulate_grad_batches: Count = key(1, "The micro-batches for each rank and step", FREE)
-    threads: Count | None = key(None, "A rank's CPU threads. null: 1 if deterministic, or else its share of the cores")
+    threads: Count | None = key(None, "A rank's CPU threads. null: its share of the cores, or the resumed run's")
 
 
 class WatchdogSettings(Settings):

@@ -109,8 +109,8 @@ class StepSettings(LengthSettings):
     )
     gradient_clip_val: Number | None = key(None, "The limit for the gradient of a whole step")
     gradient_clip_algorithm: Literal["norm", "value"] = key("norm", "Whether its norm or each value is limited")
-    deterministic: bool | Literal["warn"] | None = key(
-        False, "The same bits on any number of ranks: deterministic kernels, and a fixed order of addition"
+    deterministic: Literal["auto", "warn"] | bool | None = key(
+        "auto", "auto: a resume or `repeat` gives the same bits on any ranks. true: the command does. false: fastest"
     )
     sync_batchnorm: bool = key(False, "GPUs only. BatchNorm then spans the ranks, and so depends on the layout")
     log_every_n_steps: Count = key(10, "The steps between two lines of metrics.jsonl", FREE)

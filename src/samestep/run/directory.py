@@ -139,10 +139,11 @@ class Earlier(NamedTuple):
     read_by: str | None = None
     ignores_copies: bool = False
     maybe_unfinished: bool = False
+    unordered_by_default: bool = False
 
     @classmethod
     def of(cls, entry: Entry) -> Self:
-        return cls(Config(entry.config), entry.inputs, entry.read_by)
+        return cls(Config(entry.config), entry.inputs, entry.read_by, unordered_by_default=entry.unordered_by_default)
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], RunRecord]:
@@ -257,6 +258,7 @@ class RunDirectory:
             read_by=record.read_by,
             ignores_copies=record.ignores_copies,
             maybe_unfinished=record.maybe_unfinished,
+            unordered_by_default=record.unordered_by_default,
         )
 
     def holds_training(self) -> bool:

@@ -26,9 +26,9 @@ def resolve_arithmetic(
     config: Config, topology: Topology, device: torch.device, kept_micro_batches: int | None = None
 ) -> Arithmetic:
     """On every rank at once. `kept_micro_batches` is the K of a run that is resumed."""
-    # Whether the same command is to give the same bits on any number of ranks.
-    portable = bool(config.trainer.deterministic) and not layout_dependent(config)
-    fixed_order = portable
+    mode = config.trainer.deterministic
+    fixed_order = bool(mode) and not layout_dependent(config)
+    portable = fixed_order and mode != "auto"  # The same command is to give the same bits on any number of ranks.
     if fixed_order and kept_micro_batches:  # Only the fixed order takes a K that the ranks do not divide.
         micro_batches = kept_micro_batches
     else:
@@ -38,7 +38,7 @@ def resolve_arithmetic(
         micro_batches=micro_batches,
         micro_batch_tokens=_token_budget(config, device, portable),
         threads=_threads(config, topology, portable),
-        deterministic_kernels=config.trainer.deterministic,
+        deterministic_kernels="warn" if mode == "auto" else mode,
     )
 
 

@@ -65,8 +65,21 @@ class Change(NamedTuple):
         return {"step": step, "what": self.words.partition(",")[0] or self.key, "was": self.was, "now": self.now}
 
 
+def former_defaults(earlier: Earlier | None, config: Config) -> dict[str, Any]:
+    """What the run's own command stood for, if it began before the fixed order was the default."""
+    if not earlier or not earlier.unordered_by_default or config.trainer.deterministic != "auto":
+        return {}
+    if "trainer.deterministic" in config.resume.allow:
+        return {}
+    kept = {"trainer.deterministic": earlier.config.trainer.deterministic}
+    if earlier.config.trainer.get("benchmark") and "trainer.benchmark" not in config.resume.allow:
+        kept["trainer.benchmark"] = True  # A task's file derives it from the other key.
+    return kept
+
+
 def setting_changes(earlier: Earlier, config: Config) -> list[Change]:
     """A key that one side lacks has its declared default there, or else counts as null."""
+    config = config.replace(former_defaults(earlier, config))
     defaults = {name: declared.default for name, declared in KEYS.items() if not declared.is_section}
     before, after = (defaults | redact.comparable(each.flat()) for each in (earlier.config, config))
     for key, unsettled in SETTLED_BY_THE_TASK.items():  # These are compared once it has done so.

@@ -67,7 +67,9 @@ class RunCallbacks:
 def _facts(run: Run) -> dict[str, Any]:
     """What both config.yaml and the checkpoints record of the run."""
     history = [*run.start.history, *(change.record(run.start.step) for change in run.changes)]
+    earlier = run.start.earlier
     return {
+        "unordered_by_default": bool(earlier and earlier.unordered_by_default) and not run.job.arithmetic.fixed_order,
         "inputs": run.inputs,
         "changes": [redact.stored_change(record) for record in history],
         **asdict(run.job.arithmetic),

@@ -90,7 +90,7 @@ def _on_the_device(job: Job) -> Iterator[str]:
 def _on_the_order(job: Job, start: Start) -> Iterator[str]:
     config, arithmetic = job.config, job.arithmetic
     if not arithmetic.fixed_order:
-        if config.trainer.deterministic:
+        if config.trainer.deterministic in (True, "warn"):
             yield (
                 f"warning: with {' and '.join(layout_dependent(config))}, the result depends on the layout. "
                 "trainer.deterministic then only chooses deterministic kernels."

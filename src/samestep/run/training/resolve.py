@@ -29,7 +29,7 @@ from samestep.run.data.lineage import seen_at_start
 from samestep.run.data.splits import Splits, describe_data, read_splits
 from samestep.run.directory import Earlier
 from samestep.run.job import Job
-from samestep.run.rerun.changes import Change, check_allowed_names
+from samestep.run.rerun.changes import Change, check_allowed_names, former_defaults
 from samestep.run.rerun.inputs import fingerprints
 from samestep.run.rerun.resume import Start
 from samestep.run.tasks import build_task
@@ -104,6 +104,7 @@ def resolve(job: Job, start: Start) -> Run:
     """On every rank at once."""
     job.watchdog.activity.step = start.step
     check_allowed_names(job.config, start.earlier)
+    job = job.with_settings(former_defaults(start.earlier, job.config))
     start.check_settings(job.config)
     job = with_micro_batch_size(job.with_settings(start.kept_cut(job.config)))
     kept_micro_batches = start.kept_micro_batches(job.config)
