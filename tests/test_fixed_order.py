@@ -118,8 +118,12 @@ def digest_of(weights):
 @pytest.mark.parametrize("setting", ["strategy=fsdp", "strategy.compression=bf16"])
 def test_what_cannot_keep_the_order_says_so_and_runs_as_without_it(text, setting, tmp_path):
     settings = [*text, setting, "data.micro_batch_size=4", "trainer.max_epochs=1"]
-    usual, asked = (train(tmp_path / str(len(more)), *settings, *more, layout=(2, 1)).ok() for more in ([], FIXED[:1]))
-    assert f"warning: with {setting.removesuffix('=bf16')}, the result depends on the layout" in asked.output
+    usual = train(tmp_path / "usual", *settings, "trainer.deterministic=false", layout=(2, 1)).ok()
+    mode = "true" if setting == "strategy=fsdp" else "auto"
+    asked = train(tmp_path / "asked", *settings, f"trainer.deterministic={mode}", layout=(2, 1)).ok()
+    (reason,) = asked.result["warnings"]
+    assert reason.startswith("same_bits is false") and setting.removesuffix("=bf16") in reason
+    assert asked.result["same_bits"] is usual.result["same_bits"] is False and not usual.result["warnings"]
     assert asked.result["digest"] == usual.result["digest"] == digest_of(usual.weights)
 
 

@@ -13,13 +13,13 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from samestep import redact
+from samestep.callbacks.claim import Claim
 from samestep.callbacks.health import FiniteState, check_replicas
 from samestep.callbacks.logged import refuse_unclear_loss, settle_main_loss
 from samestep.callbacks.settings import CheckpointSettings
 from samestep.checkpoint.base_model import BaseModel
 from samestep.checkpoint.format import BEST, LAST, scores_in
 from samestep.checkpoint.saving import Writer
-from samestep.checkpoint.state import RunState
 from samestep.distributed.heartbeats import Activity
 from samestep.errors import UserError, did_you_mean
 from samestep.formats import Entry
@@ -57,7 +57,7 @@ class Checkpoints(Checkpoint):
         trust: bool,
         activity: Activity,
         entry: Entry,
-        state: RunState,
+        claim: Claim,
         base: BaseModel | None = None,
     ) -> None:
         """Without a `folder` nothing is saved. Each checkpoint gets the `entry`, with the task's card of then.
@@ -65,7 +65,8 @@ class Checkpoints(Checkpoint):
         The weights of `base` are left out.
         """
         self.settings, self.folder, self.trust = settings, folder, trust
-        self.activity, self.entry, self.state = activity, entry, state
+        self.activity, self.entry, self.claim = activity, entry, claim
+        self.state = state = claim.state
         self.base = base
         self.writer = Writer(folder, trust, keeps_best=state.best is not None) if folder else None
         self.due = False  # This step is to be saved, once all that belongs to it is done.
@@ -109,7 +110,7 @@ class Checkpoints(Checkpoint):
             self.base.check_frozen()
         checked_every = task.config["watchdog"].replica_check_every_n_steps
         if outputs and checked_every and trainer.global_step % checked_every == 0:
-            check_replicas(task)
+            self._compare_ranks(task)
             self.finite.check(trainer)
         every = self.settings.every_n_steps
         if outputs and every and trainer.global_step % every == 0:
@@ -191,12 +192,17 @@ class Checkpoints(Checkpoint):
             with self.activity.during("saving"):
                 self.writer.finish(trainer)  # So there is never more than one copy of the state.
                 self.finite.check(trainer)  # Bad state must not push out good state.
-                check_replicas(trainer.lightning_module)
+                self._compare_ranks(trainer.lightning_module)
                 self.writer.save(trainer, is_best=is_best, in_background=not wait)
             self.saved, self.saved_at = moment, time.monotonic()
         if wait and self.writer.is_pending:
             with self.activity.during("saving"):
                 self.writer.finish(trainer)
+
+    def _compare_ranks(self, task: Any) -> None:
+        """What a step changes by itself is each rank's own, as under DDP, and rank 0's is saved."""
+        self.claim.share()
+        check_replicas(task, only_trained=self.state.step_follows_ranks)
 
     def _check_write(self) -> None:
         if self.writer:

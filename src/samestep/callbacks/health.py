@@ -118,9 +118,12 @@ def _real_values(tensor: torch.Tensor) -> torch.Tensor | None:
     return values
 
 
-def check_replicas(task: LightningModule) -> None:
+def check_replicas(task: LightningModule, only_trained: bool) -> None:
     """On every rank at once."""
     tensors = {name: tensor for name, tensor in task.state_dict().items() if not is_sharded(tensor)}
+    if only_trained:
+        trained = {_address(weight) for weight in task.parameters() if weight.requires_grad} - {None}
+        tensors = {name: tensor for name, tensor in tensors.items() if _address(tensor) in trained}
     if ranks() == 1 or not tensors:
         return
     hosts, sums = zip(*gather((socket.gethostname(), tuple(checksums(tensors).values()))), strict=True)

@@ -15,3 +15,6 @@ class RunState:
     loss_breaks_ties: bool = True  # False: the first of equal scores stays the best
     stopped: bool = False  # A callback has asked to end the run early.
     stopped_by: list[str] = field(default_factory=list)  # the names of those that can have
+    withdrawn: list[str] = field(default_factory=list)  # the reasons against the claim of equal bits
+    step_follows_ranks: bool = False  # One of them is that the step calls a collective, or changes state of its own.
+    may_refuse: bool = True  # False: the run began when trainer.deterministic=true only warned of a reason

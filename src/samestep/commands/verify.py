@@ -86,7 +86,7 @@ def _short(config: Config) -> Config:
             "checkpoint.every_n_steps": config.trainer.max_steps // 2 + config.trainer.max_steps % 2,
             "checkpoint.every_n_minutes": None,
             "trainer.log_every_n_steps": 1,
-            "trainer.deterministic": config.trainer.deterministic or True,
+            "trainer.deterministic": config.trainer.deterministic is True or "warn",
             "trainer.benchmark": False,
         }
     )

@@ -16,6 +16,7 @@ from samestep.report.records import (
     BEST,
     RANKED_BY_BEST,
     SAMPLES,
+    describe_bits,
     has_earlier_best,
     read_json,
     read_lines,
@@ -83,6 +84,8 @@ def _ending(result: dict[str, Any]) -> Iterator[Html]:
     yield tag("p", f"{result['status'].capitalize()} at step {result['step']:,}.")
     if "digest" in result:
         yield tag("p", f"The digest of the final weights is {result['digest']}.")
+    if "same_bits" in result:
+        yield tag("p", f"{describe_bits(result['same_bits'])}.")
     if "error" in result:
         yield paragraph(redact.text(result["error"]), alarm=True)
     changes = [redact.stored_change(change) for change in result.get("changes", [])]

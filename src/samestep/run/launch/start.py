@@ -9,6 +9,7 @@ from samestep.data.storage.shared import stop_sharing
 from samestep.distributed.settings import DeviceSettings
 from samestep.distributed.supervisor import supervise
 from samestep.distributed.topology import Topology, asked_devices, check_topology, find_topology
+from samestep.engine.reasons import refuse, setting_reasons
 from samestep.errors import UserError
 from samestep.libraries import import_lightning
 from samestep.processes import INTERRUPTED, StopRequest, importing
@@ -42,9 +43,11 @@ def start(module: str, config: Config, stop: StopRequest, fresh: bool = False, q
                 how = _how_it_may_differ(directory)
                 print(f"{config.run_dir} has already finished, {how}. Raise its length, or choose another run_dir.")
             return 0
+    if module == TRAIN:
+        _refuse_unequal_bits(config)
     if topology.launcher:
         return _run_rank(module, config, topology, stop)
-    ranks = asked_devices(config.trainer) or _every_gpu(config.trainer)
+    ranks = asked_devices(config.trainer) or _count_gpus(config.trainer) or 1
     if ranks == 1 and not fresh:
         return _run_rank(module, config, topology, stop)
     config = config.replace({"run_dir": config.run_dir or fresh_run_dir(module.rpartition(".")[2])})
@@ -59,10 +62,19 @@ def _how_it_may_differ(directory: RunDirectory) -> str:
     return "and has no fingerprint by which to check its validation data"
 
 
-def _every_gpu(trainer: DeviceSettings) -> int:
+def _refuse_unequal_bits(config: Config) -> None:
+    """A resume is left to the ranks, because its checkpoint tells whether the run began with such a setting."""
+    may_resume = config.ckpt_path or (config.run_dir and RunDirectory(config.run_dir).holds_training())
+    if config.trainer.deterministic is True and not may_resume:
+        on_gpu = bool(config.trainer.get("benchmark")) and _count_gpus(config.trainer) > 0
+        for reason in setting_reasons(config, on_gpu):
+            refuse(reason)
+
+
+def _count_gpus(trainer: DeviceSettings) -> int:
     with importing():
         from samestep.distributed.hardware import count_gpus
-    return count_gpus(trainer) or 1
+    return count_gpus(trainer)
 
 
 def _run_rank(module: str, config: Config, topology: Topology, stop: StopRequest) -> int:

@@ -88,7 +88,7 @@ def _checkpoints(run: Run, facts: dict[str, Any]) -> Checkpoints:
     )
     folder = job.directory.checkpoints if config.trainer.enable_checkpointing else None
     checkpoints = Checkpoints(
-        config.checkpoint, folder, config.trust_checkpoint, job.watchdog.activity, entry, run.state, run.base
+        config.checkpoint, folder, config.trust_checkpoint, job.watchdog.activity, entry, run.claim, run.base
     )
     if run.start.is_own and not run.changes:
         checkpoints.saved = run.start.step, run.state.validated

@@ -12,7 +12,6 @@ from samestep.checkpoint.format import outdated_best
 from samestep.config.schema import Config
 from samestep.distributed import hardware, launchers
 from samestep.engine.schedules import rate_factor
-from samestep.engine.settings import layout_dependent
 from samestep.engine.task import has_own_optimizer, has_plain_optimizer
 from samestep.run.data.splits import describe_root
 from samestep.run.directory import Earlier
@@ -90,11 +89,6 @@ def _on_the_device(job: Job) -> Iterator[str]:
 def _on_the_order(job: Job, start: Start) -> Iterator[str]:
     config, arithmetic = job.config, job.arithmetic
     if not arithmetic.fixed_order:
-        if config.trainer.deterministic in (True, "warn"):
-            yield (
-                f"warning: with {' and '.join(layout_dependent(config))}, the result depends on the layout. "
-                "trainer.deterministic then only chooses deterministic kernels."
-            )
         return
 
     k, tokens, threads = arithmetic.micro_batches, arithmetic.micro_batch_tokens, arithmetic.threads
@@ -108,10 +102,6 @@ def _on_the_order(job: Job, start: Start) -> Iterator[str]:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked not in ("", str(threads)):
         yield f"note     threads change the bits, so trainer.threads={threads} holds and not OMP_NUM_THREADS={asked}"
-    if config.strategy.compile:
-        yield "warning: strategy.compile chooses kernels by the shapes that a rank meets, which can change the bits."
-    if config.trainer.get("benchmark") and job.device.type != "cpu":
-        yield "warning: trainer.benchmark chooses kernels by their speed, which can change the bits. Set it to false."
 
 
 def _how_to_repeat(config: Config, k: int) -> str:

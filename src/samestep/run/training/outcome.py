@@ -8,7 +8,7 @@ from lightning import Trainer
 from samestep.checkpoint import format as checkpoint
 from samestep.collectives import gather
 from samestep.report.console import table
-from samestep.report.records import score_rows, whose_scores
+from samestep.report.records import describe_bits, score_rows, whose_scores
 from samestep.run.data.truncation import truncation_counts
 from samestep.run.rerun.changes import check_unchanged, input_changes, setting_changes
 from samestep.run.trainer import score_again, without_overlap
@@ -71,6 +71,7 @@ def has_nothing_left(run: Run) -> bool:
 def conclude(run: Run, callbacks: RunCallbacks, step: int, digest: str) -> None:
     """On every rank. If the run has a test split, the task holds its scores, by best.ckpt if there is one."""
     job, state = run.job, run.state
+    run.claim.share()
     result: dict[str, Any] = dict(run.task.logged_values.latest)
     if state.validated == step:  # A resume can turn validation off.
         result |= state.scores
@@ -88,7 +89,7 @@ def conclude(run: Run, callbacks: RunCallbacks, step: int, digest: str) -> None:
     if callbacks.checkpoints.best():
         result["best"] = {"step": state.best_step, **state.best_scores, **test}
     if job.topology.rank == 0:
-        values = {"digest": digest} | result | truncation_counts(run.splits)
+        values = {"digest": digest, "same_bits": run.claim.holds} | result | truncation_counts(run.splits)
         job.directory.write_result("finished", step, job.topology.size, values)
 
     result["step"] = step
@@ -99,6 +100,7 @@ def conclude(run: Run, callbacks: RunCallbacks, step: int, digest: str) -> None:
     for sentence in callbacks.monitor.advice:
         log.info(f"speed    {sentence}")
     log.info(f"digest   {digest}")
+    log.info(f"bits     {describe_bits(run.claim.holds)}")
     log.info(f"finished step {step} at {callbacks.journal.samples_per_second:.1f} samples/s: {job.config.run_dir}")
 
 

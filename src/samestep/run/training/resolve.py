@@ -8,6 +8,7 @@ import torch
 
 from samestep.batching.loader import TrainingData, plan_for
 from samestep.batching.timeline import Timeline
+from samestep.callbacks.claim import Claim
 from samestep.callbacks.own import OwnCallbacks, build_own_callbacks
 from samestep.callbacks.settings import CheckpointSettings
 from samestep.checkpoint.base_model import BaseModel
@@ -34,6 +35,7 @@ from samestep.run.rerun.inputs import fingerprints
 from samestep.run.rerun.resume import Start
 from samestep.run.tasks import build_task
 from samestep.run.trainer import loading_of
+from samestep.run.training.claim import open_claim
 from samestep.run.training.first_weights import assemble_to_train, prepare_first_weights
 from samestep.run.training.fold_predictions import check_fold_predictions
 from samestep.run.training.largest_batch import with_micro_batch_size
@@ -96,6 +98,7 @@ class Run:
     inputs: Inputs  # fingerprints of what the run is made from
     changes: list[Change]  # since the checkpoint of `start`
     state: RunState  # as far as it still holds after those. The callbacks keep it up to date.
+    claim: Claim
     own_callbacks: OwnCallbacks
     remarks: list[str]  # for the console
 
@@ -141,6 +144,7 @@ def resolve(job: Job, start: Start) -> Run:
         inputs=start.inputs | inputs,
         changes=changes,
         state=state,
+        claim=open_claim(job, start, task, state),
         own_callbacks=own_callbacks,
         remarks=remarks + remarks_on_mode,
     )
