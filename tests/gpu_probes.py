@@ -1,19 +1,24 @@
 """Callbacks, tasks and models for the tests on a GPU, real or stand-in."""
 
+import itertools
 import json
+import traceback
 import warnings
 from pathlib import Path
 
 import lightning as L
 import torch
 import transformers
-from ordinary_modules import Autoencoder
+from ordinary_modules import Autoencoder, Net, pictures
 from torch import nn
-from torchmetrics import MeanMetric
+from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics import MeanMetric, MeanSquaredError
 
 import samestep
 from samestep.tasks.causal_lm import CausalLM
 from samestep.tasks.text_classification import TextClassification
+
+SOURCE = Path(samestep.__file__).parent
 
 
 def probe(name):
@@ -71,34 +76,83 @@ class Logging(TextClassification):
         return outcome
 
 
-class Syncs(Probe):
-    """Keeps the lines at which the host waits for the GPU, from the start of step 3 to the start of step 4."""
+class Scoring(L.LightningModule):
+    """It logs values and holds metrics. With `tallies` it also keeps sums and a list, on the device and on the host."""
 
-    def on_train_batch_start(self, trainer, task, *_):
-        self.watch(trainer, task, trainer.global_step)
+    def __init__(self, tallies=False, batch_size=8):
+        super().__init__()
+        self.net, self.batch_size = Net(batch_norm=True), batch_size
+        self.error, self.mean = MeanSquaredError(), MeanMetric(nan_strategy="disable")
+        self.tallies, self.total, self.right, self.seen, self.losses = tallies, 0.0, 0, 0, []
+
+    def training_step(self, batch, batch_idx):
+        logits = self.net(batch[0])
+        loss = nn.functional.cross_entropy(logits, batch[1])
+        self.error(logits[:, 0], batch[1])
+        self.mean.update(loss[None], torch.ones_like(loss)[None])
+        self.log("train_loss", loss, on_epoch=True, prog_bar=True)
+        self.log("train_error", self.error, on_epoch=True)
+        self.log("train_mean", self.mean, on_step=False, on_epoch=True)
+        self.log("largest", logits.max(), reduce_fx="max")
+        if self.tallies:
+            self.total += loss.detach()
+            self.right += (logits.argmax(1) == batch[1]).sum()
+            self.seen += len(logits)
+            self.losses.append(loss.detach())
+        return loss
+
+    def on_train_epoch_end(self):
+        if self.tallies:
+            self.log_dict({"total": self.total, "right": self.right, "seen": self.seen, "second": self.losses[1]})
+
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(*pictures(96, 0)), self.batch_size, pin_memory=True)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+class Waits(Probe):
+    """Keeps each wait of the host for the GPU in step 6, whoever causes it: its line, and whether it drains the GPU.
+
+    The first steps are left out, because samestep observes the model in them.
+    """
+
+    first = 5
+
+    def on_train_start(self, trainer, task):
+        """It goes from one update to the next. For a hook of the batch, each step's logged values would be read."""
+        done = itertools.count(1)
+        trainer.optimizers[0].register_step_post_hook(lambda *_: self.watch(trainer, task, next(done)))
 
     def watch(self, trainer, task, done):
         module = torch.get_device_module(task.device)
-        if done == 2:
-            self.catching = warnings.catch_warnings(record=True, action="always")
-            self.caught = self.catching.__enter__()
+        if done == self.first:
+            self.catching, self.found = warnings.catch_warnings(action="always"), []
+            self.catching.__enter__()
+            warnings.showwarning = self.note
             module.set_sync_debug_mode("warn")
-        elif done == 3:
+        elif done == self.first + 1:
             module.set_sync_debug_mode("default")
             self.catching.__exit__()
-            places = [
-                (Path(each.filename), each.lineno)
-                for each in self.caught
-                if "called a synchronizing" in str(each.message)
-            ]
-            ours = Path(samestep.__file__).parent
-            self.keep(trainer, [[path.is_relative_to(ours), f"{path.name}:{line}"] for path, line in places])
+            self.keep(trainer, self.found)
+
+    def note(self, message, category, filename, line, *_):
+        if "called a synchronizing" in str(message):
+            ours = [frame for frame in traceback.extract_stack() if Path(frame.filename).is_relative_to(SOURCE)]
+            callers = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in reversed(ours[-3:])]
+            place = {"place": f"{Path(filename).name}:{line}", "callers": callers}
+            self.found.append(
+                place | {"ours": Path(filename).is_relative_to(SOURCE), "drains": "drains" in str(message)}
+            )
 
 
-class ScoringSyncs(Syncs):
+class ScoringWaits(Waits):
     """The same from the start of the third batch of a validation to the start of the fourth."""
 
-    def on_train_batch_start(self, *_):
+    first = 2
+
+    def on_train_start(self, *_):
         pass
 
     def on_validation_batch_start(self, trainer, task, _, index):

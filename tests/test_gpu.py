@@ -201,18 +201,17 @@ def test_compile(gpus, job, tmp_path):
 )
 def test_samestep_makes_the_host_wait_twice_in_a_step(gpus, job, settings, tmp_path):
     """For the step's sums, and for the votes on a signal. Neither depends on the number of micro-batches."""
-    quiet = ["data.global_batch_size=4", "trainer.max_steps=5", "trainer.log_every_n_steps=10"]
-    syncs = seen(gpus.spread(tmp_path, *job, settings, *quiet, gpu_probes.probe("Syncs")).ok(), "Syncs")
-    print(f"host syncs in a step: {', '.join(place for _, place in syncs)}")
-    assert sum(ours for ours, _ in syncs) == 2, syncs
+    quiet = ["data.global_batch_size=4", "trainer.max_steps=7", "trainer.log_every_n_steps=10"]
+    syncs = seen(gpus.spread(tmp_path, *job, settings, *quiet, gpu_probes.probe("Waits")).ok(), "Waits")
+    assert sum(wait["ours"] for wait in syncs) == 2, syncs
 
 
 def test_exact_scores_make_the_host_wait_neither_in_a_step_nor_in_a_batch_of_evaluation(gpus, text, tmp_path):
     job = [*text, "task._target_=gpu_probes.Logging", "data.global_batch_size=4", "data.eval_batch_size=1"]
-    job += ["trainer.max_steps=5", "trainer.log_every_n_steps=10"]
-    run = gpus.spread(tmp_path, *job, gpu_probes.probe("Syncs"), gpu_probes.probe("ScoringSyncs")).ok()
-    assert sum(ours for ours, _ in seen(run, "Syncs")) == 2
-    assert sum(ours for ours, _ in seen(run, "ScoringSyncs")) == 1  # for the votes on a signal
+    job += ["trainer.max_steps=7", "trainer.log_every_n_steps=10"]
+    run = gpus.spread(tmp_path, *job, gpu_probes.probe("Waits"), gpu_probes.probe("ScoringWaits")).ok()
+    assert sum(wait["ours"] for wait in seen(run, "Waits")) == 2
+    assert sum(wait["ours"] for wait in seen(run, "ScoringWaits")) == 1  # for the votes on a signal
     assert run.result["val/largest"] >= run.result["val/mean"] > 0
 
 

@@ -1,9 +1,11 @@
 """What only the stand-in GPU can show: that it catches faults, how a broken machine is reported, and `bench-gpu`."""
 
 import inspect
+import os
 import re
 import sys
 import textwrap
+import warnings
 from functools import partial
 from pkgutil import resolve_name
 
@@ -13,11 +15,13 @@ import ordinary_modules
 import pytest
 import stand_in
 import torch
+import torch.distributed as dist
 from launching import ROOT, command, forked, train
 from probes import probe
 
 import samestep
 from samestep import cli
+from samestep.collectives import Sum
 
 pytestmark = pytest.mark.slow
 SHARED_MEMORY = (  # as torch words it
@@ -60,6 +64,45 @@ def test_a_planted_placement_fault_is_caught(image, name, tmp_path):
     assert caught.code == 1 and PLANTED[name][3] in caught.last_line, caught.output
     if name != "rank":
         launch(path=tmp_path / "cpu").ok()
+
+
+def _drains(read):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.standin.set_sync_debug_mode("warn")
+        read()
+        torch.standin.set_sync_debug_mode("default")
+    return ["drains" in str(each.message) for each in caught if "synchronizing" in str(each.message)]
+
+
+def _use_streams_and_groups(store):
+    rank = int(os.environ["RANK"])
+    torch.set_num_threads(1)  # In a fork, two threads would otherwise race to make the pool.
+    torch.accelerator.set_device_index(rank)
+    dist.init_process_group("standin_ccl", store.as_uri(), rank=rank, world_size=2)
+    second = dist.new_group()
+    weight = torch.full([2], float(rank), device=stand_in.NAME, requires_grad=True)
+    early = Sum(weight.detach().clone())
+    weight.square().sum().backward()
+    got = torch.empty_like(weight)
+    both = [dist.P2POp(dist.isend, weight.grad, 1 - rank, second), dist.P2POp(dist.irecv, got, 1 - rank, second)]
+    (work,) = dist.batch_isend_irecv(both)
+    assert _drains(work.wait) == []
+    assert got.tolist() == [2 - 2 * rank] * 2
+
+    assert _drains(early.numbers) == [False]
+    for read in (Sum(got).numbers, got.tolist, dist.barrier):
+        assert _drains(read) == [True], read
+    event = torch.accelerator.current_stream().record_event()
+    assert not event.query() and _drains(event.synchronize) == [True]
+    assert event.query() and _drains(event.synchronize) == []
+    with torch.Stream(stand_in.NAME):
+        assert _drains(got.tolist) == [False]
+        work.wait()
+        assert _drains(got.tolist) == [True]
+
+
+def test_it_tells_a_wait_that_drains_the_backward_pass_from_one_that_does_not(tmp_path):
+    launching._fork(partial(_use_streams_and_groups, tmp_path / "store"), None, 2, stand_in.environment(2)).ok()
 
 
 def test_an_error_as_nccl_starts_is_named_and_kept(text, tmp_path):

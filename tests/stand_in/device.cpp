@@ -20,7 +20,12 @@
 // Python sets and reads these through ctypes.
 extern "C" {
 int64_t stand_in_count = 0, stand_in_capacity = 0, stand_in_has_float64 = 1;
-int64_t stand_in_warns_of_syncs = 0, stand_in_streams = 0;
+int64_t stand_in_streams = 0, stand_in_contexts = 0;  // The second has a bit for each device that was used.
+void (*stand_in_on_wait)(bool drains) = nullptr;
+}
+
+namespace torch::autograd {
+int get_current_graph_task_id();  // Its header would double the time to compile.
 }
 
 namespace {
@@ -40,15 +45,50 @@ bool on_device(const Tensor& tensor) {
   return tensor.defined() && tensor.device().type() == KIND;
 }
 
-void host_waits() {
-  if (stand_in_warns_of_syncs) {
-    TORCH_WARN("called a synchronizing operation");
+std::mutex books;
+
+void use_device(DeviceIndex index) {
+  stand_in_contexts |= int64_t(1) << index;
+}
+
+// Queues. A point in them has, for each stream, the number of its last event that the point comes after. Under BACKWARD
+// it has that of the last kernel of a backward pass. A wait drains the device if no such kernel is left behind it.
+
+using Point = std::map<c10::StreamId, int64_t>;
+constexpr c10::StreamId BACKWARD = INT64_MIN;
+auto& ends = *new std::map<c10::StreamId, Point>;  // of each stream
+auto& done = *new Point;                           // as far as the host has waited, which is all that it can know
+
+Point end_of(c10::StreamId stream) {
+  std::lock_guard lock(books);
+  return ends[stream];
+}
+
+void come_after(Point& point, const Point& earlier) {
+  for (auto [stream, number] : earlier) {
+    point[stream] = std::max(point[stream], number);
+  }
+}
+
+void note_kernel() {
+  if (current_stream == 0 && torch::autograd::get_current_graph_task_id() >= 0) {
+    std::lock_guard lock(books);
+    ends[0][BACKWARD]++;
+  }
+}
+
+void host_waits(Point until = end_of(current_stream)) {
+  {
+    std::lock_guard lock(books);
+    come_after(done, until);
+  }
+  if (stand_in_on_wait) {
+    stand_in_on_wait(until[BACKWARD] == end_of(0)[BACKWARD]);
   }
 }
 
 // Memory
 
-std::mutex books;
 auto& device_blocks = *new std::map<void*, size_t>;  // Never destroyed: tensors are freed after static objects are.
 auto& pinned_blocks = *new std::map<const void*, size_t>;
 int64_t held = 0, peak = 0;
@@ -59,6 +99,7 @@ struct DeviceMemory : c10::DeviceAllocator {
     TORCH_CHECK_WITH(OutOfMemoryError, held + int64_t(bytes) <= stand_in_capacity,
                      "Stand-in out of memory. Tried to allocate ", bytes, " bytes. GPU ", int(current_index),
                      " has a total capacity of ", stand_in_capacity, " bytes. See the documentation.");
+    use_device(current_index);
     void* block = c10::alloc_cpu(bytes);
     if (block) {
       device_blocks[block] = bytes;
@@ -112,7 +153,12 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
 // Devices, streams and events
 
 struct Runtime : c10::impl::DeviceGuardImplInterface {
-  using Moment = std::chrono::steady_clock::time_point;
+  struct Event {
+    std::chrono::steady_clock::time_point moment;
+    c10::StreamId stream;
+    Point point;
+  };
+  static Event& as_event(void* event) { return *static_cast<Event*>(event); }
 
   c10::DeviceType type() const override { return KIND; }
   DeviceIndex deviceCount() const noexcept override { return stand_in_count; }
@@ -137,20 +183,45 @@ struct Runtime : c10::impl::DeviceGuardImplInterface {
   Stream exchangeStream(Stream stream) const override {
     return Stream(Stream::UNSAFE, stream.device(), std::exchange(current_stream, stream.id()));
   }
-  void record(void** event, const Stream&, DeviceIndex, c10::EventFlag) const override {
+  void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
     destroyEvent(*event, 0);
-    *event = new Moment(std::chrono::steady_clock::now());
+    std::lock_guard lock(books);
+    ends[stream.id()][stream.id()]++;
+    *event = new Event{std::chrono::steady_clock::now(), stream.id(), ends[stream.id()]};
   }
-  void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Moment*>(event); }
+  void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   double elapsedTime(void* first, void* second, DeviceIndex) const override {
-    return std::chrono::duration<double, std::milli>(*static_cast<Moment*>(second) - *static_cast<Moment*>(first)).count();
+    return std::chrono::duration<double, std::milli>(as_event(second).moment - as_event(first).moment).count();
   }
-  void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
+  void block(void* event, const Stream& stream) const override {
+    std::lock_guard lock(books);
+    come_after(ends[stream.id()], as_event(event).point);
+  }
+  bool queryEvent(void* event) const override {
+    std::lock_guard lock(books);
+    return done[as_event(event).stream] >= as_event(event).point[as_event(event).stream];
+  }
   bool queryStream(const Stream&) const override { return true; }
-  void synchronizeEvent(void*) const override { host_waits(); }
-  void synchronizeStream(const Stream&) const override { host_waits(); }
-  void synchronizeDevice(DeviceIndex) const override { host_waits(); }
+  void synchronizeEvent(void* event) const override {
+    if (!queryEvent(event)) {
+      host_waits(as_event(event).point);
+    }
+  }
+  void synchronizeStream(const Stream& stream) const override {
+    use_device(stream.device_index());
+    host_waits(end_of(stream.id()));
+  }
+  void synchronizeDevice(DeviceIndex index) const override {
+    use_device(index < 0 ? current_index : index);
+    Point all;
+    {
+      std::lock_guard lock(books);
+      for (auto& [_, end] : ends) {
+        come_after(all, end);
+      }
+    }
+    host_waits(all);
+  }
 };
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Runtime);
 
@@ -230,6 +301,7 @@ const Tensor& resize_in_place(const Tensor& tensor, c10::IntArrayRef sizes, std:
 }
 
 Tensor copy_values(const Tensor& from, const Tensor& to, bool non_blocking) {
+  note_kernel();
   if (on_device(from) != on_device(to) && !non_blocking && to.numel()) {
     host_waits();
   }
@@ -285,6 +357,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   std::vector<IValue> given = torch::jit::pop(*stack, schema.arguments().size()), views;
   Device device = common_device(schema, given);
+  note_kernel();
   if (NOT_DETERMINISTIC.contains(schema.name())) {
     at::globalContext().alertNotDeterministic(schema.name());
   }

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import sys
+import warnings
 from types import SimpleNamespace
 
 import torch
@@ -76,8 +77,13 @@ def stream(chosen):
     return chosen or contextlib.nullcontext()
 
 
+@ctypes.CFUNCTYPE(None, ctypes.c_bool)
+def _warn_of_wait(drains):
+    warnings.warn(f"called a synchronizing operation{', which drains the device' if drains else ''}", stacklevel=2)
+
+
 def set_sync_debug_mode(mode):
-    variable("warns_of_syncs").value = mode == "warn"
+    variable("on_wait").value = ctypes.cast(_warn_of_wait, ctypes.c_void_p).value if mode == "warn" else 0
 
 
 def _generator():
