@@ -66,7 +66,7 @@ def test_a_run_moves_between_rank_counts_and_keeps_its_k_untold(tmp_path):
     """With unused, unfrozen and float64 parameters, running sums, and every kind of metric state."""
     settings = [*DEMANDING, *FIXED, *ALL_THAT_FEEDS_BACK]
     alone = train(tmp_path / "alone", *settings, layout=(1, 4)).ok()
-    assert "gives the same bits with data.micro_batch_size=6" in alone.output and "warning" not in alone.output
+    assert "order    fixed, for K = 4 micro-batches" in alone.output and "warning" not in alone.output
     assert alone.result["seen"] == 3 * 77 and len({line["train/lr"] for line in alone.steps}) > 1
     moved = tmp_path / "moved"
     assert train(moved, *settings, stop_at(1), layout=(2, 2)).code == 75

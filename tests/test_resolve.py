@@ -9,7 +9,7 @@ from samestep.batching.arithmetic import Arithmetic
 from samestep.config.compose import compose
 from samestep.distributed.topology import Topology
 from samestep.run.directory import read_config
-from samestep.run.job import resolve_arithmetic
+from samestep.run.job import Kept, resolve_arithmetic
 
 FIXED, AUTO = "trainer.deterministic=true", "data.micro_batch_tokens=auto"
 
@@ -17,20 +17,22 @@ FIXED, AUTO = "trainer.deterministic=true", "data.micro_batch_tokens=auto"
 @pytest.mark.parametrize(
     ("overrides", "kept", "expected"),
     [
-        (["trainer.accumulate_grad_batches=2"], None, (True, 6, None, 7, "warn")),
-        (["trainer.deterministic=false", "data.micro_batch_size=8", AUTO], 5, (False, 6, 8192, 7, False)),
-        ([FIXED], None, (True, 3, None, 1, True)),
-        ([FIXED, "data.micro_batch_size=8", AUTO], None, (True, 4, 8192, 1, True)),
-        ([FIXED, AUTO], None, (True, 1, 512, 1, True)),
-        (["trainer.deterministic=warn", "trainer.threads=2"], 5, (True, 5, None, 2, "warn")),
-        ([FIXED, "strategy=fsdp", "data.micro_batch_size=8"], 5, (False, 6, None, 7, True)),
+        (["trainer.accumulate_grad_batches=2"], (), (True, 6, None, 7, "warn")),
+        ([AUTO], (5, 2), (True, 5, 8192, 2, "warn")),
+        (["trainer.micro_batches=4", "data.micro_batch_size=2"], (5, 2), (True, 4, None, 2, "warn")),
+        (["trainer.deterministic=false", "data.micro_batch_size=8", AUTO], (), (False, 6, 8192, 7, False)),
+        ([FIXED], (), (True, 3, None, 1, True)),
+        ([FIXED, "data.micro_batch_size=8", AUTO], (), (True, 4, 8192, 1, True)),
+        ([FIXED, AUTO], (), (True, 1, 8192, 1, True)),
+        (["trainer.deterministic=warn", "trainer.threads=2"], (5, 3), (True, 5, None, 2, "warn")),
+        ([FIXED, "strategy=fsdp", "data.micro_batch_size=8"], (), (False, 6, None, 7, True)),
     ],
 )
 def test_the_arithmetic_on_three_gpus(overrides, kept, expected, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
     config = compose(["task=text_classification", "data.global_batch_size=32", *overrides])
     topology = Topology(size=3, local_size=3)
-    assert resolve_arithmetic(config, topology, torch.device("cuda"), kept) == Arithmetic(*expected)
+    assert resolve_arithmetic(config, topology, torch.device("cuda"), Kept(*kept)) == Arithmetic(*expected)
 
 
 def test_the_task_the_checkpoint_and_the_run_directory_have_one_settled_config(lm, tmp_path):

@@ -25,6 +25,7 @@ LIMITS = {  # for each key, its largest value and what it counts
         MOST_MICRO_BATCHES,
         "It is the number of micro-batches into which each rank cuts its share of data.global_batch_size",
     ),
+    "trainer.micro_batches": (65_536, "It is the number of micro-batches into which data.global_batch_size is cut"),
     "trainer.devices": (256, "It is the number of ranks on one node, and each is a process"),
     "trainer.threads": (1024, "It is the number of threads of each rank. Leave it out to use the rank's cores"),
     "data.num_workers": (256, "It is the number of loader processes of each rank. auto chooses it by the cores"),

@@ -34,6 +34,7 @@ from samestep.errors import UserError, did_you_mean
 from samestep.report.kept_warnings import warn_early
 
 COLUMN_KEYS = ("data.messages_column", "data.prompt_column", "data.completion_column", "data.text_column")
+YIELDING_DEFAULTS = {"trainer.deterministic": "auto", "trainer.benchmark": False, "data.micro_batch_tokens": None}
 NO_SECRET_SWEEP = "Start a run for each value, or rename the key if it is no secret."
 
 
@@ -127,7 +128,15 @@ def checked(command: str, job: Composed, *must_exist: str) -> Composed:
     _check_secrets(job)
     for warning in unread_keys(command, config, job.origins):
         warn(warning)
+    config = _with_typed_defaults(config, job.overrides)
     return job._replace(config=_with_named_columns(command, config, job.overrides))
+
+
+def _with_typed_defaults(config: Config, overrides: list[str]) -> Config:
+    """A resume may keep the run's own values in place of these, unless the command line gives them."""
+    values, typed = config.flat(), set(map(key_of, overrides))
+    insisted = [key for key, default in YIELDING_DEFAULTS.items() if key in typed and values.get(key) == default]
+    return config.replace({"resume.allow": list(dict.fromkeys([*config.resume.allow, *insisted]))})
 
 
 def _with_named_columns(command: str, config: Config, overrides: list[str]) -> Config:
@@ -189,7 +198,8 @@ def _with_booleans(arguments: list[str]) -> list[str]:
     defaults, changed = expand(rest)[0].config.flat(), {}
     for argument in worded:
         default = defaults.get(key_of(argument))
-        if isinstance(default, bool) or (default is None and is_passed_on(key_of(argument))):
+        is_switch = isinstance(default, bool) or key_of(argument) == "trainer.deterministic"
+        if is_switch or (default is None and is_passed_on(key_of(argument))):
             values = ",".join(SWITCH_WORDS.get(word, word) for word in words[argument])
             changed[argument] = f"{argument.partition('=')[0]}={values}"
     return [changed.get(argument, argument) for argument in arguments]

@@ -5,6 +5,8 @@ import ctypes
 import math
 import os
 import platform
+import threading
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -36,6 +38,29 @@ def threads(topology: Topology) -> int:
     """It never depends on the worker count: threads decide the order of float additions on a CPU."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return int(asked) if asked.isdigit() and int(asked) else cores_per_rank(topology)
+
+
+def use_threads(count: int, topology: Topology) -> None:
+    torch.set_num_threads(count)
+    if count > cores_per_rank(topology):
+        _stop_spinning()
+
+
+@cache
+def _stop_spinning() -> None:
+    """A thread of GNU OpenMP that waits for work spins, on a core that another rank needs.
+
+    It sleeps instead once its own process has more threads than cores, so this adds a team that never has work.
+    OMP_WAIT_POLICY cannot serve, because it is read when torch is imported, before a checkpoint tells the threads.
+    """
+
+    def hold_team() -> None:
+        with contextlib.suppress(AttributeError):  # torch has not loaded it.
+            process = ctypes.CDLL(None)
+            process.GOMP_parallel(process.getpid, None, len(os.sched_getaffinity(0)), 0)
+            threading.Event().wait()  # The team ends with its thread.
+
+    threading.Thread(target=hold_team, name="idle team", daemon=True).start()
 
 
 def workers(asked: int | Auto, topology: Topology, device: torch.device) -> int:

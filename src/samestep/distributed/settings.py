@@ -14,6 +14,9 @@ class DeviceSettings(Settings):
     devices: Count | Gpus | Literal["auto", -1] = key("auto", "Ranks per node. auto: all GPUs, or the launcher's", FREE)
     num_nodes: Count | Auto = key("auto", "The nodes. auto: those that torchrun or srun started", FREE)
     accumulate_grad_batches: Count = key(1, "The micro-batches for each rank and step", FREE)
+    micro_batches: Count | None = key(
+        None, "K, a step's micro-batches over all ranks. null: ranks x accumulation, or the resumed run's", FREE
+    )
     threads: Count | None = key(None, "A rank's CPU threads. null: its share of the cores, or the resumed run's")
 
 

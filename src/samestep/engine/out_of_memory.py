@@ -29,10 +29,13 @@ def working_on(micro: MicroBatch, config: TaskConfig, training: bool) -> Iterato
 def _keys(config: TaskConfig, size: int, training: bool) -> Iterator[str]:
     """Those that change the run least come first."""
     each = config.trainer.get("accumulate_grad_batches", 1)
+    k = config.trainer.get("micro_batches")
     if size > 1 and not training:
         yield f"data.eval_batch_size={size // 2}"
     elif size > 1 and isinstance(config.data.micro_batch_tokens, int):
         yield f"a data.micro_batch_tokens below {config.data.micro_batch_tokens}"
+    elif size > 1 and k:
+        yield f"trainer.micro_batches={2 * k}"
     elif size > 1 and each > 1:
         yield f"trainer.accumulate_grad_batches={2 * each}"
     elif size > 1:

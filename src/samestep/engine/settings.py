@@ -164,3 +164,7 @@ def layout_dependent(config: TaskConfig) -> list[str]:
         "strategy.compression": config.strategy.compression,
     }
     return [name for name, chosen in found.items() if chosen]
+
+
+def fixes_order(config: TaskConfig) -> bool:
+    return bool(config.trainer.deterministic) and not layout_dependent(config)

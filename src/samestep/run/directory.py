@@ -140,10 +140,21 @@ class Earlier(NamedTuple):
     ignores_copies: bool = False
     maybe_unfinished: bool = False
     unordered_by_default: bool = False
+    fixed_order: bool = False
+    micro_batches: int | None = None
+    threads: int | None = None
 
     @classmethod
     def of(cls, entry: Entry) -> Self:
-        return cls(Config(entry.config), entry.inputs, entry.read_by, unordered_by_default=entry.unordered_by_default)
+        return cls(
+            config=Config(entry.config),
+            inputs=entry.inputs,
+            read_by=entry.read_by,
+            unordered_by_default=entry.unordered_by_default,
+            fixed_order=entry.fixed_order,
+            micro_batches=entry.micro_batches,
+            threads=entry.threads,
+        )
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], RunRecord]:
@@ -245,12 +256,16 @@ class RunDirectory:
 
     def finished_run(self) -> Earlier | None:
         """What the training run here was, if its result says that it is complete."""
-        result, path = self.result(), self.path / "config.yaml"
-        if result.get("status") != "finished" or "train/samples_per_second" not in result or not path.exists():
+        result = self.result()
+        if result.get("status") != "finished" or "train/samples_per_second" not in result:
             return None
+        return self.recorded_run()
+
+    def recorded_run(self) -> Earlier | None:
+        """What the job that last began here was."""
         try:
-            values, record = read_config(path)
-        except ValueError:
+            values, record = read_config(self.path / "config.yaml")
+        except (FileNotFoundError, ValueError):
             return None  # Its checkpoint says the same, and the ranks write both files again.
         return Earlier(
             config=Config(values),
@@ -259,6 +274,9 @@ class RunDirectory:
             ignores_copies=record.ignores_copies,
             maybe_unfinished=record.maybe_unfinished,
             unordered_by_default=record.unordered_by_default,
+            fixed_order=record.fixed_order,
+            micro_batches=record.micro_batches,
+            threads=record.threads,
         )
 
     def holds_training(self) -> bool:

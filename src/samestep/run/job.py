@@ -14,7 +14,8 @@ from samestep.distributed import cores
 from samestep.distributed.hardware import device_name
 from samestep.distributed.topology import Topology
 from samestep.distributed.watchdog import Watchdog
-from samestep.engine.settings import layout_dependent
+from samestep.engine.settings import fixes_order
+from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.run.directory import RunDirectory
 from samestep.run.tasks import wraps_module
@@ -22,22 +23,36 @@ from samestep.run.tasks import wraps_module
 SMALL_BUDGET, LARGE_BUDGET = 512, 8192  # tokens. Smaller micro-batches would leave a CPU, or a GPU, underused.
 
 
+class Kept(NamedTuple):
+    """What a run that is continued has chosen earlier."""
+
+    micro_batches: int | None = None
+    threads: int | None = None
+
+
+NOTHING_KEPT = Kept()
+
+
 def resolve_arithmetic(
-    config: Config, topology: Topology, device: torch.device, kept_micro_batches: int | None = None
+    config: Config, topology: Topology, device: torch.device, kept: Kept = NOTHING_KEPT
 ) -> Arithmetic:
-    """On every rank at once. `kept_micro_batches` is the K of a run that is resumed."""
+    """On every rank at once."""
     mode = config.trainer.deterministic
-    fixed_order = bool(mode) and not layout_dependent(config)
+    fixed_order = fixes_order(config)
     portable = fixed_order and mode != "auto"  # The same command is to give the same bits on any number of ranks.
-    if fixed_order and kept_micro_batches:  # Only the fixed order takes a K that the ranks do not divide.
-        micro_batches = kept_micro_batches
-    else:
-        micro_batches = _micro_batches(config, topology.size, portable)
+    micro_batches = (
+        config.trainer.micro_batches or kept.micro_batches or _micro_batches(config, topology.size, portable)
+    )
+    if not fixed_order and micro_batches % topology.size:
+        raise UserError(
+            f"{topology.size} ranks do not divide trainer.micro_batches={micro_batches}, as they must without the "
+            f"fixed order. Set a multiple of {topology.size}."
+        )
     return Arithmetic(
         fixed_order=fixed_order,
         micro_batches=micro_batches,
-        micro_batch_tokens=_token_budget(config, device, portable),
-        threads=_threads(config, topology, portable),
+        micro_batch_tokens=_token_budget(config, device),
+        threads=config.trainer.threads or kept.threads or _threads(topology, portable),
         deterministic_kernels="warn" if mode == "auto" else mode,
     )
 
@@ -50,19 +65,16 @@ def _micro_batches(config: Config, ranks: int, portable: bool) -> int:
     return ranks * accumulation(config, ranks)
 
 
-def _token_budget(config: Config, device: torch.device, portable: bool) -> int | None:
-    """Where nothing else cuts the batch, it is small enough to give many ranks a share."""
+def _token_budget(config: Config, device: torch.device) -> int | None:
     asked = config.data.micro_batch_tokens
     if asked != "auto":
         return asked
-    if device.type == "cpu" or (portable and not given_size(config)):
+    if device.type == "cpu":
         return SMALL_BUDGET
     return LARGE_BUDGET
 
 
-def _threads(config: Config, topology: Topology, portable: bool) -> int:
-    if config.trainer.threads:
-        return config.trainer.threads
+def _threads(topology: Topology, portable: bool) -> int:
     if portable:
         return 1
     return min(gather(cores.threads(topology)))
@@ -77,6 +89,8 @@ def given_size(config: Config) -> int | None:
 
 def accumulation(config: Config, ranks: int) -> int:
     """The micro-batches of each rank. A LightningModule has no global batch size until its loader is read."""
+    if config.trainer.micro_batches:
+        return math.ceil(config.trainer.micro_batches / ranks)
     size = given_size(config)
     if size and config.data.global_batch_size:
         return math.ceil(config.data.global_batch_size / (ranks * size))
@@ -91,14 +105,15 @@ class Job(NamedTuple):
     directory: RunDirectory
     watchdog: Watchdog
     stop: StopRequest
+    kept: Kept = NOTHING_KEPT
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Job":
         """The same job, with a copy of its config in which these dotted keys are set."""
         return self._replace(config=self.config.replace(settings))
 
-    def with_arithmetic(self, kept_micro_batches: int | None = None) -> "Job":
+    def with_arithmetic(self) -> "Job":
         """On every rank at once, when more is known of the batches than the command told."""
-        arithmetic = resolve_arithmetic(self.config, self.topology, self.device, kept_micro_batches)
+        arithmetic = resolve_arithmetic(self.config, self.topology, self.device, self.kept)
         return self._replace(arithmetic=arithmetic)
 
     def with_eval_batch_size(self) -> "Job":

@@ -54,7 +54,8 @@ class TextClassification(TextTask, HubOutputs, Classification):
         """Each row is a text, or a pair of texts, and then its label."""
         texts = self._tokenise(rows, labelled=True)
         texts.number_labels(partial(self.named_classes, names=rows.label_names))
-        data, accumulates = self.config.data, self.config.trainer["accumulate_grad_batches"] > 1
+        data, trainer = self.config.data, self.config.trainer
+        accumulates = trainer["accumulate_grad_batches"] > 1 or trainer["micro_batches"]
         has_own_cut = data.micro_batch_size or data.micro_batch_tokens or accumulates
         if self.chose_length and texts.lengths.max() > LONG_TEXT and not has_own_cut:
             data["micro_batch_tokens"] = LONG_TEXT_BUDGET  # A global batch of them can take hundreds of gigabytes.

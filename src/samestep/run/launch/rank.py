@@ -22,7 +22,7 @@ from samestep.collectives import gather
 from samestep.config.schema import Config
 from samestep.data.digests import digest
 from samestep.data.storage.shared import share_in, stop_sharing
-from samestep.distributed import group, hardware, launchers
+from samestep.distributed import cores, group, hardware, launchers
 from samestep.distributed.for_lightning import set_rank_zero_only
 from samestep.distributed.heartbeats import Activity
 from samestep.distributed.launchers import may_be_requeued, requeue
@@ -78,7 +78,7 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
         with activity.during("connecting"):
             device = _connect(config, topology)
         arithmetic = resolve_arithmetic(config, topology, device)
-        torch.set_num_threads(arithmetic.threads)
+        cores.use_threads(arithmetic.threads, topology)
         set_tf32(config.trainer)
         code = _run(module, Job(config, topology, device, arithmetic, directory, watchdog, stop))
         _end_workers()

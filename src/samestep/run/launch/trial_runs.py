@@ -14,7 +14,8 @@ from samestep.run.tasks import build_task
 TRIAL = {
     "ckpt_path": None,
     "logger": {"name": "none"},
-    "data.micro_batch_size": None,  # Each run sets its own accumulation.
+    "data.micro_batch_size": None,  # Each run sets its own cut.
+    "trainer.micro_batches": None,
     "trainer.enable_checkpointing": False,
     "trainer.max_time": None,
     "trainer.limit_val_batches": 0,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from samestep import redact
 from samestep.config.schema import KEYS, Config, rule_of
+from samestep.engine.settings import fixes_order
 from samestep.errors import UserError, did_you_mean
 from samestep.formats import Inputs
 from samestep.run.directory import Earlier
@@ -85,6 +86,8 @@ def setting_changes(earlier: Earlier, config: Config) -> list[Change]:
     for key, unsettled in SETTLED_BY_THE_TASK.items():  # These are compared once it has done so.
         if after[key] == unsettled:
             after[key] = before[key]
+    if earlier.fixed_order and fixes_order(config) and config.trainer.threads in (None, earlier.threads):
+        after["trainer.threads"] = before["trainer.threads"]  # It keeps its threads.
     found = []
     for key in before | after:
         change = Change(key, before.get(key), after.get(key), rule_of(key))

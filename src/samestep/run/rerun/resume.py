@@ -32,13 +32,13 @@ class Start:
     path: Path | None = None
     step: int = 0
     earlier: Earlier | None = None
+    unsaved: Earlier | None = None  # this very run, if it has begun before and left no checkpoint
     is_own: bool = False  # The checkpoint is in the run directory, and not from ckpt_path.
     has_best: bool = False  # The run directory holds best.ckpt.
     state: RunState = field(default_factory=RunState)
     card: dict[str, Any] = field(default_factory=dict)
     history: list[dict[str, Any]] = field(default_factory=list)  # the changes of earlier resumes
     group_sizes: list[list[int]] = field(default_factory=list)  # of its optimizers
-    micro_batches: int | None = None  # its K, if that can be told
     schedulers_stepped: bool = True
     divides_by_weight: bool = True  # False if its loss scale was found for losses that are divided by the sample count
 
@@ -54,29 +54,10 @@ class Start:
     def inputs(self) -> Inputs:
         return self.earlier.inputs if self.earlier else {}
 
-    def kept_cut(self, config: Config) -> dict[str, Any]:
-        """Where the command leaves the cut open, it stays the run's."""
-        kept: dict[str, Any] = {}
-        if not self.earlier:
-            return kept
-        now, before = config.data, self.earlier.config.data
-        if now.micro_batch_tokens == "auto":
-            kept["data.micro_batch_tokens"] = before.micro_batch_tokens
-        if now.micro_batch_size == "auto" and before.micro_batch_size:
-            kept["data.micro_batch_size"] = before.micro_batch_size
-        return kept
-
-    def kept_micro_batches(self, config: Config) -> int | None:
-        """The run's K, unless the command now asks for another."""
-        if not self.earlier:
-            return None
-        before = self.earlier.config
-        if config.data.micro_batch_size:
-            same_batch = config.data.global_batch_size in (None, before.data.global_batch_size)
-            holds = same_batch and config.data.micro_batch_size == before.data.micro_batch_size
-        else:
-            holds = config.trainer.accumulate_grad_batches in (1, before.trainer.accumulate_grad_batches)
-        return self.micro_batches if holds else None
+    @property
+    def continued(self) -> Earlier | None:
+        """The run whose arithmetic is kept."""
+        return self.earlier or self.unsaved
 
     def setting_changes(self, config: Config) -> list[Change]:
         """Those that are allowed. Any other is refused."""
@@ -139,8 +120,16 @@ def find_start(job: Job) -> Start:
     """On every rank at once. Only rank 0 looks, because that may mend the run directory."""
     start = None
     if job.topology.rank == 0:
-        start = _find_checkpoint(job.config, job.directory.checkpoints)
+        start = _find_checkpoint(job.config, job.directory.checkpoints) or _from_step_zero(job)
     return gather(start)[0] or Start.fresh()
+
+
+def _from_step_zero(job: Job) -> Start | None:
+    """A run that is cut before its first save must end as the unbroken one too."""
+    begun = job.directory.recorded_run()
+    if begun and begun.fixed_order and not changes.setting_changes(begun, job.config):
+        return Start(unsaved=begun)
+    return None
 
 
 def _find_checkpoint(config: Config, folder: Path) -> Start | None:
@@ -167,7 +156,6 @@ def _find_checkpoint(config: Config, folder: Path) -> Start | None:
         card=entry.card,
         history=entry.changes,
         group_sizes=[[len(group["params"]) for group in each["param_groups"]] for each in saved["optimizer_states"]],
-        micro_batches=entry.micro_batches,
         schedulers_stepped=entry.schedulers_stepped,
         divides_by_weight=entry.divides_by_weight or earlier.config.trainer.precision != "16-mixed",
     )

@@ -18,6 +18,7 @@ from samestep.run.directory import Earlier
 from samestep.run.job import Job, counted, given_size
 from samestep.run.rerun.resume import Start
 from samestep.run.tasks import describe_model
+from samestep.run.training.order import describe_order
 from samestep.run.training.resolve import Run
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def _lines(run: Run) -> Iterator[str]:
     if has_plain_optimizer(task):
         steps += f", {config.optimizer.name} at {config.optimizer.lr:g}"
     yield steps
-    yield from _on_the_order(job, start)
+    yield from describe_order(run)
 
     if start.earlier:
         yield f"run      {config.run_dir}, resumed at step {start.step} from {start.path}"
@@ -84,63 +85,6 @@ def _on_the_device(job: Job) -> Iterator[str]:
         yield f"warning: a {name} only emulates bfloat16, which is slow. Set trainer.precision=16-mixed."
     if trainer.precision == "32-true" and trainer.tf32 is None and modern:
         yield f"note     trainer.precision=bf16-mixed is much faster on a {name}. trainer.tf32=true gains part of that"
-
-
-def _on_the_order(job: Job, start: Start) -> Iterator[str]:
-    config, arithmetic = job.config, job.arithmetic
-    if not arithmetic.fixed_order:
-        return
-
-    k, tokens, threads = arithmetic.micro_batches, arithmetic.micro_batch_tokens, arithmetic.threads
-    if tokens and k == 1:
-        yield f"order    fixed, for micro-batches of up to {tokens:,} tokens: the same bits on any number of ranks"
-    else:
-        yield f"order    fixed, for K = {counted(k, 'micro-batch')}: {_how_to_repeat(config, k)}"
-    if not tokens:
-        yield from _on_idle_ranks(job)
-    yield from _on_k(job, start)
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked not in ("", str(threads)):
-        yield f"note     threads change the bits, so trainer.threads={threads} holds and not OMP_NUM_THREADS={asked}"
-
-
-def _how_to_repeat(config: Config, k: int) -> str:
-    size, asked = config.data.global_batch_size, given_size(config)
-    if asked and math.ceil(size / asked) == k:
-        return "the same bits on any number of ranks"
-    fitting = math.ceil(size / k)
-    if math.ceil(size / fitting) == k:
-        return f"a resume keeps it, and a new run gives the same bits with data.micro_batch_size={fitting}"
-    return "a resume keeps it, and a new run gives the same bits if its ranks x accumulation is the same"
-
-
-def _on_idle_ranks(job: Job) -> Iterator[str]:
-    ranks, k = job.topology.size, job.arithmetic.micro_batches
-    idle = 1 - k / (ranks * job.accumulation)
-    if idle:
-        fewer = [count for count in range(1, ranks) if k % count == 0]
-        more = [count for count in range(ranks + 1, k + 1) if k % count == 0]
-        yield (
-            f"note     {ranks} ranks do not divide K = {k}, so {idle:.0%} of the hardware idles. "
-            f"None would on {' or '.join(map(str, fewer[-1:] + more[:1]))}"
-        )
-
-
-def _on_k(job: Job, start: Start) -> Iterator[str]:
-    """Where it is not what the checkpoint had, or not what the command asks for."""
-    k, had, asked = job.arithmetic.micro_batches, start.micro_batches, job.config.trainer.accumulate_grad_batches
-    if start.is_resume and had is None:
-        yield "warning: the checkpoint does not tell its K, and its run's config.yaml is not beside it. It may differ."
-    elif start.is_resume and had != k:
-        yield f"warning: K was {had} and is now {k}, as the command asks, so this is another run from here on."
-    elif job.arithmetic.micro_batch_tokens and k == 1:
-        if asked != 1:
-            yield (
-                "warning: trainer.accumulate_grad_batches has no effect, because in the fixed order the cut must not "
-                "depend on the ranks. Set data.micro_batch_tokens or data.micro_batch_size instead."
-            )
-    elif not job.config.data.micro_batch_size and asked not in (1, k / job.topology.size):
-        yield f"note     the run keeps its K of {k}, in place of trainer.accumulate_grad_batches"
 
 
 def _on_the_changes(run: Run, earlier: Earlier) -> Iterator[str]:

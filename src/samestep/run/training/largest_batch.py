@@ -40,6 +40,8 @@ SPARE = {"cpu": 0.25, "gpu": 0.05}  # the share of memory that is left free. On 
 
 def with_micro_batch_size(job: Job) -> Job:
     """On every rank at once. The job's config then has a number in the place of `auto`."""
+    if job.config.trainer.micro_batches:  # It leaves nothing to choose.
+        return job
     if job.config.data.micro_batch_size != "auto":
         check_derived_accumulation(job.config, job.topology.size)
         return job

@@ -19,7 +19,7 @@ from samestep.data.extras import expected_weight_of
 from samestep.data.identity import Seen
 from samestep.data.samples import Samples
 from samestep.data.storage import filesystem
-from samestep.distributed import group
+from samestep.distributed import cores, group
 from samestep.engine.optimizers import check_optimizer
 from samestep.engine.protocols import KnowsWeight
 from samestep.engine.schedules import check_scheduler
@@ -30,8 +30,9 @@ from samestep.run.data.lineage import seen_at_start
 from samestep.run.data.splits import Splits, describe_data, read_splits
 from samestep.run.directory import Earlier
 from samestep.run.job import Job
-from samestep.run.rerun.changes import Change, check_allowed_names, former_defaults
+from samestep.run.rerun.changes import Change, check_allowed_names
 from samestep.run.rerun.inputs import fingerprints
+from samestep.run.rerun.kept import kept_budget, with_kept_arithmetic
 from samestep.run.rerun.resume import Start
 from samestep.run.tasks import build_task
 from samestep.run.trainer import loading_of
@@ -107,11 +108,11 @@ def resolve(job: Job, start: Start) -> Run:
     """On every rank at once."""
     job.watchdog.activity.step = start.step
     check_allowed_names(job.config, start.earlier)
-    job = job.with_settings(former_defaults(start.earlier, job.config))
     start.check_settings(job.config)
-    job = with_micro_batch_size(job.with_settings(start.kept_cut(job.config)))
-    kept_micro_batches = start.kept_micro_batches(job.config)
-    job = job.with_arithmetic(kept_micro_batches).with_eval_batch_size()
+    budget = kept_budget(start.continued, job.config)
+    job = with_kept_arithmetic(job.with_settings(budget), start.continued).with_arithmetic()
+    cores.use_threads(job.arithmetic.threads, job.topology)
+    job = with_micro_batch_size(job).with_arithmetic().with_eval_batch_size()
 
     with group.in_turn(job.topology, name="remembered"):
         seen = seen_at_start(job.config, start.path)
@@ -121,7 +122,7 @@ def resolve(job: Job, start: Start) -> Run:
     own_callbacks = build_own_callbacks(job.config.callbacks, job.config.trainer.max_time)
 
     splits, inputs, remarks = _read(job, task, seen)
-    job = fit_token_budget(job, splits["train"]).with_arithmetic(kept_micro_batches)
+    job = fit_token_budget(job.with_settings(budget), splits["train"]).with_arithmetic()
     remarks += _remarks_on_lengths(job, splits["train"])
     inputs |= {"layout": job.describe_layout(), "mode": job.config.checkpoint.mode}
     input_changes = start.check_data(job.config, task.card, splits, inputs)

@@ -1,0 +1,101 @@
+"""What the console says of a run's arithmetic. It promises no equal bits, which only the steps can show."""
+
+import os
+from collections.abc import Iterator
+
+from samestep.batching.tree import tree_of
+from samestep.distributed import cores
+from samestep.run.job import Job, counted
+from samestep.run.training.resolve import Run
+
+MANY_GRADIENTS = 3  # partial sums, from which on their memory is worth a word
+
+
+def describe_order(run: Run) -> Iterator[str]:
+    job, earlier = run.job, run.start.continued
+    k, tokens = job.arithmetic.micro_batches, job.arithmetic.micro_batch_tokens
+    yield from _on_overruled_keys(job)
+    if not job.arithmetic.fixed_order:
+        if earlier and earlier.unordered_by_default and not job.config.trainer.deterministic:
+            yield "order    not fixed, as when this run began. trainer.deterministic=auto fixes it from here on"
+        return
+
+    if tokens and k == 1:
+        yield f"order    fixed, for micro-batches of up to {tokens:,} tokens. A resume on other ranks keeps that"
+    else:
+        yield f"order    fixed, for K = {counted(k, 'micro-batch')}. A resume on other ranks keeps that"
+    if earlier and earlier.micro_batches is None:
+        yield "warning: the checkpoint does not tell its K, and its run's config.yaml is not beside it. It may differ."
+    if tokens:
+        yield from _on_few_tokens(run)
+    else:
+        yield from _on_idle_ranks(job)
+    yield from _on_partial_sums(job)
+    yield from _on_threads(job)
+
+
+def _on_overruled_keys(job: Job) -> Iterator[str]:
+    trainer, size, k = job.config.trainer, job.config.data.micro_batch_size, job.arithmetic.micro_batches
+    is_overruled = trainer.accumulate_grad_batches not in (1, k / job.topology.size)
+    if trainer.micro_batches:
+        if size:
+            yield f"note     trainer.micro_batches={k} holds, in place of data.micro_batch_size"
+        elif is_overruled:
+            yield f"note     trainer.micro_batches={k} holds, in place of trainer.accumulate_grad_batches"
+    elif is_overruled and job.kept.micro_batches:
+        yield f"note     the run keeps its K of {k}, in place of trainer.accumulate_grad_batches"
+    elif is_overruled:
+        yield (
+            "warning: trainer.accumulate_grad_batches has no effect, because the cut must not depend on the ranks. "
+            "Set trainer.micro_batches, data.micro_batch_tokens or data.micro_batch_size instead."
+        )
+
+
+def _on_idle_ranks(job: Job) -> Iterator[str]:
+    ranks, k = job.topology.size, job.arithmetic.micro_batches
+    even = ranks * job.accumulation
+    if k < even:
+        fewer = [count for count in range(1, ranks) if k % count == 0]
+        more = [count for count in range(ranks + 1, k + 1) if k % count == 0]
+        yield (
+            f"note     {ranks} ranks do not divide K = {k}, so {1 - k / even:.0%} of the hardware idles. "
+            f"None would on {' or '.join(map(str, fewer[-1:] + more[:1]))}, or with trainer.micro_batches={even}, "
+            "which changes the bits"
+        )
+
+
+def _on_few_tokens(run: Run) -> Iterator[str]:
+    """Under a token budget, each step has its own number of micro-batches."""
+    ranks = run.job.topology.size
+    batch = next(run.data.plan.batches(0))
+    count = len(run.data.layout.cut(batch, run.splits["train"].lengths))
+    if count < ranks and run.job.arithmetic.micro_batches < ranks:
+        yield (
+            f"note     the first step has {counted(count, 'micro-batch')} for {ranks} ranks, so some idle. "
+            f"None would with trainer.micro_batches={ranks}, which changes the bits"
+        )
+
+
+def _on_partial_sums(job: Job) -> Iterator[str]:
+    """Where a kept K gives a rank many micro-batches that nobody has asked for."""
+    if not job.kept.micro_batches:
+        return
+    gradients = max(share.buffers for share in tree_of(job.arithmetic.micro_batches, job.topology.size).shares)
+    if gradients >= MANY_GRADIENTS:
+        yield (
+            f"note     with its K of {job.arithmetic.micro_batches}, a rank holds up to {gradients} gradients at once. "
+            "A lower trainer.micro_batches needs fewer, for larger micro-batches, and changes the bits"
+        )
+
+
+def _on_threads(job: Job) -> Iterator[str]:
+    threads, share = job.arithmetic.threads, cores.cores_per_rank(job.topology)
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    leaves_cores = threads < share and job.kept.threads and not (asked or job.config.trainer.threads)
+    if threads > share or (leaves_cores and job.device.type == "cpu"):
+        yield (
+            f"note     each rank has {counted(threads, 'thread')} for its {counted(share, 'core')}. "
+            f"trainer.threads={share} may be faster, and changes the bits"
+        )
+    if asked not in ("", str(threads)):
+        yield f"note     threads change the bits, so trainer.threads={threads} holds and not OMP_NUM_THREADS={asked}"
