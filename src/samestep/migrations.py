@@ -57,6 +57,8 @@ def upgrade_result(result: Stored, path: Path) -> None:
     if version == 1:
         if "warnings" not in result:
             result |= {"warnings": [], "best": None}
+        if "train/samples_per_second" in result:  # No release looked for all that prevents equal bits.
+            result |= {"same_bits": False, "repeat": []}
         result["format"] = RUN_FORMAT
 
 

@@ -1,10 +1,12 @@
 """Which device each rank takes, and whether the installed build of torch suits this machine's GPUs."""
 
 import os
+import platform
 import re
 import subprocess
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -177,6 +179,16 @@ def use_device(device: torch.device) -> None:
 
 def device_name(device: torch.device) -> str:
     return torch.get_device_module(device).get_device_properties(device).name
+
+
+def platform_of(device: torch.device) -> str:
+    """What torch chooses its kernels by."""
+    if device.type != "cpu":
+        return f"{device_name(device)} with torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)", info.read_text() if info.exists() else "", re.MULTILINE)
+    name = model[1] if model else platform.machine()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}) with torch {torch.__version__}"
 
 
 def _share_out(seen: list[list[str]]) -> dict[int, str]:

@@ -85,7 +85,7 @@ def _ending(result: dict[str, Any]) -> Iterator[Html]:
     if "digest" in result:
         yield tag("p", f"The digest of the final weights is {result['digest']}.")
     if "same_bits" in result:
-        yield tag("p", f"{describe_bits(result['same_bits'])}.")
+        yield tag("p", f"{describe_bits(result)}.")
     if "error" in result:
         yield paragraph(redact.text(result["error"]), alarm=True)
     changes = [redact.stored_change(change) for change in result.get("changes", [])]

@@ -8,7 +8,7 @@ from typing import Any
 
 ABOUT_THE_RUN = (
     *("format", "status", "step", "world_size", "changes", "error", "reason", "digest"),
-    *("same_bits", "best", "from_test", "warnings"),
+    *("same_bits", "repeat", "best", "from_test", "warnings"),
 )
 BEST = "best/"  # before the name of a score of best.ckpt, where it stands beside those of the final weights
 SAMPLES = ("val/mistakes", "test/mistakes", "val/points", "test/points")  # what details.json holds of single samples
@@ -119,7 +119,7 @@ def _by_column(result: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return {name: scores for name, scores in columns.items() if scores}
 
 
-def describe_bits(same_bits: bool) -> str:
-    if same_bits:
-        return "same_bits is true: the digest does not depend on the number of ranks"
+def describe_bits(result: Mapping[str, Any]) -> str:
+    if result["same_bits"]:
+        return f"same_bits is true: any number of ranks gives this digest with {' '.join(result['repeat'])}"
     return "same_bits is false: another number of ranks may give another digest"

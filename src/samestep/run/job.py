@@ -40,9 +40,8 @@ def resolve_arithmetic(
     mode = config.trainer.deterministic
     fixed_order = fixes_order(config)
     portable = fixed_order and mode != "auto"  # The same command is to give the same bits on any number of ranks.
-    micro_batches = (
-        config.trainer.micro_batches or kept.micro_batches or _micro_batches(config, topology.size, portable)
-    )
+    given = config.trainer.micro_batches or kept.micro_batches
+    micro_batches = given or _micro_batches(config, topology.size, portable)
     if not fixed_order and micro_batches % topology.size:
         raise UserError(
             f"{topology.size} ranks do not divide trainer.micro_batches={micro_batches}, as they must without the "

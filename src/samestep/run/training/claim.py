@@ -31,4 +31,7 @@ def _earlier_reasons(start: Start, on_gpu: bool) -> list[str]:
         return reasons
     if not start.earlier.config.trainer.deterministic:
         return [*reasons, UNORDERED]
-    return reasons + setting_reasons(start.earlier.config, on_gpu)
+    reasons += setting_reasons(start.earlier.config, on_gpu)
+    if not start.earlier.fixed_order and not reasons:  # In the first release, the key only chose the kernels.
+        return [UNORDERED]
+    return reasons

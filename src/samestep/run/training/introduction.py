@@ -1,7 +1,6 @@
 """What the console says before a run's first step."""
 
 import logging
-import math
 import os
 from collections.abc import Iterator
 
@@ -15,8 +14,7 @@ from samestep.engine.schedules import rate_factor
 from samestep.engine.task import has_own_optimizer, has_plain_optimizer
 from samestep.run.data.splits import describe_root
 from samestep.run.directory import Earlier
-from samestep.run.job import Job, counted, given_size
-from samestep.run.rerun.resume import Start
+from samestep.run.job import Job, counted
 from samestep.run.tasks import describe_model
 from samestep.run.training.order import describe_order
 from samestep.run.training.resolve import Run

@@ -13,6 +13,7 @@ from samestep.run.data.truncation import truncation_counts
 from samestep.run.rerun.changes import check_unchanged, input_changes, setting_changes
 from samestep.run.trainer import score_again, without_overlap
 from samestep.run.training.callbacks import RunCallbacks
+from samestep.run.training.repeat import repeat_overrides
 from samestep.run.training.resolve import Run
 from samestep.scores.names import numbers
 
@@ -88,8 +89,11 @@ def conclude(run: Run, callbacks: RunCallbacks, step: int, digest: str) -> None:
         result["from_test"] = own_names
     if callbacks.checkpoints.best():
         result["best"] = {"step": state.best_step, **state.best_scores, **test}
+    bits: dict[str, Any] = {"digest": digest, "same_bits": run.claim.holds, "repeat": []}
+    if run.claim.holds:
+        bits["repeat"] = repeat_overrides(job, has_lengths=run.splits["train"].lengths is not None)
     if job.topology.rank == 0:
-        values = {"digest": digest, "same_bits": run.claim.holds} | result | truncation_counts(run.splits)
+        values = bits | result | truncation_counts(run.splits)
         job.directory.write_result("finished", step, job.topology.size, values)
 
     result["step"] = step
@@ -100,7 +104,7 @@ def conclude(run: Run, callbacks: RunCallbacks, step: int, digest: str) -> None:
     for sentence in callbacks.monitor.advice:
         log.info(f"speed    {sentence}")
     log.info(f"digest   {digest}")
-    log.info(f"bits     {describe_bits(run.claim.holds)}")
+    log.info(f"bits     {describe_bits(bits)}")
     log.info(f"finished step {step} at {callbacks.journal.samples_per_second:.1f} samples/s: {job.config.run_dir}")
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from samestep.engine.task import Task, has_own_optimizer
-from samestep.formats import Inputs
 from samestep.run.directory import Earlier
 from samestep.run.job import Job
 from samestep.run.rerun.changes import Change
@@ -29,14 +28,20 @@ def repeat_overrides(job: Job, has_lengths: bool) -> list[str]:
     return overrides
 
 
-def reasons_against_repeat(job: Job, start: Start, task: Task, inputs: Inputs, changes: list[Change]) -> Iterator[str]:
-    """Each withdraws the run's claim to equal bits."""
-    earlier = start.earlier
-    if not earlier or not job.arithmetic.fixed_order:
+def reasons_against_repeat(
+    job: Job, start: Start, task: Task, platforms: list[str], changes: list[Change]
+) -> Iterator[str]:
+    """Each withdraws the run's claim to equal bits. `platforms` are the different ones that its ranks have."""
+    if not job.arithmetic.fixed_order:
         return
-    before, now = earlier.inputs.get("platform"), inputs["platform"]
-    if before and before != now:
-        yield f"this run was on {before} until step {start.step}, and is now on {now}."
+    if len(platforms) > 1:
+        yield f"the ranks are on {' and on '.join(platforms)}. Use one kind of device, and one version."
+    earlier = start.earlier
+    if not earlier:
+        return
+    before = earlier.inputs.get("platform")
+    if before and before not in platforms:
+        yield f"this run was on {before} until step {start.step}, and is now on {platforms[0]}."
 
     # A scheduler can follow the scores, and a callback or a module's hook can do anything with them.
     config = job.config

@@ -19,7 +19,7 @@ from samestep.data.extras import expected_weight_of
 from samestep.data.identity import Seen
 from samestep.data.samples import Samples
 from samestep.data.storage import filesystem
-from samestep.distributed import cores, group
+from samestep.distributed import cores, group, hardware
 from samestep.engine.optimizers import check_optimizer
 from samestep.engine.protocols import KnowsWeight
 from samestep.engine.schedules import check_scheduler
@@ -40,6 +40,7 @@ from samestep.run.training.claim import open_claim
 from samestep.run.training.first_weights import assemble_to_train, prepare_first_weights
 from samestep.run.training.fold_predictions import check_fold_predictions
 from samestep.run.training.largest_batch import with_micro_batch_size
+from samestep.run.training.repeat import reasons_against_repeat
 from samestep.scores import names as score_names
 
 MODES = {True: "max", False: "min", None: None}  # by whether a higher score is better
@@ -124,7 +125,8 @@ def resolve(job: Job, start: Start) -> Run:
     splits, inputs, remarks = _read(job, task, seen)
     job = fit_token_budget(job.with_settings(budget), splits["train"]).with_arithmetic()
     remarks += _remarks_on_lengths(job, splits["train"])
-    inputs |= {"layout": job.describe_layout(), "mode": job.config.checkpoint.mode}
+    platforms = sorted(set(gather(hardware.platform_of(job.device))))
+    inputs |= {"layout": job.describe_layout(), "mode": job.config.checkpoint.mode, "platform": platforms[0]}
     input_changes = start.check_data(job.config, task.card, splits, inputs)
     if splits.doubt:
         remarks += splits.doubt.check(job.config, seen, resumed=start.is_resume)
@@ -135,6 +137,9 @@ def resolve(job: Job, start: Start) -> Run:
 
     changes = start.setting_changes(job.config) + input_changes
     state = start.state_after(changes)
+    claim = open_claim(job, start, task, state)
+    for reason in reasons_against_repeat(job, start, task, platforms, changes):
+        claim.withdraw(reason, refusable=False)
     return Run(
         job=job,
         start=start,
@@ -145,7 +150,7 @@ def resolve(job: Job, start: Start) -> Run:
         inputs=start.inputs | inputs,
         changes=changes,
         state=state,
-        claim=open_claim(job, start, task, state),
+        claim=claim,
         own_callbacks=own_callbacks,
         remarks=remarks + remarks_on_mode,
     )
