@@ -28,10 +28,16 @@ def gather(value: Any, group: Any = None) -> list[Any]:
 class Sum:
     """An all-reduce that runs behind other work."""
 
-    def __init__(self, values: torch.Tensor) -> None:
+    def __init__(self, values: torch.Tensor, fetch: bool = False) -> None:
+        """With `fetch`, the sums are copied to the host as they arrive. Reading a later Sum then waits for them too."""
         self.values = values
         self.written = None if values.is_cpu else torch.accelerator.current_stream().record_event()
         self.work = dist.all_reduce(values, async_op=True) if ranks() > 1 else None
+        self.fetched = None
+        if fetch and self.written is not None:
+            with _side_stream(values.device) as stream:
+                stream.wait_event(self.written)
+                self.fetched = self.tensor().to("cpu", non_blocking=True), stream.record_event()
 
     def tensor(self) -> torch.Tensor:
         if self.work:
@@ -39,12 +45,19 @@ class Sum:
         return self.values
 
     def numbers(self, count: int | None = None) -> list[float]:
-        """The first sums, on the host. A side stream reads them, so that a GPU's queue is not drained."""
+        return self.on_host(count).tolist()
+
+    def on_host(self, count: int | None = None) -> torch.Tensor:
+        """The first sums. A side stream reads them, so that a GPU's queue is not drained."""
         if self.written is None:
-            return self.tensor()[:count].tolist()
+            return self.tensor()[:count]
+        if self.fetched:
+            sums, arrival = self.fetched
+            arrival.synchronize()
+            return sums[:count]
         with _side_stream(self.values.device) as stream:
             stream.wait_event(self.written)
-            return self.tensor()[:count].tolist()
+            return self.tensor()[:count].cpu()
 
 
 @cache

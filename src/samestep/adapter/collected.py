@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 
+from samestep import torch_private
 from samestep.adapter.attributes import Habits, own_attributes
+from samestep.adapter.early_gather import EarlyGather
 from samestep.adapter.tracing import ARRAYS, copy_of, is_zero
 from samestep.checkpoint.plain_values import NotPlain, from_plain, to_plain
-from samestep.collectives import Sum, gather, ranks
+from samestep.collectives import gather, ranks
 
 Path = tuple[Any, ...]  # a holder's key and an attribute's name, and for a value within a dict its key there
 Position = tuple[int, int]  # a step or a batch, and a micro-batch's number in the cut
@@ -27,6 +29,7 @@ class _Before:
     value: Any = None
     length: int = 0  # of a list
     total: Any = None  # a copy of it, if it is a sum
+    version: int = 0  # of a sum that is a tensor
     existed: bool = True
 
 
@@ -51,9 +54,22 @@ class Collected:
     def add(self, key: str, holder: object) -> None:
         self.habits[key] = Habits(holder)
 
-    def has_sums(self, device: torch.device) -> bool:
-        """On every rank at once: whether any has added to a sum since the last `share`."""
-        return bool(Sum(torch.tensor([float(bool(self.sums))], device=device)).numbers()[0])
+    def send_sums(self, exchange: EarlyGather) -> None:
+        """In the fixed order, on every rank at once, after the last forward pass of a step."""
+        if self.exact and ranks() > 1:
+            exchange.start((self.sums, self._habits()))
+
+    def receive_sums(self, exchange: EarlyGather) -> None:
+        """At the end of that step, so that the next one reads the same sums on every rank."""
+        if not self.exact:
+            return
+        everyone = exchange.finish() if ranks() > 1 else [(self.sums, self._habits())]
+        all_sums, all_habits = zip(*everyone, strict=True)
+        if any(all_sums) and any(habits != all_habits[0] for habits in all_habits):
+            self.share(exchange.device)
+        else:
+            self._add_up(_by_path(all_sums))
+            self.sums.clear()
 
     @contextlib.contextmanager
     def micro_batch(self, position: Position, real: bool, training: bool) -> Iterator[None]:
@@ -95,15 +111,19 @@ class Collected:
         for path, assignments in all_assigned.items():
             _, latest = max(assignments, key=itemgetter(0))
             self._set(path, from_plain(latest, device))
-        for path, additions in all_sums.items():
-            self._set(path, sum(_in_order(additions), additions[0].start))
+        self._add_up(all_sums)
         for path, additions in all_grown.items():
             start = min(added.start for added in additions)
             self._set(path, _joined(now.get(path), start, _in_order(additions)))
 
+    def _add_up(self, all_sums: dict[Path, list[_Additions]]) -> None:
+        for path, additions in all_sums.items():
+            self._set(path, sum(_in_order(additions), additions[0].start))
+
     def _before(self, path: Path, value: Any) -> _Before:
         if self._is_sum(path, value):
-            return _Before(value, total=copy_of(value))
+            version = torch_private.version(value) if torch.is_tensor(value) else 0
+            return _Before(value, total=copy_of(value), version=version)
         if type(value) is list:
             return _Before(value, length=len(value))
         return _Before(value)
@@ -117,7 +137,7 @@ class Collected:
         elif self._is_sum(path, value):
             start = 0 if before.total is None else before.total
             change = copy_of(value) - start
-            if before.total is None or not is_zero(change):
+            if before.total is None or _was_added_to(before, value, change):
                 self._add_term(path, position, start, change)
         elif value is not old and path[1] in self.habits[path[0]].recursive:
             if _extends(value, old):
@@ -154,9 +174,12 @@ class Collected:
                     assigned[path] = position, to_plain(value)
         return assigned
 
+    def _habits(self) -> dict[str, tuple[set[str], set[str]]]:
+        return {key: (habits.sums, habits.recursive) for key, habits in self.habits.items()}
+
     def _share_habits(self) -> None:
         """One rank may have seen what another's few micro-batches did not show."""
-        for theirs in gather({key: (habits.sums, habits.recursive) for key, habits in self.habits.items()}):
+        for theirs in gather(self._habits()):
             for key, (sums, recursive) in theirs.items():
                 self.habits[key].sums |= sums
                 self.habits[key].recursive |= recursive
@@ -232,6 +255,13 @@ def _in_order(additions: list[_Additions]) -> list[Any]:
     """The parts of all ranks, as one process would have added them."""
     parts = [part for added in additions for part in added.parts]
     return [part for _, part in sorted(parts, key=itemgetter(0))]
+
+
+def _was_added_to(before: _Before, value: Any, change: Any) -> bool:
+    """On a GPU, the host would have to wait to see the change. Under inference mode, a tensor may keep no version."""
+    if torch.is_tensor(value) and not value.is_cpu and not torch.is_inference_mode_enabled():
+        return value is not before.value or torch_private.version(value) != before.version
+    return not is_zero(change)
 
 
 def _is_integer(value: Any) -> bool:

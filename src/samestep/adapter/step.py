@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from samestep import redact
 from samestep.adapter.collected import Collected
+from samestep.adapter.early_gather import EarlyGather
 from samestep.adapter.hooks import Hooks
 from samestep.adapter.sources import Sources
 from samestep.batching.loader import MicroBatch, Step, eval_batch_size
@@ -114,6 +115,7 @@ class ModuleStepper(Stepper):
         self.sources: Sources = task.sources
         self.hooks: Hooks = task.hooks
         self.collected: Collected = task.collected
+        self.early_gather = EarlyGather(device)
         self.batch_index = 0  # that of the step under way, within its epoch
         self.is_first = False  # whether the next micro-batch is this rank's first of a training step
         self.last: tuple[Any, Any] | None = None  # the result and the batch of this rank's latest micro-batch
@@ -121,9 +123,12 @@ class ModuleStepper(Stepper):
     def take(self, step: Step) -> dict[str, Any] | None:
         self.is_first = bool(step.micro_batches)
         line = super().take(step)
-        if self.collected.exact and self.collected.has_sums(self.task.device):
-            self.collected.share(self.task.device)  # The next step reads the same sums on every rank.
+        if step.micro_batches:
+            self.collected.receive_sums(self.early_gather)
         return line
+
+    def after_forward_passes(self) -> None:
+        self.collected.send_sums(self.early_gather)
 
     def measure(self, micro: MicroBatch, step_size: int | None) -> Outcome:
         with self.task.logged_values.micro_batch(micro.real, None, self.position_of(micro, step_size)):
@@ -220,7 +225,7 @@ class ModuleStepper(Stepper):
         result, batch = self.last or (None, None)
         self.last = None
         outputs = dict(result) if isinstance(result, Mapping) else {}
-        outputs["loss"] = torch.tensor(loss, dtype=torch.float64, device=self.task.device)
+        outputs["loss"] = torch.full((), loss, dtype=torch.float64, device=self.task.device)
         return outputs, batch, self.batch_index
 
     def finish_gradient(self, factor: float, wants_norm: bool) -> torch.Tensor | None:

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from samestep.batching.loader import Step, TrainingData, training_data
 from samestep.callbacks.checkpoints import Checkpoints, epoch_end_follows, validation_follows
 from samestep.checkpoint.state import RunState
-from samestep.collectives import Sum
+from samestep.collectives import Sum, ranks
 from samestep.engine.task import Task
 from samestep.processes import SIGNAL, TIME_LIMIT, Interrupted, StopRequest
 
@@ -65,7 +65,9 @@ class Signals(Checkpoint):
     def _vote(self, task: LightningModule, overdue: bool = False, late: bool = False) -> None:
         """The votes travel while the batch runs, so no rank waits for them."""
         votes = torch.tensor([bool(self.request.signal), overdue, late], dtype=torch.float32)
-        self.votes = Sum(votes.to(task.device, non_blocking=True))
+        if ranks() > 1:
+            votes = votes.to(task.device, non_blocking=True)
+        self.votes = Sum(votes, fetch=True)
 
     def _stop(self, trainer: Trainer, reason: str) -> None:
         if self.checkpoints and trainer.state.fn == "fit" and not trainer.sanity_checking:

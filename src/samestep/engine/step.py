@@ -128,6 +128,8 @@ class Stepper:
                 outcome = self.measure(micro, step.size)
             if micro.real:
                 self.tally.add(micro, outcome.loss, outcome.weight, self.statistics.change())
+            if position == step.last_position:
+                self.after_forward_passes()
             self.tally.close_micro_batch(position, logged=task.logged_values.used)
             with self.gradients.backward_pass(step, position, outcome.loss) as loss:
                 if loss is not None:
@@ -144,6 +146,9 @@ class Stepper:
             if micro.real:
                 logs.weigh(outcome.weight)
         return outcome
+
+    def after_forward_passes(self) -> None:
+        """Once in a step, on every rank. A `Sum` that is started here has arrived when the tally is read."""
 
     def position_of(self, micro: MicroBatch, step_size: int | None) -> tuple[int, int, int]:
         """It sorts the run's micro-batches as one rank would meet them."""
