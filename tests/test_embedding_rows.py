@@ -7,7 +7,7 @@ from launching import assert_same_run, train
 from probes import probe
 from torch import nn
 
-from samestep.parallel.ddp import SMALLEST, large_tables
+from samestep.parallel.rows import SMALLEST, large_tables
 
 
 def test_the_step_is_that_of_one_process_and_far_less_is_sent(text, tmp_path):

@@ -24,6 +24,13 @@ foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
+foreach_neg_ = torch._foreach_neg_
+foreach_zero_ = torch._foreach_zero_
+
+
+def sparse_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its indices and values. The public calls first want it coalesced, which adds repeated ones in its own order."""
+    return tensor._indices(), tensor._values()
 
 
 def version(tensor: torch.Tensor) -> int:

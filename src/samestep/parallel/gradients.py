@@ -1,13 +1,13 @@
 """How the gradients of a step's micro-batches meet, on one rank and across the ranks."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import torch
 
 from samestep.batching.loader import Step
-from samestep.collectives import ranks
+from samestep.collectives import Sum, gather, ranks
 from samestep.parallel.clock import Clock
 
 
@@ -33,8 +33,23 @@ def scaled_loss(step: Step, position: int, loss: torch.Tensor, factor: int = 1) 
     return loss * 0.0
 
 
+def add_over_ranks(weights: Sequence[torch.Tensor], divisor: int = 1) -> None:
+    """On every rank at once, in no fixed order. It is slow, and meant for gradients that came unforeseen."""
+    if not weights:
+        return
+    everyone = gather({n: weight.grad.is_sparse for n, weight in enumerate(weights) if weight.grad is not None})
+    for number, weight in enumerate(weights):
+        are_sparse = [found[number] for found in everyone if number in found]
+        if not are_sparse:  # No rank has used it.
+            continue
+        own = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+        weight.grad = Sum(own / divisor).tensor()
+        if all(are_sparse):
+            weight.grad = weight.grad.to_sparse(1)
+
+
 class AutogradGradients:
-    """Autograd adds them up by itself: in one process, and under FSDP, whose hooks reduce each pass into slices."""
+    """Autograd adds up this rank's own. On several ranks, the hooks of FSDP or of DDP take the mean."""
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
@@ -44,7 +59,7 @@ class AutogradGradients:
 
     @contextlib.contextmanager
     def backward_pass(self, step: Step, position: int, loss: torch.Tensor) -> Iterator[torch.Tensor]:
-        scaled = scaled_loss(step, position, loss, factor=ranks())  # FSDP divides by the ranks again.
+        scaled = scaled_loss(step, position, loss, factor=ranks())  # The mean divides by the ranks again.
         if position == step.last_position:
             self.clock.mark_backward(scaled, "compute")
         yield scaled
