@@ -20,9 +20,10 @@ ROWS, SPARSE_ROWS = SMALLEST // 8, 50_000
 
 
 class Awkward(L.LightningModule):
-    def __init__(self, habit=None):
+    def __init__(self, habit=None, plain=False):
+        """`plain` avoids what torch gets wrong: gradients that share their memory, and a sparse one without notice."""
         super().__init__()
-        self.habit, self.calls = habit, itertools.count()
+        self.habit, self.plain, self.calls = habit, plain, itertools.count()
         self.first = nn.Linear(8, 8)
         self.table, self.bag = nn.Embedding(ROWS, 8), nn.EmbeddingBag(SPARSE_ROWS, 8, mode="sum", sparse=True)
         self.picked = nn.Parameter(torch.randn(9, 8))  # Nothing tells beforehand that its gradient is sparse.
@@ -31,7 +32,7 @@ class Awkward(L.LightningModule):
         self.convolution = nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last)
         self.tied, self.rare, self.late = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8).requires_grad_(False)
         self.tied.weight = self.first.weight
-        self.head = nn.LazyLinear(1) if habit == "lazy" else nn.Linear(8, 1)
+        self.head = nn.Linear(8, 1)
         self.never = nn.Linear(2, 2)  # The last parameters are in the first bucket.
         self.tied.bias.register_hook(lambda gradient: gradient * 0.5)
         self.table.weight.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor(ROWS - 1), -0.0))
@@ -40,8 +41,9 @@ class Awkward(L.LightningModule):
         inputs, rows, true = batch
         if self.global_step == 1 and (self.habit != "late" or next(self.calls)):
             self.late.requires_grad_(True)
-        hidden = self.first(inputs) + self.bag(rows * 999) + F.embedding(rows[:, 0], self.picked, sparse=True)
-        hidden = hidden * (self.twins[0].view(8) + self.twins[1].view(8)) + torch.cat([*self.halves])
+        hidden = self.first(inputs) + self.bag(rows * 999) + F.embedding(rows[:, 0], self.picked, sparse=not self.plain)
+        one, other = (twin.view(8) * 1 if self.plain else twin.view(8) for twin in self.twins)
+        hidden = hidden * (one + other) + torch.cat([*self.halves])
         if rows[0, 0] % 3:
             hidden = hidden + self.table(rows * 999).sum(1)
         if rows[0, 1] == 0:
@@ -76,7 +78,7 @@ class Traffic(L.Callback):
     """Keeps the length of each bucket, and how many had left when the last pass reached the first layer."""
 
     def on_train_start(self, trainer, task):
-        start = Exchange.start
+        self.lengths, self.early, start = [], [], Exchange.start
 
         def watched(exchange, leaves, nodes):
             if nodes[0].dtype == torch.float32:
@@ -86,11 +88,9 @@ class Traffic(L.Callback):
         Exchange.start = watched
         task.first.bias.register_hook(lambda _: self.early.append(len(self.lengths)))
 
-    def on_train_batch_start(self, *_):
-        self.lengths, self.early = [], []
-
     def on_train_batch_end(self, trainer, *_):
         keep(trainer, "traffic", {"lengths": self.lengths, "early": self.early})
+        self.lengths, self.early = [], []
 
 
 class Storage(L.Callback):

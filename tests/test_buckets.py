@@ -12,6 +12,7 @@ from samestep.parallel.rows import mark_used, summed_by_row
 
 JOB = ["task=lightning", "trainer.max_epochs=1", "strategy.bucket_cap_mb=0.0002", "trainer.threads=1"]
 AWKWARD = [*JOB, "model._target_=awkward_module.Awkward", "trainer.gradient_clip_val=null"]
+WITHOUT_THE_ORDER = ["trainer.deterministic=false", "model.options.plain=true"]
 slow = pytest.mark.slow
 
 
@@ -23,17 +24,17 @@ def kinds(run):
     return [{name: is_sparse for name, (is_sparse, _) in step.items()} for step in kept(run, "gradients")]
 
 
-@pytest.mark.parametrize("habit", ["plain", pytest.param("zeroing", marks=slow)])
+@pytest.mark.parametrize("habit", ["clearing", pytest.param("zeroing", marks=slow)])
 def test_hooks_find_the_same_bits_on_any_ranks_and_the_step_is_that_of_ddp(habit, tmp_path):
     """The last step has three samples, which leaves a rank without any. One row of the table's gradient is -0.0."""
     job = [*AWKWARD, f"model.options.habit={habit}"]
     fixed = [*job, "trainer.deterministic=true", "data.micro_batch_size=3"]
     alone = train(tmp_path / "alone", *fixed).ok()
-    for ranks in (2, 5) if habit == "plain" else (3,):
+    for ranks in (2, 5) if habit == "clearing" else (3,):
         spread = train(tmp_path / str(ranks), *fixed, layout=(ranks, 1)).ok()
         assert kept(spread, "gradients", ranks - 1) == kept(alone, "gradients")
-    usual = train(tmp_path / "usual", *job, "trainer.deterministic=false", layout=(1, 8)).ok()
-    assert kinds(alone) == kinds(usual)
+    usual = train(tmp_path / "usual", *job, *WITHOUT_THE_ORDER, layout=(2, 4)).ok()
+    assert kinds(alone) == [step | {"picked": True} for step in kinds(usual)]
     assert kinds(alone)[0]["bag.weight"] and "late.bias" in kinds(alone)[1].keys() - kinds(alone)[0].keys()
     assert distance(alone.weights, usual.weights) < 1e-6
 
@@ -54,11 +55,11 @@ def test_one_rank_copies_no_gradient_and_holds_no_second_one(leaves, most, tmp_p
 
 
 @slow
-@pytest.mark.parametrize(("habit", "layout"), [("lazy", (1, 2)), ("reentrant", (1, 8)), ("late", (2, 2))])
+@pytest.mark.parametrize(("habit", "layout"), [("reentrant", (1, 8)), ("late", (2, 2))])
 def test_rarer_habits_give_what_they_do_without_the_order(habit, layout, tmp_path):
     job = [*AWKWARD, f"model.options.habit={habit}"]
     fixed = train(tmp_path / "fixed", *job, layout=layout).ok()
-    usual = train(tmp_path / "usual", *job, "trainer.deterministic=false", layout=layout).ok()
+    usual = train(tmp_path / "usual", *job, *WITHOUT_THE_ORDER, layout=layout).ok()
     assert distance(fixed.weights, usual.weights) < 1e-6
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from samestep.batching.loader import Step
@@ -43,7 +42,7 @@ class OrderedGradients:
 
     @contextlib.contextmanager
     def backward_pass(self, step: Step, position: int, loss: torch.Tensor) -> Iterator[torch.Tensor | None]:
-        if position == 0 and self._follow_freezing():  # The forward pass has frozen, unfrozen or made some.
+        if position == 0 and self._follow_freezing():  # The forward pass has frozen or unfrozen some.
             self.sums.begin(step.leaves)
         if self.sums.merges:
             with self.sums.leaf(position):
@@ -73,7 +72,7 @@ class OrderedGradients:
         self.left_over = []
 
     def _trained(self) -> list[torch.Tensor]:
-        return [weight for weight in self.weights if weight.requires_grad and not is_lazy(weight)]
+        return [weight for weight in self.weights if weight.requires_grad]
 
     def _follow_freezing(self) -> bool:
         """Whether other parameters are trained by now, which takes new sums."""
