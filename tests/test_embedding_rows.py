@@ -1,4 +1,4 @@
-"""On a CPU, ranks exchange only those rows of a large embedding table that they have used."""
+"""On a CPU, DDP's ranks exchange only those rows of a large embedding table that they have used."""
 
 import json
 
@@ -12,7 +12,7 @@ from samestep.parallel.rows import SMALLEST, large_tables
 
 def test_the_step_is_that_of_one_process_and_far_less_is_sent(text, tmp_path):
     job = [*text, "model.pretrained=false", f"model.options.vocab_size={SMALLEST // 16}", "trainer.precision=64-true"]
-    job += ["trainer.max_steps=4", "trainer.limit_val_batches=0"]
+    job += ["trainer.max_steps=4", "trainer.limit_val_batches=0", "trainer.deterministic=false"]
     alone = train(tmp_path / "alone", *job, layout=(1, 6)).ok()
     spread = train(tmp_path / "spread", *job, probe("Collectives"), layout=(3, 2)).ok()
     assert_same_run(spread, alone, 1e-9)

@@ -153,4 +153,4 @@ def test_buckets_leave_during_the_last_backward_pass_and_no_collective_adds_floa
     steps = [json.loads(line) for line in (run.path / "exchange0").read_text().splitlines()]
     assert steps[1]["sent_in_backward"][0] == 0 and steps[1]["sent_in_backward"][1] > 5
     assert steps[1]["buffers"] == steps[2]["buffers"] == steps[4]["buffers"]
-    assert steps[1]["reduced"] == ["torch.int32"]
+    assert steps[1]["reduced"] == []
