@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from lightning import Callback
 
 from samestep.checkpoint.saving import wait_for_writes
+from samestep.parallel.exchange import sums_started
 from samestep.parallel.fsdp import local
 
 
@@ -281,29 +281,29 @@ class FullDisk(Callback):
 
 
 class Exchange(Callback):
-    """Keeps what the fixed order does from a step's first backward pass to its update."""
+    """Keeps the sums that each backward pass starts. Rank 1 begins its last only when rank 0 has ended its own."""
 
     def on_train_start(self, trainer, task):
-        self.sent, self.reduced = [], []
-        scatter, reduce, backward = dist.all_to_all_single, dist.all_reduce, task.manual_backward
-        dist.all_to_all_single = lambda *all, **more: self.sent.append(all[0].data_ptr()) or scatter(*all, **more)
-        dist.all_reduce = lambda values, **more: self.reduced.append(str(values.dtype)) or reduce(values, **more)
+        # The backward pass reaches the first parameter last.
+        next(task.parameters()).register_hook(lambda _: self.counts.append(sums_started() - self.before))
 
-        def watched(loss):
-            if not self.counts:
-                self.sent, self.reduced = [], []
-            backward(loss)
+    def on_train_batch_start(self, trainer, task, step, *_):
+        self.counts, self.passes = [], len(step.micro_batches)
+        self.ended = Path(trainer.default_root_dir, f"ended{trainer.global_step}")
 
-        task.manual_backward = watched
-        # The backward pass reaches the first parameter last. The one exchange that is left out is the tally's.
-        next(task.parameters()).register_hook(lambda _: self.counts.append(len(self.sent[1:])))
+    def on_before_backward(self, trainer, *_):
+        self.before, deadline = sums_started(), time.monotonic() + 60
+        while trainer.global_rank == 1 and len(self.counts) == self.passes - 1 and not self.ended.exists():
+            assert time.monotonic() < deadline, "rank 0's backward pass waits for rank 1"
+            time.sleep(0.01)
 
-    def on_train_batch_start(self, *_):
-        self.counts = []
+    def on_after_backward(self, trainer, _):
+        if trainer.global_rank == 0 and len(self.counts) == self.passes:
+            self.ended.touch()
 
     def on_before_optimizer_step(self, trainer, task, _):
-        buffers = sorted({*self.sent[1:], *(weight.grad.data_ptr() for weight in task.parameters())})
-        _append(trainer, "exchange", {"sent_in_backward": self.counts, "buffers": buffers, "reduced": self.reduced})
+        buffers = sorted(weight.grad.data_ptr() for weight in task.parameters())
+        _append(trainer, "exchange", {"sent_in_backward": self.counts, "buffers": buffers})
 
 
 class Batches(Callback):

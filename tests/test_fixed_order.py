@@ -148,9 +148,9 @@ def test_a_resume_may_turn_the_order_on_and_ask_for_another_k_or_more_threads(tm
 
 
 @slow
-def test_buckets_leave_during_the_last_backward_pass_and_no_collective_adds_floats(text, tmp_path):
-    run = train(tmp_path, *text, *FIXED, probe("Exchange"), "strategy.bucket_cap_mb=0.002", layout=(2, 2)).ok()
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_buckets_leave_during_the_last_backward_pass_which_waits_for_no_rank(text, ranks, tmp_path):
+    run = train(tmp_path, *text, *FIXED, probe("Exchange"), "strategy.bucket_cap_mb=0.002", layout=(ranks, 2)).ok()
     steps = [json.loads(line) for line in (run.path / "exchange0").read_text().splitlines()]
     assert steps[1]["sent_in_backward"][0] == 0 and steps[1]["sent_in_backward"][1] > 5
     assert steps[1]["buffers"] == steps[2]["buffers"] == steps[4]["buffers"]
-    assert steps[1]["reduced"] == []

@@ -129,11 +129,11 @@ def test_gpus_that_torch_cannot_use_or_that_are_too_few_are_refused(text, tmp_pa
     assert "needs 2 GPUs, but this machine shows 1. Start --nproc-per-node=1" in few.last_line
 
 
-def test_a_list_of_gpus_and_one_side_stream(text, tmp_path):
+def test_a_list_of_gpus_and_two_side_streams(text, tmp_path):
     job = [*text, "trainer.devices=[3,1]", gpu_probes.probe("Placement"), gpu_probes.probe("Streams")]
     run = train(tmp_path, *job, layout=(2, 1), env=stand_in.environment(4)).ok()
     assert [gpu_probes.seen(run, "Placement", rank)["uuid"] for rank in range(2)] == ["here-3", "here-1"]
-    assert gpu_probes.seen(run, "Streams") == 1
+    assert gpu_probes.seen(run, "Streams") == 2  # one to read sums on, and the exchange's
 
 
 def test_gpus_without_a_rank_draw_a_note(text, tmp_path):

@@ -1,6 +1,7 @@
-"""The order of addition, without processes: the tree's plan, and the real exchange on simulated ranks."""
+"""The order of addition, without processes: the plans of the tree and of the exchange, and exact sums."""
 
 import math
+from collections import Counter
 from fractions import Fraction
 
 import pytest
@@ -8,8 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samestep.batching.tree import tree_of
-from samestep.parallel import exchange, tree_sum
+from samestep.batching.butterfly import groups, stages, traffic
+from samestep.batching.tree import merges_of, tree_of
 from samestep.scores.exact import from_digits, to_digits
 
 
@@ -36,7 +37,8 @@ def check_order(leaves, ranks):
     nodes = [
         node for each in tree.shares for node in folded(range(each.first, each.first + len(each.merges)), each.merges)
     ]
-    assert folded(nodes, tree.merges) == [by_halves(range(leaves), lambda *pair: pair)]
+    merges = merges_of([node for share in tree.shares for node in share.nodes], leaves)
+    assert folded(nodes, merges) == [by_halves(range(leaves), lambda *pair: pair)]
     assert max(len(share.merges) for share in tree.shares) == math.ceil(leaves / ranks)
     assert max(share.buffers for share in tree.shares) <= max(1, 2 * math.ceil(math.log2(leaves / ranks)))
     return tree
@@ -56,64 +58,48 @@ def test_every_small_layout_does_and_a_power_of_two_sends_one_node():
                 assert tree.shares[0].buffers == max(1, (leaves // ranks).bit_length() - 1)
 
 
-class Network:
-    """Collectives among ranks that take turns in one thread. Data moves once the last of them has called."""
-
-    def __init__(self, ranks):
-        self.ranks, self.rank, self.calls, self.moved = ranks, 0, [[] for _ in range(ranks)], 0
-
-    def all_to_all_single(self, inbox, values, coming, going, async_op):
-        return self.note(inbox.split(coming), values.split(going))
-
-    def broadcast(self, part, owner, async_op):
-        return self.note(part, owner)
-
-    def note(self, *call):
-        self.calls[self.rank].append(call)
-        while all(len(calls) > self.moved for calls in self.calls):
-            everyone = [calls[self.moved] for calls in self.calls]
-            self.moved += 1
-            for rank, (target, source) in enumerate(everyone):
-                if isinstance(source, int):
-                    target.copy_(everyone[source][0])
-                    continue
-                for sender, part in enumerate(target):
-                    part.copy_(everyone[sender][1][rank])
-        return self
-
-    def wait(self):
-        pass
+def run_stages(leaves, ranks, per_node):
+    """What each rank ends with, its slice as (start, length), and what each has sent to each in gradients."""
+    held = [folded(range(s.first, s.first + len(s.merges)), s.merges) for s in tree_of(leaves, ranks).shares]
+    slices = [(Fraction(0), Fraction(1))] * ranks
+    sent = Counter()
+    for step in zip(*(stages(leaves, rank, ranks, per_node) for rank in range(ranks)), strict=True):
+        narrower = []
+        for rank, stage in enumerate(step):
+            assert all(step[member] == stage and slices[member] == slices[rank] for member in stage.members)
+            assert stage.branches == [len(held[member]) for member in stage.members]
+            start, length = slices[rank][0], slices[rank][1] / len(stage.members)
+            narrower.append((start + stage.members.index(rank) * length, length))
+            sent.update({(rank, other): (len(held[rank]) + 1) * length for other in stage.members if other != rank})
+        held = [folded([each for member in stage.members for each in held[member]], stage.merges) for stage in step]
+        slices = narrower
+    return held, slices, sent
 
 
-@settings(max_examples=40)
-@given(st.integers(1, 80), st.integers(1, 64), st.integers(0, 2**32))
-def test_the_exchange_gives_the_bits_of_one_process(leaves, ranks, seed):
-    """The values span twelve orders of magnitude, so that another order would show. Some are missing, some -0.0."""
-    rng = torch.Generator().manual_seed(seed)
-    values = torch.randn(leaves, 3, 7, generator=rng) * 10.0 ** torch.randint(-6, 6, (leaves, 3, 7), generator=rng)
-    values[:, 0, 0] = -0.0
-    missing = (torch.rand(leaves, generator=rng) < 0.2).tolist()
-    network, sums = Network(ranks), []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(exchange, "dist", network)
-        for module in (exchange, tree_sum):
-            patch.setattr(module, "ranks", lambda: ranks)
-            patch.setattr(module, "rank", lambda: network.rank)
-        for network.rank in range(ranks):
-            each = tree_sum.TreeSum([values[0]], 2**20)
-            each.begin(leaves)
-            for position in range(len(each.share.merges)):
-                leaf = each.share.first + position
-                each.add(position, 0, None if missing[leaf] else values[leaf])
-            each.send(1)
-            sums.append(each)
-        found = []
-        for network.rank, each in enumerate(sums):
-            found += each.finish()
-    present = [None if gone else value for gone, value in zip(missing, values, strict=True)]
-    expected = by_halves(present, lambda a, b: b if a is None else a if b is None else a + b)
-    expected = -torch.zeros(3, 7) if expected is None else expected
-    assert all(torch.equal(total.view(torch.int32), expected.view(torch.int32)) for total in found)
+@settings(max_examples=40, deadline=None)
+@given(st.integers(1, 150), st.integers(1, 7), st.integers(1, 8))
+def test_the_stages_leave_each_rank_a_slice_of_the_root_and_send_what_is_reckoned(leaves, nodes, per_node):
+    ranks = nodes * per_node
+    held, slices, sent = run_stages(leaves, ranks, per_node)
+    assert held == [[by_halves(range(leaves), lambda *pair: pair)]] * ranks
+    assert sorted(slices) == [(Fraction(rank, ranks), Fraction(1, ranks)) for rank in range(ranks)]
+    if ranks > 1:
+        unit, leaving = per_node if nodes > 1 else 1, Counter()
+        for (rank, other), amount in sent.items():
+            leaving[rank // unit] += amount * (rank // unit != other // unit)
+        assert traffic(leaves, ranks, per_node) == pytest.approx(max(leaving.values()) / (2 - 2 / ranks))
+
+
+@pytest.mark.parametrize(("nodes", "per_node"), [(2, 1), (2, 3), (2, 4), (4, 6), (4, 8), (16, 8)])
+def test_nodes_that_are_a_power_of_two_send_no_more_than_a_ring(nodes, per_node):
+    ranks = nodes * per_node
+    assert all(traffic(ranks * each, ranks, per_node) <= 1 for each in range(1, 8))
+    if nodes <= 4:
+        assert all(traffic(leaves, ranks, per_node) <= 1 for leaves in range(1, 100))
+
+
+def test_few_pairs_connect():
+    assert len({member for members in groups(77, 128, 8) for member in members} - {77}) == 7
 
 
 @given(st.lists(st.floats(-(2.0**100), 2.0**100, width=32), min_size=1, max_size=50))

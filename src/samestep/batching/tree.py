@@ -6,14 +6,17 @@ nodes within it. The nodes above those are added after an exchange. Every additi
 number of ranks.
 
 A halving tree gives each rank one node wherever the rank count is a power of two that divides the number of leaves, and
-the exchange then moves no more data than an all-reduce.
+the exchange of `butterfly.py` then moves no more data than an all-reduce.
 """
 
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import torch
 
 Node = tuple[int, int]  # the first leaf, and the one after the last
+Value = TypeVar("Value", float, torch.Tensor)
 
 
 class Share(NamedTuple):
@@ -27,7 +30,6 @@ class Share(NamedTuple):
 
 class Tree(NamedTuple):
     shares: list[Share]  # by rank
-    merges: list[int]  # the same for the nodes of all ranks in order, which leaves the root
 
 
 def bounds(leaves: int, ranks: int) -> list[int]:
@@ -40,9 +42,23 @@ def tree_of(leaves: int, ranks: int) -> Tree:
     inner, shares = _inner_nodes(0, leaves), []
     for first, end in pairwise(bounds(leaves, ranks)):
         shares.append(Share(first, *_fold([(leaf, leaf + 1) for leaf in range(first, end)], inner)))
-    return Tree(shares, _fold([node for share in shares for node in share.nodes], inner)[0])
+    return Tree(shares)
 
 
+def merges_of(nodes: list[Node], leaves: int) -> list[int]:
+    """For neighbouring nodes of the tree over `leaves`, as in `Share`."""
+    return _fold(nodes, _inner_nodes(0, leaves))[0]
+
+
+def push(stack: list[Value], value: Value, merges: int) -> None:
+    """One step of a `Share`. Tensors are added in place."""
+    stack.append(value)
+    for _ in range(merges):
+        right = stack.pop()
+        stack[-1] += right
+
+
+@cache
 def _inner_nodes(first: int, end: int) -> set[Node]:
     if end - first < 2:
         return set()

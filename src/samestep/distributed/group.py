@@ -22,6 +22,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from samestep.distributed.settings import WatchdogSettings
 from samestep.distributed.topology import RENDEZVOUS, Topology
 from samestep.errors import UserError
+from samestep.parallel.exchange import connect as connect_exchange
 
 ADDRESS = "127.0.0.1"
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -117,14 +118,40 @@ def connect(topology: Topology, device: torch.device, watchdog: WatchdogSettings
     """Make the process group. Given its device, NCCL connects at once."""
     if device.type != "cpu":
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # NCCL's flight recorder
-    dist.init_process_group(
-        dist.get_default_backend_for_device(device),
-        store=_store,
-        rank=topology.rank,
-        world_size=topology.size,
-        timeout=timedelta(seconds=watchdog.collective_timeout),
-        device_id=None if device.type == "cpu" else device,
-    )
+    with _patient_threads(device):
+        dist.init_process_group(
+            dist.get_default_backend_for_device(device),
+            store=_store,
+            rank=topology.rank,
+            world_size=topology.size,
+            timeout=timedelta(seconds=watchdog.collective_timeout),
+            device_id=None if device.type == "cpu" else device,
+        )
+
+
+def connect_neighbours(topology: Topology, device: torch.device, watchdog: WatchdogSettings) -> None:
+    """For the sums of the fixed order."""
+    with _patient_threads(device):
+        connect_exchange(device, topology.local_size, timedelta(seconds=watchdog.collective_timeout))
+
+
+@contextlib.contextmanager
+def _patient_threads(device: torch.device) -> Iterator[None]:
+    """The threads that gloo starts in this block do not take the core from another thread when they wake.
+
+    Its socket thread spins on the lock of a sender that it has interrupted. Where all cores are busy, that lasts for a
+    time slice, which is ten times the cost of a small sum.
+    """
+    is_changed = False
+    if sys.platform == "linux" and device.type == "cpu" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_changed = True
+    try:
+        yield
+    finally:
+        if is_changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 @contextlib.contextmanager

@@ -32,6 +32,7 @@ from samestep.distributed.heartbeats import (
     raised,
     stalled,
 )
+from samestep.parallel.exchange import sums_started
 
 FLIGHT_RECORD_SECONDS = 3
 FILE_BYTES, SOCKET_BYTES = 64 * 1024, 4 * 1024  # between two looks. Heartbeats and keep-alives stay below these
@@ -203,7 +204,7 @@ class Watchdog:
             pid=os.getpid(),
             number=self.beats,
             ticks=self.activity.ticks,
-            collectives=collectives,
+            collectives=collectives + sums_started(),
             step=self.activity.step,
             phase=self.activity.phase,
             stack=main_stack(),

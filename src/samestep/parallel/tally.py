@@ -1,6 +1,6 @@
 """What the ranks add up beside the gradient: the losses, their weights, and the change in BatchNorm's statistics.
 
-It all lies in one float64 vector, which travels during the step's last backward pass.
+It lies in one float64 vector, which travels during the step's last backward pass.
 """
 
 from collections.abc import Sequence
@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 
 from samestep.batching.loader import MicroBatch, Step
-from samestep.batching.tree import tree_of
+from samestep.batching.tree import push, tree_of
 from samestep.collectives import Sum, rank, ranks
-from samestep.parallel.clock import Clock
-from samestep.parallel.tree_sum import TreeSum
+from samestep.parallel.exchange import Exchange
 
 COUNTS = 4  # the places before the losses
 
@@ -35,10 +34,8 @@ class Tally:
     def begin(self, step: Step, statistics: torch.Tensor) -> None:
         """`statistics` is BatchNorm's vector."""
         self.last_position = step.last_position
-        self.holders = self._holders(step)
-        places = len(self.holders)
-        self.vector = statistics.new_zeros(COUNTS + places + len(statistics))
-        parts = self.vector.split([1] * COUNTS + [places, len(statistics)])
+        self.vector = statistics.new_zeros(COUNTS + ranks() + len(statistics))
+        parts = self.vector.split([1] * COUNTS + [ranks(), len(statistics)])
         self.weight, self.micro_batches, self.skipped, self.logged, self.losses, self.moved = parts
         self.skipped += step.skipped
 
@@ -48,75 +45,79 @@ class Tally:
         """A micro-batch that is no filler."""
         self.weight += weight
         self.micro_batches += 1
-        self.losses[self._place_of(micro)] += loss.detach()
+        self.losses[rank()] += loss.detach()
         if moved is not None:
             self.moved += moved
 
     def close_micro_batch(self, position: int, logged: bool) -> None:
         """Between the forward and the backward pass of each, fillers too. `logged` says whether this rank has."""
-        is_last = position == self.last_position
-        if is_last:
+        if position == self.last_position:
             self.logged += logged
-        self._hand_in(position, is_last)
+            self._hand_in()
+
+    def _hand_in(self) -> None:
+        self.reduced = Sum(self.vector)
 
     def finish(self) -> Totals:
-        numbers, moved = self._sums(COUNTS + len(self.losses))
-        weight, micro_batches, skipped, logged, *losses = numbers
+        weight, micro_batches, skipped, logged, *losses = self.reduced.numbers(COUNTS + ranks())
         return Totals(
             weight=weight,
             micro_batches=int(micro_batches),
             skipped=int(skipped),
             logged=bool(logged),
             losses=losses,
-            holders=self.holders,
-            moved=moved,
+            holders=range(ranks()),
+            moved=self.reduced.tensor()[COUNTS + ranks() :],
         )
-
-    def _holders(self, step: Step) -> Sequence[int]:
-        """For each place among the losses, the rank that fills it."""
-        return range(ranks())
-
-    def _place_of(self, micro: MicroBatch) -> int:
-        return rank()
-
-    def _hand_in(self, position: int, is_last: bool) -> None:
-        if is_last:
-            self.reduced = Sum(self.vector)
-
-    def _sums(self, count: int) -> tuple[list[float], torch.Tensor]:
-        """The first `count` sums on the host, and the others on the device."""
-        return self.reduced.numbers(count), self.reduced.tensor()[count:]
 
 
 class OrderedTally(Tally):
-    """Each micro-batch is a leaf of the tree in `batching/tree.py`. A loss's place is its leaf."""
+    """Each micro-batch is a leaf of the tree in `batching/tree.py`.
 
-    def __init__(self, clock: Clock) -> None:
-        self.clock = clock
-        self.sums: dict[int, TreeSum] = {}  # by the number of leaves, which is less in a short last batch
+    Its loss and its weight have places of their own in the vector. The all-reduce adds only zeros to them, which no
+    order changes. BatchNorm's statistics are too long for that, and are added up as the gradient is.
+    """
+
+    def __init__(self) -> None:
+        self.exchange = Exchange()
 
     def begin(self, step: Step, statistics: torch.Tensor) -> None:
-        super().begin(step, statistics)
-        if step.leaves not in self.sums:
-            one_bucket = self.vector.nbytes + 2**20
-            self.sums[step.leaves] = TreeSum([self.vector], one_bucket, self.clock.waiting)
-        self.sum = self.sums[step.leaves]
-        self.sum.begin(step.leaves)
+        self.last_position = step.last_position
+        self.leaves = step.leaves
+        self.share = tree_of(step.leaves, ranks()).shares[rank()]
+        self.vector = statistics.new_zeros(2 + 2 * step.leaves)
+        self.skipped, self.logged, self.losses, self.weights = self.vector.split([1, 1, step.leaves, step.leaves])
+        self.skipped += step.skipped
+        self.changes: list[torch.Tensor] = []  # to the statistics: this rank's nodes
+        if not (self.share.nodes and len(statistics)):
+            self.changes.append(torch.empty_like(statistics))
 
-    def _holders(self, step: Step) -> Sequence[int]:
-        shares = tree_of(step.leaves, ranks()).shares
-        return [holder for holder, share in enumerate(shares) for _ in share.merges]
+    def add(
+        self, micro: MicroBatch, loss: torch.Tensor, weight: float | torch.Tensor, moved: torch.Tensor | None
+    ) -> None:
+        self.losses[micro.number : micro.number + 1].add_(loss.detach())
+        self.weights[micro.number : micro.number + 1].add_(weight)
+        if moved is not None:
+            push(self.changes, moved, self.share.merges[micro.number - self.share.first])
 
-    def _place_of(self, micro: MicroBatch) -> int:
-        return micro.number
+    def _hand_in(self) -> None:
+        super()._hand_in()
+        self.exchange.start(self.leaves, self.changes)
 
-    def _hand_in(self, position: int, is_last: bool) -> None:
-        if self.sum.own_leaves:
-            self.sum.add(position, 0, self.vector)
-            self.vector.zero_()
-        if is_last:
-            self.sum.send(1)
-
-    def _sums(self, count: int) -> tuple[list[float], torch.Tensor]:
-        (total,) = self.sum.finish()
-        return total[:count].tolist(), total[count:]
+    def finish(self) -> Totals:
+        skipped, logged, *numbers = self.reduced.numbers()
+        losses, weights = numbers[: self.leaves], numbers[self.leaves :]
+        total: list[float] = []
+        for weight, merges in zip(weights, tree_of(self.leaves, 1).shares[0].merges, strict=True):
+            push(total, weight, merges)
+        shares = tree_of(self.leaves, ranks()).shares
+        self.exchange.wait()
+        return Totals(
+            weight=total[0],
+            micro_batches=self.leaves,
+            skipped=int(skipped),
+            logged=bool(logged),
+            losses=losses,
+            holders=[holder for holder, share in enumerate(shares) for _ in share.merges],
+            moved=self.changes[0],
+        )

@@ -48,7 +48,7 @@ def by_autograd(task: Any) -> tuple[Gradients, Tally]:
 
 
 def in_order(task: Any) -> tuple[Gradients, Tally]:
-    return OrderedGradients(task, task.stepper.clock), OrderedTally(task.stepper.clock)
+    return OrderedGradients(task, task.stepper.clock), OrderedTally()
 
 
 class WholeModel(Strategy):

@@ -78,6 +78,9 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
         with activity.during("connecting"):
             device = _connect(config, topology)
         arithmetic = resolve_arithmetic(config, topology, device)
+        if module == TRAIN and arithmetic.fixed_order and topology.size > 1:
+            with activity.during("connecting"):
+                group.connect_neighbours(topology, device, config.watchdog)
         cores.use_threads(arithmetic.threads, topology)
         set_tf32(config.trainer)
         code = _run(module, Job(config, topology, device, arithmetic, directory, watchdog, stop))

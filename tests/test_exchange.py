@@ -1,0 +1,114 @@
+"""The sum between real ranks."""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from launching import forked
+from test_tree import by_halves, folded
+
+from samestep.batching.tree import tree_of
+from samestep.distributed import group
+from samestep.distributed.settings import WatchdogSettings
+from samestep.distributed.topology import find_topology
+from samestep.parallel.exchange import Exchange
+
+slow = pytest.mark.slow
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64)
+
+
+def on_ranks(check, sizes):
+    """`sizes` has the ranks of each node."""
+    forked("", ranks=sum(sizes), main=partial(_join_and, check, sizes)).ok()
+
+
+def _join_and(check, sizes, _):
+    topology, device, watchdog = find_topology(), torch.device("cpu"), WatchdogSettings({"collective_timeout": 60})
+    torch.set_num_threads(1)
+    group.keep_to_this_node(topology)
+    group.meet(topology, watchdog)
+    group.connect(topology, device, watchdog)
+    own = [size for size in sizes for _ in range(size)][topology.rank]
+    group.connect_neighbours(topology._replace(local_size=own), device, watchdog)
+    check()
+    dist.barrier()
+
+
+def some_leaves(leaves, length, dtype):
+    """They span many orders of magnitude, so that another order would show, down to float16's subnormal numbers."""
+    rng = torch.Generator().manual_seed(leaves * length)
+    wide = torch.complex128 if dtype.is_complex else torch.float64
+    values = torch.randn(leaves, length, generator=rng, dtype=wide)
+    values *= 10.0 ** torch.randint(-7, 3, (leaves, length), generator=rng)
+    values[:, 5::7] = -0.0
+    return list(values.to(dtype))
+
+
+def added(branch):
+    if isinstance(branch, tuple):
+        return added(branch[0]) + added(branch[1])
+    return branch.clone()
+
+
+def own_nodes(values):
+    share = tree_of(len(values), dist.get_world_size()).shares[dist.get_rank()]
+    branches = folded(values[share.first : share.first + len(share.merges)], share.merges)
+    return [added(branch) for branch in branches] or [torch.full_like(values[0], torch.nan)]
+
+
+def _many_sums_at_once():
+    exchange, started = Exchange(), []
+    for leaves in (1, 2, 3, 5, 6, 11, 24):
+        for number, length in enumerate((1000, 1, 65, 0, 2049)):
+            values = some_leaves(leaves, length, DTYPES[(leaves + number) % len(DTYPES)])
+            nodes = own_nodes(values)
+            exchange.start(leaves, nodes)
+            started.append((nodes[0], values))
+    exchange.wait()
+    for total, values in started:
+        expected = by_halves(values, torch.add)
+        assert total.view(torch.uint8).equal(expected.view(torch.uint8)), (len(values), total.shape, total.dtype)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(2,), (3, 3), *(pytest.param(each, marks=slow) for each in [(5,), (4, 2), (4, 4)])], ids=str
+)
+def test_real_ranks_get_the_bits_of_one_process(sizes):
+    on_ranks(_many_sums_at_once, sizes)
+
+
+def _one_rank_is_late():
+    """The last rank starts only once the others have got past all their starts, and past another collective."""
+    exchange, values = Exchange(), some_leaves(4, 300, torch.float32)
+    buckets = [own_nodes(values) for _ in range(4)]
+    is_late = dist.get_rank() == 2
+    if is_late:
+        dist.barrier()
+    for nodes in buckets:
+        exchange.start(4, nodes)
+    if not is_late:
+        dist.barrier()
+    exchange.wait()
+    assert all(nodes[0].equal(by_halves(values, torch.add)) for nodes in buckets)
+
+
+def test_starting_waits_for_no_rank_and_holds_up_no_other_collective():
+    on_ranks(_one_rank_is_late, (3,))
+
+
+def _policies():
+    names = {}
+    for task in Path("/proc/self/task").iterdir():
+        names.setdefault((task / "comm").read_text().strip(), set()).add(os.sched_getscheduler(int(task.name)))
+    assert names["gloo_tcp_loop"] == {os.SCHED_BATCH}
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux's scheduler")
+def test_only_gloos_threads_wait_for_their_turn_on_a_core():
+    on_ranks(_policies, (2,))
