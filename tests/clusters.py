@@ -4,11 +4,14 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import socket
 import stat
 import subprocess
 import time
 from pathlib import Path
+
+import psutil
 
 
 def run(*command, check=True, **options):
@@ -38,6 +41,13 @@ class Host:
     def ip(self, *arguments):
         run("ip", "-n", self.name, *arguments)
 
+    def processes(self):
+        found = []
+        for pid in run("ip", "netns", "pids", self.name).split():
+            with contextlib.suppress(psutil.Error):
+                found.append(psutil.Process(int(pid)))
+        return found
+
     def serve(self, log, *command, end="terminate"):
         with log.open("a") as file:
             daemon = subprocess.Popen([*self.inside, *map(str, command)], stdout=file, stderr=file)
@@ -45,9 +55,37 @@ class Host:
         self.stack.callback(getattr(daemon, end))
 
 
+def kill_at_once(processes):
+    """None of them lives to see another die."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
+
+class Slurm(tuple):
+    """The prefix under which SLURM's commands reach the cluster."""
+
+    host: Host
+    log: Path
+
+    def boot(self, node):
+        self.host.serve(self.log, *self[len(self.host.inside) :], "slurmd", "-D", "-N", node)
+
+    def crash(self, node):
+        """Its slurmd, and the slurmstepd of each of its tasks, with all that they started."""
+        doomed = set()
+        for process in self.host.processes():
+            with contextlib.suppress(psutil.Error):
+                if process.cmdline() == ["slurmd", "-D", "-N", node]:
+                    doomed.add(process)
+                elif process.environ().get("SLURMD_NODENAME") == node and process.parent().name() == "slurmstepd":
+                    doomed |= {process.parent(), *process.parent().children(recursive=True)}
+        kill_at_once(doomed)
+
+
 @contextlib.contextmanager
-def slurm(folder: Path):
-    """Yields the prefix under which SLURM's commands reach the cluster."""
+def slurm(folder: Path, **more_settings):
     name = socket.gethostname().partition(".")[0]
     settings = {
         "ClusterName": "samestep",
@@ -67,6 +105,7 @@ def slurm(folder: Path):
         "PreemptMode": "REQUEUE",
         "KillWait": 15,
         "GresTypes": "gpu",
+        **more_settings,
     }
     lines = [f"{key}={value}" for key, value in settings.items()]
     node = f"NodeHostname={name} NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:2"
@@ -87,9 +126,10 @@ def slurm(folder: Path):
         host.serve(log, "munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
         wait_for((folder / "munge").exists, 20, log.read_text)
         host.serve(log, "env", conf, "slurmctld", "-D")
+        prefix = Slurm((*host.inside, "env", conf, "MASTER_ADDR=127.0.0.1", "GLOO_SOCKET_IFNAME=lo"))
+        prefix.host, prefix.log = host, log
         for node in ("node1", "node2"):
-            host.serve(log, "env", conf, "slurmd", "-D", "-N", node)
-        prefix = (*host.inside, "env", conf, "MASTER_ADDR=127.0.0.1", "GLOO_SOCKET_IFNAME=lo")
+            prefix.boot(node)
         wait_for(lambda: run(*prefix, "sinfo", "-h", "-pnormal", "-o%D%t", check=False) == "2idle", 60, log.read_text)
         try:
             yield prefix
@@ -114,22 +154,48 @@ def s3(folder: Path):
         yield (*host.inside, "env", "AWS_ENDPOINT_URL=http://127.0.0.1:8333", "NO_PROXY=*", "no_proxy=*", *keys)
 
 
+class Node(Host):
+    """A host whose link named `wire` goes to the login machine's bridge."""
+
+    def __init__(self, number, login, folder):
+        super().__init__(f"host{number}", login.stack)
+        self.address, self.folder, self.login, self.port = f"10.99.0.{number}", folder, login, f"port{number}"
+        self.ip("link", "add", "wire", "type", "veth", "peer", "name", self.port, "netns", login.name)
+        login.ip("link", "set", self.port, "master", "bridge")
+        self.ip("address", "add", f"{self.address}/24", "dev", "wire")
+        self.ip("link", "set", "wire", "up")
+        self.stack.callback(self.crash)
+        self.boot()
+
+    def boot(self):
+        self.login.ip("link", "set", self.port, "up")
+        options = [f"AuthorizedKeysFile={self.folder}/user.pub", "StrictModes=no", "PidFile=none", "UsePAM=yes"]
+        options += [f"ListenAddress={self.address}", f"HostKey={self.folder}/host", "PasswordAuthentication=no"]
+        log = self.folder / "sshd.log"
+        self.serve(log, "/usr/sbin/sshd", "-De", "-f/dev/null", *(f"-o{option}" for option in options))
+        wait_for(lambda: f"{self.address}:22" in run(*self.inside, "ss", "-ltn"), 20, log.read_text)
+
+    def cut_off(self):
+        self.login.ip("link", "set", self.port, "down")
+
+    def crash(self):
+        kill_at_once(self.processes())
+
+    def job_processes(self):
+        return [process for process in self.processes() if "sshd" not in process.name()]
+
+
 @contextlib.contextmanager
 def ssh_hosts(folder: Path):
-    """Yields two hosts joined by a link named `wire`, their addresses, and an ssh command that logs in to both."""
+    """Yields a login machine, two nodes, and an ssh command that logs in to both."""
     for key in ("host", "user"):
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
     Path("/run/sshd").mkdir(exist_ok=True)
-    addresses = ["10.99.0.1", "10.99.0.2"]
     with contextlib.ExitStack() as stack:
-        hosts = [Host(f"host{number}", stack) for number in (1, 2)]
-        hosts[0].ip("link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", hosts[1].name)
-        for host, address in zip(hosts, addresses, strict=True):
-            host.ip("address", "add", f"{address}/24", "dev", "wire")
-            host.ip("link", "set", "wire", "up")
-            options = [f"AuthorizedKeysFile={folder}/user.pub", "StrictModes=no", "PidFile=none", "UsePAM=yes"]
-            options += [f"ListenAddress={address}", f"HostKey={folder}/host", "PasswordAuthentication=no"]
-            host.serve(folder / "sshd.log", "/usr/sbin/sshd", "-De", "-f/dev/null", *(f"-o{o}" for o in options))
-        wait_for(lambda: (folder / "sshd.log").read_text().count("listening") == 2, 20)
+        login = Host("login", stack)
+        login.ip("link", "add", "bridge", "address", "02:00:00:00:00:09", "type", "bridge")
+        login.ip("address", "add", "10.99.0.9/24", "dev", "bridge")
+        login.ip("link", "set", "bridge", "up")
+        nodes = [Node(number, login, folder) for number in (1, 2)]
         known = f"-oUserKnownHostsFile={folder}/known -oStrictHostKeyChecking=accept-new"
-        yield hosts, addresses, f"ssh -F/dev/null {known} -oIdentitiesOnly=yes -i {folder}/user"
+        yield login, nodes, f"ssh -F/dev/null {known} -oIdentitiesOnly=yes -i {folder}/user"

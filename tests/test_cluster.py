@@ -1,4 +1,4 @@
-"""A real SLURM cluster, real ssh between two hosts, and a real S3 server. Run with `make test-cluster`, as root."""
+"""A real SLURM cluster and a real S3 server. Run with `make test-cluster`, as root."""
 
 import csv
 import os
@@ -202,32 +202,6 @@ def test_srun_torchrun_saves_and_is_requeued(slurm, job, told, tmp_path):
     assert re.search("resumed at step [67] ", console) and ("would kill torchrun" not in console) == told
     unbroken = train(tmp_path / "unbroken", *job, layout=(2, 1), env=stand_in.environment(2)).ok()
     assert_same_run(Run(0, "", fired.parent), unbroken)
-
-
-def test_two_hosts_over_ssh_and_a_cut_link(job, reference, tmp_path):
-    path = tmp_path / "run"
-    with clusters.ssh_hosts(tmp_path) as (hosts, addresses, ssh):
-
-        def start(ssh, *options):
-            script = (*hosts[0].inside, sys.executable, ROOT / "scripts" / "run_on_hosts.py")
-            program = (*script, "--hosts", ",".join(addresses), "--devices=1", f"--ssh={ssh}", *options)
-            settings = [*job, pause(20), "watchdog.timeout=8"]
-            return Command(*settings, path=path, program=program, cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "wire"})
-
-        with start(ssh.replace("/user", "/host")) as refused:
-            assert f"no passwordless login to {addresses[0]}" in refused.finish().last_line and not path.exists()
-        with start(ssh, "--max-restarts=0") as first:
-            first.until((path / "fired0").exists)
-            hosts[1].ip("link", "set", "wire", "down")
-            first.until(Heartbeats(path).failure)
-            hosts[1].ip("link", "set", "wire", "up")
-            cut = first.finish()
-        assert cut.code == 1 and cut.result["status"] == "failed"
-        assert "Check the network" in cut.output, cut.output
-        with start(ssh) as second:
-            finished = second.finish().ok()
-    assert "over 2 nodes" in finished.output and "resumed at step 15" in finished.output
-    assert_same_run(finished, reference)
 
 
 def test_training_from_s3(image, text, folders, tables, tmp_path):

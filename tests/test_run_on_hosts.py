@@ -24,7 +24,7 @@ def test_variables_reach_the_host_and_no_command_line(tmp_path):
     variables = {"HF_ENDPOINT": endpoint, "NCCL_DEBUG": "INFO", "HF_TOKEN": "hunter2"}
     start = f"import runpy, sys; sys.executable = {str(tmp_path / 'python')!r}; "
     start += f"runpy.run_path({str(ROOT / 'scripts/run_on_hosts.py')!r}, run_name='__main__')"
-    arguments = ["--hosts=one", "--ssh=./ssh", "run_dir=run"]
+    arguments = ["--hosts=127.0.0.1", "--port=0", "--ssh=./ssh", "run_dir=run"]
     subprocess.run([sys.executable, "-c", start, *arguments], cwd=tmp_path, env=os.environ | variables, check=True)
     assert (tmp_path / "received").read_text("utf-8") == f"{endpoint}|INFO|"
     assert "hunter2" not in (tmp_path / "command_lines").read_text("utf-8")

@@ -1,5 +1,6 @@
 # Nodes, tasks and GPUs follow from trainer.num_nodes and trainer.devices.
 wait: true
+min_nodes: null # the job starts, and goes on after a lost node, on as few as these
 
 # The rest goes to hydra-submitit-launcher.
 name: samestep

@@ -77,6 +77,7 @@ class SearchSettings(Settings):
 class ClusterSettings(Options):
     _in_every_config = False
     wait: bool = key(True, "Follow the jobs to their end, and rank them")
+    min_nodes: Count | None = key(None, "The fewest nodes on which a job starts or goes on. null: trainer.num_nodes")
 
 
 class Config(BuiltInConfig):

@@ -1,7 +1,5 @@
 """Small files through which ranks see each other when no collective can be trusted, and naming a failure's culprit.
 
-Small files in the run directory through which ranks see each other when no collective can be trusted.
-
 They outlive any rank, rank 0 included, and reach across nodes wherever the run directory does.
 """
 
@@ -22,6 +20,7 @@ from samestep import redact
 from samestep.errors import UserError, is_out_of_memory
 
 BATCH_PHASES = ("training", "evaluating")  # In these, only a finished micro-batch counts as progress.
+NODE_LOST = "error: a node is lost:"
 LOST_CONTACT = re.compile(
     r"gloo|Connection (closed|reset)|Timed out waiting|Application timeout|ncclRemoteError|retrieving ncclUniqueId"
     r"|NCCL communicator was aborted|collective operation timeout|(?s:NCCL.*Connection (refused|timed out))"
@@ -91,6 +90,16 @@ class Heartbeat(NamedTuple):
 class Heartbeats:
     def __init__(self, run_dir: Path) -> None:
         self.run_dir, self.folder = run_dir, run_dir / ".ranks"
+        self.mark: Path | None = None  # a file of this start, which the next start removes
+
+    def is_superseded(self) -> bool:
+        """Whether the job has started again without this rank, as it does while a node is frozen or cut off."""
+        try:
+            if self.mark:
+                self.mark.open().close()  # NFS would answer `exists` from its cache.
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return False
 
     def log(self, rank: int) -> Path:
         return self.run_dir / "logs" / f"rank{rank}.log"
@@ -181,6 +190,12 @@ def died(heartbeats: Heartbeats, rank: int, code: int | None = None) -> str:
     else:
         how = f"exited with code {code}"
     return f"{_stack(beat)}error: {beat.who()} {how}, last seen {beat.when()}.{hint} Its log: {heartbeats.log(rank)}"
+
+
+def node_lost(heartbeats: Heartbeats, beats: list[Heartbeat]) -> str:
+    """`beats` are the last ones of its ranks."""
+    who = ", ".join(beat.who() for beat in beats)
+    return f"{NODE_LOST} {who} died or went silent, last seen {beats[0].when()}. See {heartbeats.log(beats[0].rank)}"
 
 
 def stalled(heartbeats: Heartbeats, beats: list[Heartbeat], silent: list[Heartbeat], symptom: str) -> str:

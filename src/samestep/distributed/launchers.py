@@ -1,20 +1,78 @@
-"""Stopping in good order under SLURM and torchrun, and getting back into the queue."""
+"""Stopping in good order under SLURM and torchrun, and being started again by them, perhaps on other nodes."""
 
 import contextlib
 import logging
 import os
+import re
 import signal
 import subprocess
 import time
 from collections.abc import Iterator
+
+import psutil
 
 from samestep.distributed.heartbeats import Activity
 from samestep.processes import StopRequest
 
 log = logging.getLogger(__name__)
 LONGEST_STOP = 600  # seconds that a rank outlives torchrun, to finish its step and save
+AGENT_LAG = 5  # seconds in which each node's torchrun learns that a node wants to join
 SLOW_TO_SAVE = 200e6  # parameters. With Adam's state, they take 24 s at 100 MB/s
 FLAG = "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2"
+
+
+def torchrun_nodes() -> range:
+    """The node counts that `--nnodes` allows, or none without it. torchrun tells its ranks only the present one."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return range(0)
+    words = []
+    with contextlib.suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            words += parent.cmdline()
+    words += ["--nnodes", os.environ.get("PET_NNODES", "")]
+    found = re.search(r"--nn\w*[= ](\d+):?(\d*)", " ".join(words))
+    if not found:
+        return range(0)
+    return range(int(found[1]), int(found[2] or found[1]) + 1)
+
+
+def is_elastic() -> bool:
+    return len(torchrun_nodes()) > 1
+
+
+def may_be_restarted() -> bool:
+    """By torchrun: after a failure, or when a node joins."""
+    return _max_restarts() > 0 or is_elastic()
+
+
+def _max_restarts() -> int:
+    return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+
+
+def was_requeued() -> bool:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+
+
+def wait_for_torchrun(stop: StopRequest) -> None:
+    """After a stop that another node's torchrun asked for. Ours would count an exit before its signal as a failure."""
+    if is_elastic():
+        _wait_for_signal(stop, AGENT_LAG)
+
+
+def wait_for_slurm(stop: StopRequest) -> None:
+    """After the loss of a node. SLURM requeues the job once it misses the node too, but not if a rank fails before."""
+    if "SLURM_STEP_ID" not in os.environ or is_elastic() or "Requeue=1" not in (_describe_job() or ()):
+        return
+    config = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True).stdout
+    found = re.search(r"SlurmdTimeout\s*= (\d+)", config)
+    if found:
+        _wait_for_signal(stop, 2 * int(found[1]) + 60)  # It asks the nodes only now and then.
+
+
+def _wait_for_signal(stop: StopRequest, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not stop.signal and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 def may_be_requeued() -> bool:
@@ -54,8 +112,12 @@ def stop_without_it(stop: StopRequest, activity: Activity) -> None:
 
 
 def remarks(parameters: int) -> Iterator[str]:
-    """On what would keep a model of this size from being saved when the job is told to stop."""
+    """On what would keep the job from outliving a node, or a model of this size from being saved at a signal."""
     env = os.environ
+    if is_elastic() and not _max_restarts():
+        yield "warning: torchrun goes on without a lost node only if it may restart the job. Give it --max-restarts=3"
+    if is_elastic() and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        yield "warning: torchrun may fail when the nodes change. Start it with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
     # SLURM kills what is left of a task once its first process has ended, so there the ranks cannot outlive torchrun.
     if "SLURM_STEP_ID" in env and "SIGUSR1" not in env.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "") and may_be_requeued():
         yield f"warning: SIGUSR1 would kill torchrun, and SLURM may then end the ranks before they save. Give it {FLAG}"

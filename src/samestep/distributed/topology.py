@@ -78,9 +78,11 @@ def asked_devices(trainer: DeviceSettings) -> int | None:
     return None if devices == "auto" or devices == -1 else devices
 
 
-def check_topology(topology: Topology, trainer: DeviceSettings) -> None:
+def check_topology(topology: Topology, trainer: DeviceSettings, any_nodes: bool = False) -> None:
     devices = asked_devices(trainer) or topology.local_size
-    nodes = topology.nodes if trainer.num_nodes == "auto" else trainer.num_nodes
+    nodes = trainer.num_nodes
+    if nodes == "auto" or any_nodes:
+        nodes = topology.nodes
     if (nodes, devices) == (topology.nodes, topology.local_size) and nodes * devices == topology.size:
         return
     if topology.launcher == "slurm":

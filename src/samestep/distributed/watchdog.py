@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -29,9 +30,11 @@ from samestep.distributed.heartbeats import (
     cause,
     died,
     lost_contact,
+    node_lost,
     raised,
     stalled,
 )
+from samestep.distributed.topology import Topology
 from samestep.parallel.exchange import sums_started
 
 FLIGHT_RECORD_SECONDS = 3
@@ -39,6 +42,7 @@ FILE_BYTES, SOCKET_BYTES = 64 * 1024, 4 * 1024  # between two looks. Heartbeats 
 SENT_AND_RECEIVED = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's struct tcp_info
 BEAT = 0.5  # seconds. Waits are counted in beats, so a job that is suspended whole has not hung.
 SILENCE = 3.0  # seconds without a beat, after a lost connection, that mark a rank as dead
+NODE_SILENCE = 10.0  # the fewest seconds without a beat that mark a node as lost, if no connection has broken
 
 
 def main_stack(depth: int = 12) -> str:
@@ -125,14 +129,14 @@ class Watchdog:
     def __init__(
         self,
         heartbeats: Heartbeats,
-        rank: int,
-        ranks: int,
+        topology: Topology,
         timeout: float | None,
         leave: Callable[[str, bool], NoReturn],
         activity: Activity,
     ) -> None:
         """`leave(failure, first)` ends the process. `first` is true on the rank that found the cause."""
-        self.heartbeats, self.rank, self.ranks, self.timeout, self.leave = heartbeats, rank, ranks, timeout, leave
+        self.heartbeats, self.timeout, self.leave = heartbeats, timeout, leave
+        self.rank, self.ranks, self.local_size = topology.rank, topology.size, topology.local_size
         self.activity, self.beats = activity, 0
         self.leaving, self.done = threading.Lock(), threading.Event()
         self.thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
@@ -155,6 +159,7 @@ class Watchdog:
         time.sleep(SILENCE)  # Meanwhile the thread ends this rank if the culprit speaks for itself.
         beats = self._everyone()
         dead = [beat for beat, old in zip(beats, before, strict=True) if beat.number == old.number]
+        self._end_if_a_node_is_among(dead)
         if dead:
             self._end(died(self.heartbeats, dead[0].rank))
         symptom = f"rank {self.rank} lost contact with the others ({cause(error)[:200]})."
@@ -166,6 +171,7 @@ class Watchdog:
         silence = [0.0] * self.ranks
         stack, traffic = "", Traffic(self.ranks)
         while not self.done.wait(BEAT):
+            self._exit_if_superseded()
             failure = self.heartbeats.failure()
             if failure:
                 self._end(failure)
@@ -190,8 +196,12 @@ class Watchdog:
             quiet = quiet + BEAT if [b.ticks for b in beats] == [b.ticks for b in seen] else 0.0
             silence = [silence[b.rank] + BEAT if seen and b.number == seen[b.rank].number else 0.0 for b in beats]
             seen = beats
+            # Outside the batches, a library may hold the GIL for long, which stops the beats too.
+            long_silent = [beat for beat in beats if silence[beat.rank] >= max(self.timeout / 10, NODE_SILENCE)]
+            self._end_if_a_node_is_among([beat for beat in long_silent if beat.phase in BATCH_PHASES])
             if quiet >= self.timeout:
                 silent = [beat for beat in beats if silence[beat.rank] >= self.timeout / 2]
+                self._end_if_a_node_is_among(silent)
                 symptom = f"no rank made progress for {self.timeout:g} s (watchdog.timeout)."
                 self._end(stalled(self.heartbeats, beats, silent, symptom))
 
@@ -213,8 +223,23 @@ class Watchdog:
     def _everyone(self) -> list[Heartbeat]:
         return [self.heartbeats.read(rank) for rank in range(self.ranks)]
 
+    def _end_if_a_node_is_among(self, silent: list[Heartbeat]) -> None:
+        counts = Counter(beat.rank // self.local_size for beat in silent)
+        del counts[self.rank // self.local_size]
+        lost = [beat for beat in silent if counts[beat.rank // self.local_size] == self.local_size]
+        if lost:
+            self._end(node_lost(self.heartbeats, lost))
+
+    def _exit_if_superseded(self) -> None:
+        """Whatever this rank wrote now, even its failure, would disturb the job that has the directory."""
+        if self.heartbeats.is_superseded():
+            with contextlib.suppress(OSError):
+                print(f"error: rank {self.rank} ends, because its run directory was taken over or removed.", flush=True)
+            os._exit(1)
+
     def _end(self, failure: str) -> NoReturn:
         self.leaving.acquire()  # Never released: the other thread waits here until the process is gone.
+        self._exit_if_superseded()
         first = self.heartbeats.report_failure(failure)
         failure = self.heartbeats.failure() or failure
         try:

@@ -45,6 +45,7 @@ FOLD, FOLD_FORMAT = "fold.json", 1  # It and the next are written by a job with 
 FOLD_PREDICTIONS = "val_predictions.jsonl"
 LIBRARIES = "torch lightning torchmetrics torchvision transformers peft hydra-core numpy pillow"
 LOCK_PATIENCE = 3  # seconds; the workers of a run that was just killed hold its lock a moment longer
+LEASE_PATIENCE = 100  # seconds; NFS keeps the lock of a lost node for 90. The other ranks wait for at least 120
 
 
 def check_run_dir(folder: Path) -> None:
@@ -178,22 +179,27 @@ class RunDirectory:
         self.heartbeats = Heartbeats(self.path)
         self.record: RunRecord | None = None  # of the job that has begun here
 
-    def claim(self) -> int:
-        """Take the directory for this job. The lock lasts while any process holds the returned descriptor."""
+    def claim(self, after_restart: bool = False) -> int:
+        """Take the directory for this job. The lock lasts while any process holds the returned descriptor.
+
+        After a restart, it may still be with a rank that is lost, or that has failed and is finishing a save.
+        """
         check_run_dir(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-            deadline = time.monotonic() + LOCK_PATIENCE
-            while not _try_lock(lock):
-                if time.monotonic() > deadline:
-                    os.close(lock)
-                    holder = self.heartbeats.read(0)
-                    raise UserError(
-                        f"another run is live in {self.path} (pid {holder.pid or 'not yet known'} on {holder.host}). "
-                        "Stop it first, or choose another run_dir."
-                    )
-                time.sleep(0.1)
+            holder = self.heartbeats.read(0)
+            is_ours = _lock_within(lock, LOCK_PATIENCE)
+            if not is_ours and after_restart and self.heartbeats.read(0).number == holder.number:
+                print(f"note     waiting for {holder.who()}, which is silent, to lose its lock", flush=True)
+                is_ours = _lock_within(lock, LEASE_PATIENCE)
+            if not is_ours:
+                os.close(lock)
+                holder = self.heartbeats.read(0)
+                raise UserError(
+                    f"another run is live in {self.path} (pid {holder.pid or 'not yet known'} on {holder.host}). "
+                    "Stop it first, or choose another run_dir."
+                )
             self.heartbeats.clear()
             hand_over_early_warnings(self.path)
             atomic.tidy(self.path)
@@ -286,6 +292,15 @@ class RunDirectory:
 @cache
 def versions() -> dict[str, str]:
     return {name: found.version for name in LIBRARIES.split() for found in islice(metadata.distributions(name=name), 1)}
+
+
+def _lock_within(descriptor: int, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not _try_lock(descriptor):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -99,6 +99,7 @@ def _launcher(config: Config) -> dict[str, Any]:
     """The launcher's settings. The job's shape comes from `trainer` alone."""
     options = config.cluster.plain()
     del options["wait"]
+    fewest = options.pop("min_nodes", None)
     derived = options.keys() & DERIVED
     if derived:
         raise UserError(f"{min(derived)} follows from trainer.num_nodes and trainer.devices. Set those instead.")
@@ -109,10 +110,19 @@ def _launcher(config: Config) -> dict[str, Any]:
         partition = ["-p", options["partition"]] if options["partition"] else []
         gpus = "gpu" in (_ask("sinfo", "-h", "-o%G", *partition) or "")
     cores = options["cpus_per_task"] or (CORES_PER_GPU if gpus else 1)
-    setup = ["export SLURM_KILL_BAD_EXIT=1", f"export SRUN_CPUS_PER_TASK={cores}", *options["setup"]]
-    shape = {"nodes": nodes, "tasks_per_node": devices, "gpus_per_node": devices if gpus else None}
-    extra = {"requeue": True, **options["additional_parameters"]}
-    return options | shape | {"cpus_per_task": cores, "setup": setup, "additional_parameters": extra}
+    setup = ["export SLURM_KILL_BAD_EXIT=1", f"export SRUN_CPUS_PER_TASK={cores}"]
+    shape = {"nodes": nodes, "gpus_per_node": devices if gpus else None}
+    extra: dict[str, Any] = {"requeue": True}
+    if fewest is None or fewest == nodes:
+        shape |= {"tasks_per_node": devices, "cpus_per_task": cores}
+    elif fewest < nodes:  # A job that has a number of tasks is never requeued onto fewer nodes, so only srun gets it.
+        shape |= {"cpus_per_task": devices * cores}
+        extra |= {"nodes": f"{fewest}-{nodes}"}
+        setup.append(f"export SLURM_NTASKS_PER_NODE={devices} SLURM_CPUS_PER_TASK={cores}")
+    else:
+        raise UserError(f"cluster.min_nodes={fewest} is more than the job's {nodes}. Raise trainer.num_nodes.")
+    extra |= options["additional_parameters"]
+    return options | shape | {"setup": setup + options["setup"], "additional_parameters": extra}
 
 
 def _submit(submitit: Any, folder: Path, launcher: dict[str, Any], configs: list[Config]) -> list[str]:
@@ -135,6 +145,13 @@ def _submit(submitit: Any, folder: Path, launcher: dict[str, Any], configs: list
         ids.append(job.job_id)
         return [mock.Mock()]
 
+    update_parameters = submitit.AutoExecutor.update_parameters
+
+    def without_default_tasks(executor: Any, **parameters: Any) -> None:
+        if "tasks_per_node" not in launcher:
+            del parameters["tasks_per_node"]
+        update_parameters(executor, **parameters)
+
     # The launcher reads its config again on the cluster, so the file stays.
     source = folder / ".submitit" / f"{uuid.uuid4().hex}.yaml"
     source.parent.mkdir(parents=True, exist_ok=True)
@@ -145,7 +162,11 @@ def _submit(submitit: Any, folder: Path, launcher: dict[str, Any], configs: list
     source.write_text(yaml.safe_dump({"defaults": ["_self_", *defaults], "number": 0, "hydra": hydra}))
     # Left alone, the launcher waits for results: for ever without sacct if a rank is killed, and only
     # until the first failure with it.
-    with mock.patch.object(submitit.Job, "results", note_id), mock.patch.dict(os.environ, secrets):
+    with (
+        mock.patch.object(submitit.Job, "results", note_id),
+        mock.patch.object(submitit.AutoExecutor, "update_parameters", without_default_tasks),
+        mock.patch.dict(os.environ, secrets),
+    ):
         try:
             run_hydra(["-m", f"number=range({len(configs)})"], on_each_rank, source)
         except submitit.core.utils.FailedJobError as error:

@@ -24,7 +24,7 @@ from samestep.data.digests import digest
 from samestep.data.storage.shared import share_in, stop_sharing
 from samestep.distributed import cores, group, hardware, launchers
 from samestep.distributed.for_lightning import set_rank_zero_only
-from samestep.distributed.heartbeats import Activity
+from samestep.distributed.heartbeats import NODE_LOST, Activity
 from samestep.distributed.launchers import may_be_requeued, requeue
 from samestep.distributed.topology import Topology
 from samestep.distributed.watchdog import Watchdog, dump_flight_record
@@ -56,19 +56,22 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
     if topology.launcher == "torchrun":
         follow_parent(os.getppid(), first=partial(launchers.stop_without_it, stop, activity))
     os.register_at_fork(before=partial(hold_stop_signals, True), after_in_parent=partial(hold_stop_signals, False))
+    mark = None
     if not topology.is_supervised:
         if topology.size == 1:  # Its refusal then leaves no run directory behind.
             hardware.pick_device(config.trainer, topology)
         _meet(config, topology)
-        config = config.replace({"run_dir": _agree_on_directory(module.rpartition(".")[2], config, topology)})
+        path, mark = _agree_on_directory(module.rpartition(".")[2], config, topology)
+        config = config.replace({"run_dir": path})
     directory = RunDirectory(config.run_dir)
+    directory.heartbeats.mark = mark
     share_in(directory.heartbeats.folder)
     errors = console.redirect(directory.heartbeats.log(topology.rank), topology.rank)
     collect_warnings(directory.path, topology.rank)
-    leave = partial(_leave, directory, topology, errors)
+    leave = partial(_leave, directory, topology, stop, errors)
     timeout = config.watchdog.timeout
     fail = partial(leave, patience=min(LAST_WRITE, timeout or LAST_WRITE))
-    watchdog = Watchdog(directory.heartbeats, topology.rank, topology.size, timeout, fail, activity)
+    watchdog = Watchdog(directory.heartbeats, topology, timeout, fail, activity)
     try:
         if topology.is_supervised:
             _meet(config, topology)
@@ -92,6 +95,8 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
             dist.destroy_process_group()
     except BaseException as error:
         watchdog.fail(error)
+    if code == INTERRUPTED:
+        launchers.wait_for_torchrun(stop)
     return code
 
 
@@ -134,6 +139,8 @@ def _say_interrupted(job: Job, reason: str, training: bool) -> None:
     text = f"interrupted at step {step}."
     if reason != SIGNAL:
         text = f"interrupted at step {step} by {reason}."
+    if reason == SIGNAL and launchers.is_elastic():
+        text += " If a node is joining or leaving, torchrun goes on by itself."
     if training and job.config.trainer.enable_checkpointing:
         text += f" To continue, run the same command with run_dir={job.directory.path}"
     elif training:
@@ -157,10 +164,13 @@ def _name_in_slurm(command: str, config: Config, topology: Topology) -> str | No
     return None
 
 
-def _agree_on_directory(command: str, config: Config, topology: Topology) -> str:
-    """Rank 0 chooses and locks it. A name must survive a restart, so a restartable job gets no timestamp."""
+def _agree_on_directory(command: str, config: Config, topology: Topology) -> tuple[str, Path]:
+    """Rank 0 chooses and locks it. A name must survive a restart, so a restartable job gets no timestamp.
+
+    Returns it with the file that marks this start.
+    """
     path, refusal = config.run_dir, None
-    if not path and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+    if not path and launchers.may_be_restarted():
         raise UserError("a job that torchrun may restart must know where to resume. Set run_dir.")
     token = os.urandom(8).hex()
     if topology.rank == 0:
@@ -168,7 +178,7 @@ def _agree_on_directory(command: str, config: Config, topology: Topology) -> str
             name = _name_in_slurm(command, config, topology)
             path = str(Path("runs", name).absolute()) if name else fresh_run_dir(command)
         try:
-            RunDirectory(path).claim()
+            RunDirectory(path).claim(after_restart=launchers.may_be_restarted() or launchers.was_requeued())
             (RunDirectory(path).heartbeats.folder / token).touch()
         except UserError as error:
             refusal = str(error)
@@ -182,11 +192,17 @@ def _agree_on_directory(command: str, config: Config, topology: Topology) -> str
     seen = group.exchange(topology, mark.exists())
     if not all(seen):
         raise UserError(f"rank {seen.index(False)} cannot see {path}. Put run_dir on storage that all nodes share.")
-    return path
+    return path, mark
 
 
 def _leave(
-    directory: RunDirectory, topology: Topology, errors: TextIO, failure: str, first: bool, patience: float = 0
+    directory: RunDirectory,
+    topology: Topology,
+    stop: StopRequest,
+    errors: TextIO,
+    failure: str,
+    first: bool,
+    patience: float = 0,
 ) -> NoReturn:
     """End this rank after a failure. Python's own exit could wait for a collective that never completes.
 
@@ -199,6 +215,8 @@ def _leave(
         supervisor_reports = topology.is_supervised and directory.heartbeats.failure()
         if first and not supervisor_reports:
             print(failure, file=errors, flush=True)
+            if failure.startswith(NODE_LOST):  # The result of the job that goes on keeps it.
+                log.warning(failure.replace("error: a node is", "warning: a node was"))
             directory.write_failure(failure, topology.size)
         elif not topology.is_supervised:
             time.sleep(1)  # The launcher may kill the rank that is printing as soon as this one exits.
@@ -208,8 +226,10 @@ def _leave(
             Path(path).write_text(json.dumps({"message": {"message": redact.text(failure), "extraInfo": extra}}))
         _end_workers()
         stop_sharing(directory.heartbeats.folder)
-        dump_flight_record(directory.heartbeats.log(topology.rank))
         wait_for_writes(patience)
+        if failure.startswith(NODE_LOST):
+            launchers.wait_for_slurm(stop)
+        dump_flight_record(directory.heartbeats.log(topology.rank))
     finally:
         os._exit(1)
 

@@ -6,6 +6,7 @@ import time
 
 from samestep.config.schema import Config
 from samestep.data.storage.shared import stop_sharing
+from samestep.distributed import launchers
 from samestep.distributed.settings import DeviceSettings
 from samestep.distributed.supervisor import supervise
 from samestep.distributed.topology import Topology, asked_devices, check_topology, find_topology
@@ -28,7 +29,7 @@ def start(module: str, config: Config, stop: StopRequest, fresh: bool = False, q
     """
     topology = find_topology()
     if topology.launcher:
-        check_topology(topology, config.trainer)
+        check_topology(topology, config.trainer, any_nodes=_nodes_may_change(config))
     elif config.trainer.num_nodes not in ("auto", 1):
         raise UserError("trainer.num_nodes above 1 needs torchrun or srun to start the ranks. See docs/cluster.md.")
     if config.run_dir:
@@ -52,6 +53,13 @@ def start(module: str, config: Config, stop: StopRequest, fresh: bool = False, q
         return _run_rank(module, config, topology, stop)
     config = config.replace({"run_dir": config.run_dir or fresh_run_dir(module.rpartition(".")[2])})
     return _start_ranks(module, config, ranks, stop, quiet)
+
+
+def _nodes_may_change(config: Config) -> bool:
+    """Whether `trainer.num_nodes` is one of several counts that the job may get. SLURM does not tell a job's range."""
+    if config.cluster and config.cluster.min_nodes:
+        return True
+    return launchers.was_requeued() or config.trainer.num_nodes in launchers.torchrun_nodes()
 
 
 def _how_it_may_differ(directory: RunDirectory) -> str:
