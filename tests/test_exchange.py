@@ -11,6 +11,7 @@ import torch.distributed as dist
 from launching import forked
 from test_tree import by_halves, folded
 
+from samestep import cli
 from samestep.batching.tree import tree_of
 from samestep.distributed import group
 from samestep.distributed.settings import WatchdogSettings
@@ -112,3 +113,29 @@ def _policies():
 @pytest.mark.skipif(sys.platform != "linux", reason="Linux's scheduler")
 def test_only_gloos_threads_wait_for_their_turn_on_a_core():
     on_ranks(_policies, (2,))
+
+
+def _on_nodes_of(per_node, arguments):
+    os.environ |= {"LOCAL_RANK": str(int(os.environ["RANK"]) % per_node), "LOCAL_WORLD_SIZE": str(per_node)}
+    cli.main(arguments)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("per_node", "settings", "words"),
+    [
+        (3, ["trainer.micro_batches=3"], None),
+        (
+            3,
+            ["trainer.micro_batches=12"],
+            "a rank sends 2.0 times the bytes of a ring all-reduce. With trainer.micro_batches=3,",
+        ),
+        (1, ["data.micro_batch_tokens=1"], "so 2 or 4 nodes suit it better than 3"),
+    ],
+)
+def test_a_layout_that_sends_much_more_than_a_ring_says_so(text, per_node, settings, words, tmp_path):
+    job = [*text, *settings, "data.global_batch_size=12", "trainer.max_steps=1", "logger=none"]
+    main, loopback = partial(_on_nodes_of, per_node), {"GLOO_SOCKET_IFNAME": "lo"}
+    run = forked("train", *job, path=tmp_path, ranks=3, main=main, env=loopback).ok()
+    lines = [line for line in run.output.splitlines() if "ring all-reduce" in line]
+    assert [words in line for line in lines] == [True] * bool(words), run.output

@@ -1,14 +1,17 @@
 """What the console says of a run's arithmetic. It promises no equal bits, which only the steps can show."""
 
+import math
 import os
 from collections.abc import Iterator
 
+from samestep.batching.butterfly import traffic
 from samestep.batching.tree import tree_of
 from samestep.distributed import cores
 from samestep.run.job import Job, counted
 from samestep.run.training.resolve import Run
 
 MANY_GRADIENTS = 3  # partial sums, from which on their memory is worth a word
+MUCH_TRAFFIC = 1.5  # times a ring all-reduce's
 
 
 def describe_order(run: Run) -> Iterator[str]:
@@ -30,6 +33,8 @@ def describe_order(run: Run) -> Iterator[str]:
         yield from _on_few_tokens(run)
     else:
         yield from _on_idle_ranks(job)
+    if job.topology.size > 1:
+        yield from _on_traffic(run)
     yield from _on_partial_sums(job)
     yield from _on_threads(job)
 
@@ -74,6 +79,32 @@ def _on_few_tokens(run: Run) -> Iterator[str]:
             f"note     the first step has {counted(count, 'micro-batch')} for {ranks} ranks, so some idle. "
             f"None would with trainer.micro_batches={ranks}, which changes the bits"
         )
+
+
+def _on_traffic(run: Run) -> Iterator[str]:
+    """Of the first step, since a token budget gives each its own number of micro-batches."""
+    topology, k = run.job.topology, run.job.arithmetic.micro_batches
+    ranks, batch = topology.size, next(run.data.plan.batches(0))
+
+    def traffic_with(count: int) -> float:
+        leaves = len(run.data.layout._replace(fixed=count).cut(batch, run.splits["train"].lengths))
+        return round(traffic(leaves, ranks, math.gcd(ranks, topology.local_size)), 1)
+
+    if traffic_with(k) < MUCH_TRAFFIC:
+        return
+    unit, count = "rank", ranks
+    if topology.nodes > 1:
+        unit, count = "node", topology.nodes
+    line = f"note     with K = {k}, a {unit} sends {traffic_with(k)} times the bytes of a ring all-reduce."
+    # Those that leave no rank idle, the nearest first.
+    others = [each for each in (ranks * run.job.accumulation, k - k % ranks, ranks) if 0 < each <= len(batch)]
+    better = min([k, *others], key=traffic_with)
+    if better != k:
+        line += f" With trainer.micro_batches={better}, which changes the bits, it is {traffic_with(better)} times."
+    if traffic_with(better) >= MUCH_TRAFFIC and count.bit_count() > 1:
+        fewer = 2 ** (count.bit_length() - 1)
+        line += f" The tree is cut in halves, so {fewer} or {2 * fewer} {unit}s suit it better than {count}."
+    yield line.removesuffix(".")
 
 
 def _on_partial_sums(job: Job) -> Iterator[str]:
