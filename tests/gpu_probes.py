@@ -188,6 +188,19 @@ class Streams(Probe):
         self.keep(trainer, torch.standin.variable("streams").value)
 
 
+class Contexts(Probe):
+    """Keeps the GPUs that any thread of the rank has used, on each of which CUDA would hold half a gigabyte."""
+
+    def teardown(self, trainer, task, stage):
+        used = torch.standin.variable("contexts").value
+        self.keep(trainer, [index for index in range(torch.standin.device_count()) if used >> index & 1])
+
+
+class Attention(Probe):
+    def on_train_batch_start(self, trainer, *_):
+        self.keep(trainer, torch.backends.cuda.cudnn_sdp_enabled())
+
+
 class HubKernels(Probe):
     def on_validation_start(self, trainer, task):
         self.keep(trainer, [task.model.use_kernels])

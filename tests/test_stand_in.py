@@ -136,6 +136,12 @@ def test_a_list_of_gpus_and_two_side_streams(text, tmp_path):
     assert gpu_probes.seen(run, "Streams") == 2  # one to read sums on, and the exchange's
 
 
+def test_no_rank_touches_another_gpu_while_fsdp_saves_in_the_background(text, tmp_path):
+    job = [*text, "strategy=fsdp", "trainer.max_steps=2", "checkpoint.every_n_steps=1", gpu_probes.probe("Contexts")]
+    run = train(tmp_path, *job, layout=(2, 1), env=stand_in.environment(2)).ok()
+    assert [gpu_probes.seen(run, "Contexts", rank) for rank in range(2)] == [[0], [1]]
+
+
 def test_gpus_without_a_rank_draw_a_note(text, tmp_path):
     run = train(tmp_path, *text, "trainer.max_steps=1", layout=(2, 1), env=stand_in.environment(4)).ok()
     assert "rank 0 sees 4 GPUs, and its node has 2 ranks" in run.output

@@ -171,7 +171,9 @@ def save_sharded(checkpoint: dict[str, Any], path: Path, rank: int, writer: Writ
     slices: Callable[[], object] = partial(dcp.save, tensors_of(checkpoint), checkpoint_id=path)
     if writer and writer.in_background:
         meta, group = host_copy(meta), _writers_group()
-        upload: Any = dcp.async_save(tensors_of(checkpoint), checkpoint_id=path, process_group=group)
+        # To copy ahead, the new thread would use its current GPU, which is the first one on every rank.
+        files = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)
+        upload: Any = dcp.async_save(tensors_of(checkpoint), storage_writer=files, process_group=group)
         slices = upload.result
 
     def finish() -> None:
