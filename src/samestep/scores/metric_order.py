@@ -22,6 +22,7 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mea
 
 from samestep.metrics.base import append_joined
 from samestep.scores.exact import from_digits, to_digits
+from samestep.torchmetrics_private import defaults, latest_value, reductions
 
 State = dict[str, Any]
 Position = tuple[int, int, int]  # the steps that are done, 1 in training, and the micro-batch's number
@@ -51,11 +52,11 @@ class Order:
         if type(metric).__module__.startswith(("torchmetrics.", "samestep.")):
             self.adds = True
         if not getattr(metric, "is_order_free", False):
-            for name in metric._reductions:
+            for name in reductions(metric):
                 self._sort(metric, name, largest_sum)
 
     def _sort(self, metric: Any, name: str, largest_sum: float) -> None:
-        default, reduce = metric._defaults[name], metric._reductions[name]
+        default, reduce = defaults(metric)[name], reductions(metric)[name]
         if isinstance(default, list) or reduce is dim_zero_cat:
             self.joined.append(name)
         elif reduce is dim_zero_sum:
@@ -80,7 +81,7 @@ class Order:
     def add_states(self, metric: Any) -> None:
         state = metric.metric_state
         for name in self.sums:
-            default = metric._defaults[name]
+            default = defaults(metric)[name]
             metric.add_state(DIGITS + name, to_digits(torch.zeros_like(default)), "sum")
             metric.add_state(CHECK + name, default.clone(), "sum")
         for name in self.lists:
@@ -91,18 +92,18 @@ class Order:
         """What a state holds without the further ones counts as one update, before all others."""
         further: State = {}
         for name in self.sums:
-            further[DIGITS + name] = to_digits(state[name] - metric._defaults[name].to(state[name].device))
+            further[DIGITS + name] = to_digits(state[name] - defaults(metric)[name].to(state[name].device))
             further[CHECK + name] = state[name].clone()
         further |= {name: [] for name in self.lists}
         state = further | state
-        if self.lists and metric._update_count and not state[UPDATES]:
+        if self.lists and metric.update_count and not state[UPDATES]:
             state[UPDATES] = [torch.tensor([-1, 0, 0, *(_length(state[name]) for name in self.joined)])]
             state |= {PARTS + name: [state[name].flatten()] for name in self.stacked}
         return state
 
     def update(self, metric: Any, position: Position, update: Callable[..., None], inputs: Any, options: Any) -> None:
         """Sums and stacked states start anew, as on a rank of their own, so that the update's part shows."""
-        if self.adds is None and self.sums and metric._update_count:
+        if self.adds is None and self.sums and metric.update_count:
             self.adds = self._only_adds(metric, inputs, options)
         if self.adds is False:
             update(*inputs, **options)
@@ -114,7 +115,7 @@ class Order:
         for name in self.sums:
             state[name] = torch.zeros_like(before[name])
         for name in self.stacked:
-            state[name] = metric._defaults[name].to(before[name].device, copy=True)
+            state[name] = defaults(metric)[name].to(before[name].device, copy=True)
 
         update(*inputs, **options)
 
@@ -125,8 +126,8 @@ class Order:
             state[DIGITS + name] = state[DIGITS + name] + to_digits(part)
         for name in self.stacked:
             append_joined(state[PARTS + name], state[name].detach().flatten())
-            if metric._reductions[name]:
-                state[name] = metric._reductions[name](torch.stack([before[name], state[name]]))
+            if reductions(metric)[name]:
+                state[name] = reductions(metric)[name](torch.stack([before[name], state[name]]))
         if self.lists:
             added = [_length(state[name]) - lengths[name] for name in self.joined]
             append_joined(state[UPDATES], torch.tensor([*position, *added]))
@@ -140,7 +141,7 @@ class Order:
 
     def _only_adds(self, metric: Any, inputs: Any, options: Any) -> bool:
         """Tried on two copies. An update that reads a sum, as a moving average does, cannot start from zero."""
-        shared = [*metric.parameters(), *metric.buffers(), metric._forward_cache]
+        shared = [*metric.parameters(), *metric.buffers(), latest_value(metric)]
         try:
             going_on, anew = (copy.deepcopy(metric, {id(each): each for each in shared}) for _ in range(2))
         except Exception:  # It holds something that cannot be copied, so its declaration has to be trusted.
@@ -160,7 +161,7 @@ class Order:
         state = dict(state)
         for name in self.sums:
             plain = state[name]
-            exact = metric._defaults[name].to(plain.device) + from_digits(state[DIGITS + name], plain)
+            exact = defaults(metric)[name].to(plain.device) + from_digits(state[DIGITS + name], plain)
             state[name] = exact.to(plain.dtype).where(plain == state[CHECK + name], plain)
         if not state.get(UPDATES) or self.adds is False:
             return state
@@ -170,7 +171,7 @@ class Order:
         for column, name in enumerate(self.joined, 3):
             state[name] = _in_order(state[name], [note[column] for note in notes], ranking)
         for name in self.stacked:
-            latest, reduce = state[name], metric._reductions[name]
+            latest, reduce = state[name], reductions(metric)[name]
             parts = torch.cat([part.to(latest.device) for part in state[PARTS + name]])
             parts = parts.view(len(notes), *latest.shape)[ranking]
             if len(parts) == 1:

@@ -1,8 +1,7 @@
 """torchmetrics, made exact on any number of ranks: those of an evaluation, and those that a task holds and updates.
 
 Each rank keeps the state of its own samples, and `compute` merges them. torchmetrics' own merge hangs or fails where a
-rank has had no sample, so it is replaced. Every use of torchmetrics' private parts is in this file and in
-`metric_order.py`.
+rank has had no sample, so it is replaced.
 """
 
 import contextlib
@@ -21,6 +20,7 @@ from torchmetrics.wrappers import Running
 from samestep.collectives import gather, rank, ranks
 from samestep.errors import UserError
 from samestep.scores.metric_order import Inexact, Order, Position, State, is_from_torchmetrics
+from samestep.torchmetrics_private import defaults, reductions, replace_merge, set_input_dtype, set_update_count
 
 
 class Call(NamedTuple):
@@ -63,11 +63,10 @@ class HeldMetrics:
                 if metric.fixed_order:
                     _assign(metric, metric.fixed_order.completed(metric, metric.metric_state))
                 continue
-            metric.sync_on_compute = metric._to_sync = True
             metric.dist_sync_on_step = False
             metric.compute_with_cache = False  # A cache would skip a collective.
             metric.distributed_available_fn = _always
-            metric._sync_dist = partial(_synchronise, metric)
+            replace_merge(metric, partial(_synchronise, metric))
             metric.register_forward_pre_hook(self._before_call, with_kwargs=True)
             metric.alike_on_all_ranks = False
             metric.widened = _widen(metric)
@@ -97,7 +96,7 @@ class HeldMetrics:
         """Meanwhile the metrics work on copies of their states, and their calls are not noted."""
         if metrics is None:
             metrics = list(self.by_path.values())
-        kept = [(metric, metric.metric_state, metric._update_count) for metric in metrics]
+        kept = [(metric, metric.metric_state, metric.update_count) for metric in metrics]
         calls, self.calls = self.calls, None
         for metric, state, _ in kept:
             _assign(metric, {name: _copy(value) for name, value in state.items()})
@@ -105,7 +104,7 @@ class HeldMetrics:
         self.calls = calls
         for metric, state, count in kept:
             _assign(metric, state)
-            metric._update_count = count
+            set_update_count(metric, count)
 
     def step_value(self, path: str) -> Any:
         """Of the latest step's samples alone, over all ranks. After `update` in place of a call, the running value."""
@@ -124,11 +123,11 @@ class HeldMetrics:
         return {
             path: {
                 "state": _on(metric.metric_state, "cpu"),
-                "count": metric._update_count,
+                "count": metric.update_count,
                 "alike": metric.alike_on_all_ranks,
             }
             for path, metric in self.by_path.items()
-            if metric._update_count
+            if metric.update_count
         }
 
     def load_state_dicts(self, saved: list[dict[str, State]], only_alike: bool) -> None:
@@ -145,7 +144,7 @@ class HeldMetrics:
                 mine = [each[path] for each in saved[rank() :: ranks()] if path in each]
             if not mine:
                 continue
-            metric._update_count = sum(each["count"] for each in mine)
+            set_update_count(metric, sum(each["count"] for each in mine))
             states = [_on(each["state"], metric.device) for each in mine]
             if metric.fixed_order:
                 states = [metric.fixed_order.completed(metric, state) for state in states]
@@ -169,7 +168,7 @@ class HeldMetrics:
     def _update(self, metric: Any, update: Callable[..., None], /, *inputs: Any, **options: Any) -> None:
         vars(metric)["alike_on_all_ranks"] = not self.measuring
         if metric.widened and isinstance(metric, BaseAggregator):
-            metric._dtype = torch.float64  # It rounds its inputs to this.
+            set_input_dtype(metric, torch.float64)
         # A running mean of each batch's loss counts a step once, however many micro-batches that has.
         one_number = len(inputs) == 1 and not options and getattr(inputs[0], "ndim", 0) == 0
         if isinstance(metric, MeanMetric) and one_number and self.share is not None:
@@ -196,11 +195,11 @@ def metrics_in(module: nn.Module) -> list[Metric]:
 def _widen(metric: Any) -> list[str]:
     """Sums in float32 are kept in float64, and rounded at the end. Returns their names."""
     widened = []
-    for name, default in metric._defaults.items():
-        is_sum = metric._reductions[name] is dim_zero_sum and torch.is_tensor(default)
+    for name, default in defaults(metric).items():
+        is_sum = reductions(metric)[name] is dim_zero_sum and torch.is_tensor(default)
         # A class of the user's may need its arrays' type.
         if is_sum and default.dtype == torch.float32 and (is_from_torchmetrics(metric) or not default.ndim):
-            metric._defaults[name] = default.double()
+            defaults(metric)[name] = default.double()
             setattr(metric, name, getattr(metric, name).double())
             widened.append(name)
     return widened
@@ -210,7 +209,7 @@ def _synchronise(metric: Any, *_: Any, **__: Any) -> None:
     """torchmetrics keeps the rank's own state meanwhile, and puts it back after `compute`."""
     state = metric.metric_state
     if ranks() > 1 and not metric.alike_on_all_ranks:
-        everyone = gather(_on(state, "cpu") if metric._update_count else None)
+        everyone = gather(_on(state, "cpu") if metric.update_count else None)
         states = [each for each in everyone if each is not None]
         if states:
             state = _merged(metric, _on(states, metric.device))
@@ -222,7 +221,7 @@ def _synchronise(metric: Any, *_: Any, **__: Any) -> None:
 def _merged(metric: Any, states: list[State]) -> State:
     """Of the ranks that have had samples, in an evaluation or in a checkpoint."""
     merged: State = {}
-    for name, reduce in metric._reductions.items():
+    for name, reduce in reductions(metric).items():
         values = [state[name] for state in states]
         if isinstance(values[0], list):
             merged[name] = [item for value in values for item in value]
@@ -240,8 +239,8 @@ def _merged(metric: Any, states: list[State]) -> State:
 
 
 def _is_stacked_by_rank(metric: Any) -> bool:
-    unreduced = [name for name, reduce in metric._reductions.items() if reduce is None]
-    return any(torch.is_tensor(metric._defaults[name]) for name in unreduced)
+    unreduced = [name for name, reduce in reductions(metric).items() if reduce is None]
+    return any(torch.is_tensor(defaults(metric)[name]) for name in unreduced)
 
 
 def _assign(metric: Metric, state: State) -> None:
