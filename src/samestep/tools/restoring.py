@@ -22,6 +22,7 @@ from samestep.config.schema import KEYS, Config
 from samestep.data.text.samples import INPUT_TRUNCATED, TextBatch
 from samestep.distributed.group import in_turn
 from samestep.distributed.topology import Topology
+from samestep.engine.attention import attention_for
 from samestep.engine.origins import Origin, parameters
 from samestep.engine.predicting import check_predict_keys, predict_keys, predicted_columns
 from samestep.engine.protocols import HasBaseline, TakesItems, WrapsModule, read_and_inspect, require
@@ -156,7 +157,8 @@ class Predictor:
         check_predict_keys(self.task, given, stored)
         config["predict"] = stored.replace(given)
         try:
-            return self._rows(items)
+            with attention_for(config):
+                return self._rows(items)
         finally:
             config["predict"] = stored
 

@@ -28,6 +28,7 @@ from samestep.distributed.heartbeats import NODE_LOST, Activity
 from samestep.distributed.launchers import may_be_requeued, requeue
 from samestep.distributed.topology import Topology
 from samestep.distributed.watchdog import Watchdog, dump_flight_record
+from samestep.engine.attention import attention_for
 from samestep.errors import UserError
 from samestep.processes import (
     INTERRUPTED,
@@ -86,7 +87,8 @@ def run_rank(module: str, config: Config, topology: Topology, stop: StopRequest)
                 group.connect_neighbours(topology, device, config.watchdog)
         cores.use_threads(arithmetic.threads, topology)
         set_tf32(config.trainer)
-        code = _run(module, Job(config, topology, device, arithmetic, directory, watchdog, stop))
+        with attention_for(config):
+            code = _run(module, Job(config, topology, device, arithmetic, directory, watchdog, stop))
         _end_workers()
         gather(None)  # A launcher may end all ranks when one exits, so none does before the result is written.
         stop_sharing(directory.heartbeats.folder)
