@@ -79,8 +79,9 @@ class Logging(TextClassification):
 class Scoring(L.LightningModule):
     """It logs values and holds metrics. With `tallies` it also keeps sums and a list, on the device and on the host."""
 
-    def __init__(self, tallies=False, batch_size=8):
+    def __init__(self, tallies=False, unused=False, batch_size=8):
         super().__init__()
+        self.spare = nn.Linear(1, 1) if unused else None
         self.net, self.batch_size = Net(batch_norm=True), batch_size
         self.error, self.mean = MeanSquaredError(), MeanMetric(nan_strategy="disable")
         self.tallies, self.total, self.right, self.seen, self.losses = tallies, 0.0, 0, 0, []

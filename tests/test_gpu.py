@@ -204,17 +204,17 @@ def waits_of_ours(run, probe):
         ("lm", "trainer.precision=bf16-mixed"),
     ],
 )
-def test_samestep_makes_the_host_wait_little_in_a_step(gpus, job, settings, tmp_path):
+def test_samestep_makes_the_host_wait_once_in_a_step(gpus, job, settings, tmp_path):
     quiet = ["data.global_batch_size=4", "trainer.max_steps=7", "trainer.log_every_n_steps=10"]
     run = gpus.spread(tmp_path, *job, settings, *quiet, gpu_probes.probe("Waits")).ok()
-    assert waits_of_ours(run, "Waits") <= 2, seen(run, "Waits")
+    assert waits_of_ours(run, "Waits") <= 1, seen(run, "Waits")
 
 
 def test_exact_scores_make_the_host_wait_neither_in_a_step_nor_in_a_batch_of_evaluation(gpus, text, tmp_path):
     job = [*text, "task._target_=gpu_probes.Logging", "data.global_batch_size=4", "data.eval_batch_size=1"]
     job += ["trainer.max_steps=7", "trainer.log_every_n_steps=10"]
     run = gpus.spread(tmp_path, *job, gpu_probes.probe("Waits"), gpu_probes.probe("ScoringWaits")).ok()
-    assert waits_of_ours(run, "Waits") <= 2, seen(run, "Waits")
+    assert waits_of_ours(run, "Waits") <= 1, seen(run, "Waits")
     assert waits_of_ours(run, "ScoringWaits") <= (gpus.ranks > 1)  # for the votes on a signal
     assert run.result["val/largest"] >= run.result["val/mean"] > 0
 
