@@ -27,7 +27,7 @@ from samestep.distributed.for_lightning import Joined, placement
 from samestep.distributed.heartbeats import Heartbeat
 from samestep.distributed.settings import DeviceSettings
 from samestep.distributed.topology import Topology
-from samestep.engine.deterministic import POOLS, pool_by_slices
+from samestep.engine.deterministic import POOLS, PoolingBySlices
 from samestep.errors import UserError
 from samestep.parallel.batch_norm import synchronise
 from samestep.run.strategies import Unwrapped
@@ -217,7 +217,9 @@ def test_pooling_by_slices_is_adaptive_pooling(kind, data):
     sizes = st.lists(st.integers(1, 6), min_size=POOLS[kind][0], max_size=POOLS[kind][0])
     theirs, shape = kind(tuple(data.draw(sizes))), data.draw(sizes)
     maps = torch.rand(2, 3, *shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    pool_by_slices(ours := copy.deepcopy(theirs))
+    ours, pooling = copy.deepcopy(theirs), PoolingBySlices()
+    pooling.find_layers(ours)
+    pooling.put_in()
     results = [layer(maps) for layer in (ours, theirs)]
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), maps) for result in results))

@@ -4,6 +4,7 @@ They are why pyproject.toml has an upper bound for torch. tests/test_private_par
 """
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ NormWithStatistics = _NormBase  # InstanceNorm too
 
 # torch's manual on extending it describes this class, and it has no public name.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
+
+COMPILED_CALL = "compile_wrapper"  # the name of the function that `torch.compile` returns
 
 # One kernel for a whole list of tensors, as in torch's own optimizers.
 foreach_add_ = torch._foreach_add_
@@ -43,6 +46,21 @@ def version(tensor: torch.Tensor) -> int:
 def is_saved(module: nn.Module, buffer: str) -> bool:
     """Whether the state dict has this buffer of the module's own. To make the state dict would run its hooks."""
     return buffer not in module._non_persistent_buffers_set
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts of its own parameters and buffers. Assigning a buffer in the public way would run hooks."""
+    return module._parameters, module._buffers
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """A slice of the whole differs from its base in nothing that is public."""
+    return tensor._is_view()
+
+
+def is_compiled_call(frame: FrameType) -> bool:
+    """Whether it is that of what `torch.compile` returns. Nothing public tells that some code was compiled."""
+    return frame.f_code.co_name == COMPILED_CALL and frame.f_globals["__name__"] == "torch._dynamo.eval_frame"
 
 
 def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:

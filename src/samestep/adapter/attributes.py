@@ -96,6 +96,7 @@ class Habits:
         self.holder = holder
         self.sums: set[str] = set()  # added to
         self.recursive: set[str] = set()  # changed by a micro-batch that used the earlier value otherwise
+        self.carried: set[str] = set()  # computed from the earlier value, and no sum
         self.variable: set[str] = set()  # seen blank, or seen to change
         self.tallies: set[str] = set()  # dicts that were seen full of zeros
         self.tried: set[tuple[str, bool]] = set()  # traced once, in training or in evaluation
@@ -166,8 +167,11 @@ class Habits:
             self.sums.add(name)
         elif trace.is_in(now):
             self.sums.add(name)
-        elif plain(now) is not trace.value and trace.used:
-            self.recursive.add(name)
+        else:
+            if plain(now) is not trace.value and trace.used:
+                self.recursive.add(name)
+            if plain(now) is not trace.value and trace.is_carried_into(now):
+                self.carried.add(name)
 
     def _lists(self) -> Iterator[list[Any]]:
         for name, value in own_attributes(self.holder):

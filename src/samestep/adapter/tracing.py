@@ -13,7 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from samestep import torch_private
+
 ARRAYS = (torch.Tensor, np.ndarray)
+JOINS = frozenset({"cat", "concat", "concatenate", "append", "vstack"})
+# A cache is asked these before it is made anew.
+QUESTIONS = {
+    *("__get__", "__len__", "__bool__", "size", "dim", "numel"),
+    *("__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__", "lt", "le", "gt", "ge", "eq", "ne"),
+}
 
 
 class Trace:
@@ -23,6 +31,7 @@ class Trace:
         self.value = value
         self.used = False  # for anything but adding to it
         self.overwritten = False  # in place
+        self.reads: list[str] = []  # the operations that have computed with it, additions too
         self.before: Any = None  # a copy of an array, made before the first addition in place
         self.tracer = _tracer(value, frozenset([self]))
 
@@ -30,6 +39,23 @@ class Trace:
         """Whether `value` is the traced value plus or minus something."""
         is_whole = isinstance(value, Tracer) and not value.is_item
         return is_whole and self in value.traces and value.plain is not self.value
+
+    def is_carried_into(self, now: Any) -> bool:
+        """Whether `now` looks computed from the traced value, as a counter, a moving average or a queue is."""
+        old, now = self.value, plain(now)
+        if not self.reads or not can_be_traced(now):
+            return False
+        if now is old:
+            return self.overwritten or self.before is not None
+        if not (isinstance(old, ARRAYS) and isinstance(now, ARRAYS)):
+            return isinstance(old, ARRAYS) or isinstance(now, ARRAYS) or bool(now != old)
+        if (now.dtype, getattr(now, "device", None)) != (old.dtype, getattr(old, "device", None)):  # It was converted.
+            return False
+        if now.shape == old.shape:
+            return True
+        # A cache grows without its old values, and outputs are only joined. A queue is also read, or cut to its size.
+        is_cut = isinstance(now, torch.Tensor) and torch_private.is_view(now)
+        return not JOINS.isdisjoint(self.reads) and (len(self.reads) > 1 or is_cut)
 
     @property
     def added_in_place(self) -> bool:
@@ -78,13 +104,15 @@ def _adding(add: Callable[..., Any], in_place: bool = False, subtracts: bool = F
     @torch.compiler.disable
     def method(self: "Tracer", *others: Any, **options: Any) -> Any:
         traces = self.traces
+        self.note_read("add")
         if in_place:
             for trace in traces:
                 trace.keep_a_copy()
         for other in others:
             if isinstance(other, Tracer) and subtracts:
-                other.use()
+                other.use("sub")
             elif isinstance(other, Tracer):
+                other.note_read("add")
                 traces |= other.traces
         return _tracer(add(self.plain, *map(plain, others), **options), traces, self.is_item)
 
@@ -94,18 +122,18 @@ def _adding(add: Callable[..., Any], in_place: bool = False, subtracts: bool = F
 def _using(name: str) -> Callable[..., Any]:
     @torch.compiler.disable
     def method(self: "Tracer", other: Any) -> Any:
-        return getattr(self.use(), name)(_used(other))
+        return getattr(self.use(name), name)(_used(other, name))
 
     return method
 
 
-def _used(values: Any) -> Any:
+def _used(values: Any, operation: str) -> Any:
     """Without the tracers among a function's arguments."""
     if type(values) in (list, tuple):
-        return type(values)(map(_used, values))
+        return type(values)(_used(value, operation) for value in values)
     if type(values) is dict:
-        return {name: _used(value) for name, value in values.items()}
-    return values.use() if isinstance(values, Tracer) else values
+        return {name: _used(value, operation) for name, value in values.items()}
+    return values.use(operation) if isinstance(values, Tracer) else values
 
 
 class Tracer:
@@ -113,10 +141,16 @@ class Tracer:
     traces: frozenset[Trace] = frozenset()  # of the values that are terms of this one
     is_item = False  # whether it is made from an array's item, and not from the whole
 
-    def use(self) -> Any:
+    def use(self, operation: str) -> Any:
+        self.note_read(operation)
         for trace in self.traces:
             trace.used = True
         return self.plain
+
+    def note_read(self, operation: str) -> None:
+        if operation not in QUESTIONS:
+            for trace in self.traces:
+                trace.reads.append(operation)
 
     def overwrite(self) -> None:
         for trace in self.traces:
@@ -149,7 +183,7 @@ class _ForNumPy:
                 target.overwrite()
         if (ufunc, method) == (np.add, "at") and isinstance(inputs[0], Tracer):
             return _adding(np.add.at, in_place=True)(*inputs)
-        return getattr(ufunc, method)(*_used(inputs), **_used(options))
+        return getattr(ufunc, method)(*_used(inputs, ufunc.__name__), **_used(options, ufunc.__name__))
 
 
 class _Number(Tracer, _ForNumPy):
@@ -161,7 +195,7 @@ class _Number(Tracer, _ForNumPy):
 class _WithItems(Tracer):
     @torch.compiler.disable
     def __getitem__(self, index: Any) -> Any:
-        return _tracer(self.use()[_used(index)], self.traces, is_item=True)
+        return _tracer(self.use("index")[_used(index, "index")], self.traces, is_item=True)
 
     @torch.compiler.disable
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -170,7 +204,7 @@ class _WithItems(Tracer):
                 trace.keep_a_copy()
             else:
                 trace.overwritten = True
-        self.plain[_used(index)] = plain(value)
+        self.plain[_used(index, "index")] = plain(value)
 
 
 class _Array(_WithItems, _ForNumPy, np.ndarray):
@@ -178,7 +212,7 @@ class _Array(_WithItems, _ForNumPy, np.ndarray):
         self.plain = self.view(np.ndarray)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        return function(*_used(arguments), **_used(options))
+        return function(*_used(arguments, function.__name__), **_used(options, function.__name__))
 
 
 class _Tensor(_WithItems, torch.Tensor):  # type: ignore[misc]
@@ -194,7 +228,9 @@ class _Tensor(_WithItems, torch.Tensor):  # type: ignore[misc]
         name = getattr(function, "__name__", "")
         if name.endswith("_") and not name.endswith("__") and arguments and isinstance(arguments[0], Tracer):
             arguments[0].overwrite()
-        return function(*_used(arguments), **_used(options or {}))
+        if name == "__get__" and function.__self__ in (torch.Tensor.data, torch.Tensor.T, torch.Tensor.mT):
+            name = "view"
+        return function(*_used(arguments, name), **_used(options or {}, name))
 
 
 @cache

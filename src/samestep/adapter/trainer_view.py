@@ -18,6 +18,11 @@ from samestep.distributed.topology import find_topology
 LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
 
 
+def all_gather(data: Any, *_: Any, **__: Any) -> Any:
+    """The module's. By an epoch's end, every rank holds what all have collected."""
+    return data
+
+
 class TrainerView:
     """The Trainer of a run in one process, whose batch is the global batch. All else comes from the real one.
 
@@ -25,7 +30,7 @@ class TrainerView:
     `global_rank` and `is_global_zero` are true, so that one rank writes the module's own files.
     """
 
-    world_size = num_devices = num_nodes = accumulate_grad_batches = 1
+    num_devices = num_nodes = accumulate_grad_batches = 1
     gradient_clip_algorithm = None  # Lightning would refuse any other that the module asks `clip_gradients` for.
 
     def __init__(self, task: Any) -> None:
@@ -57,6 +62,11 @@ class TrainerView:
     def _timeline(self) -> Timeline:
         config = self.task.config
         return Timeline.of(config.trainer, len(plan_for(self.task.read("train"), config.data, config.sampler, 0)))
+
+    @property
+    def world_size(self) -> int:
+        """A property, so that a step which reads it is noticed."""
+        return 1
 
     @property
     def global_rank(self) -> int:

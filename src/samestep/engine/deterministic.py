@@ -1,10 +1,12 @@
-"""Ways round the kernels that `trainer.deterministic` refuses on a GPU, or makes too costly."""
+"""Ways round the kernels that are not deterministic on a GPU, or too costly if they are."""
 
 import math
 import sys
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
+from lightning import Callback, LightningModule, Trainer
 from torch import nn
 
 POOLS: dict[type, tuple[int, bool]] = {  # the dimensions that each pools, and whether it takes the maximum
@@ -17,20 +19,49 @@ POOLS: dict[type, tuple[int, bool]] = {  # the dimensions that each pools, and w
 }
 
 
-def pool_by_slices(model: nn.Module) -> None:
-    """CUDA's adaptive pooling, which VGG and AlexNet end in, has no deterministic backward pass. Slices have one."""
-    for layer in model.modules():
-        if type(layer) in POOLS and not getattr(layer, "return_indices", False):
-            layer.forward = partial(_pool, layer.output_size, *POOLS[type(layer)])  # type: ignore[arg-type]
+ATTENTION_BACKWARDS = (
+    "_scaled_dot_product_flash_attention_backward",
+    "_scaled_dot_product_efficient_attention_backward",
+)
 
 
-def _pool(
-    output_size: int | tuple[int | None, ...], dimensions: int, maximum: bool, maps: torch.Tensor
-) -> torch.Tensor:
-    sizes = [output_size] * dimensions if isinstance(output_size, int) else list(output_size)
-    if not maximum and all(size == 1 for size in sizes):
-        return maps.mean(tuple(range(-dimensions, 0)), keepdim=True)
-    for axis, size in zip(range(-1, -dimensions - 1, -1), reversed(sizes), strict=True):
+class PoolingBySlices(Callback):
+    """CUDA's adaptive pooling, which VGG and AlexNet end in, has no deterministic backward pass. Slices have one.
+
+    They stand in during a batch only, so that whoever pickles, scripts or exports the model finds torch's own layers.
+    """
+
+    def __init__(self) -> None:
+        self.forwards: dict[nn.Module, Any] = {}
+
+    def find_layers(self, model: nn.Module) -> None:
+        self.forwards = {}
+        for layer in model.modules():
+            if type(layer) not in POOLS or getattr(layer, "return_indices", False):
+                continue
+            dimensions, maximum = POOLS[type(layer)]
+            size: Any = layer.output_size
+            sizes = [size] * dimensions if isinstance(size, int) else list(size)
+            if maximum or set(sizes) != {1}:  # Otherwise torch takes a plain mean.
+                self.forwards[layer] = partial(_pool, sizes, maximum)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.find_layers(pl_module)
+
+    def put_in(self, *_: Any, **__: Any) -> None:
+        for layer, forward in self.forwards.items():
+            layer.forward = forward
+
+    def take_out(self, *_: Any, **__: Any) -> None:
+        for layer in self.forwards:
+            del layer.forward
+
+    on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = put_in
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = take_out
+
+
+def _pool(sizes: list[int | None], maximum: bool, maps: torch.Tensor) -> torch.Tensor:
+    for axis, size in zip(range(-1, -len(sizes) - 1, -1), reversed(sizes), strict=True):
         length = maps.shape[axis]
         if size is None or size == length:
             continue
@@ -38,6 +69,32 @@ def _pool(
         windows = [maps.narrow(axis, start, end - start) for start, end in bounds]
         maps = torch.stack([window.max(axis).values if maximum else window.mean(axis) for window in windows], axis)
     return maps
+
+
+def make_attention_deterministic() -> None:
+    """Where torch only warns, it keeps attention's quicker backward passes, and allows cuDNN's, which has no other."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    _strict_attention_backwards()
+
+
+@cache
+def _strict_attention_backwards() -> torch.library.Library:
+    """Every call passes BackendSelect on its way to the device's kernel. The cache keeps the library alive."""
+    library = torch.library.Library("aten", "IMPL")
+    for name in ATTENTION_BACKWARDS:
+        strictly = partial(_call_strictly, getattr(torch.ops.aten, name).default)
+        library.impl(name, strictly, "BackendSelect", with_keyset=True)
+    return library
+
+
+def _call_strictly(operation: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+    mode = torch.get_deterministic_debug_mode()
+    if mode:
+        torch.set_deterministic_debug_mode("error")
+    try:
+        return operation.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *arguments, **options)
+    finally:
+        torch.set_deterministic_debug_mode(mode)
 
 
 def count_with_bincount() -> None:

@@ -5,6 +5,8 @@ layout. Sums do not. The whole weight is known only once every rank has measured
 first divided by the step's `divisor`, which keeps it in range for float16, and the gradient is corrected afterwards.
 """
 
+import contextlib
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from lightning import LightningModule
 
+from samestep.batching.cut import FILLER
 from samestep.batching.loader import MicroBatch, Step
+from samestep.collectives import ranks
 from samestep.engine.out_of_memory import working_on
 from samestep.engine.schedules import Schedule
 from samestep.errors import UserError
@@ -38,6 +42,19 @@ def at_least_float32(logits: torch.Tensor) -> torch.Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
+class Observer:
+    """What is entered around the parts of a step in which the user's code runs. This one looks at nothing."""
+
+    def gradient(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def forward_pass(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def backward_pass(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
 class Stepper:
     """Takes a task's optimizer steps. A subclass may replace `measure`, `finish_gradient` and `apply_optimizer`."""
 
@@ -50,6 +67,8 @@ class Stepper:
         self.task = task
         self.clock = Clock(device)
         self.has_begun = False
+        self.observer = Observer()
+        self.keeps_pace = False  # Whether a rank with fewer leaves runs as many passes, for the user's collectives.
 
     def plan_rates(self, configure_optimizers: Callable[[], Any]) -> Any:
         """Stands in for the task's hook. Under manual optimization, Lightning would drop what a scheduler monitors."""
@@ -70,7 +89,8 @@ class Stepper:
             self._begin_training()
         number = self.task.global_step + 1
 
-        totals = self._compute_gradient(step)
+        with self.observer.gradient():
+            totals = self._compute_gradient(step)
         is_finite = all(math.isfinite(loss) for loss in totals.losses)
         if is_finite:
             self.statistics.move(totals.moved, totals.micro_batches)
@@ -106,6 +126,9 @@ class Stepper:
         self.statistics.begin()
         self.gradients.begin(step)
         self.tally.begin(step, self.statistics.before)
+        if self.keeps_pace:
+            for _ in range(math.ceil(step.leaves / ranks()) - len(step.micro_batches)):
+                self._run_spare_pass(step)
         for position in range(len(step.micro_batches)):
             self._run_micro_batch(step, position)
         self.gradients.finish()
@@ -124,7 +147,7 @@ class Stepper:
             self.statistics.put_back()
         reseed(task.config.seed, "model", task.global_step, micro.number, cuda=task.device.type != "cpu")
         with self.statistics.taken_for(micro), working_on(micro, task.config, training=True):
-            with self.clock.labelled("forward"):
+            with self.clock.labelled("forward"), self.observer.forward_pass():
                 outcome = self.measure(micro, step.size)
             if micro.real:
                 self.tally.add(micro, outcome.loss, outcome.weight, self.statistics.change())
@@ -133,8 +156,30 @@ class Stepper:
             self.tally.close_micro_batch(position, logged=task.logged_values.used)
             with self.gradients.backward_pass(step, position, outcome.loss) as loss:
                 if loss is not None:
-                    with self.clock.labelled("backward"), torch.autocast(task.device.type, enabled=False):
-                        task.manual_backward(loss)
+                    self._backward(loss)
+                elif self.keeps_pace:
+                    self._backward_for_nothing(outcome.loss)
+
+    def _run_spare_pass(self, step: Step) -> None:
+        """A filler. It comes first, so that every rank sends its gradient during the same pass."""
+        task, first = self.task, step.micro_batches[0]
+        micro = first._replace(number=FILLER, batch=copy.deepcopy(first.batch))
+        reseed(task.config.seed, "model", task.global_step, micro.number, cuda=task.device.type != "cpu")
+        with self.statistics.taken_for(micro), working_on(micro, task.config, training=True):
+            with self.observer.forward_pass():
+                outcome = self.measure(micro, step.size)
+            self._backward_for_nothing(outcome.loss)
+        self.statistics.put_back()
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        without_autocast = torch.autocast(self.task.device.type, enabled=False)
+        with self.clock.labelled("backward"), without_autocast, self.observer.backward_pass():
+            self.task.manual_backward(loss)
+
+    def _backward_for_nothing(self, loss: torch.Tensor) -> None:
+        self._backward(loss * 0.0)
+        self.task.zero_grad()
+        torch.clear_autocast_cache()
 
     def measure(self, micro: MicroBatch, step_size: int | None) -> Outcome:
         """The task's `measure`, with what it logs weighed like the loss. `step_size` is None outside training."""

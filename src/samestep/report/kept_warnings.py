@@ -58,7 +58,9 @@ def _speaker() -> str:
     """The module that gives the warning under way. Its own file name is that of some caller further up."""
     for frame, _ in traceback.walk_stack(None):
         name = frame.f_globals.get("__name__", "")
-        if name not in (__name__, "warnings", "_py_warnings") and not name.endswith(".rank_zero"):
+        if name not in (__name__, "samestep.observers.kernels", "warnings", "_py_warnings") and not name.endswith(
+            ".rank_zero"
+        ):
             return name
     return ""
 

@@ -15,7 +15,6 @@ from samestep.checkpoint.base_model import SOURCE_KEYS, base_source, check_base,
 from samestep.checkpoint.first_weights import find_file, is_lasting, load_file, load_weights, open_start
 from samestep.checkpoint.heads import AS_LOADED, FirstHead, first_head
 from samestep.collectives import rank
-from samestep.engine.deterministic import pool_by_slices
 from samestep.engine.ema import EMA
 from samestep.engine.origins import Origin
 from samestep.engine.protocols import AdjustsFirstWeights, PreparesModel, WrapsModule, named_model
@@ -90,8 +89,6 @@ def _fit_to_device(task: Task, device: torch.device) -> None:
         return
     if trainer.sync_batchnorm:
         task.model = synchronise(task.model)
-    if trainer.deterministic:
-        pool_by_slices(task.model)
     turn_off_hub_kernels(task)
 
 

@@ -44,7 +44,8 @@ def train(run: Run) -> None:
         if job.device.type == "cpu":
             keep_freed_memory()
 
-        trainer.fit(task, data, ckpt_path=start.path)
+        with callbacks.watch.listening():
+            trainer.fit(task, data, ckpt_path=start.path)
         callbacks.beginning.now()  # A run that had no step left has not begun yet.
 
         digest = weights_digest(task, job.device)

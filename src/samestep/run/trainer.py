@@ -23,7 +23,7 @@ from samestep.data.samples import Samples, Subset
 from samestep.distributed import cores
 from samestep.distributed.for_lightning import Joined, placement
 from samestep.distributed.settings import DeviceSettings
-from samestep.engine.deterministic import count_with_bincount
+from samestep.engine.deterministic import PoolingBySlices, count_with_bincount, make_attention_deterministic
 from samestep.engine.internals import disarm_signal_handling, place_loop
 from samestep.engine.settings import StepSettings
 from samestep.engine.task import Task
@@ -131,6 +131,8 @@ def build_trainer(
     precision = precision_plugin(config.trainer.precision, device)
     if config.strategy.name == "fsdp":
         options["inference_mode"] = False  # FSDP refills its parameters in place.
+    if arithmetic.deterministic_kernels and device.type != "cpu":
+        callbacks = [PoolingBySlices(), *callbacks]
     trainer = Trainer(
         **trainer_options(config.trainer) | options,
         **placement(topology, device),
@@ -156,6 +158,8 @@ def build_trainer(
     torch.utils.deterministic.fill_uninitialized_memory = not arithmetic.deterministic_kernels  # type: ignore[attr-defined]
     if arithmetic.deterministic_kernels:
         count_with_bincount()
+    if arithmetic.deterministic_kernels == "warn" and device.type != "cpu":
+        make_attention_deterministic()
     return trainer
 
 

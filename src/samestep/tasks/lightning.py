@@ -18,7 +18,7 @@ from samestep.adapter.hooks import Hooks, check_callback, defines, is_a, is_left
 from samestep.adapter.sources import Sources
 from samestep.adapter.step import Holder, ModuleStepper, columns_of, plain_hyperparameters
 from samestep.adapter.tracing import without_tracers
-from samestep.adapter.trainer_view import TrainerView
+from samestep.adapter.trainer_view import TrainerView, all_gather
 from samestep.batching.loader import Step
 from samestep.checkpoint.plain_values import NotPlain, from_plain, to_plain
 from samestep.collectives import rank
@@ -115,7 +115,7 @@ class LightningTask(Task):
         self.sources.set_up_module("fit")
         for part in module.modules():
             if is_a(part, "LightningModule"):
-                part.trainer, part.log, part.all_gather = self.view, log, _as_in_one_process
+                part.trainer, part.log, part.all_gather = self.view, log, all_gather
         return Holder(module)
 
     @contextlib.contextmanager
@@ -288,11 +288,6 @@ class LightningTask(Task):
             for state in (module.state_dict(), written)
         )
         return Outputs(expected, {"model.ckpt": found})
-
-
-def _as_in_one_process(data: Any, *_: Any, **__: Any) -> Any:
-    """`all_gather`. By an epoch's end, every rank holds what all have collected."""
-    return data
 
 
 def _state_of(owner: Any) -> Any:

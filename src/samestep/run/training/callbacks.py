@@ -19,6 +19,7 @@ from samestep.config.stored_values import for_checkpoint
 from samestep.distributed import cores
 from samestep.engine.internals import ValidateByStep
 from samestep.formats import Entry
+from samestep.observers.watch import Watch
 from samestep.run.tasks import adopt_callbacks
 from samestep.run.trainer import Beginning
 from samestep.run.training.resolve import Run
@@ -41,6 +42,7 @@ class RunCallbacks:
             bucketed=config.sampler.pool > 0,
             crowded=cores.crowded(job.topology, job.device),
         )
+        self.watch = Watch(run.claim, job.arithmetic)
         self.checkpoints = _checkpoints(run, facts)
         own = _adopted(run)
         self.own = list(own.values())
@@ -54,6 +56,8 @@ class RunCallbacks:
         ]
         if config.trainer.precision == "16-mixed":
             self.in_order.append(self.skipped_steps)
+        if run.claim.is_made:
+            self.in_order.append(self.watch)
         self.in_order += _fitting_saved_state(run)
         if config.monitor.enabled:
             self.in_order.append(self.monitor)

@@ -111,7 +111,11 @@ def resolve(job: Job, start: Start) -> Run:
     check_allowed_names(job.config, start.earlier)
     start.check_settings(job.config)
     budget = kept_budget(start.continued, job.config)
-    job = with_kept_arithmetic(job.with_settings(budget), start.continued).with_arithmetic()
+    job = with_kept_arithmetic(job.with_settings(budget), start.continued)
+    if start.state.step_follows_ranks and job.config.trainer.deterministic is not True:
+        # A kept K would change how often a rank runs such a step.
+        job = job._replace(kept=job.kept._replace(micro_batches=None))
+    job = job.with_arithmetic()
     cores.use_threads(job.arithmetic.threads, job.topology)
     job = with_micro_batch_size(job).with_arithmetic().with_eval_batch_size()
 

@@ -1,0 +1,138 @@
+"""`same_bits` is true or withdrawn, and `trainer.deterministic=true` refuses what would withdraw it."""
+
+import pytest
+from launching import distance, train
+from test_fixed_order import stop_at
+
+slow = pytest.mark.slow
+TRUE = "trainer.deterministic=true"
+SHORT = ["trainer.max_steps=6", "data.num_workers=0", "data.global_batch_size=12"]
+
+
+def module(habit):
+    return ["task=lightning", "model._target_=habits.Module", f"+model.options.habit={habit}", *SHORT]
+
+
+def own_task(habit):
+    return ["task._target_=habits.Own", f"+task.habit={habit}", "checkpoint.monitor=val/loss", *SHORT]
+
+
+def reason_of(run):
+    """The only one."""
+    (reason,) = [text for text in run.result["warnings"] if text.startswith("same_bits is false, because")]
+    assert run.result["same_bits"] is False
+    return reason
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        (module("buffer"), "changes net.centre"),
+        (module("scheduler"), "steps the scheduler decay"),
+        (module("world_size"), "asks for world_size in Module.training_step"),
+        (own_task("queue"), "computes model.keys from its earlier value"),
+        pytest.param(module("late_buffer"), "changes net.centre", marks=slow),
+        pytest.param(module("teacher"), "changes net.teacher.weight", marks=slow),
+        pytest.param(module("queue_in_place"), "changes net.keys", marks=slow),
+        pytest.param(module("deque"), "fills the queue net.recent", marks=slow),
+        pytest.param(module("average"), "computes Module.smooth", marks=slow),
+        pytest.param(module("rate"), "computes sgd.param_groups.0.lr", marks=slow),
+        pytest.param(module("own_random"), "generator net.own_random", marks=slow),
+        pytest.param(module("global_generator"), "generator habits.NOISE", marks=slow),
+        pytest.param(module("all_gather"), "collective all_gather in Module.training_step", marks=slow),
+        pytest.param(module("compiled"), "runs torch.compile", marks=slow),
+        pytest.param(own_task("counter"), "computes model.calls", marks=slow),
+        pytest.param(own_task("annealing"), "computes model.annealing.calls", marks=slow),
+        pytest.param(own_task("generator"), "generator model.generator", marks=slow),
+        pytest.param(own_task("all_gather"), "collective all_gather in Own.measure", marks=slow),
+        pytest.param(own_task("collective"), "asks for is_initialized in SumOverRanks.forward", marks=slow),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_habit_withdraws_the_claim_even_with_one_micro_batch(job, words, tmp_path):
+    run = train(tmp_path, *job).ok()
+    assert words in reason_of(run) and run.output.count(words) == 1 and run.result["step"] == 6
+
+
+@pytest.mark.parametrize(
+    "job", [module("harmless"), pytest.param(own_task("harmless"), marks=slow)], ids=["module", "task"]
+)
+def test_caches_meters_and_collected_outputs_keep_it(job, tmp_path):
+    """The third rank runs a spare pass in the default mode."""
+    strict = train(tmp_path / "true", *job, TRUE, "trainer.micro_batches=4").ok()
+    spread = train(tmp_path / "auto", *job, "trainer.micro_batches=4", layout=(3, 1)).ok()
+    assert strict.result["same_bits"] is spread.result["same_bits"] is True
+    assert spread.result["digest"] == strict.result["digest"]
+    assert "same_bits is true" in spread.output and "same_bits is true" in (spread.path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("habit", "words"),
+    [
+        ("buffer", "changes net.centre"),
+        ("synchronised", "the SyncBatchNorm model.module.net.norm"),
+        pytest.param("collective", "asks for is_initialized", marks=slow),
+    ],
+)
+def test_true_refuses_it_before_the_first_update(habit, words, tmp_path):
+    run = train(tmp_path, *module(habit), TRUE)
+    assert run.code == 1 and words in run.last_line and "trainer.deterministic=warn" in run.last_line
+    assert run.result["step"] == 0
+
+
+@pytest.mark.parametrize(
+    "setting", ["strategy.compile=true", "strategy.compression=bf16", "trainer.sync_batchnorm=true"]
+)
+def test_true_refuses_a_setting_before_any_rank_starts(setting, tmp_path):
+    run = train(tmp_path / "run", *module("none"), TRUE, setting, layout=(2, 1))
+    assert run.code != 0 and f"because {setting.partition('=')[0]}" in run.output
+    assert not (tmp_path / "run" / "logs").exists()
+
+
+def test_one_ranks_operation_without_a_deterministic_kernel_reaches_the_result_and_outlives_a_resume(tmp_path):
+    assert train(tmp_path / "first", *module("put"), stop_at(4), layout=(2, 1)).code == 75
+    resumed = train(tmp_path / "second", *module("put"), f"ckpt_path={tmp_path / 'first'}").ok()
+    assert "put_ has no deterministic kernel" in reason_of(resumed)
+    assert "same_bits is false" in (resumed.path / "report.html").read_text()
+
+
+@slow
+def test_false_claims_nothing_and_its_steps_count_against_a_resume(tmp_path):
+    fastest = train(tmp_path, *module("buffer"), "trainer.deterministic=false", "trainer.max_steps=2").ok()
+    assert fastest.result["same_bits"] is False and "same_bits is false, because" not in fastest.output
+    longer = train(tmp_path, *module("buffer")).ok()
+    assert any("steps with trainer.deterministic=false" in text for text in longer.result["warnings"])
+
+
+@slow
+@pytest.mark.parametrize("habit", ["collective", "buffer"])
+def test_such_a_step_trains_as_under_ddp(habit, tmp_path):
+    """One has collectives in both passes. The other's buffer differs between the ranks, and is saved all the same."""
+    ours = train(tmp_path / "auto", *module(habit), layout=(2, 2)).ok()
+    ddp = ["trainer.deterministic=false", "trainer.enable_checkpointing=false"]
+    theirs = train(tmp_path / "false", *module(habit), *ddp, layout=(2, 2)).ok()
+    assert ours.result["same_bits"] is False and ours.checkpoint()["global_step"] == 6
+    assert ours.steps[-1]["train/loss"] == pytest.approx(theirs.steps[-1]["train/loss"], rel=1e-5)
+
+
+@slow
+@pytest.mark.parametrize("habit", ["collective", "late_collective"])
+def test_ranks_with_fewer_micro_batches_still_join_its_collectives(habit, tmp_path):
+    """Two ranks have 2 + 1 micro-batches, and 1 + 0 in each epoch's last step."""
+    job = [*module(habit), "+model.options.samples=25", "trainer.micro_batches=3", "watchdog.timeout=60"]
+    assert train(tmp_path, *job, layout=(2, 1)).ok().result["step"] == 6
+
+
+@slow
+def test_a_teacher_still_moves_once_a_step_after_a_resume_on_other_ranks(tmp_path):
+    alone = train(tmp_path / "alone", *module("teacher"), "+model.options.norm=false").ok()
+    moved = [tmp_path / "moved", *module("teacher"), "+model.options.norm=false"]
+    assert train(*moved, stop_at(3), layout=(2, 1)).code == 75
+    assert distance(train(*moved).ok().weights, alone.weights) < 1e-6
+
+
+@slow
+def test_reentrant_checkpointing_keeps_the_claim_on_two_ranks(tmp_path):
+    job = [*module("reentrant"), "trainer.micro_batches=2"]
+    alone, spread = (train(tmp_path / str(ranks), *job, layout=(ranks, 1)).ok() for ranks in (1, 2))
+    assert spread.result["same_bits"] and spread.result["digest"] == alone.result["digest"]
