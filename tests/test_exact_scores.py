@@ -165,13 +165,13 @@ def test_a_huge_sum_of_floats_is_named_and_takes_no_more_memory():
     assert len(metric.metric_state) == 2
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("deterministic", [False, "auto", "warn", True])
 def test_the_deterministic_mode_sums_any_number_of_floats_exactly(deterministic):
     config = compose(["task._target_=odd_tasks.Restless", f"trainer.deterministic={deterministic}"])
     task = build_task(config)
     task.large = tm.MeanSquaredError(num_outputs=2**16 + 1)
     assemble(task, torch.device("cpu"))
-    assert bool(task.logged_values.held.inexact) != deterministic
+    assert bool(task.logged_values.held.inexact) == (deterministic in (False, "auto"))
 
 
 @given(st.lists(st.tuples(FINITE, st.floats(1e-9, 1e9)), min_size=1, max_size=20))

@@ -57,7 +57,7 @@ def assemble(task: Task, device: torch.device, first: FirstWeights = FROM_SCRATC
         _apply_strategy(task, device)
         _load(task, first, head)
         task.average = EMA(task.model, decay) if decay else None
-        if task.config.trainer.deterministic:  # Its scores are exact at any cost.
+        if task.config.trainer.deterministic in (True, "warn"):  # They ask for exact scores at any cost.
             task.logged_values.held.largest_sum = math.inf
         task.logged_values.held.adopt()
     task.stepper = task.make_stepper(device) if isinstance(task, WrapsModule) else Stepper(task, device)
