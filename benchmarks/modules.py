@@ -7,13 +7,9 @@ taken for each pair of turns, and printed as the median with the quartiles. A tu
 """
 
 import argparse
-import json
-import multiprocessing
 import os
 import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
@@ -23,7 +19,7 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 import torchvision
-from racing import launch
+from racing import Turns, side_by_side
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Accuracy, MeanMetric
@@ -31,7 +27,7 @@ from torchmetrics import Accuracy, MeanMetric
 from samestep import cli
 from samestep.report.console import table
 
-TURNS, WARM_UP = 104, 3
+TURNS = 104
 JOBS = {"resnet": (32, 1), "transformer": (32, 1), "autoencoder": (32, 10)}  # the global batch, and a turn's steps
 
 
@@ -94,28 +90,6 @@ class Timed(L.LightningModule):
         self.turns.finish()
 
 
-class Turns:
-    """Each rank hands its core to the other side's rank through a named pipe."""
-
-    def __init__(self, folder: Path, side: str, rank: int) -> None:
-        other = "stock" if side == "ours" else "ours"
-        self.mine, self.theirs = (os.open(folder / f"{name}{rank}", os.O_RDWR) for name in (side, other))
-        self.path, self.seconds, self.began = folder / f"{side}{rank}.json", [], None
-        self.hands_over = side == "stock"
-
-    def wait(self) -> None:
-        if self.began:
-            self.seconds.append(time.perf_counter() - self.began)
-        if self.hands_over:
-            os.write(self.theirs, b".")
-        os.read(self.mine, 1)
-        self.began, self.hands_over = time.perf_counter(), True
-
-    def finish(self) -> None:
-        os.write(self.theirs, b".")
-        self.path.write_text(json.dumps(self.seconds[WARM_UP:]))
-
-
 def ours(name: str, folder: str) -> float:
     """With its defaults: monitor, watchdog and TensorBoard."""
     options = [f"model.options={{name:{name},side:ours,folder:'{folder}'}}", "trainer.max_epochs=1", "run_dir=run"]
@@ -133,16 +107,8 @@ def stock(name: str, folder: str) -> float:
 
 
 def race(name: str, ranks: int) -> list[str]:
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
-        for pipe in (f"{side}{rank}" for side in ("ours", "stock") for rank in range(ranks)):
-            os.mkfifo(Path(folder, pipe))
-        sides = [pool.submit(launch, partial(side, name, folder), ranks=ranks) for side in (ours, stock)]
-        for side in as_completed(sides):
-            if side.exception():  # The other would wait for its turn for ever.
-                for process in multiprocessing.active_children():
-                    process.kill()
-                side.result()
-        first, second = (json.loads(Path(folder, f"{side}0.json").read_text()) for side in ("ours", "stock"))
+    with tempfile.TemporaryDirectory() as folder:
+        first, second = side_by_side(partial(ours, name, folder), partial(stock, name, folder), Path(folder), ranks)
     low, middle, high = quantiles([a / b for a, b in zip(first, second, strict=True)])
     times = [f"{1000 * median(seconds) / JOBS[name][1]:.2f}" for seconds in (first, second)]
     return [name, str(ranks), *times, f"{middle:.3f} ({low:.3f} to {high:.3f})"]

@@ -1,12 +1,15 @@
 """Starting a contender's ranks, and letting contenders take turns."""
 
+import json
 import multiprocessing
 import os
 import resource
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -14,6 +17,7 @@ from typing import NamedTuple
 from samestep.report.console import table
 
 SERVER = multiprocessing.get_context("forkserver")  # imports once, for all runs
+WARM_UP = 3  # turns that are not timed
 
 
 class Result(NamedTuple):
@@ -53,6 +57,41 @@ def launch(work: Callable[[], float], samples: int = 1, ranks: int = 2, copies: 
             sys.exit(Path(scratch, "output").read_text())
         speed = sum(samples / float((folder / "seconds0").read_text()) for folder in folders)
         return Result(speed, max(float(path.read_text()) for path in Path(scratch).glob("*/peak*")))
+
+
+class Turns:
+    """Each rank hands its core to the other side's rank through a named pipe."""
+
+    def __init__(self, folder: Path, side: str, rank: int) -> None:
+        other = "stock" if side == "ours" else "ours"
+        self.mine, self.theirs = (os.open(folder / f"{name}{rank}", os.O_RDWR) for name in (side, other))
+        self.path, self.seconds, self.began = folder / f"{side}{rank}.json", [], None
+        self.hands_over = side == "stock"
+
+    def wait(self) -> None:
+        if self.began:
+            self.seconds.append(time.perf_counter() - self.began)
+        if self.hands_over:
+            os.write(self.theirs, b".")
+        os.read(self.mine, 1)
+        self.began, self.hands_over = time.perf_counter(), True
+
+    def finish(self) -> None:
+        os.write(self.theirs, b".")
+        self.path.write_text(json.dumps(self.seconds[WARM_UP:]))
+
+
+def side_by_side(ours: Callable[[], float], stock: Callable[[], float], folder: Path, ranks: int) -> list[list[float]]:
+    """Both take `Turns` in `folder`. Returns the seconds of each one's turns."""
+    for pipe in (f"{side}{rank}" for side in ("ours", "stock") for rank in range(ranks)):
+        os.mkfifo(folder / pipe)
+    with ThreadPoolExecutor(2) as pool:
+        for side in as_completed([pool.submit(launch, work, ranks=ranks) for work in (ours, stock)]):
+            if side.exception():  # The other would wait for its turn for ever.
+                for process in multiprocessing.active_children():
+                    process.kill()
+                side.result()
+    return [json.loads((folder / f"{side}0.json").read_text()) for side in ("ours", "stock")]
 
 
 def race(title: str, contenders: Contenders, rounds: int) -> None:
