@@ -86,9 +86,9 @@ def test_a_run_moves_between_rank_counts_and_keeps_its_k_untold(tmp_path):
 @slow
 @pytest.mark.parametrize("habit", ["plain", "sparse", "keeping"])
 def test_it_computes_what_autograd_and_torchmetrics_do_on_their_own(habit, tmp_path):
-    """With K = 1 nothing is added up in training, so the default mode is the judge of all else."""
+    """With K = 1 nothing is added up in training, so a run without the order is the judge of all else."""
     settings = [*DEMANDING, f"model.options.habit={habit}"]
-    usual = train(tmp_path / "usual", *settings).ok()
+    usual = train(tmp_path / "usual", *settings, "trainer.deterministic=false").ok()
     fixed = train(tmp_path / "fixed", *settings, *FIXED, "data.micro_batch_size=24", layout=(2, 1)).ok()
     assert distance(fixed.weights, usual.weights) < 1e-6
     for ours, theirs in zip(fixed.lines, usual.lines, strict=True):
@@ -96,9 +96,9 @@ def test_it_computes_what_autograd_and_torchmetrics_do_on_their_own(habit, tmp_p
 
 
 @slow
-def test_it_is_the_default_modes_step_and_the_digest_is_of_the_saved_weights(image, tmp_path):
+def test_it_is_autograds_step_and_the_digest_is_of_the_saved_weights(image, tmp_path):
     settings = [*image, *ALL_THAT_FEEDS_BACK, "trainer.precision=64-true", "trainer.max_epochs=1"]
-    usual = train(tmp_path / "usual", *settings, layout=(1, 3)).ok()
+    usual = train(tmp_path / "usual", *settings, "trainer.deterministic=false", layout=(1, 3)).ok()
     fixed = train(tmp_path / "fixed", *settings, *FIXED, "data.micro_batch_size=4", layout=(2, 1)).ok()
     assert_same_run(fixed, usual, 1e-9)
     for run in (usual, fixed):
@@ -139,11 +139,11 @@ def test_a_module_that_breaks_the_order_is_told(tmp_path):
 
 @slow
 def test_a_resume_may_turn_the_order_on_and_ask_for_another_k_or_more_threads(tmp_path):
-    assert train(tmp_path, *DEMANDING, stop_at(1), layout=(2, 3)).code == 75
+    assert train(tmp_path, *DEMANDING, "trainer.deterministic=false", stop_at(1), layout=(2, 3)).code == 75
     kept = train(tmp_path, *DEMANDING, *FIXED, stop_at(6))
     assert kept.code == 75 and "K = 6 micro-batches" in kept.output
     other = train(tmp_path, *DEMANDING, *FIXED, "data.micro_batch_size=12", "trainer.threads=2").ok()
-    assert "warning: K was 6 and is now 2" in other.output and "2 threads each" in other.output
+    assert "K (from 6 to 2)" in other.output and "2 threads each" in other.output
     assert other.checkpoint()["samestep"]["threads"] == 2
 
 

@@ -27,6 +27,7 @@ class TestPromises(Promises):
 def test_a_killed_run_continues_bit_for_bit_with_all_that_it_logs(name, tmp_path):
     """It is killed within an epoch, and then stopped in the middle of a validation."""
     settings = [*job(name, noisy=True), "trainer.max_epochs=4", "checkpoint.every_n_steps=1"]
+    settings += ["trainer.deterministic=false"]
     unbroken = train(tmp_path / "unbroken", *settings, layout=(2, 1)).ok()
     kill = probe("Fault", action="SIGKILL", step=4, rank=-1)
     for fault in (kill, probe("Fault", action="SIGTERM", step=9, at="validation")):

@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from damage import damage
 from launching import Run, distance, forked
+from probes import probe
 from release import entry
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -138,6 +139,21 @@ def test_a_stopped_run_is_scored_and_resumed(folder, name):
     run = call(folder, "train", RUNS[name]["settings"], folder / "stopped" / name).ok()
     assert "resumed at step 4" in run.output
     assert_ends_as_released(run, name, tolerance(name))
+    assert (run.result["same_bits"], run.result["repeat"]) == (False, [])
+    assert "trainer.deterministic was" not in run.output and not run.checkpoint()["samestep"]["fixed_order"]
+
+
+def test_a_run_from_before_the_default_keeps_its_mode_until_the_command_names_another(folder):
+    def resume(step, more=""):
+        stop = probe("Fault", action="SIGTERM", step=step).replace("callbacks.Fault", f"callbacks.stop{step}")
+        run = call(folder, "train", f"{RUNS['image']['settings']} {stop} {more}", folder / "stopped" / "image")
+        assert run.code == 75, run.output
+        trainer = run.checkpoint()["samestep"]["config"]["trainer"]
+        return trainer["deterministic"], trainer["benchmark"]
+
+    assert resume(4) == (False, True)
+    assert resume(5, "trainer.benchmark=false") == (False, False)
+    assert resume(6, "trainer.deterministic=auto") == ("auto", False)
 
 
 @same_dropout
@@ -289,6 +305,10 @@ def test_documented_command_lines_compose_to_the_same_values():
             for key in ("data.max_length", "checkpoint.trainable_only"):  # A resumed run keeps what it had.
                 if values[key] == "auto" and key not in command["settings"]:
                     released.pop(key, None)
+            if values["trainer.deterministic"] == "auto":  # And the mode, of which the other is derived.
+                released = {
+                    key: released[key] for key in released.keys() - {"trainer.deterministic", "trainer.benchmark"}
+                }
             assert {key: values.get(key, "gone") for key in released} == released, command["settings"]
             check(job.config, must_exist=())
 

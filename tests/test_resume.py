@@ -20,7 +20,8 @@ THREE = (3, 1)  # On two ranks, a sum does not depend on its order.
 
 @pytest.fixture(scope="module")
 def job(image):
-    return [*image, "trainer.max_epochs=3", "checkpoint.every_n_steps=1"]
+    """With torch's DDP. test_default_mode.py and the promises resume in the fixed order."""
+    return [*image, "trainer.max_epochs=3", "checkpoint.every_n_steps=1", "trainer.deterministic=false"]
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +96,7 @@ def test_a_finished_run_does_nothing_until_it_is_lengthened(text, tmp_path):
     reference = train(tmp_path / "reference", *job, "trainer.max_steps=6").ok()
     assert_same_run(train(tmp_path / "run", *job, "trainer.max_steps=6").ok(), reference)
     assert distance(elsewhere.weights, reference.weights) == 0
+    assert elsewhere.result["repeat"] == reference.result["repeat"] != []  # Its rates were those of the longer run.
 
 
 @pytest.mark.parametrize("damage", ["truncate", "flip", "kill_in_save", "full"])

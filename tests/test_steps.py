@@ -47,13 +47,19 @@ def assert_equals_plain_loop(run, model, mean_loss, make_optimizer, clip=lambda 
 
 
 @pytest.mark.parametrize(
-    ("layout", "per_token", "clip"),
-    [((1, 1), True, None), ((1, 4), True, "value"), ((2, 2), True, "norm"), ((2, 3), False, None)],
+    ("layout", "per_token", "clip", "mode"),
+    [
+        ((1, 1), True, None, "auto"),
+        ((1, 4), True, "value", "false"),
+        ((2, 2), True, "norm", "false"),
+        ((2, 3), False, None, "false"),
+        ((2, 3), True, "norm", "auto"),
+    ],
 )
-def test_text_equals_a_plain_loop(text, bert, tables, layout, per_token, clip, tmp_path):
+def test_text_equals_a_plain_loop(text, bert, tables, layout, per_token, clip, mode, tmp_path):
     """2 x 3 is more micro-batches than the last batch has samples."""
     options = [f"trainer.gradient_clip_algorithm={clip}", "trainer.gradient_clip_val=0.01"] if clip else []
-    options += ["task._target_=odd_tasks.PerToken"] * per_token
+    options += ["task._target_=odd_tasks.PerToken"] * per_token + [f"trainer.deterministic={mode}"]
     run = train(tmp_path, *text, *EXACT, *NO_DROPOUT, *options, layout=layout).ok()
     assert [len(batch) for batch in global_batches(run)] == [12, 12, 5] * 2
     rows = list(csv.DictReader((tables / "train.csv").read_text().splitlines()))
@@ -111,7 +117,8 @@ def test_batch_norm_averages_the_micro_batches(image, tmp_path):
 def test_a_last_batch_of_one_or_three_images(image, size, tmp_path):
     """At 32 px BatchNorm would raise on a lone image, and a filler would move its statistics."""
     job = [*image, *EXACT, "data.image_size=32", f"data.global_batch_size={size}", "optimizer.lr=1e-4"]
-    alone, spread = (train(tmp_path / str(layout[0]), *job, layout=layout).ok() for layout in [(1, 2), (2, 1)])
+    alone = train(tmp_path / "alone", *job, layout=(1, 2)).ok()
+    spread = train(tmp_path / "spread", *job, "trainer.deterministic=false", layout=(2, 1)).ok()
     assert [len(line["samples"]) for line in recorded(spread) if line["step"] == 2] == [29 % size]
     assert_same_run(spread, alone, 1e-9)
 
@@ -140,9 +147,10 @@ def test_no_two_micro_batches_share_their_dropout(text, tmp_path):
     assert len(draws) == len(set(draws)) == 6 * 4
 
 
-def test_ddp_averages_what_configure_optimizers_has_unfrozen(tmp_path):
+@pytest.mark.parametrize("mode", ["auto", "false"])
+def test_ranks_average_what_configure_optimizers_has_unfrozen(mode, tmp_path):
     job = ["task._target_=odd_tasks.ThawedForItsOptimizer", "trainer.precision=64-true", "trainer.max_steps=2"]
-    job += ["checkpoint.monitor=val/loss"]
+    job += ["checkpoint.monitor=val/loss", f"trainer.deterministic={mode}"]
     alone, spread = (train(tmp_path / str(layout[0]), *job, layout=layout).ok() for layout in [(1, 2), (2, 1)])
     assert distance(spread.weights, alone.weights) < 1e-9
 
@@ -155,7 +163,7 @@ def test_a_non_finite_loss_names_its_rank(deterministic, tmp_path):
 
 
 def test_a_step_all_reduces_the_gradient_once_and_has_no_barrier(text, tmp_path):
-    run = train(tmp_path, *text, probe("Collectives"), layout=(2, 3)).ok()
+    run = train(tmp_path, *text, "trainer.deterministic=false", probe("Collectives"), layout=(2, 3)).ok()
     names, sizes = zip(*json.loads((tmp_path / "collectives0").read_text()), strict=True)
     parameters = sum(value.numel() for value in run.weights.values())
     assert set(names) == {"gloo:all_reduce"}

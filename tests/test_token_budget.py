@@ -122,6 +122,7 @@ def test_auto_on_a_cpu_stops_before_the_system_would_kill(lm, tmp_path):
 
 def test_a_resume_on_three_ranks_keeps_the_bits_although_gradients_move_into_the_buckets(lm, tmp_path):
     job = [*lm, BUDGET, "trainer.max_steps=3", "trainer.limit_val_batches=0", "checkpoint.every_n_steps=2"]
+    job += ["trainer.deterministic=false"]
     whole = train(tmp_path / "whole", *job, probe("InBuckets"), layout=(3, 1)).ok()
     assert (whole.path / "in_buckets0").read_text().split() == ["true"]
     resumed = train(tmp_path / "resumed", *job, f"ckpt_path={whole.path}/checkpoints/previous.ckpt", layout=(3, 1))

@@ -64,7 +64,10 @@ def main(arguments: list[str], stop: StopRequest) -> int:
     if config.trainer.max_steps < 2:
         raise UserError("verify needs trainer.max_steps of 2 or more, to resume in between.")
     with tempfile.TemporaryDirectory(prefix="samestep-verify-") as scratch:
-        folder, config = empty_folder("verify", config, scratch), _short(config)
+        folder = empty_folder("verify", config, scratch)
+        ranks = asked_devices(config.trainer) or count_gpus(config.trainer) or 1
+        each = max(accumulation(config, ranks), math.ceil(2 / ranks))
+        config = _short(config)
 
         def run(name: str, changes: dict[str, Any]) -> Lines:
             settings = config.replace({"run_dir": str(folder / name), **changes})
@@ -75,7 +78,7 @@ def main(arguments: list[str], stop: StopRequest) -> int:
             lines = step_lines(read_lines(folder / name / "metrics.jsonl"))
             return {line["step"]: line | digests.get(line["step"], {}) for line in lines}
 
-        return 0 if _agree(config, rounded, folder, run) else 1
+        return 0 if _agree(config, (ranks, each), rounded, folder, run) else 1
 
 
 def _short(config: Config) -> Config:
@@ -86,24 +89,27 @@ def _short(config: Config) -> Config:
             "checkpoint.every_n_steps": config.trainer.max_steps // 2 + config.trainer.max_steps % 2,
             "checkpoint.every_n_minutes": None,
             "trainer.log_every_n_steps": 1,
-            "trainer.deterministic": config.trainer.deterministic is True or "warn",
+            "trainer.deterministic": config.trainer.deterministic or "auto",
+            "trainer.threads": config.trainer.threads or 1,
+            "trainer.accumulate_grad_batches": 1,
             "trainer.benchmark": False,
         }
     )
 
 
-def _agree(config: Config, rounded: str, folder: Path, run: Callable[[str, dict[str, Any]], Lines]) -> bool:
+def _agree(
+    config: Config, layout: tuple[int, int], rounded: str, folder: Path, run: Callable[[str, dict[str, Any]], Lines]
+) -> bool:
     gpus, size = count_gpus(config.trainer), config.data.global_batch_size
-    ranks = asked_devices(config.trainer) or gpus or 1
-    each = max(accumulation(config, ranks), math.ceil(2 / ranks))
+    ranks, each = layout
     k = ranks * each
     precision: str = config.trainer.precision
     tolerance = 0.0  # between layouts
     if layout_dependent(config):
         precision, tolerance = rounded, TOLERANCE[rounded]
-    own = {"trainer.accumulate_grad_batches": each, "trainer.precision": precision}
-    how = f"in {precision} with trainer.deterministic, on {ranks} x {each} (ranks x accumulation)"
-    print(f"{config.trainer.max_steps} steps {how}")
+    own = {"trainer.micro_batches": k, "trainer.precision": precision}
+    how = f"in {precision} with trainer.deterministic={config.trainer.deterministic}, on {ranks} x {each}"
+    print(f"{config.trainer.max_steps} steps {how} (ranks x accumulation)")
     first = run("first", own | {"trainer.enable_checkpointing": True})
 
     advice = "Draw random numbers from the global generators of torch, NumPy or random, which are seeded."
@@ -120,16 +126,16 @@ def _agree(config: Config, rounded: str, folder: Path, run: Callable[[str, dict[
     if 0 < gpus < other:
         print(f"skipped  another layout: it needs {other} GPUs")
     else:
-        spread = run("layout", own | {"trainer.devices": other, "trainer.accumulate_grad_batches": k // other})
+        spread = run("layout", own | {"trainer.devices": other})
         advice = "A micro-batch's loss must not depend on the rank, or on the micro-batch before it."
         results.append(_report(f"on {other} x {k // other}", first, spread, tolerance, advice))
 
     # Equal micro-batches would hide a mean of means, so the second cut is uneven where the batch allows.
     finer = next((more for more in range(each + 1, each + 8) if size % (ranks * more)), each + 1)
     still = {"callbacks": {"still": {"_target_": f"{__name__}.{WithoutNoise.__name__}"}}, "trainer.precision": rounded}
-    cuts = [{"trainer.accumulate_grad_batches": n} for n in (each, finer)]
+    cuts = [{"trainer.micro_batches": ranks * n} for n in (each, finer)]
     what = f"cut in {k} and in {ranks * finer}, without dropout"
-    if config.data.micro_batch_tokens:  # In the fixed order, the budget alone makes the cut.
+    if config.data.micro_batch_tokens:  # The budget may cut both further, and alike.
         cuts[1]["data.micro_batch_tokens"] = 1
         what = "cut by tokens and into single samples, without dropout"
     coarse, fine = (run(f"cut{n}", still | cut) for n, cut in zip((each, finer), cuts, strict=True))

@@ -1,5 +1,6 @@
 """The tests that every task must pass."""
 
+import json
 import signal
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +23,7 @@ from samestep.testing.runs import Run, assert_same_run, distance, fork
 
 TOLERANCE = 1e-9  # in float64, between layouts
 SHORT = {"trainer.max_steps": 6, "trainer.precision": "64-true", "trainer.log_every_n_steps": 1, "data.num_workers": 1}
+DDP = {"trainer.deterministic": False}  # torch's own all-reduce
 Train = Callable[..., Run]
 
 
@@ -61,9 +63,8 @@ class Promises:
     @classmethod
     def train(cls, task: str, small: list[str]) -> Train:
         project.use_conf(cls.conf)
-        config = compose([f"task={task}", *small]).replace(
-            SHORT | {"logger": {"name": "none"}, "data.micro_batch_size": None}
-        )
+        uncut = {"data.micro_batch_size": None, "trainer.micro_batches": None, "trainer.deterministic": "auto"}
+        config = compose([f"task={task}", *small]).replace(SHORT | uncut | {"logger": {"name": "none"}})
         project.use_conf()
 
         def run(path: Path, ranks: int, accumulation: int, changes: dict[str, Any] | None = None) -> Run:
@@ -80,17 +81,20 @@ class Promises:
 
     @pytest.mark.parametrize("ranks", [2, 4])
     def test_same_step_on_any_layout(self, train: Train, reference: Run, ranks: int, tmp_path: Path) -> None:
-        assert_same_run(train(tmp_path, ranks, 4 // ranks).ok(), reference, TOLERANCE)
+        assert_same_run(train(tmp_path, ranks, 4 // ranks, DDP).ok(), reference, TOLERANCE)
 
     def test_same_step_on_three_ranks(self, train: Train, tmp_path: Path) -> None:
-        assert_same_run(train(tmp_path / "spread", 3, 1).ok(), train(tmp_path / "alone", 1, 3).ok(), TOLERANCE)
+        """The run is finished on one."""
+        stopped = train(tmp_path / "spread", 3, 1, DDP | _with(Fault, step=3, sigterm=True))
+        assert stopped.code == INTERRUPTED, stopped.output
+        spread, alone = (train(tmp_path / name, 1, 3, DDP).ok() for name in ("spread", "alone"))
+        assert_same_run(spread, alone, TOLERANCE)
 
-    def test_same_bits_in_the_fixed_order(self, train: Train, tmp_path: Path) -> None:
-        exact = {"trainer.deterministic": True, "trainer.precision": "32-true", "trainer.max_steps": 3}
-        exact |= {"data.num_workers": 0}
-        spread, alone = train(tmp_path / "spread", 3, 1, exact).ok(), train(tmp_path / "alone", 1, 3, exact).ok()
-        assert_same_run(spread, alone)
-        assert spread.result["digest"] == alone.result["digest"], "the digests differ"
+    def test_same_bits_in_the_fixed_order(self, train: Train, reference: Run, tmp_path: Path) -> None:
+        assert reference.result["same_bits"], reference.result["warnings"]
+        overrides = (override.split("=") for override in reference.result["repeat"])
+        repeat = {name: json.loads(value) for name, value in overrides}
+        _assert_same_bits(train(tmp_path, 3, 1, repeat).ok(), reference)
 
     def test_the_loss_is_a_sum(self, train: Train, reference: Run, tmp_path: Path) -> None:
         """Layouts with the same micro-batches would agree on a mean too, so here the batch is cut in two ways."""
@@ -123,10 +127,11 @@ class Promises:
                 )
 
     def test_exact_resume_on_other_layouts(self, train: Train, reference: Run, tmp_path: Path) -> None:
-        for ranks, step in [(2, 0), (4, 2)]:
-            stopped = train(tmp_path, ranks, 4 // ranks, _with(Fault, step=step, sigterm=True))
+        """Only the first start is told how to cut the batch."""
+        for ranks, accumulation, step in [(2, 2, 0), (1, 1, 2)]:
+            stopped = train(tmp_path, ranks, accumulation, _with(Fault, step=step, sigterm=True))
             assert stopped.code == INTERRUPTED, stopped.output
-        assert_same_run(train(tmp_path, 1, 4).ok(), reference, TOLERANCE)
+        _assert_same_bits(train(tmp_path, 3, 1).ok(), reference)
 
     def test_a_rank_that_fails_is_named(self, train: Train, tmp_path: Path) -> None:
         run = train(tmp_path, 2, 1, _with(Fault, step=1, sigterm=False))
@@ -134,6 +139,11 @@ class Promises:
         assert run.last_line.startswith("error: rank 1 on") and run.last_line.endswith("ValueError: planted"), (
             run.output
         )
+
+
+def _assert_same_bits(run: Run, reference: Run) -> None:
+    assert_same_run(run, reference)
+    assert run.result["digest"] == reference.result["digest"], "the digests differ"
 
 
 def _train(config: Config) -> int:

@@ -58,6 +58,9 @@ class Change(NamedTuple):
     def within(self, *names: str) -> bool:
         return is_within(self.key, *names)
 
+    def defines_run(self) -> bool:
+        return self.rule in (Rule.REFUSED, Rule.TRAINING)
+
     def alters_scores(self) -> bool:
         """Whether the same weights now get other validation scores."""
         return self.key == "val" or (self.within("task", "model", "data") and rule_of(self.key) == Rule.REFUSED)
@@ -154,8 +157,7 @@ def check_allowed_names(config: Config, earlier: Earlier | None) -> None:
 
 def check_allowed(changes: list[Change], config: Config, source: object) -> None:
     """`source` is the checkpoint or the run directory that would be continued."""
-    defining = [change for change in changes if change.rule in (Rule.REFUSED, Rule.TRAINING)]
-    refused = [change for change in defining if not change.within(*config.resume.allow)]
+    refused = [change for change in changes if change.defines_run() and not change.within(*config.resume.allow)]
     if any(change.key == "ckpt_path" for change in refused):
         raise UserError(
             f"run_dir={config.run_dir} has checkpoints of its own, so ckpt_path={config.ckpt_path} would not be used. "

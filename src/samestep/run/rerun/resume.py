@@ -127,9 +127,12 @@ def find_start(job: Job) -> Start:
 def _from_step_zero(job: Job) -> Start | None:
     """A run that is cut before its first save must end as the unbroken one too."""
     begun = job.directory.recorded_run()
-    if begun and begun.fixed_order and not changes.setting_changes(begun, job.config):
-        return Start(unsaved=begun)
-    return None
+    if not begun or not begun.fixed_order:
+        return None
+    found = changes.setting_changes(begun, job.config)
+    if any(change.defines_run() or change.key == "trainer.deterministic" for change in found):
+        return None
+    return Start(unsaved=begun)
 
 
 def _find_checkpoint(config: Config, folder: Path) -> Start | None:

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterator
 
+from samestep.batching.plan import Plan
+from samestep.batching.timeline import Timeline
+from samestep.config.schema import Config
+from samestep.engine.schedules import rate_factor
 from samestep.engine.task import Task, has_own_optimizer
 from samestep.run.directory import Earlier
 from samestep.run.job import Job
@@ -11,6 +15,7 @@ from samestep.run.tasks import wraps_module
 
 BESIDE_THE_WEIGHTS = ("checkpoint", "ckpt_path", "test", "trainer.enable_checkpointing", "trainer.limit_test_batches")
 JUDGED_APART = ("layout", "strategy", "trainer.deterministic", "trainer.benchmark", "trainer.threads")
+OF_THE_LENGTH = ("trainer.max_epochs", "trainer.max_steps", "trainer.min_epochs", "trainer.min_steps")
 OF_VALIDATION = ("val", "trainer.limit_val_batches", "trainer.val_check_interval", "trainer.check_val_every_n_epoch")
 
 
@@ -29,7 +34,7 @@ def repeat_overrides(job: Job, has_lengths: bool) -> list[str]:
 
 
 def reasons_against_repeat(
-    job: Job, start: Start, task: Task, platforms: list[str], changes: list[Change]
+    job: Job, start: Start, task: Task, plan: Plan, platforms: list[str], changes: list[Change]
 ) -> Iterator[str]:
     """Each withdraws the run's claim to equal bits. `platforms` are the different ones that its ranks have."""
     if not job.arithmetic.fixed_order:
@@ -43,15 +48,29 @@ def reasons_against_repeat(
     if before and before not in platforms:
         yield f"this run was on {before} until step {start.step}, and is now on {platforms[0]}."
 
-    # A scheduler can follow the scores, and a callback or a module's hook can do anything with them.
+    # A scheduler can follow the scores, and a callback or a module's hook can act on them, and on the run's length.
     config = job.config
     scores_steer = any([config.callbacks, config.scheduler._target_, has_own_optimizer(task), wraps_module(config)])
     names = list(_changed_arithmetic(job, earlier, scores_steer))
+    if not scores_steer and _had_these_rates(earlier.config, config, plan, start.step):
+        changes = [change for change in changes if not change.within(*OF_THE_LENGTH)]
     for change in changes:
         if _alters_weights(change, job, earlier, scores_steer):
             names.append(change.record(start.step)["what"])
     if names:
         yield f"no single command repeats this run: {', '.join(dict.fromkeys(names))} changed after step {start.step}."
+
+
+def _had_these_rates(before: Config, now: Config, plan: Plan, done: int) -> bool:
+    """Whether the first `done` steps of a run of today's length have the learning rates that they had."""
+    old, new = (Timeline.of(config.trainer, len(plan)) for config in (before, now))
+    if old.total == new.total:
+        return True
+    return done <= new.total and all(
+        rate_factor(before.scheduler, step, old.total, old.steps_per_epoch)
+        == rate_factor(now.scheduler, step, new.total, new.steps_per_epoch)
+        for step in range(done)
+    )
 
 
 def _changed_arithmetic(job: Job, earlier: Earlier, scores_steer: bool) -> Iterator[str]:

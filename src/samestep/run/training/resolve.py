@@ -141,8 +141,9 @@ def resolve(job: Job, start: Start) -> Run:
 
     changes = start.setting_changes(job.config) + input_changes
     state = start.state_after(changes)
+    data = _training_data(job, task, splits, start, state)
     claim = open_claim(job, start, task, state)
-    for reason in reasons_against_repeat(job, start, task, platforms, changes):
+    for reason in reasons_against_repeat(job, start, task, data.plan, platforms, changes):
         claim.withdraw(reason, refusable=False)
     return Run(
         job=job,
@@ -150,7 +151,7 @@ def resolve(job: Job, start: Start) -> Run:
         task=task,
         base=base,
         splits=splits,
-        data=_training_data(job, task, splits, start, state),
+        data=data,
         inputs=start.inputs | inputs,
         changes=changes,
         state=state,
