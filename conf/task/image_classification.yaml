@@ -26,7 +26,7 @@ data:
 
 trainer:
   max_epochs: ${if:${data.root},10,4}
-  benchmark: ${if:${trainer.deterministic},false,true} # cuDNN picks its kernels once per shape
+  benchmark: ${if:${trainer.deterministic},false,true} # only with trainer.deterministic=false: cuDNN times its kernels
 
 checkpoint:
   monitor: ${choose:${task.problem},{multilabel:val/f1_micro,regression:val/mae},val/accuracy}

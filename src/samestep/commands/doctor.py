@@ -213,7 +213,7 @@ def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:
             f"averaging {gradients / 1e6:.0f} MB of gradients takes {cost * 1000:.0f} ms, so scaling efficiency is "
             f"{seconds / (seconds + cost):.0%} or better, as part of it overlaps with the backward pass"
         )
-        fix = "Raise data.global_batch_size, set strategy.compression=bf16, or use fewer nodes."
+        fix = "Raise data.global_batch_size, use fewer nodes, or give up equal bits for strategy.compression=bf16."
         yield judged("scaling", text, is_fine=cost <= seconds / 4, fix=fix)
 
 

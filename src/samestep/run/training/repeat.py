@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from samestep.batching.plan import Plan
 from samestep.batching.timeline import Timeline
 from samestep.config.schema import Config
+from samestep.config.unread import BUILT_IN
 from samestep.engine.schedules import rate_factor
-from samestep.engine.task import Task, has_own_optimizer
 from samestep.run.directory import Earlier
 from samestep.run.job import Job
 from samestep.run.rerun.changes import Change
@@ -34,7 +34,7 @@ def repeat_overrides(job: Job, has_lengths: bool) -> list[str]:
 
 
 def reasons_against_repeat(
-    job: Job, start: Start, task: Task, plan: Plan, platforms: list[str], changes: list[Change]
+    job: Job, start: Start, plan: Plan, platforms: list[str], changes: list[Change]
 ) -> Iterator[str]:
     """Each withdraws the run's claim to equal bits. `platforms` are the different ones that its ranks have."""
     if not job.arithmetic.fixed_order:
@@ -48,9 +48,10 @@ def reasons_against_repeat(
     if before and before not in platforms:
         yield f"this run was on {before} until step {start.step}, and is now on {platforms[0]}."
 
-    # A scheduler can follow the scores, and a callback or a module's hook can act on them, and on the run's length.
+    # A scheduler, a callback and the user's own hooks can all act on the scores, and on the run's length.
     config = job.config
-    scores_steer = any([config.callbacks, config.scheduler._target_, has_own_optimizer(task), wraps_module(config)])
+    has_hooks = wraps_module(config) or config.task._target_ not in BUILT_IN
+    scores_steer = has_hooks or bool(config.callbacks or config.scheduler._target_)
     names = list(_changed_arithmetic(job, earlier, scores_steer))
     if not scores_steer and _had_these_rates(earlier.config, config, plan, start.step):
         changes = [change for change in changes if not change.within(*OF_THE_LENGTH)]

@@ -143,7 +143,7 @@ def resolve(job: Job, start: Start) -> Run:
     state = start.state_after(changes)
     data = _training_data(job, task, splits, start, state)
     claim = open_claim(job, start, task, state)
-    for reason in reasons_against_repeat(job, start, task, data.plan, platforms, changes):
+    for reason in reasons_against_repeat(job, start, data.plan, platforms, changes):
         claim.withdraw(reason, refusable=False)
     return Run(
         job=job,

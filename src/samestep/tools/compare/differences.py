@@ -47,6 +47,7 @@ def facts(run: StoredRun) -> dict[str, Any]:
         **{words.removeprefix("the "): record.inputs.get(name) for name, words in INPUT_WORDS.items()},
         "layout": record.layout.removeprefix("global batch "),
         "device": _device(run),
+        "platform": record.inputs.get("platform"),
         "threads": record.threads,
         "samestep": record.samestep,
         "commit": record.commit,
@@ -97,11 +98,12 @@ def same_order(first: StoredRun, second: StoredRun) -> bool:
     """Whether both add in the fixed order, and nothing else is known to change their rounding."""
     for run in (first, second):
         changed = [change["what"] for change in run.record.changes]
-        if not (run.config and run.record.fixed_order):
+        if not (run.config and run.record.fixed_order) or run.result.get("same_bits") is False:
             return False
         if run.config.strategy.compile or run.config.trainer.get("benchmark") or set(changed) & set(OF_THE_ROUNDING):
             return False
-    return first.record.threads == second.record.threads
+    platforms = {run.record.inputs.get("platform") for run in (first, second)} - {None}
+    return first.record.threads == second.record.threads and len(platforms) < 2
 
 
 @cache

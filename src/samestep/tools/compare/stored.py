@@ -18,7 +18,14 @@ STATUSES = ("finished", "interrupted", "failed")
 NO_RECORD = RunRecord(layout="", samestep=None, commit=None, python="", libraries={})
 OF_TRAINING = (  # the beginnings of keys
     *("init_from", "optimizer.", "scheduler.", "callbacks.", "logger.", "trainer.max_", "trainer.min_"),
-    *("trainer.gradient_clip", "trainer.accumulate", "trainer.log_", "trainer.val_check", "trainer.check_val"),
+    *(
+        "trainer.gradient_clip",
+        "trainer.accumulate",
+        "trainer.micro_batches",
+        "trainer.log_",
+        "trainer.val_check",
+        "trainer.check_val",
+    ),
 )
 
 

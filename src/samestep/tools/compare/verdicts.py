@@ -205,8 +205,10 @@ def _causes(first: StoredRun, second: StoredRun, small: bool) -> Iterator[str]:
         return
     if same_order(first, second):
         yield "Both add in the fixed order, so on one model of device no bit should differ. Try `samestep verify`."
+    elif small and first.result.get("repeat") and first.result["repeat"] != second.result.get("repeat"):
+        yield f"With {' '.join(first.result['repeat'])}, any layout gives the bits of {first.name}."
     elif small:
-        yield "With trainer.deterministic=true, the order is the same on any layout."
+        yield "Equal bits take the fixed order, the same threads and kind of device, and a run whose same_bits is true."
     elif not (first.record.inputs and second.record.inputs):
         yield "One of them has no fingerprint of its data here, so the data may have changed."
     else:
