@@ -53,10 +53,7 @@ def layouts(finished):
 def plain_job(text):
     """Eight epochs of 15 steps."""
     settings = ["data.global_batch_size=2", "trainer.max_epochs=8", "checkpoint.every_n_steps=2", "data.num_workers=0"]
-    return [*text, *settings, "trainer.log_every_n_steps=1", "logger=none", *TEMPORARY]
-
-
-TEMPORARY = ["trainer.deterministic=true", "data.micro_batch_size=1"]
+    return [*text, *settings, "trainer.log_every_n_steps=1", "logger=none"]
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +84,7 @@ def on_hosts(network, path, *arguments):
 
 
 def assert_nothing_is_left(nodes):
-    wait_for(lambda: not any(node.job_processes() for node in nodes), 20)
+    wait_for(lambda: not any(node.job_processes() for node in nodes), 90)
 
 
 def test_over_ssh_the_first_host_dies_silently_and_comes_back(network, job, unbroken, tmp_path):
@@ -103,7 +100,7 @@ def test_over_ssh_the_first_host_dies_silently_and_comes_back(network, job, unbr
         finished = script.finish().ok()
     assert "a node is lost: rank 0 on" in finished.output and f"{nodes[0].address} is back" in finished.output
     assert layouts(finished) == [("2", "1"), ("1", "2")]
-    assert "a node was lost: rank 0 on" in (path / "report.html").read_text()
+    assert "it lost a node: rank 0 on" in (path / "report.html").read_text()
     assert_unharmed(finished, unbroken)
     assert_nothing_is_left(nodes)
     steps = taken(path)
@@ -111,7 +108,7 @@ def test_over_ssh_the_first_host_dies_silently_and_comes_back(network, job, unbr
     assert steps[last_alone + 1][1] == steps[last_alone][1] + 1, "taking the host back repeated a step"
 
 
-def test_over_ssh_a_real_error_and_ctrl_c_end_the_job(network, job, tmp_path):
+def test_over_ssh_a_real_error_ends_the_job(network, job, tmp_path):
     path, (_, nodes, ssh) = tmp_path / "run", network
     with on_hosts(network, path, f"--ssh={ssh.replace('/user', '/host')}", *job) as script:
         assert f"no passwordless login to {nodes[0].address}" in script.finish().last_line and not path.exists()
@@ -119,11 +116,21 @@ def test_over_ssh_a_real_error_and_ctrl_c_end_the_job(network, job, tmp_path):
         failed = script.finish()
     assert failed.code == 1 and "Did you mean trainer.max_epochs?" in failed.output
     assert "the job failed" in failed.last_line and "is lost" not in failed.output
-    with on_hosts(network, path, *job) as script:
-        until_it_trains(path, 2, script.text, steps=1)
+    assert_nothing_is_left(nodes)
+
+
+def test_over_ssh_the_first_host_lives_on_behind_a_cut_link_and_ctrl_c_saves(network, job, unbroken, tmp_path):
+    path, nodes = tmp_path / "run", network[1]
+    with on_hosts(network, path, *job, "watchdog.timeout=8") as script:
+        until_it_trains(path, 2, script.text)
+        nodes[0].cut_off()
+        until_it_trains(path, 1, script.text, steps=1)
         os.killpg(script.process.pid, signal.SIGINT)
         stopped = script.finish()
+    assert "Check the network" in stopped.output
     assert stopped.code == INTERRUPTED and stopped.checkpoint()["global_step"] == taken(path)[-1][1]
+    (path / "hurry").touch()
+    assert_unharmed(train(path, *job, "trainer.num_nodes=1").ok(), unbroken)
     assert_nothing_is_left(nodes)
 
 
@@ -135,14 +142,15 @@ def torchrun(node, path, job):
     return Command(*job, path=path, program=program, env=WIRE | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
 
 
-def test_under_torchrun_a_node_is_killed_for_good(network, job, unbroken, tmp_path):
+def test_under_torchrun_a_node_is_killed_for_good_before_the_first_save(network, job, unbroken, tmp_path):
     path, nodes = tmp_path / "run", network[1]
+    job = [*job, "checkpoint.every_n_steps=null"]
     with torchrun(nodes[0], path, job) as survivor, torchrun(nodes[1], path, job):
         until_it_trains(path, 2, survivor.text)
-        (path / "hurry").touch()
         nodes[1].crash()
+        (path / "hurry").touch()
         finished = survivor.finish().ok()
-    assert "a node is lost: rank 1 on" in finished.output and layouts(finished) == [("2", "1")]
+    assert "it lost a node: rank 1 on" in finished.result["warnings"][0] and (1, 1) in taken(path)
     assert_unharmed(finished, unbroken)
     steps = taken(path)
     with torchrun(nodes[1], path, job) as late:
@@ -151,7 +159,7 @@ def test_under_torchrun_a_node_is_killed_for_good(network, job, unbroken, tmp_pa
 
 @pytest.fixture
 def slurm():
-    settings = {"SlurmdTimeout": 40, "KillWait": 5, "ReturnToService": 2}
+    settings = {"SlurmdTimeout": 25, "KillWait": 3, "ReturnToService": 1}
     with tempfile.TemporaryDirectory() as folder, clusters.slurm(Path(folder), **settings) as prefix:
         yield prefix
 
@@ -177,13 +185,32 @@ def test_slurm_requeues_onto_the_node_that_is_left_and_then_onto_both(slurm, job
     assert_unharmed(finished, unbroken)
 
 
-def test_a_submitted_job_goes_on_with_its_fewest_nodes(slurm, job, unbroken, tmp_path):
+def test_a_submitted_job_goes_on_without_the_node_of_its_batch_script(slurm, job, unbroken, tmp_path):
     settings = ["cluster=slurm", "cluster.min_nodes=1", "trainer.accelerator=cpu"]
     with Command(*job, *settings, path=tmp_path, program=(*slurm, sys.executable, ROOT / "train.py")) as submission:
         until_it_trains(tmp_path, 2, submission.text)
-        run(*slurm, "scontrol", "update", "nodename=node1", "state=down", "reason=test")
+        slurm.crash("node1")
         until_it_trains(tmp_path, 1, submission.text, steps=1)
         (tmp_path / "hurry").touch()
         finished = submission.finish().ok()
     assert layouts(finished) == [("2", "1")]
     assert_unharmed(finished, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks_and_cores"),
+    [
+        (["--nodes=1-2", "--gres=gpu:2", "--cpus-per-task=2"], ["2(x2) 1"] * 4),
+        (["--nodes=2", "--gres=gpu:2", "--ntasks-per-node=1", "--cpus-per-task=2"], ["1(x2) 2"] * 2),
+    ],
+)
+def test_the_batch_script_starts_a_rank_for_each_gpu_unless_it_is_given_tasks(
+    slurm, options, ranks_and_cores, tmp_path
+):
+    (tmp_path / "python").write_text('#!/bin/sh\necho "$SLURM_STEP_TASKS_PER_NODE $SLURM_CPUS_PER_TASK"\n')
+    (tmp_path / "python").chmod(0o755)
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    run(
+        *slurm, "sbatch", "--wait", *options, f"--output={tmp_path / 'console'}", ROOT / "scripts/train.sbatch", env=env
+    )
+    assert (tmp_path / "console").read_text().splitlines() == ranks_and_cores

@@ -217,8 +217,6 @@ def _leave(
         supervisor_reports = topology.is_supervised and directory.heartbeats.failure()
         if first and not supervisor_reports:
             print(failure, file=errors, flush=True)
-            if failure.startswith(NODE_LOST):  # The result of the job that goes on keeps it.
-                log.warning(failure.replace("error: a node is", "warning: a node was"))
             directory.write_failure(failure, topology.size)
         elif not topology.is_supervised:
             time.sleep(1)  # The launcher may kill the rank that is printing as soon as this one exits.
