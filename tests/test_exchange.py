@@ -1,14 +1,18 @@
 """The sum between real ranks."""
 
 import os
+import signal
 import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
+import stand_in
 import torch
 import torch.distributed as dist
-from launching import forked
+from launching import forked, train
+from probes import probe
+from test_stand_in import _drains
 from test_tree import by_halves, folded
 
 from samestep import cli
@@ -16,19 +20,22 @@ from samestep.batching.tree import tree_of
 from samestep.distributed import group
 from samestep.distributed.settings import WatchdogSettings
 from samestep.distributed.topology import find_topology
-from samestep.parallel.exchange import Exchange
+from samestep.parallel.exchange import Exchange, ThreadLane
 
 slow = pytest.mark.slow
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64)
 
 
-def on_ranks(check, sizes):
+def on_ranks(check, sizes, env=None):
     """`sizes` has the ranks of each node."""
-    forked("", ranks=sum(sizes), main=partial(_join_and, check, sizes)).ok()
+    forked("", ranks=sum(sizes), main=partial(_join_and, check, sizes), env=env).ok()
 
 
 def _join_and(check, sizes, _):
     topology, device, watchdog = find_topology(), torch.device("cpu"), WatchdogSettings({"collective_timeout": 60})
+    if "STAND_IN" in os.environ:
+        device = torch.device(stand_in.NAME, topology.rank)
+        torch.accelerator.set_device_index(device)
     torch.set_num_threads(1)
     group.keep_to_this_node(topology)
     group.meet(topology, watchdog)
@@ -99,6 +106,41 @@ def _one_rank_is_late():
 
 def test_starting_waits_for_no_rank_and_holds_up_no_other_collective():
     on_ranks(_one_rank_is_late, (3,))
+
+
+def _streams():
+    """A read drains the stand-in if its stream has been made to wait for the backward pass."""
+    exchange, values = Exchange(), some_leaves(5, 300, torch.float32)
+    first, second = ([node.to(stand_in.NAME) for node in own_nodes(values)] for _ in range(2))
+    torch.ones(2, device=stand_in.NAME, requires_grad=True).square().sum().backward()
+    assert _drains(partial(exchange.start, 5, first)) == []
+    with torch.Stream(stand_in.NAME):
+        exchange.start(5, second)
+        assert _drains(second[0].tolist) == [False]
+        assert _drains(exchange.wait) == []
+        assert _drains(second[0].tolist) == [True]
+    assert second[0].cpu().equal(by_halves(values, torch.add))
+
+
+@slow
+def test_on_a_gpu_a_sum_follows_its_stream_which_follows_it_only_in_the_end():
+    on_ranks(_streams, (3,), stand_in.environment(3))
+
+
+@slow
+def test_a_rank_that_dies_among_many_sums_is_named(text, tmp_path):
+    fault = probe("Fault", action="SIGKILL", step=1, rank=2, at="backward")
+    run = train(tmp_path, *text, fault, "strategy.bucket_cap_mb=0.002", layout=(4, 1))
+    assert "rank 2 on " in run.last_line and "died" in run.last_line, run.output
+    assert run.code == -signal.SIGKILL
+
+
+def test_no_sum_runs_after_one_that_failed():
+    lane, ran = ThreadLane(), []
+    lane.run(lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        lane.run(lambda: ran.append(1))()
+    assert not ran
 
 
 def _policies():
