@@ -1,7 +1,7 @@
 """The jobs of gpu.py, and what samestep is compared with there.
 
-Each contender runs on one rank for two epochs in bf16-mixed, and returns the seconds that the second took. All have the
-same model, files, batch, loader workers and kind of optimizer. None validates, saves or clips.
+Each contender runs on one rank for two epochs in bf16-mixed, and `Epochs` times both. All have the same model,
+files, batch, loader workers and kind of optimizer. None validates, saves or clips.
 """
 
 import os
@@ -67,12 +67,14 @@ class Texts:
     batch: int
     workers: int = 0
 
+    builder = transformers.AutoModelForSequenceClassification
+
     def settings(self) -> list[str]:
         return ["task=text_classification", f"model.name={self.model}", "model.pretrained=false", "data.max_length=256"]
 
     def build(self, device: torch.device, tuned: bool) -> tuple[Any, Any]:
         config = transformers.AutoConfig.from_pretrained(self.model)
-        model = transformers.AutoModelForSequenceClassification.from_config(config).to(device).train()
+        model = self.builder.from_config(config).to(device).train()
         return model, torch.optim.AdamW(model.parameters(), 5e-5, fused=tuned or None)
 
     def loader(self, rank: int, ranks: int, tuned: bool) -> DataLoader:
@@ -80,13 +82,10 @@ class Texts:
         texts, labels = zip(*Table(str(self.root / "train.csv")).rows("text", "label"), strict=True)
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.model)
         tokens = tokenizer(list(texts), truncation=True, max_length=256)["input_ids"]
-        samples = [{"input_ids": ids, "labels": int(label)} for ids, label in zip(tokens, labels, strict=True)]
+        samples = [self.sample(ids, label) for ids, label in zip(tokens, labels, strict=True)]
         if tuned:
             samples.sort(key=lambda sample: len(sample["input_ids"]))
-        sampler, pad = (
-            DistributedSampler(samples, ranks, rank, not tuned),
-            transformers.DataCollatorWithPadding(tokenizer),
-        )
+        sampler, pad = DistributedSampler(samples, ranks, rank, not tuned), self.padding(tokenizer)
         return DataLoader(
             samples, self.batch, sampler=sampler, collate_fn=lambda rows: dict(pad(rows)), pin_memory=True
         )
@@ -94,9 +93,30 @@ class Texts:
     def loss(self, model: Any, batch: Any, tuned: bool) -> torch.Tensor:
         return model(**batch).loss
 
+    def sample(self, tokens: list[int], label: str) -> dict[str, Any]:
+        return {"input_ids": tokens, "labels": int(label)}
 
-class EpochEnds(lightning.Callback):
-    """The moments at which the GPU has finished each epoch."""
+    def padding(self, tokenizer: Any) -> Any:
+        return transformers.DataCollatorWithPadding(tokenizer)
+
+
+class Language(Texts):
+    """Every token is a target."""
+
+    builder = transformers.AutoModelForCausalLM
+
+    def settings(self) -> list[str]:
+        return ["task=causal_lm", "task.format=text", *super().settings()[1:]]
+
+    def sample(self, tokens: list[int], label: str) -> dict[str, Any]:
+        return {"input_ids": tokens}
+
+    def padding(self, tokenizer: Any) -> Any:
+        return transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+
+
+class Epochs(lightning.Callback):
+    """The moments at which training has begun, and at which the GPU has finished each epoch."""
 
     moments: list[float] = []  # noqa: RUF012  (of the process, because samestep builds its own instance)
 
@@ -104,9 +124,7 @@ class EpochEnds(lightning.Callback):
         torch.accelerator.synchronize()
         self.moments.append(time.perf_counter())
 
-    @classmethod
-    def seconds(cls) -> float:
-        return cls.moments[1] - cls.moments[0]
+    on_train_start = on_train_epoch_end
 
 
 def _this_rank() -> tuple[int, int, torch.device]:
@@ -115,7 +133,7 @@ def _this_rank() -> tuple[int, int, torch.device]:
     return rank, ranks, torch.device(torch.accelerator.current_accelerator().type, rank)
 
 
-def tuned_loop(job: Images | Texts) -> float:
+def tuned_loop(job: Images | Texts) -> None:
     """It has channels-last, cuDNN's benchmark, a fused optimizer and bucket views, and never waits for the GPU."""
     rank, ranks, device = _this_rank()
     torch.backends.cudnn.benchmark = True
@@ -124,6 +142,7 @@ def tuned_loop(job: Images | Texts) -> float:
         dist.init_process_group(dist.get_default_backend_for_device(device), device_id=device)
         model = DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
     loader = job.loader(rank, ranks, tuned=True)
+    Epochs().on_train_start()
     for _ in range(2):
         for batch in loader:
             batch = torch.utils._pytree.tree_map(lambda tensor: tensor.to(device, non_blocking=True), batch)
@@ -132,13 +151,12 @@ def tuned_loop(job: Images | Texts) -> float:
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-        EpochEnds().on_train_epoch_end()
+        Epochs().on_train_epoch_end()
     if ranks > 1:
         dist.destroy_process_group()
-    return EpochEnds.seconds()
 
 
-def stock_lightning(job: Images | Texts) -> float:
+def stock_lightning(job: Images | Texts) -> None:
     rank, ranks, device = _this_rank()
     model, optimizer = job.build(device, tuned=False)
 
@@ -157,11 +175,10 @@ def stock_lightning(job: Images | Texts) -> float:
         strategy="ddp" if ranks > 1 else "auto",
         precision="bf16-mixed",
         max_epochs=2,
-        callbacks=[EpochEnds()],
+        callbacks=[Epochs()],
         plugins=[LightningEnvironment()],  # In a SLURM job, it would take these ranks for SLURM's.
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
     )
     trainer.fit(module, job.loader(rank, ranks, tuned=False))
-    return EpochEnds.seconds()

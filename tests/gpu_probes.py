@@ -298,6 +298,20 @@ def wide_blocks(num_classes):
     return nn.Sequential(*ends, *blocks, nn.Linear(512, num_classes))
 
 
+def hoarding(num_classes, megabytes):
+    """Its weights take 8 MB. It keeps `megabytes` for each sample, until the backward pass has made every gradient."""
+
+    class Hoard(nn.Module):
+        def forward(self, features):
+            return features * features.new_ones(len(features), megabytes * 250_000 + 1)[:, :1]
+
+    blocks = [nn.Linear(512, 512) for _ in range(8)]
+    ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 512), Hoard()
+    model = nn.Sequential(*ends, *blocks, nn.Linear(512, num_classes))
+    model.register_forward_pre_hook(lambda *_: print(f"kernels: {torch.get_deterministic_debug_mode()}"))
+    return model
+
+
 def sampling(num_classes):
     """It has a kernel with no deterministic backward pass on CUDA, and no way round it."""
 

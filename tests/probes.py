@@ -133,9 +133,12 @@ class Fault(Callback):
         self.action, self.step, self.rank, self.at, self.once, self.seconds = action, step, rank, at, once, seconds
         self.fired = False
 
+    def setup(self, trainer, *_, **__):
+        self.own_rank = trainer.global_rank
+
     def fire(self, at, trainer):
-        mark = Path(trainer.default_root_dir, f"fired{trainer.global_rank}")
-        if (at, trainer.global_step) != (self.at, self.step) or self.rank not in (-1, trainer.global_rank):
+        mark = Path(trainer.default_root_dir, f"fired{self.own_rank}")
+        if (at, trainer.global_step) != (self.at, self.step) or self.rank not in (-1, self.own_rank):
             return
         if self.fired or (self.once and mark.exists()):
             return

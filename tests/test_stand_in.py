@@ -147,6 +147,28 @@ def test_gpus_without_a_rank_draw_a_note(text, tmp_path):
     assert "rank 0 sees 4 GPUs, and its node has 2 ranks" in run.output
 
 
+def _hoarding(folders, megabytes):
+    job = ["model._target_=gpu_probes.hoarding", f"+model.options.megabytes={megabytes}", f"data.root={folders}"]
+    job += ["data.image_size=8", "data.global_batch_size=24", "data.micro_batch_size=auto", "data.num_workers=0"]
+    return [*job, "trainer.max_steps=3", "trainer.limit_val_batches=0"]
+
+
+def test_the_size_that_auto_chooses_still_fits_after_a_resume_on_one_gpu(folders, tmp_path):
+    """Three samples would fit beside one earlier gradient, but not beside the three partial sums of K = 8."""
+    job, memory = _hoarding(folders, 32), 148 * 10**6
+    stop = probe("Fault", action="SIGTERM", step=0)
+    first = train(tmp_path, *job, stop, layout=(2, 1), env=stand_in.environment(2, memory=memory))
+    resumed = train(tmp_path, *job, env=stand_in.environment(1, memory=memory)).ok()
+    assert "auto chose 2," in first.output and "K = 12" in resumed.output and resumed.result["same_bits"]
+    assert "kernels: 1" in first.output and "kernels: 0" not in first.output
+
+
+def test_auto_takes_a_large_size_where_the_partial_sums_of_a_small_one_would_not_fit(folders, tmp_path):
+    env = stand_in.environment(1, memory=50 * 10**6)
+    run = train(tmp_path, *_hoarding(folders, 0), "trainer.deterministic=true", env=env).ok()
+    assert "auto chose 24," in run.output and "on any, set data.micro_batch_size=24" in run.output
+
+
 def test_no_model_asks_the_hub_for_kernels(gpt, lm, tmp_path):
     """Not ours, and not one that the user's own code has loaded."""
     env, watch = stand_in.environment(1), gpu_probes.probe("HubKernels")
@@ -185,9 +207,9 @@ def test_bench_gpu_writes_its_table(tmp_path):
     ).ok()
     table = (tmp_path / "table.md").read_text()
     assert table.startswith("2 x stand-in GPU; ") and torch.__version__ in table
-    for name in ("samestep", "samestep, fixed order", "stock Lightning", "tuned loop"):
-        assert len(re.findall(rf"(?m)^\| 1 \| {name} \| \d", table)) == 2
-        assert len(re.findall(rf"(?m)^\| 2 \| {name} \| \d.*%\) \|$", table)) == 2
+    for name in ("samestep", "samestep, not deterministic", "stock Lightning", "tuned loop"):
+        assert len(re.findall(rf"(?m)^\| 1 \| {name} \| \d", table)) == 3
+        assert len(re.findall(rf"(?m)^\| 2 \| {name} \| \d.*%\) \|$", table)) == 3
 
 
 def test_without_a_gpu_both_targets_say_so():

@@ -45,6 +45,11 @@ def tree_of(leaves: int, ranks: int) -> Tree:
     return Tree(shares)
 
 
+def most_sums(leaves: int, ranks: int) -> int:
+    """The partial sums that the busiest rank holds at once."""
+    return max(share.buffers for share in tree_of(leaves, ranks).shares)
+
+
 def merges_of(nodes: list[Node], leaves: int) -> list[int]:
     """For neighbouring nodes of the tree over `leaves`, as in `Share`."""
     return _fold(nodes, _inner_nodes(0, leaves))[0]

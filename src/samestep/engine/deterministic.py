@@ -1,13 +1,15 @@
-"""Ways round the kernels that are not deterministic on a GPU, or too costly if they are."""
+"""Choosing deterministic kernels, and ways round those that a GPU lacks or that are too costly."""
 
 import math
-import sys
+import os
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import nn
+
+from samestep.torchmetrics_private import replace_bincount
 
 POOLS: dict[type, tuple[int, bool]] = {  # the dimensions that each pools, and whether it takes the maximum
     nn.AdaptiveAvgPool1d: (1, False),
@@ -17,12 +19,23 @@ POOLS: dict[type, tuple[int, bool]] = {  # the dimensions that each pools, and w
     nn.AdaptiveMaxPool2d: (2, True),
     nn.AdaptiveMaxPool3d: (3, True),
 }
-
-
 ATTENTION_BACKWARDS = (
     "_scaled_dot_product_flash_attention_backward",
     "_scaled_dot_product_efficient_attention_backward",
 )
+
+
+def choose_kernels(deterministic: bool | Literal["warn"] | None, device: torch.device) -> None:
+    """For this process, before the device has computed anything: cuBLAS reads the size of its workspace only once."""
+    # With deterministic kernels, torch would first fill each new tensor with NaN, which only a faulty program reads.
+    torch.utils.deterministic.fill_uninitialized_memory = not deterministic  # type: ignore[attr-defined]
+    if not deterministic:
+        return
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True, warn_only=deterministic == "warn")
+    _count_with_bincount()
+    if deterministic == "warn" and device.type != "cpu":
+        _make_attention_deterministic()
 
 
 class PoolingBySlices(Callback):
@@ -71,7 +84,7 @@ def _pool(sizes: list[int | None], maximum: bool, maps: torch.Tensor) -> torch.T
     return maps
 
 
-def make_attention_deterministic() -> None:
+def _make_attention_deterministic() -> None:
     """Where torch only warns, it keeps attention's quicker backward passes, and allows cuDNN's, which has no other."""
     torch.backends.cuda.enable_cudnn_sdp(False)
     _strict_attention_backwards()
@@ -97,15 +110,13 @@ def _call_strictly(operation: Any, keys: Any, *arguments: Any, **options: Any) -
         torch.set_deterministic_debug_mode(mode)
 
 
-def count_with_bincount() -> None:
+def _count_with_bincount() -> None:
     """With deterministic kernels, torchmetrics compares every value with every bin.
 
     For a confusion matrix of 1,000 classes that takes a gigabyte a batch. torch's own `bincount` is deterministic
-    as long as it has no weights. Each of torchmetrics' modules holds the function under its own name.
+    as long as it has no weights.
     """
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torchmetrics.") and "_bincount" in vars(module):
-            module._bincount = _bincount  # type: ignore[attr-defined]
+    replace_bincount(_bincount)
 
 
 def _bincount(x: torch.Tensor, minlength: int | None = None) -> torch.Tensor:

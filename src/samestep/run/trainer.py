@@ -23,7 +23,7 @@ from samestep.data.samples import Samples, Subset
 from samestep.distributed import cores
 from samestep.distributed.for_lightning import Joined, placement
 from samestep.distributed.settings import DeviceSettings
-from samestep.engine.deterministic import PoolingBySlices, count_with_bincount, make_attention_deterministic
+from samestep.engine.deterministic import PoolingBySlices, choose_kernels
 from samestep.engine.internals import disarm_signal_handling, place_loop
 from samestep.engine.settings import StepSettings
 from samestep.engine.task import Task
@@ -154,12 +154,7 @@ def build_trainer(
     )
     disarm_signal_handling(trainer)
     place_loop(trainer, epoch, job.watchdog.activity.step)
-    # With deterministic kernels, torch would first fill each new tensor with NaN, which only a faulty program reads.
-    torch.utils.deterministic.fill_uninitialized_memory = not arithmetic.deterministic_kernels  # type: ignore[attr-defined]
-    if arithmetic.deterministic_kernels:
-        count_with_bincount()
-    if arithmetic.deterministic_kernels == "warn" and device.type != "cpu":
-        make_attention_deterministic()
+    choose_kernels(arithmetic.deterministic_kernels, device)
     return trainer
 
 

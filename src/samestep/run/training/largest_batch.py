@@ -11,7 +11,7 @@ import logging
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +20,13 @@ import torch
 
 from samestep.batching.cut import Part
 from samestep.batching.loader import Steps
+from samestep.batching.tree import most_sums
 from samestep.collectives import gather
 from samestep.config.checks import MOST_MICRO_BATCHES, check_derived_accumulation
 from samestep.data.samples import Samples
 from samestep.distributed.cores import return_freed_memory
 from samestep.distributed.group import in_turn
+from samestep.engine.deterministic import PoolingBySlices, choose_kernels
 from samestep.engine.task import Task, has_plain_optimizer
 from samestep.errors import UserError, is_out_of_memory
 from samestep.parallel.batch_norm import has_batch_norm
@@ -58,6 +60,15 @@ def with_micro_batch_size(job: Job) -> Job:
         )
     why = "a rank's whole share of the global batch" if size == most else "the largest that fits"
     log.info(f"note     data.micro_batch_size=auto chose {size}, {why}. A resume keeps it")
+    if job.arithmetic.fixed_order and job.config.trainer.deterministic != "auto":
+        log.warning(
+            "warning: on other devices, data.micro_batch_size=auto may choose another size, which changes the bits. "
+            f"For a command that gives the same bits on any, set data.micro_batch_size={size}."
+        )
+    return _with_size(job, size)
+
+
+def _with_size(job: Job, size: int) -> Job:
     budget = job.config.data.micro_batch_tokens  # The default one would only cut what is now known to fit.
     chosen = {"data.micro_batch_size": size, "data.micro_batch_tokens": None if budget == "auto" else budget}
     return job.with_settings(chosen)
@@ -78,11 +89,46 @@ def _try(job: Job) -> tuple[int, int]:
     room = _room_on_cpu(job) if job.device.type == "cpu" else None
 
     @cache
-    def fits(size: int) -> bool:
+    def fits(reserved: int, size: int) -> bool:
         return_freed_memory()
-        return all(gather(_fits(job, task, train, size, room)))
+        return all(gather(_fits(job, task, train, size, reserved, room)))
 
-    return _largest(sizes, fits), most
+    # Smaller micro-batches leave more partial sums, so the size that fits may call for a larger reserve.
+    size, reserved = most, -1
+    with _kernels_of_the_run(job, task):
+        while size and (needed := _reserve(job, task, size)) > reserved:
+            reserved = needed
+            size = _largest(sizes[: sizes.index(size) + 1], partial(fits, reserved))
+    return size, most
+
+
+@contextlib.contextmanager
+def _kernels_of_the_run(job: Job, task: Task) -> Iterator[None]:
+    """Deterministic ones can need more memory. The run's model is then built as it would be without a trial."""
+    before, deterministic = torch.get_deterministic_debug_mode(), job.arithmetic.deterministic_kernels
+    choose_kernels(deterministic, job.device)
+    if deterministic and job.device.type != "cpu":
+        pooling = PoolingBySlices()
+        pooling.find_layers(task)
+        pooling.put_in()
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+def _reserve(job: Job, task: Task, size: int) -> int:
+    """On every rank at once. The bytes that a step holds beside the one gradient that the trial makes."""
+    gradient = sum(weight.nbytes for weight in task.parameters() if weight.requires_grad)
+    states = 1 if job.config.optimizer.name == "SGD" and has_plain_optimizer(task) else 2
+    arithmetic = _with_size(job, size).with_arithmetic().arithmetic
+    if not arithmetic.fixed_order:
+        return (states + 1) * gradient
+    leaves = arithmetic.micro_batches
+    if arithmetic.micro_batch_tokens:  # It may cut further.
+        leaves = max(leaves, min(job.config.data.global_batch_size, MOST_MICRO_BATCHES))
+    sums = max(most_sums(leaves, ranks) for ranks in range(1, job.topology.size + 1))  # A resume may have fewer.
+    return (states + sums) * gradient
 
 
 def _largest(sizes: list[int], fits: Callable[[int], bool]) -> int:
@@ -94,13 +140,10 @@ def _largest(sizes: list[int], fits: Callable[[int], bool]) -> int:
     return sizes[first_bad - 1] if first_bad else 0
 
 
-def _fits(job: Job, task: Task, train: Samples, size: int, room: float | None) -> bool:
+def _fits(job: Job, task: Task, train: Samples, size: int, reserved: int, room: float | None) -> bool:
     """One forward and backward pass on the longest samples. `room` is the most that a CPU rank may hold."""
     longest = np.arange(min(size, len(train))) if train.lengths is None else np.argsort(train.lengths)[-size:]
     micro = Steps(train, job.config.seed).micro_batch(Part(0, longest), epoch=0)
-    # The trial makes one gradient. A step also holds the sum of the earlier ones, and the optimizer's state.
-    copies = 2 if job.config.optimizer.name == "SGD" and has_plain_optimizer(task) else 3
-    reserved = copies * sum(weight.nbytes for weight in task.parameters() if weight.requires_grad)
     if room is None:
         reserved += int(SPARE["gpu"] * torch.get_device_module().get_device_properties(job.device).total_memory)
     try:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 
 from samestep.batching.butterfly import traffic
-from samestep.batching.tree import tree_of
+from samestep.batching.tree import most_sums
 from samestep.distributed import cores
 from samestep.run.job import Job, counted
 from samestep.run.training.resolve import Run
@@ -111,7 +111,7 @@ def _on_partial_sums(job: Job) -> Iterator[str]:
     """Where a kept K gives a rank many micro-batches that nobody has asked for."""
     if not job.kept.micro_batches:
         return
-    gradients = max(share.buffers for share in tree_of(job.arithmetic.micro_batches, job.topology.size).shares)
+    gradients = most_sums(job.arithmetic.micro_batches, job.topology.size)
     if gradients >= MANY_GRADIENTS:
         yield (
             f"note     with its K of {job.arithmetic.micro_batches}, a rank holds up to {gradients} gradients at once. "
