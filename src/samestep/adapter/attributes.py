@@ -12,7 +12,7 @@ from lightning_utilities import apply_to_collection
 from torch import nn
 from torchmetrics import Metric
 
-from samestep import redact
+from samestep import redact, torch_private
 from samestep.adapter.tracing import Trace, can_be_traced, is_zero, plain, without_tracers
 from samestep.checkpoint.plain_values import NotPlain, from_plain, to_plain
 
@@ -86,7 +86,7 @@ def _signature(value: Any) -> Any:
         return [(key, _signature(member)) for key, member in value.items()]
     if isinstance(value, list | tuple | set):
         return [_signature(member) for member in value]
-    return id(value), torch.is_tensor(value) and not value.is_inference() and value._version
+    return id(value), torch.is_tensor(value) and torch_private.version(value)
 
 
 class Habits:

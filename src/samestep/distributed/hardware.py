@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samestep import torch_private
 from samestep.distributed.settings import DeviceSettings
 from samestep.distributed.topology import Topology
 from samestep.errors import UserError
@@ -75,7 +76,7 @@ def first_unusable(found: list[Card]) -> Card | None:
 
 def has_kernels(capability: int) -> bool:
     """Machine code runs on later GPUs of the same generation, and PTX on all later ones. ROCm's list has neither."""
-    listed = torch.cuda.get_arch_list() or torch._C._cuda_getArchFlags()  # The first is empty while no GPU is usable.
+    listed = torch.cuda.get_arch_list() or torch_private.cuda_architectures()
     found = [(kind, int(built)) for kind, built in re.findall(r"(sm|compute)_(\d+)", str(listed))]
     fitting = [built <= capability and (kind == "compute" or built // 10 == capability // 10) for kind, built in found]
     return any(fitting) or not found
@@ -125,7 +126,7 @@ def count_gpus(trainer: DeviceSettings) -> int:
 
 
 def _has_started_cuda() -> bool:
-    return in_child(torch.cuda._is_in_bad_fork)
+    return in_child(torch_private.is_fork_of_started_cuda)
 
 
 def check_forks_can_use_gpus(trainer: DeviceSettings) -> None:

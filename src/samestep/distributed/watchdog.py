@@ -22,6 +22,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from samestep import torch_private
 from samestep.distributed.heartbeats import (
     BATCH_PHASES,
     Activity,
@@ -87,7 +88,7 @@ def dump_flight_record(log: Path) -> None:
     """
     if torch.distributed.is_initialized() and torch.distributed.get_backend() == "nccl":
         faulthandler.dump_traceback_later(FLIGHT_RECORD_SECONDS, exit=True, file=2)
-        log.with_suffix(".nccl").write_bytes(torch._C._distributed_c10d._dump_nccl_trace())  # type: ignore[attr-defined]
+        log.with_suffix(".nccl").write_bytes(torch_private.nccl_flight_record())
 
 
 class Traffic:
@@ -207,7 +208,7 @@ class Watchdog:
 
     def _beat(self) -> Heartbeat:
         group = dist.group.WORLD
-        collectives = group._get_sequence_number_for_group() if group else 0  # type: ignore[attr-defined]
+        collectives = torch_private.collectives_entered(group) if group else 0
         return Heartbeat(
             rank=self.rank,
             host=socket.gethostname(),

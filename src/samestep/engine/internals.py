@@ -3,9 +3,9 @@
 import sys
 from typing import Any
 
-import torch
 from lightning import Callback
-from torch.distributed.utils import _sync_module_states
+
+from samestep import torch_private
 
 
 def disarm_signal_handling(trainer: Any) -> None:
@@ -22,15 +22,9 @@ def place_loop(trainer: Any, epoch: int, step: int) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
 
 
-def copy_first_rank(module: Any, except_for: list[str], buffers: bool) -> None:
-    """Give every rank the parameters of rank 0, and with `buffers` those too, as DDP does when it is made."""
-    ignored = {*except_for, *getattr(module, "_ddp_params_and_buffers_to_ignore", ())}
-    _sync_module_states(module, torch.distributed.group.WORLD, 250 * 2**20, 0, ignored, buffers)  # type: ignore[arg-type]
-
-
 def wrap_again(strategy: Any) -> None:
     """Replace the strategy's DistributedDataParallel with a new one around the same module."""
-    strategy.model._remove_autograd_hooks()
+    torch_private.remove_hooks_of(strategy.model)
     strategy.model = strategy._setup_model(strategy.lightning_module)
 
 

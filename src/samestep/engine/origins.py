@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from samestep.torch_private import TorchDispatchMode
 
 COPIES = ("_to_copy", "clone", "copy_", "cat", "stack", "_unsafe_view")
 FILLS = ("fill_", "zero_")

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from samestep import torch_private
 from samestep.data.text.causal import IGNORED
 from samestep.engine.step import at_least_float32
 from samestep.errors import UserError
@@ -262,7 +263,8 @@ class TokenLoss:
 
     def _is_watched(self) -> bool:
         """Whether the user has a hook that expects to see all logits."""
-        hooks = self.model._forward_hooks | self.head._forward_hooks | self.head._forward_pre_hooks
+        hooks = torch_private.forward_hooks(self.model) | torch_private.forward_hooks(self.head)
+        hooks |= torch_private.forward_pre_hooks(self.head)
         return any(
             number not in self.own_hooks and not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
             for number, hook in hooks.items()
@@ -290,12 +292,12 @@ def note_positions(on_host: Tensor, moved: Tensor) -> None:
     """Keep with the `moved` targets where they are. To find that out on a GPU, the host would have to wait for it."""
     if not (moved.is_cpu or moved.is_inference()):
         found = _positions(on_host).to(moved.device, non_blocking=True)
-        moved.noted_positions = found, moved._version  # type: ignore[attr-defined]
+        moved.noted_positions = found, torch_private.version(moved)  # type: ignore[attr-defined]
 
 
 def _positions(targets: Tensor) -> Tensor:
     noted, version = getattr(targets, "noted_positions", (None, None))
-    if noted is not None and version == targets._version:
+    if noted is not None and version == torch_private.version(targets):
         return noted
     return (targets.flatten() != IGNORED).nonzero()[:, 0]
 

@@ -6,23 +6,23 @@ from collections.abc import Iterator
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from samestep.batching.loader import MicroBatch
 from samestep.collectives import Sum
 from samestep.errors import UserError
+from samestep.torch_private import BatchNorm, NormWithStatistics, foreach_copy_
 
 
 def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(module, _BatchNorm) for module in model.modules())
+    return any(isinstance(module, BatchNorm) for module in model.modules())
 
 
 class RunningStatistics:
     """All of a model's running means, variances and counters, read and written as one float64 vector."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        layers = [module for module in model.modules() if isinstance(module, _NormBase)]
-        batch_norms = [layer for layer in layers if isinstance(layer, _BatchNorm)]
+        layers = [module for module in model.modules() if isinstance(module, NormWithStatistics)]
+        batch_norms = [layer for layer in layers if isinstance(layer, BatchNorm)]
         self.synchronised: list[nn.Module] = [layer for layer in batch_norms if isinstance(layer, nn.SyncBatchNorm)]
         self.alone: list[nn.Module] = [layer for layer in batch_norms if not isinstance(layer, nn.SyncBatchNorm)]
         self.nothing = torch.zeros(0, dtype=torch.float64, device=device)
@@ -58,7 +58,7 @@ class RunningStatistics:
             return
         parts = vector.split([sum(sizes) for _, sizes in self.groups])
         for (buffers, sizes), part in zip(self.groups, parts, strict=True):
-            torch._foreach_copy_(buffers, part.to(buffers[0].dtype).split(sizes))
+            foreach_copy_(buffers, part.to(buffers[0].dtype).split(sizes))
 
     @contextlib.contextmanager
     def taken_for(self, micro: MicroBatch) -> Iterator[None]:
@@ -83,18 +83,18 @@ class RunningStatistics:
 def synchronise(model: nn.Module) -> nn.Module:
     """torch's converter drops whatever a subclass adds. timm's layers hold their activation, and timm converts them."""
     timm = sys.modules.get("timm.layers")
-    known: list[type[nn.Module]] = [_BatchNorm, nn.SyncBatchNorm]
+    known: list[type[nn.Module]] = [BatchNorm, nn.SyncBatchNorm]
     if timm:
         known += [timm.BatchNormAct2d, timm.SyncBatchNormAct]
     for name, layer in model.named_modules():
-        if isinstance(layer, _BatchNorm) and all(type(layer).forward is not kind.forward for kind in known):
+        if isinstance(layer, BatchNorm) and all(type(layer).forward is not kind.forward for kind in known):
             raise UserError(
                 f"trainer.sync_batchnorm would drop the forward method of {name}, a {type(layer).__name__}. "
                 "Make it a plain BatchNorm layer followed by the rest, or leave the key false."
             )
     converted: dict[nn.Module, nn.Module] = {}  # A layer can stand in several places.
     for name, layer in list(model.named_modules(remove_duplicate=False)):
-        if isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm):
+        if isinstance(layer, BatchNorm) and not isinstance(layer, nn.SyncBatchNorm):
             convert = timm if timm and isinstance(layer, timm.BatchNormAct2d) else nn.SyncBatchNorm
             model.set_submodule(name, converted.setdefault(layer, convert.convert_sync_batchnorm(layer)))
     return model

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from samestep import torch_private
+
 
 class Clock:
     """On a GPU a mark is an event in its queue, so the parts are those of the GPU's own time."""
@@ -34,8 +36,7 @@ class Clock:
 
     def mark_backward(self, loss: torch.Tensor, part: str) -> None:
         """Mark when the gradients of `loss` are computed, which is before DDP waits for their all-reduce."""
-        engine: Any = torch.autograd.Variable._execution_engine
-        loss.register_hook(lambda _: engine.queue_callback(lambda: self.mark(part)))
+        loss.register_hook(lambda _: torch_private.after_this_backward_pass(lambda: self.mark(part)))
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -56,7 +57,7 @@ class Clock:
     @contextlib.contextmanager
     def labelled(self, name: str) -> Iterator[None]:
         """A range in PyTorch's profiler and, through NVTX, in Nsight Systems."""
-        is_profiling = torch.autograd._profiler_enabled()  # A range costs as much as a small layer even when it is off.
+        is_profiling = torch_private.is_profiling()  # A range costs as much as a small layer even when it is off.
         with (
             torch.profiler.record_function(name) if is_profiling else contextlib.nullcontext(),
             torch.cuda.nvtx.range(name) if self.device.type == "cuda" else contextlib.nullcontext(),

@@ -14,7 +14,7 @@ from samestep.checkpoint import format as checkpoint
 from samestep.checkpoint.base_model import left_out
 from samestep.checkpoint.saving import save_sharded
 from samestep.collectives import gather
-from samestep.engine.internals import copy_first_rank, wrap_again
+from samestep.engine.internals import wrap_again
 from samestep.engine.settings import TaskConfig
 from samestep.errors import UserError
 from samestep.parallel.ddp import DDPGradients
@@ -22,6 +22,7 @@ from samestep.parallel.digest import checksums
 from samestep.parallel.gradients import AutogradGradients, Gradients
 from samestep.parallel.ordered import OrderedGradients
 from samestep.parallel.tally import OrderedTally, Tally
+from samestep.torch_private import copy_first_rank
 
 
 def build_strategy(config: TaskConfig, arithmetic: Arithmetic, device: torch.device) -> Strategy:
