@@ -79,8 +79,9 @@ class Logging(TextClassification):
 class Scoring(L.LightningModule):
     """It logs values and holds metrics. With `tallies` it also keeps sums and a list, on the device and on the host."""
 
-    def __init__(self, tallies=False, unused=False, batch_size=8):
+    def __init__(self, tallies=False, unused=False, batch_size=8, fused=True):
         super().__init__()
+        self.fused = fused
         self.spare = nn.Linear(1, 1) if unused else None
         self.net, self.batch_size = Net(batch_norm=True), batch_size
         self.error, self.mean = MeanSquaredError(), MeanMetric(nan_strategy="disable")
@@ -110,7 +111,7 @@ class Scoring(L.LightningModule):
         return DataLoader(TensorDataset(*pictures(96, 0)), self.batch_size, pin_memory=True)
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters())
+        return torch.optim.AdamW(self.parameters(), fused=self.fused)
 
 
 class Waits(Probe):

@@ -257,12 +257,6 @@ class ThawedForItsOptimizer(FromDataset):
         return torch.optim.SGD(self.model.requires_grad_(True).parameters(), 0.1)
 
 
-class InfiniteOnRankOne(FromDataset):
-    def measure(self, batch):
-        outcome = super().measure(batch)
-        return outcome._replace(loss=outcome.loss * torch.inf) if self.global_rank == 1 else outcome
-
-
 class OneCycle(FromDataset):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), 1.0)

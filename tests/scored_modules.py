@@ -109,7 +109,7 @@ class ByRank(Plain):
 
 
 class Blowing(Plain):
-    """Step 3 has huge inputs, or a huge loss. Either way the loss is finite."""
+    """Step 3 has huge inputs, or an update that spoils the `statistics` or the `optimizer`. Its loss is finite."""
 
     def __init__(self, what):
         super().__init__()
@@ -125,10 +125,16 @@ class Blowing(Plain):
             self.lowest.reset()
 
     def training_step(self, batch, index):
-        what = self.what if self.global_step == 2 else None
-        if what == "inputs":
+        if self.global_step == 2 and self.what == "inputs":
             return self.loss([batch[0] * 1e20, batch[1]])
-        return self.loss(batch) * (1e25 if what == "loss" else 1)
+        return self.loss(batch)
+
+    def on_before_zero_grad(self, optimizer):
+        weight = self.net[0].weight
+        if self.global_step == 3 and self.what == "optimizer":
+            optimizer.state[weight]["exp_avg_sq"].fill_(math.inf)
+        elif self.global_step == 3 and self.what == "statistics":
+            self.net[1].running_var.fill_(math.inf)
 
 
 class Noisy(TensorDataset):

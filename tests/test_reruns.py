@@ -10,7 +10,7 @@ import torch
 import yaml
 from conftest import random_rows, write_images, write_table
 from damage import damage
-from launching import assert_same_run, distance, forked, start_forked, train
+from launching import assert_same_run, forked, start_forked, train
 from PIL import Image
 from probes import probe
 from safetensors.torch import load_file, save_file
@@ -297,21 +297,6 @@ def test_scores_in_a_result_are_those_of_its_last_step(job, tmp_path):
     assert run.series("val/loss")[-1] == (9, run.result["val/loss"]) and run.result["step"] == 9
     run = train(run.path, *job, *WORSENING, "trainer.max_epochs=4", "trainer.limit_val_batches=0").ok()
     assert run.result["step"] == 12 and "val/loss" not in run.result
-
-
-@pytest.mark.slow
-def test_the_loss_scaler_skips_an_infinite_loss_and_a_long_streak_ends_the_run(job, tmp_path):
-    job = [*job, "task._target_=odd_tasks.Overflowing", "trainer.precision=16-mixed", "optimizer=sgd"]
-    train(tmp_path / "run", *job, "+task.overflows=[4]", layout=(2, 1), env=killed(4))
-    run = train(tmp_path / "run", *job, "+task.overflows=[4]", "trainer.max_steps=6", layout=(2, 1))
-    assert run.ok().result["train/skipped_steps"] == 1 and dict(run.series())[4] is None
-    assert run.checkpoint()["MixedPrecision"]["scale"] == 2**15
-    cut = train(tmp_path / "cut", *job, "+task.overflows=[4]", "trainer.max_steps=4").ok()
-    assert "the loss of step 4 is inf" in cut.output
-    assert distance(cut.weights, cut.checkpoint("previous")["state_dict"]) == 0
-    endless = f"+task.overflows=[{','.join(map(str, range(3, 99)))}]"
-    failed = train(tmp_path / "endless", *job, endless, "trainer.max_steps=60", "checkpoint.every_n_steps=null")
-    assert failed.code == 1 and re.search("by step 27, .* in 25 steps in a row", failed.last_line)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

@@ -163,10 +163,10 @@ def test_a_score_that_differs_between_the_ranks_chooses_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("what", "named", "more"),
     [
-        ("inputs", "net.1.running_var", []),
-        ("loss", "Adam's exp_avg_sq of net.0.weight", []),
-        pytest.param("loss", "Adam's exp_avg_sq of net.0.weight", ["strategy=fsdp"], marks=pytest.mark.slow),
-        pytest.param("inputs", "net.1.running_var", ["trainer.enable_checkpointing=false"], marks=pytest.mark.slow),
+        ("statistics", "net.1.running_var", []),
+        ("optimizer", "Adam's exp_avg_sq of net.0.weight", []),
+        pytest.param("optimizer", "Adam's exp_avg_sq of net.0.weight", ["strategy=fsdp"], marks=pytest.mark.slow),
+        pytest.param("statistics", "net.1.running_var", ["trainer.enable_checkpointing=false"], marks=pytest.mark.slow),
     ],
 )
 def test_state_that_turns_non_finite_is_named_and_never_saved(what, named, more, tmp_path):

@@ -155,13 +155,6 @@ def test_ranks_average_what_configure_optimizers_has_unfrozen(mode, tmp_path):
     assert distance(spread.weights, alone.weights) < 1e-9
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_a_non_finite_loss_names_its_rank(deterministic, tmp_path):
-    job = ["task._target_=odd_tasks.InfiniteOnRankOne", f"trainer.deterministic={deterministic}"]
-    run = train(tmp_path, *job, "checkpoint.monitor=val/loss", layout=(2, 2))
-    assert run.code == 1 and "the loss of step 1 is non-finite (inf on rank 1)" in run.output
-
-
 def test_a_step_all_reduces_the_gradient_once_and_has_no_barrier(text, tmp_path):
     run = train(tmp_path, *text, "trainer.deterministic=false", probe("Collectives"), layout=(2, 3)).ok()
     names, sizes = zip(*json.loads((tmp_path / "collectives0").read_text()), strict=True)

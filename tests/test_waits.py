@@ -76,7 +76,9 @@ def test_a_default_step_waits_no_more_than_one_under_false(name, ranks, request,
     default = ours(tmp_path / "default", job, ranks)
     fastest = ours(tmp_path / "false", job, ranks, "trainer.deterministic=false")
     assert default.waits <= fastest.waits and default.drains <= fastest.drains
-    if name != "unused":  # The ranks must find out that none has used it, as under DDP.
+    if name == "tallies":  # Only the host can take a list's new item back, so it must know if the step is skipped.
+        assert default.own == fastest.own == ["waits", "drains"]
+    elif name != "unused":  # The ranks must find out that none has used it, as under DDP.
         assert default.own == fastest.own == ["waits"]
 
 
@@ -90,6 +92,8 @@ def test_a_module_waits_no_more_than_under_stock_lightning(ranks, tmp_path):
     default = ours(tmp_path / "default", MODULE, ranks)
     assert stock.waits > 0
     assert (default.waits, default.drains) == (1, 0)
+    unfused = ours(tmp_path / "unfused", MODULE, ranks, "+model.options.fused=false")
+    assert unfused.own == ["waits", "drains"] and unfused.waits <= stock.waits  # Its kernels cannot skip a step.
 
 
 def test_sums_that_travel_without_a_wait_are_those_of_one_device(tmp_path):

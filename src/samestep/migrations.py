@@ -59,6 +59,7 @@ def upgrade_result(result: Stored, path: Path) -> None:
             result |= {"warnings": [], "best": None}
         if "train/samples_per_second" in result:  # No release looked for all that prevents equal bits.
             result |= {"same_bits": False, "repeat": []}
+        result |= {"skipped_steps": [], "skip_details": []}
         result["format"] = RUN_FORMAT
 
 
@@ -104,6 +105,10 @@ def _checkpoint_2_to_3(checkpoint: Stored, path: Path) -> None:
     state.setdefault("loss_breaks_ties", False)
     state.setdefault("may_refuse", False)
     upgrade_card(entry["card"])
+
+    skipped = checkpoint["callbacks"].get("SkippedSteps", {})
+    if "count" in skipped:  # The loss scaler's were counted, and not listed.
+        skipped |= {"overflows": skipped.pop("count"), "overflows_in_a_row": skipped.pop("streak"), "norms": []}
 
 
 def upgrade_card(card: Stored) -> None:

@@ -17,6 +17,8 @@ from samestep.adapter.early_gather import EarlyGather
 from samestep.adapter.tracing import ARRAYS, copy_of, is_zero
 from samestep.checkpoint.plain_values import NotPlain, from_plain, to_plain
 from samestep.collectives import gather, ranks
+from samestep.engine.guard import Skip
+from samestep.engine.snapshots import LARGEST_COPY, Snapshot, put_back_entries
 
 Path = tuple[Any, ...]  # a holder's key and an attribute's name, and for a value within a dict its key there
 Position = tuple[int, int]  # a step or a batch, and a micro-batch's number in the cut
@@ -45,6 +47,11 @@ class Collected:
 
     That covers lists and arrays that grow at their end, sums, and the latest value that was assigned.
     """
+
+    sums: dict[Path, _Additions]
+    grown: dict[Path, _Additions]
+    assigned: dict[Path, tuple[Position, Any]]
+    first_changes: dict[Path, tuple[Position, Any, Any]]  # the values before and after
 
     def __init__(self) -> None:
         self.exact = False  # True in the fixed order: sums are then added up by micro-batch, on one rank too.
@@ -94,6 +101,28 @@ class Collected:
                 self._record(path, position, before, value)
             else:
                 self._undo(path, before, value)
+
+    def begin_step(self) -> None:
+        self.at_step_start = {
+            key: {name: Snapshot(value, LARGEST_COPY) for name, value in own_attributes(habits.holder)}
+            for key, habits in self.habits.items()
+        }
+        self.notes_at_step_start = (
+            {path: (added, len(added.parts)) for path, added in self.sums.items()},
+            {path: (added, len(added.parts)) for path, added in self.grown.items()},
+            dict(self.assigned),
+            dict(self.first_changes),
+        )
+
+    def take_back_if(self, skip: Skip) -> None:
+        """What the step and its hooks have done to the attributes, and what is noted of that for `share`."""
+        for key, habits in self.habits.items():
+            names = [name for name, _ in own_attributes(habits.holder)]
+            put_back_entries(vars(habits.holder), self.at_step_start[key], names, skip)
+        if any((self.sums, self.grown, self.assigned, self.first_changes, *self.notes_at_step_start)) and skip:
+            sums, grown, self.assigned, self.first_changes = self.notes_at_step_start
+            self.sums = {path: added._replace(parts=added.parts[:count]) for path, (added, count) in sums.items()}
+            self.grown = {path: added._replace(parts=added.parts[:count]) for path, (added, count) in grown.items()}
 
     def share(self, device: torch.device) -> None:
         """On every rank at once."""
@@ -212,10 +241,7 @@ class Collected:
         return path[1] in self.habits[path[0]].sums and isinstance(value, (Number, *ARRAYS))
 
     def _forget(self) -> None:
-        self.sums: dict[Path, _Additions] = {}
-        self.grown: dict[Path, _Additions] = {}
-        self.assigned: dict[Path, tuple[Position, Any]] = {}
-        self.first_changes: dict[Path, tuple[Position, Any, Any]] = {}  # the values before and after
+        self.sums, self.grown, self.assigned, self.first_changes = {}, {}, {}, {}
 
     def _values(self) -> dict[Path, Any]:
         found: dict[Path, Any] = {}

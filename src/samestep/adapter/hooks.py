@@ -34,7 +34,7 @@ CALLBACKS = {
     "LearningRateFinder": "it trains outside the plan. Sweep the rate with --multirun instead",
     "WeightAveraging": "it puts other weights in the checkpoint than those that train. Set model.ema_decay instead",
     "ModelPruning": "a resume could not load the parameters that it renames. Prune the trained model instead",
-    "SpikeDetection": "it fails on a resume. A non-finite loss ends the run anyway",
+    "SpikeDetection": "it fails on a resume. Set trainer.skip_spikes instead",
     "BasePredictionWriter": "`samestep predict` gathers the predictions itself. Name their file with output=",
 }
 FOR_THE_TRAINER = ("Checkpoint", "EarlyStopping", "ModelSummary", "ProgressBar", "Timer")

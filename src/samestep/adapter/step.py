@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from samestep import redact
+from samestep import redact, torch_private
 from samestep.adapter.collected import Collected
 from samestep.adapter.early_gather import EarlyGather
 from samestep.adapter.hooks import Hooks
@@ -228,12 +228,13 @@ class ModuleStepper(Stepper):
         outputs["loss"] = torch.full((), loss, dtype=torch.float64, device=self.task.device)
         return outputs, batch, self.batch_index
 
-    def finish_gradient(self, factor: float, wants_norm: bool) -> torch.Tensor | None:
+    def finish_gradient(self, factor: float) -> torch.Tensor:
         """The hooks see the whole step's gradient, without the loss scale and before it is clipped."""
         if not any(map(self.hooks.receivers, GRADIENT_HOOKS)):
-            return super().finish_gradient(factor, wants_norm)
+            return super().finish_gradient(factor)
         settings, optimizer, scale = self.task.config.trainer, self.schedule.optimizer, loss_scale(self.task)
-        norm = self.scale_and_clip(factor, None, wants_norm)
+        norm = self.gradient_norm(factor)
+        self.scale_and_clip(factor, None, norm)
         self._multiply_gradient(1 / scale)
         self.hooks.call_seeded("on_after_backward")
         self.hooks.call_seeded("on_before_optimizer_step", optimizer)
@@ -241,9 +242,21 @@ class ModuleStepper(Stepper):
         for clip in own:
             clip(optimizer, settings.gradient_clip_val, settings.gradient_clip_algorithm)
         self._multiply_gradient(scale)
-        if not own:
-            self.scale_and_clip(1, settings.gradient_clip_val, wants_norm=False)
+        if settings.gradient_clip_val and not own:
+            self.scale_and_clip(1, settings.gradient_clip_val, self.gradient_norm())
         return norm
+
+    def alters_gradient(self) -> bool:
+        return super().alters_gradient() or any(map(self.hooks.receivers, GRADIENT_HOOKS))
+
+    def keep_state(self) -> None:
+        super().keep_state()
+        self.collected.begin_step()
+
+    def take_back_if_skipped(self) -> None:
+        super().take_back_if_skipped()
+        if self.skip is not False:
+            self.collected.take_back_if(self.skip)
 
     def apply_optimizer(self, optimizer: Any) -> None:
         task, module = self.task, self.sources.module
@@ -258,4 +271,4 @@ class ModuleStepper(Stepper):
 
     def _multiply_gradient(self, factor: Any) -> None:
         if torch.is_tensor(factor):
-            torch._foreach_mul_(self.trained_gradients(), factor)
+            torch_private.foreach_mul_(self.trained_gradients(), factor)

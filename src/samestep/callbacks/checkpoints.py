@@ -17,6 +17,7 @@ from samestep.callbacks.claim import Claim
 from samestep.callbacks.health import FiniteState, check_replicas
 from samestep.callbacks.logged import refuse_unclear_loss, settle_main_loss
 from samestep.callbacks.settings import CheckpointSettings
+from samestep.callbacks.skipped import SkippedSteps
 from samestep.checkpoint.base_model import BaseModel
 from samestep.checkpoint.format import BEST, LAST, scores_in
 from samestep.checkpoint.saving import Writer
@@ -58,6 +59,7 @@ class Checkpoints(Checkpoint):
         activity: Activity,
         entry: Entry,
         claim: Claim,
+        skipped: SkippedSteps,
         base: BaseModel | None = None,
     ) -> None:
         """Without a `folder` nothing is saved. Each checkpoint gets the `entry`, with the task's card of then.
@@ -67,7 +69,7 @@ class Checkpoints(Checkpoint):
         self.settings, self.folder, self.trust = settings, folder, trust
         self.activity, self.entry, self.claim = activity, entry, claim
         self.state = state = claim.state
-        self.base = base
+        self.skipped, self.base = skipped, base
         self.writer = Writer(folder, trust, keeps_best=state.best is not None) if folder else None
         self.due = False  # This step is to be saved, once all that belongs to it is done.
         self.unjudged = False  # Its validation has not been compared with the best yet.
@@ -184,9 +186,12 @@ class Checkpoints(Checkpoint):
         """On every rank at once. With `wait`, and after the run's last step, the files are there when it returns."""
         moment, is_best = (trainer.global_step, self.state.validated), self.improved
         self.due = self.improved = False
+        self.skipped.settle()
         if not self.writer:
             self.finite.check(trainer)
             return
+        if self.skipped.bad_in_a_row > 1 and not (wait or is_best):
+            return  # The run may have diverged, and the earlier checkpoints are the way back.
         wait = wait or not self.settings.background or trainer.global_step >= trainer.datamodule.timeline.total
         if moment != self.saved or is_best:
             with self.activity.during("saving"):

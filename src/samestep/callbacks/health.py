@@ -1,27 +1,22 @@
-"""Noticing non-finite state, ranks whose weights differ, and steps that the loss scaler skips."""
+"""Noticing non-finite state, and ranks whose weights differ."""
 
-import logging
 import math
 import socket
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import cast
 
 import torch
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule, Trainer
 from torchmetrics import Metric
 
 from samestep.collectives import gather, ranks
 from samestep.engine.protocols import named_model
-from samestep.engine.step import loss_scale
 from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.parallel.digest import checksums
 from samestep.parallel.fsdp import is_sharded, local
 
-log = logging.getLogger(__name__)
-
-LONGEST_STREAK = 25  # Each skip halves the scale, which starts at 2**16. If this many do not help, none will.
 NAMED = 3  # tensors in the message
 STATISTICS = ("running_mean", "running_var")
 
@@ -136,43 +131,3 @@ def check_replicas(task: LightningModule, only_trained: bool) -> None:
                 f"{task.global_step}, first in {name}. Look for code that changes weights on one rank, then for a "
                 "faulty device."
             )
-
-
-class SkippedSteps(Callback):
-    """The counts stay on the device, and are read only now and then, so that the host need not wait for each step."""
-
-    def __init__(self) -> None:
-        self.count, self.streak, self.longest = torch.tensor(0), torch.tensor(0), torch.tensor(0)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"count": int(self.count), "streak": int(self.streak)}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.count, self.streak = torch.tensor(state_dict["count"]), torch.tensor(state_dict["streak"])
-
-    def on_train_batch_start(self, trainer: Trainer, task: Task, *_: Any) -> None:
-        self.scale = loss_scale(task)
-
-    def on_train_batch_end(self, trainer: Trainer, task: Task, outputs: Any, *_: Any) -> None:
-        if not outputs:
-            return
-        skipped = loss_scale(task) < self.scale
-        self.count, self.streak = self.count + skipped, (self.streak + 1) * skipped
-        self.longest = torch.maximum(self.streak, self.longest)
-        step = trainer.global_step
-        is_finite = outputs["empty"] or math.isfinite(outputs["train/loss"])
-        if step == 1 and outputs["excess"] >= 2 and skipped:
-            # The loss is summed over more than its samples. Halving step by step would skip as many more.
-            scaler = trainer.precision_plugin.scaler  # type: ignore[attr-defined]
-            scaler.update(scaler.get_scale() / 2 ** int(math.log2(outputs["excess"])))
-        if is_finite and step % LONGEST_STREAK and step < task.total_steps:
-            return
-        # The first steps may overflow while the scale settles, even all of a very short run's. A loss may not.
-        longest = int(self.longest)
-        if longest >= LONGEST_STREAK or (longest == task.total_steps and not is_finite):
-            raise UserError(
-                f"by step {step}, the loss or the gradient was non-finite in {longest} steps in a row, so the loss "
-                "scaler skipped them all. Set trainer.precision=bf16-mixed, or find the cause with debug=anomaly."
-            )
-        if not is_finite:
-            log.warning(f"warning: the loss of step {step} is {outputs['train/loss']}, so the loss scaler skips it.")

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from samestep import torch_private
+from samestep.engine.guard import Skip
 from samestep.parallel.fsdp import local
 
 
@@ -32,10 +34,19 @@ class EMA(nn.Module):
         self.masks = [name for name in self.names if name in buffers and distinct[name].isinf().any()]
 
     @torch.no_grad()
-    def update(self, model: nn.Module, done: int) -> None:
+    def update(self, model: nn.Module, done: int, skip: Skip = False) -> None:
         """The decay starts low, so that the first weights are soon forgotten."""
+        if skip is True:
+            return
         averages, weights = self._pairs(model)
-        torch._foreach_lerp_(averages, weights, 1 - min(self.decay, done / (done + 9)))
+        share = 1 - min(self.decay, done / (done + 9))
+        if torch.is_tensor(skip):  # The kernel for a whole list takes no share that lies on the device.
+            kinds = {average.dtype for average in averages}
+            shares = {kind: torch.full_like(skip, share, dtype=kind).masked_fill(skip, 0) for kind in kinds}
+            for average, weight in zip(averages, weights, strict=True):
+                average.lerp_(weight, shares[average.dtype])
+        else:
+            torch_private.foreach_lerp_(averages, weights, share)
         for name in self.masks:
             self.get_buffer(average_name(name)).copy_(model.get_buffer(name))
 
@@ -43,8 +54,8 @@ class EMA(nn.Module):
     def swap(self, model: nn.Module) -> None:
         averages, weights = self._pairs(model)
         spare = [weight.clone() for weight in weights]
-        torch._foreach_copy_(weights, averages)
-        torch._foreach_copy_(averages, spare)
+        torch_private.foreach_copy_(weights, averages)
+        torch_private.foreach_copy_(averages, spare)
 
     @contextlib.contextmanager
     def applied(self, model: nn.Module) -> Iterator[None]:

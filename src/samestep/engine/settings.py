@@ -2,11 +2,24 @@
 
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, SkipValidation, StrictStr
+from pydantic import BeforeValidator, Field, SkipValidation, StrictStr
 
 from samestep.batching.settings import BatchSettings, LengthSettings
 from samestep.data.settings import ChatSettings, DataModuleSettings, HoldOutSettings, ImageSettings
-from samestep.settings import FREE, Count, Name, Number, Options, Positive, Settings, Share, Whole, WithOwnKeys, key
+from samestep.settings import (
+    FREE,
+    RECORDED,
+    Count,
+    Name,
+    Number,
+    Options,
+    Positive,
+    Settings,
+    Share,
+    Whole,
+    WithOwnKeys,
+    key,
+)
 
 SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}  # Lightning's
 Precision = Annotated[
@@ -15,6 +28,7 @@ Precision = Annotated[
 ]
 WITH_TARGET = "scheduler._target_=any"
 Groups = Annotated[list[Any], SkipValidation, "a list"]
+Factor = Annotated[float, Field(strict=True, gt=1), "a number above 1"]
 Decay = Literal["cosine", "linear", "constant", "step"]
 
 
@@ -109,6 +123,12 @@ class StepSettings(LengthSettings):
     )
     gradient_clip_val: Number | None = key(None, "The limit for the gradient of a whole step")
     gradient_clip_algorithm: Literal["norm", "value"] = key("norm", "Whether its norm or each value is limited")
+    skip_spikes: Factor | None = key(
+        None, "Skip a step whose gradient's norm is more than this many times the recent median", RECORDED
+    )
+    skip_limit: Count | None = key(
+        5, "The skipped steps that end the run: this many in a row, or more than this and 5% of all", FREE
+    )
     deterministic: Literal["auto", "warn"] | bool | None = key(
         "auto", "auto: a resume or `repeat` gives the same bits on any ranks. true: the command does. false: fastest"
     )

@@ -14,11 +14,14 @@ from typing import Any, NamedTuple
 import torch
 from lightning import LightningModule
 
+from samestep import torch_private
 from samestep.batching.cut import FILLER
 from samestep.batching.loader import MicroBatch, Step
 from samestep.collectives import ranks
+from samestep.engine.guard import Cause, Guard, Measured, Skip, Verdict, held_back, skips_on_device
 from samestep.engine.out_of_memory import working_on
 from samestep.engine.schedules import Schedule
+from samestep.engine.snapshots import MetricStates, SavedBuffers
 from samestep.errors import UserError
 from samestep.parallel.batch_norm import RunningStatistics
 from samestep.parallel.clock import Clock
@@ -59,13 +62,17 @@ class Stepper:
     """Takes a task's optimizer steps. A subclass may replace `measure`, `finish_gradient` and `apply_optimizer`."""
 
     schedule: Schedule  # from `plan_rates`
-    statistics: RunningStatistics  # This and the next two are made in the first step.
+    statistics: RunningStatistics  # This and the next three are made in the first step.
+    buffers: SavedBuffers
     gradients: Gradients
     tally: Tally
+    skip: Skip  # This and the next are of the latest step.
+    verdict: Verdict
 
     def __init__(self, task: Any, device: torch.device) -> None:
         self.task = task
         self.clock = Clock(device)
+        self.guard = Guard(task.config.trainer.skip_spikes)
         self.has_begun = False
         self.observer = Observer()
         self.keeps_pace = False  # Whether a rank with fewer leaves runs as many passes, for the user's collectives.
@@ -90,40 +97,42 @@ class Stepper:
         number = self.task.global_step + 1
 
         with self.observer.gradient():
-            totals = self._compute_gradient(step)
-        is_finite = all(math.isfinite(loss) for loss in totals.losses)
-        if is_finite:
-            self.statistics.move(totals.moved, totals.micro_batches)
-        else:
-            self.statistics.put_back()
-            self._skip_or_end(totals, number)
-
+            self.keep_state()
+        totals = self._compute_gradient(step)
+        self.statistics.move(totals.moved, totals.micro_batches)
         weight = totals.weight or 1.0  # There is none if data.max_length has cut the answer off every row.
-        is_logged = self.is_logged(number)
-        norm = self.finish_gradient(step.divisor / weight, wants_norm=is_logged)
-        rates = self._update(number)
+        loss = sum(totals.losses) / weight if totals.weight else math.nan
+        is_finite = all(map(math.isfinite, totals.losses))
+        if not is_finite:  # The loss scale is not to blame, and the scaler must not lower it.
+            self.task.zero_grad(set_to_none=False)
 
-        line = {
-            "train/loss": sum(totals.losses) / weight if totals.weight else math.nan,
-            **rates,
-            "skipped": totals.skipped,
-            "empty": is_finite and not totals.weight,
-            "excess": weight / step.divisor,  # how much larger the backward pass was than that of a mean
-        }
-        if is_logged and norm is not None:
-            line["train/grad_norm"] = float(norm)
+        norm = self.finish_gradient(step.divisor / weight)
+        cause = self._judge(is_finite, totals.moved, norm)
+        scale = loss_scale(self.task)
+        rates = self._update(number)
+        if torch.is_tensor(scale):
+            overflowed = (loss_scale(self.task) < scale) & (cause == Cause.NONE)
+            cause = cause.masked_fill(overflowed, Cause.OVERFLOW)
+            self._settle_scale(number, overflowed, excess=weight / step.divisor)
+        on_host = cause.to("cpu", non_blocking=True)
+        self.verdict = Verdict(number=number, loss=loss, cause=cause, cause_on_host=on_host, measured=self.measured)
+
+        line = {"train/loss": loss, **rates, "skipped": totals.skipped, "empty": is_finite and not totals.weight}
+        if self.is_logged(number):
+            line["train/grad_norm"] = float(norm) if is_finite else math.nan
         return line
 
     def _begin_training(self) -> None:
         """By now the model is on its device, and the hooks of the run's start have done with it what they will."""
         self.statistics = RunningStatistics(self.task, self.task.device)
+        self.buffers = SavedBuffers(self.task)
         self.gradients, self.tally = self.task.trainer.strategy.exchange(self.task)
         self.has_begun = True
 
     # 1. The loss and its gradient
 
     def _compute_gradient(self, step: Step) -> Totals:
-        self.statistics.begin()
+        self.measured: list[Measured] = []
         self.gradients.begin(step)
         self.tally.begin(step, self.statistics.before)
         if self.keeps_pace:
@@ -150,7 +159,7 @@ class Stepper:
             with self.clock.labelled("forward"), self.observer.forward_pass():
                 outcome = self.measure(micro, step.size)
             if micro.real:
-                self.tally.add(micro, outcome.loss, outcome.weight, self.statistics.change())
+                self._count(micro, outcome)
             if position == step.last_position:
                 self.after_forward_passes()
             self.tally.close_micro_batch(position, logged=task.logged_values.used)
@@ -181,6 +190,14 @@ class Stepper:
         self.task.zero_grad()
         torch.clear_autocast_cache()
 
+    def _count(self, micro: MicroBatch, outcome: Outcome) -> None:
+        moved = self.statistics.change()
+        probe = outcome.loss.detach()
+        if moved is not None:
+            probe = probe + moved.sum()
+        self.measured.append(Measured(samples=micro.samples, probe=probe))
+        self.tally.add(micro, outcome.loss, outcome.weight, moved)
+
     def measure(self, micro: MicroBatch, step_size: int | None) -> Outcome:
         """The task's `measure`, with what it logs weighed like the loss. `step_size` is None outside training."""
         task, logs = self.task, self.task.logged_values
@@ -199,67 +216,106 @@ class Stepper:
         """It sorts the run's micro-batches as one rank would meet them."""
         return self.task.global_step, int(bool(step_size)), micro.number
 
-    def _skip_or_end(self, totals: Totals, number: int) -> None:
-        """After a non-finite loss. The loss scaler is made to skip the step, and without one the run ends."""
-        if self.task.config.trainer.precision != "16-mixed":
-            place = next(place for place, loss in enumerate(totals.losses) if not math.isfinite(loss))
-            raise UserError(
-                f"the loss of step {number} is non-finite ({totals.losses[place]} on rank {totals.holders[place]}). "
-                "Lower optimizer.lr and add 'resume.allow=[optimizer.lr]', "
-                "set trainer.gradient_clip_val, or find the cause with debug=anomaly."
-            )
-        # The scaler goes by the gradient, which can be finite where the loss is not.
-        next(weight.grad for weight in self.task.parameters() if weight.grad is not None).mul_(math.nan)
-
     # 2. The gradient's scale
 
-    def finish_gradient(self, factor: float, wants_norm: bool) -> torch.Tensor | None:
-        """`factor` replaces the divisor with the whole weight. Returns the norm before clipping, if it was taken."""
-        return self.scale_and_clip(factor, self.task.config.trainer.gradient_clip_val, wants_norm)
-
-    def scale_and_clip(self, factor: float, limit: float | None, wants_norm: bool) -> torch.Tensor | None:
-        """Under 16-mixed the gradients stay multiplied by the loss scale, which Lightning's optimizer step removes."""
-        if not (wants_norm or limit or factor != 1):
-            return None
-        by_norm = self.task.config.trainer.gradient_clip_algorithm == "norm"
-        gradients = self.trained_gradients()
-        scale: Any = loss_scale(self.task)
-        norm = None
-        if wants_norm or (limit and by_norm):
-            norm = total_norm(gradients) * factor / scale
-        gradients = [local(gradient) for gradient in gradients]
-        if norm is not None and limit and by_norm:
-            torch._foreach_mul_(gradients, factor * (limit / (norm + 1e-6)).clamp(max=1))
-        elif factor != 1:
-            torch._foreach_mul_(gradients, factor)
-        if limit and not by_norm:
-            for gradient in gradients:  # An overflow must stay visible to the loss scaler.
-                gradient.copy_(gradient.clamp(-limit * scale, limit * scale).where(gradient.isfinite(), gradient))
+    def finish_gradient(self, factor: float) -> torch.Tensor:
+        """`factor` replaces the divisor with the whole weight. Returns the norm before clipping."""
+        norm = self.gradient_norm(factor)
+        self.scale_and_clip(factor, self.task.config.trainer.gradient_clip_val, norm)
         return norm
+
+    def gradient_norm(self, factor: float = 1) -> torch.Tensor:
+        """Without the loss scale, and once the gradient is multiplied by `factor`."""
+        return total_norm(self.trained_gradients()) * factor / loss_scale(self.task)
+
+    def scale_and_clip(self, factor: float, limit: float | None, norm: torch.Tensor) -> None:
+        """Under 16-mixed the gradients stay multiplied by the loss scale, which Lightning's optimizer step removes."""
+        if not limit and factor == 1:
+            return
+        by_norm = self.task.config.trainer.gradient_clip_algorithm == "norm"
+        gradients = [local(gradient) for gradient in self.trained_gradients()]
+        if limit and by_norm:
+            torch_private.foreach_mul_(gradients, factor * (limit / (norm + 1e-6)).clamp(max=1))
+        elif factor != 1:
+            torch_private.foreach_mul_(gradients, factor)
+        if limit and not by_norm:
+            scale: Any = loss_scale(self.task)
+            for gradient in gradients:  # What is non-finite must stay so.
+                gradient.copy_(gradient.clamp(-limit * scale, limit * scale).where(gradient.isfinite(), gradient))
 
     def trained_gradients(self) -> list[torch.Tensor]:
         """Those of the optimizer's parameters. Nothing clears the gradient of one that it lacks."""
         trained = {id(weight) for group in self.schedule.optimizer.param_groups for weight in group["params"]}
         return [weight.grad for weight in self.task.parameters() if weight.grad is not None and id(weight) in trained]
 
-    # 3. The update
+    # 3. Whether it is skipped
+
+    def _judge(self, is_finite: bool, moved: torch.Tensor, norm: torch.Tensor) -> torch.Tensor:
+        """Sets `skip`, and returns the `Cause`. A loss scaler checks the gradient by itself."""
+        if not is_finite:
+            self.skip = True
+            return torch.full((), Cause.LOSS, device=moved.device)
+        checked: torch.Tensor | None = norm
+        if loss_scaler(self.task):
+            checked = None
+        elif self.alters_gradient():
+            checked = total_norm(self.trained_gradients())
+        cause = self.guard.find_cause(moved, norm, checked)
+        self.skip = cause != Cause.NONE
+        if not skips_on_device(self.schedule.optimizer, cause.device):
+            self.skip = bool(self.skip)
+        return cause
+
+    def alters_gradient(self) -> bool:
+        """Whether `finish_gradient` can leave a usable gradient where the norm was not finite, or the reverse."""
+        settings = self.task.config.trainer
+        return bool(settings.gradient_clip_val) and settings.gradient_clip_algorithm == "value"
+
+    def keep_state(self) -> None:
+        """Before a step, which may have to be taken back."""
+        self.statistics.begin()
+        self.buffers.begin()
+        self.metrics = MetricStates(list(self.task.logged_values.held.by_path.values()))
+
+    def take_back_if_skipped(self) -> None:
+        """Once the hooks of the step's end have run, so that what they made of it goes too."""
+        self.metrics.put_back_if(self.skip)
+        if self.task.logged_values.every_step:  # There are such hooks.
+            self._put_buffers_back()
+
+    def _put_buffers_back(self) -> None:
+        self.statistics.put_back_if(self.skip)
+        self.buffers.put_back_if(self.skip)
+
+    # 4. The update
 
     def _update(self, number: int) -> dict[str, float]:
         """Of the weights, the learning rates and the moving average. Returns the rates that it was made with."""
         task = self.task
         self.schedule.set_rates(number - 1, task.config.optimizer.lr)
-        with self.clock.labelled("optimizer"), torch.autocast(task.device.type, enabled=False):
+        with (
+            self.clock.labelled("optimizer"),
+            torch.autocast(task.device.type, enabled=False),
+            held_back(self.schedule.optimizer, self.skip),
+        ):
             self.apply_optimizer(task.optimizers())
+        self._put_buffers_back()
         rates = self.schedule.rates()
         self.schedule.advance(task, number)
         if task.average:
-            task.average.update(task.model, number)
+            task.average.update(task.model, number, self.skip)
         self.clock.mark("optimizer")
         return rates
 
     def apply_optimizer(self, optimizer: Any) -> None:
         optimizer.step()
         optimizer.zero_grad()
+
+    def _settle_scale(self, number: int, overflowed: torch.Tensor, excess: float) -> None:
+        """A loss that is summed over `excess` times its samples would overflow in as many more halvings."""
+        if number == 1 and excess >= 2 and overflowed:
+            scaler = loss_scaler(self.task)
+            scaler.update(scaler.get_scale() / 2 ** int(math.log2(excess)))
 
     # Which steps are read
 
@@ -268,18 +324,26 @@ class Stepper:
 
     def wants_logs(self, number: int) -> bool:
         """Whether anything reads what this step logs, for which the ranks must meet."""
+        return self.task.logged_values.every_step or self.wants_verdict(number)
+
+    def wants_verdict(self, number: int) -> bool:
+        """Whether the host must know by this step's end if it was skipped."""
         timeline = self.task.trainer.datamodule.timeline
         return (
-            self.task.logged_values.every_step
-            or any(each.reduce_on_plateau and each.interval == "step" for each in self.schedule.schedulers)
+            any(each.reduce_on_plateau and each.interval == "step" for each in self.schedule.schedulers)
             or timeline.validates_after(number)
             or timeline.ends_epoch(number)
             or self.is_logged(number)
         )
 
 
+def loss_scaler(task: LightningModule) -> Any:
+    """None, unless the precision is 16-mixed."""
+    return getattr(task.trainer.precision_plugin, "scaler", None)
+
+
 def loss_scale(task: LightningModule) -> torch.Tensor | float:
-    scaler = getattr(task.trainer.precision_plugin, "scaler", None)
+    scaler = loss_scaler(task)
     if scaler is None:
         return 1.0
     return scaler.scale(torch.ones((), device=task.device))

@@ -45,6 +45,12 @@ class RunningStatistics:
     def put_back(self) -> None:
         self._write(self.before)
 
+    def put_back_if(self, skip: bool | torch.Tensor) -> None:
+        if torch.is_tensor(skip) and self.groups:
+            self._write(self.before.where(skip, self._read()))
+        elif skip is True:
+            self.put_back()
+
     def move(self, changes: torch.Tensor, micro_batches: int) -> None:
         """After a step, by its micro-batches' mean change. `changes` is their sum over all ranks."""
         if self.groups:

@@ -3,7 +3,6 @@
 It lies in one float64 vector, which travels during the step's last backward pass.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,7 +23,6 @@ class Totals(NamedTuple):
     skipped: int  # samples that could not be read
     logged: bool  # whether any rank has called `self.log`
     losses: list[float]  # summed ones
-    holders: Sequence[int]  # the rank of each loss
     moved: torch.Tensor  # the micro-batches' changes to BatchNorm's statistics
 
 
@@ -66,7 +64,6 @@ class Tally:
             skipped=int(skipped),
             logged=bool(logged),
             losses=losses,
-            holders=range(ranks()),
             moved=self.reduced.tensor()[COUNTS + ranks() :],
         )
 
@@ -110,7 +107,6 @@ class OrderedTally(Tally):
         total: list[float] = []
         for weight, merges in zip(weights, tree_of(self.leaves, 1).shares[0].merges, strict=True):
             push(total, weight, merges)
-        shares = tree_of(self.leaves, ranks()).shares
         self.exchange.wait()
         return Totals(
             weight=total[0],
@@ -118,6 +114,5 @@ class OrderedTally(Tally):
             skipped=int(skipped),
             logged=bool(logged),
             losses=losses,
-            holders=[holder for holder, share in enumerate(shares) for _ in share.merges],
             moved=self.changes[0],
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep import atomic, redact
-from samestep.errors import UserError
+from samestep.errors import UserError, first_few
 from samestep.report.advice import PARTS
 from samestep.report.charts import COLOURS, curves, legend, stacked_bar
 from samestep.report.kept_warnings import warnings_of_jobs
@@ -20,6 +20,7 @@ from samestep.report.records import (
     has_earlier_best,
     read_json,
     read_lines,
+    samples_in_words,
     score_rows,
     scores_of,
     whose_scores,
@@ -34,6 +35,7 @@ SHOWS_SAMPLES = (
     "This page shows samples of the data, and details.json holds them too. To leave them out of both, "
     "give train, eval or `samestep report` the key "
 )
+MOST_STEPS = 100  # skipped ones that are listed
 NO_SAMPLES = "report.samples=false"
 
 
@@ -56,6 +58,7 @@ def _run(folder: Path) -> Iterator[Html]:
         yield paragraph(sentence[0].upper() + sentence[1:], alarm=bool(number and monitor["alarms"]))
     for text in result.get("warnings", []):
         yield paragraph(f"Warning: {text}", alarm=True)
+    yield from _skipped(result)
     header, *rows = score_rows(result)
     if rows:
         yield grid(header, rows)
@@ -92,6 +95,18 @@ def _ending(result: dict[str, Any]) -> Iterator[Html]:
     if changes:
         rows = ([change["step"], change["what"], str(change["was"]), str(change["now"])] for change in changes)
         yield grid(["changed after step", "what", "was", "became"], rows)
+
+
+def _skipped(result: dict[str, Any]) -> Iterator[Html]:
+    steps = [str(step) for step in result.get("skipped_steps", [])]
+    if not steps:
+        return
+    yield tag("p", f"The update of these steps was skipped: {first_few(steps, MOST_STEPS)}")
+    rows = (
+        [detail["step"], detail["cause"], samples_in_words(detail, len(detail["samples"]))]
+        for detail in result["skip_details"]
+    )
+    yield grid(["step", "skipped because", "its samples"], rows)
 
 
 def _sweep(folder: Path) -> Iterator[Html]:

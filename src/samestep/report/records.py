@@ -8,12 +8,13 @@ from typing import Any
 
 ABOUT_THE_RUN = (
     *("format", "status", "step", "world_size", "changes", "error", "reason", "digest"),
-    *("same_bits", "repeat", "best", "from_test", "warnings"),
+    *("same_bits", "repeat", "best", "from_test", "warnings", "skipped_steps", "skip_details"),
 )
 BEST = "best/"  # before the name of a score of best.ckpt, where it stands beside those of the final weights
 SAMPLES = ("val/mistakes", "test/mistakes", "val/points", "test/points")  # what details.json holds of single samples
 COUNTS = ("train/samples_per_second", "train/skipped", "train/skipped_steps", "predict/samples")
 SPLITS = ("val", "test")
+SKIPPED = "logs/skipped.json"  # It is kept up to date, for whichever process writes the result.
 RANKED_BY_BEST = (
     "ranked by the weights that each one loads, which are best.ckpt's if it has one. "
     "best/ and the test score best.ckpt, and the other columns the final weights"
@@ -32,6 +33,20 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     """The whole lines of a metrics.jsonl. A kill can leave half of one at its end."""
     text = path.read_text() if path.exists() else ""
     return [json.loads(line) for line in text.split("\n")[:-1] if line.startswith("{") and line.endswith("}")]
+
+
+def skipped_steps_in(run_dir: Path) -> dict[str, list[Any]]:
+    """As result.json has them."""
+    record = read_json(run_dir / SKIPPED)
+    return {"skipped_steps": record.get("skipped_steps", []), "skip_details": record.get("skip_details", [])}
+
+
+def samples_in_words(detail: Mapping[str, Any], most: int) -> str:
+    """Those of one of the `skip_details`."""
+    names = detail["samples"][:most]
+    if detail["sample_count"] > len(names):
+        names.append(f"and {detail['sample_count'] - len(names):,} more")
+    return "; ".join(names)
 
 
 def are_numbers(values: Any, count: int) -> bool:

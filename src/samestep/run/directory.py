@@ -30,13 +30,13 @@ from samestep.report.kept_warnings import (
     print_other_ranks_warnings,
     warn_early,
 )
-from samestep.report.records import for_json, read_json
+from samestep.report.records import SKIPPED, for_json, read_json, skipped_steps_in
 from samestep.version import __version__
 
 OF_A_RUN = (
     *("config.yaml", "metrics.jsonl", "result.json", "earlier-result-step*.json", "details.json", "monitor.json"),
     *("report.html", "checkpoints", "fold.json", "val_predictions.jsonl", "digests.jsonl", ".ranks"),
-    *("logs/rank*.log", "logs/warnings.json", "profile/rank*.json", ".wandb_id", ".mlflow_id"),
+    *("logs/rank*.log", "logs/warnings.json", SKIPPED, "profile/rank*.json", ".wandb_id", ".mlflow_id"),
     *("csv/metrics.csv", "csv/hparams.yaml", "tensorboard/hparams.yaml"),
 )
 OF_A_SWEEP = ("sweep.json", "summary.csv", "means.csv", "out_of_fold.csv", "report.html")
@@ -245,7 +245,7 @@ class RunDirectory:
 
     def write_result(self, status: str, step: int, ranks: int, values: dict[str, Any]) -> None:
         result = {"format": RUN_FORMAT, "status": status, "step": step, "world_size": ranks}
-        result |= for_json(values) | {"warnings": keep_warnings(self.path)}
+        result |= for_json(values) | skipped_steps_in(self.path) | {"warnings": keep_warnings(self.path)}
         if status == "finished":
             print_other_ranks_warnings(self.path)
         if self.record and self.record.changes:

@@ -84,6 +84,7 @@ class Term(NamedTuple):
     weight: Any
     reduction: str
     step: int
+    dropped: Any = False  # whether its step was skipped: a bool, or a tensor on a GPU
 
 
 class Totals:
@@ -106,11 +107,11 @@ class Totals:
         return merged
 
     def add(self, term: Term) -> None:
-        if torch.is_tensor(term.value) or torch.is_tensor(term.weight):
+        if any(map(torch.is_tensor, term)):
             self._waiting.append(term)
             if len(self._waiting) >= MOST_WAITING:
                 self._fetch()
-        else:
+        elif not term.dropped:
             self._include(term.name, term.step, Total.of(term.value, term.weight, term.reduction))
 
     def table(self) -> dict[str, tuple[int, Total]]:
@@ -127,14 +128,12 @@ class Totals:
 
     def _fetch(self) -> None:
         waiting, self._waiting = self._waiting, []
-        tensors = [number for term in waiting for number in (term.value, term.weight) if torch.is_tensor(number)]
+        tensors = [number for term in waiting for number in term if torch.is_tensor(number)]
         if not tensors:
             return
         fetched = iter(torch.stack(tensors).tolist())
         for term in waiting:
-            value = next(fetched) if torch.is_tensor(term.value) else term.value
-            weight = next(fetched) if torch.is_tensor(term.weight) else term.weight
-            self.add(term._replace(value=value, weight=weight))
+            self.add(Term._make(next(fetched) if torch.is_tensor(part) else part for part in term))
 
 
 def as_number(value: Any) -> Any:

@@ -58,6 +58,7 @@ class Logs:
         self.by_step = Totals()
         self.step_metrics: dict[str, str] = {}
         self.entries: list[Entry] | None = None  # of the micro-batch under way
+        self.terms: list[tuple[Totals, Term]] = []  # of the step under way, which may yet be skipped
         self.used = False  # on this rank
         self.shared = False  # on any rank, as far as all of them know
         self.latest: dict[str, float] = {}  # of training
@@ -157,10 +158,14 @@ class Logs:
         self.step = step
         self.held.calls = {} if wanted and self.held.by_path else None
 
-    def close_step(self, wanted: bool) -> dict[str, float]:
-        """On every rank at once. The latest values by step, if they are `wanted`."""
+    def close_step(self, wanted: bool, skipped: bool | torch.Tensor) -> dict[str, float]:
+        """On every rank at once. The latest values by step, if they are `wanted`. A skipped step has none."""
+        dropped = as_number(skipped)
+        for totals, term in self.terms:
+            totals.add(term._replace(dropped=dropped))
+        self.terms = []
         values: dict[str, float] = {}
-        if wanted and (self.shared or (self.used and ranks() == 1)):
+        if wanted and (self.shared or (self.used and ranks() == 1)) and not skipped:
             values, metrics = _over_ranks(self.by_step, self.step_metrics)
             for name, path in metrics.items():
                 with warnings.catch_warnings(action="ignore"):  # about a rank without samples
@@ -272,9 +277,15 @@ class Logs:
     def _add(self, entry: Entry, weight: Any) -> None:
         value, weight = as_number(entry.value), as_number(weight)
         if entry.by_epoch:
-            self.period.totals.add(Term(entry.by_epoch, value, weight, entry.reduction, step=0))
+            self._keep(self.period.totals, Term(entry.by_epoch, value, weight, entry.reduction, step=0))
         if entry.by_step:
-            self.by_step.add(Term(entry.by_step, value, weight, entry.reduction, step=self.step or 0))
+            self._keep(self.by_step, Term(entry.by_step, value, weight, entry.reduction, step=self.step or 0))
+
+    def _keep(self, totals: Totals, term: Term) -> None:
+        if self.step is None:
+            totals.add(term)
+        else:
+            self.terms.append((totals, term))
 
 
 class ModuleLogs(Logs):

@@ -10,12 +10,13 @@ from samestep import redact
 from samestep.batching.timeline import Timeline
 from samestep.callbacks.checkpoints import Checkpoints
 from samestep.callbacks.closing import Closing
-from samestep.callbacks.health import SkippedSteps
 from samestep.callbacks.journal import Journal
 from samestep.callbacks.monitor import SpeedMonitor
 from samestep.callbacks.optimizer_state import OptimizerState
+from samestep.callbacks.skipped import SkippedSteps
 from samestep.callbacks.stopping import Signals, Stopping
 from samestep.config.stored_values import for_checkpoint
+from samestep.data.places import Places
 from samestep.distributed import cores
 from samestep.engine.internals import ValidateByStep
 from samestep.formats import Entry
@@ -34,7 +35,7 @@ class RunCallbacks:
         record = facts | {"ignores_copies": run.splits.seen.ignores_copies}
         self.beginning = Beginning(job, job.describe_batch(), record, resumed=run.start.is_resume)
         self.journal = Journal(job.directory.path, job.watchdog.activity)
-        self.skipped_steps = SkippedSteps()
+        self.skipped_steps = SkippedSteps(run.task, job.directory.path, Places(run.data.splits["train"], config.data))
         self.monitor = SpeedMonitor(
             job.directory.path,
             run.task.stepper.clock,
@@ -43,7 +44,7 @@ class RunCallbacks:
             crowded=cores.crowded(job.topology, job.device),
         )
         self.watch = Watch(run.claim, job.arithmetic)
-        self.checkpoints = _checkpoints(run, facts)
+        self.checkpoints = _checkpoints(run, facts, self.skipped_steps)
         own = _adopted(run)
         self.own = list(own.values())
 
@@ -51,11 +52,10 @@ class RunCallbacks:
             ValidateByStep(),
             self.beginning,
             self.journal,
-            Closing(self.journal, run.state),
+            self.skipped_steps,
+            Closing(self.journal, run.state, self.skipped_steps),
             *self.own,
         ]
-        if config.trainer.precision == "16-mixed":
-            self.in_order.append(self.skipped_steps)
         if run.claim.is_made:
             self.in_order.append(self.watch)
         self.in_order += _fitting_saved_state(run)
@@ -80,7 +80,7 @@ def _facts(run: Run) -> dict[str, Any]:
     }
 
 
-def _checkpoints(run: Run, facts: dict[str, Any]) -> Checkpoints:
+def _checkpoints(run: Run, facts: dict[str, Any], skipped: SkippedSteps) -> Checkpoints:
     job, config = run.job, run.job.config
     entry = Entry(
         config=for_checkpoint(config),
@@ -92,7 +92,7 @@ def _checkpoints(run: Run, facts: dict[str, Any]) -> Checkpoints:
     )
     folder = job.directory.checkpoints if config.trainer.enable_checkpointing else None
     checkpoints = Checkpoints(
-        config.checkpoint, folder, config.trust_checkpoint, job.watchdog.activity, entry, run.claim, run.base
+        config.checkpoint, folder, config.trust_checkpoint, job.watchdog.activity, entry, run.claim, skipped, run.base
     )
     if run.start.is_own and not run.changes:
         checkpoints.saved = run.start.step, run.state.validated

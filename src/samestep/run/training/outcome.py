@@ -72,6 +72,7 @@ def has_nothing_left(run: Run) -> bool:
 def conclude(run: Run, callbacks: RunCallbacks, step: int, digest: str) -> None:
     """On every rank. If the run has a test split, the task holds its scores, by best.ckpt if there is one."""
     job, state = run.job, run.state
+    callbacks.skipped_steps.check_whole_run(step)
     run.claim.share()
     result: dict[str, Any] = dict(run.task.logged_values.latest)
     if state.validated == step:  # A resume can turn validation off.
@@ -114,8 +115,11 @@ def _counts(run: Run, callbacks: RunCallbacks, step: int) -> dict[str, float]:
     if journal.skipped:
         counts["train/skipped"] = journal.skipped
         log.warning(f"warning: training skipped an unreadable sample {journal.skipped:,} times. logs/ names each.")
+    skipped = callbacks.skipped_steps
+    if skipped.bad:
+        log.info(f"note     {skipped.bad:,} of {step:,} steps were skipped. result.json names them and their samples")
     if run.job.config.trainer.precision == "16-mixed":
-        counts["train/skipped_steps"] = count = int(callbacks.skipped_steps.count)
-        label = "warning:" if count == step else "note    "
-        log.info(f"{label} the loss scaler skipped {count:,} of {step:,} steps")
+        counts["train/skipped_steps"] = skipped.bad + skipped.overflows
+        label = "warning:" if counts["train/skipped_steps"] == step else "note    "
+        log.info(f"{label} the loss scaler skipped {skipped.overflows:,} of {step:,} steps")
     return counts
