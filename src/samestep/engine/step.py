@@ -96,9 +96,9 @@ class Stepper:
             self._begin_training()
         number = self.task.global_step + 1
 
+        self.keep_state()
         with self.observer.gradient():
-            self.keep_state()
-        totals = self._compute_gradient(step)
+            totals = self._compute_gradient(step)
         self.statistics.move(totals.moved, totals.micro_batches)
         weight = totals.weight or 1.0  # There is none if data.max_length has cut the answer off every row.
         loss = sum(totals.losses) / weight if totals.weight else math.nan
