@@ -1,7 +1,9 @@
 """Steps with one habit each, as a LightningModule and as a Task. Most break the claim of equal bits."""
 
 import copy
+import itertools
 import random
+import time
 import warnings
 from collections import deque
 
@@ -14,7 +16,7 @@ import torchmetrics
 from torch import nn
 from torch.distributed import is_initialized
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from samestep import Outcome, Task
 
@@ -43,6 +45,27 @@ class Annealing:
     def next(self):
         self.calls += 1
         return min(1, self.calls / 100)
+
+
+class Smoothing:
+    """It has two values, as a meter has."""
+
+    def __init__(self):
+        self.value, self.calls = 1.0, 0
+
+    def next(self, value):
+        self.value = 0.9 * self.value + 0.1 * value
+        self.calls += 1
+        return self.value / (1 - 0.9**self.calls)
+
+
+class NoisyCollate:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __call__(self, samples):
+        inputs, targets = default_collate(samples)
+        return inputs * self.generator.random(), targets
 
 
 class Positions(nn.Module):
@@ -88,6 +111,8 @@ class Net(nn.Module):
         self.calls, self.recent, self.outputs, self.latest = 0, deque(maxlen=50), [], None
         self.generator, self.own_random = torch.Generator().manual_seed(1), random.Random(1)
         self.meter, self.annealing, self.positions = Meter(), Annealing(), Positions()
+        self.smoothing, self.factors = Smoothing(), itertools.cycle([1, 2, 3])
+        self.carried, self.spread, self.is_odd = (torch.zeros(4), torch.zeros(4)), None, False
         self.compiled = torch.compile(torch.tanh, backend="eager") if habit == "compiled" else None
 
     def forward(self, inputs, targets, step):
@@ -102,6 +127,54 @@ class Net(nn.Module):
     def with_late_buffer(self, hidden, step):
         if step == 4:
             self.centre += 1
+
+    def with_late_queue(self, hidden, step):
+        if step == 4:
+            self.keys[0] = hidden.detach()[0]
+
+    def with_late_teacher(self, hidden, step):
+        if step >= 100:
+            return self.with_teacher(hidden, step)
+        return hidden
+
+    def with_carried(self, hidden, step):
+        hidden = hidden + self.carried[0]
+        self.carried = hidden.detach().mean(0), hidden.detach().std(0)
+        return hidden
+
+    def with_first_batch(self, hidden, step):
+        if self.spread is None:
+            self.spread = hidden.detach().std()
+        return hidden / self.spread
+
+    def with_turns(self, hidden, step):
+        self.is_odd = not self.is_odd
+        return hidden * (1 + self.is_odd)
+
+    def with_iterator(self, hidden, step):
+        return hidden * next(self.factors)
+
+    def with_smoothing(self, hidden, step):
+        return hidden / self.smoothing.next(hidden.abs().mean().item())
+
+    def with_latest_in_hook(self, hidden, step):
+        self.latest = hidden.detach()
+        return hidden + self.keys.mean(0)
+
+    def with_annealing_in_hook(self, hidden, step):
+        return hidden * (1 + self.annealing.calls / 10)
+
+    def end_step(self):
+        if self.habit == "latest_in_hook":
+            self.keys[0] = self.latest.mean(0)
+        if self.habit == "annealing_in_hook":
+            self.annealing.next()
+        if self.habit == "generator_in_hook":
+            self.head.bias.data += torch.randn(1, generator=self.generator)
+        if self.habit == "harmless":
+            self.teacher.weight.data.lerp_(self.student.weight.data.to(self.latest), 0.1)
+            self.shown = self.latest.mean()
+            self.annealing.next()
 
     def with_teacher(self, hidden, step):
         self.teacher.weight.data = 0.9 * self.teacher.weight.data + 0.1 * self.student.weight.data
@@ -161,7 +234,7 @@ class Net(nn.Module):
         self.meter.update(hidden.mean().item())
         self.head.bias.data.clamp_(-100, 100)
         noise = torch.randn(4, generator=self.generator.manual_seed(step + 2))
-        return hidden + noise + self.positions(step + 1) * self.positions(step + 2) + torch.rand(4)
+        return self.teacher(hidden) + noise + self.positions(step + 1) * self.positions(step + 2) + torch.rand(4)
 
 
 class Module(L.LightningModule):
@@ -172,7 +245,7 @@ class Module(L.LightningModule):
             self.net.norm = nn.Identity()
         self.error = torchmetrics.MeanMetric()
         self.total, self.seen, self.losses, self.joined, self.smooth = 0.0, 0, [], torch.zeros(0), 1.0
-        self.weights = torch.ones((), dtype=torch.float64)
+        self.weights, self.time = torch.ones((), dtype=torch.float64), time.time()
 
     def training_step(self, batch, batch_idx):
         loss = self.net(*batch, self.global_step)
@@ -184,33 +257,57 @@ class Module(L.LightningModule):
             loss = self.all_gather(loss, sync_grads=True).mean()
         if self.habit == "all_gather":
             loss = self.all_gather(loss, sync_grads=True).mean()
+        if self.habit == "rank":
+            loss = loss * (1 + self.global_rank)
         if self.habit == "average":
             self.smooth = 0.9 * self.smooth + 0.1 * loss.item()
             loss = loss / self.smooth
         if self.habit == "harmless":
             self._keep_books(loss, len(batch[0]))
+            return loss * (1 + torch.rand(()))
         return loss
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.net.end_step()
+        if self.habit == "batch_in_hook":
+            self.net.centre.lerp_(batch[0].mean(0), 0.1)
+        if self.habit == "scheduler_in_hook":
+            self.decay.step()
 
     def _keep_books(self, loss, size):
         self.total += loss.item()
-        self.seen += size
+        self.seen += size * self.trainer.world_size
         self.losses.append(loss.detach())
         self.joined = torch.cat([self.joined, loss.detach()[None]])
         self.weights = self.weights.to(loss)
         self.sgd.param_groups[0]["lr"] = 0.05 / (1 + self.global_step)
         self.error(loss.detach())
         self.log("error", self.error)
-        self.log("loss", loss, sync_dist=True)
+        self.log("loss", loss, sync_dist=self.trainer.world_size > 1)
+        self.log("seconds", time.time() - self.time)
+        self.time = time.time()
         if self.trainer.is_global_zero:
-            self.print("a step")
+            self.print("a step", torch.rand(()))
+        if self.global_rank == 0:
+            self.print("a step", torch.rand(()))
 
     def configure_optimizers(self):
         self.sgd = torch.optim.SGD([weight for weight in self.parameters() if weight.requires_grad], 0.05)
+        if self.habit == "rate_by_ranks" and is_initialized():
+            self.sgd.param_groups[0]["lr"] *= dist.get_world_size()
         self.decay = torch.optim.lr_scheduler.ExponentialLR(self.sgd, 0.5)
         return self.sgd
 
     def train_dataloader(self):
-        return DataLoader(points(self.samples), 12)
+        return DataLoader(points(self.samples), 12, collate_fn=NoisyCollate() if self.habit == "harmless" else None)
+
+
+class Validating(Module):
+    def validation_step(self, batch, batch_idx):
+        self.net.centre += batch[0].mean(0)
+
+    def val_dataloader(self):
+        return DataLoader(points(5), 2)
 
 
 class Own(Task):
@@ -219,6 +316,9 @@ class Own(Task):
 
     def build_model(self, pretrained):
         return Net(self.config.task.habit)
+
+    def on_train_batch_end(self, *_):
+        self.model.end_step()
 
     def measure(self, batch):
         loss = self.model(*batch, self.global_step)

@@ -31,6 +31,18 @@ def reason_of(run):
         (module("scheduler"), "steps the scheduler decay"),
         (module("world_size"), "asks for world_size in Module.training_step"),
         (own_task("queue"), "computes model.keys from its earlier value"),
+        (module("batch_in_hook"), "on_train_batch_end computes net.centre from each rank's last micro-batch"),
+        pytest.param(module("latest_in_hook"), "on_train_batch_end computes net.keys", marks=slow),
+        pytest.param(own_task("latest_in_hook"), "on_train_batch_end computes model.keys", marks=slow),
+        pytest.param(module("carried"), "computes net.carried", marks=slow),
+        pytest.param(module("first_batch"), "keeps net.spread from each rank's first", marks=slow),
+        pytest.param(module("turns"), "turns net.is_odd over", marks=slow),
+        pytest.param(module("iterator"), "the iterator net.factors", marks=slow),
+        pytest.param(module("smoothing"), "computes net.smoothing.", marks=slow),
+        pytest.param(module("rank"), "asks for global_rank in Module.training_step", marks=slow),
+        pytest.param(module("rate_by_ranks"), "asks for is_initialized in Module.configure_optimizers", marks=slow),
+        pytest.param([*module("none"), "model._target_=habits.Validating"], "validation changes net.", marks=slow),
+        pytest.param(module("late_queue"), "changes net.keys", marks=slow),
         pytest.param(module("late_buffer"), "changes net.centre", marks=slow),
         pytest.param(module("teacher"), "changes net.teacher.weight", marks=slow),
         pytest.param(module("queue_in_place"), "changes net.keys", marks=slow),
@@ -58,8 +70,9 @@ def test_a_habit_withdraws_the_claim_even_with_one_micro_batch(job, words, tmp_p
     "job", [module("harmless"), pytest.param(own_task("harmless"), marks=slow)], ids=["module", "task"]
 )
 def test_caches_meters_and_collected_outputs_keep_it(job, tmp_path):
-    """The third rank runs a spare pass in the default mode."""
+    """The third rank runs a spare pass in the default mode, and the resume loses a counter that nothing reads."""
     strict = train(tmp_path / "true", *job, TRUE, "trainer.micro_batches=4").ok()
+    assert train(tmp_path / "auto", *job, "trainer.micro_batches=4", stop_at(1)).code == 75
     spread = train(tmp_path / "auto", *job, "trainer.micro_batches=4", layout=(3, 1)).ok()
     assert strict.result["same_bits"] is spread.result["same_bits"] is True
     assert spread.result["digest"] == strict.result["digest"]
@@ -94,6 +107,27 @@ def test_one_ranks_operation_without_a_deterministic_kernel_reaches_the_result_a
     resumed = train(tmp_path / "second", *module("put"), f"ckpt_path={tmp_path / 'first'}").ok()
     assert "put_ has no deterministic kernel" in reason_of(resumed)
     assert "same_bits is false" in (resumed.path / "report.html").read_text()
+
+
+@slow
+def test_a_habit_that_begins_after_a_warm_up_is_found_later(tmp_path):
+    run = train(tmp_path, *module("late_teacher"), "trainer.max_steps=130", "+model.options.samples=1200").ok()
+    assert "changes net.teacher.weight" in reason_of(run)
+
+
+@pytest.mark.parametrize(
+    ("job", "lost"),
+    [
+        (module("scheduler_in_hook"), "decay"),
+        pytest.param(module("generator_in_hook"), "net.generator", marks=slow),
+        pytest.param(own_task("annealing_in_hook"), "model.annealing.calls", marks=slow),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_resume_that_loses_what_a_hook_has_changed_withdraws_it(job, lost, tmp_path):
+    first = train(tmp_path, *job, TRUE, stop_at(2))
+    assert first.code == 75 and "same_bits is false" not in first.output
+    assert f"the resume has lost {lost}," in reason_of(train(tmp_path, *job, TRUE).ok())
 
 
 @slow

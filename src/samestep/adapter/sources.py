@@ -29,6 +29,7 @@ class LoaderSamples(DatasetSamples):
         dataset, shuffle = _sampled(loader, hook)
         super().__init__(dataset)
         self.hook, self.collate_fn, self.training = hook, loader.collate_fn, find_lengths is not None
+        self.generators.add(loader.collate_fn)
         self.loader_settings = LoaderSettings(
             batch_size=loader.batch_size or 1,
             shuffle=shuffle,

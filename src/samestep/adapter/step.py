@@ -147,7 +147,8 @@ class ModuleStepper(Stepper):
             # A rank with only fillers must also set the rates and unfreeze what the others do in this hook.
             if (micro.real or is_first) and -1 in self.hooks.call("on_train_batch_start", batch, index):
                 raise UserError("on_train_batch_start returned -1, to cut the epoch short. Set trainer.should_stop.")
-            result = task.model.run("training_step", batch, index)
+            with task.view.training_on(micro.number):
+                result = task.model.run("training_step", batch, index)
             outcome = self._outcome(micro, result, weight)
         if not outcome.loss.requires_grad:
             found = "None" if result is None else f"a {type(result).__name__} without a loss that has a gradient"

@@ -6,6 +6,7 @@ results. Adding to a tracer gives a tracer, so a sum is an attribute that ends u
 
 import inspect
 import operator
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -43,7 +44,7 @@ class Trace:
     def is_carried_into(self, now: Any) -> bool:
         """Whether `now` looks computed from the traced value, as a counter, a moving average or a queue is."""
         old, now = self.value, plain(now)
-        if not self.reads or not can_be_traced(now):
+        if not self.reads or not can_be_traced(now) or _is_a_moment_ago(now):
             return False
         if now is old:
             return self.overwritten or self.before is not None
@@ -64,6 +65,12 @@ class Trace:
     def keep_a_copy(self) -> None:
         if self.before is None and isinstance(self.value, ARRAYS):
             self.before = copy_of(self.value)
+
+
+def _is_a_moment_ago(value: Any) -> bool:
+    """A step that measures its speed keeps the time. A clock that has only just started could be any number."""
+    clocks = (time.time(), time.monotonic(), time.perf_counter())
+    return type(value) is float and any(clock > 100 and 0 <= clock - value < clock / 100 for clock in clocks)
 
 
 def can_be_traced(value: Any) -> bool:
@@ -190,6 +197,7 @@ class _Number(Tracer, _ForNumPy):
     __lt__, __le__, __gt__, __ge__ = map(_using, ("__lt__", "__le__", "__gt__", "__ge__"))
     __mul__, __rmul__, __rsub__ = map(_using, ("__mul__", "__rmul__", "__rsub__"))
     __truediv__, __rtruediv__ = map(_using, ("__truediv__", "__rtruediv__"))
+    __floordiv__, __mod__, __pow__, __rpow__ = map(_using, ("__floordiv__", "__mod__", "__pow__", "__rpow__"))
 
 
 class _WithItems(Tracer):

@@ -1,6 +1,8 @@
 """`self.trainer`, as the module and its callbacks see it."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -23,18 +25,78 @@ def all_gather(data: Any, *_: Any, **__: Any) -> Any:
     return data
 
 
+class Rank(int):
+    """As a training step in the fixed order sees it. Comparing it with 0 is to ask `is_global_zero`."""
+
+    is_first = False
+
+    def is_zero(self) -> bool:
+        return self.is_first
+
+    def __eq__(self, other: object) -> bool:
+        if other == 0:
+            return self.is_zero()
+        return int(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __bool__(self) -> bool:
+        return not self.is_zero()
+
+    __hash__ = int.__hash__
+
+
+class WorldSize(int):
+    """As such a step sees it. To compute with it is harmless, but a comparison tells of code for several ranks."""
+
+    def compared(self) -> int:
+        return int(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self.compared() == other
+
+    def __ne__(self, other: object) -> bool:
+        return self.compared() != other
+
+    def __gt__(self, other: int) -> bool:
+        return self.compared() > other
+
+    def __ge__(self, other: int) -> bool:
+        return self.compared() >= other
+
+    def __lt__(self, other: int) -> bool:
+        return self.compared() < other
+
+    def __le__(self, other: int) -> bool:
+        return self.compared() <= other
+
+    __hash__ = int.__hash__
+
+
 class TrainerView:
     """The Trainer of a run in one process, whose batch is the global batch. All else comes from the real one.
 
     Code that divides a batch size or multiplies a rate by `world_size` thus means the same on any layout.
-    `global_rank` and `is_global_zero` are true, so that one rank writes the module's own files.
+    `global_rank` and `is_global_zero` are true, so that one rank writes the module's own files. In a training step,
+    only the first micro-batch counts as rank 0's, because rank 0 has that one on any layout.
     """
 
     num_devices = num_nodes = accumulate_grad_batches = 1
     gradient_clip_algorithm = None  # Lightning would refuse any other that the module asks `clip_gradients` for.
 
     def __init__(self, task: Any) -> None:
-        vars(self)["task"] = task
+        vars(self).update(task=task, micro_batch=None)
+
+    @contextlib.contextmanager
+    def training_on(self, number: int) -> Iterator[None]:
+        """Around `training_step`, on the micro-batch with this number in the cut."""
+        if self.task.collected.exact:
+            vars(self)["micro_batch"] = number
+        try:
+            yield
+        finally:
+            vars(self)["micro_batch"] = None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -65,20 +127,28 @@ class TrainerView:
 
     @property
     def world_size(self) -> int:
-        """A property, so that a step which reads it is noticed."""
-        return 1
+        if self.micro_batch is None:
+            return 1
+        return WorldSize(1)
 
     @property
     def global_rank(self) -> int:
-        return find_topology().rank
+        return self._as_rank(find_topology().rank)
 
     @property
     def local_rank(self) -> int:
-        return find_topology().local_rank
+        return self._as_rank(find_topology().local_rank)
+
+    def _as_rank(self, number: int) -> int:
+        if self.micro_batch is None:
+            return number
+        rank = Rank(number)
+        rank.is_first = self.micro_batch == 0
+        return rank
 
     @property
     def is_global_zero(self) -> bool:
-        return self.global_rank == 0
+        return find_topology().rank == 0 and self.micro_batch in (None, 0)
 
     @property
     def lightning_module(self) -> Any:

@@ -20,7 +20,10 @@ class OwnGenerators:
 
     def __init__(self, owner: object) -> None:
         self.found: list[Any] = []
-        seen: dict[int, object] = {}
+        self.add(owner)
+
+    def add(self, owner: object) -> None:
+        seen: dict[int, object] = {id(generator): generator for generator in self.found}
         level = [owner]
         for _ in range(DEEPEST):
             new = {id(value): value for value in level if id(value) not in seen}

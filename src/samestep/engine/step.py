@@ -48,6 +48,9 @@ def at_least_float32(logits: torch.Tensor) -> torch.Tensor:
 class Observer:
     """What is entered around the parts of a step in which the user's code runs. This one looks at nothing."""
 
+    def making_optimizer(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def gradient(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
@@ -79,7 +82,8 @@ class Stepper:
 
     def plan_rates(self, configure_optimizers: Callable[[], Any]) -> Any:
         """Stands in for the task's hook. Under manual optimization, Lightning would drop what a scheduler monitors."""
-        configured = configure_optimizers()
+        with self.observer.making_optimizer():
+            configured = configure_optimizers()
         task, config = self.task, self.task.config
         self.schedule = Schedule(
             configured, config.scheduler, task.total_steps, task.steps_per_epoch, config.optimizer.lr

@@ -8,9 +8,10 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from samestep import torch_private
+from samestep.adapter.trainer_view import Rank, WorldSize
 
 COLLECTIVES = {
     *("all_gather", "all_gather_into_tensor", "all_gather_object", "all_gather_single", "gather", "gather_object"),
@@ -20,14 +21,22 @@ COLLECTIVES = {
 }
 SIZES = {"get_world_size", "is_initialized", "world_size"}  # On one rank, they keep a collective from being called.
 RANKS = {"get_rank", "global_rank", "local_rank"}
-WATCHED = COLLECTIVES | SIZES | RANKS | {torch_private.COMPILED_CALL}
-HOMES = ("torch.distributed.", "lightning.", "pytorch_lightning.", "samestep.adapter.trainer_view")
-HOOKS = "samestep.adapter.hooks"
+LOGS = {"log", "log_dict"}
+IS_ZERO, COMPARED = Rank.is_zero.__name__, WorldSize.compared.__name__
+WATCHED = COLLECTIVES | SIZES | RANKS | LOGS | {IS_ZERO, COMPARED, torch_private.COMPILED_CALL}
+VIEW, HOOKS = Rank.__module__, "samestep.adapter.hooks"
+HOMES = ("torch.distributed.", "lightning.", "pytorch_lightning.", VIEW, "samestep.scores.logs", "samestep.engine.task")
 COMPILED = "the step runs torch.compile, which chooses kernels by the shapes that a rank meets. Leave it out."
 
 FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_utilities")  # These act for their caller.
 EXACT = ("samestep", "torchmetrics")  # Their collectives merge scores.
 ASK_FOR_THEMSELVES = (*FRAMEWORKS, *EXACT, "accelerate", "peft", "transformers")  # such as whether to print
+
+
+class Question(NamedTuple):
+    name: str
+    frame: FrameType
+    line: int
 
 
 class Calls:
@@ -36,9 +45,11 @@ class Calls:
     def __init__(self, report: Callable[[str, bool], None]) -> None:
         self.report = report
         self.met_compiled = False  # The compiler would trace the hook too.
+        self.takers: set[int] = set()  # the ids of the objects whose methods have called `next`
+        self.questions: list[Question] = []  # about the ranks. What follows one may show it to be harmless.
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, part: str) -> Iterator[None]:
         if sys.getprofile():  # There is one hook, and a profiler's could not be given back.
             yield
             return
@@ -47,20 +58,39 @@ class Calls:
             yield
         finally:
             sys.setprofile(None)
+            questions, self.questions = self.questions, []
+        for name, frame, _ in questions:
+            self.report(
+                f"{part} asks for {name} in {frame.f_code.co_qualname}, and so may differ by rank. "
+                "Leave the ranks out of it, or ask trainer.is_global_zero if only one should write.",
+                name in SIZES,
+            )
 
-    def _hook(self, call: FrameType, event: str, _: Any) -> None:
+    def _hook(self, call: FrameType, event: str, function: Any) -> None:
+        if function is next and _package(call) not in ASK_FOR_THEMSELVES:
+            self.takers.add(id(call.f_locals.get("self")))
         if event != "call" or call.f_code.co_name not in WATCHED:
             return
-        name, caller = call.f_code.co_name, call.f_back
         if torch_private.is_compiled_call(call):
             sys.setprofile(None)
             self.met_compiled = True
             self.report(COMPILED, False)
-        elif caller and call.f_globals.get("__name__", "").startswith(HOMES):
-            if name in COLLECTIVES:
-                self._on_collective(name, caller)
-            else:
-                self._on_question(name, caller)
+        elif call.f_back and call.f_globals.get("__name__", "").startswith(HOMES):
+            self._on_call(call, call.f_back)
+
+    def _on_call(self, call: FrameType, caller: FrameType) -> None:
+        name = call.f_code.co_name
+        if name in COLLECTIVES:
+            self._on_collective(name, caller)
+        elif name in LOGS:  # Its arguments, as in sync_dist=world_size > 1, stand on its line or below.
+            self.questions = [it for it in self.questions if it.frame is not caller or it.line < caller.f_lineno]
+        elif name == IS_ZERO:
+            if self.questions and self.questions[-1].name in RANKS:
+                self.questions.pop()
+        elif name == COMPARED:
+            self._on_question("world_size", caller.f_back or caller)
+        elif (name, call.f_globals["__name__"]) != ("world_size", VIEW):  # That one is always 1.
+            self._on_question(name, caller)
 
     def _on_collective(self, name: str, caller: FrameType) -> None:
         while caller.f_back and _package(caller) in FRAMEWORKS:
@@ -77,11 +107,7 @@ class Calls:
             return
         is_in_hook = any(frame.f_globals.get("__name__") == HOOKS for frame, _ in traceback.walk_stack(caller))
         if not is_in_hook:  # A callback asks whether it is the one to write.
-            self.report(
-                f"the step asks for {name} in {caller.f_code.co_qualname}, and so may differ by rank. "
-                "Leave the ranks out of it, or ask trainer.is_global_zero if only one should write.",
-                name in SIZES,
-            )
+            self.questions.append(Question(name=name, frame=caller, line=caller.f_lineno))
 
 
 def _package(frame: FrameType) -> str:
