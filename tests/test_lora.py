@@ -19,7 +19,7 @@ from samestep.processes import INTERRUPTED
 
 LORA = ["model.lora=true", "model.lora_options.r=2", "optimizer.lr=0.05"]
 SMALL, WHOLE = "checkpoint.trainable_only=true", "checkpoint.trainable_only=false"
-DDP = "trainer.deterministic=false"  # On two ranks it adds as the fixed order does.
+DDP = "trainer.deterministic=false"
 PROMPTS = [prompt for prompt, _ in random_pairs(11, 11)]
 
 
@@ -39,7 +39,7 @@ def job(lm, base):
 
 @pytest.fixture(scope="module")
 def whole(job, tmp_path_factory):
-    return train(tmp_path_factory.mktemp("whole"), *job, WHOLE, DDP, probe("Sent"), layout=(2, 1)).ok()
+    return train(tmp_path_factory.mktemp("whole"), *job, WHOLE, layout=(2, 1)).ok()
 
 
 @pytest.fixture(scope="module")
@@ -88,9 +88,11 @@ def test_init_from_takes_the_base_and_the_adapters(small, whole, job, tmp_path):
 
 def test_no_frozen_weight_is_exchanged(whole, job, tmp_path):
     trained = sum(weight.numel() for name, weight in whole.weights.items() if "lora_" in name)
-    sent = json.loads((whole.path / "sent0").read_text())  # from the start of the fit to the end of its first step
+    job = [*job, DDP, "trainer.max_steps=1"]
+    seeded = train(tmp_path / "seeded", *job, probe("Sent"), layout=(2, 1)).ok()
+    sent = json.loads((seeded.path / "sent0").read_text())  # from the start of the fit to the end of its first step
     assert 2 * trained <= sum(sent) < 2 * trained + 20
-    unseeded = train(tmp_path, *job, DDP, "trainer.max_steps=1", probe("Sent", drift="true"), layout=(2, 1)).ok()
+    unseeded = train(tmp_path / "unseeded", *job, probe("Sent", drift="true"), layout=(2, 1)).ok()
     assert sum(json.loads((unseeded.path / "sent0").read_text())) == sum(sent) + 44 * 16  # the one that differs
 
 

@@ -20,7 +20,8 @@ FIRST, SECOND = RELEASES / "c78a0b3", RELEASES / "e5e2943"
 # If a test fails on these, add an upgrade to migrations.py and raise the format. Only then change them.
 ENTRY = """format config card data inputs changes micro_batches threads seen divides_by_weight schedulers_stepped base
 read_by unordered_by_default fixed_order micro_batch_tokens deterministic_kernels"""
-STATE = "best best_step best_scores loss_breaks_ties validated scores stopped stopped_by"
+STATE = """best best_step best_scores loss_breaks_ties validated scores stopped stopped_by withdrawn step_follows_ranks
+may_refuse"""
 RECORD = """format layout samestep commit python libraries inputs changes micro_batches threads ignores_copies
 maybe_unfinished read_by unordered_by_default fixed_order micro_batch_tokens deterministic_kernels"""
 

@@ -103,6 +103,8 @@ def _checkpoint_2_to_3(checkpoint: Stored, path: Path) -> None:
     state = checkpoint["callbacks"]["Checkpoints"]
     state.setdefault("best_scores", {})
     state.setdefault("loss_breaks_ties", False)
+    state.setdefault("withdrawn", [])
+    state.setdefault("step_follows_ranks", False)
     state.setdefault("may_refuse", False)
     upgrade_card(entry["card"])
 

@@ -43,7 +43,7 @@ class Place(NamedTuple):
     @property
     def value(self) -> Any:
         if isinstance(self.table, dict):
-            return self.table.get(self.key)
+            return dict.get(self.table, self.key)  # The config's own `get` would note the key as read.
         if self.key < len(self.table):
             return self.table[self.key]
         return None
