@@ -70,7 +70,7 @@ def test_a_habit_withdraws_the_claim_even_with_one_micro_batch(job, words, tmp_p
     "job", [module("harmless"), pytest.param(own_task("harmless"), marks=slow)], ids=["module", "task"]
 )
 def test_caches_meters_and_collected_outputs_keep_it(job, tmp_path):
-    """The third rank runs a spare pass in the default mode, and the resume loses a counter that nothing reads."""
+    """A hook moves a teacher, also in the step that is saved. The resume loses a counter that nothing reads."""
     strict = train(tmp_path / "true", *job, TRUE, "trainer.micro_batches=4").ok()
     assert train(tmp_path / "auto", *job, "trainer.micro_batches=4", stop_at(1)).code == 75
     spread = train(tmp_path / "auto", *job, "trainer.micro_batches=4", layout=(3, 1)).ok()

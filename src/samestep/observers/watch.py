@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from samestep.adapter.step import ModuleStepper
 from samestep.batching.arithmetic import Arithmetic
 from samestep.callbacks.claim import Claim
+from samestep.callbacks.step_end import StepEnd
 from samestep.engine.reasons import BENCHMARK
 from samestep.engine.step import Observer
 from samestep.observers.calls import Calls
@@ -28,9 +28,10 @@ class Watch(Callback, Observer):
     state_watch: StateWatch  # These two are there once a run in the fixed order trains.
     unsaved: Unsaved
 
-    def __init__(self, claim: Claim, arithmetic: Arithmetic) -> None:
+    def __init__(self, claim: Claim, arithmetic: Arithmetic, step_end: StepEnd) -> None:
         self.claim = claim
         self.arithmetic = arithmetic
+        self.step_end = step_end
         self.complaints = Complaints(self._on_operation)
         self.calls = Calls(self._on_finding)
         self.steps = 0  # that this process has begun
@@ -61,6 +62,7 @@ class Watch(Callback, Observer):
             return
         schedule = task.stepper.schedule
         collected = {}
+        receivers = self.step_end.receivers
         roots: dict[str, object] = {"": task}
         if isinstance(task.stepper, ModuleStepper):
             collected = task.stepper.collected.habits
@@ -68,9 +70,7 @@ class Watch(Callback, Observer):
             if task.sources.transfer_hooks and task.sources.datamodule:
                 roots["datamodule"] = task.sources.datamodule
             receivers = task.hooks.receivers("on_train_batch_end")
-            receivers[:] = map(self._watched, receivers)
-        elif is_overridden("on_train_batch_end", task, LightningModule):
-            task.on_train_batch_end = self._watched(task.on_train_batch_end)
+        receivers[:] = map(self._watched, receivers)
         roots["optimizer"] = schedule.optimizer
         roots["schedule"] = SimpleNamespace(schedulers=[each.scheduler for each in schedule.schedulers])
         self.state_watch = StateWatch(roots, collected)
@@ -132,8 +132,6 @@ class Watch(Callback, Observer):
 
     def _watched(self, hook: Callable[..., None]) -> Callable[..., None]:
         def on_train_batch_end(outputs: Any, batch: Any, *others: Any) -> None:
-            if not outputs:  # A resume that owes a validation begins with an empty batch.
-                return
             if not self._is_looking():
                 hook(outputs, batch, *others)
                 return

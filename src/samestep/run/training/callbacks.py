@@ -3,10 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
-from lightning import Callback
+from lightning import Callback, LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from samestep import redact
+from samestep.adapter.hooks import is_left_to_lightning
 from samestep.batching.timeline import Timeline
 from samestep.callbacks.checkpoints import Checkpoints
 from samestep.callbacks.closing import Closing
@@ -14,6 +15,7 @@ from samestep.callbacks.journal import Journal
 from samestep.callbacks.monitor import SpeedMonitor
 from samestep.callbacks.optimizer_state import OptimizerState
 from samestep.callbacks.skipped import SkippedSteps
+from samestep.callbacks.step_end import StepEnd
 from samestep.callbacks.stopping import Signals, Stopping
 from samestep.config.stored_values import for_checkpoint
 from samestep.data.places import Places
@@ -43,10 +45,11 @@ class RunCallbacks:
             bucketed=config.sampler.pool > 0,
             crowded=cores.crowded(job.topology, job.device),
         )
-        self.watch = Watch(run.claim, job.arithmetic)
         self.checkpoints = _checkpoints(run, facts, self.skipped_steps)
         own = _adopted(run)
         self.own = list(own.values())
+        step_end = StepEnd(each for each in self.own if not is_left_to_lightning(each))
+        self.watch = Watch(run.claim, job.arithmetic, step_end)
 
         self.in_order: list[Callback] = [
             ValidateByStep(),
@@ -55,6 +58,7 @@ class RunCallbacks:
             self.skipped_steps,
             Closing(self.journal, run.state, self.skipped_steps),
             *self.own,
+            step_end,
         ]
         if run.claim.is_made:
             self.in_order.append(self.watch)
@@ -102,7 +106,7 @@ def _checkpoints(run: Run, facts: dict[str, Any], skipped: SkippedSteps) -> Chec
 def _adopted(run: Run) -> dict[str, Callback]:
     """The user's callbacks, as the task wants the Trainer to get them. One that ends a step may read what it logged."""
     own = run.own_callbacks.by_name
-    run.task.logged_values.every_step = any(
+    run.task.logged_values.every_step = is_overridden("on_train_batch_end", run.task, LightningModule) or any(
         is_overridden("on_train_batch_end", each, Callback) for each in own.values()
     )
     return adopt_callbacks(run.task, own)
