@@ -29,6 +29,7 @@ from samestep.processes import INTERRUPTED, StopRequest
 PASSED_ON = ("NCCL_", "GLOO_", "HF_", "OMP_", "PYTHONPATH")
 SSH_OPTIONS = ("-oBatchMode=yes", "-oConnectTimeout=10", "-oServerAliveInterval=10", "-oServerAliveCountMax=3")
 RETRY = 10  # seconds between logins to a lost host
+STALE = 2  # seconds for which torchrun's rendezvous may answer from its cache
 ENDING = 15  # seconds in which the hosts end by themselves, once one of them has ended the job
 GRACE = 45  # seconds that they get after that
 SAVING = 600  # seconds that the ranks get to save after Ctrl-C. torchrun's own default is 30
@@ -67,7 +68,7 @@ def remote_command(args: argparse.Namespace, host: str, job_id: str) -> str:
         *(sys.executable, "-m", "torch.distributed.run", f"--nnodes={args.min_hosts}:{len(args.hosts)}"),
         *(f"--nproc-per-node={args.devices}", f"--max-restarts={args.max_restarts}", "--rdzv-backend=c10d"),
         *(f"--rdzv-endpoint={our_address(address)}:{args.port}", f"--rdzv-id={job_id}", f"--local-addr={address}"),
-        *("--rdzv-conf=is_host=0", "-m", "samestep", "train", *args.settings),
+        *(f"--rdzv-conf=is_host=0,last_call_timeout={args.last_call}", "-m", "samestep", "train", *args.settings),
     ]
     script = REMOTE.format(size=len(exports()), folder=shlex.quote(str(Path.cwd())), job=shlex.join(job))
     return shlex.join(["bash", "-c", script])
@@ -127,7 +128,10 @@ class Host:
         self.session = session
 
     def _bring_back(self) -> None:
-        while self.session.wait() and not self.is_over():
+        while self.session.wait():
+            time.sleep(STALE)
+            if self.is_over():
+                return
             print(f"note     {self.name} is lost, and is tried again every {RETRY} s", flush=True)
             time.sleep(RETRY)
             while not self.is_over() and login_problem(self.ssh, self.name):
@@ -149,6 +153,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--min-hosts", type=int, default=1, help="with fewer left, the job ends (default: 1)")
     parser.add_argument("--devices", default="gpu", help="ranks on each host (default: one for each GPU)")
     parser.add_argument("--max-restarts", type=int, default=3, help="after failures and lost hosts (default: 3)")
+    parser.add_argument("--last-call", type=int, default=30, help="seconds to wait for a missing host (default: 30)")
     parser.add_argument("--port", type=int, default=29400, help="on this machine, which the hosts must reach")
     parser.add_argument("--ssh", default="ssh", type=shlex.split, help="the ssh command, with any options")
     parser.add_argument("settings", nargs="*", help="as for train.py")
@@ -182,6 +187,8 @@ def main() -> None:
             host.send(b"\n")
         time.sleep(0.5)
     ended.set()
+    if not stop.signal:
+        time.sleep(STALE)
     if rendezvous.is_closed():
         wait_for_ends(hosts, ENDING)
         patience, failure = GRACE, "the job failed, and all hosts were stopped"

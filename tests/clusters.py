@@ -8,10 +8,13 @@ import signal
 import socket
 import stat
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import psutil
+
+PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}  # as in an active environment
 
 
 def run(*command, check=True, **options):

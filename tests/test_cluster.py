@@ -15,14 +15,13 @@ import gpu_probes
 import ordinary_modules
 import pytest
 import stand_in
-from clusters import run, wait_for
+from clusters import PATH, run, wait_for
 from launching import ROOT, Command, Run, assert_same_run, command, forked, train
 from probes import probe
 
 from samestep.distributed.heartbeats import Heartbeats
 
 pytestmark = pytest.mark.cluster
-PATH = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 ON_CPUS = ["cluster=slurm", "trainer.accelerator=cpu"]  # With GPUs, a rank would ask for more cores than a node has.
 TWO_NODES = [*ON_CPUS, "trainer.num_nodes=2", "trainer.devices=1"]
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import shlex
 import signal
 import sys
 import tempfile
@@ -10,7 +12,7 @@ from pathlib import Path
 
 import clusters
 import pytest
-from clusters import run, wait_for
+from clusters import PATH, run, wait_for
 from launching import ROOT, Command, train
 from lightning import Callback
 
@@ -18,10 +20,14 @@ from samestep.processes import INTERRUPTED
 
 pytestmark = pytest.mark.cluster
 WIRE = {"GLOO_SOCKET_IFNAME": "wire"}
+LAST_CALL = 10  # seconds. Two nodes that start together must be no further apart, and each loss costs that long
+LOST = "was started again after this failure: a node is lost: rank"
 
 
 class Pace(Callback):
-    """Lets the test follow the job: it tells the number of ranks, and crawls until it is told to hurry."""
+    """Lets the test follow the job: it tells the number of ranks, and goes ever slower until told to hurry."""
+
+    pause = 0.0
 
     def on_train_batch_end(self, trainer, *_):
         folder = Path(trainer.default_root_dir)
@@ -29,7 +35,8 @@ class Pace(Callback):
             with (folder / "taken").open("a") as file:
                 file.write(f"{trainer.world_size} {trainer.global_step}\n")
         if not (folder / "hurry").exists():
-            time.sleep(1)
+            self.pause = min(self.pause + 0.1, 3)
+            time.sleep(self.pause)
 
 
 def taken(path):
@@ -80,6 +87,7 @@ def on_hosts(network, path, *arguments):
     login, nodes, ssh = network
     script = (*login.inside, sys.executable, ROOT / "scripts/run_on_hosts.py")
     program = (*script, "--hosts", ",".join(node.address for node in nodes), "--devices=1", f"--ssh={ssh}")
+    program += (f"--last-call={LAST_CALL}",)
     return Command(*arguments, path=path, program=program, cwd=path.parent, env=WIRE)
 
 
@@ -87,20 +95,21 @@ def assert_nothing_is_left(nodes):
     wait_for(lambda: not any(node.job_processes() for node in nodes), 90)
 
 
-def test_over_ssh_the_first_host_dies_silently_and_comes_back(network, job, unbroken, tmp_path):
+def test_over_ssh_the_first_host_is_cut_off_and_comes_back(network, job, unbroken, tmp_path):
+    """Its rank lives on behind the cut, with the directory's lock, and nothing that it prints gets through."""
     path, nodes = tmp_path / "run", network[1]
-    with on_hosts(network, path, *job, "watchdog.timeout=100") as script:
+    with on_hosts(network, path, *job, "watchdog.timeout=12") as script:
         until_it_trains(path, 2, script.text)
         nodes[0].cut_off()
-        nodes[0].crash()
         until_it_trains(path, 1, script.text)
+        nodes[0].crash()
         nodes[0].boot()
         until_it_trains(path, 2, script.text, steps=1)
         (path / "hurry").touch()
         finished = script.finish().ok()
-    assert "a node is lost: rank 0 on" in finished.output and f"{nodes[0].address} is back" in finished.output
+    assert "Check the network" in finished.output and f"{nodes[0].address} is back" in finished.output
+    assert "Check the network" in (path / "report.html").read_text()
     assert layouts(finished) == [("2", "1"), ("1", "2")]
-    assert "it lost a node: rank 0 on" in (path / "report.html").read_text()
     assert_unharmed(finished, unbroken)
     assert_nothing_is_left(nodes)
     steps = taken(path)
@@ -108,50 +117,60 @@ def test_over_ssh_the_first_host_dies_silently_and_comes_back(network, job, unbr
     assert steps[last_alone + 1][1] == steps[last_alone][1] + 1, "taking the host back repeated a step"
 
 
-def test_over_ssh_a_real_error_ends_the_job(network, job, tmp_path):
+def test_over_ssh_a_real_error_ends_the_job_and_ctrl_c_saves(network, job, tmp_path):
     path, (_, nodes, ssh) = tmp_path / "run", network
     with on_hosts(network, path, f"--ssh={ssh.replace('/user', '/host')}", *job) as script:
         assert f"no passwordless login to {nodes[0].address}" in script.finish().last_line and not path.exists()
+
     with on_hosts(network, path, "--max-restarts=1", *job, "trainer.max_epoch=1") as script:
         failed = script.finish()
     assert failed.code == 1 and "Did you mean trainer.max_epochs?" in failed.output
+    assert "(restart 1 of 1)" in failed.output and "(restart 2" not in failed.output
     assert "the job failed" in failed.last_line and "is lost" not in failed.output
-    assert_nothing_is_left(nodes)
 
-
-def test_over_ssh_the_first_host_lives_on_behind_a_cut_link_and_ctrl_c_saves(network, job, unbroken, tmp_path):
-    path, nodes = tmp_path / "run", network[1]
-    with on_hosts(network, path, *job, "watchdog.timeout=8") as script:
+    with on_hosts(network, path, *job, "checkpoint.every_n_steps=null") as script:
         until_it_trains(path, 2, script.text)
-        nodes[0].cut_off()
-        until_it_trains(path, 1, script.text, steps=1)
         os.killpg(script.process.pid, signal.SIGINT)
         stopped = script.finish()
-    assert "Check the network" in stopped.output
     assert stopped.code == INTERRUPTED and stopped.checkpoint()["global_step"] == taken(path)[-1][1]
-    (path / "hurry").touch()
-    assert_unharmed(train(path, *job, "trainer.num_nodes=1").ok(), unbroken)
     assert_nothing_is_left(nodes)
 
 
 def torchrun(node, path, job):
-    """The manual's command, with shorter waits."""
-    store = [f"--rdzv-endpoint={path}.store", "--rdzv-conf=store_type=file,last_call_timeout=15", "--rdzv-id=1"]
-    options = ["--nnodes=1:2", "--max-restarts=1", "--rdzv-backend=c10d", *store, f"--local-addr={node.address}"]
-    program = (*node.inside, sys.executable, "-m", "torch.distributed.run", *options, ROOT / "train.py")
-    return Command(*job, path=path, program=program, env=WIRE | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
+    """The manual's command, for two small nodes that have no names."""
+    manual = (ROOT / "docs/cluster.md").read_text().replace("\\\n", "")
+    line = re.search(r"(?m)^(.* torchrun --nnodes=2:4 .*) train\.py", manual)[1]
+    ours = {
+        "--nnodes=2:4 --nproc-per-node=4": f"--nnodes=1:2 --nproc-per-node=1 --local-addr={node.address}",
+        "/shared/big": str(path),
+        "store_type=file": f"store_type=file,last_call_timeout={LAST_CALL}",
+    }
+    for old, new in ours.items():
+        line = line.replace(old, new)
+    program = (*node.inside, "env", *shlex.split(line), ROOT / "train.py")
+    return Command(*job, path=path, program=program, env=WIRE | PATH)
 
 
-def test_under_torchrun_a_node_is_killed_for_good_before_the_first_save(network, job, unbroken, tmp_path):
+def test_under_torchrun_the_first_node_dies_and_comes_back_and_the_other_dies_silently(
+    network, job, unbroken, tmp_path
+):
+    """The first loss comes before any save."""
     path, nodes = tmp_path / "run", network[1]
-    job = [*job, "checkpoint.every_n_steps=null"]
-    with torchrun(nodes[0], path, job) as survivor, torchrun(nodes[1], path, job):
-        until_it_trains(path, 2, survivor.text)
-        nodes[1].crash()
-        (path / "hurry").touch()
-        finished = survivor.finish().ok()
-    assert "it lost a node: rank 1 on" in finished.result["warnings"][0] and (1, 1) in taken(path)
+    job = [*job, "checkpoint.every_n_steps=null", "watchdog.timeout=100"]
+    with torchrun(nodes[0], path, job), torchrun(nodes[1], path, job) as second:
+        until_it_trains(path, 2, second.text)
+        nodes[0].crash()
+        until_it_trains(path, 1, second.text)
+        with torchrun(nodes[0], path, job) as first:
+            until_it_trains(path, 2, first.text)
+            nodes[1].cut_off()
+            nodes[1].crash()
+            (path / "hurry").touch()
+            finished = first.finish().ok()
+    warnings = "\n".join(finished.result["warnings"])
+    assert f"{LOST} 0 on" in warnings and f"{LOST} 1 on" in warnings and (1, 1) in taken(path)
     assert_unharmed(finished, unbroken)
+    assert_nothing_is_left(nodes)
     steps = taken(path)
     with torchrun(nodes[1], path, job) as late:
         assert "RendezvousClosedError" in late.finish().output and taken(path) == steps
@@ -170,8 +189,7 @@ def test_slurm_requeues_onto_the_node_that_is_left_and_then_onto_both(slurm, job
     console.touch()
     shape = ["--nodes=1-2", "--cpus-per-task=1", "--gres=none", f"--output={console}"]
     program = (*slurm, "sbatch", "--wait", *shape, "scripts/train.sbatch")
-    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    with Command(*job, path=path, program=program, cwd=ROOT, env=env) as submission:
+    with Command(*job, path=path, program=program, cwd=ROOT, env=PATH) as submission:
         until_it_trains(path, 2, console.read_text)
         slurm.crash("node2")
         until_it_trains(path, 1, console.read_text)

@@ -1,5 +1,6 @@
 """What the ranks do for a launcher that starts them again, perhaps on other nodes. test_lost_nodes.py has real ones."""
 
+import faulthandler
 import os
 import subprocess
 import sys
@@ -12,8 +13,9 @@ from clusters import wait_for
 from launching import train
 from probes import probe
 
-from samestep.distributed import launchers
-from samestep.distributed.heartbeats import Heartbeat, Heartbeats
+from samestep.distributed import launchers, watchdog
+from samestep.distributed.heartbeats import Activity, Heartbeat, Heartbeats
+from samestep.distributed.topology import Topology
 from samestep.errors import UserError
 from samestep.processes import INTERRUPTED
 from samestep.run import directory
@@ -65,6 +67,29 @@ def test_a_restart_waits_for_the_lock_of_a_silent_rank_and_not_of_a_live_one(tmp
         live.claim(after_restart=True)
     threading.Timer(0.5, os.close, [lock]).start()
     os.close(run.claim(after_restart=True))
+
+
+@pytest.mark.parametrize(("phase", "is_early"), [("training", True), ("saving", True), ("starting", False)])
+def test_a_silent_node_is_missed_early_unless_a_library_may_hold_it_up(phase, is_early, tmp_path, monkeypatch):
+    monkeypatch.setattr(watchdog, "BEAT", 0.002)
+    monkeypatch.setattr(watchdog, "NODE_SILENCE", 0)
+    monkeypatch.setattr(faulthandler, "dump_traceback_later", lambda *_, **__: None)
+    heartbeats, activity = Heartbeats(tmp_path), Activity()
+    heartbeats.clear()
+    heartbeats.post(Heartbeat(rank=1, phase=phase))
+    activity.enter("training")
+    watcher = watchdog.Watchdog(heartbeats, Topology(size=2), 0.2, lambda failure, _: sys.exit(failure), activity)
+    with pytest.raises(SystemExit, match="a node is lost: rank 1 on"):
+        watcher._run()
+    assert (watcher.beats < 100) == is_early
+
+
+@pytest.mark.parametrize("fault", ["trainer.max_epoch=1", probe("Fault", action="raise", step=1)])
+def test_a_failure_says_that_torchrun_will_try_again_and_reaches_its_summary(text, fault, tmp_path):
+    summary = tmp_path / "error.json"
+    env = {"TORCHELASTIC_MAX_RESTARTS": "3", "TORCHELASTIC_RESTART_COUNT": "2", "TORCHELASTIC_ERROR_FILE": str(summary)}
+    run = train(tmp_path / "run", *text, fault, layout=(2, 1), env=env)
+    assert run.code in (1, 2) and "(restart 3 of 3)" in run.output and "error: " in summary.read_text()
 
 
 def ranks_at_step(path, step):

@@ -1,4 +1,4 @@
-"""What scripts/run_on_hosts.py hands to ssh. test_cluster.py runs it over real ssh."""
+"""What scripts/run_on_hosts.py hands to ssh. test_lost_nodes.py runs it over real ssh."""
 
 import os
 import subprocess

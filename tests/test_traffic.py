@@ -65,7 +65,7 @@ def gradients_sent(nodes, path, *settings):
 def test_a_node_sends_no_more_than_under_a_ring(nodes, image, tmp_path):
     ring = gradients_sent(nodes, tmp_path / "ring", *image, "trainer.deterministic=false")
     assert ring == pytest.approx(2 * 7 / 8, rel=0.1)
-    for k in (8, 11):
-        ours = gradients_sent(nodes, tmp_path / str(k), *image, f"trainer.micro_batches={k}")
+    for k, settings in {8: [], 11: ["trainer.micro_batches=11"]}.items():
+        ours = gradients_sent(nodes, tmp_path / str(k), *image, *settings)
         print(f"\nK = {k}: a node sends {ours:.2f} gradients in a step, {ours / ring:.2f} times a ring's {ring:.2f}")
         assert 1 <= ours <= 1.1 * ring

@@ -9,6 +9,7 @@ from typing import NoReturn
 from samestep import redact
 from samestep.config import project
 from samestep.config.project import cwd_came_with
+from samestep.distributed import launchers
 from samestep.errors import UserError, did_you_mean
 from samestep.libraries import import_lightning
 from samestep.processes import StopRequest, importing
@@ -141,4 +142,6 @@ def main(arguments: list[str] | None = None, command: str = "samestep", conf: Pa
         sys.exit(run(arguments, conf))
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
+        launchers.announce_restart(sys.stderr)
+        launchers.tell_torchrun(f"error: {error}")
         sys.exit(2)

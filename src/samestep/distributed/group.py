@@ -1,7 +1,5 @@
 """Joining the other ranks: first in a store, in which they agree on a run directory and on GPUs, then in a group.
 
-Joining the other ranks: first in a store, in which they agree on a run directory and on GPUs, then in a group.
-
 It all comes before Lightning. The store comes first so that a log and the watchdog are there when NCCL starts.
 """
 

@@ -1,6 +1,7 @@
 """Stopping in good order under SLURM and torchrun, and being started again by them, perhaps on other nodes."""
 
 import contextlib
+import json
 import logging
 import os
 import re
@@ -8,9 +9,12 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
 
 import psutil
 
+from samestep import redact
 from samestep.distributed.heartbeats import Activity
 from samestep.processes import StopRequest
 
@@ -47,6 +51,22 @@ def may_be_restarted() -> bool:
 
 def _max_restarts() -> int:
     return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+
+
+def announce_restart(file: TextIO) -> None:
+    """Before a rank exits with any code but 0. torchrun cannot be told that a restart is useless, and reports none."""
+    number, most = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) + 1, _max_restarts()
+    if number <= most:
+        note = f"note     torchrun will start the job again (restart {number} of {most}). Ctrl-C stops it"
+        print(note, file=file, flush=True)
+
+
+def tell_torchrun(failure: str) -> None:
+    """It ends its own summary with this."""
+    path, text = os.environ.get("TORCHELASTIC_ERROR_FILE"), redact.text(failure)
+    if path:
+        extra = {"py_callstack": text, "timestamp": str(int(time.time()))}
+        Path(path).write_text(json.dumps({"message": {"message": text, "extraInfo": extra}}))
 
 
 def was_requeued() -> bool:

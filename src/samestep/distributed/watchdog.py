@@ -44,6 +44,7 @@ SENT_AND_RECEIVED = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_r
 BEAT = 0.5  # seconds. Waits are counted in beats, so a job that is suspended whole has not hung.
 SILENCE = 3.0  # seconds without a beat, after a lost connection, that mark a rank as dead
 NODE_SILENCE = 10.0  # the fewest seconds without a beat that mark a node as lost, if no connection has broken
+STEADY_PHASES = (*BATCH_PHASES, "saving")  # In the others, a library may hold the GIL for long, which stops the beats
 
 
 def main_stack(depth: int = 12) -> str:
@@ -197,9 +198,8 @@ class Watchdog:
             quiet = quiet + BEAT if [b.ticks for b in beats] == [b.ticks for b in seen] else 0.0
             silence = [silence[b.rank] + BEAT if seen and b.number == seen[b.rank].number else 0.0 for b in beats]
             seen = beats
-            # Outside the batches, a library may hold the GIL for long, which stops the beats too.
             long_silent = [beat for beat in beats if silence[beat.rank] >= max(self.timeout / 10, NODE_SILENCE)]
-            self._end_if_a_node_is_among([beat for beat in long_silent if beat.phase in BATCH_PHASES])
+            self._end_if_a_node_is_among([beat for beat in long_silent if beat.phase in STEADY_PHASES])
             if quiet >= self.timeout:
                 silent = [beat for beat in beats if silence[beat.rank] >= self.timeout / 2]
                 self._end_if_a_node_is_among(silent)

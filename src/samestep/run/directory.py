@@ -19,7 +19,7 @@ import yaml
 
 from samestep import atomic, migrations, redact
 from samestep.config.schema import Config
-from samestep.distributed.heartbeats import NODE_LOST, Heartbeats
+from samestep.distributed.heartbeats import Heartbeats
 from samestep.errors import UserError
 from samestep.formats import RUN_FORMAT, Entry, Inputs, RunRecord
 from samestep.report.html import write_report
@@ -200,9 +200,10 @@ class RunDirectory:
                     f"another run is live in {self.path} (pid {holder.pid or 'not yet known'} on {holder.host}). "
                     "Stop it first, or choose another run_dir."
                 )
-            failure = self.heartbeats.failure() or ""
-            if after_restart and failure.startswith(NODE_LOST):
-                warn_early(failure.replace(NODE_LOST, "warning: the job was restarted after it lost a node:"))
+            failure = self.heartbeats.failure()
+            if after_restart and failure:
+                cause = failure.rpartition("\nerror: ")[2].removeprefix("error: ")
+                warn_early(f"warning: the job was started again after this failure: {cause}")
             self.heartbeats.clear()
             hand_over_early_warnings(self.path)
             atomic.tidy(self.path)

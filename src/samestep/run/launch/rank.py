@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import json
 import logging
 import multiprocessing
 import os
@@ -25,7 +24,6 @@ from samestep.data.storage.shared import share_in, stop_sharing
 from samestep.distributed import cores, group, hardware, launchers
 from samestep.distributed.for_lightning import set_rank_zero_only
 from samestep.distributed.heartbeats import NODE_LOST, Activity
-from samestep.distributed.launchers import may_be_requeued, requeue
 from samestep.distributed.topology import Topology
 from samestep.distributed.watchdog import Watchdog, dump_flight_record
 from samestep.engine.attention import attention_for
@@ -129,7 +127,7 @@ def _run(module: str, job: Job) -> int:
     except Interrupted as interruption:
         _say_interrupted(job, interruption.reason, training=module == TRAIN)
         if interruption.reason == SIGNAL and module == TRAIN and _is_for_requeueing(job) and job.topology.rank == 0:
-            requeue()
+            launchers.requeue()
         return INTERRUPTED
     return 0
 
@@ -148,6 +146,8 @@ def _say_interrupted(job: Job, reason: str, training: bool) -> None:
     elif training:
         text += " Nothing is saved, because of trainer.enable_checkpointing=false."
     log.info(text)
+    if reason != SIGNAL and job.topology.rank == 0:
+        launchers.announce_restart(sys.stdout)
 
 
 def _is_for_requeueing(job: Job) -> bool:
@@ -159,9 +159,9 @@ def _is_for_requeueing(job: Job) -> bool:
 
 def _name_in_slurm(command: str, config: Config, topology: Topology) -> str | None:
     """The run directory of a job that may be requeued. The steps that follow `salloc` are runs of their own."""
-    if topology.launcher == "slurm" and (os.environ.get("SLURM_STEP_ID", "0") == "0" or may_be_requeued()):
+    if topology.launcher == "slurm" and (os.environ.get("SLURM_STEP_ID", "0") == "0" or launchers.may_be_requeued()):
         return f"slurm_{os.environ['SLURM_JOB_ID']}_{command}"
-    if topology.launcher == "torchrun" and may_be_requeued():  # One script may call it with several settings.
+    if topology.launcher == "torchrun" and launchers.may_be_requeued():  # A script may call it with several settings.
         return f"slurm_{os.environ['SLURM_JOB_ID']}_{command}_{digest(repr(config))[:4]}"
     return None
 
@@ -217,13 +217,12 @@ def _leave(
         supervisor_reports = topology.is_supervised and directory.heartbeats.failure()
         if first and not supervisor_reports:
             print(failure, file=errors, flush=True)
+            if not stop.signal:
+                launchers.announce_restart(errors)
             directory.write_failure(failure, topology.size)
         elif not topology.is_supervised:
             time.sleep(1)  # The launcher may kill the rank that is printing as soon as this one exits.
-        path = os.environ.get("TORCHELASTIC_ERROR_FILE")  # torchrun ends its own summary with this.
-        if path:
-            extra = {"py_callstack": redact.text(failure), "timestamp": str(int(time.time()))}
-            Path(path).write_text(json.dumps({"message": {"message": redact.text(failure), "extraInfo": extra}}))
+        launchers.tell_torchrun(failure)
         _end_workers()
         stop_sharing(directory.heartbeats.folder)
         wait_for_writes(patience)
