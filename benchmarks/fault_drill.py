@@ -1,123 +1,203 @@
-"""Kill random ranks at random moments, rerun the same command, and compare with a run that was left alone.
+"""Kill random ranks at random moments, restart on a random number of ranks, and compare with a run that was left alone.
 
-python benchmarks/fault_drill.py --kills 30
-python benchmarks/fault_drill.py --kills 100 --elastic --jobs image:4 text:4 image:3 text:3
+python benchmarks/fault_drill.py --kills 300
 
-The elastic form sets trainer.deterministic, and each start has a random number of ranks, from one up to the job's.
+The runs are in the default mode, and their data holds a bad sample. A third of the kills wait for a save. Each start is
+a fork of this process, which has imported the libraries, and the jobs run side by side. A job's ranks are those of its
+first start.
 """
 
 import argparse
 import contextlib
 import json
+import math
+import multiprocessing
+import os
 import random
 import signal
-import subprocess
-import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
-import torch
 
+import samestep.testing.preloaded  # noqa: F401
+from samestep import cli
+from samestep.config.checks import check
+from samestep.config.compose import compose
+from samestep.data import embedded
 from samestep.distributed.heartbeats import Heartbeats
+from samestep.settings import keys_read
+from samestep.tasks.image_classification import ImageClassification
+from samestep.tasks.text_classification import TextClassification
 
-SHARED = ["data.num_workers=1", "trainer.log_every_n_steps=1", "checkpoint.every_n_steps=3"]
-TASKS = {  # Both have dropout. An epoch has 13 steps.
-    "image": ["model.name=mobilenet_v3_small", "data.augment=strong", "data.global_batch_size=128"],
+FORK = multiprocessing.get_context("fork")
+PATIENCE = 120  # seconds
+BAD = 100  # the bad sample
+MARK = 1000  # It is added to that sample's class.
+SHARED = [
+    *("data.num_workers=1", "trainer.log_every_n_steps=1", "checkpoint.every_n_steps=3", "logger=none"),
+    *("trainer.gradient_clip_val=1.0", "trainer.skip_spikes=3", "model.ema_decay=0.9"),
+]
+TASKS = {  # Both have dropout. An epoch has 26 steps.
+    "image": [
+        *("task._target_=fault_drill.Images", "model.name=timm/test_resnet", "model.pretrained=false"),
+        *("model.options.drop_rate=0.2", "data.augment=strong", "data.global_batch_size=64"),
+    ],
     "text": [
-        *("task=text_classification", "model.name=google/bert_uncased_L-2_H-128_A-2", "data.max_length=32"),
-        *("data.global_batch_size=72", "optimizer.lr=1e-3"),
+        *("task=text_classification", "task._target_=fault_drill.Texts", "optimizer.lr=1e-3"),
+        *("model.name=google/bert_uncased_L-2_H-128_A-2", "data.max_length=32", "data.global_batch_size=36"),
     ],
 }
-ELASTIC = ["trainer.deterministic=true", "trainer.gradient_clip_val=1.0", "model.ema_decay=0.9"]
-MICRO_BATCH_SIZES = {"image": 16, "text": 12}  # K is 8 and 6.
 
 
-def start(settings: list[str], run_dir: Path) -> subprocess.Popen:
-    command = [sys.executable, "-m", "samestep", "train", *SHARED, *settings, f"run_dir={run_dir}"]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+class WithBadSample:
+    """The loss of a training batch is NaN if it holds that sample."""
+
+    def read(self, split):
+        samples = super().read(split)
+        if samples is None:
+            return None
+        load = samples.load
+
+        def load_marked(index, augment):
+            inputs, label = load(index, augment)
+            return inputs, label + MARK * (augment and index == BAD)
+
+        samples.load = load_marked
+        return samples
+
+    def measure(self, batch):
+        inputs, classes = batch
+        outcome = super().measure((inputs, classes % MARK))
+        if classes.max() >= MARK:
+            return outcome._replace(loss=outcome.loss * math.nan)
+        return outcome
 
 
-def finish(settings: list[str], run_dir: Path) -> tuple[str, dict, list]:
-    """The digest, the final weights, and every line of metrics.jsonl."""
-    job = start(settings, run_dir)
-    errors = job.communicate()[1]
-    assert job.returncode == 0, errors
-    lines = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
-    digest = json.loads((run_dir / "result.json").read_text())["digest"]
-    return digest, torch.load(run_dir / "checkpoints" / "last.ckpt", weights_only=True)["state_dict"], lines
+class Images(WithBadSample, ImageClassification):
+    pass
 
 
-def kill_once(settings: list[str], run_dir: Path, rank: int, step: int, in_save: bool, delay: float) -> str:
-    """Kill `rank` once `step` is logged: `delay` seconds later, or in the next save. Returns what it was doing."""
-    heartbeats, metrics = Heartbeats(run_dir), run_dir / "metrics.jsonl"
-    earlier, job = heartbeats.read(rank).pid, start(settings, run_dir)
+class Texts(WithBadSample, TextClassification):
+    pass
 
-    def wait_for(condition) -> None:
+
+class Start:
+    """One start of a run, as `samestep train` would make it."""
+
+    def __init__(self, settings: list[str], ranks: int, run_dir: Path) -> None:
+        self.log = run_dir.with_suffix(".log")
+        arguments = ["train", *settings, f"trainer.devices={ranks}", f"run_dir={run_dir}"]
+        self.process = FORK.Process(target=self._main, args=[arguments])
+        self.process.start()
+
+    def _main(self, arguments: list[str]) -> None:
+        with self.log.open("w") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+        cli.main(arguments)
+
+    def wait_for(self, condition) -> None:
         while not condition():
-            assert job.poll() is None, f"the run ended before its kill: {job.communicate()[1]}"
-            time.sleep(0.002)
+            assert self.process.is_alive(), f"the run ended before its kill: {self.log.read_text()}"
+            time.sleep(0.003)
+
+    def end(self, patience: float | None = None) -> tuple[int | None, str]:
+        """The exit code and the output."""
+        self.process.join(patience)
+        code = self.process.exitcode
+        self.process.kill()
+        return code, self.log.read_text()
+
+
+def finish(settings: list[str], ranks: int, run_dir: Path) -> dict:
+    """What two runs must have in common."""
+    code, output = Start(settings, ranks, run_dir).end()
+    assert code == 0, output
+    result = json.loads((run_dir / "result.json").read_text())
+    lines = (run_dir / "metrics.jsonl").read_text().splitlines()
+    return {name: result[name] for name in ("digest", "same_bits", "skipped_steps", "skip_details")} | {"lines": lines}
+
+
+def kill_once(settings: list[str], ranks: int, run_dir: Path, step: int, rng: random.Random) -> str:
+    """Kill a rank once `step` is logged: in the next save, or a moment later. Returns which, and when."""
+    rank, in_save, delay = rng.randrange(ranks), rng.random() < 1 / 3, rng.uniform(0, 0.2)
+    heartbeats, metrics = Heartbeats(run_dir), run_dir / "metrics.jsonl"
+    earlier, start = heartbeats.read(rank).pid, Start(settings, ranks, run_dir)
+
+    def logged() -> int:
+        return metrics.read_text().count("train/lr")
 
     def saving() -> bool:
         return any((run_dir / "checkpoints").glob(".*.partial"))
 
-    wait_for(lambda: heartbeats.read(rank).pid not in (0, earlier) and heartbeats.read(rank).phase != "starting")
-    wait_for(lambda: metrics.read_text().count("train/loss") >= step)
-    wait_for(saving) if in_save else time.sleep(delay)
-    family = psutil.Process(job.pid).children(recursive=True)
-    killed = heartbeats.read(rank).pid
-    psutil.Process(killed).kill()
-    moment = f"after step {metrics.read_text().count('train/loss')}{', in a save' * saving()}"
-    errors = job.communicate(timeout=60)[1]
-    if killed == job.pid:  # A job of one rank has no other process that could name it.
-        assert job.returncode == -signal.SIGKILL, errors
+    start.wait_for(lambda: heartbeats.read(rank).pid not in (0, earlier) and heartbeats.read(rank).phase != "starting")
+    start.wait_for(lambda: logged() >= step)
+    if in_save:
+        start.wait_for(saving)
     else:
-        assert job.returncode == 1 and f"error: rank {rank} " in errors.splitlines()[-1], errors
-    for process in psutil.wait_procs(family, timeout=5)[1]:
+        time.sleep(delay)
+    killed = heartbeats.read(rank).pid
+    family = psutil.Process(start.process.pid).children(recursive=True)
+    os.kill(killed, signal.SIGKILL)
+    moment = f"rank {rank} of {ranks} after step {logged()}{', in a save' * saving()}"
+    code, output = start.end(PATIENCE)
+    if killed == start.process.pid:  # A job of one rank has no other process that could name it.
+        assert code == -signal.SIGKILL, output
+    else:
+        assert code == 1 and f"error: rank {rank} " in output.splitlines()[-1], output
+    for process in psutil.wait_procs(family, timeout=30)[1]:
         with contextlib.suppress(psutil.NoSuchProcess):
             assert process.status() == psutil.STATUS_ZOMBIE, f"{process} was left behind"
     return moment
 
 
-def drill(job: str, kills: int, steps: int, elastic: bool, rng: random.Random) -> None:
-    task, most = job.split(":")
-    settings = [*TASKS[task], f"trainer.max_steps={steps}"]
-    if elastic:
-        settings += [*ELASTIC, f"data.micro_batch_size={MICRO_BATCH_SIZES[task]}"]
-
-    def on(ranks: int) -> list[str]:
-        return [*settings, f"trainer.devices={ranks}"]
-
-    ranks = 1 if elastic else int(most)
+def drill(job: str, kills: int, steps: int, most: int, seed: str) -> None:
+    """The first start chooses the run's arithmetic, so it has the ranks of the unbroken run."""
+    rng = random.Random(seed)
+    task, first = job.split(":")
+    settings = [*SHARED, *TASKS[task], f"trainer.max_steps={steps}"]
+    ranks, in_saves = int(first), 0
     with tempfile.TemporaryDirectory() as scratch:
-        expected_digest, expected_weights, expected_lines = finish(on(ranks), Path(scratch, "alone"))
-        for turn, step in enumerate(sorted(rng.sample(range(1, steps * 2 // 3), kills))):
-            ranks = rng.randint(1, int(most)) if elastic else ranks
-            rank = rng.randrange(ranks)
-            moment = kill_once(on(ranks), Path(scratch, "drill"), rank, step, turn % 3 == 0, rng.uniform(0, 0.2))
-            print(f"{job}: killed rank {rank} of {ranks} {moment}", flush=True)
-        ranks = rng.randint(1, int(most)) if elastic else ranks
-        digest, weights, lines = finish(on(ranks), Path(scratch, "drill"))
-    assert lines == expected_lines, "metrics.jsonl differs"
-    assert all(torch.equal(weights[name], expected_weights[name]) for name in expected_weights), "weights differ"
-    assert digest == expected_digest, "the digest differs"
-    same = f"the digest {digest} and all {len(lines)} logged lines are those of the unbroken run"
-    print(f"{job}: after {kills} kills and a last start on {ranks}, {same}", flush=True)
+        expected = finish(settings, ranks, Path(scratch, "unbroken"))
+        assert expected["same_bits"] and expected["skipped_steps"], "the run claims no bits, or met no bad sample"
+        for step in sorted(rng.choices(range(1, steps * 2 // 3), k=kills)):
+            moment = kill_once(settings, ranks, Path(scratch, "drill"), step, rng)
+            print(f"{job}: killed {moment}", flush=True)
+            in_saves += "save" in moment
+            ranks = rng.choice([count for count in range(1, most + 1) if count != ranks])
+        found = finish(settings, ranks, Path(scratch, "drill"))
+    for name, value in expected.items():
+        assert found[name] == value, f"{job} differs from the unbroken run in its {name}"
+    print(
+        f"{job}: after {kills} kills, {in_saves} of them in a save, the digest {found['digest']}, the skipped steps "
+        f"{found['skipped_steps']} and all {len(found['lines'])} logged lines are those of the unbroken run",
+        flush=True,
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=30, help="over all jobs")
-    parser.add_argument("--jobs", nargs="+", default=["image:2", "image:3", "text:2", "text:3"], help="task:ranks")
-    parser.add_argument("--elastic", action="store_true", help="start each time on a random number of ranks")
-    parser.add_argument("--steps", type=int, default=52)
+    parser.add_argument("--jobs", nargs="+", default=["image:2", "text:3", "image:3", "text:2"], help="task:ranks")
+    parser.add_argument("--most-ranks", type=int, default=4, help="of a later start")
+    parser.add_argument("--steps", type=int, help="of each job. By default 3 for each of its kills, and 40 more")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    rng = random.Random(args.seed)
 
-    for number, job in enumerate(args.jobs):
-        drill(job, len(range(number, args.kills, len(args.jobs))), args.steps, args.elastic, rng)
+    check(compose(SHARED), must_exist=())  # Hydra's parser and pydantic's validators are built at their first use.
+    keys_read.clear()
+    embedded.docstrings = embedded.docstrings().copy  # Each rank would parse a part of Python's library for them.
+    with ProcessPoolExecutor(len(args.jobs), FORK) as pool:
+        drills = []
+        for number, job in enumerate(args.jobs):
+            kills = len(range(number, args.kills, len(args.jobs)))
+            steps = args.steps or 3 * kills + 40
+            drills.append(pool.submit(drill, job, kills, steps, args.most_ranks, f"{args.seed} {number}"))
+        for each in drills:
+            each.result()
 
 
 if __name__ == "__main__":

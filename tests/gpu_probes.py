@@ -5,6 +5,7 @@ import json
 import traceback
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning as L
 import torch
@@ -122,6 +123,9 @@ class Waits(Probe):
 
     first = 5
 
+    def __init__(self):
+        self.kept = SimpleNamespace(found=[])  # For a change in its own attributes, samestep would wait.
+
     def on_train_start(self, trainer, task):
         """It goes from one update to the next. For a hook of the batch, each step's logged values would be read."""
         done = itertools.count(1)
@@ -130,21 +134,21 @@ class Waits(Probe):
     def watch(self, trainer, task, done):
         module = torch.get_device_module(task.device)
         if done == self.first:
-            self.catching, self.found = warnings.catch_warnings(action="always"), []
-            self.catching.__enter__()
+            self.kept.catching = warnings.catch_warnings(action="always")
+            self.kept.catching.__enter__()
             warnings.showwarning = self.note
             module.set_sync_debug_mode("warn")
         elif done == self.first + 1:
             module.set_sync_debug_mode("default")
-            self.catching.__exit__()
-            self.keep(trainer, self.found)
+            self.kept.catching.__exit__()
+            self.keep(trainer, self.kept.found)
 
     def note(self, message, category, filename, line, *_):
         if "called a synchronizing" in str(message):
             ours = [frame for frame in traceback.extract_stack() if Path(frame.filename).is_relative_to(SOURCE)]
             callers = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in reversed(ours[-3:])]
             place = {"place": f"{Path(filename).name}:{line}", "callers": callers}
-            self.found.append(
+            self.kept.found.append(
                 place | {"ours": Path(filename).is_relative_to(SOURCE), "drains": "drains" in str(message)}
             )
 

@@ -17,7 +17,7 @@ from lightning import Callback
 
 from samestep.checkpoint.saving import wait_for_writes
 from samestep.parallel.exchange import sums_started
-from samestep.parallel.fsdp import local
+from samestep.parallel.fsdp import is_sharded, local
 
 
 def probe(name, **options):
@@ -37,12 +37,17 @@ def _append(trainer, name, value):
         file.write(json.dumps(value) + "\n")
 
 
-class Record(Callback):
-    """Keeps the first weights and every real micro-batch."""
+class First(Callback):
+    """Keeps the first weights."""
 
     def on_train_start(self, trainer, task):
+        state = {name: each.full_tensor() if is_sharded(each) else each for name, each in task.state_dict().items()}
         if trainer.is_global_zero:
-            torch.save(task.state_dict(), Path(trainer.default_root_dir, "first.pt"))
+            torch.save(state, Path(trainer.default_root_dir, "first.pt"))
+
+
+class Record(First):
+    """Keeps every real micro-batch too."""
 
     def on_train_batch_start(self, trainer, task, step, *_):
         for micro in step.micro_batches:

@@ -126,7 +126,8 @@ def test_what_may_change_is_said_and_recorded_and_the_rest_is_refused(job, tmp_p
 
 def test_the_advice_for_a_non_finite_loss_can_be_followed(job, tmp_path):
     job = [*job, "scheduler=constant"]
-    failed = train(tmp_path / "run", *job, "task._target_=odd_tasks.Overflowing", "+task.overflows=[3]")
+    diverging = ["task._target_=odd_tasks.Overflowing", "+task.overflows=[3]", "trainer.skip_limit=1"]
+    failed = train(tmp_path / "run", *job, *diverging)
     assert failed.code == 1 and "resume.allow=[optimizer.lr]" in failed.last_line
     mended = ["task._target_=odd_tasks.Overflowing", "+task.overflows=[]", "resume.allow=[optimizer.lr,task]"]
     run = train(tmp_path / "run", *job, *mended, "optimizer.lr=1e-4").ok()

@@ -77,7 +77,7 @@ def test_a_default_step_waits_no_more_than_one_under_false(name, ranks, request,
     fastest = ours(tmp_path / "false", job, ranks, "trainer.deterministic=false")
     assert default.waits <= fastest.waits and default.drains <= fastest.drains
     if name == "tallies":  # Only the host can take a list's new item back, so it must know if the step is skipped.
-        assert default.own == fastest.own == ["waits", "drains"]
+        assert default.own == fastest.own == ["drains", "waits"]
     elif name != "unused":  # The ranks must find out that none has used it, as under DDP.
         assert default.own == fastest.own == ["waits"]
 

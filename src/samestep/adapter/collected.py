@@ -17,7 +17,7 @@ from samestep.adapter.early_gather import EarlyGather
 from samestep.adapter.tracing import ARRAYS, copy_of, is_zero
 from samestep.checkpoint.plain_values import NotPlain, from_plain, to_plain
 from samestep.collectives import gather, ranks
-from samestep.engine.guard import Skip
+from samestep.engine.guard import Skip, is_skipped
 from samestep.engine.snapshots import LARGEST_COPY, Snapshot, put_back_entries
 
 Path = tuple[Any, ...]  # a holder's key and an attribute's name, and for a value within a dict its key there
@@ -119,7 +119,8 @@ class Collected:
         for key, habits in self.habits.items():
             names = [name for name, _ in own_attributes(habits.holder)]
             put_back_entries(vars(habits.holder), self.at_step_start[key], names, skip)
-        if any((self.sums, self.grown, self.assigned, self.first_changes, *self.notes_at_step_start)) and skip:
+        has_notes = any((self.sums, self.grown, self.assigned, self.first_changes, *self.notes_at_step_start))
+        if has_notes and is_skipped(skip):
             sums, grown, self.assigned, self.first_changes = self.notes_at_step_start
             self.sums = {path: added._replace(parts=added.parts[:count]) for path, (added, count) in sums.items()}
             self.grown = {path: added._replace(parts=added.parts[:count]) for path, (added, count) in grown.items()}

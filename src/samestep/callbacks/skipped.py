@@ -123,7 +123,6 @@ class SkippedSteps(Checkpoint):
         self.steps.append(verdict.number)
         self._keep(detail)
         self._write()
-        gather(None)  # Whichever rank ends the run finds that file.
         if cause == Cause.OVERFLOW:
             self.overflows += 1
             self.overflows_in_a_row += 1
@@ -132,6 +131,7 @@ class SkippedSteps(Checkpoint):
             self.bad_in_a_row += 1
             samples = samples_in_words(detail, NAMED)
             log.warning(f"warning: step {verdict.number} is skipped, because {detail['cause']}. It holds {samples}.")
+        gather(None)  # Whichever rank ends the run does so after that file and that line.
         self._check_limits(verdict.number, cause)
 
     def _describe(self, verdict: Verdict, cause: Cause) -> dict[str, Any]:

@@ -20,6 +20,12 @@ RECENT = 100  # accepted norms, whose median a spike is measured by
 FEWEST = 10  # Before there are this many, nothing is a spike.
 
 
+@functools.lru_cache(maxsize=1)
+def is_skipped(skip: Skip) -> bool:
+    """The host waits for the device once, however often it asks about one step."""
+    return bool(skip)
+
+
 class Cause(IntEnum):
     NONE = 0
     LOSS = 1

@@ -15,7 +15,7 @@ from torchmetrics import Metric
 
 from samestep import torch_private, torchmetrics_private
 from samestep.engine.ema import EMA
-from samestep.engine.guard import Skip
+from samestep.engine.guard import Skip, is_skipped
 
 LARGEST_COPY = 2**16  # values. What has more is not copied in every step for nothing.
 MOST_COUNTS = 2**20  # More integers than this in one buffer are a quantised weight.
@@ -49,7 +49,7 @@ class Snapshot:
                 return either
             now.data.copy_(either)
             return now
-        if self.is_unchanged(now) or not skip:
+        if self.is_unchanged(now) or not is_skipped(skip):
             return now
         self._refill()
         return self.value
@@ -97,12 +97,12 @@ def put_back_entries(table: dict[Any, Any], before: dict[Any, Snapshot], keys: l
     """Of the `keys` that the table has now, those that are new go."""
     for key in keys:
         if key not in before:
-            if skip:
+            if is_skipped(skip):
                 del table[key]
         elif (chosen := before[key].chosen(table[key], skip)) is not table[key]:
             table[key] = chosen
     for key in before.keys() - table.keys():
-        if skip:
+        if is_skipped(skip):
             table[key] = before[key].chosen(None, skip)
 
 
@@ -142,7 +142,7 @@ class SavedBuffers:
     def begin(self) -> None:
         """Before a step."""
         constant = list(self.constant)
-        if self.on_trial and not self.skip:
+        if self.on_trial and not is_skipped(self.skip):
             constant = [place for place in self.on_trial if self.before[place].is_unchanged(place.buffer)]
             self.on_trial = []
         self.constant = {place: place.stamp() for place in constant}
