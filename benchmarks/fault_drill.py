@@ -128,7 +128,9 @@ def kill_once(settings: list[str], ranks: int, run_dir: Path, step: int, rng: ra
     earlier, start = heartbeats.read(rank).pid, Start(settings, ranks, run_dir)
 
     def logged() -> int:
-        return metrics.read_text().count("train/lr")
+        with contextlib.suppress(FileNotFoundError):  # Rank 0 may still be starting.
+            return metrics.read_text().count("train/lr")
+        return 0
 
     def saving() -> bool:
         return any((run_dir / "checkpoints").glob(".*.partial"))
