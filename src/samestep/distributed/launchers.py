@@ -137,7 +137,7 @@ def remarks(parameters: int) -> Iterator[str]:
     if is_elastic() and not _max_restarts():
         yield "warning: torchrun goes on without a lost node only if it may restart the job. Give it --max-restarts=3"
     if is_elastic() and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        yield "warning: torchrun may fail when the nodes change. Start it with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
+        yield "warning: torchrun will fail if a node joins. Start it with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
     # SLURM kills what is left of a task once its first process has ended, so there the ranks cannot outlive torchrun.
     if "SLURM_STEP_ID" in env and "SIGUSR1" not in env.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "") and may_be_requeued():
         yield f"warning: SIGUSR1 would kill torchrun, and SLURM may then end the ranks before they save. Give it {FLAG}"
