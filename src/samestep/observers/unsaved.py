@@ -20,25 +20,28 @@ class Unsaved:
     def __init__(self, watch: StateWatch, saved: dict[str, str]) -> None:
         """When training starts. `saved` is what `changed` gave for the checkpoint that the run continues."""
         self.watch = watch
-        places = self._places()
-        self.first = self._hashes(places)
-        self.missing = {path: value for path, value in saved.items() if self.first.get(path, value) != value}
-        self.instead = {path: places[path].value for path in self.missing}
+        self.places = {
+            path: place
+            for path, place in find_places(watch.roots).items()
+            if place.kind is not Kind.SAVED and not path.startswith(RESTORED)
+        }
+        self.first = self._contents(self.places)
+        self.missing = {path: was for path, was in saved.items() if path in self.first and _hash(self.first[path]) != was}
+        self.instead = {path: self.places[path].value for path in self.missing}
         self.generators: list[str] = []  # those that were lost
         self.needed: set[str] = set()  # what was lost, and is used outside the micro-batches
 
     def changed(self) -> dict[str, str]:
         """Since training started, and not by micro-batches, whose changes the watch judges."""
-        now = self._hashes(self.first.keys() - self.watch.suspects)
-        return {path: value for path, value in sorted(now.items()) if value != self.first[path]} | self.missing
+        now = self._contents(path for path in self.first if path not in self.watch.suspects)
+        return {path: _hash(content) for path, content in now.items() if content != self.first[path]} | self.missing
 
     def before_first_step(self) -> None:
         """By now the hooks have set anew what they derive from the step or the epoch."""
-        places = self._places()
         for path, value in self.instead.items():
-            if path not in places or places[path].value is not value:
+            if self.places[path].value is not value:
                 del self.missing[path]
-            elif _steers_optimizer(places[path]):
+            elif _steers_optimizer(self.places[path]):
                 self.needed.add(path)
             elif isinstance(value, GENERATORS):
                 self.generators.append(path)
@@ -47,28 +50,27 @@ class Unsaved:
 
     def after_first_step(self) -> None:
         """A generator that only validation draws from does no harm."""
-        for path, value in self._hashes(self.generators).items():
-            if value != self.first[path]:
+        for path, content in self._contents(self.generators).items():
+            if content != self.first[path]:
                 self.needed.add(path)
 
     def lost(self) -> list[str]:
         """Of what training depends on."""
         return sorted(self.needed | (self.watch.lost & self.watch.read))
 
-    def _places(self) -> dict[str, Place]:
-        places = find_places(self.watch.roots).items()
-        return {path: place for path, place in places if place.kind is not Kind.SAVED and not path.startswith(RESTORED)}
+    def _contents(self, paths: Iterable[str]) -> dict[str, Any]:
+        values = {path: self.places[path].value for path in paths}
+        numbers = {path: repr(value) for path, value in values.items() if isinstance(value, int | float)}
+        return numbers | contents_of({path: value for path, value in values.items() if path not in numbers})
 
-    def _hashes(self, paths: Iterable[str]) -> dict[str, str]:
-        if not paths:
-            return {}
-        places = self._places()
-        values = {path: places[path].value for path in paths if path in places}
-        numbers = {path: value for path, value in values.items() if isinstance(value, int | float)}
-        return {path: digest(repr(content))[:12] for path, content in (numbers | contents_of(values)).items()}
+
+def _hash(content: Any) -> str:
+    return digest(content)[:12]
 
 
 def _steers_optimizer(place: Place) -> bool:
     """As a scheduler does, or an object of the user's that holds the optimizer."""
-    neighbours: Any = place.table.values() if place.kind is Kind.IN_OBJECT and isinstance(place.table, dict) else ()
-    return isinstance(place.value, LRScheduler) or any(isinstance(each, torch.optim.Optimizer) for each in neighbours)
+    if place.kind is Kind.IN_OBJECT and isinstance(place.table, dict):
+        if any(isinstance(neighbour, torch.optim.Optimizer) for neighbour in place.table.values()):
+            return True
+    return isinstance(place.value, LRScheduler)
