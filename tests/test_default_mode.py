@@ -64,6 +64,11 @@ def test_one_rank_does_not_accumulate_and_its_two_threads_are_kept(image, tmp_pa
     assert "already finished" in train(moved.path, *job, *unbroken["repeat"]).ok().output
 
 
+def test_one_process_uses_all_cores(image, tmp_path):
+    run = train(tmp_path, *image, "trainer.max_steps=1", env={"OMP_NUM_THREADS": ""})
+    assert f"trainer.threads={cores.cores_per_rank(Topology())}" in bits(run)["repeat"]
+
+
 def test_threads_that_outnumber_the_cores_sleep_between_operations():
     operations = 300
     output = forked(operations, main=count_sleeps).ok().output

@@ -26,7 +26,8 @@ class Unsaved:
             if place.kind is not Kind.SAVED and not path.startswith(RESTORED)
         }
         self.first = self._contents(self.places)
-        self.missing = {path: was for path, was in saved.items() if path in self.first and _hash(self.first[path]) != was}
+        now = {path: _hash(self.first[path]) for path in saved if path in self.first}
+        self.missing = {path: saved[path] for path in now if now[path] != saved[path]}
         self.instead = {path: self.places[path].value for path in self.missing}
         self.generators: list[str] = []  # those that were lost
         self.needed: set[str] = set()  # what was lost, and is used outside the micro-batches
@@ -70,7 +71,7 @@ def _hash(content: Any) -> str:
 
 def _steers_optimizer(place: Place) -> bool:
     """As a scheduler does, or an object of the user's that holds the optimizer."""
-    if place.kind is Kind.IN_OBJECT and isinstance(place.table, dict):
-        if any(isinstance(neighbour, torch.optim.Optimizer) for neighbour in place.table.values()):
-            return True
-    return isinstance(place.value, LRScheduler)
+    if isinstance(place.value, LRScheduler):
+        return True
+    is_in_object = place.kind is Kind.IN_OBJECT and isinstance(place.table, dict)
+    return is_in_object and any(isinstance(neighbour, torch.optim.Optimizer) for neighbour in place.table.values())
