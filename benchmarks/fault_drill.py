@@ -38,7 +38,8 @@ BAD = 100  # the bad sample
 MARK = 1000  # It is added to that sample's class.
 SHARED = [
     *("data.num_workers=1", "trainer.log_every_n_steps=1", "checkpoint.every_n_steps=3", "logger=none"),
-    *("trainer.gradient_clip_val=1.0", "trainer.skip_spikes=3", "model.ema_decay=0.9"),
+    *("trainer.gradient_clip_val=1.0", "model.ema_decay=0.9"),
+    *("trainer.skip_spikes=3", "trainer.skip_limit=null"),  # A tenth of the text classifier's steps are such spikes.
 ]
 TASKS = {  # Both have dropout. An epoch has 26 steps.
     "image": [
