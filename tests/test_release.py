@@ -140,7 +140,7 @@ def test_a_stopped_run_is_scored_and_resumed(folder, name):
     assert "resumed at step 4" in run.output
     assert_ends_as_released(run, name, tolerance(name))
     assert (run.result["same_bits"], run.result["repeat"]) == (False, [])
-    assert "trainer.deterministic was" not in run.output and not run.checkpoint()["samestep"]["fixed_order"]
+    assert "trainer.deterministic was" not in run.output and "order    fixed" not in run.output
 
 
 def test_a_run_from_before_the_default_keeps_its_mode_until_the_command_names_another(folder):
