@@ -137,6 +137,11 @@ class Net(nn.Module):
             return self.with_teacher(hidden, step)
         return hidden
 
+    def with_late_freezing(self, hidden, step):
+        if step == 4:
+            self.extra.requires_grad_(not self.extra.weight.requires_grad)
+        return self.extra(hidden)
+
     def with_carried(self, hidden, step):
         hidden = hidden + self.carried[0]
         self.carried = hidden.detach().mean(0), hidden.detach().std(0)

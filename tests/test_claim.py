@@ -110,6 +110,13 @@ def test_one_ranks_operation_without_a_deterministic_kernel_reaches_the_result_a
 
 
 @slow
+def test_freezing_withdraws_it_only_between_the_micro_batches_of_a_step(tmp_path):
+    assert train(tmp_path / "one", *module("late_freezing")).ok().result["same_bits"]
+    run = train(tmp_path / "two", *module("late_freezing"), "trainer.micro_batches=2").ok()
+    assert "train different parameters" in reason_of(run)
+
+
+@slow
 def test_a_habit_that_begins_after_a_warm_up_is_found_later(tmp_path):
     run = train(tmp_path, *module("late_teacher"), "trainer.max_steps=130", "+model.options.samples=1200").ok()
     assert "changes net.teacher.weight" in reason_of(run)

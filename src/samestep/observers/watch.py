@@ -22,6 +22,7 @@ from samestep.observers.unsaved import Unsaved
 FIRST_STEPS = 3  # of each process. One shows what changes, and a warm-up may keep the weights still in the next.
 LATER_LOOKS = 128  # Two steps are looked at from here on, and from each doubling, for what begins after a warm-up.
 TURNED_OFF = "the run's own code turns torch's deterministic algorithms off. Leave that to trainer.deterministic."
+REFREEZES = "the micro-batches of one step train different parameters. Freeze and unfreeze them by global_step."
 
 
 class Watch(Callback, Observer):
@@ -35,7 +36,9 @@ class Watch(Callback, Observer):
         self.complaints = Complaints(self._on_operation)
         self.calls = Calls(self._on_finding)
         self.steps = 0  # that this process has begun
-        self.saved: dict[str, str] = {}  # for `Unsaved`
+        self.saved: dict[str, str] = {}  # for `Unsaved`. A checkpoint has them only if there are any.
+        self.weights: list[torch.Tensor] = []
+        self.trained: set[tuple[bool, ...]] = set()  # which of them, after each forward pass of this step
         self.has_validated = False
         self.validation = contextlib.ExitStack()
 
@@ -60,6 +63,7 @@ class Watch(Callback, Observer):
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         if not self.arithmetic.fixed_order:
             return
+        self.weights = list(task.parameters())
         schedule = task.stepper.schedule
         collected = {}
         receivers = self.step_end.receivers
@@ -104,6 +108,7 @@ class Watch(Callback, Observer):
     @contextlib.contextmanager
     def gradient(self) -> Iterator[None]:
         self.steps += 1
+        self.trained = set()
         if self.steps == 1:
             self.unsaved.before_first_step()
         if self.claim.state.step_follows_ranks:
@@ -124,6 +129,9 @@ class Watch(Callback, Observer):
                 yield
         else:
             yield
+        self.trained.add(tuple(weight.requires_grad for weight in self.weights))
+        if len(self.trained) > 1:
+            self._withdraw(REFREEZES)
 
     def backward_pass(self) -> contextlib.AbstractContextManager[None]:
         if self._is_looking():
