@@ -220,8 +220,11 @@ class OwnLoading(CausalLM):
 class Greedy(TextClassification):
     """Asks for 16 TB in the part of the work that `task.greedy_in` names."""
 
+    def on_fit_start(self):
+        self.is_last = self.global_rank == self.trainer.world_size - 1  # Asking within a step would cost the claim.
+
     def ask(self, part):
-        if self.config.task.greedy_in == part and self.global_rank == self.trainer.world_size - 1:
+        if self.config.task.greedy_in == part and self.is_last:
             torch.empty(2**42, device=self.device)
 
     def measure(self, batch):

@@ -292,6 +292,7 @@ class Exchange(Callback):
     """Keeps the sums that each backward pass starts. Rank 1 begins its last only when rank 0 has ended its own."""
 
     def on_train_start(self, trainer, task):
+        self.rank = trainer.global_rank  # Asking within a step would cost the claim.
         # The backward pass reaches the first parameter last.
         next(task.parameters()).register_hook(lambda _: self.counts.append(sums_started() - self.before))
 
@@ -299,14 +300,14 @@ class Exchange(Callback):
         self.counts, self.passes = [], len(step.micro_batches)
         self.ended = Path(trainer.default_root_dir, f"ended{trainer.global_step}")
 
-    def on_before_backward(self, trainer, *_):
+    def on_before_backward(self, *_):
         self.before, deadline = sums_started(), time.monotonic() + 60
-        while trainer.global_rank == 1 and len(self.counts) == self.passes - 1 and not self.ended.exists():
+        while self.rank == 1 and len(self.counts) == self.passes - 1 and not self.ended.exists():
             assert time.monotonic() < deadline, "rank 0's backward pass waits for rank 1"
             time.sleep(0.01)
 
-    def on_after_backward(self, trainer, _):
-        if trainer.global_rank == 0 and len(self.counts) == self.passes:
+    def on_after_backward(self, *_):
+        if self.rank == 0 and len(self.counts) == self.passes:
             self.ended.touch()
 
     def on_before_optimizer_step(self, trainer, task, _):
