@@ -75,6 +75,19 @@ def test_k_is_found_with_and_without_the_run_directory(name, file, k, tmp_path):
         assert Entry.of(checkpoint.load(path)).micro_batches == k
 
 
+@pytest.mark.parametrize(("k", "withdrawn"), [(1, 0), (2, 1)])
+def test_a_run_whose_leaves_had_another_order_loses_its_claim(k, withdrawn):
+    path = next(RELEASES.glob("e5e2943*/**/checkpoints/last.ckpt"))
+    saved = torch.load(path / "meta.pt" if path.is_dir() else path)
+    entry = saved["samestep"]
+    entry |= {"micro_batches": k, "threads": 1}
+    entry["config"]["strategy"]["name"] = "ddp"
+    entry["config"]["trainer"]["deterministic"] = True
+    entry["config"]["data"]["micro_batch_tokens"] = 512
+    migrations.upgrade_checkpoint(saved, path)
+    assert len(saved["callbacks"]["Checkpoints"]["withdrawn"]) == withdrawn
+
+
 def test_the_end_of_max_time_is_no_request_to_stop():
     path = FIRST / "cut/checkpoints/last.ckpt"
     assert torch.load(path)["callbacks"]["Checkpoints"]["stopped"]

@@ -46,6 +46,22 @@ def test_in_the_fixed_order_the_cut_ignores_the_ranks(lengths, ranks, tokens, sm
     assert all(len(part) >= min(smallest, len(lengths)) for _, part in parts)
 
 
+@given(lengths, small, small, budgets)
+def test_the_leaves_are_the_cut_in_one_order_for_any_ranks(lengths, ranks, k, tokens):
+    def leaves(ranks):
+        hands = Layout(ranks, 1, 1, k, tokens).share(np.arange(len(lengths)), lengths)
+        return [(part.number, part.samples.tolist()) for hand in hands for part in hand if part.number != FILLER]
+
+    assert leaves(ranks) == leaves(1)
+    assert sorted(leaves(1)) == micro_batches(Layout(1, k, tokens=tokens), lengths)
+
+
+def test_neighbouring_leaves_share_out_the_long_samples():
+    lengths = np.array([512, 444, 355, 295, 275, 272, 270, 264])
+    hands = Layout(2, 1, 1, 2, 512).share(np.arange(8), lengths)
+    assert [sum(cost(part.samples, lengths) for part in hand) for hand in hands] == [1343, 1344]
+
+
 def test_a_budget_bounds_every_batch_and_gives_one_run_on_any_layout(lm, tmp_path):
     job = [*lm, "trainer.precision=64-true", "trainer.max_steps=4"]
     alone = train(tmp_path / "alone", *job, BUDGET, probe("Shapes"), layout=(1, 2)).ok()
@@ -64,6 +80,15 @@ def test_a_budget_bounds_every_batch_and_gives_one_run_on_any_layout(lm, tmp_pat
     forked("report", alone.path).ok()
     page = (alone.path / "report.html").read_text()
     assert all(text in page for text in ("real tokens", f">{rank['padded_tokens']:,}<", "peak memory"))
+
+
+@pytest.mark.slow
+def test_leaves_that_are_evened_out_give_the_same_bits_on_any_ranks(lm, tmp_path):
+    job = [*lm, BUDGET, "trainer.micro_batches=2", "trainer.max_steps=3", probe("Record")]
+    alone, *others = (train(tmp_path / str(ranks), *job, layout=(ranks, 1)).ok() for ranks in (1, 2, 3))
+    assert all((run.result["digest"], run.lines) == (alone.result["digest"], alone.lines) for run in others)
+    as_run = [json.loads(line) for line in (alone.path / "record0").read_text().splitlines()]
+    assert as_run != recorded(alone)  # which are sorted by their numbers
 
 
 def test_new_runs_have_a_budget_and_the_same_bits_on_any_ranks(lm, tmp_path):

@@ -104,6 +104,8 @@ def _checkpoint_2_to_3(checkpoint: Stored, path: Path) -> None:
     state.setdefault("best_scores", {})
     state.setdefault("loss_breaks_ties", False)
     state.setdefault("withdrawn", [])
+    if entry["fixed_order"] and entry["micro_batch_tokens"] and (entry["micro_batches"] or 1) > 1:
+        state["withdrawn"].append("the release that began it added a token budget's micro-batches in another order.")
     state.setdefault("step_follows_ranks", False)
     state.setdefault("may_refuse", False)
     upgrade_card(entry["card"])

@@ -84,10 +84,22 @@ def deal(parts: list[np.ndarray], lengths: np.ndarray | None, ranks: int, each: 
     return [hand + [Part(FILLER, parts[-1])] * (each - len(hand)) for hand in hands]
 
 
-def deal_in_order(parts: list[np.ndarray], ranks: int) -> list[list[Part]]:
-    """Give every rank its leaves of the tree. The cut has evened out their costs. A rank with none gets one filler."""
-    hands = [[Part(n, parts[n]) for n in range(first, end)] for first, end in pairwise(bounds(len(parts), ranks))]
-    return [hand or [Part(FILLER, parts[-1])] for hand in hands]
+def as_leaves(parts: list[np.ndarray], lengths: np.ndarray | None, count: int) -> list[Part]:
+    """In the order of the tree. If a budget has made more than `count`, so many runs of neighbours cost about the same.
+
+    In the order of the cut, the first rank would get all the long samples.
+    """
+    if not 1 < count < len(parts):
+        return [Part(number, part) for number, part in enumerate(parts)]
+    hands = deal(parts, lengths, count, math.ceil(len(parts) / count))
+    runs = [[part for part in hand if part.number != FILLER] for hand in hands]
+    return [part for run in sorted(runs, key=len, reverse=True) for part in run]
+
+
+def deal_in_order(leaves: list[Part], ranks: int) -> list[list[Part]]:
+    """Give every rank its leaves of the tree. A rank with none gets one filler."""
+    hands = [leaves[first:end] for first, end in pairwise(bounds(len(leaves), ranks))]
+    return [hand or [Part(FILLER, leaves[-1].samples)] for hand in hands]
 
 
 class Layout(NamedTuple):
@@ -104,5 +116,5 @@ class Layout(NamedTuple):
         """Every rank's micro-batches of a global batch."""
         parts = self.cut(batch, lengths)
         if self.fixed:
-            return deal_in_order(parts, self.ranks)
+            return deal_in_order(as_leaves(parts, lengths, self.fixed), self.ranks)
         return deal(parts, lengths, self.ranks, max(self.accumulation, math.ceil(len(parts) / self.ranks)))

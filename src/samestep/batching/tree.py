@@ -1,6 +1,6 @@
 """The one order in which a step's micro-batches are added up, whichever ranks hold them.
 
-The micro-batches are the leaves of a binary tree, by their number in the cut. A node is a range of numbers, and its sum
+The micro-batches are the leaves of a binary tree, in the order of `as_leaves`. A node is a range of leaves, and its sum
 is that of its first half plus that of its second. Each rank holds a range of leaves, and adds up the largest whole
 nodes within it. The nodes above those are added after an exchange. Every addition thus has the same two operands on any
 number of ranks.

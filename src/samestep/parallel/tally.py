@@ -82,6 +82,7 @@ class OrderedTally(Tally):
         self.last_position = step.last_position
         self.leaves = step.leaves
         self.share = tree_of(step.leaves, ranks()).shares[rank()]
+        self.merges = iter(self.share.merges)
         self.vector = statistics.new_zeros(2 + 2 * step.leaves)
         self.skipped, self.logged, self.losses, self.weights = self.vector.split([1, 1, step.leaves, step.leaves])
         self.skipped += step.skipped
@@ -95,7 +96,7 @@ class OrderedTally(Tally):
         self.losses[micro.number : micro.number + 1].add_(loss.detach())
         self.weights[micro.number : micro.number + 1].add_(weight)
         if moved is not None:
-            push(self.changes, moved, self.share.merges[micro.number - self.share.first])
+            push(self.changes, moved, next(self.merges))
 
     def _hand_in(self) -> None:
         super()._hand_in()
