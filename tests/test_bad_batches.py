@@ -12,9 +12,10 @@ from spoilt_modules import BATCH, PLACE, Spoilt, job
 from test_scores import words_of
 from test_steps import global_batches
 from torch import nn
+from torchmetrics import CatMetric, SumMetric
 
 from samestep.engine.ema import average_name
-from samestep.engine.snapshots import SavedBuffers
+from samestep.engine.snapshots import MetricStates, SavedBuffers
 
 slow = pytest.mark.slow
 BAD = {"nan": [3], "steep": [1, 7]}
@@ -125,6 +126,24 @@ def test_a_large_buffer_is_copied_only_while_it_may_change():
     assert copied_in_a_step(model.queue.data, skip=True) == copied_in_a_step(model.mask) == ["queue"]
     assert copied_in_a_step(model.mask, skip=True) == ["mask", "queue"]
     assert model.mask.max() == model.queue.max() == 1
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(SumMetric, 9), (CatMetric, [2, 7])])
+def test_a_metric_is_copied_again_only_once_it_has_changed(kind, expected):
+    metric, states = kind(), MetricStates()
+    metric.update(1)
+    states.begin([metric])
+    (first,) = states.before.values()
+    states.begin([metric])
+    assert next(iter(states.before.values())) is first
+
+    metric.reset()
+    metric.update(2)  # The count of updates is as it was.
+    for value, skip in [(100, True), (200, True), (7, False), (300, True)]:
+        states.begin([metric])
+        metric.update(value)
+        states.put_back_if(skip)
+    assert metric.compute().tolist() == expected
 
 
 @slow

@@ -172,7 +172,7 @@ class Hooks(Callback):
             self._forward("on_train_epoch_end", trainer, task)
 
     def on_train_batch_end(self, trainer: Any, task: Any, outputs: Any, *_: Any) -> None:
-        if outputs:
+        if outputs and self.receivers("on_train_batch_end"):
             self.call_seeded("on_train_batch_end", *task.stepper.last_of_step(outputs["train/loss"]))
 
     def on_exception(self, trainer: Any, task: Any, exception: BaseException) -> None:

@@ -47,7 +47,9 @@ def cut(
         needed = len(fill(np.sort(lengths[batch])[::-1], tokens, len(batch), smallest)) - 1
         count *= math.ceil(needed / count)
     count = max(1, min(count, len(batch) // smallest))
-    if lengths is None or count == 1:
+    if count == 1:
+        return [batch]
+    if lengths is None:
         return np.split(batch, np.arange(1, count) * len(batch) // count)
     batch = batch[np.argsort(-lengths[batch].astype(np.int64), kind="stable")]
     longest = np.maximum(lengths[batch], 1).tolist()

@@ -68,7 +68,7 @@ class Guard:
         if self.spike_factor:
             cause = cause.masked_fill(self._is_spike(norm, self.spike_factor), Cause.SPIKE)
         if checked is not None:
-            cause = cause.where(checked.isfinite().to(cause.device, non_blocking=True), Cause.GRADIENT)
+            cause = cause.where((checked < math.inf).to(cause.device, non_blocking=True), Cause.GRADIENT)
         if len(moved):
             cause = cause.where(moved.sum().isfinite(), Cause.STATISTICS)
         if self.spike_factor:

@@ -6,11 +6,13 @@ waits for the decision only if something else has changed, such as a list.
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric
 
 from samestep import torch_private, torchmetrics_private
@@ -19,6 +21,17 @@ from samestep.engine.guard import Skip, is_skipped
 
 LARGEST_COPY = 2**16  # values. What has more is not copied in every step for nothing.
 MOST_COUNTS = 2**20  # More integers than this in one buffer are a quantised weight.
+
+
+def stamp_of(value: Any) -> Any:
+    """It differs once the value is replaced or touched, and reads no tensor."""
+    if isinstance(value, torch.Tensor):
+        return id(value), torch_private.version(value)
+    if isinstance(value, LRScheduler):
+        return getattr(value, "last_epoch", None)
+    if isinstance(value, list | deque):
+        return len(value), id(value[-1]) if value else None
+    return id(value)
 
 
 class Snapshot:
@@ -114,11 +127,6 @@ class Place(NamedTuple):
     def buffer(self) -> Any:
         return getattr(self.module, self.name, None)
 
-    def stamp(self) -> tuple[int, int]:
-        """It differs once the buffer is replaced or touched."""
-        buffer = self.buffer
-        return id(buffer), 0 if buffer is None else torch_private.version(buffer)
-
 
 class SavedBuffers:
     """Those that checkpoints hold, but for BatchNorm's. Each step copies them, since a change by `data` leaves no sign.
@@ -135,7 +143,7 @@ class SavedBuffers:
             if torch_private.is_saved(module, name) and not _is_quantised(buffer)
         ]
         self.on_trial = [place for place in self.places if _is_large(place.buffer)]
-        self.constant: dict[Place, tuple[int, int]] = {}  # with their stamps before this step
+        self.constant: dict[Place, Any] = {}  # with their stamps before this step
         self.before: dict[Place, Snapshot] = {}
         self.skip: Skip = True  # of the latest step. One that is taken back shows nothing.
 
@@ -145,12 +153,12 @@ class SavedBuffers:
         if self.on_trial and not is_skipped(self.skip):
             constant = [place for place in self.on_trial if self.before[place].is_unchanged(place.buffer)]
             self.on_trial = []
-        self.constant = {place: place.stamp() for place in constant}
+        self.constant = {place: stamp_of(place.buffer) for place in constant}
         self.before = {place: Snapshot(place.buffer) for place in self.places if place not in self.constant}
 
     def put_back_if(self, skip: Skip) -> None:
         self.skip = skip
-        self.constant = {place: stamp for place, stamp in self.constant.items() if place.stamp() == stamp}
+        self.constant = {place: stamp for place, stamp in self.constant.items() if stamp_of(place.buffer) == stamp}
         if skip is False:
             return
         for place, before in self.before.items():
@@ -169,16 +177,24 @@ def _is_quantised(buffer: torch.Tensor) -> bool:
 
 
 class MetricStates:
-    """Of the metrics that a task holds, before a step."""
+    """Of the metrics that a task holds. One that the steps leave alone, such as validation's, is copied only once."""
 
-    def __init__(self, metrics: list[Metric]) -> None:
-        self.before = [
-            (metric, metric.update_count, {name: Snapshot(state) for name, state in metric.metric_state.items()})
-            for metric in metrics
-        ]
+    def __init__(self) -> None:
+        self.before: dict[Any, tuple[Metric, int, dict[str, Snapshot]]] = {}  # by stamp
+
+    def begin(self, metrics: Iterable[Metric]) -> None:
+        """Before a step."""
+        earlier, self.before = self.before, {}
+        for metric in metrics:
+            count, states = metric.update_count, metric.metric_state
+            stamp = id(metric), count, *map(stamp_of, states.values())
+            if stamp in earlier:
+                self.before[stamp] = earlier[stamp]
+            else:
+                self.before[stamp] = metric, count, {name: Snapshot(state) for name, state in states.items()}
 
     def put_back_if(self, skip: Skip) -> None:
-        for metric, count, states in self.before:
+        for metric, count, states in self.before.values():
             if skip is False or metric.update_count == count:
                 continue
             put_back_entries(vars(metric), states, list(states), skip)

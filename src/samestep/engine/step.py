@@ -76,6 +76,7 @@ class Stepper:
         self.task = task
         self.clock = Clock(device)
         self.guard = Guard(task.config.trainer.skip_spikes)
+        self.metrics = MetricStates()
         self.has_begun = False
         self.observer = Observer()
         self.keeps_pace = False  # Whether a rank with fewer leaves runs as many passes, for the user's collectives.
@@ -279,7 +280,7 @@ class Stepper:
         """Before a step, which may have to be taken back."""
         self.statistics.begin()
         self.buffers.begin()
-        self.metrics = MetricStates(list(self.task.logged_values.held.by_path.values()))
+        self.metrics.begin(self.task.logged_values.held.by_path.values())
 
     def take_back_if_skipped(self) -> None:
         """Once the hooks of the step's end have run, so that what they made of it goes too."""

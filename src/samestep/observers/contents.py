@@ -1,8 +1,8 @@
-"""Two ways to tell that a value has changed: a stamp, which reads no tensor, and its contents."""
+"""Telling by its contents that a value has changed, where its stamp does not show it."""
 
 import pickle
 import random
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,20 +10,9 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from samestep import torch_private
+from samestep.engine.snapshots import stamp_of
 from samestep.observers.places import GENERATORS
 from samestep.parallel.digest import INTEGERS, checksums
-
-
-def stamp_of(value: Any) -> Any:
-    """It differs once the value is replaced or touched."""
-    if isinstance(value, torch.Tensor):
-        return id(value), torch_private.version(value)
-    if isinstance(value, LRScheduler):
-        return getattr(value, "last_epoch", None)
-    if isinstance(value, list | deque):
-        return len(value), id(value[-1]) if value else None
-    return id(value)
 
 
 def contents_of(values: Mapping[str, Any]) -> dict[str, Any]:

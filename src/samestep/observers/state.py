@@ -15,7 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from samestep.adapter.attributes import MOST_KEYS, Habits
 from samestep.adapter.tracing import Trace, can_be_traced, plain, without_tracers
-from samestep.observers.contents import contents_of, stamp_of
+from samestep.engine.snapshots import stamp_of
+from samestep.observers.contents import contents_of
 from samestep.observers.places import GENERATORS, Kind, Place, find_places
 from samestep.observers.spread import Spread
 

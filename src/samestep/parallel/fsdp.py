@@ -117,7 +117,7 @@ def copy_into(target: torch.Tensor, whole: torch.Tensor) -> None:
 
 def total_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Over all ranks' slices, if the tensors are sharded."""
-    norm = torch.nn.utils.get_total_norm([local(tensor).detach() for tensor in tensors])
+    norm = torch.nn.utils.get_total_norm([local(tensor) for tensor in tensors])
     return Sum(norm.square()).tensor().sqrt() if any(map(is_sharded, tensors)) else norm
 
 
