@@ -40,7 +40,7 @@ FIXES = {
     Cause.OVERFLOW: "Set trainer.precision=bf16-mixed, or find the cause with debug=anomaly.",
 }
 USUAL_FIX = (
-    "Mend those samples, lower optimizer.lr and add 'resume.allow=[optimizer.lr]', set trainer.gradient_clip_val, "
+    "Fix those samples, lower optimizer.lr and add 'resume.allow=[optimizer.lr]', set trainer.gradient_clip_val, "
     "or find the cause with debug=anomaly."
 )
 

@@ -202,7 +202,7 @@ def named_labels(numbers: Sequence[str], names: Sequence[str], source: object) -
     for number in numbers:
         if number not in known:
             raise UserError(
-                f"{source} has the label {number}, but its metadata names only {len(names)}. Mend those rows."
+                f"{source} has the label {number}, but its metadata names only {len(names)}. Fix those rows."
             )
     return [known[number] for number in numbers]
 

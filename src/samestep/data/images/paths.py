@@ -128,11 +128,11 @@ class Finder:
             raise UserError(
                 f"{self.table} lists {listed}, but no such image is in {self._searched()}. "
                 "Check data.image_column. If its paths begin with the data set's own folder, data.root must have that "
-                "name. Or else mend or remove the row, or set data.skip_bad_images=true."
+                "name. Or else fix or remove the row, or set data.skip_bad_images=true."
             )
         raise UserError(
             f"{self.table} lists {listed}, but there is no {filesystem.join(self.top, name)}. "
-            "Mend or remove the row, or set data.skip_bad_images=true."
+            "Fix or remove the row, or set data.skip_bad_images=true."
         )
 
     def check_any_found(self) -> None:

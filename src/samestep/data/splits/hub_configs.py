@@ -230,7 +230,7 @@ def _configs(root: str) -> list[HubConfig]:
             card = _Card.model_validate(yaml.safe_load(f"\n{front[1]}"))  # Its errors then have the README's lines.
         except (yaml.YAMLError, ValueError) as error:
             cause = " ".join(str(error).partition("[type=")[0].split())
-            raise UserError(f"cannot read the configs in {path}: {cause} Mend them, or set data.train_files.") from None
+            raise UserError(f"cannot read the configs in {path}: {cause} Fix them, or set data.train_files.") from None
         return [entry for entry in card.configs or [] if isinstance(entry, _Entry)]
 
     return [HubConfig(root, entry) for entry in filesystem.remembered(path, "configs", read)]

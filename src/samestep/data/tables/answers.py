@@ -142,7 +142,7 @@ class Numbers(Answers):
         found = readings(str(cell))
         problem = f"{where}: the {self.columns[0]!r} cell {_holding(cell)}"
         if not found:
-            fix = "Write 12% as 12 or as 0.12." if "%" in str(cell) else f"Mend or remove the row.{if_missing([cell])}"
+            fix = "Write 12% as 12 or as 0.12." if "%" in str(cell) else f"Fix or remove the row.{if_missing([cell])}"
             raise UserError(f"{problem}, and task.problem=regression needs a number such as 1200.5. {fix}")
         if not _is_typed(cell):
             return repr(found["point"])
@@ -231,7 +231,7 @@ class LabelSets(Answers):
             if self.known and folded_label(label) not in self.known:
                 raise UserError(
                     f"{where}: the training data lacks the label {label!r}.{did_you_mean(label, sorted(self.known))} "
-                    f"Mend or remove the row, or add such samples to the training data.{if_missing([label])}"
+                    f"Fix or remove the row, or add such samples to the training data.{if_missing([label])}"
                 )
         listed = sorted(set(labels))
         return json.dumps({"labels": listed, "unsure": unsure} if unsure else listed)
@@ -257,7 +257,7 @@ class LabelSets(Answers):
                 labels.append(column)
             elif flag not in NO and flag != "-1":
                 raise UserError(
-                    f"{where}: the {column!r} cell {_holding(cell)}, and must be 0 or 1. Mend or remove the row. "
+                    f"{where}: the {column!r} cell {_holding(cell)}, and must be 0 or 1. Fix or remove the row. "
                     f"If it means unsure, set 'data.missing_labels={json.dumps([str(cell).strip()[:40]])}'."
                 )
         return labels, unsure
@@ -272,7 +272,7 @@ class LabelSets(Answers):
         else:
             items = [cell]
         if any(isinstance(item, list | dict | bytes) for item in items):
-            raise UserError(f"{where}: the {self.columns[0]!r} cell is no list of names or numbers. Mend the row.")
+            raise UserError(f"{where}: the {self.columns[0]!r} cell is no list of names or numbers. Fix the row.")
         items = [item for item in items if not is_empty(item) and not self._is_marked(item)]
         labels = [_plain(item) for item in items]
         are_flags = {label.lower() for label in labels} <= {"0", "1", "false", "true"} and len({*labels}) < len(labels)
@@ -297,7 +297,7 @@ class LabelSets(Answers):
         if names and label.isdecimal() and int(label) < len(names):
             return names[int(label)]
         if names and label not in names:
-            fix = "Mend the row." if self.separator else "Mend the row, or set data.label_separator."
+            fix = "Fix the row." if self.separator else "Fix the row, or set data.label_separator."
             raise UserError(f"{where}: {label!r} is none of the {len(names)} named labels, which count from 0. {fix}")
         return label
 

@@ -73,7 +73,7 @@ def cell_text(cell: Any, column: Column, where: object) -> str:
         problem = "holds half of a character"
     else:
         return str(cell)
-    raise UserError(f"{where}: the {first_name(column)!r} cell {problem}. Mend or remove the row.")
+    raise UserError(f"{where}: the {first_name(column)!r} cell {problem}. Fix or remove the row.")
 
 
 def parsed(cell: Any) -> Any:

@@ -72,7 +72,7 @@ class DelimitedFile(TextTableFile):
         if len(names) != width:
             raise UserError(
                 f"{self.path} has {width} columns, and README.md names {len(names)}. "
-                "Mend the names, or set data.separator."
+                "Fix the names, or set data.separator."
             )
         return Header(line=int(self.has_header), separator=separator, cells=names)
 

@@ -107,7 +107,7 @@ class _Array:
                 return where, value, self.text[start : self.position]
             except (ValueError, RecursionError) as error:
                 if len(self.text) - start > LINE_LIMIT or not self._read_more():
-                    raise UserError(f"{where}: not one JSON object ({_cause(error)}). Mend it.") from error
+                    raise UserError(f"{where}: not one JSON object ({_cause(error)}). Fix it.") from error
 
     def _take(self, sign: str) -> bool:
         is_next = self._next_sign() == sign

@@ -90,7 +90,7 @@ class TextFile:
                     begins = piece.endswith(("\n", "\r"))
                     number += begins
         except UnicodeError as error:
-            fix = "Mend the line, or set data.encoding, as in data.encoding=cp1252 for Western Windows."
+            fix = "Fix the line, or set data.encoding, as in data.encoding=cp1252 for Western Windows."
             if number == 1:
                 fix += " If it is a workbook or an archive, give it its own suffix, or the suffix of its compression."
             raise UserError(f"{self.path}, line {number}: not {encoding} text. {fix}") from error

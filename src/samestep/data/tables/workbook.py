@@ -159,7 +159,7 @@ def _value(cell: Any) -> Any:
 
 def _checked(cell: Any, heading: str, where: str) -> Any:
     if isinstance(cell, calamine.CellError):
-        problem = f"holds the error {cell.value}. Mend the row."
+        problem = f"holds the error {cell.value}. Fix the row."
     elif cell is UNCOMPUTED:
         problem = (
             "is a formula without a result. "

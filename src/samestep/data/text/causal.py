@@ -239,7 +239,7 @@ def _flags(offsets: list[tuple[int, int]], spans: list[tuple[int, int]]) -> list
 
 def _check_characters(text: str) -> None:
     if has_half_a_character(text):
-        raise UserError("it holds half of a character. Mend or remove the row.")
+        raise UserError("it holds half of a character. Fix or remove the row.")
 
 
 @contextlib.contextmanager

@@ -144,9 +144,9 @@ class SpanRows(SentenceTable):
         for span in spans:
             covered = text[span.start : span.end]
             if not 0 <= span.start < span.end <= len(text) or not covered.strip():
-                raise UserError(f"{where}: the span {span} is empty, or not within {len(text)} characters. Mend it.")
+                raise UserError(f"{where}: the span {span} is empty, or not within {len(text)} characters. Fix it.")
             if span.text is not None and not fits(span):
-                raise UserError(f"{where}: the span {span} covers {covered[:40]!r}, not {span.text[:40]!r}. Mend it.")
+                raise UserError(f"{where}: the span {span} covers {covered[:40]!r}, not {span.text[:40]!r}. Fix it.")
             start = span.end - len(covered.lstrip())
             trimmed.add(Span(start, start + len(covered.strip()), span.kind))
         ordered = sorted(span for span in trimmed if span.kind != OUTSIDE)
@@ -183,7 +183,7 @@ def _parsed(cell: Any, where: str) -> Any:
             return parse(cell.strip() or "[]") or []
         except (ValueError, SyntaxError, TypeError):
             continue
-    raise UserError(f'{where}: {cell[:60]!r} is no list of spans such as [[0, 5, "PER"]]. Mend it.')
+    raise UserError(f'{where}: {cell[:60]!r} is no list of spans such as [[0, 5, "PER"]]. Fix it.')
 
 
 def _spans(entities: Any, where: str) -> list[Span]:

@@ -137,7 +137,7 @@ class ChatTemplate:
         for arguments in (function["arguments"] for function in _functions(traced.chat)):
             if isinstance(arguments, str) and (arguments not in traced_text or f'"{arguments}"' in traced_text):
                 shown = traced.removed_from(arguments)[:80]
-                raise UserError(f"the arguments {shown!r} of a tool call are not a JSON object. Mend that row.")
+                raise UserError(f"the arguments {shown!r} of a tool call are not a JSON object. Fix that row.")
         if missing:
             chat.remarks.add("have reasoning in earlier turns, which the chat template leaves out")
         return _Checked(chat, text, traced, traced_text)
@@ -207,7 +207,7 @@ class ChatTemplate:
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise UserError(
-                f"the chat template refuses the chat: {str(error).rstrip('.')}. Mend it, or choose another model.name."
+                f"the chat template refuses the chat: {str(error).rstrip('.')}. Fix it, or choose another model.name."
             ) from error
 
     @cached_property

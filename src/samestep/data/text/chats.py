@@ -204,7 +204,7 @@ class _Reader:
         """Alpaca's shape."""
         history = [] if is_blank(row.get("history")) else parsed(row["history"])
         if not isinstance(history, list) or not all(isinstance(x, list | tuple) and len(x) == 2 for x in history):
-            raise UserError(f"the history {_brief(history)} is not a list of [question, answer]. Mend that row.")
+            raise UserError(f"the history {_brief(history)} is not a list of [question, answer]. Fix that row.")
         for question, answer in history:
             self._add_turn({"role": "user", "content": question})
             self._add_turn({"role": "assistant", "content": answer})
@@ -212,7 +212,7 @@ class _Reader:
         cells = [("the instruction", row["instruction"]), *(("the input", each) for each in inputs)]
         asked = [self._text(cell, name) for name, cell in cells if not is_blank(cell)]
         if not asked:
-            raise UserError("the instruction is empty. Mend or remove the row.")
+            raise UserError("the instruction is empty. Fix or remove the row.")
         self._add_turn({"role": "user", "content": PARAGRAPH.join(asked)})
         if "output" not in row:
             return
@@ -247,7 +247,7 @@ class _Reader:
     def add_options(self, cell: Any) -> None:
         options = {} if is_blank(cell) else parsed(cell)
         if not isinstance(options, Mapping):
-            raise UserError(f"chat_template_kwargs is {_brief(cell)}, and must be a JSON object. Mend that row.")
+            raise UserError(f"chat_template_kwargs is {_brief(cell)}, and must be a JSON object. Fix that row.")
         self.chat.options = present(options)
 
     def _add_turn(self, message: Message, learn: bool = True) -> None:
@@ -336,7 +336,7 @@ class _Reader:
             if isinstance(part, str):
                 texts.append(part)
             elif not isinstance(part, Mapping):
-                raise UserError(f"{where} holds {_brief(part)}, which is no text. Mend that row.")
+                raise UserError(f"{where} holds {_brief(part)}, which is no text. Fix that row.")
             elif part.get("weight") is not None:
                 raise UserError(f"{where} has a weight in a part of its content. Give the weight to the whole turn.")
             elif (part.get("type") or "text") in TEXT_PARTS and isinstance(part.get("text"), str):
@@ -357,7 +357,7 @@ class _Reader:
             if isinstance(entry.get("function"), Mapping):
                 entry["function"] = dict(entry["function"])
             if not isinstance(function_of(entry).get("name"), str):
-                raise UserError(f"{what}: {_brief(given)} is not a JSON object with a 'name'. Mend that row.")
+                raise UserError(f"{what}: {_brief(given)} is not a JSON object with a 'name'. Fix that row.")
             entries.append(entry)
         return entries
 
@@ -379,4 +379,4 @@ def _brief(value: Any) -> str:
 
 
 def _no_messages(cell: Any) -> UserError:
-    return UserError(f'the chat {_brief(cell)} is not a list of {{"role": ..., "content": ...}}. Mend that row.')
+    return UserError(f'the chat {_brief(cell)} is not a list of {{"role": ..., "content": ...}}. Fix that row.')

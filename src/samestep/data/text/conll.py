@@ -185,7 +185,7 @@ class Conll:
             if len(lines) == 1 and name.split()[0] in types:
                 raise UserError(
                     f"{self.path}, line {lines[0]}: {name!r} is a type that no other line has, or a type and a stray "
-                    "cell. Mend the line, or put tabs between the columns."
+                    "cell. Fix the line, or put tabs between the columns."
                 )
 
     def notes(self, labelled: bool) -> Iterator[str]:

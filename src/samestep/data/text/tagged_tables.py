@@ -90,10 +90,10 @@ def items_in(cell: Any) -> list[Any]:
 def as_words(items: list[Any], where: str) -> list[str]:
     for item in items:
         if not isinstance(item, str | int | float) or item != item:
-            raise UserError(f"{where}: {str(item)[:40]} stands where a word should. Mend or remove the row.")
+            raise UserError(f"{where}: {str(item)[:40]} stands where a word should. Fix or remove the row.")
     words = [str(getattr(item, "typed", item)) for item in items]
     if has_half_a_character("".join(words)):
-        raise UserError(f"{where}: a word holds half of a character. Mend or remove the row.")
+        raise UserError(f"{where}: a word holds half of a character. Fix or remove the row.")
     return words
 
 
@@ -116,7 +116,7 @@ class WordRows(SentenceTable):
         for rows in self._grouped(self.label_column):
             for where, (word, tag) in rows:
                 if " " in str(tag) and are_lists(word, tag):
-                    raise UserError(f"{where}: this row holds a sentence, and others hold one word. Mend it.")
+                    raise UserError(f"{where}: this row holds a sentence, and others hold one word. Fix it.")
             words = _words_in(rows)
             if is_empty(rows[0].cells[1]):
                 self._check_any_tag()
@@ -171,7 +171,7 @@ class WordRows(SentenceTable):
         for begins, (where, cells) in self._rows(*others):
             word = str(cells[0])
             if cells[0] in (None, ""):
-                raise UserError(f"{where}: the word is empty. Mend or remove the row.")
+                raise UserError(f"{where}: the word is empty. Fix or remove the row.")
             if "\n" in word.strip():
                 raise UserError(f"{where}: the word {word[:40]!r} runs over several lines. Set data.quoted=false.")
             if begins and rows:

@@ -102,7 +102,7 @@ def named_tags(found: Sequence[str], names: Sequence[str] | None, locate: Locate
         )
     for tag in numbers:
         if not 0 <= int(tag) < len(names):
-            raise UserError(f"{locate(tag)}: the tag is {tag}, but only 0 to {len(names) - 1} have names. Mend it.")
+            raise UserError(f"{locate(tag)}: the tag is {tag}, but only 0 to {len(names) - 1} have names. Fix it.")
     named = [tag if tag in NO_TAG else names[int(tag)] for tag in found]
     return named, lambda name: locate(found[named.index(name)])
 
@@ -124,7 +124,7 @@ def all_tags(found: Sequence[str], locate: Locate, exact: bool = False) -> list[
     for tag in tags:
         if not is_tag(tag) or (tag != OUTSIDE and "-" not in tag and any("-" in other for other in tags)):
             raise UserError(
-                f"{locate(tag)}: {tag[:40]!r} is no tag like O, B-PER or I-PER. Mend it, or check data.label_column."
+                f"{locate(tag)}: {tag[:40]!r} is no tag like O, B-PER or I-PER. Fix it, or check data.label_column."
             )
     if not exact:
         _check_case(tags, 2, locate)
@@ -159,7 +159,7 @@ def tag_indices(found: Sequence[str], tags: Sequence[str], locate: Locate) -> np
         if tag not in index:
             raise UserError(
                 f"{locate(tag)}: the model has no tag {tag[:40]!r}, as its training data had none."
-                f"{did_you_mean(tag, tags)} Mend it, or add that tag to the training data."
+                f"{did_you_mean(tag, tags)} Fix it, or add that tag to the training data."
             )
     return np.array([index[tag] for tag in found], np.int64)
 

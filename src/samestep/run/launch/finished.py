@@ -15,7 +15,7 @@ from samestep.run.rerun import changes
 def has_finished(config: Config) -> bool:
     """True if the run directory holds the result of this very command. Refuses a command that it only resembles.
 
-    False leaves the matter to the ranks, which know how many steps a longer run has, and mend damaged checkpoints.
+    False leaves the matter to the ranks, which know how many steps a longer run has, and fix damaged checkpoints.
     """
     directory = RunDirectory(config.run_dir)
     earlier = directory.finished_run()

@@ -117,7 +117,7 @@ def _is_stricter(change: Change) -> bool:
 
 
 def find_start(job: Job) -> Start:
-    """On every rank at once. Only rank 0 looks, because that may mend the run directory."""
+    """On every rank at once. Only rank 0 looks, because that may fix the run directory."""
     start = None
     if job.topology.rank == 0:
         start = _find_checkpoint(job.config, job.directory.checkpoints) or _from_step_zero(job)
