@@ -1,11 +1,11 @@
-"""Writes docs/keys.md from the declarations in each package's settings.py. `make format` runs it."""
+"""Writes docs/reference/keys.md from the declarations in each package's settings.py. `make format` runs it."""
 
 from pathlib import Path
 
 from samestep.config.schema import KEYS, rule_of
 from samestep.settings import Key, Rule, describe, in_words
 
-PAGE = Path(__file__).parents[1] / "docs" / "keys.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "keys.md"
 OPENING = """# Keys
 
 This page is generated from the keys' declarations. The default is the value that a key has unless a file in `conf/`

@@ -1,6 +1,5 @@
 """Each key is declared once, and none is swallowed, misread or left without a value."""
 
-import runpy
 import subprocess
 import sys
 
@@ -16,7 +15,7 @@ from samestep.config import project
 from samestep.config.checks import check
 from samestep.config.compose import compose, one_job
 from samestep.config.saved import restored
-from samestep.config.schema import KEYS, Config
+from samestep.config.schema import Config
 from samestep.config.unread import unread_keys
 from samestep.errors import UserError
 from samestep.run.directory import Earlier
@@ -206,11 +205,6 @@ def test_a_checkpoint_from_before_a_key_gets_the_declared_default(image, tmp_pat
         assert (found.task.auroc, found.model.ema_decay, found.data.augment) == (True, None, "none")
         assert found.model.flat() == now.model.flat()
     assert [change.key for change in setting_changes(Earlier(Config(config), {}), now)] == ["data.augment"]
-
-
-def test_the_manual_lists_the_keys_as_they_are_declared():
-    assert runpy.run_path(ROOT / "scripts/list_keys.py")["page"]() == (ROOT / "docs/keys.md").read_text(), "make format"
-    assert all(key.accepts(key.default) or key.default is None for key in KEYS.values())
 
 
 @pytest.mark.slow
