@@ -118,7 +118,7 @@ def test_what_defines_a_run_is_more_than_its_settings(runs, compare):
     assert "differ in what was changed on a resume" in text("b", about={"changes": [rate]})
     layout = {"step": 4, "what": "the layout", "was": "2 x 1 on cpu", "now": inputs["layout"]}
     assert "no bit should differ" in text("c", about={"changes": [layout]})
-    assert "how their batches were cut" in text("d", about={"changes": [layout | {"was": "3 x 1 on cpu"}]})
+    assert "split into micro-batches" in text("d", about={"changes": [layout | {"was": "3 x 1 on cpu"}]})
     assert "other versions, of torch" in text("e", about={"libraries": {"torch": "1.0"}})
     same = text("f", runs["alone"].result["digest"], settings={"trainer.gradient_clip_val": 1e9})
     assert "same final weights, although they differ in trainer.gradient_clip_val" in same

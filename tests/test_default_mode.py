@@ -60,7 +60,7 @@ def test_one_rank_does_not_accumulate_and_its_two_threads_are_kept(image, tmp_pa
     assert train(tmp_path / "moved", *job, STOP, env=two).code == INTERRUPTED
     moved = train(tmp_path / "moved", *job, layout=(2, 1))
     assert bits(moved) == unbroken and "2 threads each" in moved.output
-    assert "50% of the hardware idles. None would on 1, or with trainer.micro_batches=2" in moved.output
+    assert "50% of the hardware idles. Use 1 rank, or set trainer.micro_batches=2" in moved.output
     assert "already finished" in train(moved.path, *job, *unbroken["repeat"]).ok().output
 
 
@@ -97,7 +97,7 @@ def test_repeat_wins_over_the_commands_own_cut_which_a_resume_may_leave_out(lm, 
     job = [*lm, "trainer.max_steps=3"]
     unbroken = bits(typed(tmp_path / "unbroken", *job, *cut.split(), ranks=2))
     repeated = typed(tmp_path / "repeated", *job, *cut.split(), *unbroken["repeat"], ranks=3)
-    assert bits(repeated) == unbroken and "holds, in place of" in repeated.output
+    assert bits(repeated) == unbroken and "is used instead of" in repeated.output
     assert typed(tmp_path / "moved", *job, *cut.split(), STOP, ranks=2).code == INTERRUPTED
     assert bits(train(tmp_path / "moved", *job)) == unbroken
 

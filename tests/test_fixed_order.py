@@ -66,15 +66,15 @@ def test_a_run_moves_between_rank_counts_and_keeps_its_k_untold(tmp_path):
     """With unused, unfrozen and float64 parameters, running sums, and every kind of metric state."""
     settings = [*DEMANDING, *FIXED, *ALL_THAT_FEEDS_BACK]
     alone = train(tmp_path / "alone", *settings, layout=(1, 4)).ok()
-    assert "order    fixed, for K = 4 micro-batches" in alone.output and "warning" not in alone.output
+    assert "fixed: each step adds up its K = 4 micro-batches" in alone.output and "warning" not in alone.output
     assert alone.result["seen"] == 3 * 77 and len({line["train/lr"] for line in alone.steps}) > 1
     moved = tmp_path / "moved"
     assert train(moved, *settings, stop_at(1), layout=(2, 2)).code == 75
     second = train(moved, *settings, stop_at(5), layout=(3, 2))
-    assert "3 ranks do not divide K = 4, so 33% of the hardware idles. None would on 2 or 4" in second.output
-    assert "keeps its K of 4, in place of trainer.accumulate_grad_batches" in second.output
+    assert "K = 4 micro-batches evenly, so 33% of the hardware idles. Use 2 or 4 ranks" in second.output
+    assert "keeps its K of 4, so trainer.accumulate_grad_batches has no effect" in second.output
     last = train(moved, *settings, layout=(5, 1), env={"OMP_NUM_THREADS": "2"}).ok()
-    assert "trainer.threads=1 holds and not OMP_NUM_THREADS=2" in last.output
+    assert "trainer.threads=1 overrides OMP_NUM_THREADS=2" in last.output
     assert outcome(last) == outcome(alone)
     assert f"digest   {alone.result['digest']}" in last.output
     about = yaml.safe_load((moved / "config.yaml").read_text())["about"]

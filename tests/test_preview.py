@@ -63,7 +63,7 @@ def test_the_sheet_has_the_very_pixels_of_a_run_on_two_ranks(image, tmp_path):
     for (_, _, _, label), share in zip(listed(shown.output), shares[:20], strict=True):
         best = ["cat", "dog", "owl"][share.argmax()]
         assert label == best if share.count_nonzero() == 1 else label.startswith(f"{share.max():.0%} {best}, ")
-    assert "20 of 29 train samples, from steps 1 to 2 of global batch 12 = 2 ranks x 1 x 6" in shown.output
+    assert "20 of 29 train samples, from steps 1 to 2\nbatch    a global batch of 12 samples = 2 ranks" in shown.output
     assert "preview does not use run_dir, cluster" in shown.output and shown.last_line == f"sheet    {tmp_path}/a.png"
     assert before == {path: path.stat().st_mtime_ns for path in run.path.rglob("*")}
     account = run.output[run.output.index("data  ") : run.output.index("model  ")]
@@ -159,7 +159,7 @@ def test_what_cannot_be_seen_is_spelt_out():
 def test_a_lightning_module_gets_a_table_of_its_batch():
     job = ["task=lightning", "model._target_=digits.Classifier", "data._target_=digits.Digits", "trainer.devices=4"]
     output = forked("preview", *job, env={"WORK_IN": str(ROOT / "docs/example")}).ok().output
-    assert "data     digits.Digits: 1,618 train, 179 val" in output and "64 = 4 ranks x 1 x 16" in output
+    assert "data     digits.Digits: 1,618 train, 179 val" in output and "4 ranks x 1 micro-batch x 16" in output
     assert re.search(r"batch\[0\] +16 x 64 +float32 +0 to 1, mean 0\.\d+\nbatch\[1\] +16 +int64 +\d to 9", output)
 
 

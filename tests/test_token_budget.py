@@ -154,7 +154,7 @@ def test_a_resume_on_three_ranks_keeps_the_bits_although_gradients_move_into_the
     assert resumed.ok().result["digest"] == whole.result["digest"]
 
 
-@pytest.mark.parametrize(("tokens", "shown"), [(0, "4.0 samples/s"), (3000, "1,000 tokens/s")])
+@pytest.mark.parametrize(("tokens", "shown"), [(0, "4 samples/s"), (3000, "1,000 tokens/s")])
 def test_the_progress_bar_shows_the_speed_of_all_ranks(tokens, shown):
     clock = SimpleNamespace(seconds=lambda phase: 3.0 * trainer.global_step)
     progress, step = Progress(False, "val/loss", clock), Step([], 12, tokens=5, all_tokens=tokens)

@@ -28,7 +28,7 @@ def test_a_sound_task_passes(run_verify):
     ("task", "finding"),
     [
         ("Unseeded", "the same run twice: train/loss first differs at step 1"),
-        ("Averaging", "cut in 2 and in 5, without dropout: train/loss first differs at step 1"),
+        ("Averaging", "in 2 and in 5 micro-batches, without dropout: train/loss first differs at step 1"),
         ("Forgetful", "across a resume: train/loss first differs at step 4"),
     ],
 )

@@ -52,7 +52,7 @@ class OptimizerState(Callback):
                 each.scheduler.load_state_dict(state)
             task.stepper.schedule.replay(task, trainer.global_step)
             rate = task.stepper.schedule.rates()["train/lr"]
-            log.info(f"note     the scheduler is made anew for these settings, and goes on at a rate of {rate:.3g}")
+            log.info(f"note     the scheduler is rebuilt for these settings. The learning rate is now {rate:.3g}")
 
     def _with_own_settings(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         own = optimizer.state_dict()

@@ -15,6 +15,7 @@ from samestep.distributed.watchdog import Watchdog
 from samestep.engine.task import Task
 from samestep.processes import Interrupted
 from samestep.report.page import cell
+from samestep.report.rounding import rounded
 from samestep.scores.names import numbers
 
 log = logging.getLogger(__name__)
@@ -118,8 +119,7 @@ class Progress(Callback):
         (before, start), (after, end) = self.done[0], self.done[-1]
         rate = (after - before) / (end - start)
         unit = "tokens" if step.all_tokens else "samples"
-        decimals = 0 if rate >= 100 else 1
-        return f"{rate:,.{decimals}f} {unit}/s"
+        return f"{rounded(rate)} {unit}/s"
 
     def _hide(self, *_: Any, **__: Any) -> None:
         if not self.bar.disable:

@@ -30,7 +30,8 @@ from samestep.tools.compare.verdicts import TOLERANCE
 DIGESTS = "digests.jsonl"
 MEAN_LOSS = (
     "training_step must return a mean over its samples, or over what `batch_weight` counts. "
-    "Noise that `eval()` does not turn off, and a loss that compares samples, also depend on the cut."
+    "Noise that `eval()` does not turn off, and a loss that compares samples, also depend on how the "
+    "global batch is split into micro-batches."
 )
 Lines = dict[int, dict[str, Any]]
 
@@ -134,10 +135,10 @@ def _agree(
     finer = next((more for more in range(each + 1, each + 8) if size % (ranks * more)), each + 1)
     still = {"callbacks": {"still": {"_target_": f"{__name__}.{WithoutNoise.__name__}"}}, "trainer.precision": rounded}
     cuts = [{"trainer.micro_batches": ranks * n} for n in (each, finer)]
-    what = f"cut in {k} and in {ranks * finer}, without dropout"
+    what = f"in {k} and in {ranks * finer} micro-batches, without dropout"
     if config.data.micro_batch_tokens:  # The budget may cut both further, and alike.
         cuts[1]["data.micro_batch_tokens"] = 1
-        what = "cut by tokens and into single samples, without dropout"
+        what = "split by the token budget and into single samples, without dropout"
     coarse, fine = (run(f"cut{n}", still | cut) for n, cut in zip((each, finer), cuts, strict=True))
     advice = "Return the summed loss and the count it was summed over, never a mean."
     if wraps_module(config):

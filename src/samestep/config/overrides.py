@@ -35,7 +35,7 @@ ADVICE = {
     "trainer.default_root_dir": "trainer.default_root_dir is called run_dir.",
     "trainer.fast_dev_run": "trainer.fast_dev_run is not supported. Use debug=quick.",
     "trainer.overfit_batches": "trainer.overfit_batches is not supported. Point data.root at a few samples.",
-    "trainer.use_distributed_sampler": "trainer.use_distributed_sampler does not apply: the plan shares out the data.",
+    "trainer.use_distributed_sampler": "trainer.use_distributed_sampler does not apply: samestep has its own sampler.",
     "trainer.plugins": "trainer.plugins are not supported: samestep installs its own, which keep the promises.",
 }
 

@@ -112,7 +112,7 @@ class Schedule:
                 log.info(f"note     {type(each.scheduler).__name__} takes no step while there is no {name}")
 
     def describe(self) -> str:
-        rates = ", ".join(f"{rate:g}" for rate in dict.fromkeys(self.full_rates))
+        rates = ", ".join(f"{rate:.3g}" for rate in dict.fromkeys(self.full_rates))
         parts = [f"{type(each.scheduler).__name__} by {each.interval}" for each in self.schedulers]
         source = " (from configure_optimizers, in place of the scheduler keys)" if self.returned else ""
         return f"{type(self.optimizer).__name__} at {rates}, {' and '.join(parts) or self.settings.name}{source}"

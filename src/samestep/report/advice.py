@@ -3,6 +3,8 @@
 from statistics import mean, median
 from typing import Any
 
+from samestep.report.rounding import rounded
+
 PARTS = {
     "data": "data wait",
     "compute": "compute",
@@ -11,6 +13,9 @@ PARTS = {
     "other": "logging and callbacks",
 }
 LEAST_STEPS = 8
+# These speak of time alone, so that nobody takes them for a verdict on the model.
+NO_ALARM = "little of that time is lost to data loading, padding or a slow rank."
+TOO_FEW_STEPS = "too few steps were timed to tell where time is lost."
 # Above these, an alarm.
 SLOW_RANK = 0.2  # how much longer a rank is busy than the others
 DATA = 0.2  # this and the next: shares of a step
@@ -43,8 +48,8 @@ def summary(ranks: Ranks, found: dict[str, str]) -> list[str]:
     step = mean(sum(rank["seconds"].values()) for rank in ranks)
     shares = {name: mean(share(rank, part) for rank in ranks) for part, name in PARTS.items()}
     parts = ", ".join(f"{value:.0%} {name}" for name, value in shares.items() if value >= 0.005)
-    healthy = "nothing holds this run back." if ranks[0]["steps"] >= LEAST_STEPS else "too few steps to judge."
-    return [f"a step takes {step * 1000:,.0f} ms: {parts}.", *(found.values() or [healthy])]
+    no_alarm = NO_ALARM if ranks[0]["steps"] >= LEAST_STEPS else TOO_FEW_STEPS
+    return [f"a step takes {rounded(step * 1000)} ms: {parts}.", *(found.values() or [no_alarm])]
 
 
 def _outlier(values: list[float]) -> tuple[int, float]:

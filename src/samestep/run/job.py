@@ -17,6 +17,7 @@ from samestep.distributed.watchdog import Watchdog
 from samestep.engine.settings import fixes_order
 from samestep.errors import UserError
 from samestep.processes import StopRequest
+from samestep.report.rounding import rounded
 from samestep.run.directory import RunDirectory
 from samestep.run.tasks import wraps_module
 
@@ -152,6 +153,25 @@ class Job(NamedTuple):
         return text
 
     def describe_batch(self) -> str:
+        """For the console, as in "64 samples = 2 ranks x 1 micro-batch x 32 samples"."""
+        ranks = counted(self.topology.size, "rank")
+        k, tokens = self.arithmetic.micro_batches, self.arithmetic.micro_batch_tokens
+        whole = counted(self.config.data.global_batch_size, "sample")
+        if tokens and k == 1:
+            return f"{whole} on {ranks}, in micro-batches of up to {tokens:,} tokens"
+        size = counted(round(self.micro_batch_size), "sample")
+        if self.config.data.global_batch_size % k:
+            size = f"{rounded(self.micro_batch_size)} samples on average"
+        if k % self.topology.size:
+            text = f"{whole} = {counted(k, 'micro-batch')} x {size}, shared among {ranks}"
+        else:
+            text = f"{whole} = {ranks} x {counted(self.accumulation, 'micro-batch')} x {size}"
+        if tokens:
+            text += f", split further to stay within {tokens:,} tokens"
+        return text
+
+    def recorded_batch(self) -> str:
+        """As `about.layout` holds it in config.yaml and in checkpoints. This is a released format."""
         ranks = counted(self.topology.size, "rank")
         k, tokens = self.arithmetic.micro_batches, self.arithmetic.micro_batch_tokens
         text = f"global batch {self.config.data.global_batch_size}"

@@ -61,7 +61,7 @@ def run(job: Job) -> None:
 
 def _describe(job: Job, samples: Samples, overlap: np.ndarray) -> Iterator[str]:
     data, split = job.config.data, job.config.split
-    yield f"data     {data.root or data._target_ or 'embedded'}: {len(samples):,} {split}"
+    yield f"data     {data.root or data._target_ or 'built-in data'}: {len(samples):,} {split}"
     yield from describe_source(split, samples, data.root)
     yield from (f"note     {note}" for note in samples.notes())
     yield from unknown_tokens({split: samples}, job.config.model.name)

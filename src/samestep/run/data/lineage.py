@@ -202,7 +202,7 @@ def _own(task: Task, split: str, samples: Samples, seen: Seen) -> Scored:
 def _held_out(train: TrainingSplit) -> Scored:
     held_out = hold_out(train)
     if not held_out.held.any():
-        raise nothing_to_score(train.config.data.root or "the embedded data", FIX)
+        raise nothing_to_score(train.config.data.root or "the built-in data", FIX)
     if held_out.words:
         log.info(f"val      {held_out.words}")
     for remark in held_out.remarks:
@@ -235,4 +235,4 @@ def _check_as_trained(division: Division, seen: Seen) -> None:
 
 
 def _no_split(task: Task, split: str) -> UserError:
-    return UserError(f"{task.config.data.root or 'the embedded data'} has no {split} split. Point data.root at one.")
+    return UserError(f"{task.config.data.root or 'the built-in data'} has no {split} split. Point data.root at one.")

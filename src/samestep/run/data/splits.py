@@ -323,7 +323,7 @@ def describe_root(task: Task, splits: dict[str, Samples]) -> str:
     if loader_settings_of(splits["train"]):
         source = config.data._target_ or config.model._target_
     else:
-        source = config.data.root or "embedded"
+        source = config.data.root or "built-in data"
     return f"data     {source}: {describe_splits(splits)}"
 
 

@@ -35,7 +35,7 @@ class RunCallbacks:
         job, config = run.job, run.job.config
         facts = _facts(run)
         record = facts | {"ignores_copies": run.splits.seen.ignores_copies}
-        self.beginning = Beginning(job, job.describe_batch(), record, resumed=run.start.is_resume)
+        self.beginning = Beginning(job, job.recorded_batch(), record, resumed=run.start.is_resume)
         self.journal = Journal(job.directory.path, job.watchdog.activity)
         self.skipped_steps = SkippedSteps(run.task, job.directory.path, Places(run.data.splits["train"], config.data))
         self.monitor = SpeedMonitor(

@@ -12,6 +12,7 @@ from samestep.config.schema import Config
 from samestep.distributed import hardware, launchers
 from samestep.engine.schedules import rate_factor
 from samestep.engine.task import has_own_optimizer, has_plain_optimizer
+from samestep.report.rounding import rounded
 from samestep.run.data.splits import describe_root
 from samestep.run.directory import Earlier
 from samestep.run.job import Job, counted
@@ -44,10 +45,11 @@ def _lines(run: Run) -> Iterator[str]:
         if job.topology.launcher == "torchrun":
             yield from launchers.remarks(parameters)
 
-    steps = f"steps    {run.data.total_steps:,} of {job.describe_batch()}"
+    steps = f"steps    {run.data.total_steps:,} in all"
     if has_plain_optimizer(task):
-        steps += f", {config.optimizer.name} at {config.optimizer.lr:g}"
+        steps += f", with {config.optimizer.name} at a learning rate of {rounded(config.optimizer.lr)}"
     yield steps
+    yield f"batch    a global batch of {job.describe_batch()}"
     yield from describe_order(run)
 
     if start.earlier:

@@ -20,15 +20,18 @@ def describe_order(run: Run) -> Iterator[str]:
     yield from _on_overruled_keys(job)
     if not job.arithmetic.fixed_order:
         if earlier and earlier.unordered_by_default and not job.config.trainer.deterministic:
-            yield "order    not fixed, as when this run began. trainer.deterministic=auto fixes it from here on"
+            yield (
+                "order    not fixed, as when this run began: the sum of the gradients depends on the number of ranks. "
+                "trainer.deterministic=auto fixes the order from here on"
+            )
         return
 
-    if tokens and k == 1:
-        yield f"order    fixed, for micro-batches of up to {tokens:,} tokens. A resume on other ranks keeps that"
-    else:
-        yield f"order    fixed, for K = {counted(k, 'micro-batch')}. A resume on other ranks keeps that"
+    yield f"order    fixed: {_what_is_fixed(k, tokens)}, even after a resume on more or fewer ranks"
     if earlier and earlier.micro_batches is None:
-        yield "warning: the checkpoint does not tell its K, and its run's config.yaml is not beside it. It may differ."
+        yield (
+            "warning: the checkpoint does not record K, the number of micro-batches in a step, and its run's "
+            "config.yaml is not beside it. K may have been different."
+        )
     if tokens:
         yield from _on_few_tokens(run)
     else:
@@ -39,20 +42,28 @@ def describe_order(run: Run) -> Iterator[str]:
     yield from _on_threads(job)
 
 
+def _what_is_fixed(k: int, tokens: int | None) -> str:
+    if tokens:
+        return "each step adds up its micro-batches in the same order"
+    if k == 1:
+        return "each step is computed as K = 1 micro-batch"
+    return f"each step adds up its K = {k} micro-batches in the same order"
+
+
 def _on_overruled_keys(job: Job) -> Iterator[str]:
     trainer, size, k = job.config.trainer, job.config.data.micro_batch_size, job.arithmetic.micro_batches
     is_overruled = trainer.accumulate_grad_batches not in (1, k / job.topology.size)
     if trainer.micro_batches:
         if size:
-            yield f"note     trainer.micro_batches={k} holds, in place of data.micro_batch_size"
+            yield f"note     trainer.micro_batches={k} is used instead of data.micro_batch_size"
         elif is_overruled:
-            yield f"note     trainer.micro_batches={k} holds, in place of trainer.accumulate_grad_batches"
+            yield f"note     trainer.micro_batches={k} is used instead of trainer.accumulate_grad_batches"
     elif is_overruled and job.kept.micro_batches:
-        yield f"note     the run keeps its K of {k}, in place of trainer.accumulate_grad_batches"
+        yield f"note     the run keeps its K of {k}, so trainer.accumulate_grad_batches has no effect"
     elif is_overruled:
         yield (
-            "warning: trainer.accumulate_grad_batches has no effect, because the cut must not depend on the ranks. "
-            "Set trainer.micro_batches, data.micro_batch_tokens or data.micro_batch_size instead."
+            "warning: trainer.accumulate_grad_batches has no effect, because the micro-batches must not depend on "
+            "the number of ranks. Set trainer.micro_batches, data.micro_batch_tokens or data.micro_batch_size instead."
         )
 
 
@@ -62,10 +73,11 @@ def _on_idle_ranks(job: Job) -> Iterator[str]:
     if k < even:
         fewer = [count for count in range(1, ranks) if k % count == 0]
         more = [count for count in range(ranks + 1, k + 1) if k % count == 0]
+        *others, last = fewer[-1:] + more[:1]
+        suitable = " or ".join([*map(str, others), counted(last, "rank")])
         yield (
-            f"note     {ranks} ranks do not divide K = {k}, so {1 - k / even:.0%} of the hardware idles. "
-            f"None would on {' or '.join(map(str, fewer[-1:] + more[:1]))}, or with trainer.micro_batches={even}, "
-            "which changes the bits"
+            f"note     {ranks} ranks cannot share K = {counted(k, 'micro-batch')} evenly, so {1 - k / even:.0%} of the "
+            f"hardware idles. Use {suitable}, or set trainer.micro_batches={even}, which changes the bits"
         )
 
 
@@ -76,8 +88,8 @@ def _on_few_tokens(run: Run) -> Iterator[str]:
     count = len(run.data.layout.cut(batch, run.splits["train"].lengths))
     if count < ranks and run.job.arithmetic.micro_batches < ranks:
         yield (
-            f"note     the first step has {counted(count, 'micro-batch')} for {ranks} ranks, so some idle. "
-            f"None would with trainer.micro_batches={ranks}, which changes the bits"
+            f"note     the first step has {counted(count, 'micro-batch')} for {ranks} ranks, so some ranks idle. "
+            f"To use them all, set trainer.micro_batches={ranks}, which changes the bits"
         )
 
 
@@ -103,7 +115,7 @@ def _on_traffic(run: Run) -> Iterator[str]:
         line += f" With trainer.micro_batches={better}, which changes the bits, it is {traffic_with(better)} times."
     if traffic_with(better) >= MUCH_TRAFFIC and count.bit_count() > 1:
         fewer = 2 ** (count.bit_length() - 1)
-        line += f" The tree is cut in halves, so {fewer} or {2 * fewer} {unit}s suit it better than {count}."
+        line += f" Gradients are added in pairs, so {fewer} or {2 * fewer} {unit}s suit it better than {count}."
     yield line.removesuffix(".")
 
 
@@ -129,4 +141,4 @@ def _on_threads(job: Job) -> Iterator[str]:
             f"trainer.threads={share} may be faster, and changes the bits"
         )
     if asked not in ("", str(threads)):
-        yield f"note     threads change the bits, so trainer.threads={threads} holds and not OMP_NUM_THREADS={asked}"
+        yield f"note     threads change the bits, so trainer.threads={threads} overrides OMP_NUM_THREADS={asked}"

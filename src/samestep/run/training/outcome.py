@@ -9,6 +9,7 @@ from samestep.checkpoint import format as checkpoint
 from samestep.collectives import gather
 from samestep.report.console import table
 from samestep.report.records import describe_bits, score_rows, whose_scores
+from samestep.report.rounding import rounded
 from samestep.run.data.truncation import truncation_counts
 from samestep.run.rerun.changes import check_unchanged, input_changes, setting_changes
 from samestep.run.trainer import score_again, without_overlap
@@ -106,7 +107,8 @@ def conclude(run: Run, callbacks: RunCallbacks, step: int, digest: str) -> None:
         log.info(f"speed    {sentence}")
     log.info(f"digest   {digest}")
     log.info(f"bits     {describe_bits(bits)}")
-    log.info(f"finished step {step} at {callbacks.journal.samples_per_second:.1f} samples/s: {job.config.run_dir}")
+    speed = rounded(callbacks.journal.samples_per_second)
+    log.info(f"finished step {step} at {speed} samples/s: {job.config.run_dir}")
 
 
 def _counts(run: Run, callbacks: RunCallbacks, step: int) -> dict[str, float]:

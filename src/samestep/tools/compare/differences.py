@@ -82,7 +82,7 @@ def other_draws(first: StoredRun, second: StoredRun) -> list[str]:
     if ours != theirs:
         found.append(f"K, the micro-batches in a step ({ours} and {theirs})")
     elif len({_cut(layout) for run in (first, second) for layout in _layouts(run)}) > 1:
-        found.append("how their batches were cut")
+        found.append("how their global batches were split into micro-batches")
     if _device(first) and _device(second) and _device(first) != _device(second):
         found.append(f"the kind of device ({_device(first)} and {_device(second)})")
     return found

@@ -72,7 +72,8 @@ def preview_lines(config: Config) -> Iterator[str]:
     if last is None:
         yield f"{shown}, evenly spaced, as evaluation gets them"
     else:
-        yield f"{shown}, from {f'steps 1 to {last + 1}' if last else 'step 1'} of {job.describe_batch()}"
+        yield f"{shown}, from {f'steps 1 to {last + 1}' if last else 'step 1'}"
+        yield f"batch    a global batch of {job.describe_batch()}"
     yield from lines
 
 
@@ -82,7 +83,8 @@ def _any_batch(job: Job, samples: Samples, rows: list[Row]) -> Iterator[str]:
         raise UserError("preview.rows is for texts and images. Of this task one micro-batch is shown, so leave it out.")
     if config.split == "train":
         loaded = rows[0].loaded
-        yield f"preview  the first micro-batch of {job.describe_batch()}, with {counted(len(loaded.indices), 'sample')}"
+        yield f"preview  the first micro-batch, with {counted(len(loaded.indices), 'sample')}"
+        yield f"batch    a global batch of {job.describe_batch()}"
     else:
         loaded = next(iter(evaluation_rows(samples, eval_batch_size(samples, config.data))), rows[0]).loaded
         yield f"preview  a batch of {counted(len(loaded.indices), f'evenly spaced {config.split} sample')}"
