@@ -58,14 +58,14 @@ def own_project(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_a_key_that_nothing_reads_is_named_with_the_nearest():
+def test_a_key_that_nothing_reads_is_named_with_a_near_miss():
     unread = {
-        "+scheduler.min_lr=1e-4": "The nearest key is scheduler.",
-        "+checkpoint.save_top_k=3": "The nearest key is checkpoint.",
+        "+scheduler.min_lr=1e-4": "nothing reads scheduler.min_lr.",
+        "+checkpoint.save_top_k=3": "nothing reads checkpoint.save_top_k.",
         "+data.sampler=weighted": "The nearest key is sampler.",
         "+data.imagesize=8": "The nearest key is data.image_size.",
-        "+model.num_classes=3": "The nearest key is model.",
-        "+lr=1": "The nearest key is",
+        "+model.num_classes=3": "nothing reads model.num_classes.",
+        "+lr=1": "The nearest key is optimizer.lr.",
         "+logger.project=a": "there is no logger",
         "data.max_length=9": "ImageClassification does not use it",
         "+model.lora=true": "ImageClassification does not use it",
@@ -77,6 +77,7 @@ def test_a_key_that_nothing_reads_is_named_with_the_nearest():
     assert len(found) == len(unread)
     for override, words in unread.items():
         assert words in found[override.lstrip("+").partition("=")[0]]
+    assert {name for name in found if "nearest" in found[name]} == {"data.sampler", "data.imagesize", "lr"}
     assert warnings("task=causal_lm", "data.augment=strong", "+task.mixup=1", "model.lora_options.r=2").keys() == {
         *("data.augment", "task.mixup", "model.lora_options.r")
     }

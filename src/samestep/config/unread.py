@@ -4,7 +4,6 @@ What samestep and its built-in tasks read is declared, so those warnings come be
 user's reads is observed: the command hands the keys in doubt to its ranks, which name those that stay unread.
 """
 
-import difflib
 import json
 import os
 import re
@@ -17,6 +16,7 @@ import yaml
 
 from samestep.config.overrides import key_of
 from samestep.config.schema import KEYS, Config, is_passed_on, sections_of
+from samestep.errors import near_miss, typos_between
 from samestep.settings import Key, Settings, in_words, is_within, keys_read
 
 IN_DOUBT = "SAMESTEP_KEYS_IN_DOUBT"  # in the environment, which every way of starting ranks hands on
@@ -160,8 +160,8 @@ def _why_unknown(name: str, task: str, of_the_task: dict[str, Any]) -> Unread | 
     open_to_tasks = section in ("task", "model", "data") or section not in KEYS
     if name in of_the_task and open_to_tasks and not _resembles_a_key(name):
         return None
-    nearest = difflib.get_close_matches(name, list({*KEYS, *of_the_task} - {name}), n=1, cutoff=0)
-    return Unread(f". The nearest key is {nearest[0]}.", task not in BUILT_IN)
+    meant = near_miss(name, [*KEYS, *of_the_task])
+    return Unread(f". The nearest key is {meant}." if meant else ".", task not in BUILT_IN)
 
 
 def _resembles_a_key(name: str) -> bool:
@@ -172,7 +172,7 @@ def _resembles_a_key(name: str) -> bool:
     else:
         prefix, part = "", section
     beside = [other.removeprefix(prefix) for other in KEYS if other.startswith(prefix)]
-    return bool(difflib.get_close_matches(part, beside, cutoff=0.8))
+    return any(typos_between(part, other) is not None for other in beside)
 
 
 def _task_file(folders: list[Path], task: str) -> dict[str, Any]:
