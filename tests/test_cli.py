@@ -24,7 +24,7 @@ def test_two_ranks_from_the_real_command_line(tmp_path):
     (run.path,) = (tmp_path / "runs").iterdir()
     assert "2 CPU ranks on gloo" in run.output
     assert "a global batch of 64 samples = 2 ranks x 2 micro-batches x 16 samples" in run.output
-    assert len(run.output.splitlines()) < 26 and "arning" not in run.output
+    assert len(run.output.splitlines()) < 28 and "arning" not in run.output
     assert f"digest   {run.result['digest']}" in run.output
     assert run.result.items() >= {"status": "finished", "step": 12, "world_size": 2, "val/samples": 179}.items()
     assert run.result["train/samples_per_second"] > 0

@@ -27,7 +27,7 @@ def even(text, tmp_path_factory):
 
 def test_a_healthy_run_gets_no_alarm(even, tmp_path):
     run, found = monitored(tmp_path, *even, STEADY)
-    assert found["alarms"] == [] and "speed    little of that time is lost to data loading" in run.output
+    assert found["alarms"] == [] and "speed    no bottleneck was found in data loading" in run.output
     for rank in found["ranks"]:
         assert rank["seconds"]["compute"] >= 0.2 and rank["padding"] == 0 and rank["peak_memory"] > 1e7
         assert rank["tokens_per_second"] == pytest.approx(5 * rank["samples_per_second"])

@@ -74,7 +74,7 @@ def test_a_sweep_ranks_by_the_weights_that_its_jobs_load_and_lists_their_warning
     for column, name in (("mean", "val/loss"), ("best_mean", "best/val/loss")):
         assert float(first[column]) == pytest.approx(sum(float(row[name]) for row in summary[:2]) / 2)
     for shown in (console, words_of(tmp_path / "report.html")):
-        assert "ranked by the weights that each one loads" in shown and shown.count("tf32 has no effect") == 1
+        assert "ranked by their best checkpoint" in shown and shown.count("tf32 has no effect") == 1
     compared = forked("compare", tmp_path, f"output={tmp_path / 'compare.html'}").ok().output
     assert "best/val/loss" in compared and f"{float(summary[0]['best/val/loss']):.4f}" in compared
 

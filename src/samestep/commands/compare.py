@@ -9,6 +9,7 @@ from samestep.errors import UserError
 from samestep.processes import StopRequest
 from samestep.report.console import table, visible
 from samestep.report.page import cell
+from samestep.report.records import best_step_of
 from samestep.tools.compare.page import Verdict, comparison_rows, is_comparison, write_comparison
 from samestep.tools.compare.stored import read_runs
 from samestep.tools.compare.verdicts import verdicts
@@ -30,7 +31,8 @@ def main(arguments: list[str], stop: StopRequest) -> int:
     said += [Verdict(f"{run.name} failed: {run.result['error']}", True) for run in runs if "error" in run.result]
     said += map(Verdict, notes)
     rows = comparison_rows(runs)
-    write_comparison(output, _narrower(rows), said, {run.name: run.lines for run in runs})
+    best_steps = {run.name: best_step_of(run.result) for run in runs}
+    write_comparison(output, _narrower(rows), said, {run.name: run.lines for run in runs}, best_steps)
     parts = [table(_narrower([_for_console(row) for row in rows])), *(_wrapped(verdict.text) for verdict in said)]
     print("\n\n".join([*parts, f"written to {output}\n"]), end="")  # In one write, which `| head` cannot cut off.
     return 0

@@ -24,6 +24,7 @@ from samestep.distributed.topology import find_topology
 from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.processes import StopRequest, in_child
+from samestep.report.rounding import rounded
 from samestep.run.assembling import assemble_new
 from samestep.run.data.splits import describe_splits, read_splits
 from samestep.run.directory import versions
@@ -199,19 +200,20 @@ def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:
 
     seconds = _seconds(compute, device)
     yield Finding(
-        "ok", "compute", f"forward and backward passes take {seconds * 1000:.0f} ms a step on the slowest rank"
+        "ok", "compute", f"forward and backward passes take {rounded(seconds * 1000)} ms a step on the slowest rank"
     )
     if ranks == 1:
         yield Finding("absent", "network", "one rank, so nothing to reach")
         return
     probe = torch.zeros(min(gradients, LARGEST_PROBE) // 4, device=device)
     rate = probe.nbytes / _seconds(lambda: dist.all_reduce(probe), device)
-    yield Finding("ok", "network", f"all {ranks} ranks reach each other; an all-reduce moves {rate / 1e9:.2f} GB/s")
+    moves = f"an all-reduce moves {rounded(rate / 1e9)} GB/s"
+    yield Finding("ok", "network", f"all {ranks} ranks reach each other; {moves}")
     if config.strategy.name != "fsdp":  # FSDP's traffic is in the passes timed above.
         cost = gradients / rate
         text = (
-            f"averaging {gradients / 1e6:.0f} MB of gradients takes {cost * 1000:.0f} ms, so scaling efficiency is "
-            f"{seconds / (seconds + cost):.0%} or better, as part of it overlaps with the backward pass"
+            f"averaging {gradients / 1e6:.0f} MB of gradients takes {rounded(cost * 1000)} ms, so scaling efficiency "
+            f"is {seconds / (seconds + cost):.0%} or better, as part of it overlaps with the backward pass"
         )
         fix = "Raise data.global_batch_size, use fewer nodes, or give up equal bits for strategy.compression=bf16."
         yield judged("scaling", text, is_fine=cost <= seconds / 4, fix=fix)

@@ -14,6 +14,7 @@ from samestep.report.charts import legend, line_chart
 from samestep.report.console import table
 from samestep.report.page import grid, tag, write_page
 from samestep.report.records import read_json
+from samestep.report.rounding import rounded
 from samestep.run.directory import fresh_run_dir
 from samestep.run.job import accumulation
 from samestep.run.launch.start import TRAIN, start
@@ -51,7 +52,7 @@ def main(arguments: list[str], stop: StopRequest) -> int:
 def _show(folder: Path, epochs: dict[int, float], advice: list[str]) -> None:
     speed_ups = {count: epochs[1] / seconds for count, seconds in epochs.items()}
     header = ["devices", "epoch, s", "speed-up", "efficiency"]
-    rows = [[count, f"{epochs[count]:,.1f}", f"{gain:.2f}", f"{gain / count:.0%}"] for count, gain in speed_ups.items()]
+    rows = [[count, rounded(epochs[count]), f"{gain:.2f}", f"{gain / count:.0%}"] for count, gain in speed_ups.items()]
     curves: dict[str, tuple[dict, dict]] = {
         "epoch, s": (epochs, {count: epochs[1] / count for count in epochs}),
         "speed-up": (speed_ups, {count: count for count in epochs}),

@@ -14,7 +14,7 @@ PARTS = {
 }
 LEAST_STEPS = 8
 # These speak of time alone, so that nobody takes them for a verdict on the model.
-NO_ALARM = "little of that time is lost to data loading, padding or a slow rank."
+NO_ALARM = "no bottleneck was found in data loading, padding or any one rank."
 TOO_FEW_STEPS = "too few steps were timed to tell where time is lost."
 # Above these, an alarm.
 SLOW_RANK = 0.2  # how much longer a rank is busy than the others
@@ -50,6 +50,11 @@ def summary(ranks: Ranks, found: dict[str, str]) -> list[str]:
     parts = ", ".join(f"{value:.0%} {name}" for name, value in shares.items() if value >= 0.005)
     no_alarm = NO_ALARM if ranks[0]["steps"] >= LEAST_STEPS else TOO_FEW_STEPS
     return [f"a step takes {rounded(step * 1000)} ms: {parts}.", *(found.values() or [no_alarm])]
+
+
+def in_present_words(sentence: str) -> str:
+    """For the verdict in a monitor.json that an earlier release wrote."""
+    return {"nothing holds this run back.": NO_ALARM, "too few steps to judge.": TOO_FEW_STEPS}.get(sentence, sentence)
 
 
 def _outlier(values: list[float]) -> tuple[int, float]:

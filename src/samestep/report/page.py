@@ -40,6 +40,10 @@ figure { margin: 0; max-width: 100% } figcaption { font-size: 13px } .chart { wi
 .text { width: 330px; padding: 10px; background: var(--panel) } .text p { margin: 0 0 6px; white-space: pre-wrap }
 svg { width: 100% } svg text { font-size: 11px; fill: var(--faint) } svg line { stroke: var(--grid) }
 svg polyline { fill: none; stroke: currentColor; stroke-width: 1.6 } svg circle { fill: currentColor }
+svg line.best { stroke: var(--ink); stroke-dasharray: 4 3; opacity: .6 }
+svg text.mark { fill: var(--ink); stroke: var(--page); stroke-width: 3px; paint-order: stroke }
+svg .ring, svg .failed { fill: none; stroke: currentColor; stroke-width: 1.8; stroke-dasharray: none }
+svg .failed { color: var(--faint) } figcaption p { display: inline; margin-left: 1em }
 svg g:hover polyline { stroke-width: 3.5 } small { color: var(--faint) } pre { overflow: auto }
 """
 LONG = 28  # characters, beyond which a table's cell may wrap

@@ -16,8 +16,8 @@ COUNTS = ("train/samples_per_second", "train/skipped", "train/skipped_steps", "p
 SPLITS = ("val", "test")
 SKIPPED = "logs/skipped.json"  # It is kept up to date, for whichever process writes the result.
 RANKED_BY_BEST = (
-    "ranked by the weights that each one loads, which are best.ckpt's if it has one. "
-    "best/ and the test score best.ckpt, and the other columns the final weights"
+    "ranked by their best checkpoint, or without one by their final weights. "
+    "The best/ and test/ columns score the best checkpoint, and the others the final weights"
 )
 
 
@@ -116,6 +116,10 @@ def whose_scores(result: Mapping[str, Any]) -> str:
         f"final is step {result['step']:,}. best is best.ckpt, from step {result['best']['step']:,}, "
         "which eval, predict and export load"
     )
+
+
+def best_step_of(result: Mapping[str, Any]) -> int | None:
+    return (result.get("best") or {}).get("step")
 
 
 def has_earlier_best(result: Mapping[str, Any]) -> bool:

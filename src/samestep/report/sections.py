@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from samestep.report.charts import Axes, ticks
+from samestep.report.charts import Axes, Scale, ticks
 from samestep.report.page import Html, grid, tag
 from samestep.report.records import are_numbers
 
@@ -141,7 +141,7 @@ def regression_section(details: dict[str, Any], split: str, name: str, samples: 
 def _scatter(title: str, points: np.ndarray) -> Html:
     """Both axes have the same ticks, so that the diagonal is the perfect prediction."""
     both = ticks(points)
-    axes = Axes(both, both, (460, 430), "true", "predicted")
+    axes = Axes(Scale.linear(both), Scale.linear(both), (460, 430), "true", "predicted")
     ends = (axes.place(value, value) for value in both[[0, -1]])
     diagonal = tag("polyline", points=" ".join(f"{x},{y}" for x, y in ends), stroke_dasharray="5 4", opacity=0.5)
     radius, opacity = (2.2, 0.55) if len(points) > 300 else (3, 0.75)

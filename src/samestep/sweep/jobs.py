@@ -24,6 +24,7 @@ from samestep.report.console import table
 from samestep.report.html import write_report
 from samestep.report.kept_warnings import warnings_of_jobs
 from samestep.report.records import BEST, RANKED_BY_BEST
+from samestep.report.rounding import ARE_ROUNDED, rounded_setting, with_rounded_settings
 from samestep.run.directory import RunDirectory, check_run_dir, check_sweep_dir
 from samestep.run.launch.finished import has_finished
 from samestep.run.launch.start import TRAIN, start
@@ -59,10 +60,13 @@ def write_summary(folder: Path, jobs: list[JobResult], experiments: list[Repeats
     write_means(folder, experiments, metric, mode)
     write_report(folder, means_section(folder))
 
-    ranking = table([shown, *([row.get(column) for column in shown] for row in rows)])
+    rounded_rows = with_rounded_settings(rows, dict.fromkeys(swept))
+    ranking = table([shown, *([row.get(column) for column in shown] for row in rounded_rows)])
     print(f"\n{ranking}\n")
     if best:
         print(f"jobs     {RANKED_BY_BEST}")
+    if rounded_rows != rows:
+        print(f"note     {ARE_ROUNDED}")
     for line in warnings_of_jobs(rows):
         print(f"warning: {line}")
     print(f"written to {folder / 'summary.csv'} and report.html")
@@ -94,7 +98,9 @@ class SweepJob:
         self.swept, self.overrides = _shown(self.swept), _shown(self.overrides)
 
     def __str__(self) -> str:
-        return " ".join([f"job {Path(self.folder).name}", *(text.lstrip("+") for text in self.swept)])
+        parts = (text.lstrip("+").partition("=") for text in self.swept)
+        settings = (key + sign + rounded_setting(value) for key, sign, value in parts)
+        return " ".join([f"job {Path(self.folder).name}", *settings])
 
 
 class Sweep:

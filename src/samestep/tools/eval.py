@@ -13,8 +13,9 @@ from samestep.data.samples import Samples
 from samestep.data.sources import describe_source
 from samestep.data.text.samples import unknown_tokens
 from samestep.distributed.group import in_turn
+from samestep.report.baseline import baseline_note
 from samestep.report.console import table
-from samestep.report.records import score_rows
+from samestep.report.records import read_json, score_rows
 from samestep.run.data.lineage import find_scored, seen_by, seen_by_first_weights
 from samestep.run.data.splits import overlap_warning
 from samestep.run.data.truncation import truncation_counts
@@ -56,7 +57,11 @@ def run(job: Job) -> None:
         scores = _of_training(scores)
     if job.topology.rank == 0:
         job.directory.write_result("finished", step, job.topology.size, scores | truncation_counts({split: samples}))
-    log.info(f"\n{table(score_rows(scores))}\n\nwritten to {job.directory.path / 'result.json'}")
+    log.info(f"\n{table(score_rows(scores))}\n")
+    note = baseline_note(scores, read_json(job.directory.path / "details.json")) if job.topology.rank == 0 else ""
+    if note:
+        log.info(f"note     {note}")
+    log.info(f"written to {job.directory.path / 'result.json'}")
 
 
 def _describe(job: Job, samples: Samples, overlap: np.ndarray) -> Iterator[str]:

@@ -7,8 +7,9 @@ from lightning import Trainer
 
 from samestep.checkpoint import format as checkpoint
 from samestep.collectives import gather
+from samestep.report.baseline import baseline_note
 from samestep.report.console import table
-from samestep.report.records import describe_bits, score_rows, whose_scores
+from samestep.report.records import describe_bits, read_json, score_rows, whose_scores
 from samestep.report.rounding import rounded
 from samestep.run.data.truncation import truncation_counts
 from samestep.run.rerun.changes import check_unchanged, input_changes, setting_changes
@@ -103,6 +104,9 @@ def conclude(run: Run, callbacks: RunCallbacks, step: int, digest: str) -> None:
     whose = whose_scores(result)
     if whose:
         log.info(f"scores   {whose}")
+    note = baseline_note(result, read_json(job.directory.path / "details.json")) if job.topology.rank == 0 else ""
+    if note:
+        log.info(f"note     {note}")
     for sentence in callbacks.monitor.advice:
         log.info(f"speed    {sentence}")
     log.info(f"digest   {digest}")
