@@ -99,11 +99,17 @@ def check_format(path: object, found: int, newest: int) -> None:
         raise UserError(f"{path} has format {found}, and this samestep reads up to {newest}. Upgrade it.")
 
 
+def how_to_install(extra: str) -> str:
+    """It never says `pip install samestep[...]`, because that name is not ours on any package index."""
+    return (
+        f"Repeat the pip install that gave you samestep, with the extra [{extra}]. "
+        f"In a checkout or a generated project, that is: pip install -e '.[{extra}]'"
+    )
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UserError(
-            f"{error.name} is not installed. In the project's folder, run: pip install -e '.[{extra}]'"
-        ) from error
+        raise UserError(f"{error.name} is not installed. {how_to_install(extra)}") from error

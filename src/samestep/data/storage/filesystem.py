@@ -16,7 +16,7 @@ import fsspec
 import tenacity
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-from samestep.errors import UserError
+from samestep.errors import UserError, how_to_install
 
 T = TypeVar("T")
 About = dict[str, Any]  # an entry, as fsspec describes it
@@ -366,7 +366,7 @@ def _connected(url: str) -> Iterator[tuple[Any, str]]:
     try:
         system, key = fsspec.url_to_fs(url)
     except (ImportError, ValueError) as error:
-        hint = " In the project's folder, run: pip install -e '.[s3]'" if url.startswith("s3") else ""
+        hint = f" {how_to_install('s3')}" if url.startswith("s3") else ""
         raise UserError(f"cannot open {url}: {str(error).rstrip('.')}.{hint}") from error
     try:
         yield system, key
