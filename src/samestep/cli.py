@@ -16,11 +16,11 @@ from samestep.processes import StopRequest, importing
 from samestep.report.kept_warnings import warn_early
 from samestep.version import __version__
 
-WITHOUT_TORCH = ("train", "shard", "report", "compare")  # `train` first checks its keys.
+WITHOUT_TORCH = ("train", "shard", "report", "compare", "examples")  # `train` first checks its keys.
 COMMANDS = {  # Each is the module of that name in samestep.commands, with its help.
     "train": """Train, validate, and test the best checkpoint if there is a test split.
 
-  samestep train                                      ResNet152 on the embedded digits
+  samestep train                                      ResNet152 on the built-in digits
   samestep train data.root=photos trainer.devices=4   your class folders, on four ranks
   samestep train task=text_classification data.root=reviews
   samestep train task=causal_lm data.root=chats model.lora=true
@@ -80,18 +80,23 @@ first step at which they part.""",
 
   samestep verify [the settings you would give to train] [trainer.max_steps=5]
 
-It runs in 64-true unless you set trainer.precision, and names the first step at which losses differ.""",
+It compares short runs in pairs, and names the first step at which two of them differ.""",
     "doctor": """Check the machines, network, data and run directory before a long job.
 
   samestep doctor [the settings you would give to train]
 
 Start it as you would start the job: by itself, under torchrun or under srun.""",
+    "examples": """Write the small generated data sets that the manual's examples use.
+
+  samestep examples [output=examples]
+
+There is one for each built-in task: photos, reviews, tagged sentences and chats. The folder must be new or empty.""",
 }
 
 
 def run(arguments: list[str], conf: Path | None = None) -> int:
     command, *rest = arguments or ["--help"]
-    summaries = "\n".join(f"  {name:<9}{text.splitlines()[0]}" for name, text in COMMANDS.items())
+    summaries = "\n".join(f"  {name:<10}{text.splitlines()[0]}" for name, text in COMMANDS.items())
     usage = f"usage: {project.command} COMMAND [key=value ...]\n\n{summaries}\n\nCOMMAND --help says more."
     if command in ("-h", "--help", "--version"):
         print(__version__ if command == "--version" else usage)
