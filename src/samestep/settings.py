@@ -1,4 +1,6 @@
-"""How a key is declared: once, in the `settings.py` of the package that reads it. docs/keys.md is made from those.
+"""How a key is declared: once, in the `settings.py` of the package that reads it.
+
+docs/reference/keys.md is made from those declarations.
 
 pydantic converts and checks each value. A section is a dict rather than a pydantic model, because tasks keep keys
 of their own in it, and hand it to libraries that take nothing else.
@@ -27,12 +29,15 @@ PLAIN_TYPES = {bool: "true or false", int: "a whole number", str: "a text", type
 
 
 class Rule(Enum):
-    """What happens when a key has another value on a rerun."""
+    """What happens when a run is resumed with another value for a key."""
 
-    FREE = "takes effect. It alters no result, or only the layout, which is recorded as a whole"
-    RECORDED = "takes effect from the resumed step, and is recorded with it"
-    REFUSED = "is refused unless resume.allow names the key, because the key defines the run"
-    TRAINING = "is refused too, but no validation score depends on it, so if it is allowed the best stays the best"
+    FREE = "The new value takes effect. It changes no result, or only the layout, and a new layout is recorded."
+    RECORDED = "The new value takes effect from the step at which the run resumes, and the change is recorded."
+    REFUSED = "The resume stops with an error, unless you list the key in `resume.allow`."
+    TRAINING = (
+        "The resume stops with an error, unless you list the key in `resume.allow`. If you do, the best checkpoint "
+        "is kept, because the key changes only training and not how the model is scored."
+    )
 
 
 FREE, RECORDED, REFUSED, TRAINING = Rule

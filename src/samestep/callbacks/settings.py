@@ -7,16 +7,23 @@ from samestep.settings import FREE, Count, Number, Settings, Whole, key
 
 
 class CheckpointSettings(Settings):
-    every_n_steps: Whole | None = key(None, "Save this often, besides after every validation", FREE)
-    every_n_minutes: Number | None = key(30, "Save when this long has passed since the last save", FREE)
+    every_n_steps: Whole | None = key(None, "Save after this many steps, as well as after every validation", FREE)
+    every_n_minutes: Number | None = key(30, "Save when this many minutes have passed since the last save", FREE)
     background: bool = key(True, "Write while training goes on, from a copy of the state in host memory", FREE)
     trainable_only: Literal["auto"] | bool = key(
-        "auto", "Leave out the base model's frozen weights. auto: with model.lora, and on a resume as before", FREE
+        "auto",
+        "Leave the base model's frozen weights out of checkpoints. auto: do so with model.lora. A "
+        "resumed run keeps its choice",
+        FREE,
     )
     monitor: Annotated[str, "a score such as val/loss"] = key(
-        "val/loss", "The score that chooses best.ckpt. The loss breaks ties"
+        "val/loss", "The score that chooses the best checkpoint. A tie goes to the lower val/loss"
     )
-    mode: Literal["auto", "min", "max"] = key("auto", "Which end is best. auto: by its metric or name, or refused")
+    mode: Literal["auto", "min", "max"] = key(
+        "auto",
+        "Whether a lower or a higher score is better. auto: the metric or its name decides, and an "
+        "unclear name is an error",
+    )
 
     def likely_mode(self) -> str:
         """`mode`, or for auto what the score's name suggests."""
@@ -27,4 +34,6 @@ class CheckpointSettings(Settings):
 
 class MonitorSettings(Settings):
     enabled: bool = key(True, "Measure where each rank's time goes")
-    grad_norm_every_n_steps: Count | None = key(25, "How often to measure each rank's own gradient. null: never")
+    grad_norm_every_n_steps: Count | None = key(
+        25, "The steps between two measurements of each rank's own gradient norm. null: never"
+    )

@@ -63,100 +63,157 @@ OUR_CROP = "data.train_transform._target_=None"
 
 
 class SourceSettings(Settings):
-    root: Location | None = key(None, "The data, as a path or an fsspec URL. null: the task's embedded data", FREE)
-    cache_dir: Location | None = key(None, "A folder on the node's own disk for images, shards and tokens", FREE)
+    root: Location | None = key(
+        None, "Where your data is, as a path or an fsspec URL. null: the task's built-in data", FREE
+    )
+    cache_dir: Location | None = key(
+        None, "A folder on the node's own disk in which to cache images, shards and tokens", FREE
+    )
     encoding: str | None = key(None, "A table's text encoding. null: detected", FREE)
     separator: Separator | None = key(None, "What separates a table's cells. null: detected", FREE)
-    quoted: bool | None = key(None, "Whether quotes enclose cells. null: yes in a CSV, detected in a TSV", FREE)
-    sheet: Name | None = key(None, "The name of a workbook's sheet. null: the one that has the columns", FREE)
-    label_column: Name = key("label", "The column that holds the label. Multi-label: or a list of 0/1 columns")
+    quoted: bool | None = key(
+        None, "Whether quotation marks enclose a table's cells. null: yes in a CSV, and detected in a TSV", FREE
+    )
+    sheet: Name | None = key(None, "The sheet to read from a workbook. null: the one that has the needed columns", FREE)
+    label_column: Name = key(
+        "label", "The column that holds the label. For multi-label data, it may also be a list of 0/1 columns"
+    )
     label_separator: Name | None = key(
         None, "What separates the labels in one cell, such as a comma or space", only="task.problem=multilabel"
     )
     missing_labels: Cells | None = key(
-        None, "Label cells that stand for no label, such as [NA,-1]. []: none. null: refused where in doubt", FREE
+        None,
+        "The cell values that mean that a label is missing. []: every value is a label. null: a doubtful "
+        "value is an error",
+        FREE,
     )
-    exact_labels: bool = key(False, "Keep labels apart that differ only in case, or in how a number is written", FREE)
+    exact_labels: bool = key(
+        False, "Treat labels as different even if only their case, or the spelling of a number, differs", FREE
+    )
     decimal: Literal["point", "comma"] | None = key(
-        None, "The targets' decimal mark. null: as the numbers show", FREE, only="task.problem=regression"
+        None, "The decimal mark in the target column. null: detected", FREE, only="task.problem=regression"
     )
-    header: bool = key(True, "Whether a table has a header. If not, the column keys take positions, from 0", FREE)
-    train_files: Patterns | None = key(None, "The training tables within data.root. null: found by name", FREE)
-    val_files: Patterns | None = key(None, "The same for validation. []: none, so some samples are held out", FREE)
-    test_files: Patterns | None = key(None, "The same for the test split", FREE)
-    config_name: Name | None = key(None, "One of the configs in a hub data set's README.md. null: the default", FREE)
+    header: bool = key(
+        True, "Whether a table's first row names its columns. If not, give columns by position, from 0", FREE
+    )
+    train_files: Patterns | None = key(
+        None, "The tables within data.root to train on. null: found by their names", FREE
+    )
+    val_files: Patterns | None = key(
+        None, "The tables to validate on. null: found by their names. []: none, so a hold-out is used", FREE
+    )
+    test_files: Patterns | None = key(None, "The tables to test on. null: found by their names. []: none", FREE)
+    config_name: Name | None = key(
+        None, "Which of the configs in a Hugging Face data set's README.md to read. null: its default one", FREE
+    )
     train_on_all_rows: bool = key(
-        False, "Train also on the rows of one table for all splits that name another split", FREE
+        False,
+        "When a split is turned off, as by data.val_files=[], train also on the rows whose split column names it",
+        FREE,
     )
 
 
 class FoldSettings(Settings):
     _in_every_config = False
-    folds: Folds | None = key(
-        None, "Cross-validation: the parts into which the training split is cut, in place of the hold-out"
+    folds: Folds | None = key(None, "The number of folds for cross-validation, which takes the place of the hold-out")
+    fold: Whole | None = key(None, "The fold that this job validates on, counted from 0")
+    group_column: Name | None = key(
+        None,
+        "A column such as a patient's id. Rows that share its value are never divided between training and validation",
     )
-    fold: Whole | None = key(None, "The part that this job validates on, counted from 0")
-    group_column: Name | None = key(None, "A column, such as the patient, whose values stay in one fold or hold-out")
 
 
 class HoldOutSettings(FoldSettings):
     _in_every_config = True
-    val_fraction: Share = key(0.1, "The share that is held out when there is no validation split")
-    split_seed: int = key(0, "Chooses the held-out samples or the folds, which runs with different seeds share")
+    val_fraction: Share = key(0.1, "The share of the training data that is held out if there is no validation split")
+    split_seed: int = key(0, "The seed that chooses the hold-out or the folds. They do not change with the run's seed")
 
 
 class AugmentationSettings(Settings):
     _in_every_config = False
     mirror: bool = key(True, "Whether augmentation swaps left and right in half of the images", TRAINING, only=OUR_CROP)
     train_transform: Options = key(
-        {}, "A callable on a PIL image, by `_target_`, in place of our augmentation", TRAINING
+        {},
+        "Your own transform of a PIL image for training, named by `_target_`. It replaces the built-in augmentation",
+        TRAINING,
     )
-    eval_transform: Options = key({}, "The same in place of our centre crop, for evaluation and prediction")
+    eval_transform: Options = key(
+        {}, "Your own transform for evaluation and prediction, named by `_target_`. It replaces the centre crop"
+    )
 
 
 class ImageSettings(SourceSettings, AugmentationSettings):
+    """The type of `config.data` for the readers of images. Its keys are attributes, as in `data.image_size`."""
+
     _in_every_config = True
-    image_size: Count | None = key(224, "The side of the model's input in pixels. null: that of its weights")
+    image_size: Count | None = key(
+        224, "The side of the model's input in pixels. null: the size that its weights were trained at"
+    )
     augment: Literal["none", "basic", "strong"] = key(
-        "none", "The augmentation of training images", TRAINING, only=OUR_CROP
+        "none",
+        "How training images are varied. basic: a random crop and flip. strong: TrivialAugment as well",
+        TRAINING,
+        only=OUR_CROP,
     )
     random_erasing: Probability = key(
-        0.0, "The share of training images that lose a rectangle", TRAINING, only=OUR_CROP
+        0.0, "The share of training images in which a random rectangle is blanked", TRAINING, only=OUR_CROP
     )
-    image_column: Name | None = key(None, "The column of an image's bytes, path or id. null: image, path or the like")
-    pixel_range: Range | None = key(None, "Black and white in images of more than 8 bits. null: found from train")
-    bands: Bands | None = key(None, "The bands or pages of a TIFF that are grey, or red, green and blue")
+    image_column: Name | None = key(
+        None, "The column that holds an image's bytes, path or id. null: one with a usual name, such as image or path"
+    )
+    pixel_range: Range | None = key(
+        None, "The values of black and white in images of more than 8 bits. null: found from the training images"
+    )
+    bands: Bands | None = key(None, "Which bands or pages of a TIFF to read as grey, or as red, green and blue")
     skip_bad_images: bool = key(False, "Count and skip an unreadable image instead of stopping", RECORDED)
-    cache_limit: Size | None = key(None, "The most images to cache. null: until the disk is nearly full", FREE)
-    shard_streams: Count | Auto = key("auto", "Groups of shards read at once; best a multiple of the nodes", TRAINING)
-    shard_window: Count | Auto = key("auto", "The shards that each stream shuffles together", TRAINING)
+    cache_limit: Size | None = key(
+        None, "The most disk space for cached images. null: until the disk is nearly full", FREE
+    )
+    shard_streams: Count | Auto = key(
+        "auto",
+        "The number of groups of shards that are read side by side. A multiple of the number of nodes is best",
+        TRAINING,
+    )
+    shard_window: Count | Auto = key("auto", "How many shards each of those groups shuffles together", TRAINING)
 
 
 class TextSettings(SourceSettings):
+    """The type of `config.data` for the readers of texts. Its keys are attributes, as in `data.text_column`."""
+
     max_length: Length | Auto | None = key(
-        256, "The most tokens of a text. auto: the model's limit, up to 4,096. null: the model's limit"
+        256,
+        "The most tokens that the model is given at once. auto: the model's limit, up to 4,096. null: "
+        "the model's limit",
     )
     text_column: Name = key("text", "The column that holds the text")
     text_pair_column: Name | None = key(None, "The column that holds the second sentence of a pair")
     sentence_column: Name | None = key(
-        None, "Entities with a word in each row: the column, or columns, of its sentence. null: sentence_id or the like"
+        None,
+        "In a table with one word in each row, the column or columns that identify its sentence. null: "
+        "one with a usual name, such as sentence_id",
     )
 
 
 class ChatSettings(TextSettings):
+    """The type of `config.data` for language models. It adds keys such as `data.messages_column` to `TextSettings`."""
+
     _in_every_config = False
     messages_column: Name = key("messages", "The column that holds a chat")
     prompt_column: Name = key("prompt", "The column that holds a prompt")
     completion_column: Name = key("completion", "The column that holds the prompt's completion")
-    named_columns: list[str] = key([], "Filled in for you: the columns that the command names, which come first", FREE)
+    named_columns: list[str] = key(
+        [],
+        "You do not set this. It records the columns that the command line named, which are preferred to others",
+        FREE,
+    )
 
 
 class DataModuleSettings(Settings):
     _in_every_config = False
-    _target_: Name | None = key(None, "task=lightning: the LightningDataModule. null: the module's own loaders")
-    options: Options = key({}, "task=lightning: the arguments of the LightningDataModule")
+    _target_: Name | None = key(None, "The import path of your LightningDataModule. null: use the module's own loaders")
+    options: Options = key({}, "The arguments of your LightningDataModule")
 
 
 class PackingSettings(Settings):
-    size: Size | None = key(None, "The size of a shard. null: a 256th of the split, at most 1GB")
-    workers: Count | Auto = key("auto", "The processes that pack. auto: one for each core")
+    size: Size | None = key(None, "The size of one shard. null: a 256th of the split, and at most 1GB")
+    workers: Count | Auto = key("auto", "The number of processes that write shards. auto: one for each core")

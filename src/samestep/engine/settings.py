@@ -56,15 +56,17 @@ class TaskSettings(WithOwnKeys):
 
 class WeightFileSettings(WithOwnKeys):
     _in_every_config = False
-    weights: Name | None = key(None, "A .pth, .pt or .safetensors state dict to start from")
-    output_names: Labels | None = key(None, "What the outputs of the first weights stand for, in their order")
+    weights: Name | None = key(None, "A file with a state dict to start from, such as a .pth, .pt or .safetensors file")
+    output_names: Labels | None = key(None, "The label of each output of the weights that you start from, in order")
 
 
 class ModelSettings(WeightFileSettings):
     _in_every_config = True
-    name: Name = key(None, "A torchvision classifier, timm/NAME, or a Hugging Face id or folder")
+    name: Name = key(None, "A torchvision classifier, timm/NAME, or a Hugging Face model's id or folder")
     pretrained: bool = key(False, "Start from the model's published weights")
-    ema_decay: Share | None = key(None, "Evaluate, predict and export with a moving average of the weights")
+    ema_decay: Share | None = key(
+        None, "The decay of a moving average of the weights, which evaluation, prediction and export then use"
+    )
 
 
 class DataSettings(BatchSettings, HoldOutSettings, ImageSettings, ChatSettings, DataModuleSettings):
@@ -73,8 +75,10 @@ class DataSettings(BatchSettings, HoldOutSettings, ImageSettings, ChatSettings, 
 
 class OwnOptimizerSettings(Options):
     _in_every_config = False
-    _target_: Name | None = key(None, "The import path of any optimizer, in place of name")
-    groups: Groups | None = key(None, "Parameters by name, with arguments of their own: [{pattern: 'fc.*', lr: 0.01}]")
+    _target_: Name | None = key(None, "The import path of any optimizer class. It replaces optimizer.name")
+    groups: Groups | None = key(
+        None, "Other arguments for the parameters whose names match a pattern, as in `[{pattern: 'fc.*', lr: 0.01}]`"
+    )
 
 
 class OptimizerSettings(OwnOptimizerSettings):
@@ -85,54 +89,76 @@ class OptimizerSettings(OwnOptimizerSettings):
 
 class StepDecaySettings(Settings):
     _in_every_config = False
-    every_n_epochs: Count = key(30, "The epochs between two drops of the rate", only="scheduler.name=step")
-    factor: Number = key(0.1, "What each drop multiplies the rate by", only="scheduler.name=step")
+    every_n_epochs: Count = key(30, "The epochs between two drops of the learning rate", only="scheduler.name=step")
+    factor: Number = key(0.1, "What each drop multiplies the learning rate by", only="scheduler.name=step")
 
 
 class TorchSchedulerSettings(Settings):
     _in_every_config = False
-    _target_: Name | None = key(None, "Any torch scheduler, in place of name and warmup. Other keys are its arguments")
-    interval: Literal["auto", "step", "epoch"] = key(
-        "auto", "When it steps. auto: by epoch, but for OneCycleLR and CyclicLR", only=WITH_TARGET
+    _target_: Name | None = key(
+        None, "The import path of any torch scheduler. It replaces name and warmup, and further keys are its arguments"
     )
-    frequency: Count = key(1, "The intervals between two of its steps", only=WITH_TARGET)
+    interval: Literal["auto", "step", "epoch"] = key(
+        "auto",
+        "How often that scheduler steps. auto: each epoch, except that OneCycleLR and CyclicLR step each step",
+        only=WITH_TARGET,
+    )
+    frequency: Count = key(1, "Step that scheduler only once in this many intervals", only=WITH_TARGET)
     monitor: str = key("val/loss", "The score that ReduceLROnPlateau watches", only=WITH_TARGET)
 
 
 class SchedulerSettings(StepDecaySettings, TorchSchedulerSettings):
     _in_every_config = True
     name: Decay = key("cosine", "How the learning rate falls after the warm-up")
-    warmup: Number = key(0.1, "The warm-up, as a share of the run or, from 1 up, in steps")
+    warmup: Number = key(
+        0.1, "The length of the warm-up: a share of the run if below 1, and otherwise a number of steps"
+    )
 
 
 class StrategySettings(Settings):
-    name: Literal["auto", "ddp", "fsdp"] = key("auto", "auto: DDP on several ranks, and no wrapper on one", FREE)
-    activation_checkpointing: bool = key(False, "Recompute each block in the backward pass, to save memory", FREE)
-    compile: bool | str = key(False, "Use torch.compile, for any batch shape: true, or a backend's name")
-    bucket_cap_mb: Positive = key(25, "The size of the gradient's buckets", FREE, only="strategy.name=auto|ddp")
-    gather_in_bf16: bool = key(
-        True, "In bf16-mixed, gather blocks in bfloat16, to save memory", only="strategy.name=fsdp"
+    name: Literal["auto", "ddp", "fsdp"] = key(
+        "auto", "Choose it with the group, as in strategy=fsdp. auto: DDP if there are several ranks", FREE
     )
-    compression: Literal["fp16", "bf16"] | None = key(None, "Halves DDP's traffic; its rounding depends on the layout")
+    activation_checkpointing: bool = key(False, "Recompute each block in the backward pass, to save memory", FREE)
+    compile: bool | str = key(False, "Compile the model with torch.compile. Give true, or the name of a backend")
+    bucket_cap_mb: Positive = key(
+        25, "The megabytes of gradients that ranks exchange at once", FREE, only="strategy.name=auto|ddp"
+    )
+    gather_in_bf16: bool = key(
+        True, "Under bf16-mixed, gather the model's blocks in bfloat16, to save memory", only="strategy.name=fsdp"
+    )
+    compression: Literal["fp16", "bf16"] | None = key(
+        None, "Send gradients in 16 bits, which halves DDP's traffic. The result then depends on the layout"
+    )
 
 
 class StepSettings(LengthSettings):
     precision: Precision = key("32-true", "The precision of weights and arithmetic")
     tf32: bool | None = key(
-        None, "GPUs: multiply float32 as TF32, which is faster and coarser. null: convolutions only"
+        None, "On GPUs, multiply float32 as TF32, which is faster and less precise. null: only in convolutions"
     )
-    gradient_clip_val: Number | None = key(None, "The limit for the gradient of a whole step")
-    gradient_clip_algorithm: Literal["norm", "value"] = key("norm", "Whether its norm or each value is limited")
+    gradient_clip_val: Number | None = key(None, "Clip the gradient of each step to this limit. null: no clipping")
+    gradient_clip_algorithm: Literal["norm", "value"] = key(
+        "norm", "Whether the limit applies to the gradient's norm or to each value"
+    )
     skip_spikes: Factor | None = key(
         None, "Skip a step whose gradient's norm is more than this many times the recent median", RECORDED
     )
     skip_limit: Count | None = key(
-        5, "The skipped steps that end the run: this many in a row, or more than this and 5% of all", FREE
+        5,
+        "End the run after this many skipped steps in a row, or once more than this many, and more than "
+        "5% of all steps, are skipped. null: never",
+        FREE,
     )
     deterministic: Literal["auto", "warn"] | bool | None = key(
-        "auto", "auto: a resume or `repeat` gives the same bits on any ranks. true: the command does. false: fastest"
+        "auto",
+        "auto: a resume or a repeat gives the same bits on any number of ranks. true: the same command "
+        "does, or the run is refused. warn: like true, but it only warns. false: fastest, without same "
+        "bits",
     )
-    sync_batchnorm: bool = key(False, "GPUs only. BatchNorm then spans the ranks, and so depends on the layout")
+    sync_batchnorm: bool = key(
+        False, "On GPUs, compute BatchNorm over all ranks. The result then depends on the layout"
+    )
     log_every_n_steps: Count = key(10, "The steps between two lines of metrics.jsonl", FREE)
 
 
@@ -142,9 +168,11 @@ Columns = Annotated[list[StrictStr | Whole], BeforeValidator(_listed), "a list o
 class PredictSettings(WithOwnKeys):
     top_k: Count | None = key(None, "Write this many of the likeliest labels, each with its confidence")
     probabilities: bool = key(False, "Add a column with each label's probability")
-    embeddings: bool = key(False, "Add the column embedding: what the model's head is given")
-    columns: Columns = key([], "Columns of the input table to carry along unchanged")
-    excel: bool = key(False, "CSV and TSV: mark the file as UTF-8, and guard texts such as 007 against conversion")
+    embeddings: bool = key(False, "Add the column embedding, which holds the input of the model's head")
+    columns: Columns = key([], "The columns of the input table to copy into the output")
+    excel: bool = key(
+        False, "Write CSV and TSV for Excel: mark the file as UTF-8, and keep texts such as 007 from being converted"
+    )
 
 
 class TaskConfig(Settings):

@@ -12,18 +12,30 @@ Weights = Annotated[list[Number], "a list with a weight for each class"]
 class BuiltInTaskSettings(TaskSettings):
     _in_every_config = False
     problem: Literal["multiclass", "multilabel", "regression"] = key(
-        "multiclass", "Images and texts: whether a sample has one class, any number of labels, or a number"
+        "multiclass", "Whether a sample has one class, any number of labels, or a number to predict"
     )
     threshold: Probability = key(
         0.5, "The probability above which a label is predicted", only="task.problem=multilabel"
     )
-    label_smoothing: Probability = key(0.0, "Classification: label smoothing in the training loss", TRAINING)
-    class_weights: bool | Weights = key(False, "Classification: weights in the training loss. true: balanced", TRAINING)
-    auroc: bool = key(True, "Classification: score AUROC, which takes a second pass over a large split", RECORDED)
-    mixup: Number = key(0.0, "Images: mixup's alpha. With cutmix too, each micro-batch draws one of them", TRAINING)
-    cutmix: Number = key(0.0, "Images: CutMix's alpha", TRAINING)
-    format: Name = key("auto", "Language models: chat, pairs or text. auto: by the table's columns", FREE)
-    max_new_tokens: Count = key(128, "Language models: the most tokens that `predict` writes", FREE)
+    label_smoothing: Probability = key(0.0, "The label smoothing in the training loss", TRAINING)
+    class_weights: bool | Weights = key(
+        False,
+        "Weigh the classes in the training loss. true: rarer classes weigh more, so that all count equally",
+        TRAINING,
+    )
+    auroc: bool = key(True, "Report AUROC. On a very large split, that takes a second pass over the data", RECORDED)
+    mixup: Number = key(
+        0.0,
+        "The alpha of mixup. 0: off. If cutmix is set too, each micro-batch uses one of the two at random",
+        TRAINING,
+    )
+    cutmix: Number = key(0.0, "The alpha of CutMix. 0: off", TRAINING)
+    format: Name = key(
+        "auto",
+        "How rows are read: as chat, as pairs of prompt and completion, or as text. auto: the table's columns decide",
+        FREE,
+    )
+    max_new_tokens: Count = key(128, "The most tokens that `predict` generates for one prompt", FREE)
 
 
 class BuiltInModelSettings(ImageModelSettings, TextModelSettings):
