@@ -11,10 +11,25 @@ from samestep.batching.plan import ShuffledPlan
 
 
 class BucketedDistributedSampler(DistributedSampler):
-    """Yields this rank's micro-batches as lists of indices: pass it as a DataLoader's `batch_sampler`.
+    """A batch sampler for a plain PyTorch loop, which groups samples of similar length.
 
-    Micro-batches differ in size, so multiply each one's *summed* loss by its entry in `scales()`.
-    DDP's average over ranks is then the mean over the global batch.
+    Pass it as a DataLoader's `batch_sampler`, and call `set_epoch` before each epoch. It yields this rank's
+    micro-batches as lists of indices. The global batches are the same for any number of ranks.
+
+    Micro-batches differ in size, so multiply each one's *summed* loss by its entry in `scales()`. DDP's average over
+    ranks is then the mean over the global batch.
+
+    Args:
+        dataset: The data set. Only its length is used.
+        lengths: Each sample's length, such as its number of tokens.
+        global_batch_size: The number of samples in one optimizer step, over all ranks together.
+        accumulation: The micro-batches that each rank runs in one step.
+        num_replicas: The number of ranks. By default it is taken from the process group.
+        rank: This process's rank. By default it is taken from the process group.
+        shuffle: Whether each epoch has a new random order.
+        seed: The seed of that order, which must be the same on all ranks.
+        drop_last: Whether to leave out the last global batch of an epoch if it is short.
+        pool: How many global batches are sorted by length together. 0 turns sorting off.
     """
 
     def __init__(
@@ -54,7 +69,10 @@ class BucketedDistributedSampler(DistributedSampler):
         return (part.samples.tolist() for part, _ in self._parts())
 
     def scales(self) -> list[float]:
-        """One factor for each micro-batch of this epoch. It is 0 for a filler, which repeats samples."""
+        """Return the factor for the summed loss of each of this rank's micro-batches in this epoch.
+
+        If a batch has too few samples for every rank, a rank repeats some to keep pace. Their factor is 0.
+        """
         return [0.0 if part.number == FILLER else self.num_replicas / size for part, size in self._parts()]
 
     def _parts(self) -> Iterator[tuple[Part, int]]:

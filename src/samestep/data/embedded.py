@@ -14,12 +14,19 @@ Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def docstrings() -> list[list[str]]:
-    """Docstrings of four packages of Python's standard library, each labelled with its package."""
+    """Return the built-in texts as rows of [text, label].
+
+    They are the docstrings of four packages of Python's standard library, each labelled with its package.
+    """
     return [[text, package] for text, (package, _) in _definitions().items()]
 
 
 def labelled_docstrings(data: Mapping[str, Any]) -> list[list[str]]:
-    """As the label column is read: with `class` and `private` beside the package, or with the number of lines."""
+    """Return the built-in texts as rows of [text, label], with labels that suit `task.problem`.
+
+    `data` is the task's `data_settings`. The label is the package. For multi-label, `class` and `private` are added
+    where they apply. For regression, it is the number of lines.
+    """
     if isinstance(data["label_column"], LabelSets):
         return [[text, json.dumps([package, *_traits(node)])] for text, (package, node) in _definitions().items()]
     if isinstance(data["label_column"], Numbers):

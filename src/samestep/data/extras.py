@@ -25,41 +25,65 @@ from samestep.errors import UserError
 
 
 class Extras(Protocol):
-    """A data set defines those that it needs, and inherits nothing from here."""
+    """The optional members of a data set. Define those that you need on your `Samples`, without inheriting from this.
+
+    `sample_hashes` and `groups_by` work on a torch `Dataset` too.
+
+    Attributes:
+        target_rows: The targets of multi-label or regression data. The built-in data sets set it.
+        loader_settings: The settings of the DataLoader that the data came in. `task=lightning` sets it.
+        shard_layout: How the samples are divided into shards. `ImageShards` sets it.
+    """
 
     target_rows: TargetRows | None  # if its answers are sets of labels or numbers
     loader_settings: LoaderSettings | None
     shard_layout: ShardLayout | None
 
     def account(self) -> Account | None:
-        """The files and columns that the samples come from, for the console."""
+        """Return the files and columns that the samples were read from, which are printed before training.
+
+        If you read a `Table`, return its `account()` after you have read the rows.
+        """
 
     def preview(self, index: int) -> dict[str, str]:
-        """The sample for the report: as `text`, or as a `jpeg` in base64."""
+        """Return a sample as the report should show it: `{"text": ...}`, or `{"jpeg": ...}` in base64."""
 
     def sample_hashes(self) -> np.ndarray | None:
-        """A whole number for each sample, which only equal inputs share. Without it, all are loaded to tell."""
+        """Return a whole number for each sample, which is the same only for equal inputs.
+
+        samestep uses them to avoid scoring a sample that was trained on. Without this method it loads every sample to
+        compare them, so define it if your samples are random or slow to load.
+        """
 
     def groups_by(self, column: str) -> Sequence[Any] | np.ndarray | None:
-        """Each sample's group, for `data.group_column`. Without it, the samples are the rows of the table."""
+        """Return each sample's group, where `column` is the value of `data.group_column`.
+
+        Without this method, the samples are taken to be the rows of the table, and the column is read from there.
+        """
 
     def first_rows(self) -> Iterator[bool] | None:
-        """Whether each row of the table begins a sample, for its group and its carried cells."""
+        """Yield, for each row of the table, whether it begins a sample.
+
+        Define it if a sample spans several rows. Its group and its `predict.columns` are read from its first row.
+        """
 
     def expected_weight(self, indices: np.ndarray) -> float | None:
-        """What these samples' loss is summed over, if not the samples. It keeps `16-mixed` from overflowing."""
+        """Return what the loss of the samples at `indices` is summed over, such as their number of target tokens.
+
+        Define it if that is not the number of samples. It keeps `trainer.precision=16-mixed` from overflowing.
+        """
 
     def lookahead(self, step_size: int) -> int:
-        """How many steps before its use a sample should be passed to `prefetch`."""
+        """Return how many steps ahead `prefetch` should be called, if a step loads `step_size` samples."""
 
     def prefetch(self, indices: np.ndarray) -> None:
-        """Start fetching one step's samples from slow storage, and return at once."""
+        """Start fetching the samples at `indices` from slow storage, and return without waiting for them."""
 
     def stand_in(self) -> Any:
-        """Any sample, for the filler that replaces a micro-batch whose samples were all skipped."""
+        """Return any valid sample. The model runs on it, to no effect, when all of a micro-batch's are skipped."""
 
     def class_counts(self, classes: int) -> np.ndarray | None:
-        """The samples in each class, if they are known without each sample's."""
+        """Return the number of samples in each of the `classes` classes, if that is quicker than listing them all."""
 
 
 def _offers(data: object, name: str) -> TypeGuard[Extras]:

@@ -25,26 +25,39 @@ PLACEHOLDERS = (["0"], ["-1"])  # the labels of a test table that is only there 
 
 
 class Sharded(NamedTuple):
+    """A split that `samestep shard` has packed, as `find_images` returns it. Load it with `ImageShards`.
+
+    Attributes:
+        folder: The folder that holds the shards.
+        contents: The content of its index.json.
+    """
+
     folder: str
     contents: dict[str, Any]  # of index.json
 
     @property
     def source(self) -> str:
+        """The folder, for messages."""
         return self.folder
 
     @property
     def label_names(self) -> list[str] | None:
+        """The names of the classes if the labels are numbers that stand for them, and otherwise None."""
         return self.contents.get("label_names")
 
     def class_names(self) -> list[str]:
-        """As in a table, they are positions in `label_names` if there are any."""
+        """Return the distinct labels. If there are `label_names`, the labels are positions in that list."""
         names = self.label_names
         return [str(names.index(label)) if names else label for label in self.contents["counts"]]
 
 
 @filesystem.remembering()
 def find_images(root: str, split: str, data: ImageSettings) -> Listing | Sharded | None:
-    """Raises NoLabels for a split that has images and no labels."""
+    """Find the images of `split` under `root`, which is a path or a URL. `data` is the task's `data_settings`.
+
+    Returns a `Listing` for class folders or a table, `Sharded` for shards, or None if there is no such split. Raises
+    `NoLabels`, a `UserError`, if the split has images but no labels.
+    """
     return _ImageRoot(root.rstrip("/") or root, data).find(split)
 
 

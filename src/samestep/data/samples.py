@@ -37,36 +37,51 @@ class LoaderSettings(NamedTuple):
 
 
 class Samples:
-    """A data set. Only `__len__` and `load` must be written, and a torch `Dataset` can stand in its place.
+    """A data set whose samples are loaded by their index. A subclass needs only `__len__` and `load`.
 
-    `samestep.data.extras` has what a data set may add, as for the report and for slow storage.
+    A map-style torch `Dataset` works wherever this does, but it is not told whether a sample is for training.
+    `samestep.data.extras.Extras` lists further methods that a data set may define.
+
+    Attributes:
+        lengths: Each sample's length, if samples differ in cost. It is used to batch samples of similar length, and to
+            give micro-batches equal work. None by default.
+        classes: Each sample's class number. It is used to keep the classes' shares in the hold-out and in folds. None
+            by default.
     """
 
     lengths: np.ndarray | None = None  # for bucketing and the cut, where samples differ in cost
     classes: np.ndarray | None = None  # each sample's class, for a stratified hold-out
 
     def __len__(self) -> int:
+        """Return the number of samples."""
         raise NotImplementedError
 
     def load(self, index: int, augment: bool) -> Any:
-        """One sample. The global generators are seeded for it when `augment` is set. None skips it."""
+        """Return the sample at `index`, or None to skip it.
+
+        `augment` is True in training. The global random generators are then seeded for this sample, so random
+        augmentation is the same on any number of ranks.
+        """
         raise NotImplementedError
 
     def collate(self, samples: list[Any]) -> Any:
-        """Join loaded samples into the batch that the task measures."""
+        """Join loaded samples into the batch that `Task.measure` gets. By default, torch's `default_collate` does."""
         return default_collate(samples)
 
     def name(self, index: int) -> str:
-        """The sample's `id` in predictions."""
+        """Return the sample's `id` in predictions. By default it is the index."""
         return str(index)
 
     def fingerprint(self) -> str:
-        """Changes when the data does, so that a resume can refuse. By default it reads 64 samples."""
+        """Return a text that changes when the data does, so that a resume can refuse changed data.
+
+        By default it is a hash of the length and of 64 evenly spaced samples.
+        """
         chosen = spread(len(self), 64)
         return digest(len(self), *(repr(self.load(int(index), augment=False)) for index in chosen))
 
     def notes(self) -> list[str]:
-        """What the console should say of this data before training."""
+        """Return remarks about this data, which are printed before training."""
         return []
 
 

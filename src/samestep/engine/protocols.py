@@ -21,7 +21,12 @@ Ability = TypeVar("Ability")
 
 
 class Outputs(NamedTuple):
-    """For some inputs, the model's outputs and those of each file that was exported."""
+    """What `export` returns, so that samestep can check the exported files against the model.
+
+    Attributes:
+        expected: The model's outputs for some inputs of your choice.
+        found: For each exported file, by its name, its outputs for the same inputs.
+    """
 
     expected: torch.Tensor
     found: dict[str, torch.Tensor]
@@ -29,93 +34,137 @@ class Outputs(NamedTuple):
 
 @runtime_checkable
 class Predicts(Protocol):
+    """A task that can predict. Both `samestep predict` and `samestep.load` need this."""
+
     def predict(self, batch: Any) -> Columns:
-        """The columns of the predictions. An attribute `predict_keys` lists the keys of `predict` that it honours."""
+        """Return the output's columns by name, each as a list with one value for each sample in `batch`.
+
+        If the task supports `predict.top_k`, `predict.probabilities` or `predict.embeddings`, name them in an
+        attribute, as in `predict_keys = ("embeddings",)`. The others are refused.
+        """
 
 
 @runtime_checkable
 class ReadsInputs(Protocol):
+    """A task that can read the `input` of `samestep predict`."""
+
     def read_inputs(self, path: str) -> Samples | Dataset:
-        """Unlabelled samples for `samestep predict`, from a path or a URL."""
+        """Return the unlabelled samples at `path`, which is a local path or a URL."""
 
 
 @runtime_checkable
 class TakesItems(Protocol):
+    """A task that can predict from Python, through `samestep.load`."""
+
     def batch_of(self, items: Sequence[Any]) -> Any:
-        """A batch for `predict`, from inputs that a Python program holds."""
+        """Return a batch for `predict`, made from the Python objects in `items`."""
 
 
 @runtime_checkable
 class Answers(Protocol):
+    """A task that can write the true answers beside the out-of-fold predictions of cross-validation."""
+
     def answers(self, batch: Any) -> Columns:
-        """For a labelled batch, the column `target`: what `predict` should have said of each sample."""
+        """Return the column `target` for a labelled batch: what `predict` should have said for each sample."""
 
 
 @runtime_checkable
 class Exports(Protocol):
+    """A task that `samestep export` can export."""
+
     def export(self, folder: Path) -> Outputs:
-        """Write a model that needs nothing of samestep."""
+        """Write the model into `folder` in a form that needs no samestep, and return `Outputs` to check it by."""
 
 
 @runtime_checkable
 class ExportsAdapter(Protocol):
+    """A task that can be exported with `export.merge=false`."""
+
     def export_adapter(self, folder: Path) -> Outputs:
-        """Write LoRA's adapters alone."""
+        """Write only the LoRA adapters into `folder`, and return `Outputs` to check them by."""
 
 
 @runtime_checkable
 class HasBaseline(Protocol):
-    def prepare_baseline(self, with_data: bool) -> Iterable[str]:
-        """Fill the card to fit the first weights as they are, for use without a checkpoint.
+    """A task that prepares itself when `eval` or `predict` is run on a pretrained model, without a checkpoint."""
 
-        Returns lines for the console. A task without this method has its training split read.
+    def prepare_baseline(self, with_data: bool) -> Iterable[str]:
+        """Fill `self.card` to fit the pretrained weights as they are, and return lines to print.
+
+        `with_data` says whether there is labelled data to read. If a task lacks this method, its training split is read
+        instead.
         """
 
 
 @runtime_checkable
 class HasPublishedHead(Protocol):
+    """A task whose pretrained model may come with a trained head, whose rows are then matched to the labels by name."""
+
     def published_head(self) -> HeadNames | None:
-        """What the outputs of the pretrained model stand for, if it has a trained head."""
+        """Return the names of the pretrained model's outputs, or None if it has no trained head.
+
+        Make the result with `HeadNames.of([names])`, from `samestep.engine.head_names`.
+        """
 
 
 @runtime_checkable
 class AdjustsFirstWeights(Protocol):
+    """A task that changes the weights that it starts from."""
+
     def adjust_first_weights(self, from_file: bool) -> None:
-        """On every rank, once pretrained weights or those of `model.weights` are in the model."""
+        """Change `self.model` on every rank, after pretrained weights or those of `model.weights` were loaded.
+
+        `from_file` is True for those of `model.weights`.
+        """
 
 
 @runtime_checkable
 class PreparesModel(Protocol):
+    """A task that runs code around the building of its model, even if a subclass overrides `build_model`."""
+
     def assembling(self) -> AbstractContextManager[None]:
-        """A context in which the model is built, sharded and loaded, whoever has overridden `build_model`."""
+        """Return a context manager within which the model is built, sharded and loaded."""
 
 
 @runtime_checkable
 class InspectsSplits(Protocol):
+    """A task that looks at each split, even if a subclass overrides `read`."""
+
     def inspect_split(self, split: str, samples: Any) -> None:
-        """What `read` has returned, whoever has overridden that, before any of it is used."""
+        """Receive the `samples` that `read` returned for `split`, before any of them is used."""
 
 
 @runtime_checkable
 class KeepsState(Protocol):
-    """A task that keeps more than its weights and what it logs."""
+    """A task with state that a resume needs, beyond its weights and its logged values."""
 
     def running_state(self) -> dict[str, Any]:
-        """This rank's part. It is asked of every rank at once."""
+        """Return this rank's state for the checkpoint. It is called on all ranks at the same time."""
 
     def load_running_state(self, saved: list[dict[str, Any]], training: bool) -> None:
-        """`saved` has that of each rank that wrote the checkpoint."""
+        """Restore the state. `saved` has an entry for each rank that wrote the checkpoint.
+
+        `training` is False if the task is only going to be scored or to predict.
+        """
 
 
 @runtime_checkable
 class KnowsWeight(Protocol):
+    """A task that knows in advance what a step's loss will be summed over."""
+
     def step_weight(self, samples: Samples, indices: np.ndarray) -> float | None:
-        """That of a global batch, beforehand. Losses are divided by it at once, which spares rescaling the gradient."""
+        """Return the total `Outcome.weight` of the samples at `indices`, a global batch, or None if it is unknown.
+
+        Losses are then divided by it at once, which saves rescaling the gradient afterwards.
+        """
 
 
 @runtime_checkable
 class WrapsModule(Protocol):
-    """It runs an ordinary LightningModule, which brings its own loaders, steps and callbacks."""
+    """A task that runs an ordinary LightningModule, with that module's own loaders, steps and callbacks.
+
+    `LightningTask` implements this. A task of your own does not need it.
+    """
 
     def wrapped_module(self) -> nn.Module:
         """It is built at the first call, which comes before the task is assembled."""

@@ -32,7 +32,14 @@ from samestep.seeds import reseed
 
 
 class Outcome(NamedTuple):
-    """What a task makes of one micro-batch."""
+    """What `Task.measure` returns for one micro-batch.
+
+    Attributes:
+        loss: The sum of the losses, never their mean. samestep divides it by the weight of the whole global batch.
+        weight: What the loss was summed over, such as the number of samples or of target tokens.
+        predictions: The first argument of each metric's `update`.
+        targets: The second argument of each metric's `update`.
+    """
 
     loss: torch.Tensor  # summed, never averaged
     weight: float | torch.Tensor  # what it was summed over: samples, or target tokens
@@ -41,7 +48,10 @@ class Outcome(NamedTuple):
 
 
 def at_least_float32(logits: torch.Tensor) -> torch.Tensor:
-    """For a loss. CUDA's autocast leaves the log-softmax inside `cross_entropy` in half precision."""
+    """Return `logits` as float32 if they are in half precision, and otherwise unchanged.
+
+    Call it before you compute a loss. CUDA's autocast leaves the log-softmax inside `cross_entropy` in half precision.
+    """
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 

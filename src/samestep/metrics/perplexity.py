@@ -5,7 +5,11 @@ from torchmetrics import Metric
 
 
 class Perplexity(Metric):
-    """From summed losses. torchmetrics' own wants every logit again, and adds in float32."""
+    """A language model's perplexity, computed from summed losses.
+
+    `update(loss, tokens)` takes a summed cross-entropy and its number of target tokens. `compute()` returns a dict with
+    "perplexity" and "tokens". Unlike torchmetrics' own, it needs no logits, and it adds in float64.
+    """
 
     higher_is_better = False
     loss: torch.Tensor

@@ -49,6 +49,14 @@ def preprocessing(model: ImageModelSettings, size: int | None) -> Preprocessing:
 
 
 def build(model: ImageModelSettings, classes: int, size: int, pretrained: bool) -> nn.Module:
+    """Return the torchvision or timm model of `model.name`, or the one that `model._target_` builds.
+
+    Args:
+        model: The config's `model` section.
+        classes: The number of outputs.
+        size: The side of the input in pixels.
+        pretrained: Whether to load the model's published weights.
+    """
     if model.get("_target_"):
         built = targets.build("model", {"_target_": model._target_, **(model.options or {})}, num_classes=classes)
         if not isinstance(built, nn.Module):
@@ -124,7 +132,7 @@ def _imagenet_labels(subset: str) -> list[list[str]]:
 
 
 def freeze_backbone(model: Any) -> None:
-    """Only the last layer learns, and BatchNorm keeps the statistics that it came with."""
+    """Freeze all of `model` except its head, in place. BatchNorm keeps the statistics that it came with."""
     layers = [module for module in model.modules() if list(module.parameters(recurse=False))]
     head = model.get_classifier() if hasattr(model, "get_classifier") else layers[-1]
     model.requires_grad_(False)
@@ -182,7 +190,10 @@ def _timm(model: ImageModelSettings, classes: int, size: int, pretrained: bool) 
 
 
 def speed_up(model: nn.Module) -> nn.Module:
-    """The same model in channels-last, which suits convolutions, and with the fast path for small maps."""
+    """Return `model`, changed in place to run faster.
+
+    It gets the channels-last memory format, and a faster path for convolutions on small feature maps.
+    """
     multiply_small_maps(model)
     return model.to(memory_format=torch.channels_last)
 

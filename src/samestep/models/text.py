@@ -24,7 +24,10 @@ FIRST_TOKEN_HEADS = ("bert", "camembert", "deberta-v2", "distilbert", "electra",
 
 
 def keep_first_token(model: Any) -> None:
-    """These heads read only the first token, so after its attention the last layer need not compute the others."""
+    """Speed up a BERT-like classifier, in place, by having the end of its last layer compute only the first token.
+
+    The usual heads read no other token, so do not call this if yours does. Other kinds of model are left unchanged.
+    """
     if layer := _after_last_attention(model):
         layer.register_forward_pre_hook(lambda _, inputs: tuple(states[:, :1] for states in inputs))
 
@@ -52,7 +55,12 @@ def _after_last_attention(model: Any) -> nn.Module | None:
 
 
 class TextModel:
-    """One that classifies whole texts."""
+    """The Hugging Face model that `model.name` chooses. A text task has one as `self.source`.
+
+    Attributes:
+        tokenizer: The model's tokenizer.
+        config: The model's transformers config, with `model.options` applied.
+    """
 
     peft_task = "SEQ_CLS"
     prefix_space = False
@@ -90,11 +98,19 @@ class TextModel:
         self._settle_tokens(settings)
 
     def limit(self, max_length: int | str | None) -> int | None:
-        """`max_length`, or less where the model has fewer positions."""
+        """Return the most tokens in an input, for this value of `data.max_length` and within the model's own limit."""
         return length_limit(self.config, self.tokenizer, max_length)
 
     def build(self, auto_class: str, pretrained: bool, fields: dict[str, Any]) -> nn.Module:
-        """In our own dtype and in training mode: `from_pretrained` alone keeps the saved one and turns dropout off."""
+        """Return the network in training mode, with LoRA adapters if `model.lora` is set.
+
+        `from_pretrained` alone would keep the saved dtype and turn dropout off.
+
+        Args:
+            auto_class: The name of a class of transformers, such as "AutoModelForSequenceClassification".
+            pretrained: Whether to load the model's published weights.
+            fields: Values to set in the model's config first, such as `id2label`.
+        """
         self.config.update(fields)
         self.builder = self._builder(auto_class)
         if self.lora:

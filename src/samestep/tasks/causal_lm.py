@@ -30,12 +30,18 @@ from samestep.tasks.settings import BuiltInConfig
 
 
 class CausalLM(TextTask):
+    """`task=causal_lm`: finetuning a Hugging Face language model on chats, prompts with completions, or text.
+
+    A batch is (inputs, targets). `targets` holds the next token at each position, or `IGNORED`.
+    """
+
     def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
         super().__init__(config, card)
         self.is_restored = card is not None
 
     @cached_property
     def source(self) -> LanguageModel:
+        """The `TextModel` for `model.name`, which holds the tokenizer and builds the network."""
         source = LanguageModel(self.config.model, self.card, trust=self.config.trust_checkpoint)
         self.settle_length(source)
         if not self.is_restored:  # A checkpoint holds its template, and may not choose a file to be read.
@@ -98,6 +104,7 @@ class CausalLM(TextTask):
         return digest(rows.key, self.source.digest, *more, self.encoder.date, READING)
 
     def read(self, split: str) -> Samples | None:
+        """Return the rows of `split` under `data.root`, or the built-in data if that is not set."""
         data = self.config.data
         if data.root is None and split == "train":
             return self.tokenise(list_source("the embedded data", [[text] for text, _ in docstrings()]), "text")
@@ -115,9 +122,11 @@ class CausalLM(TextTask):
         return None if form == "text" else form
 
     def tokenise(self, rows: Source, form: str) -> Samples:
-        """`form` says what a row holds: one `text`, `pairs` of prompt and completion, a `chat`, or `running` text.
+        """Tokenise `rows` and return them as samples.
 
-        Alpaca's `instructions` are chats if the model has a chat template.
+        `form` says what a row holds: "text" for [text], "pairs" for [prompt, completion], "chat" for [list of
+        messages], or "running" for a block of a longer text. Alpaca's "instructions" are read as chats if the model has
+        a chat template.
         """
         if form == "instructions" and self.source.tokenizer.chat_template and self.config.task.format != "pairs":
             form = "chat"
@@ -157,14 +166,19 @@ class CausalLM(TextTask):
         return TextBatch(dict(inputs), list(encoded.cut))
 
     def build_model(self, pretrained: bool) -> nn.Module:
+        """Return the language model of `model.name`."""
         return self.source.build("AutoModelForCausalLM", pretrained, {})
 
     @cached_property
     def token_loss(self) -> TokenLoss:
-        """`token_loss(inputs, targets)` is the summed cross-entropy, without the logits of all tokens in memory."""
+        """Call it as `self.token_loss(inputs, targets)` to get the summed cross-entropy of the target tokens.
+
+        Where the model allows, it avoids holding the logits of all tokens in memory at once.
+        """
         return TokenLoss(self.model, bool(self.config.strategy.compile), balances=self.card.get("balancing_loss", True))
 
     def measure(self, batch: Any) -> Outcome:
+        """Return the loss summed over the target tokens, with their number as its weight."""
         inputs, targets = batch
         loss, count = self.token_loss(inputs, targets), (targets >= 0).sum()
         return Outcome(loss, count, loss.detach(), count)
@@ -179,6 +193,7 @@ class CausalLM(TextTask):
         return moved
 
     def metrics(self) -> dict[str, Metric]:
+        """Return the perplexity."""
         return {"perplexity": Perplexity()}
 
     def predict(self, batch: Any) -> dict[str, list[Any]]:

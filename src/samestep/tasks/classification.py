@@ -23,7 +23,15 @@ PROBLEMS: dict[str, type[Problem]] = {"multiclass": MultiClass, "multilabel": Mu
 
 
 class Classification(NamedOutputs):
-    """A batch is (inputs, targets), and `forward` turns inputs into logits."""
+    """What `ImageClassification` and `TextClassification` share. Subclass one of those, and use these members.
+
+    A batch is (inputs, targets), and `self(inputs)` returns logits. `self.card["labels"]` names the outputs.
+
+    Attributes:
+        problems: The values of `task.problem` that the class supports. A subclass that overrides `read` or `measure`
+            supports only "multiclass", unless it sets this itself.
+        class_weights: The tensor of class weights for the training loss, from `task.class_weights`, or None.
+    """
 
     config: BuiltInConfig
     class_weights: torch.Tensor | None = None  # for the training loss
@@ -48,12 +56,15 @@ class Classification(NamedOutputs):
 
     @property
     def other_problem(self) -> Problem | None:
-        """For a subclass that writes the multiclass loss itself: the problem, unless it is that one."""
+        """The `Problem` for multi-label data or regression, or None if `task.problem` is multiclass.
+
+        A subclass that writes the multiclass loss itself can leave the other two to this object's `measure`.
+        """
         return None if isinstance(self.problem, MultiClass) else self.problem
 
     @property
     def data_settings(self) -> Any:
-        """`config.data` for the readers. Its label column is read as task.problem needs."""
+        """The `data` section to pass to samestep's readers, set up to read the labels as `task.problem` needs."""
         return self.problem.data_settings()
 
     @property
@@ -63,9 +74,14 @@ class Classification(NamedOutputs):
         return self.problem.predict_keys
 
     def named_classes(self, labels: list[str], source: object, names: list[str] | None = None) -> np.ndarray:
-        """Each label's target. If a file's metadata has `names` for the classes, the labels are positions in those.
+        """Return the target for each of `labels`: a class number, or a row of numbers for multi-label and regression.
 
-        The first split to be read, which is the training split, fixes the model's labels.
+        The first call, which is for the training split, fixes `self.card["labels"]`.
+
+        Args:
+            labels: The distinct labels of a split, as text.
+            source: Where they were found, for error messages.
+            names: The names of the classes, if the labels are positions in such a list.
         """
         return self.problem.targets_of(labels, source, names)
 
@@ -103,12 +119,17 @@ class Classification(NamedOutputs):
                 self.class_weights = weights.to(self.device)
 
     def measure(self, batch: Any) -> Outcome:
+        """Return the summed loss for `task.problem`, with the probabilities or predicted numbers and the targets."""
         inputs, targets = batch
         weights = self.class_weights if self.training else None
         return self.problem.measure(at_least_float32(self(inputs)), targets, weights, self.training)
 
     def weight_of(self, classes: torch.Tensor) -> float | torch.Tensor:
-        """What the summed loss is divided by. With a list of class weights that is their sum, as in torch's mean."""
+        """Return the `Outcome.weight` for a micro-batch with these targets.
+
+        It is the number of samples. In training with a list in `task.class_weights`, it is the sum of their weights, as
+        in torch's weighted mean.
+        """
         is_listed = isinstance(self.config.task.class_weights, list)
         if self.training and is_listed and self.class_weights is not None and classes.ndim == 1:
             return self.class_weights[classes].sum()
@@ -118,6 +139,7 @@ class Classification(NamedOutputs):
         return None
 
     def metrics(self) -> dict[str, Metric]:
+        """Return the built-in metrics for `task.problem`. To add one, return `super().metrics() | {name: metric}`."""
         return self.problem.metrics()
 
     def higher_is_better(self, score: str) -> bool | None:

@@ -33,6 +33,11 @@ from samestep.tasks.classification import PROBLEMS, Classification
 
 
 class ImageClassification(Classification):
+    """`task=image_classification`: classification, multi-label or regression of images.
+
+    The model is from torchvision or timm, or is your own. This class also has the members of `Classification`.
+    """
+
     problems = tuple(PROBLEMS)
 
     def continue_from(self, card: dict[str, Any]) -> None:
@@ -43,6 +48,7 @@ class ImageClassification(Classification):
 
     @property
     def preprocessing(self) -> Preprocessing:
+        """The size, crop and normalisation that the model expects. Checkpoints store them."""
         if "preprocessing" not in self.card:
             found = images.preprocessing(self.config.model, self.config.data.image_size)
             self.card["preprocessing"] = {name: value for name, value in found._asdict().items() if value is not None}
@@ -110,6 +116,7 @@ class ImageClassification(Classification):
             yield "warning: nothing reads data._target_, which is for task=lightning."
 
     def read(self, split: str) -> Samples | None:
+        """Return the images of `split` under `data.root`, or the built-in digits if that is not set."""
         data, how = self.data_settings, self.preprocessing
         if data.root is None and data._target_:
             raise UserError("data._target_ is for task=lightning. Choose that task, or give your images as data.root.")
@@ -139,6 +146,7 @@ class ImageClassification(Classification):
         return stack([own(image) if own else prepare(image, self.preprocessing, "none") for image in opened]), None
 
     def build_model(self, pretrained: bool) -> nn.Module:
+        """Return the model that the `model` keys describe, with one output for each label."""
         model = images.build(self.config.model, len(self.card["labels"]), self.preprocessing.size, pretrained)
         if self.config.model.freeze_backbone:
             images.freeze_backbone(model)
@@ -156,7 +164,10 @@ class ImageClassification(Classification):
             yield
 
     def mixed(self, batch: Any) -> Any:
-        """In training, mixup or CutMix within the micro-batch. A class then becomes a share of every class."""
+        """Return the batch of (pixels, targets) after `task.mixup` or `task.cutmix`.
+
+        Each target is then a share of every class. In evaluation, or without those keys, the batch is unchanged.
+        """
         if not (self.training and self.mixers):
             return batch
         mixer = self.mixers[torch.randint(len(self.mixers), ())]
@@ -171,6 +182,7 @@ class ImageClassification(Classification):
         return super().measure(self.mixed(batch))
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Normalise the pixels, run the model, and return logits of batch x labels. Call it as `self(pixels)`."""
         logits = self.model(self._normalised(pixels))
         if self.config.model._target_ and getattr(logits, "shape", None) != (len(pixels), len(self.card["labels"])):
             found = f"shape {list(logits.shape)}" if torch.is_tensor(logits) else f"a {type(logits).__name__}"

@@ -37,6 +37,8 @@ HANDED_ON = (  # Lightning calls these on the task, and the module's own can sta
 
 
 class LightningTask(Task):
+    """`task=lightning`: runs the LightningModule of `model._target_` unchanged, with the loaders that it has."""
+
     config: BuiltInConfig
     model: Holder
     stepper: ModuleStepper
@@ -53,6 +55,7 @@ class LightningTask(Task):
 
     @property
     def module(self) -> Any:
+        """Your LightningModule. After training, `samestep.load(path).task.module` gives it with its trained weights."""
         return self.sources.module
 
     def wrapped_module(self) -> nn.Module:

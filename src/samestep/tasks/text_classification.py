@@ -25,10 +25,16 @@ LONG_TEXT, LONG_TEXT_BUDGET = 512, 8192  # tokens
 
 
 class TextClassification(TextTask, HubOutputs, Classification):
+    """`task=text_classification`: classification, multi-label or regression of texts or pairs of texts.
+
+    The model is from Hugging Face. This class also has the members of `Classification`.
+    """
+
     problems = tuple(PROBLEMS)
 
     @cached_property
     def source(self) -> TextModel:
+        """The `TextModel` for `model.name`, which holds the tokenizer and builds the network."""
         source = TextModel(self.config.model, self.card, trust=self.config.trust_checkpoint)
         self.settle_length(source)
         return source
@@ -43,6 +49,7 @@ class TextClassification(TextTask, HubOutputs, Classification):
             yield "warning: output_router_logits has no effect, because a classifier computes no balancing loss."
 
     def read(self, split: str) -> Samples | None:
+        """Return the texts of `split` under `data.root`, or the built-in data if that is not set."""
         data = self.data_settings
         if data.root is None:
             rows = list_source("the embedded data", labelled_docstrings(data)) if split == "train" else None
@@ -51,7 +58,7 @@ class TextClassification(TextTask, HubOutputs, Classification):
         return self.tokenise(rows) if rows else None
 
     def tokenise(self, rows: Source) -> Samples:
-        """Each row is a text, or a pair of texts, and then its label."""
+        """Tokenise `rows` and return them as samples. Each row is [text, label] or [text, second text, label]."""
         texts = self._tokenise(rows, labelled=True)
         texts.number_labels(partial(self.named_classes, names=rows.label_names))
         data, trainer = self.config.data, self.config.trainer
@@ -107,11 +114,13 @@ class TextClassification(TextTask, HubOutputs, Classification):
         return texts
 
     def build_model(self, pretrained: bool) -> nn.Module:
+        """Return the sequence classifier of `model.name`, with one output for each label."""
         model = self.build_with_labels("AutoModelForSequenceClassification", pretrained)
         keep_first_token(model)
         return model
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        """Run the model on a tokenizer's tensors, and return logits of batch x labels. Call it as `self(inputs)`."""
         return self.model(**inputs).logits
 
     def pool(self, features: torch.Tensor, batch: Any) -> torch.Tensor:

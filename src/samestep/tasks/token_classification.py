@@ -43,7 +43,10 @@ READING = 2  # in the token cache's key. Raise it when the same file must give o
 
 
 class TokenClassification(HubOutputs):
-    """A batch is (inputs, words). Each word is read from the model's output at its first token."""
+    """`task=token_classification`: a tag for each word, as for named entities, with a Hugging Face model.
+
+    A batch is (inputs, words). A word's tag is read from the model's output at its first token.
+    """
 
     config: BuiltInConfig
     problem_name = TAGS
@@ -65,6 +68,7 @@ class TokenClassification(HubOutputs):
         return Scheme(model_tags(self.card["labels"]))
 
     def read(self, split: str) -> Samples | None:
+        """Return the sentences of `split` under `data.root`, or the built-in data if that is not set."""
         if self.config.data.root is None:
             return self.tokenise(list_source("the embedded data", tagged_docstrings())) if split == "train" else None
         files = Tagged.find(self.config.data, split)
@@ -75,7 +79,10 @@ class TokenClassification(HubOutputs):
         return self.tokenise(files.source(), files.locate)
 
     def tokenise(self, rows: Source, locate: Locate | None = None) -> Samples:
-        """Each row is a list of words, and then a list of their tags. The first split to be read fixes the tags."""
+        """Tokenise `rows` and return them as samples. Each row is [list of words, list of their tags].
+
+        The first split to be read fixes the set of tags. `locate` says where a tag occurs, for error messages.
+        """
         sentences, names = self._tokenise(rows, "tagged"), rows.label_names or self.card.get("label_numbers")
         named, place_named = named_tags(sentences.found_tags, names, locate or (lambda _: rows.name))
         known = model_tags(self.card.get("labels", ()))
@@ -117,6 +124,7 @@ class TokenClassification(HubOutputs):
             yield from describe_types(self.card["labels"], whole.entity_counts(self.scheme))
 
     def build_model(self, pretrained: bool) -> nn.Module:
+        """Return the token classifier of `model.name`, with one output for each tag."""
         changes = describe_respellings(self.card["labels"], model_tags(self.card["labels"]))
         if changes:
             log.warning(f"warning: among the model's outputs, the tag {changes}.")

@@ -1,4 +1,4 @@
-"""The promises as pytest tests, for the tasks of any project. docs/new-project.md shows their use."""
+"""The promises as pytest tests, for the tasks of any project. docs/start/new-project.md shows their use."""
 
 from samestep.testing.promises import Promises
 from samestep.testing.runs import Run, assert_same_run

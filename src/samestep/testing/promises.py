@@ -45,7 +45,16 @@ def _with(callback: type, **arguments: Any) -> dict[str, Any]:
 
 
 class Promises:
-    """Subclass this as `TestPromises` and set `conf`. Each test then runs on every task in that folder's task/."""
+    """Pytest tests that check a project's tasks on real CPU ranks.
+
+    Subclass this as `TestPromises` and set `conf`. Each test then runs for every file in `conf/task`. A task runs with
+    its own defaults, so it should give a small data set when `data.root` is not set.
+
+    Attributes:
+        conf: The path of the project's `conf` folder.
+        metric_tolerance: How far a score may differ between numbers of ranks. The default is 1e-9. Set it to 1e-6 for a
+            metric that computes in float32.
+    """
 
     conf: Path
     metric_tolerance = TOLERANCE
@@ -56,7 +65,10 @@ class Promises:
     @pytest.fixture(scope="module")
     @classmethod
     def small(cls, task: str) -> list[str]:
-        """Override this to give settings that shrink a task whose defaults are too large for a test."""
+        """A fixture that returns overrides, such as `["model.width=8"]`, which make `task` small enough to test.
+
+        Override it, with the same two decorators, if a task's defaults are too large.
+        """
         return []
 
     @pytest.fixture(scope="module")
@@ -81,23 +93,25 @@ class Promises:
 
     @pytest.mark.parametrize("ranks", [2, 4])
     def test_same_step_on_any_layout(self, train: Train, reference: Run, ranks: int, tmp_path: Path) -> None:
+        """Two and four ranks give the losses and weights of one rank, up to rounding."""
         assert_same_run(train(tmp_path, ranks, 4 // ranks, DDP).ok(), reference, TOLERANCE)
 
     def test_same_step_on_three_ranks(self, train: Train, tmp_path: Path) -> None:
-        """The run is finished on one."""
+        """A run that is stopped on three ranks and finished on one matches a run that was never stopped."""
         stopped = train(tmp_path / "spread", 3, 1, DDP | _with(Fault, step=3, sigterm=True))
         assert stopped.code == INTERRUPTED, stopped.output
         spread, alone = (train(tmp_path / name, 1, 3, DDP).ok() for name in ("spread", "alone"))
         assert_same_run(spread, alone, TOLERANCE)
 
     def test_same_bits_in_the_fixed_order(self, train: Train, reference: Run, tmp_path: Path) -> None:
+        """Repeating a run on three ranks gives the same bits."""
         assert reference.result["same_bits"], reference.result["warnings"]
         overrides = (override.split("=") for override in reference.result["repeat"])
         repeat = {name: json.loads(value) for name, value in overrides}
         _assert_same_bits(train(tmp_path, 3, 1, repeat).ok(), reference)
 
     def test_the_loss_is_a_sum(self, train: Train, reference: Run, tmp_path: Path) -> None:
-        """Layouts with the same micro-batches would agree on a mean too, so here the batch is cut in two ways."""
+        """`measure` returns a sum and not a mean, so dividing a batch in another way gives the same gradient."""
         size = reference.checkpoint()["samestep"]["config"]["data"]["global_batch_size"]
         uneven = next(parts for parts in count(3) if size % parts)  # Equal parts would hide a mean of means.
         still = _with(WithoutNoise) | {"trainer.max_steps": 1, "trainer.limit_val_batches": 0}
@@ -111,10 +125,12 @@ class Promises:
             )
 
     def test_another_seed_gives_another_run(self, train: Train, reference: Run, tmp_path: Path) -> None:
+        """The seed has an effect on the weights."""
         other = train(tmp_path, 1, 4, {"seed": reference.checkpoint()["samestep"]["config"]["seed"] + 1}).ok()
         assert distance(other.weights, reference.weights) > 1e-6, "the seed has no effect"
 
     def test_exact_metrics_at_any_rank_count(self, reference: Run, tmp_path: Path) -> None:
+        """Three ranks give a checkpoint the same validation scores as one."""
         arguments = ["eval", f"ckpt_path={reference.path / 'checkpoints' / 'last.ckpt'}", f"run_dir={tmp_path}"]
         limit = reference.checkpoint()["samestep"]["config"]["trainer"]["limit_val_batches"]
         arguments += ["trainer.devices=3", f"trainer.limit_val_batches={limit}"]
@@ -127,13 +143,14 @@ class Promises:
                 )
 
     def test_exact_resume_on_other_layouts(self, train: Train, reference: Run, tmp_path: Path) -> None:
-        """Only the first start is told how to cut the batch."""
+        """A run that is stopped twice, and each time resumed on another number of ranks, ends with the same bits."""
         for ranks, accumulation, step in [(2, 2, 0), (1, 1, 2)]:
             stopped = train(tmp_path, ranks, accumulation, _with(Fault, step=step, sigterm=True))
             assert stopped.code == INTERRUPTED, stopped.output
         _assert_same_bits(train(tmp_path, 3, 1).ok(), reference)
 
     def test_a_rank_that_fails_is_named(self, train: Train, tmp_path: Path) -> None:
+        """An exception on one rank ends the job, and the last line of output names that rank."""
         run = train(tmp_path, 2, 1, _with(Fault, step=1, sigterm=False))
         assert run.code == 1 and run.result["status"] == "failed", run.output
         assert run.last_line.startswith("error: rank 1 on") and run.last_line.endswith("ValueError: planted"), (

@@ -24,11 +24,20 @@ SERVER.set_forkserver_preload(["samestep.testing.preloaded"])
 
 @dataclass
 class Run:
+    """A job that a test has run. The `train` fixture of `Promises` gives a function that returns one.
+
+    Attributes:
+        code: The exit code.
+        output: All that the job printed.
+        path: The run directory.
+    """
+
     code: int
     output: str
     path: Path
 
     def ok(self) -> Self:
+        """Assert that the exit code was 0, and return this run."""
         assert self.code == 0, self.output
         return self
 
@@ -38,6 +47,7 @@ class Run:
 
     @property
     def result(self) -> dict[str, Any]:
+        """The content of result.json."""
         return json.loads((self.path / "result.json").read_text())
 
     @property
@@ -49,6 +59,7 @@ class Run:
         return step_lines(self.lines)
 
     def series(self, key: str = "train/loss") -> list[tuple[int, float]]:
+        """Return the (step, value) pairs that metrics.jsonl has for `key`."""
         return [(line["step"], line[key]) for line in self.lines if key in line]
 
     def checkpoint(self, name: str = "last") -> dict[str, Any]:
@@ -60,6 +71,7 @@ class Run:
 
     @property
     def weights(self) -> dict[str, torch.Tensor]:
+        """The state dict of the last checkpoint."""
         return self.checkpoint()["state_dict"]
 
 
@@ -70,6 +82,7 @@ def distance(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) ->
 
 
 def assert_same_run(run: Run, reference: Run, tolerance: float = 0.0) -> None:
+    """Assert that the losses, gradient norms and final weights of two runs differ by at most `tolerance`."""
     assert reference.series("train/loss"), "the reference run logged no train/loss"
     for key in ("train/loss", "train/loss_step", "train/grad_norm", "val/loss"):
         ours, theirs = run.series(key), reference.series(key)

@@ -115,6 +115,13 @@ def _with_base_paths(config: Config, stored: dict[str, Any], source: dict[str, A
 
 
 class Predictor:
+    """A trained model that is ready to predict. `samestep.load` makes one.
+
+    Attributes:
+        task: The trained `Task`, in evaluation mode. Its `model` is the torch module, and its `config` holds the run's
+            settings.
+    """
+
     def __init__(self, config: Config, device: str = "cpu") -> None:
         target = torch.empty(0, device=device).device
         current = contextlib.nullcontext() if target.type == "cpu" else torch.accelerator.device_index(target.index)
@@ -141,9 +148,15 @@ class Predictor:
         probabilities: bool | None = None,
         embeddings: bool | None = None,
     ) -> list[dict[str, Any]]:
-        """A row of the predictions file for each item: an image or its path, a text, a pair of texts, or a chat.
+        """Return a dict for each item, with the columns that `samestep predict` writes, such as "prediction".
 
-        The keywords are the keys of `predict`. Those that are left out are as the run had them.
+        An option that you leave out has the value of the run's `predict` key of the same name.
+
+        Args:
+            items: A list of what the task takes: images or their paths, texts, pairs of texts, or chats.
+            top_k: Add this many of the likeliest labels, each with its confidence.
+            probabilities: Add each label's probability.
+            embeddings: Add "embedding", the input of the model's head.
         """
         if isinstance(items, str):
             raise TypeError("predict takes a list. For one input, pass [input].")
@@ -187,8 +200,12 @@ def _has_float64(device: torch.device) -> bool:
 
 
 def load(path: str | PathLike[str], device: str = "cpu", trust: bool = False) -> Predictor:
-    """The model of a checkpoint, or the best one of a run directory: `load(path).predict([...])`.
+    """Load a trained model and return a `Predictor`, as in `samestep.load("runs/first").predict(["cat.jpg"])`.
 
-    `trust` lets the checkpoint name any code, which then runs. Without it, only your own task is imported.
+    Args:
+        path: A checkpoint, or a run directory, which stands for its best checkpoint.
+        device: The torch device to run on, such as "cuda".
+        trust: Allow the checkpoint to run any code that it names. Without this, only samestep's tasks and your own are
+            imported.
     """
     return Predictor(saved_config(path, trust), device)

@@ -17,17 +17,25 @@ TRAITS = {"even": "02468", "prime": "2357", "large": "56789"}
 
 
 def digit_labels(data: ImageSettings) -> list[str]:
-    """For each digit, itself. If the label column is read as sets, its traits, of which 1 has none."""
+    """Return the labels of the ten built-in digits. `data` is the task's `data_settings`.
+
+    A label is the digit itself. For multi-label, it is the list of the digit's traits, which is empty for 1.
+    """
     if isinstance(data["label_column"], LabelSets):
         return [json.dumps([trait for trait in TRAITS if digit in TRAITS[trait]]) for digit in DIGITS]
     return DIGITS
 
 
 class Digits(Images):
-    """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels (E. Alpaydin and C. Kaynak, CC BY 4.0)."""
+    """The built-in images: scikit-learn's handwritten digits of 8 x 8 pixels (E. Alpaydin and C. Kaynak, CC BY 4.0).
+
+    Args:
+        preprocessing: The task's `preprocessing`.
+        data: The task's `data_settings`.
+        targets: What the task's `named_classes` returns for `digit_labels`. Multi-label and regression need it.
+    """
 
     def __init__(self, preprocessing: Preprocessing, data: ImageSettings, targets: np.ndarray | None = None) -> None:
-        """`targets` may have a row for each digit, in place of its class."""
         from sklearn.datasets import load_digits
 
         digits = load_digits()

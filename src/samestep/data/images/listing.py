@@ -93,6 +93,12 @@ class Usage:
 
 
 class Listing(NamedTuple):
+    """The image files of a split and their labels, as `find_images` returns them. Load them with `ImageFiles`.
+
+    Attributes:
+        label_names: The names of the classes if the labels are numbers that stand for them, and otherwise None.
+    """
+
     folder: str
     names: np.ndarray  # bytes, relative to `folder`
     sizes: np.ndarray
@@ -139,6 +145,7 @@ class Listing(NamedTuple):
         return filesystem.read(self.path(index), listed=int(self.sizes[index]))
 
     def class_names(self) -> list[str]:
+        """Return the distinct labels. Raises `UserError` if an image lies in no class folder."""
         labels = self.labels.tolist()
         if "" in labels:
             loose = self.path(int(np.argmax(self.codes == labels.index(""))))

@@ -215,6 +215,16 @@ class Images(Samples):
 
 
 class ImageFiles(Images):
+    """`Samples` that load images from files, or from the bytes in a table. A sample is (pixels, class).
+
+    Args:
+        files: The `Listing` that `find_images` returned.
+        classes: What the task's `named_classes` returns for the listing's labels, or None for unlabelled images.
+        preprocessing: The task's `preprocessing`.
+        data: The task's `data_settings`.
+        by_row: Whether a sample's `id` in predictions is its row number, instead of its file name.
+    """
+
     def __init__(
         self,
         files: Listing,
@@ -223,7 +233,6 @@ class ImageFiles(Images):
         data: ImageSettings,
         by_row: bool = False,
     ) -> None:
-        """`classes` has a class or a row for each of the listing's labels. `by_row` names samples by their number."""
         super().__init__(preprocessing, data)
         self.files = files
         self.data = data

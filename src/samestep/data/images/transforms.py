@@ -22,6 +22,17 @@ Pixels = np.ndarray | torch.Tensor  # bytes of height x width x 3, or floats of 
 
 
 class Preprocessing(NamedTuple):
+    """How images are prepared for a model. An image task has one as `self.preprocessing`.
+
+    Attributes:
+        size: The side of the model's input in pixels.
+        crop: The share of an image's shorter side that the centre crop keeps in evaluation.
+        interpolation: The name of the Pillow filter that resizes images, such as "bilinear".
+        mean: The mean that is subtracted from red, green and blue, on a scale from 0 to 1.
+        std: The standard deviation that they are then divided by.
+        pixel_range: The values of black and white in images of more than 8 bits.
+    """
+
     size: int
     crop: float  # the share of the shorter side that evaluation keeps
     interpolation: str

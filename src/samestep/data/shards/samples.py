@@ -28,6 +28,16 @@ OPEN_TABLES = 300
 
 
 class ImageShards(Images):
+    """`Samples` that load images from shards. A sample is (pixels, class).
+
+    Args:
+        folder: The `folder` of the `Sharded` that `find_images` returned.
+        index: Its `contents`.
+        classes: What the task's `named_classes` returns for its labels, as a list.
+        preprocessing: The task's `preprocessing`.
+        data: The task's `data_settings`.
+    """
+
     def __init__(
         self,
         folder: str,
@@ -36,7 +46,6 @@ class ImageShards(Images):
         preprocessing: Preprocessing,
         data: ImageSettings,
     ) -> None:
-        """`classes` has the class, or the row of targets, of each of the index's labels."""
         super().__init__(preprocessing, data)
         if np.ndim(classes) > 1:
             self.target_rows = TargetRows(as_rows(classes), np.array([*index["counts"].values()]))

@@ -37,16 +37,23 @@ OF_SPLIT = {split: f"their {SPLIT_COLUMN} is {split}, and data.{split}_files=[]"
 
 
 class Table:
+    """A reader for a table in any supported format, such as CSV, JSONL, Parquet or a workbook.
+
+    A table may consist of several files. `Table.find` gives you the one for a split. Name a column by its heading, by
+    its position from 0, or by a tuple of headings, of which the first that exists is used.
+
+    Args:
+        place: A path or a URL, or a list of them.
+        data: The config's `data` section, for keys such as `data.separator` and `data.encoding`.
+        keeps_returns: Whether line ends within a quoted cell stay as in the file, instead of becoming LF.
+    """
+
     def __init__(
         self,
         place: str | Path | Sequence[str | Path],
         data: Mapping[str, Any] | None = None,
         keeps_returns: bool = False,
     ) -> None:
-        """`place` is a path or a URL, or a list of them, and `data` is the config's section of that name.
-
-        With `keeps_returns`, a line within a quoted cell ends as it does in the file, and not always in LF.
-        """
         if isinstance(place, str | Path):
             place = [place]
         self.paths = [str(path) for path in place]
@@ -64,7 +71,10 @@ class Table:
 
     @classmethod
     def find(cls, data: Mapping[str, Any], split: str) -> Self | None:
-        """The split's table under `data.root`, such as train.csv or dev-*.parquet. None if there is none."""
+        """Return the split's table under `data.root`, such as `train.csv` or `dev-*.parquet`, or None if it has none.
+
+        `data` is the config's `data` section.
+        """
         paths = data["root"] and find_tables(data["root"], split, data)
         if not paths:
             return None
@@ -73,7 +83,7 @@ class Table:
 
     @classmethod
     def find_input(cls, data: Mapping[str, Any], path: str) -> Self | None:
-        """The table that `predict` is given as its input. None for a folder without one."""
+        """Return the table at `path`, the `input` of `samestep predict`, or None for a folder without a table."""
         paths = input_tables(path)
         if paths or filesystem.children(path) is None:
             return cls(paths or path, data)
@@ -123,11 +133,14 @@ class Table:
     # Rows.
 
     def headings(self, *expected: Column) -> list[str]:
-        """Of the first file, or of its first row if it is JSON. Columns that are `expected` tell a title from them."""
+        """Return the column names of the first file, or for JSON the keys of its first row.
+
+        Give the columns that you expect, so that a title above the header is not mistaken for it.
+        """
         return self.files[0].headings(expected)
 
     def rows(self, *columns: Column, nested: bool = False) -> Iterator[list[Any]]:
-        """Each row's cells in `columns`, as text. With `nested`, a cell may also be a list."""
+        """Yield each row as a list of its cells in `columns`, as text. With `nested`, a cell may also be a list."""
         for where, cells in self.records(*columns):
             yield [
                 cell if nested and cell and isinstance(cell, list) else self.text(cell, column, where)
@@ -258,6 +271,7 @@ class Table:
         return False
 
     def account(self) -> Account:
+        """Return the files and columns that were read and the rows that were left out. Call it after reading."""
         return Account(
             files=[*self.paths, *self._names_files],
             columns=[heading for heading, is_used in self._is_used.items() if is_used],

@@ -25,7 +25,8 @@ from samestep.data.text.samples import Texts
 from samestep.data.text.tokens import Encoded, all_token_ids, shortened
 from samestep.errors import UserError
 
-IGNORED = -100  # cross_entropy's ignore_index
+#: The target at positions that do not count, such as padding and prompts. It is `cross_entropy`'s `ignore_index`.
+IGNORED = -100
 DATE = "2025-01-01"  # for chat templates that print one. With the real date, the tokens would change overnight
 READING = 5  # It is in the token cache's key. Raise it whenever some row gets other tokens or targets than before.
 DROPPED = 64  # the most tokens to keep of those that the length limit cuts off a row

@@ -92,9 +92,16 @@ class _Shape(NamedTuple):
 def read_split(
     data: ChatSettings, split: str, chosen: str, has_template: bool = True, trained_on: str | None = None
 ) -> tuple[Source, str] | None:
-    """The split's rows under `data.root` and their format, or None if it has none. `chosen` is `task.format`.
+    """Return a language model's rows for `split` and their format, or None if there is no such split.
 
-    `trained_on` is the format of a run that keeps it. It finds the samples that it had, to be scored on them.
+    Pass both to `CausalLM.tokenise`.
+
+    Args:
+        data: The config's `data` section.
+        split: "train", "val" or "test".
+        chosen: The value of `task.format`.
+        has_template: Whether the model has a chat template.
+        trained_on: A format to keep, so that a run is scored on the same samples as before.
     """
     if chosen not in ("auto", "chat", "pairs", "text"):
         raise UserError(f"task.format={chosen} is not allowed. It must be auto, chat, pairs, text.")

@@ -46,7 +46,10 @@ def text_columns(data: TextSettings) -> list[str]:
 
 
 def find_labelled(data: TextSettings, split: str) -> Source | None:
-    """The split under `data.root`. Each row is a text, or a pair of texts, and then its label."""
+    """Return the labelled texts of `split` under `data.root`, or None if there is no such split.
+
+    `data` is the task's `data_settings`. Each row is [text, label] or [text, second text, label].
+    """
     table = Table.find(data, split)
     if table:
         columns: list[Any] = [*text_columns(data), data.label_column]

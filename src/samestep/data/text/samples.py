@@ -42,6 +42,7 @@ def table_source(
 
 
 def list_source(name: str, rows: list[list[Any]]) -> Source:
+    """Return a `Source` for rows that you hold in a list. `name` is what messages call them."""
     return Source(name=name, key=digest(repr(rows)), rows=lambda: iter(rows))
 
 

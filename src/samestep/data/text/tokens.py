@@ -132,6 +132,14 @@ class Encoded:
 
 
 class Source(NamedTuple):
+    """Rows of text that are not tokenised yet. Make one with `list_source`, and pass it to a task's `tokenise`.
+
+    Attributes:
+        name: What messages call the rows, such as their file's path.
+        key: A text that changes whenever the rows do. Their tokens are cached under it.
+        rows: A function that returns an iterator over the rows.
+    """
+
     name: str
     key: str  # covers the content, and all that decides how it is read and encoded
     rows: Callable[[], Iterator[list[Any]]]

@@ -17,7 +17,10 @@ from samestep.tasks.settings import BuiltInConfig
 
 
 class Problem(ABC):
-    """The model has an output for each of card["labels"]."""
+    """The loss, metrics and predictions for one value of `task.problem`. A task gets it from `other_problem`.
+
+    The model has one output for each of the task's `card["labels"]`.
+    """
 
     name: ClassVar[str]  # the value of task.problem
     hub_name: ClassVar[str]  # transformers' `problem_type`
@@ -61,7 +64,11 @@ class Problem(ABC):
         """The targets as mixup takes them, and the type that its result should have. `dtype` is the model's."""
 
     @abstractmethod
-    def measure(self, logits: torch.Tensor, targets: torch.Tensor, weights: Any, training: bool) -> Outcome: ...
+    def measure(self, logits: torch.Tensor, targets: torch.Tensor, weights: Any, training: bool) -> Outcome:
+        """Return the `Outcome` for a micro-batch's logits and targets.
+
+        `weights` are the class weights, or None. `training` says whether to apply label smoothing.
+        """
 
     @abstractmethod
     def metrics(self) -> dict[str, Metric]: ...
