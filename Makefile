@@ -62,6 +62,12 @@ bench: $(READY)
 bench-gpu: $(READY)
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
+# The manual as a site: open build/site/index.html. Every page is read anew, so that no warning is missed.
+.PHONY: docs
+docs: $(READY)
+	rm -rf build/site build/doctrees
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/site
+
 .PHONY: lint
 lint: $(READY)
 	$(BIN)/ruff check .
