@@ -24,7 +24,7 @@ def test_two_ranks_from_the_real_command_line(tmp_path):
     (run.path,) = (tmp_path / "runs").iterdir()
     assert "2 CPU ranks on gloo" in run.output
     assert "a global batch of 64 samples = 2 ranks x 2 micro-batches x 16 samples" in run.output
-    assert len(run.output.splitlines()) < 28 and "arning" not in run.output
+    assert len(run.output.splitlines()) < 28 and "warning" not in run.output.lower()
     assert f"digest   {run.result['digest']}" in run.output
     assert run.result.items() >= {"status": "finished", "step": 12, "world_size": 2, "val/samples": 179}.items()
     assert run.result["train/samples_per_second"] > 0
@@ -67,7 +67,7 @@ def test_own_images_get_the_defaults_of_real_work():
         ("optimizer=lion", "Choose from: adamw, sgd"),
         ("trainer.precision=bf16-true", "32-true or bf16-mixed"),
         ("trainer.accelerator=gpu", "this machine shows 0"),
-        ("trainer.num_nodes=2", "needs torchrun or srun"),
+        ("trainer.num_nodes=2", "needs cluster=slurm, srun or torchrun"),
         ("data.text_column=body", "no column 'body'. It has: 'text', 'label'"),
         ("model.options.hiden_size=3", "Did you mean hidden_size?"),
         ("checkpoint.monitor=val/acuracy", "Did you mean val/accuracy?"),
