@@ -10,6 +10,7 @@ from PIL import Image
 from samestep.distributed import hardware
 from samestep.distributed.settings import DeviceSettings
 from samestep.errors import UserError
+from samestep.processes import importing
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
@@ -38,6 +39,13 @@ def pytest_report_header(config):
     if config.getoption("--real-gpu"):
         cards = ", ".join(f"{name} (driver {driver})" for name, driver, _ in hardware.cards())
         return f"{hardware.installed()}, on {cards}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The tests' modules import all the libraries, which no garbage collection should scan again and again."""
+    with importing():
+        return (yield)
 
 
 def pytest_collection_modifyitems(items):
