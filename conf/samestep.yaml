@@ -1,4 +1,4 @@
-# What every project's config.yaml starts from. docs/keys.md lists the keys.
+# What every project's config.yaml starts from. docs/reference/keys.md lists the keys.
 defaults:
   - declared_defaults # from the settings.py of each package
   - optimizer: adamw

@@ -1,105 +1,110 @@
-"""Every page's commands and Python, run in order on small data with small models.
+"""The manual's examples, run as they are written, and its statements that can be checked against the product."""
 
-A command for a cluster has only its settings checked here. test_cluster.py runs its like on SLURM and over ssh.
-"""
-
-import json
 import re
-import shlex
 import shutil
-import sys
+import sysconfig
+import tempfile
+import tomllib
+from pathlib import Path
 
+import clusters
 import pytest
-from conftest import random_pairs, write_images
-from launching import ROOT, forked, start_forked
+from launching import ROOT
+from manual import PAGES, Forks, Shell, assert_printed, commands, follow, name, settings_of
+from omegaconf import OmegaConf
+from test_template import template, url  # noqa: F401
 
-from samestep import cli
-from samestep.config import project
-from samestep.config.checks import check
-from samestep.config.compose import expand
+from samestep.cli import COMMANDS
+from samestep.config.compose import compose
 
-PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```" in path.read_text()]
-ELSEWHERE = ("make", "source", "pip", "cookiecutter", "cp", "salloc")  # CI itself, or test_template.py
-LAUNCHERS = ("srun", "sbatch", "torchrun", "scripts/run_on_hosts.py", "cluster=slurm")
+INSTALLING = ("README", "start/installation", "start/new-project")
+ON_A_CLUSTER = ("guides/slurm", "guides/machines")
+WITH_EXAMPLES = {name(page): page for page in PAGES if re.search("```(bash|python)", page.read_text())}
+OTHERS = [page for page in WITH_EXAMPLES if page not in (*INSTALLING, *ON_A_CLUSTER, "start/tutorial")]
+ACTIVE = clusters.PATH | {"PYTHONPATH": ""}
 
 
 @pytest.fixture
-def shell(tables, bert, gpt, tmp_path, monkeypatch, request):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr(cli, "StopRequest", lambda: type("Calm", (), {"signal": 0}))
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    for module in (
-        "sweep.jobs",
-        *(f"commands.{name}" for name in ("train", "eval", "predict", "doctor", "scale", "verify")),
-    ):
-        monkeypatch.setattr(f"samestep.{module}.start", start_forked)
-    monkeypatch.setenv("WORK_IN", str(tmp_path))
-    shutil.copy(ROOT / "docs/example/digits.py", tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "conf/task").mkdir(parents=True)
-    (tmp_path / "conf/task/mine.yaml").write_text(
-        re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/lightning.md").read_text())[0]
-    )
-    project.use_conf(tmp_path / "conf")
-    request.addfinalizer(project.use_conf)
-    for name in ("photos/train", "photos/val", "new_photos"):
-        write_images(tmp_path / name, 12, len(name))
-    shutil.copy("photos/val/cat/00.jpg", "photos/val/cat/002.jpg")
-    shutil.copytree(tables, "reviews")
-    chats = [[{"role": "user", "content": a}, {"role": "assistant", "content": b}] for a, b in random_pairs(9, 0)]
-    (tmp_path / "chats").mkdir()
-    for split in ("train", "val"):
-        (tmp_path / f"chats/{split}.jsonl").write_text("".join(json.dumps({"messages": m}) + "\n" for m in chats))
-    small = {
-        "ImageClassification": ["model.name=timm/test_resnet", "model.pretrained=false", "data.image_size=48"],
-        "TextClassification": [f"model.name={bert}"],
-        "TokenClassification": [f"model.name={bert}"],
-        "CausalLM": [f"model.name={gpt}"],
-        "LightningTask": [],
-    }
-
-    def run(words):
-        settings = [word for word in words if re.match(r"[a-z][\w.]*=|-m$", word)]
-        if words[0] == "make":
-            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
-        if words[0] in ELSEWHERE or "task=regression" in words:
-            return
-        if set(words) & set(LAUNCHERS):
-            check(expand(settings)[0].config, must_exist=())
-        elif words[1].startswith("benchmarks/"):
-            assert (ROOT / words[1]).exists()
-        else:
-            name, *rest = ["train", *words[2:]] if words[:2] == ["python", "train.py"] else words[1:]
-            if name in ("train", "preview", "scale", "verify"):
-                rest += small[expand(settings)[0].config.task._target_.rpartition(".")[2]]
-                if not any(word.startswith("trainer.max_steps=") for word in rest):
-                    rest.append("trainer.max_steps=3")
-            if name == "preview":  # It works in the process that calls it, whose signals and logging it sets.
-                forked(name, *rest).ok()
-            else:
-                assert cli.run([name, *rest]) == 0, words
-
-    return run
+def folder(tmp_path):
+    """Empty, but for the files that pages copy from a checkout."""
+    return shutil.copytree(ROOT / "docs/example", tmp_path / "work/docs/example").parents[1]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_examples_run(page, shell):
-    for language, code in re.findall(r"(?s)```(\w*)\n(.*?)```", page.read_text()):
-        if language == "python":
-            exec(code, {})
-        elif language == "bash":
-            for words in filter(
-                None, (shlex.split(line, comments=True) for line in code.replace("\\\n", "").split("\n"))
-            ):
-                shell(words)
+def test_the_tutorial_ends_both_runs_with_one_digest(folder):
+    follow(WITH_EXAMPLES["start/tutorial"], Shell(folder, ACTIVE))
+    first, second = (OmegaConf.load(folder / "runs" / run / "result.json") for run in ("first", "second"))
+    assert (first.world_size, second.world_size, first.digest) == (2, 1, second.digest)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", OTHERS)
+def test_the_examples_run(page, folder):
+    follow(WITH_EXAMPLES[page], Forks(folder, ACTIVE))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", INSTALLING)
+def test_the_examples_that_install_run(page, folder, template, url):  # noqa: F811
+    """The new environments find torch and the other libraries in ours, so pip installs only samestep."""
+    env = ACTIVE | {"SAMESTEP_URL": url, "PYTHONPATH": sysconfig.get_path("purelib")}
+    env |= {"COOKIECUTTER_CONFIG": str(folder / "settings.yaml"), "MAKEFLAGS": ""}
+    (folder / "settings.yaml").write_text(f"cookiecutters_dir: {folder}/clones\nreplay_dir: {folder}/replay")
+    follow(WITH_EXAMPLES[page], Shell(template if page == "README" else folder, env))
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("page", ON_A_CLUSTER)
+def test_the_examples_for_clusters_run(page, folder):
+    with tempfile.TemporaryDirectory() as state, clusters.slurm(Path(state)) as prefix:
+        follow(WITH_EXAMPLES[page], Shell(folder, ACTIVE, prefix))
+    results = [OmegaConf.load(path) for path in folder.glob("runs/*/result.json")]
+    assert results and all((result.status, result.world_size) == ("finished", 2) for result in results)
+
+
+def test_shown_output_may_differ_only_in_what_varies():
+    output = "data     9 train\nepoch 1/1  val/loss 0.25\ndigest   0123456789abcdef\n"
+    assert_printed("data     9 train\n...\nepoch 1/1  val/loss 1.5000\ndigest   ffffffffffffffff", output)
+    for wrong in ("data     8 train", "data", "epoch 1/1  val/loss 0.25\ndata     9 train"):
+        with pytest.raises(AssertionError):
+            assert_printed(wrong, output)
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/tasks/*.md")), ids=name)
+def test_a_task_has_the_defaults_that_its_page_gives(page):
+    text = page.read_text()
+    first = next(command for command in commands(text) if command.startswith("samestep train"))
+    choice = [setting for setting in settings_of(first) if setting.startswith(("task=", "task.problem=", "data.root="))]
+    real = compose(choice).flat()
+    rows = re.findall(r"(?m)^\| `(.+?)` \| `(.+?)` \|", re.search(r"(?s)## Defaults\n(.*?)\n## ", text)[1])
+    assert rows
+    for key, value in rows:
+        assert real[key] == OmegaConf.from_dotlist([f"value={value}"]).value, key
+
+
+def test_every_command_and_extra_is_in_the_manual():
+    assert set(re.findall(r"(?m)^\| \[`samestep (\w+)", (ROOT / "docs/reference/commands.md").read_text())) == {
+        *COMMANDS
+    }
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    installation = (ROOT / "docs/start/installation.md").read_text()
+    assert [extra for extra in extras if f"`{extra}`" not in installation] == ["docs", "dev"]
 
 
 def test_links_lead_somewhere():
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for link, anchor in re.findall(r"\]\(([^)#:]+)#?([^):]*)\)", page.read_text()):
-            target = page.parent / link
+    for page in PAGES:
+        for link, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            target = page.parent / link if link else page
             assert target.exists(), (page, link)
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, link, anchor)
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, (page, link, anchor)
+
+
+def test_pages_that_the_product_names_exist():
+    folders = ("src", "conf", "{{cookiecutter.__folder}}")
+    files = [
+        path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".yaml", ".md")
+    ]
+    named = {found for path in files for found in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text())}
+    assert named and not [page for page in named if not (ROOT / page).exists()]

@@ -138,8 +138,8 @@ def test_over_ssh_a_real_error_ends_the_job_and_ctrl_c_saves(network, job, tmp_p
 
 def torchrun(node, path, job):
     """The manual's command, for two small nodes that have no names."""
-    manual = (ROOT / "docs/cluster.md").read_text().replace("\\\n", "")
-    line = re.search(r"(?m)^(.* torchrun --nnodes=2:4 .*) train\.py", manual)[1]
+    manual = (ROOT / "docs/guides/machines.md").read_text().replace("\\\n", "")
+    line = re.search(r"(?m)^(.* torchrun --nnodes=2:4 .*) -m samestep train", manual)[1]
     ours = {
         "--nnodes=2:4 --nproc-per-node=4": f"--nnodes=1:2 --nproc-per-node=1 --local-addr={node.address}",
         "/shared/big": str(path),

@@ -315,7 +315,7 @@ def test_documented_command_lines_compose_to_the_same_values():
             check(job.config, must_exist=())
 
 
-@pytest.mark.parametrize("page", [SAMPLES / "example" / "from-ddp.txt", SAMPLES.parents[2] / "docs" / "from-ddp.md"])
+@pytest.mark.parametrize("page", [SAMPLES / "example" / "from-ddp.txt", SAMPLES.parents[2] / "docs/guides/from-ddp.md"])
 def test_the_sampler_example_trains_as_a_plain_loop_does(page, tmp_path):
     upgraded = tmp_path / "page.md"  # as the changelog says
     upgraded.write_text(page.read_text().replace("from samestep.data.sampler import", "from samestep import"))

@@ -170,7 +170,7 @@ def test_one_task_from_a_git_server_and_the_readmes_new_task(url, template, tmp_
     assert "never a mean" in make(project, "test", "-k 'regression and sum'", code=2)
     (project / "src/talk/regression.py").write_text(blocks["python"])
     shutil.copy(ROOT / "docs/example/digits.py", project / "src/talk")
-    mine = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/lightning.md").read_text())[0]
+    mine = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/guides/lightning.md").read_text())[0]
     (project / "conf/task/mine.yaml").write_text(mine.replace("digits.", "talk.digits."))
     assert "11 passed" in make(project, "test", "-k 'regression or (mine and exact)'")
     call(BIN / "ruff", "check", ".", cwd=project)

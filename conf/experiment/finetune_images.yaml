@@ -1,6 +1,6 @@
 # @package _global_
-# Finetunes a pretrained ResNet152 on your own class folders. It has not been run with that model: the accuracies in
-# samestep's docs/images.md were measured with timm's ResNet18 and ResNet50, on Fashion-MNIST at 64 px.
+# Finetunes a pretrained ResNet152 on your own class folders. It has not been run with that model, but
+# samestep's docs/reference/benchmarks.md has accuracies with smaller ones.
 defaults:
   - override /task: image_classification
   - override /optimizer: adamw

@@ -1,6 +1,6 @@
 # @package _global_
-# Finetunes a text classifier, DistilBERT by default, on your own table. The accuracy in samestep's docs/texts.md was
-# measured with a two-layer BERT, on TREC.
+# Finetunes a text classifier, DistilBERT by default, on your own table.
+# samestep's docs/reference/benchmarks.md has its accuracy with a two-layer BERT.
 defaults:
   - override /task: text_classification
 

@@ -1,6 +1,6 @@
 # @package _global_
 # Trains ResNet152 on ImageNet with four nodes of four GPUs, following torchvision's recipe for IMAGENET1K_V2.
-# torchvision reports 82.3 top-1. We have not reproduced that, and samestep's docs/images.md lists what differs.
+# We have not reproduced its accuracy, and samestep's docs/reference/models.md lists what differs.
 defaults:
   - override /task: image_classification
   - override /scheduler: cosine

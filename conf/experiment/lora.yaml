@@ -1,6 +1,6 @@
 # @package _global_
-# Finetunes a decoder with LoRA, on your own chats or prompt/completion pairs. samestep's docs/language-models.md gives
-# its perplexity after 20 steps on TREC questions.
+# Finetunes a decoder with LoRA, on your own chats or prompt/completion pairs.
+# samestep's docs/reference/benchmarks.md has its perplexity on a small set.
 defaults:
   - override /task: causal_lm
   - override /scheduler: cosine

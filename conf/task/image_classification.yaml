@@ -12,7 +12,7 @@ task:
   cutmix: 0.0
   auroc: true
 
-# ${if:${data.root},A,B} is A on your own data, and B on the embedded digits.
+# ${if:${data.root},A,B} is A on your own data, and B on the built-in digits.
 model:
   name: resnet152
   pretrained: ${if:${any:model._target_,model.weights},false,${if:${data.root},true,false}}

@@ -1,5 +1,5 @@
 # @package _global_
-# An ordinary LightningModule on an ordinary LightningDataModule: see docs/lightning.md.
+# An ordinary LightningModule on an ordinary LightningDataModule: see docs/guides/lightning.md.
 defaults:
   - override /scheduler: constant # The module's own scheduler, if any, sets the rates.
 

@@ -135,7 +135,10 @@ def _use_working_directory(command: str, arguments: list[str], conf: Path | None
 
 
 def main(arguments: list[str] | None = None, command: str = "samestep", conf: Path | None = None) -> NoReturn:
-    """Run a command line and exit. A project passes the name of its own `command`, and its `conf` folder."""
+    """Run a command line and exit with its code. `arguments` defaults to those of the running program.
+
+    A project passes the name of its own `command`, and its `conf` folder.
+    """
     project.command = command
     if isinstance(sys.stdout, io.TextIOWrapper):  # A path or a label may be beyond the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")

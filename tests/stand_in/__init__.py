@@ -1,4 +1,4 @@
-"""A stand-in for GPUs on a machine that has none. docs/gpus.md says what it does and does not show.
+"""A stand-in for GPUs on a machine that has none. docs/reference/architecture.md says what it can show.
 
 A process gets it from the variables of `environment()`: a new one as it imports torch, a forked one from `install()`.
 As with CUDA, CUDA_VISIBLE_DEVICES says which GPUs there are. `python -m stand_in` only compiles it.

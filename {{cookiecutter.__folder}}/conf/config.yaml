@@ -12,7 +12,7 @@ seed: 0
 run_dir: null # null: a new folder under runs/. One that holds a checkpoint is resumed
 
 data:
-  root: null # a path or a URL. null: the task's embedded data
+  root: null # a path or a URL. null: the task's built-in data
   micro_batch_size: null # lower it to fit memory: the global batch stays the same
 
 trainer:

@@ -242,7 +242,7 @@ class Sources:
         if not section._target_:
             raise UserError(
                 "task=lightning needs model._target_, the import path of your LightningModule, and as a rule "
-                "data._target_, that of your LightningDataModule. See docs/lightning.md."
+                "data._target_, that of your LightningDataModule. See docs/guides/lightning.md."
             )
         reseed(self.config.seed, label)
         built = targets.build(key, {"_target_": section._target_, **(section.options or {})})

@@ -128,7 +128,7 @@ def _baseline(command: str, arguments: list[str], must_exist: str) -> Config:
         raise missing
     job = one_job(arguments)
     if command == "predict" and not job.config.data.root and "experiment" not in typed:
-        # Without data.root, the image task's defaults are those for the embedded digits.
+        # Without data.root, the image task's defaults are those for the built-in digits.
         usual = {"data.image_size": None, "model.pretrained": job.config.model.pretrained or "model.name" in typed}
         usual = {name: value for name, value in usual.items() if name not in typed}
         job = job._replace(config=job.config.replace(usual))

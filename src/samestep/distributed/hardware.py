@@ -84,7 +84,7 @@ def has_kernels(capability: int) -> bool:
 
 def remedy(card: Card | None) -> str:
     if card is None:
-        return "Check that nvidia-smi works, and that its driver suits the build (docs/gpus.md)"
+        return "Check that nvidia-smi works, and that its driver suits the build (docs/start/installation.md)"
     fitting = {build: LEAST_DRIVER[cuda] for build, (cuda, known) in BUILDS.items() if card.capability in known}
     for build, least in fitting.items():
         if least <= _major(card.driver):

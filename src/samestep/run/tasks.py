@@ -64,7 +64,7 @@ def task_class(config: Config) -> type[Task]:
         raise UserError(f"task._target_={config.task._target_} is no subclass of samestep's Task.")
     for name in RETIRED_HOOKS.split():
         if hasattr(kind, name) and not issubclass(kind, WrapsModule):
-            raise UserError(f"{kind.__name__} defines {name}, which nothing calls. See docs/adding-a-task.md.")
+            raise UserError(f"{kind.__name__} defines {name}, which nothing calls. See docs/guides/adding-a-task.md.")
     return kind
 
 

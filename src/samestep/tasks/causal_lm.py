@@ -107,7 +107,7 @@ class CausalLM(TextTask):
         """Return the rows of `split` under `data.root`, or the built-in data if that is not set."""
         data = self.config.data
         if data.root is None and split == "train":
-            return self.tokenise(list_source("the embedded data", [[text] for text, _ in docstrings()]), "text")
+            return self.tokenise(list_source("the built-in data", [[text] for text, _ in docstrings()]), "text")
         has_template = bool(self.source.tokenizer.chat_template)
         found = read_split(data, split, self.config.task.format, has_template, self._kept_format())
         return self.tokenise(*found) if found else None

@@ -121,7 +121,7 @@ class ImageClassification(Classification):
         if data.root is None and data._target_:
             raise UserError("data._target_ is for task=lightning. Choose that task, or give your images as data.root.")
         if data.root is None:
-            classes = self.named_classes(digit_labels(data), "the embedded data")
+            classes = self.named_classes(digit_labels(data), "the built-in data")
             return Digits(how, data, classes) if split == "train" else None
         found = find_images(data.root, split, data)
         if found is None:

@@ -52,7 +52,7 @@ class TextClassification(TextTask, HubOutputs, Classification):
         """Return the texts of `split` under `data.root`, or the built-in data if that is not set."""
         data = self.data_settings
         if data.root is None:
-            rows = list_source("the embedded data", labelled_docstrings(data)) if split == "train" else None
+            rows = list_source("the built-in data", labelled_docstrings(data)) if split == "train" else None
         else:
             rows = find_labelled(data, split)
         return self.tokenise(rows) if rows else None

@@ -70,7 +70,7 @@ class TokenClassification(HubOutputs):
     def read(self, split: str) -> Samples | None:
         """Return the sentences of `split` under `data.root`, or the built-in data if that is not set."""
         if self.config.data.root is None:
-            return self.tokenise(list_source("the embedded data", tagged_docstrings())) if split == "train" else None
+            return self.tokenise(list_source("the built-in data", tagged_docstrings())) if split == "train" else None
         files = Tagged.find(self.config.data, split)
         if not files:
             return None

@@ -31,7 +31,7 @@ def start(module: str, config: Config, stop: StopRequest, fresh: bool = False, q
     if topology.launcher:
         check_topology(topology, config.trainer, any_nodes=_nodes_may_change(config))
     elif config.trainer.num_nodes not in ("auto", 1):
-        raise UserError("trainer.num_nodes above 1 needs torchrun or srun to start the ranks. See docs/cluster.md.")
+        raise UserError("trainer.num_nodes above 1 needs cluster=slurm, srun or torchrun. See docs/guides/slurm.md.")
     if config.run_dir:
         directory = RunDirectory(config.run_dir)
         check_run_dir(directory.path)

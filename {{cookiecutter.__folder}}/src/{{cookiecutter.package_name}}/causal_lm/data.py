@@ -15,5 +15,5 @@ def read_rows(split: str, data: ChatSettings, asked_format: str) -> tuple[Source
     """
     if data.root is None:
         texts = [[text] for text, _ in docstrings()]
-        return (list_source("the embedded data", texts), "text") if split == "train" else None
+        return (list_source("the built-in data", texts), "text") if split == "train" else None
     return causal.read_split(data, split, asked_format)

@@ -22,7 +22,7 @@ def read_images(split: str, data: ImageSettings, how: Preprocessing, classes_of:
     `classes_of`, which keeps their names for predictions.
     """
     if data.root is None:
-        classes = classes_of(digit_labels(data), "the embedded data")
+        classes = classes_of(digit_labels(data), "the built-in data")
         return Digits(how, data, classes) if split == "train" else None
     found = find_images(data.root, split, data)
     if found is None:

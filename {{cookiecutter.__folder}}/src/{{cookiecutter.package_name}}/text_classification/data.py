@@ -14,5 +14,5 @@ def read_rows(split: str, data: TextSettings) -> Source | None:
     `samestep.Table` reads any columns of a table.
     """
     if data.root is None:
-        return list_source("the embedded data", labelled_docstrings(data)) if split == "train" else None
+        return list_source("the built-in data", labelled_docstrings(data)) if split == "train" else None
     return find_labelled(data, split)
