@@ -11,7 +11,7 @@ from samestep import targets
 from samestep.errors import UserError
 
 REASONS = {  # by name, as lightning and pytorch_lightning each have these classes
-    "StochasticWeightAveraging": "it replaces the scheduler and ends with an epoch outside the plan. "
+    "StochasticWeightAveraging": "it replaces the scheduler and ends with an extra epoch of its own. "
     "For an average of the weights, set model.ema_decay",
     "GradientAccumulationScheduler": "a step is always one global batch. Set data.global_batch_size",
 }
