@@ -69,7 +69,8 @@ def main(arguments: list[str], stop: StopRequest) -> int:
                 return INTERRUPTED
             write_index(Path(output, folder), shards, work.source, work.label_names)
             samples, size = (sum(done[key] for done in shards) for key in ("samples", "bytes"))
-            print(f"{folder}: {samples:,} images in {len(shards):,} shards, {size / 1e6:,.1f} MB")
+            noun = "shard" if len(shards) == 1 else "shards"
+            print(f"{folder}: {samples:,} images in {len(shards):,} {noun}, {size / 1e6:,.1f} MB")
     print(f"train on them with data.root={output}")
     return 0
 
