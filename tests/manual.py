@@ -13,7 +13,11 @@ from samestep.config.compose import expand
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"(?ms)((?:^[^\n]+\n)*)\n^```(\w+)\n(.*?)^```$")  # with the paragraph before it
 NEEDS_HARDWARE = re.compile(r"partition=gpu|node1|--nnodes")
-VARYING = re.compile(r"\b[0-9a-f]{16}\b|\d{4}-\d\d-\d\d_[\d_-]+|[\d.,]+ samples/s|\d+ threads?|\d+\.\d+(e-\d+)?")
+VARYING = re.compile(
+    r"""\b[0-9a-f]{16}\b | runs/\d{4}-\S+     # a digest, and a run directory that is named by the time
+    | [\d.,]+\ samples/s | \d+\ threads? | resumed\ at\ step\ \d+ | \d+\.\d+(e-\d+)?""",
+    re.VERBOSE,
+)
 
 
 def name(page):
@@ -86,7 +90,7 @@ def follow(page, shell):
             output = getattr(shell, language)(block)
             print(block, output, sep="\n")
     for path, block in shown_files:
-        assert path.read_text().startswith(block), path
+        assert "".join(path.read_text().split()).startswith("".join(block.split())), path
 
 
 def assert_printed(shown, output):

@@ -19,6 +19,15 @@ def test_the_data_is_the_same_every_time_and_all_of_it_is_named(tmp_path, monkey
     assert contents(tmp_path / "again") == contents(tmp_path / "examples")
 
 
+def test_running_it_again_is_fine_unless_a_file_was_edited(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert examples.main([], None) == examples.main([], None) == 0
+    (tmp_path / "examples/reviews/train.csv").write_text("edited")
+    with pytest.raises(UserError, match="in use"):
+        examples.main([], None)
+    assert (tmp_path / "examples/reviews/train.csv").read_text() == "edited"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [([], "in use"), (["output=."], "in use"), (["output="], "takes only"), (["output=a", "seed=1"], "seed=1")],

@@ -90,7 +90,7 @@ Start it as you would start the job: by itself, under torchrun or under srun."""
 
   samestep examples [output=examples]
 
-There is one for each built-in task: photos, reviews, tagged sentences and chats. The folder must be new or empty.""",
+There is one for each built-in task: photos, reviews, tagged sentences and chats. It overwrites nothing.""",
 }
 
 

@@ -31,7 +31,7 @@ REMOVED_HOOKS = {  # Lightning 1's, and what takes their place
 }
 CALLBACKS = {
     "BatchSizeFinder": "the batch size defines the run. Set data.micro_batch_size to fit memory",
-    "LearningRateFinder": "it trains outside the plan. Sweep the rate with --multirun instead",
+    "LearningRateFinder": "it takes training steps of its own. Sweep the rate with --multirun instead",
     "WeightAveraging": "it puts other weights in the checkpoint than those that train. Set model.ema_decay instead",
     "ModelPruning": "a resume could not load the parameters that it renames. Prune the trained model instead",
     "SpikeDetection": "it fails on a resume. Set trainer.skip_spikes instead",
@@ -71,7 +71,7 @@ def check_module(module: Any) -> None:
     for step in ("training_step", "validation_step", "test_step", "predict_step"):
         asked = inspect.signature(getattr(module, step)).parameters
         if "dataloader_iter" in asked:
-            raise UserError(f"{name}.{step} takes dataloader_iter, and the plan makes the batches. Take batch instead.")
+            raise UserError(f"{name}.{step} takes dataloader_iter, and samestep makes the batches. Take batch instead.")
         if "optimizer_idx" in asked:
             raise UserError(f"{name}.{step} takes optimizer_idx, and a step has one optimizer. Use parameter groups.")
 

@@ -115,7 +115,7 @@ def _sampled(loader: Any, hook: str) -> tuple[Any, bool]:
     if loader.batch_size is None:
         own = f"the batch_sampler {type(loader.batch_sampler).__name__}" if loader.batch_sampler else "batch_size=None"
         raise UserError(
-            f"{hook} has {own}, and the plan makes the batches. Give it a batch_size. To group samples by length, "
+            f"{hook} has {own}, and samestep makes the batches. Give it a batch_size. To group samples by length, "
             "give the data set `lengths` and set sampler=bucketed."
         )
     kind: Any = type(sampler)
@@ -127,7 +127,7 @@ def _sampled(loader: Any, hook: str) -> tuple[Any, bool]:
     if whole and not getattr(sampler, "replacement", False):
         return dataset, kind is data.RandomSampler
     raise UserError(
-        f"{hook} has the sampler {kind.__name__}, which the plan would replace: an epoch trains on each sample once. "
+        f"{hook} has the sampler {kind.__name__}, but samestep trains on each sample once in an epoch. "
         "Use shuffle=True, with a Subset to leave samples out or repeat them, or with class weights in the loss."
     )
 

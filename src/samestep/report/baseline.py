@@ -11,7 +11,7 @@ from samestep.report.records import SPLITS, are_numbers, has_earlier_best
 NOISE = 2  # standard errors
 UNEQUAL = 0.8  # the share of the commonest class, from which on accuracy says little
 FEW_SAMPLES = 100
-WHAT_TO_TRY = "Train for longer, try another optimizer.lr, and check the labels with `samestep preview`."
+WHAT_TO_TRY = "Train for longer, try another optimizer.lr, and check the labels with the command preview."
 NEVER_RIGHT = {"entity_f1": "entity", "f1_micro": "label"}  # scores that are 0 if the model finds nothing
 
 Values = Mapping[str, Any]

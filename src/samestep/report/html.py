@@ -32,7 +32,7 @@ SPLIT_NAMES = {"val": "validation", "test": "test"}
 WHOSE_SPLITS = {"val": "validation of the final weights", "test": "test of best.ckpt"}
 SHOWS_SAMPLES = (
     "This page shows samples of the data, and details.json holds them too. To leave them out of both, "
-    "give train, eval or `samestep report` the key "
+    "give the command train, eval or report the key "
 )
 MOST_STEPS = 100  # skipped ones that are listed
 NO_SAMPLES = "report.samples=false"

@@ -46,7 +46,7 @@ class LightningTask(Task):
     def __init__(self, config: BuiltInConfig, card: dict[str, Any] | None = None) -> None:
         super().__init__(config, card)
         if config.trainer.get("reload_dataloaders_every_n_epochs"):
-            raise UserError("trainer.reload_dataloaders_every_n_epochs is refused: the plan is made for one data set.")
+            raise UserError("trainer.reload_dataloaders_every_n_epochs is refused: a run trains on one data set.")
         self.view = TrainerView(self)
         self.sources, self.hooks = Sources(config, self.view), Hooks(self)
         self.attributes, self.collected = Attributes(), Collected()
