@@ -200,7 +200,10 @@ def test_a_failure_on_one_gpu_is_named(text, tmp_path):
 
 
 def test_bench_gpu_writes_its_table(tmp_path):
-    start = "import gpu; gpu.PRELOADED.append('stand_in.for_stock_lightning'); gpu.main()"
+    """Its 36 ranks share their imports. With a real vocabulary, a CPU would spend half a minute on bfloat16 logits."""
+    shared = ["stand_in.for_stock_lightning", "samestep.testing.preloaded", "samestep.commands.train"]
+    shared += ["transformers.models.llama.modeling_llama", "torch.utils.tensorboard"]
+    start = f"import gpu; gpu.PRELOADED += {shared}; gpu.TINY['vocab_size'] = 64; gpu.main()"
     arguments = ["--small", "--rounds=1", "--steps=2", f"--output={tmp_path / 'table.md'}"]
     command(
         *arguments, program=(sys.executable, "-c", start), cwd=ROOT / "benchmarks", env=stand_in.environment(2)
