@@ -139,7 +139,7 @@ def test_long_texts_are_cut_into_micro_batches_also_after_a_resume(bert, tmp_pat
     job = ["task=text_classification", f"model.name={model}", "model.pretrained=false", f"data.root={table}"]
     job += ["trainer.max_epochs=2", "trainer.deterministic=true"]
     unbroken = train(tmp_path / "unbroken", *job).ok()
-    assert "8,192 tokens at a time" in unbroken.output and "train/truncated" not in unbroken.result
+    assert "up to 8,192 tokens" in unbroken.output and "train/truncated" not in unbroken.result
     train(tmp_path / "run", *job, probe("Fault", action="SIGTERM", step=0))
     resumed = train(tmp_path / "run", *job, layout=(2, 1)).ok()
     assert "resumed at step 1" in resumed.output and resumed.result["digest"] == unbroken.result["digest"]
