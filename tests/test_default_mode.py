@@ -1,5 +1,6 @@
 """With no key, a run keeps its bits on any number of ranks, and its result tells how to repeat it."""
 
+import os
 import resource
 import shutil
 
@@ -11,6 +12,7 @@ from launching import forked, train
 from probes import probe
 from tagged_words import entity_job
 
+from samestep import cli
 from samestep.distributed import cores
 from samestep.distributed.topology import Topology
 from samestep.processes import INTERRUPTED
@@ -62,6 +64,21 @@ def test_one_rank_does_not_accumulate_and_its_two_threads_are_kept(image, tmp_pa
     assert bits(moved) == unbroken and "2 threads each" in moved.output
     assert "50% of the hardware idles. Use 1 rank, or set trainer.micro_batches=2" in moved.output
     assert "already finished" in train(moved.path, *job, *unbroken["repeat"]).ok().output
+
+
+def report_threads_without_the_variable(arguments):
+    del os.environ["OMP_NUM_THREADS"]
+    assert cli.run(arguments) == 0
+    print("ended with threads:", torch.get_num_threads(), flush=True)
+
+
+@pytest.mark.parametrize("mode", ["trainer.deterministic=auto", "trainer.deterministic=false", "strategy=fsdp"])
+def test_several_ranks_train_with_the_recorded_threads_in_a_plain_shell(mode, image, tmp_path):
+    """Lightning gives each rank its share of the cores, unless that variable is set, as it is in all other tests."""
+    threads = cores.cores_per_rank(Topology(local_size=2, size=2)) % 2 + 1
+    job = [*image, mode, "trainer.max_steps=1", "trainer.limit_val_batches=0", f"trainer.threads={threads}"]
+    run = forked("train", *job, path=tmp_path, ranks=2, main=report_threads_without_the_variable).ok()
+    assert f"ended with threads: {threads}" in run.output
 
 
 def test_one_process_uses_all_cores(image, tmp_path):

@@ -75,7 +75,13 @@ class AloneInOrder(Alone):
     exchange = staticmethod(in_order)
 
 
-class Unwrapped(DDPStrategy, WholeModel):
+class Replicas(DDPStrategy, WholeModel):
+    @property
+    def launcher(self) -> None:
+        """The ranks are running already. Lightning's launcher would replace the run's threads with its own choice."""
+
+
+class Unwrapped(Replicas):
     """Replicas without DistributedDataParallel."""
 
     exchange = staticmethod(in_order)
@@ -84,7 +90,7 @@ class Unwrapped(DDPStrategy, WholeModel):
         start_alike(self.model, buffers=True)
 
 
-class Replicated(DDPStrategy, WholeModel):
+class Replicated(Replicas):
     """Replicas in torch's DistributedDataParallel."""
 
     model: Any
