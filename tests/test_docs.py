@@ -57,7 +57,8 @@ def test_the_examples_that_install_run(page, folder, template, url):  # noqa: F8
 @pytest.mark.parametrize("page", ON_A_CLUSTER)
 def test_the_examples_for_clusters_run(page, folder):
     with tempfile.TemporaryDirectory() as state, clusters.slurm(Path(state)) as prefix:
-        follow(WITH_EXAMPLES[page], Shell(folder, ACTIVE, prefix))
+        unaided = (*prefix, "env", "--unset=MASTER_ADDR")  # The nodes' names are no host names.
+        follow(WITH_EXAMPLES[page], Shell(folder, ACTIVE, unaided))
     results = [OmegaConf.load(path) for path in folder.glob("runs/*/result.json")]
     assert results and all((result.status, result.world_size) == ("finished", 2) for result in results)
 

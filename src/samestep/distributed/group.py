@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import socket
+import subprocess
 import sys
 from collections.abc import Iterator
 from datetime import timedelta
@@ -21,6 +22,7 @@ from samestep.distributed.settings import WatchdogSettings
 from samestep.distributed.topology import RENDEZVOUS, Topology
 from samestep.errors import UserError
 from samestep.parallel.exchange import connect as connect_exchange
+from samestep.report.kept_warnings import warn_early
 
 ADDRESS = "127.0.0.1"
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -67,6 +69,8 @@ def meet(topology: Topology, watchdog: WatchdogSettings) -> None:
     global _store
     if topology.launcher == "slurm":
         _name_the_first_node()
+        if topology.nodes > 1:
+            _find_its_address()
     patience = timedelta(seconds=max(watchdog.timeout or watchdog.collective_timeout, LEAST_PATIENCE))
     store: dist.Store = dist.HashStore()
     try:
@@ -96,6 +100,28 @@ def _name_the_first_node() -> None:
     port = 15000 + (int(env.get("SLURM_JOB_ID", 0)) + 997 * int(env.get("SLURM_STEP_ID", 0))) % 10000
     env.setdefault("MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(nodes))
     env.setdefault("MASTER_PORT", str(port))
+
+
+def _find_its_address() -> None:
+    """SLURM's name for a node need not be a host name. torch would keep trying it until the job's patience ends."""
+    name = os.environ["MASTER_ADDR"]
+    if _resolves(name):
+        return
+    address = ""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        question = ["sinfo", "--noheader", "--all", f"--nodes={name}", "--format=%o"]
+        address = subprocess.check_output(question, text=True, timeout=30).partition("\n")[0].strip()
+    if address and _resolves(address):
+        os.environ["MASTER_ADDR"] = address
+    else:  # The name server may only be busy, so torch still tries.
+        warn_early(f"warning: cannot resolve {name}. If the job waits, export MASTER_ADDR=<the first node's address>.")
+
+
+def _resolves(host: str) -> bool:
+    try:
+        return bool(socket.getaddrinfo(host, None))
+    except OSError:
+        return False
 
 
 def exchange(topology: Topology, value: Any) -> list[Any]:
