@@ -17,6 +17,7 @@ from ordinary_modules import NAMES, job
 from probes import probe
 
 import samestep
+from samestep.adapter.hooks import unread_settings
 from samestep.adapter.sources import LoaderSamples
 from samestep.batching.cut import Part
 from samestep.batching.loader import Steps
@@ -180,6 +181,12 @@ def test_what_cannot_keep_the_promises_is_refused_by_name(module, loader, words)
         task = build_task(config)
         task.read("train").fingerprint()
         assemble(task, torch.device("cpu")).adopt_callbacks({})
+
+
+def test_the_lower_default_rate_for_given_weights_is_not_named_as_unread():
+    settings = ["task=lightning", "model.weights=old.ckpt"]
+    assert not [*unread_settings(compose(settings), own_optimizer=True)]
+    assert "optimizer.lr" in next(unread_settings(compose([*settings, "optimizer.lr=1e-3"]), own_optimizer=True))
 
 
 def test_a_skipped_batch_is_refused_and_unread_keys_are_named(tmp_path):

@@ -9,6 +9,7 @@ from samestep.batching.arithmetic import Arithmetic
 from samestep.config.schema import KEYS, Config
 from samestep.errors import did_you_mean, near_miss
 from samestep.report.baseline import baseline_note
+from samestep.report.records import score_rows
 from samestep.report.rounding import rounded, rounded_settings
 from samestep.run.job import Job
 from samestep.sweep.jobs import SweepJob
@@ -112,3 +113,14 @@ def test_an_error_is_held_against_the_mean_and_an_f1_against_zero():
     assert baseline_note({"val/samples": 5000, "val/rmse": 3.6}, details) == ""  # Only some targets are known.
     assert baseline_note({"val/entity_f1": 0.0}, {}).startswith("val/entity_f1 is 0: the model gets no entity right")
     assert baseline_note({"val/entity_f1": 0.1}, {}) == ""
+
+
+def test_a_modules_own_names_go_into_the_columns_of_their_splits():
+    result = {"step": 1, "val/loss": 0.5, "val_loss": 0.5, "val_acc": 0.75, "test_acc": 0.25, "beta": 2.0}
+    assert score_rows(result) == [
+        ["metric", "val", "test", "logged"],
+        ["loss", 0.5, None, None],
+        ["acc", 0.75, 0.25, None],
+        ["beta", None, None, 2.0],
+    ]
+    assert ["val_loss", None, 0.25] in score_rows({"step": 1, "val/loss": 0.5, "val_loss": 0.25})

@@ -129,7 +129,9 @@ def _use_working_directory(command: str, arguments: list[str], conf: Path | None
         folders.insert(0, Path("conf"))
     elif Path("conf").is_dir() and Path("conf").resolve() not in (conf, project.CONF):
         warn_early(
-            "warning: conf/ came with the checkpoint, and is not used without trust_checkpoint=true.", sys.stderr
+            "warning: conf/ came with the checkpoint, and is not used without trust_checkpoint=true. "
+            "If this folder is yours, move the checkpoint into a subfolder.",
+            sys.stderr,
         )
     project.use_conf(*([] if typed & {"--config-path", "-cp"} else folders))
 

@@ -95,7 +95,8 @@ def unread_settings(config: Any, own_optimizer: bool) -> Iterator[str]:
     unread = [f"model.{name}" for name in ("name", "pretrained") if config.model[name]]
     unread += [f"data.{name}" for name in ("val_fraction", "split_seed") if config.data[name] != DataSettings({})[name]]
     if own_optimizer:
-        usual: dict[str, list[Any]] = PRESET | {"name": ["AdamW"], "lr": [1e-3]}
+        rate = 5e-5 if config.model.get("weights") else 1e-3  # the default in conf/optimizer/adamw.yaml
+        usual: dict[str, list[Any]] = PRESET | {"name": ["AdamW"], "lr": [rate]}
         unread += [f"optimizer.{name}" for name, value in config.optimizer.items() if value not in usual.get(name, ())]
     values = config.flat()
     options = [value for name, value in values.items() if is_within(name, "model.options", "data.options")]

@@ -116,6 +116,19 @@ class Stopping(Checkpoint):
             trainer.should_stop = False
             self.data.owe_validation()
 
+    def reason(self) -> str:
+        """Why the run is shorter than was planned. Empty if it is not."""
+        timeline = self.data.timeline
+        if not self.state.stopped or timeline.total >= timeline.planned:
+            return ""
+        reason = f"stopped early, after {timeline.total:,} of {timeline.planned:,} steps"
+        for name in self.state.stopped_by:
+            callback: Any = self.own.get(name)
+            if getattr(callback, "stopping_reason", None) == EarlyStoppingReason.PATIENCE_EXHAUSTED:
+                better = "fallen" if callback.mode == "min" else "risen"
+                return f"{reason}, because {callback.monitor} has not {better} within a patience of {callback.patience}"
+        return f"{reason}, because a callback or the task asked for that"
+
     def _askers(self) -> list[str]:
         """Lightning's own early stopping tells that it asked. Otherwise it could have been any callback."""
         reasons = {name: getattr(callback, "stopping_reason", None) for name, callback in self.own.items()}

@@ -79,6 +79,8 @@ def _ending(result: dict[str, Any]) -> Iterator[Html]:
         yield tag("p", "Not ended yet.")
         return
     yield tag("p", f"{result['status'].capitalize()} at step {result['step']:,}.")
+    if result["status"] == "finished" and "reason" in result:
+        yield tag("p", f"It {result['reason']}.")
     if "error" in result:
         yield paragraph(redact.text(result["error"]), alarm=True)
 

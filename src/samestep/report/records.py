@@ -135,6 +135,10 @@ def _by_column(result: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
             columns[split][name] = value
         elif key not in COUNTS:
             columns["logged"][key] = value
+    for key, value in list(columns["logged"].items()):  # A LightningModule's val_acc and test_acc share the row acc.
+        split, _, name = key.partition("_")
+        if split in SPLITS and name and columns[split].setdefault(name, value) == value:
+            del columns["logged"][key]
     return {name: scores for name, scores in columns.items() if scores}
 
 

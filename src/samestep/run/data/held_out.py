@@ -191,7 +191,8 @@ def _remarks(train: TrainingSplit, held: np.ndarray, units: np.ndarray, division
         )
     sizes = np.bincount(units)
     if division.group_column is None and len(sizes) < len(units):
-        yield f"note     {len(units) - len(sizes):,} of {len(units):,} samples are copies, and stay with their first"
+        copies = len(units) - len(sizes)
+        yield f"note     {copies:,} of {len(units):,} samples are copies of others, and stay in the same split as those"
     if train.trained.any() and division._asdict() != train.seen.division:
         yield (
             f"warning: the weights were trained on {train.trained.sum():,} of these {len(units):,} samples, so "

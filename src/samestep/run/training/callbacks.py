@@ -65,8 +65,10 @@ class RunCallbacks:
         self.in_order += _fitting_saved_state(run)
         if config.monitor.enabled:
             self.in_order.append(self.monitor)
+        rescored = any(change.alters_scores() for change in run.changes)
+        self.stopping = Stopping(own, run.state, run.data, rescored=rescored)
         self.in_order += [
-            Stopping(own, run.state, run.data, rescored=any(change.alters_scores() for change in run.changes)),
+            self.stopping,
             self.checkpoints,  # after all whose state it saves
             Signals(job.stop, self.checkpoints, run.own_callbacks.time_limit),
         ]

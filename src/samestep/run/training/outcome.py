@@ -95,6 +95,10 @@ def conclude(run: Run, callbacks: RunCallbacks, step: int, digest: str) -> None:
     bits: dict[str, Any] = {"digest": digest, "same_bits": run.claim.holds, "repeat": []}
     if run.claim.holds:
         bits["repeat"] = repeat_overrides(job, has_lengths=run.splits["train"].lengths is not None)
+    stopped_early = callbacks.stopping.reason()
+    if stopped_early:
+        result["reason"] = stopped_early
+        log.info(f"note     {stopped_early}")
     if job.topology.rank == 0:
         values = bits | result | truncation_counts(run.splits)
         job.directory.write_result("finished", step, job.topology.size, values)
