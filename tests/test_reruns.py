@@ -212,12 +212,9 @@ def test_a_raised_patience_takes_effect(job, tmp_path):
     job = [*job, *WORSENING, "callbacks=early_stopping"]
     stopped = train(tmp_path / "run", *job, "callbacks.early_stopping.patience=2").ok()
     assert stopped.result["step"] == 12
-    assert re.fullmatch(
-        r"stopped early, after 12 of \d+ steps, because val/loss has not fallen .*", stopped.result["reason"]
-    )
-    assert (
-        stopped.result["reason"] in stopped.output and "It stopped early" in (stopped.path / "report.html").read_text()
-    )
+    reason = stopped.result["reason"]
+    assert re.fullmatch(r"stopped early, after 12 of \d+ steps, because val/loss has not fallen .* of 2", reason)
+    assert reason in stopped.output and reason in (stopped.path / "report.html").read_text()
     for change in (
         "callbacks.early_stopping.patience=1",
         "callbacks.early_stopping.min_delta=0.1",
