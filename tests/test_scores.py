@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -52,7 +53,8 @@ def test_the_final_and_the_best_scores_are_both_stored_and_named_and_the_loss_br
     assert best["val/loss"] < 0 < result["val/loss"] and best["val_undefined"] is None
     scored = forked("eval", f"ckpt_path={run.path}", path=tmp_path / "eval").ok().result
     assert (scored["step"], scored["val/loss"], scored["warnings"]) == (4, best["val/loss"], [])
-    assert [line.split() for line in run.output.splitlines() if "test_steps" in line] == [["test_steps", "4.0000"]]
+    header, row = (line for line in run.output.splitlines() if re.match(r"metric |steps +\S+$", line))
+    assert row.split() == ["steps", "4.0000"] and row.index("4.0000") == header.index("best test")
     for shown in (run.output, words_of(run.path / "report.html")):
         assert f"{best['val/loss']:.4f}" in shown and f"{result['val/loss']:.4f}" in shown
         assert "final val" in shown and "best val" in shown and "best.ckpt, from step 4" in shown
