@@ -9,7 +9,7 @@ from pathlib import Path
 
 import clusters
 import pytest
-from launching import ROOT
+from launching import ROOT, train
 from manual import PAGES, Forks, Shell, assert_printed, commands, follow, name, settings_of
 from omegaconf import OmegaConf
 from test_template import template, url  # noqa: F401
@@ -63,6 +63,20 @@ def test_the_examples_for_clusters_run(page, folder):
     assert results and all((result.status, result.world_size) == ("finished", 2) for result in results)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "score"),
+    [
+        ("experiment=finetune_text model.name={bert}", "val/accuracy"),
+        ("task=text_classification task.problem=regression model.name={bert}", "val/mae"),
+        ("task.problem=multilabel model.name=timm/test_resnet", "val/f1_micro"),
+    ],
+)
+def test_settings_that_pages_only_mention_train_on_the_built_in_data(settings, score, bert, tmp_path):
+    result = train(tmp_path, *settings.format(bert=bert).split(), "trainer.max_steps=2").ok().result
+    assert result["step"] == 2 and result[score] >= 0
+
+
 def test_shown_output_may_differ_only_in_what_varies():
     output = "data     9 train\nepoch 1/1  val/loss 0.25\ndigest   0123456789abcdef\n"
     assert_printed("data     9 train\n...\nepoch 1/1  val/loss 1.5000\ndigest   ffffffffffffffff", output)
@@ -90,6 +104,14 @@ def test_every_command_and_extra_is_in_the_manual():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     installation = (ROOT / "docs/start/installation.md").read_text()
     assert [extra for extra in extras if f"`{extra}`" not in installation] == ["docs", "dev"]
+
+
+def test_make_targets_and_scripts_that_pages_name_exist():
+    text = "".join(page.read_text() for page in PAGES)
+    targets = set(re.findall(r"`make ([\w-]+)", text)) - {"upgrade"}  # That one is a generated project's.
+    assert targets <= set(re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text()))
+    scripts = re.findall(r"\b(?:benchmarks|scripts|tests)/\w+\.\w+", text)
+    assert scripts and not [script for script in scripts if not (ROOT / script).exists()]
 
 
 def test_links_lead_somewhere():
