@@ -114,7 +114,8 @@ def test_all_tasks_from_a_folder(template, tmp_path):
     code = [path for kind in ("py", "yaml", "toml") for path in project.rglob(f"*.{kind}")]
     assert sum(len(path.read_text().splitlines()) for path in code) <= 800
     ours, theirs = (tomllib.loads((folder / "pyproject.toml").read_text())["project"] for folder in (ROOT, project))
-    assert theirs["optional-dependencies"] | {"dev": []} == ours["optional-dependencies"] | {"dev": []}
+    own_tools = {"dev": [], "docs": []}
+    assert theirs["optional-dependencies"] | own_tools == ours["optional-dependencies"] | own_tools
 
     environment(project / ".venv")
     job = [*SMALL, "trainer.max_steps=4", "model.head_width=8", "experiment=short"]
