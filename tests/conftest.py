@@ -22,7 +22,7 @@ CHAT = """{% for m in messages %}<{{ m.role }}> {{ m.content }} <end> {% endfor 
 
 def pytest_addoption(parser):
     parser.addoption("--real-gpu", action="store_true", help="run tests/test_gpu.py on CUDA, and not on the stand-in")
-    parser.addoption("--stand-ins", type=int, choices=(1, 2, 4), default=2, help="the GPUs that it has otherwise")
+    parser.addoption("--ranks", type=int, choices=(1, 2, 4), help="that it spreads a run over. Two, or four GPUs")
 
 
 def pytest_sessionstart(session):

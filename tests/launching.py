@@ -44,8 +44,19 @@ def _fork(main, path, ranks, env):
 
 def _delayed(main):
     time.sleep(float(os.environ.get(f"DELAY_{os.environ.get('RANK')}", 0)))
+    if "SHARED_GPUS" in os.environ:
+        _become_a_node()
     stand_in.install()
     main()
+
+
+def _become_a_node():
+    """NCCL lets ranks share a GPU if it takes them for different hosts. They then talk through loopback."""
+    rank, gpus = int(os.environ.get("RANK", 0)), os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    os.environ |= {"CUDA_VISIBLE_DEVICES": gpus[rank % len(gpus)], "NCCL_HOSTID": f"node{rank}", "NCCL_NET": "Socket"}
+    os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    if "LOCAL_RANK" in os.environ:
+        os.environ |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
 
 
 def forked(command, *overrides, path=None, ranks=1, env=None, main=cli.main):

@@ -1,6 +1,6 @@
 """Every task on a GPU. `make test-gpu` runs this on CUDA, and `make test-slow` on the stand-in.
 
-It needs no network. With one GPU, the runs that are spread have a process group of one rank.
+It needs no network. Where the ranks outnumber the GPUs, each acts as a node of its own, and they share the GPUs.
 """
 
 import csv
@@ -14,6 +14,7 @@ import ordinary_modules
 import pytest
 import stand_in
 import torch
+import wide_models
 from conftest import write_images, write_table
 from gpu_probes import seen
 from launching import assert_same_run, command, forked, train
@@ -42,6 +43,7 @@ class Gpus(NamedTuple):
     env: dict
     ranks: int
     real: bool
+    count: int  # of the GPUs
 
     def alone(self, path, *settings, accumulation=K):
         return self._train(path, settings, (1, accumulation))
@@ -50,18 +52,24 @@ class Gpus(NamedTuple):
         return self._train(path, ("strategy=ddp", *settings), (self.ranks, accumulation or K // self.ranks))
 
     def _train(self, path, settings, layout):
-        here = ["trainer.accelerator=gpu", f"trainer.devices={layout[0]}", "data.num_workers=0"]
-        return train(path, *here, *settings, layout=layout, env=self.env)
+        here = ["trainer.accelerator=gpu", self.devices(layout[0]), "data.num_workers=0"]
+        return train(path, *here, *settings, layout=layout, env=self.environment(layout[0]))
+
+    def devices(self, ranks):
+        return f"trainer.devices={ranks if ranks <= self.count else 1}"
+
+    def environment(self, ranks):
+        return self.env if ranks <= self.count else self.env | {"SHARED_GPUS": "1"}
 
 
 @pytest.fixture(scope="module")
 def gpus(pytestconfig):
+    ranks = pytestconfig.getoption("--ranks")
     if not pytestconfig.getoption("--real-gpu"):
-        count = pytestconfig.getoption("--stand-ins")
-        return Gpus(stand_in.environment(count), count, real=False)
+        return Gpus(stand_in.environment(ranks or 2), ranks or 2, real=False, count=ranks or 2)
     count = torch.cuda.device_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
-    return Gpus({"CUDA_VISIBLE_DEVICES": visible}, max(n for n in (1, 2, 4) if n <= count), real=True)
+    return Gpus({"CUDA_VISIBLE_DEVICES": visible}, ranks or (4 if count >= 4 else 2), real=True, count=count)
 
 
 @pytest.fixture
@@ -86,6 +94,25 @@ def test_the_fixed_order_gives_the_same_bits_on_any_layout(gpus, job, name, prec
     else:
         other = gpus.spread(tmp_path / "other", *job).ok()
     assert (other.result["digest"], other.lines) == (alone.result["digest"], alone.lines)
+
+
+@pytest.mark.parametrize("name", wide_models.NAMES)
+def test_models_of_real_width_keep_their_bits_by_default(gpus, name, bert, tmp_path):
+    """Only at such sizes do cuDNN, cuBLAS and attention take the kernels that add in any order."""
+    if not gpus.real:
+        pytest.skip("it is about CUDA's own kernels")
+    job = [*wide_models.job(name, bert, tmp_path), "trainer.max_steps=4", "checkpoint.every_n_steps=2"]
+    alone = gpus.alone(tmp_path / "alone", *job).ok().result
+    assert alone["same_bits"], alone["warnings"]
+    killed = gpus._replace(ranks=4).spread(tmp_path / "moved", *job, probe("Fault", action="SIGKILL", step=2, rank=-1))
+    assert killed.code < 0, killed.output
+    moved = gpus._replace(ranks=3).spread(tmp_path / "moved", *job).ok()
+    assert "resumed at step 2" in moved.output
+    assert [moved.result[key] for key in ("same_bits", "digest", "val/loss")] == [
+        True,
+        alone["digest"],
+        alone["val/loss"],
+    ]
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -133,8 +160,9 @@ def _predict_in_python(path, items):
 @pytest.mark.parametrize("name", TASKS)
 def test_eval_predict_load_and_export(gpus, job, name, folders, tables, pairs, tmp_path):
     run = gpus.alone(tmp_path / "run", *job, *EXACT, "trainer.max_steps=3").ok()
-    last, on_gpus = f"ckpt_path={run.path / 'checkpoints/last.ckpt'}", {"ranks": gpus.ranks, "env": gpus.env}
-    spread = ["strategy=ddp", f"trainer.devices={gpus.ranks}", "trainer.accelerator=gpu"]
+    last = f"ckpt_path={run.path / 'checkpoints/last.ckpt'}"
+    on_gpus = {"ranks": gpus.ranks, "env": gpus.environment(gpus.ranks)}
+    spread = ["strategy=ddp", gpus.devices(gpus.ranks), "trainer.accelerator=gpu"]
     scored = forked("eval", last, *spread, path=tmp_path / "eval", **on_gpus).ok().result
     shared = [key for key in scored if key.startswith("val/") and key in run.result]
     assert shared and [scored[key] for key in shared] == pytest.approx([run.result[key] for key in shared], abs=1e-9)
@@ -170,10 +198,11 @@ def test_label_sets_numbers_and_entities_are_scored_and_predicted_as_on_a_cpu(gp
 
 def test_the_command_line_with_pinned_loaders_and_workers(gpus, image, tmp_path):
     job = [*image, *EXACT, "trainer.log_every_n_steps=1", "data.micro_batch_size=3", "optimizer=sgd"]
-    layout = [f"trainer.devices={gpus.ranks}", "strategy=ddp", "data.num_workers=2", gpu_probes.probe("Placement")]
+    ranks = min(gpus.ranks, gpus.count)
+    layout = [f"trainer.devices={ranks}", "strategy=ddp", "data.num_workers=2", gpu_probes.probe("Placement")]
     run = command(*job, *layout, path=tmp_path / "run", env=gpus.env).ok()
-    found = [seen(run, "Placement", rank) for rank in range(gpus.ranks)]
-    assert len({each["uuid"] for each in found}) == gpus.ranks
+    found = [seen(run, "Placement", rank) for rank in range(ranks)]
+    assert len({each["uuid"] for each in found}) == ranks
     for each in found:
         assert (each["pinned"], each["workers"], each["on_cpu_at_the_end"]) == ([True], 2, False)
         assert each["backend"] == ("nccl" if gpus.real else "standin_ccl")
@@ -242,7 +271,7 @@ def test_sync_batchnorm_keeps_the_activations_of_a_timm_model(gpus, folders, tmp
 def test_sync_batchnorm_takes_the_step_of_one_large_batch(gpus, image, size, tmp_path):
     """The 29 samples end in a batch that leaves a rank with a filler, which must add nothing to the statistics."""
     if gpus.ranks == 1:
-        pytest.skip("it needs two GPUs")
+        pytest.skip("it needs two ranks")
     job = [*image, *EXACT, "model.options.drop_rate=0.0", f"data.global_batch_size={size}", "optimizer=sgd"]
     spread = gpus.spread(tmp_path / "spread", *job, "trainer.sync_batchnorm=true", accumulation=1).ok()
     assert_same_run(spread, gpus.alone(tmp_path / "alone", *job, accumulation=1).ok(), 1e-9)
@@ -251,7 +280,7 @@ def test_sync_batchnorm_takes_the_step_of_one_large_batch(gpus, image, size, tmp
 def test_sync_batchnorm_on_a_rank_that_is_left_with_one_sample(gpus, image, tmp_path):
     """It must still join the layers' collectives."""
     if gpus.ranks == 1:
-        pytest.skip("it needs two GPUs")
+        pytest.skip("it needs two ranks")
     for split in ("train", "val"):
         write_images(tmp_path / split, 2 * gpus.ranks, 0, ("cat", "dog"))
     (tmp_path / "train/dog/01.png").write_bytes(b"no image")
@@ -334,6 +363,6 @@ def test_other_lightning_modules(gpus, module, tmp_path):
 
 
 def test_doctor(gpus, image, tmp_path):
-    layout = [f"trainer.devices={gpus.ranks}", "trainer.precision=bf16-mixed"]
-    output = forked("doctor", *image, *layout, path=tmp_path, ranks=gpus.ranks, env=gpus.env).ok().output
+    layout, env = [gpus.devices(gpus.ranks), "trainer.precision=bf16-mixed"], gpus.environment(gpus.ranks)
+    output = forked("doctor", *image, *layout, path=tmp_path, ranks=gpus.ranks, env=env).ok().output
     assert "GiB free" in output and "forward and backward passes take" in output and "GPU rank" in output
