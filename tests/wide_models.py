@@ -1,4 +1,4 @@
-"""Jobs whose layers and batches are as wide as real ones. The models have random weights, and some have fewer layers."""
+"""Jobs whose layers and batches are as wide as real ones. The weights are random, and some have fewer layers."""
 
 import numpy as np
 import transformers

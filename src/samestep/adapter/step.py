@@ -1,28 +1,21 @@
-"""The module's own steps and what they return, and its hooks around the batch and the gradient."""
+"""The module's training step and what it returns, and its hooks around the batch and the gradient."""
 
 import contextlib
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
-from samestep import redact, torch_private
+from samestep import torch_private
 from samestep.adapter.collected import Collected
 from samestep.adapter.early_gather import EarlyGather
+from samestep.adapter.evaluating import Evaluator
 from samestep.adapter.hooks import Hooks
 from samestep.adapter.sources import Sources
-from samestep.batching.loader import MicroBatch, Step, eval_batch_size
-from samestep.checkpoint.plain_values import NotPlain, to_plain
+from samestep.batching.loader import MicroBatch, Step
 from samestep.collectives import ranks
-from samestep.engine.predicting import outside_training
 from samestep.engine.step import Outcome, Stepper, loss_scale
 from samestep.errors import UserError
-from samestep.seeds import reseed
-from samestep.settings import Settings
 
 GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 
@@ -34,87 +27,13 @@ def loss_of(result: Any) -> torch.Tensor | None:
     return None
 
 
-def columns_of(result: Any, samples: int, name: str = "prediction") -> dict[str, list[Any]]:
-    """A column for each tensor or list that `predict_step` returned. A sample's array becomes a list."""
-    if isinstance(result, tuple):
-        result = {f"{name}_{number}": part for number, part in enumerate(result)}
-    if isinstance(result, Mapping):
-        columns: dict[str, list[Any]] = {}
-        for key, part in result.items():
-            columns |= columns_of(part, samples, str(key))
-        return columns
-    if getattr(result, "ndim", None) == 0 and samples == 1:  # after a squeeze
-        result = result[None]
-    values = result.tolist() if isinstance(result, torch.Tensor | np.ndarray) else result
-    if not isinstance(values, list) or len(values) != samples:
-        raise UserError(
-            f"predict_step returned a {type(result).__name__} as {name}, which has no row for each of the batch's "
-            f"{samples} samples. Return a tensor or a list with one, or a dict or a tuple of those."
-        )
-    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
-    return {"input_id" if name == "id" else name: values}
-
-
-def plain_hyperparameters(module: Any, section: Settings) -> tuple[dict[str, Any], list[str]]:
-    """Those that a checkpoint can hold, which is data, and the names that `load_from_checkpoint` must be given.
-
-    An argument that is no module, such as an optimizer's partial, is kept as its config. Loading seldom calls it.
-    """
-    options = section.plain().get("options") or {}
-    kept, left_out = {}, []
-    for name, value in module.hparams.items():
-        try:
-            kept[name] = to_plain(value)
-        except NotPlain:
-            if name in options and not isinstance(value, nn.Module):
-                kept[name] = options[name]
-            elif name in options:  # Otherwise it is the argument's default.
-                left_out.append(name)
-    return redact.stored(kept), left_out
-
-
-class Holder(nn.Module):
-    """FSDP and torch.compile attach to a module's `forward`, which a LightningModule's steps need not go through."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-        self.argument_counts: dict[str, int] = {}
-        self.trained: list[bool] = []  # Under FSDP, each parameter's requires_grad as the latest step left it.
-
-    def forward(self, step: str, *arguments: Any) -> Any:
-        result = getattr(self.module, step)(*arguments)
-        if isinstance(self, FSDPModule):
-            self.trained = [weight.requires_grad for weight in self.parameters()]
-        return result
-
-    def run(self, step: str, batch: Any, index: int) -> Any:
-        """Under FSDP, a step freezes and unfreezes gathered copies, so the slices have to follow."""
-        if step not in self.argument_counts:
-            self.argument_counts[step] = _count_arguments(getattr(self.module, step))
-        result = self(step, *(batch, index, 0)[: self.argument_counts[step]])
-        for trained, weight in zip(self.trained, self.parameters(), strict=False):
-            weight.requires_grad_(trained)
-        return result
-
-
-def _count_arguments(step: Callable[..., Any]) -> int:
-    """How many of batch, batch_idx and dataloader_idx it is given."""
-    asked = inspect.getfullargspec(inspect.unwrap(step))
-    named = len(asked.args) - 1  # without self
-    if named - len(asked.defaults or ()) >= 3:
-        return 3
-    if named >= 2 or asked.varargs:
-        return 2
-    return 1
-
-
 class ModuleStepper(Stepper):
     def __init__(self, task: Any, device: torch.device) -> None:
         super().__init__(task, device)
         self.sources: Sources = task.sources
         self.hooks: Hooks = task.hooks
         self.collected: Collected = task.collected
+        self.evaluator = Evaluator(self)
         self.early_gather = EarlyGather(device)
         self.batch_index = 0  # that of the step under way, within its epoch
         self.is_first = False  # whether the next micro-batch is this rank's first of a training step
@@ -127,6 +46,13 @@ class ModuleStepper(Stepper):
             self.collected.receive_sums(self.early_gather)
         return line
 
+    def state_dict(self) -> dict[str, Any]:
+        """What a resume needs, which all ranks have alike."""
+        return {}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        pass
+
     def after_forward_passes(self) -> None:
         self.collected.send_sums(self.early_gather)
 
@@ -134,22 +60,22 @@ class ModuleStepper(Stepper):
         with self.task.logged_values.micro_batch(micro.real, None, self.position_of(micro, step_size)):
             if step_size:
                 return self._train_on(micro, step_size)
-            return self._evaluate(micro)
+            return self.evaluator.score(micro)
 
     def _train_on(self, micro: MicroBatch, step_size: int) -> Outcome:
         task = self.task
         index = self.batch_index = task.global_step % (task.steps_per_epoch or 1)
         is_first, self.is_first = self.is_first, False
-        with self._collecting(micro, task.global_step):
+        with self.collecting(micro, task.global_step):
             batch = self.sources.transfer(micro.batch, task.device)
-            weight = self._weight_of(micro, batch)
+            weight = self.weight_of(micro, batch)
             task.logged_values.held.share = weight / step_size
             # A rank with only fillers must also set the rates and unfreeze what the others do in this hook.
             if (micro.real or is_first) and -1 in self.hooks.call("on_train_batch_start", batch, index):
                 raise UserError("on_train_batch_start returned -1, to cut the epoch short. Set trainer.should_stop.")
             with task.view.training_on(micro.number):
                 result = task.model.run("training_step", batch, index)
-            outcome = self._outcome(micro, result, weight)
+            outcome = self.outcome_of(micro, result, weight)
         if not outcome.loss.requires_grad:
             found = "None" if result is None else f"a {type(result).__name__} without a loss that has a gradient"
             raise UserError(
@@ -160,41 +86,7 @@ class ModuleStepper(Stepper):
             self.last = result, batch
         return outcome
 
-    def _evaluate(self, micro: MicroBatch) -> Outcome:
-        task = self.task
-        split, stage = ("test", "test") if task.trainer.testing else ("val", "validation")
-        index = self._seed_by_index(micro, split)
-        with self._collecting(micro, index):
-            batch = self.sources.transfer(micro.batch, task.device)
-            weight = self._weight_of(micro, batch)
-            task.logged_values.held.share = None
-            return self._outcome(micro, self._run_within_hooks(stage, micro, batch, index), weight)
-
-    def predict(self, micro: MicroBatch) -> dict[str, list[Any]]:
-        index = self._seed_by_index(micro, "predict")
-        with outside_training(self.task, micro), self._collecting(micro, index):
-            batch = self.sources.transfer(micro.batch, self.task.device)
-            result = self._run_within_hooks("predict", micro, batch, index)
-        if not micro.real:
-            return {}
-        return {"id": micro.samples.tolist(), **columns_of(result, len(micro.samples))}
-
-    def _run_within_hooks(self, stage: str, micro: MicroBatch, batch: Any, index: int) -> Any:
-        if micro.real:
-            self.hooks.call(f"on_{stage}_batch_start", batch, index)
-        result = self.task.model.run(f"{stage}_step", batch, index)
-        if micro.real:
-            self.hooks.call(f"on_{stage}_batch_end", result, batch, index)
-        return result
-
-    def _seed_by_index(self, micro: MicroBatch, split: str) -> int:
-        """Returns the batch's index in the whole split."""
-        task = self.task
-        index = int(micro.samples[0]) // eval_batch_size(task.trainer.datamodule.splits[split], task.config.data)
-        reseed(task.config.seed, "evaluation", index, cuda=task.device.type != "cpu")
-        return index
-
-    def _collecting(self, micro: MicroBatch, index: int) -> contextlib.AbstractContextManager:
+    def collecting(self, micro: MicroBatch, index: int) -> contextlib.AbstractContextManager:
         """One process whose step is one micro-batch has nothing to bring together."""
         trainer = self.task._trainer
         layout = trainer and trainer.datamodule.layout
@@ -203,11 +95,11 @@ class ModuleStepper(Stepper):
             return contextlib.nullcontext()
         return self.collected.micro_batch((index, micro.number), micro.real, trainer is not None and trainer.training)
 
-    def _weight_of(self, micro: MicroBatch, batch: Any) -> Any:
+    def weight_of(self, micro: MicroBatch, batch: Any) -> Any:
         weigh = getattr(self.sources.module, "batch_weight", None)
         return weigh(batch) if weigh else len(micro.samples)
 
-    def _outcome(self, micro: MicroBatch, result: Any, weight: Any) -> Outcome:
+    def outcome_of(self, micro: MicroBatch, result: Any, weight: Any) -> Outcome:
         """From a step's mean loss to its sum. What the step has logged is weighed alike."""
         if micro.real:
             self.task.logged_values.weigh(weight, result.get("loss") if isinstance(result, Mapping) else result)

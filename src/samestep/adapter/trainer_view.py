@@ -1,7 +1,6 @@
 """`self.trainer`, as the module and its callbacks see it."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
@@ -12,17 +11,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from samestep.batching.loader import eval_batch_size, plan_for
+from samestep.adapter.evaluating import count_batches
+from samestep.batching.loader import plan_for
 from samestep.batching.timeline import Timeline
 from samestep.callbacks.checkpoints import Checkpoints
 from samestep.distributed.topology import find_topology
 
 LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
-
-
-def all_gather(data: Any, *_: Any, **__: Any) -> Any:
-    """The module's. By an epoch's end, every rank holds what all have collected."""
-    return data
 
 
 class Rank(int):
@@ -97,6 +92,10 @@ class TrainerView:
             yield
         finally:
             vars(self)["micro_batch"] = None
+
+    def all_gather(self, data: Any, *_: Any, **__: Any) -> Any:
+        """The module's. By an epoch's end, every rank holds what all have collected."""
+        return data
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -221,12 +220,8 @@ class TrainerView:
 
     @property
     def num_val_batches(self) -> list[int]:
-        return self._count_batches("val")
+        return count_batches(self.task, "val")
 
     @property
     def num_test_batches(self) -> list[int]:
-        return self._count_batches("test")
-
-    def _count_batches(self, split: str) -> list[int]:
-        samples = self.task.trainer.datamodule.splits.get(split) if self.task._trainer else None
-        return [math.ceil(len(samples) / eval_batch_size(samples, self.task.config.data))] if samples else []
+        return count_batches(self.task, "test")

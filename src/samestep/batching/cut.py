@@ -17,6 +17,8 @@ class Part(NamedTuple):
 
     number: int  # its place in the cut, or FILLER
     samples: np.ndarray
+    rows: np.ndarray | None = None  # for a loss over the whole batch, their places in it
+    pieces: np.ndarray | None = None  # what is loaded in place of the samples, one for each entry there
 
 
 def cost(samples: np.ndarray, lengths: np.ndarray | None) -> int:
@@ -71,6 +73,18 @@ def cut(
     return np.split(batch, ends(limit) or [])
 
 
+def cut_evenly(parts: list[np.ndarray], most: int) -> list[np.ndarray]:
+    """The same samples in as few micro-batches of one size as hold at most `most` each, unless they have one size."""
+    if len(set(map(len, parts))) == 1:
+        return parts
+    batch = np.concatenate(parts)
+    return list(batch.reshape(-1, even_size(len(batch), most)))
+
+
+def even_size(samples: int, most: int) -> int:
+    return next(size for size in range(max(most, 1), 0, -1) if samples % size == 0)
+
+
 def deal(parts: list[np.ndarray], lengths: np.ndarray | None, ranks: int, each: int) -> list[list[Part]]:
     """Give every rank `each` micro-batches, evening out their totals. Fillers make up for missing ones."""
     hands: list[list[Part]] = [[] for _ in range(ranks)]
@@ -110,9 +124,21 @@ class Layout(NamedTuple):
     smallest: int = 1  # 2 for a model with BatchNorm
     fixed: int | None = None  # K in the fixed order, which the ranks need not divide
     tokens: int | None = None  # a micro-batch's budget, which can give a step a multiple of K
+    even: int = 0  # If a step's micro-batches must be of one size, the most samples in each.
+
+    @property
+    def micro_batches(self) -> int:
+        """K."""
+        return self.fixed or self.ranks * self.accumulation
 
     def cut(self, batch: np.ndarray, lengths: np.ndarray | None) -> list[np.ndarray]:
-        return cut(batch, lengths, self.fixed or self.ranks * self.accumulation, self.smallest, self.tokens)
+        parts = cut(batch, lengths, self.micro_batches, self.smallest, self.tokens)
+        if not self.even:
+            return parts
+        most = self.even
+        if self.tokens and lengths is not None:
+            most = min(most, max(self.tokens // max(int(lengths[batch].max()), 1), self.smallest))
+        return cut_evenly(parts, most)
 
     def share(self, batch: np.ndarray, lengths: np.ndarray | None) -> list[list[Part]]:
         """Every rank's micro-batches of a global batch."""

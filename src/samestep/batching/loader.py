@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, product
+from itertools import islice, pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +17,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from samestep.batching.cut import FILLER, Layout, Part, cost, fill
 from samestep.batching.plan import Plan, ShuffledPlan, StreamPlan
+from samestep.batching.rows import Rows
 from samestep.batching.settings import BatchSettings, SamplerSettings
 from samestep.batching.timeline import Timeline
 from samestep.data.extras import (
     loader_settings_of,
     lookahead_of,
+    pieces_of,
     prefetch,
     shard_layout_of,
     stand_in_of,
@@ -36,10 +38,18 @@ class MicroBatch(NamedTuple):
     number: int  # its place in the cut, or FILLER
     samples: torch.Tensor  # indices in the split
     batch: Any
+    rows: torch.Tensor | None = None  # for a loss over the whole batch, their places in it
 
     @property
     def real(self) -> bool:
         return self.number != FILLER
+
+
+class Chunks(NamedTuple):
+    """What an evaluation's micro-batch holds for a loss over the whole batch: that batch, cut to be encoded."""
+
+    micro_batches: list[MicroBatch]
+    rows: int
 
 
 class Step(NamedTuple):
@@ -50,6 +60,8 @@ class Step(NamedTuple):
     leaves: int = 0  # in training, the micro-batches of all ranks
     all_tokens: int = 0  # in training, the tokens of all ranks
     weight: float | None = None  # what the loss of all ranks will be summed over, if that is known and wanted
+    rows: int = 0  # for a loss over the whole batch, those of all ranks
+    is_even: bool = True  # whether the micro-batches of all ranks have one size
     again: bool = False  # it belongs to an evaluation's second pass
     skipped: int = 0  # this and the next two count this rank's own samples
     tokens: int = 0
@@ -71,6 +83,7 @@ class Request(NamedTuple):
     step: Step  # what is known of it before it is loaded
     parts: list[Part]
     epoch: int | None = None  # None outside training: no augmentation
+    whole: Part | None = None  # in evaluation, the batch whose `Chunks` the parts are
 
 
 class Steps(Dataset):
@@ -80,13 +93,17 @@ class Steps(Dataset):
         self.samples = samples
         self.seed = seed
         self.torch_alone = loader_settings_of(samples) is not None
+        self.pieces = pieces_of(samples)
+        self.loaded = self.pieces or samples
 
     def __getitem__(self, request: Request) -> Step:
         micro_batches = [self.micro_batch(part, request.epoch) for part in request.parts]
-        real = [part.samples for part in request.parts if part.number != FILLER]
+        real = [part.samples if part.pieces is None else part.pieces for part in request.parts if part.number != FILLER]
         loaded = sum(len(micro.samples) for micro in micro_batches if micro.real)
+        if request.whole:
+            micro_batches = [_joined(request.whole, micro_batches, request.step.rows)]
         step = request.step._replace(micro_batches=micro_batches, skipped=sum(map(len, real)) - loaded)
-        lengths = self.samples.lengths
+        lengths = self.loaded.lengths
         if lengths is None:
             return step
         return step._replace(
@@ -96,22 +113,25 @@ class Steps(Dataset):
 
     def micro_batch(self, part: Part, epoch: int | None) -> MicroBatch:
         """Samples that cannot be read are left out. If that leaves none, it is a filler."""
-        indices = part.samples.tolist()
-        loaded = self._load(indices, epoch)
+        if self.pieces and part.pieces is None:
+            rows = Rows.of(self.samples, self.pieces, part.samples)
+            part = rows.part(part.number, rows.places)
+        loaded = self._load((part.samples if part.pieces is None else part.pieces).tolist(), epoch)
         kept = [place for place, sample in enumerate(loaded) if sample is not None]
         if not kept:
-            return MicroBatch(FILLER, torch.tensor([0]), self.samples.collate([stand_in_of(self.samples)]))
-        batch = self.samples.collate([loaded[place] for place in kept])
-        return MicroBatch(part.number, torch.tensor([indices[place] for place in kept]), batch)
+            return MicroBatch(FILLER, torch.tensor([0]), self.loaded.collate([stand_in_of(self.loaded)]))
+        batch = self.loaded.collate([loaded[place] for place in kept])
+        places = None if part.rows is None else torch.from_numpy(part.rows[kept])
+        return MicroBatch(part.number, torch.from_numpy(part.samples[kept].astype(np.int64)), batch, places)
 
     def _load(self, indices: list[int], epoch: int | None) -> list[Any]:
         """`collate` draws on from the last sample's seed."""
         if epoch is None:
-            return [self.samples.load(index, augment=False) for index in indices]
+            return [self.loaded.load(index, augment=False) for index in indices]
         loaded = self._load_on_torch_alone(indices[:-1], epoch) if self.torch_alone else []
         for index in indices[len(loaded) :]:
             reseed(self.seed, "sample", epoch, index)
-            loaded.append(self.samples.load(index, augment=True))
+            loaded.append(self.loaded.load(index, augment=True))
         return loaded
 
     def _load_on_torch_alone(self, indices: list[int], epoch: int) -> list[Any]:
@@ -126,6 +146,14 @@ class Steps(Dataset):
             loaded.append(self.samples.load(index, augment=True))
         self.torch_alone = still_marked()
         return loaded if self.torch_alone else []
+
+
+def _joined(whole: Part, chunks: list[MicroBatch], rows: int) -> MicroBatch:
+    real = [micro for micro in chunks if micro.real]
+    if not real:
+        return chunks[0]._replace(batch=Chunks(chunks[:1], rows))
+    kept = whole.samples[np.isin(whole.samples, torch.cat([micro.samples for micro in real]))]
+    return MicroBatch(whole.number, torch.from_numpy(kept), Chunks(real, rows))
 
 
 class Requests:
@@ -173,6 +201,7 @@ class Loading:
     layout: Layout
     workers: int
     passes: Callable[[int], int]  # how often the metrics must see a split of a given size
+    whole_batches: bool = False  # whether the task's loss is one over the whole batch
 
 
 class DataModule(LightningDataModule):
@@ -203,12 +232,24 @@ class DataModule(LightningDataModule):
         size = eval_batch_size(samples, self.settings)
         # Predictions have no token budget, because generating a token at a time is slow for few prompts.
         tokens = self.layout.tokens if split != "predict" or self.predicts_as_scored else None
-        order, edges = _evaluation_cut(samples, size, tokens)
+        order, edges = _evaluation_cut(len(samples), samples.lengths, size, tokens)
+        is_whole = self.loading.whole_batches and split != "predict"
+        if is_whole:  # Which samples meet decides the loss, so no key for memory may change that.
+            order, edges = _evaluation_cut(len(samples), None, self.settings.global_batch_size, None)
+        pieces = pieces_of(samples)
         count = len(edges) - 1
         rounds = math.ceil(count / ranks)
         passes = 1 if split == "predict" else self.loading.passes(len(samples))
         rank = self.trainer.global_rank
         is_sharded = shard_layout_of(samples) is not None
+
+        def request(part: Part, step: Step) -> Request:
+            if not is_whole:
+                return Request(step, parts=[part])
+            rows = Rows.of(samples, pieces, part.samples)
+            places, ends = _evaluation_cut(len(rows.samples), rows.lengths, size, tokens)
+            chunks = [rows.part(number, places[start:end]) for number, (start, end) in enumerate(pairwise(ends))]
+            return Request(step._replace(rows=len(places)), parts=chunks, whole=part)
 
         def requests() -> Iterator[Request]:
             for done, turn in product(range(passes), range(rounds)):
@@ -218,9 +259,9 @@ class DataModule(LightningDataModule):
                 is_spare = self.trainer.sanity_checking and turn * ranks + rank >= self.trainer.num_sanity_val_steps
                 if number < count and not is_spare:
                     part = Part(number, order[edges[number] : edges[number + 1]])
-                    yield Request(Step([], size=len(part.samples), again=done > 0), parts=[part])
+                    yield request(part, Step([], size=len(part.samples), again=done > 0))
                 else:
-                    yield Request(Step([], size=0, again=done > 0), parts=[Part(FILLER, order[-1:])])
+                    yield request(Part(FILLER, order[-1:]), Step([], size=0, again=done > 0))
 
         return self._loader(split, requests, passes * rounds, size * ranks)
 
@@ -261,6 +302,7 @@ class TrainingData(DataModule):
         self.validates = validates
         self.validation_owed = validation_owed  # The latest step is yet to be validated.
         self.step_weight = step_weight  # Losses are divided by what it gives, and else by the number of samples.
+        self.pieces = pieces_of(splits["train"])
 
     @property
     def total_steps(self) -> int:
@@ -295,27 +337,52 @@ class TrainingData(DataModule):
             yield Request(Step([], size=0), parts=[])
         first = epoch * self.timeline.steps_per_epoch
         end = min(first + self.timeline.steps_per_epoch, self.timeline.total)
-        train = self.splits["train"]
         for batch in islice(self.plan.batches(epoch, done - first), max(end - done, 0)):
+            yield self._request(batch, epoch)
+
+    def _request(self, batch: np.ndarray, epoch: int) -> Request:
+        train, rank = self.splits["train"], self.trainer.global_rank
+        rows = Rows.of(train, self.pieces, batch)
+        if self.loading.whole_batches:
+            hands = self.layout.share(rows.places, rows.lengths)
+            parts = [rows.part(part.number, part.samples) for part in hands[rank]]
+        else:
             hands = self.layout.share(batch, train.lengths)
-            step = Step(
-                micro_batches=[],
-                size=len(batch),
-                leaves=sum(part.number != FILLER for hand in hands for part in hand),
-                all_tokens=0 if train.lengths is None else int(train.lengths[batch].sum()),
-                weight=self.step_weight(train, batch) if self.step_weight else None,
-            )
-            yield Request(step, parts=hands[self.trainer.global_rank], epoch=epoch)
+            parts = hands[rank]
+        sizes = [len(part.samples) for hand in hands for part in hand if part.number != FILLER]
+        step = Step(
+            micro_batches=[],
+            size=len(batch),
+            leaves=len(sizes),
+            all_tokens=0 if rows.lengths is None else int(rows.lengths.sum()),
+            weight=self.step_weight(train, batch) if self.step_weight else None,
+            rows=len(rows.samples),
+            is_even=len(set(sizes)) == 1,
+        )
+        return Request(step, parts=parts, epoch=epoch)
+
+    def load_again(self) -> Step:
+        """The step under way, by the layout of now, and still on the host."""
+        epoch = self.trainer.current_epoch
+        batch = next(self.plan.batches(epoch, self.trainer.global_step - epoch * self.timeline.steps_per_epoch))
+        return Steps(self.splits["train"], self.loading.seed)[self._request(batch, epoch)]
+
+    def cut_evenly(self) -> None:
+        """From now on, the micro-batches of a step have one size. Steps that are loaded already do not."""
+        most = math.ceil(self.settings.global_batch_size / self.layout.micro_batches)
+        self.layout = self.layout._replace(even=max(most, self.layout.smallest))
 
 
-def _evaluation_cut(samples: Samples, size: int, tokens: int | None) -> tuple[np.ndarray, np.ndarray]:
+def _evaluation_cut(
+    count: int, lengths: np.ndarray | None, size: int, tokens: int | None
+) -> tuple[np.ndarray, np.ndarray]:
     """The samples in order, longest first if they have lengths, and where each micro-batch starts and ends."""
-    if samples.lengths is None:
-        order = np.arange(len(samples))
+    if lengths is None:
+        order = np.arange(count)
     else:
-        order = np.argsort(samples.lengths, kind="stable")[::-1].copy()
+        order = np.argsort(lengths, kind="stable")[::-1].copy()
         if tokens:
-            return order, np.array(fill(samples.lengths[order], tokens, size))
+            return order, np.array(fill(lengths[order], tokens, size))
     return order, np.append(np.arange(0, len(order), size), len(order))
 
 

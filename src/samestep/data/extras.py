@@ -73,6 +73,13 @@ class Extras(Protocol):
         Define it if that is not the number of samples. It keeps `trainer.precision=16-mixed` from overflowing.
         """
 
+    def pieces(self) -> Samples | None:
+        """Return the pieces of all samples, such as each one's query and document, if each is encoded by itself.
+
+        It is for a task with `batch_loss`, whose micro-batches are then made of pieces. Every sample has the same
+        number `n`, and piece `j` of sample `i` is at `i * n + j`. They need `lengths`. One of length 0 is left out.
+        """
+
     def lookahead(self, step_size: int) -> int:
         """Return how many steps ahead `prefetch` should be called, if a step loads `step_size` samples."""
 
@@ -140,6 +147,16 @@ def expected_weight_of(samples: Samples, indices: np.ndarray) -> float | None:
     if _offers(whole, "expected_weight"):
         return whole.expected_weight(positions(samples, indices))
     return None
+
+
+def pieces_of(samples: Samples) -> Samples | None:
+    """Of the whole data set."""
+    whole = origin(samples)
+    if not _offers(whole, "pieces") or (pieces := whole.pieces()) is None:
+        return None
+    if pieces.lengths is None or not len(pieces) or len(pieces) % len(origin(samples)):
+        raise UserError(f"{type(whole).__name__}.pieces must give Samples with lengths, equally many for each sample.")
+    return pieces
 
 
 def lookahead_of(samples: Samples, step_size: int) -> int:

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from samestep.data.samples import Samples
 from samestep.engine.head_names import HeadNames
-from samestep.engine.step import Stepper
+from samestep.engine.step import Outcome, Stepper
 from samestep.errors import UserError
 
 Columns = Mapping[str, list[Any]]  # with one value for each sample
@@ -30,6 +30,23 @@ class Outputs(NamedTuple):
 
     expected: torch.Tensor
     found: dict[str, torch.Tensor]
+
+
+@runtime_checkable
+class HasBatchLoss(Protocol):
+    """A task whose loss compares the samples of a global batch, as a contrastive one does. It needs no `measure`."""
+
+    def encode(self, batch: Any) -> Any:
+        """Run the model on one micro-batch, and return a tensor with a row for each sample, or a tuple or dict of such.
+
+        Include what the loss needs besides, such as labels. A row must have the same shape in every micro-batch.
+        """
+
+    def batch_loss(self, encoded: Any) -> Outcome:
+        """Return the summed loss of a whole global batch. `encoded` is what `encode` returned, with all of its rows.
+
+        It may use parameters of its own, such as a temperature.
+        """
 
 
 @runtime_checkable

@@ -8,8 +8,8 @@ first divided by the step's `divisor`, which keeps it in range for float16, and 
 import contextlib
 import copy
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from lightning import LightningModule
@@ -71,6 +71,43 @@ class Observer:
         return contextlib.nullcontext()
 
 
+class Pass(NamedTuple):
+    """A micro-batch's forward pass in training."""
+
+    outcome: Outcome
+    target: torch.Tensor  # Its gradient is the micro-batch's part of that of the step's summed loss.
+
+
+class Objective(Protocol):
+    """The losses of a step. Every rank calls `prepare`, and then `forward` for each of its micro-batches in turn."""
+
+    def prepare(self, step: Step) -> None:
+        """It may run the model, within `Stepper.rehearsal`."""
+
+    def forward(self, step: Step, position: int) -> Pass: ...
+
+    def measure(self, batch: Any) -> Outcome:
+        """Of a micro-batch that stands alone, as in evaluation."""
+
+
+class SumOverSamples:
+    """No sample's loss depends on another micro-batch."""
+
+    def __init__(self, stepper: "Stepper") -> None:
+        self.stepper = stepper
+
+    def prepare(self, step: Step) -> None:
+        pass
+
+    def forward(self, step: Step, position: int) -> Pass:
+        outcome = self.stepper.measure(step.micro_batches[position], step.size)
+        return Pass(outcome, outcome.loss)
+
+    def measure(self, batch: Any) -> Outcome:
+        task = self.stepper.task
+        return checked_outcome(task.measure(batch), task, "measure")
+
+
 class Stepper:
     """Takes a task's optimizer steps. A subclass may replace `measure`, `finish_gradient` and `apply_optimizer`."""
 
@@ -88,6 +125,7 @@ class Stepper:
         self.guard = Guard(task.config.trainer.skip_spikes)
         self.metrics = MetricStates()
         self.has_begun = False
+        self.objective: Objective = SumOverSamples(self)
         self.observer = Observer()
         self.keeps_pace = False  # Whether a rank with fewer leaves runs as many passes, for the user's collectives.
 
@@ -148,9 +186,11 @@ class Stepper:
 
     def _compute_gradient(self, step: Step) -> Totals:
         self.measured: list[Measured] = []
+        self.has_run = False
+        self.objective.prepare(step)
         self.gradients.begin(step)
         self.tally.begin(step, self.statistics.before)
-        if self.keeps_pace:
+        if self.keeps_pace and isinstance(self.objective, SumOverSamples):
             for _ in range(math.ceil(step.leaves / ranks()) - len(step.micro_batches)):
                 self._run_spare_pass(step)
         for position in range(len(step.micro_batches)):
@@ -162,38 +202,48 @@ class Stepper:
         return totals
 
     def _run_micro_batch(self, step: Step, position: int) -> None:
-        """It starts from the step's statistics and is seeded by its number in the cut, so any rank computes the same.
-
-        A filler only keeps this rank's collectives in step with the others'.
-        """
+        """A filler only keeps this rank's collectives in step with the others'."""
         task, micro = self.task, step.micro_batches[position]
-        if position > 0:
-            self.statistics.put_back()
-        reseed(task.config.seed, "model", task.global_step, micro.number, cuda=task.device.type != "cpu")
-        with self.statistics.taken_for(micro), working_on(micro, task.config, training=True):
+        with self._started_afresh(micro):
             with self.clock.labelled("forward"), self.observer.forward_pass():
-                outcome = self.measure(micro, step.size)
+                outcome, target = self.objective.forward(step, position)
             if micro.real:
                 self._count(micro, outcome)
             if position == step.last_position:
                 self.after_forward_passes()
             self.tally.close_micro_batch(position, logged=task.logged_values.used)
-            with self.gradients.backward_pass(step, position, outcome.loss) as loss:
+            with self.gradients.backward_pass(step, position, target) as loss:
                 if loss is not None:
                     self._backward(loss)
                 elif self.keeps_pace:
-                    self._backward_for_nothing(outcome.loss)
+                    self._backward_for_nothing(target)
+
+    @contextlib.contextmanager
+    def _started_afresh(self, micro: MicroBatch) -> Iterator[None]:
+        """From the step's statistics, and seeded by its number in the cut, so any rank computes the same each time."""
+        task = self.task
+        if self.has_run:
+            self.statistics.put_back()
+        self.has_run = True
+        reseed(task.config.seed, "model", task.global_step, micro.number, cuda=task.device.type != "cpu")
+        with self.statistics.taken_for(micro), working_on(micro, task.config, training=True):
+            yield
+
+    @contextlib.contextmanager
+    def rehearsal(self, micro: MicroBatch) -> Iterator[MicroBatch]:
+        """Around a forward pass that computes what the real one will, and counts for nothing. Yields its input."""
+        with self._started_afresh(micro), self.clock.labelled("forward"), self.observer.forward_pass():
+            yield micro._replace(number=FILLER, batch=copy.deepcopy(micro.batch))
+        torch.clear_autocast_cache()
 
     def _run_spare_pass(self, step: Step) -> None:
         """A filler. It comes first, so that every rank sends its gradient during the same pass."""
-        task, first = self.task, step.micro_batches[0]
+        first = step.micro_batches[0]
         micro = first._replace(number=FILLER, batch=copy.deepcopy(first.batch))
-        reseed(task.config.seed, "model", task.global_step, micro.number, cuda=task.device.type != "cpu")
-        with self.statistics.taken_for(micro), working_on(micro, task.config, training=True):
+        with self._started_afresh(micro):
             with self.observer.forward_pass():
                 outcome = self.measure(micro, step.size)
             self._backward_for_nothing(outcome.loss)
-        self.statistics.put_back()
 
     def _backward(self, loss: torch.Tensor) -> None:
         without_autocast = torch.autocast(self.task.device.type, enabled=False)
@@ -215,11 +265,10 @@ class Stepper:
 
     def measure(self, micro: MicroBatch, step_size: int | None) -> Outcome:
         """The task's `measure`, with what it logs weighed like the loss. `step_size` is None outside training."""
-        task, logs = self.task, self.task.logged_values
+        logs = self.task.logged_values
         share = step_size and len(micro.samples) / step_size
         with logs.micro_batch(micro.real, share, self.position_of(micro, step_size)):
-            outcome = task.measure(micro.batch)
-            _check_outcome(task, outcome)
+            outcome = self.objective.measure(micro.batch)
             if micro.real:
                 logs.weigh(outcome.weight)
         return outcome
@@ -364,8 +413,8 @@ def loss_scale(task: LightningModule) -> torch.Tensor | float:
     return scaler.scale(torch.ones((), device=task.device))
 
 
-def _check_outcome(task: LightningModule, outcome: Any) -> None:
-    """Puts a slip in what `measure` returned into words."""
+def checked_outcome(outcome: Any, task: LightningModule, method: str) -> Outcome:
+    """Puts a slip in what that method of the task returned into words."""
     loss = getattr(outcome, "loss", None)
     if loss is None or getattr(outcome, "weight", None) is None:
         found = f"a {type(outcome).__name__} in place of an Outcome"
@@ -374,8 +423,8 @@ def _check_outcome(task: LightningModule, outcome: Any) -> None:
     elif torch.is_tensor(loss) and loss.numel() != 1:
         found = f"a loss of shape {list(loss.shape)}"
     else:
-        return
+        return outcome
     raise UserError(
-        f"{type(task).__name__}.measure returned {found}. Return Outcome(loss, weight), "
+        f"{type(task).__name__}.{method} returned {found}. Return Outcome(loss, weight), "
         "with the loss summed into a tensor of one value, and the count that it was summed over."
     )

@@ -80,10 +80,12 @@ class RunningStatistics:
         frozen = [layer for layer in lone if layer.training]
         for layer in frozen:
             layer.eval()
-        with abstaining([] if micro.real else self.synchronised):
-            yield
-        for layer in frozen:
-            layer.train()
+        try:
+            with abstaining([] if micro.real else self.synchronised):
+                yield
+        finally:
+            for layer in frozen:
+                layer.train()
 
 
 def synchronise(model: nn.Module) -> nn.Module:

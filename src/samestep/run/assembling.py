@@ -17,10 +17,11 @@ from samestep.checkpoint.heads import AS_LOADED, FirstHead, first_head
 from samestep.collectives import rank
 from samestep.engine.ema import EMA
 from samestep.engine.origins import Origin
-from samestep.engine.protocols import AdjustsFirstWeights, PreparesModel, WrapsModule, named_model
+from samestep.engine.protocols import AdjustsFirstWeights, HasBatchLoss, PreparesModel, WrapsModule, named_model
 from samestep.engine.settings import FirstWeights, names_weights
 from samestep.engine.step import Stepper
 from samestep.engine.task import Task
+from samestep.engine.whole_batch import WholeBatchLoss
 from samestep.errors import UserError
 from samestep.formats import Entry
 from samestep.parallel import fsdp
@@ -61,6 +62,8 @@ def assemble(task: Task, device: torch.device, first: FirstWeights = FROM_SCRATC
             task.logged_values.held.largest_sum = math.inf
         task.logged_values.held.adopt()
     task.stepper = task.make_stepper(device) if isinstance(task, WrapsModule) else Stepper(task, device)
+    if isinstance(task, HasBatchLoss):
+        task.stepper.objective = WholeBatchLoss(task.stepper)
     task.configure_optimizers = partial(task.stepper.plan_rates, task.configure_optimizers)  # type: ignore[method-assign]
     return task
 

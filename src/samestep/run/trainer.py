@@ -25,6 +25,7 @@ from samestep.distributed.for_lightning import Joined, placement
 from samestep.distributed.settings import DeviceSettings
 from samestep.engine.deterministic import PoolingBySlices, choose_kernels
 from samestep.engine.internals import disarm_signal_handling, place_loop
+from samestep.engine.protocols import HasBatchLoss
 from samestep.engine.settings import StepSettings
 from samestep.engine.task import Task
 from samestep.errors import UserError, did_you_mean
@@ -109,6 +110,7 @@ def loading_of(job: Job, task: Task) -> Loading:
         layout=job.layout(smallest=2 if has_batch_norm(task.model) else 1),
         workers=cores.workers(job.config.data.num_workers, job.topology, job.device),
         passes=lambda size: passes(task.metrics(), size),
+        whole_batches=isinstance(task, HasBatchLoss),
     )
 
 

@@ -14,11 +14,15 @@ from torch.utils.data import default_collate
 from samestep import redact
 from samestep.adapter.attributes import Attributes
 from samestep.adapter.collected import Collected
+from samestep.adapter.evaluating import columns_of
+from samestep.adapter.holder import Holder
 from samestep.adapter.hooks import Hooks, check_callback, defines, is_a, is_left_to_lightning, unread_settings
+from samestep.adapter.hyperparameters import plain_hyperparameters
 from samestep.adapter.sources import Sources
-from samestep.adapter.step import Holder, ModuleStepper, columns_of, plain_hyperparameters
+from samestep.adapter.step import ModuleStepper
+from samestep.adapter.steppers import stepper_for
 from samestep.adapter.tracing import without_tracers
-from samestep.adapter.trainer_view import TrainerView, all_gather
+from samestep.adapter.trainer_view import TrainerView
 from samestep.batching.loader import Step
 from samestep.checkpoint.plain_values import NotPlain, from_plain, to_plain
 from samestep.collectives import rank
@@ -118,7 +122,7 @@ class LightningTask(Task):
         self.sources.set_up_module("fit")
         for part in module.modules():
             if is_a(part, "LightningModule"):
-                part.trainer, part.log, part.all_gather = self.view, log, all_gather
+                part.trainer, part.log, part.all_gather = self.view, log, self.view.all_gather
         return Holder(module)
 
     @contextlib.contextmanager
@@ -172,7 +176,7 @@ class LightningTask(Task):
     # Steps
 
     def make_stepper(self, device: torch.device) -> ModuleStepper:
-        return ModuleStepper(self, device)
+        return stepper_for(self, device)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """The user's hooks take each micro-batch later, once it is seeded."""
@@ -184,7 +188,7 @@ class LightningTask(Task):
         self.hooks.call("on_before_backward", loss)
 
     def predict_step(self, step: Step) -> dict[str, list[Any]]:
-        return self.stepper.predict(step.micro_batches[0])
+        return self.stepper.evaluator.predict(step.micro_batches[0])
 
     def predict(self, batch: Any) -> dict[str, list[Any]]:
         """For `samestep.load`, whose `batch_of` gives the batch and its size."""
@@ -249,6 +253,7 @@ class LightningTask(Task):
             "flags": {name: flag for name, flag in flags.items() if flag != self.first_flags.get(name)},
             "data": _state_of(self.sources.datamodule),
             "callbacks": {callback.state_key: _state_of(callback) for callback in self.hooks.callbacks},
+            "step": self.stepper.state_dict(),
         }
         return {"module": own}
 
@@ -258,6 +263,7 @@ class LightningTask(Task):
         self.sources.load_data_state(from_plain(own["data"], device))
         if not training:
             return
+        self.stepper.load_state_dict(own.get("step", {}))
         for callback in self.hooks.callbacks:
             if own["callbacks"].get(callback.state_key):
                 callback.load_state_dict(from_plain(own["callbacks"][callback.state_key], device))
