@@ -70,7 +70,7 @@ def test_no_chain_of_runs_and_edits_scores_a_trained_row(config, tmp_path_factor
             config.replace(keys | {"data.root": str(root), "data.group_column": "group" if grouped else None})
         )
         with contextlib.suppress(UserError):
-            assert not loaded(find_scored(task, "val", seen)[0]) & trained
+            assert not loaded(find_scored(task, "val", seen)["val"].samples) & trained
         try:
             splits, _ = read_splits(task, seen)
         except UserError as error:
@@ -85,7 +85,7 @@ def test_no_chain_of_runs_and_edits_scores_a_trained_row(config, tmp_path_factor
             assert before[1] & set(numbers) <= val  # No row has crossed.
         seen, before = Seen.unpacked(splits.seen.packed()), (keys, val)
         assert read_splits(task, seen)[0]["val"].indices.tolist() == splits["val"].indices.tolist()
-        assert loaded(find_scored(task, "val", seen)[0]) == val
+        assert loaded(find_scored(task, "val", seen)["val"].samples) == val
 
 
 class Rows:
@@ -259,7 +259,7 @@ def test_a_split_that_cannot_be_searched_for_trained_samples_says_so(config, tmp
     seen = read_splits(build_task(config))[0].seen
     write_table(tmp_path / "val.csv", numbered(range(30, 50)), HEADER)
     monkeypatch.setattr("seen_probes.Numbers.load", lambda self, index, augment: os.urandom(8))
-    assert len(find_scored(build_task(config), "val", seen).samples) == 20
+    assert len(find_scored(build_task(config), "val", seen)["val"].samples) == 20
     assert "val is not compared with the samples of the weights' training: its own are random" in caplog.text
 
 

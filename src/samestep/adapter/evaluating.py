@@ -1,5 +1,6 @@
 """The module's validation, test and prediction steps, each within its hooks."""
 
+import inspect
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from samestep.adapter.hooks import Hooks
 from samestep.adapter.sources import Sources
 from samestep.batching.loader import MicroBatch, eval_batch_size
+from samestep.data.splits.sets import is_further, loader_of, sets_of
 from samestep.engine.predicting import outside_training
 from samestep.engine.step import Outcome
 from samestep.errors import UserError
@@ -39,8 +41,19 @@ def columns_of(result: Any, samples: int, name: str = "prediction") -> dict[str,
 
 def count_batches(task: Any, split: str) -> list[int]:
     """As `trainer.num_val_batches` gives them."""
-    samples = task.trainer.datamodule.splits.get(split) if task._trainer else None
-    return [math.ceil(len(samples) / eval_batch_size(samples, task.config.data))] if samples else []
+    sets = sets_of(task.trainer.datamodule.splits, split) if task._trainer else {}
+    return [math.ceil(len(samples) / eval_batch_size(samples, task.config.data)) for samples in sets.values()]
+
+
+def check_takes_loader(module: Any, step: str) -> None:
+    """For a split of several loaders. Lightning refuses the same, but only once it gets there."""
+    for hook in (step, *(f"on_{step.removesuffix('_step')}_batch_{moment}" for moment in ("start", "end"))):
+        asked = inspect.signature(getattr(module, hook)).parameters
+        if "dataloader_idx" not in asked and all(each.kind != each.VAR_POSITIONAL for each in asked.values()):
+            raise UserError(
+                f"{type(module).__name__}.{hook} takes no dataloader_idx, and there are several loaders. "
+                "Add dataloader_idx=0 to its arguments."
+            )
 
 
 class Evaluator:
@@ -53,12 +66,16 @@ class Evaluator:
     def score(self, micro: MicroBatch) -> Outcome:
         task = self.task
         split, stage = ("test", "test") if task.trainer.testing else ("val", "validation")
-        index = self._seed_by_index(micro, split)
-        with self.stepper.collecting(micro, index):
-            batch = self.sources.transfer(micro.batch, task.device)
+        one_of_several = task.logged_values.period.split
+        loader = None
+        if one_of_several:
+            loader = loader_of(one_of_several) or 0
+        index = self._seed_by_index(micro, one_of_several or split)
+        with self.stepper.collecting(micro, micro.number):
+            batch = self.sources.transfer(micro.batch, task.device, loader or 0)
             weight = self.stepper.weight_of(micro, batch)
             task.logged_values.held.share = None
-            return self.stepper.outcome_of(micro, self._run_within_hooks(stage, micro, batch, index), weight)
+            return self.stepper.outcome_of(micro, self._run_within_hooks(stage, micro, batch, index, loader), weight)
 
     def predict(self, micro: MicroBatch) -> dict[str, list[Any]]:
         index = self._seed_by_index(micro, "predict")
@@ -69,17 +86,22 @@ class Evaluator:
             return {}
         return {"id": micro.samples.tolist(), **columns_of(result, len(micro.samples))}
 
-    def _run_within_hooks(self, stage: str, micro: MicroBatch, batch: Any, index: int) -> Any:
+    def _run_within_hooks(
+        self, stage: str, micro: MicroBatch, batch: Any, index: int, loader: int | None = None
+    ) -> Any:
+        """As in Lightning, they get `dataloader_idx` only if there are several loaders."""
+        place = (index,) if loader is None else (index, loader)
         if micro.real:
-            self.hooks.call(f"on_{stage}_batch_start", batch, index)
-        result = self.task.model.run(f"{stage}_step", batch, index)
+            self.hooks.call(f"on_{stage}_batch_start", batch, *place)
+        result = self.task.model.run(f"{stage}_step", batch, *place)
         if micro.real:
-            self.hooks.call(f"on_{stage}_batch_end", result, batch, index)
+            self.hooks.call(f"on_{stage}_batch_end", result, batch, *place)
         return result
 
     def _seed_by_index(self, micro: MicroBatch, split: str) -> int:
         """Returns the batch's index in the whole split."""
         task = self.task
         index = int(micro.samples[0]) // eval_batch_size(task.trainer.datamodule.splits[split], task.config.data)
-        reseed(task.config.seed, "evaluation", index, cuda=task.device.type != "cpu")
+        labels = (split, index) if is_further(split) else (index,)
+        reseed(task.config.seed, "evaluation", *labels, cuda=task.device.type != "cpu")
         return index

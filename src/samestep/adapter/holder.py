@@ -30,11 +30,15 @@ class Holder(nn.Module):
             self.trained = [weight.requires_grad for weight in self.parameters()]
         return result
 
-    def run(self, step: str, batch: Any, index: int) -> Any:
-        """Under FSDP, a step freezes and unfreezes gathered copies, so the slices have to follow."""
+    def run(self, step: str, batch: Any, index: int, loader: int | None = None) -> Any:
+        """`loader` is the batch's, if there are several.
+
+        Under FSDP, a step freezes and unfreezes gathered copies, so the slices have to follow.
+        """
         if step not in self.argument_counts:
             self.argument_counts[step] = _count_arguments(getattr(self.module, step))
-        result = self(step, *(batch, index, 0)[: self.argument_counts[step]])
+        count = self.argument_counts[step] if loader is None else 3
+        result = self(step, *(batch, index, loader or 0)[:count])
         for trained, weight in zip(self.trained, self.parameters(), strict=False):
             weight.requires_grad_(trained)
         return result

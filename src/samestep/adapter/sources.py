@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
 from torch.utils.data import DataLoader
 
 from samestep import targets
+from samestep.adapter.given_loaders import GivenLoaders, as_data_module
 from samestep.adapter.hooks import check_module, defines, is_a
 from samestep.data.digests import digest
 from samestep.data.samples import DatasetSamples, LoaderSettings, spread, with_array_digests
@@ -25,7 +27,7 @@ TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_af
 class LoaderSamples(DatasetSamples):
     def __init__(self, loader: DataLoader, hook: str, find_lengths: Callable[[Any], Any] | None) -> None:
         """`hook` returned the loader. Only training has `find_lengths`: evaluation keeps the loader's own batches."""
-        loader = _single(loader, hook)
+        loader = _checked(loader, hook)
         dataset, shuffle = _sampled(loader, hook)
         super().__init__(dataset)
         self.hook, self.collate_fn, self.training = hook, loader.collate_fn, find_lengths is not None
@@ -88,14 +90,34 @@ def lengths_of(dataset: Any) -> Any:
     return None
 
 
-def _single(loader: Any, hook: str) -> DataLoader:
-    if isinstance(loader, list | tuple) and len(loader) == 1:
-        loader = loader[0]
-    if isinstance(loader, list | tuple | dict) or type(loader).__name__ == "CombinedLoader":
+def _flattened(loaders: Any, hook: str, split: str) -> list[Any]:
+    """In the order of Lightning's `dataloader_idx`."""
+    if isinstance(loaders, DataLoader):
+        return [loaders]
+    is_combined = is_a(loaders, "CombinedLoader")
+    found = (loaders if is_combined else CombinedLoader(loaders)).flattened
+    is_plain = isinstance(loaders, list | tuple) and len(found) == 1
+    if split == "train" and not is_plain and (is_combined or found[:1] != [loaders]):
         raise UserError(
-            f"{hook} returned several loaders, and a split is one data set. Join them with ConcatDataset, "
-            "or return one and score the others with `samestep eval`."
+            f"{hook} returned several loaders. Lightning would repeat the shorter ones, each in an order of its own, "
+            "and here an epoch trains on each sample once. Return one loader, of a data set whose __getitem__ gives "
+            "a sample of each, as in {'a': a[index], 'b': b[index % len(b)]}. Your training_step can stay as it is."
         )
+    mode = loaders._mode if is_combined else "sequential"  # Lightning has no public name for it.
+    if mode != "sequential":
+        raise UserError(
+            f"{hook} returned a CombinedLoader with mode={mode}, which puts batches of several loaders "
+            "into one, so no score would count each sample once. Use mode='sequential', or return a list."
+        )
+    if split == "predict" and len(found) > 1:
+        raise UserError(
+            f"{hook} returned several loaders, and predictions go into one table. Join their data with "
+            "ConcatDataset, or choose one through data.options."
+        )
+    return found
+
+
+def _checked(loader: Any, hook: str) -> DataLoader:
     if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
         raise UserError(
             f"{hook} returned a {type(loader).__name__}, whose batches cannot be planned. Return a torch DataLoader, "
@@ -138,14 +160,18 @@ class Sources:
     def __init__(self, config: Any, view: Any) -> None:
         self.config, self.view = config, view
         self.loaders: dict[str, Any] = {}
-        self.samples: dict[str, LoaderSamples | None] = {}
+        self.samples: dict[str, list[LoaderSamples]] = {}
         self.data_stages: set[str] = set()  # for which the data module has been set up
         self.module_stages: set[str] = set()
         self.data_state: dict[str, Any] | None = None  # from a checkpoint, for after the data module's setup
 
     @cached_property
     def module(self) -> Any:
-        module = self._build("model", "LightningModule", "weights")
+        module = self._build("model", "weights")
+        if not is_a(module, "LightningModule"):
+            target = self.config.model._target_
+            raise UserError(f"model._target_={target} gave a {type(module).__name__}, not a LightningModule.")
+        module.trainer = self.view
         check_module(module)
         return module
 
@@ -155,7 +181,11 @@ class Sources:
             if self.config.data.options:
                 raise UserError("data.options are for a LightningDataModule. Name it with data._target_.")
             return None
-        return self._build("data", "LightningDataModule", "data")
+        datamodule = self._build("data", "data")
+        if not is_a(datamodule, "LightningDataModule"):
+            datamodule = as_data_module(datamodule, self.config.data._target_)
+        datamodule.trainer = self.view
+        return datamodule
 
     @cached_property
     def transfer_hooks(self) -> dict[str, Callable[..., Any]]:
@@ -163,16 +193,16 @@ class Sources:
         owners = (self.module, self.datamodule)
         return {hook: getattr(owner, hook) for owner in owners for hook in TRANSFER_HOOKS if defines(owner, hook)}
 
-    def transfer(self, batch: Any, device: torch.device) -> Any:
+    def transfer(self, batch: Any, device: torch.device, loader: int = 0) -> Any:
         """By the user's hooks. If there are none, the batch is on its device already."""
         if not self.transfer_hooks:
             return batch
         before, move, after = map(self.transfer_hooks.get, TRANSFER_HOOKS)
         if before:
-            batch = before(batch, 0)
-        batch = move(batch, device, 0) if move else move_data_to_device(batch, device)
+            batch = before(batch, loader)
+        batch = move(batch, device, loader) if move else move_data_to_device(batch, device)
         if after:
-            batch = after(batch, 0)
+            batch = after(batch, loader)
         return batch
 
     def prepare(self, first_of_job: bool) -> None:
@@ -211,11 +241,15 @@ class Sources:
                 module.configure_model()
 
     def read(self, split: str) -> LoaderSamples | None:
+        """Of the split's first loader."""
+        return next(iter(self.read_all(split)), None)
+
+    def read_all(self, split: str) -> list[LoaderSamples]:
         if split not in self.samples:
             self.samples[split] = self._read(split)
         return self.samples[split]
 
-    def _read(self, split: str) -> LoaderSamples | None:
+    def _read(self, split: str) -> list[LoaderSamples]:
         """As in Lightning, a loader of the data module comes before the module's own."""
         hook = f"{split}_dataloader"
         stage = "fit" if split in ("train", "val") else split
@@ -229,15 +263,26 @@ class Sources:
             self.set_up_data("fit")
             self.set_up_module(stage)
         else:
-            return None
+            return []
         reseed(self.config.seed, hook)
-        loader = self.loaders[split] = getattr(owner, hook)()
-        if loader is None or (isinstance(loader, list) and not loader):
-            return None
+        returned = getattr(owner, hook)()
+        self.loaders[split] = returned.iterables if is_a(returned, "CombinedLoader") else returned
+        if returned is None or (isinstance(returned, list) and not returned):
+            return []
+        name = f"{type(owner).__name__}.{hook}"
+        if isinstance(owner, GivenLoaders):
+            name = f"the {split} loader of {self.config.data._target_}"
+        loaders = _flattened(returned, name, split)
         lengths = getattr(owner, "sample_lengths", lengths_of) if split == "train" else None
-        return LoaderSamples(loader, f"{type(owner).__name__}.{hook}", lengths)
+        if len(loaders) == 1:
+            return [LoaderSamples(loaders[0], name, lengths)]
+        found = [LoaderSamples(loader, f"{name}[{number}]", None) for number, loader in enumerate(loaders)]
+        for samples in found:
+            if not len(samples):
+                raise UserError(f"{samples.hook} has no samples, so it can have no scores. Leave it out.")
+        return found
 
-    def _build(self, key: str, kind: str, label: str) -> Any:
+    def _build(self, key: str, label: str) -> Any:
         section = self.config[key]
         if not section._target_:
             raise UserError(
@@ -245,8 +290,4 @@ class Sources:
                 "data._target_, that of your LightningDataModule. See docs/guides/lightning.md."
             )
         reseed(self.config.seed, label)
-        built = targets.build(key, {"_target_": section._target_, **(section.options or {})})
-        if not is_a(built, kind):
-            raise UserError(f"{key}._target_={section._target_} gave a {type(built).__name__}, not a {kind}.")
-        built.trainer = self.view
-        return built
+        return targets.build(key, {"_target_": section._target_, **(section.options or {})})

@@ -29,9 +29,12 @@ from samestep.data.extras import (
     stand_in_of,
 )
 from samestep.data.samples import Samples
+from samestep.data.splits.sets import sets_of
 from samestep.errors import UserError
 from samestep.processes import follow_parent
 from samestep.seeds import derive, mark_numpy_and_python, reseed, still_marked
+
+NUMBERS_PER_SET = 2**32  # The micro-batches of several sets sort by their numbers as one rank would meet them.
 
 
 class MicroBatch(NamedTuple):
@@ -62,6 +65,7 @@ class Step(NamedTuple):
     weight: float | None = None  # what the loss of all ranks will be summed over, if that is known and wanted
     rows: int = 0  # for a loss over the whole batch, those of all ranks
     is_even: bool = True  # whether the micro-batches of all ranks have one size
+    split: str = "train"  # or the set that is evaluated
     again: bool = False  # it belongs to an evaluation's second pass
     skipped: int = 0  # this and the next two count this rank's own samples
     tokens: int = 0
@@ -217,17 +221,24 @@ class DataModule(LightningDataModule):
         self.layout = loading.layout
         self.predicts_as_scored = predicts_as_scored  # in the micro-batches of a validation, so that both round alike
 
-    def val_dataloader(self) -> DataLoader | list[DataLoader]:
-        return self._evaluation_loader("val") if "val" in self.splits else []
+    def val_dataloader(self) -> list[DataLoader]:
+        return self._loaders_of("val")
 
-    def test_dataloader(self) -> DataLoader:
-        return self._evaluation_loader("test")
+    def test_dataloader(self) -> list[DataLoader]:
+        return self._loaders_of("test")
 
     def predict_dataloader(self) -> DataLoader:
         return self._evaluation_loader("predict")
 
-    def _evaluation_loader(self, split: str) -> DataLoader:
-        """Micro-batches that do not depend on the rank count, with fillers so that all ranks run as many."""
+    def _loaders_of(self, stage: str) -> list[DataLoader]:
+        sets = sets_of(self.splits, stage)
+        return [self._evaluation_loader(split, place * NUMBERS_PER_SET) for place, split in enumerate(sets)]
+
+    def _evaluation_loader(self, split: str, first: int = 0) -> DataLoader:
+        """Micro-batches that do not depend on the rank count, with fillers so that all ranks run as many.
+
+        Their numbers begin at `first`.
+        """
         samples, ranks = self.splits[split], self.layout.ranks
         size = eval_batch_size(samples, self.settings)
         # Predictions have no token budget, because generating a token at a time is slow for few prompts.
@@ -258,10 +269,10 @@ class DataModule(LightningDataModule):
                 # Lightning counts these batches on each rank, and here they count over all.
                 is_spare = self.trainer.sanity_checking and turn * ranks + rank >= self.trainer.num_sanity_val_steps
                 if number < count and not is_spare:
-                    part = Part(number, order[edges[number] : edges[number + 1]])
-                    yield request(part, Step([], size=len(part.samples), again=done > 0))
+                    part = Part(first + number, order[edges[number] : edges[number + 1]])
+                    yield request(part, Step([], size=len(part.samples), split=split, again=done > 0))
                 else:
-                    yield request(Part(FILLER, order[-1:]), Step([], size=0, again=done > 0))
+                    yield request(Part(FILLER, order[-1:]), Step([], size=0, split=split, again=done > 0))
 
         return self._loader(split, requests, passes * rounds, size * ranks)
 

@@ -15,7 +15,15 @@ from samestep.data.samples import Samples
 from samestep.distributed.heartbeats import Activity
 from samestep.engine.task import Task, output_names
 from samestep.report.kept_warnings import keep_warnings
-from samestep.report.records import for_json, is_step, read_json, read_lines, without_samples
+from samestep.report.records import (
+    for_json,
+    further_sets_in,
+    is_of_further_set,
+    is_step,
+    read_json,
+    read_lines,
+    without_samples,
+)
 from samestep.scores.names import numbers
 
 
@@ -120,9 +128,13 @@ class Journal(Callback):
             names, earlier = output_names(task.card), read_json(path)
             if not task.config["report"].samples:
                 earlier, lists = without_samples(earlier), without_samples(lists)
-            for name in lists.keys() & {"val/mistakes", "test/mistakes"}:
-                samples = trainer.datamodule.splits[name.partition("/")[0]]  # type: ignore[attr-defined]
-                lists[name] = _mistakes(samples, names or [], lists[name])
+            if "val/samples" in task.scores:  # A resume may have dropped a further set.
+                earlier = {name: value for name, value in earlier.items() if not is_of_further_set(name)}
+            for split in ("val", "test", *further_sets_in(task.scores)):
+                name = f"{split}/mistakes"
+                if name in lists:
+                    samples = trainer.datamodule.splits[split]  # type: ignore[attr-defined]
+                    lists[name] = _mistakes(samples, names or [], lists[name])
             atomic.write_text(path, json.dumps(for_json(earlier | {"labels": names} | lists)))
 
 

@@ -14,11 +14,13 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, Dataset
 
 from samestep.collectives import gather
+from samestep.data.samples import Samples
+from samestep.data.splits.sets import of_loader, score_name, sets_of
 from samestep.engine.protocols import KeepsState
 from samestep.errors import UserError, check_format
 from samestep.scores.evaluation import Evaluation
 from samestep.scores.logs import ModuleLogs, Period
-from samestep.scores.names import losses
+from samestep.scores.names import first_loaders_losses
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -56,20 +58,25 @@ def _check_before_training(trainer: Any, task: Any) -> None:
             _try_validation_step(trainer, task, names)
         except Exception as error:  # The step may need what a hook prepares. If it is at fault, it will fail again.
             log.debug(f"a trial of validation_step ended with {error!r}")
-    refuse_unclear_loss(losses(dict.fromkeys(name for theirs in gather(names) for name in theirs)))
+    logged = dict.fromkeys(name for theirs in gather(names) for name in theirs)
+    refuse_unclear_loss(first_loaders_losses(logged, loaders=1))
 
 
 def _try_validation_step(trainer: Any, task: Any, names: list[str]) -> None:
     """On a copy that shares the weights, so that the module's own lists, meters and metrics hold nothing of it."""
-    module = task.module
+    module, loaders = task.module, trainer.datamodule.val_dataloader()
+
+    def note(name: str, *_: Any, add_dataloader_idx: bool = True, **__: Any) -> None:
+        names.append(of_loader(name, 0) if add_dataloader_idx and len(loaders) > 1 else name)
+
     data = [each for each in vars(module).values() if isinstance(each, Dataset | DataLoader | LightningDataModule)]
     shared = [*module.parameters(), *data, module.trainer, task, task.logged_values.held]
     trial = copy.deepcopy(module, {id(each): each for each in shared}).eval()
     for part in trial.modules():
         if "log" in vars(part):
-            part.log = lambda name, *_, **__: names.append(name)
+            part.log = note
 
-    (micro,) = next(iter(trainer.datamodule.val_dataloader())).micro_batches
+    (micro,) = next(iter(loaders[0])).micro_batches
     batch = move_data_to_device(trainer.precision_plugin.convert_input(micro.batch), task.device)
     arguments = (batch, 0, 0)[: len(inspect.signature(trial.validation_step).parameters)]
     with torch.no_grad(), trainer.precision_plugin.val_step_context():
@@ -155,23 +162,33 @@ class Logged(Callback):
         if trainer.state.fn == "fit":
             self.before_validation = _state_of(self.task)
         self._connect(trainer, self.task)
-        self.task.logged_values.period = Period()
+        self.task.logged_values.period = Period(list(_sets(trainer)))
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         task = self.task
-        task.evaluation = Evaluation(
-            metrics=task.metrics(),
-            mistakes=task.mistakes,
-            held=task.logged_values.held,
-            samples=len(trainer.datamodule.splits[_split(trainer)]),
-            seed=task.config.seed,
-            device=task.device,
-        )
+        task.evaluations = {
+            split: Evaluation(
+                metrics=task.metrics(),
+                mistakes=task.mistakes,
+                held=task.logged_values.held,
+                samples=len(samples),
+                seed=task.config.seed,
+                device=task.device,
+            )
+            for split, samples in _sets(trainer).items()
+        }
+
+    def on_validation_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any, **__: Any) -> None:
+        self.task.logged_values.enter_set(batch.split)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         task = self.task
-        task.scores = {f"{_split(trainer)}/{name}": value for name, value in task.evaluation.compute().items()}
-        del task.evaluation
+        task.scores = {
+            score_name(split, name): value
+            for split, evaluation in task.evaluations.items()
+            for name, value in evaluation.compute().items()
+        }
+        del task.evaluations
         task.logged_values.summarise()
         task.logged_values.publish_scores(task.scores)
 
@@ -182,8 +199,13 @@ class Logged(Callback):
 
     on_test_start = on_validation_start
     on_test_epoch_start = on_validation_epoch_start
+    on_test_batch_start = on_validation_batch_start
     on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_validation_end
+
+
+def _sets(trainer: Any) -> dict[str, Samples]:
+    return sets_of(trainer.datamodule.splits, _split(trainer))
 
 
 def _split(trainer: Any) -> str:

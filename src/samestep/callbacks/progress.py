@@ -9,7 +9,8 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from rich import progress
 
-from samestep.batching.loader import Step
+from samestep.batching.loader import Step, training_data
+from samestep.data.splits.sets import score_name, sets_of
 from samestep.distributed.heartbeats import Activity
 from samestep.distributed.watchdog import Watchdog
 from samestep.engine.task import Task
@@ -98,18 +99,19 @@ class Progress(Callback):
     def on_validation_end(self, trainer: Trainer, task: Task) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             scores = task.logged_values.latest | numbers(task.scores)
-            wanted = dict.fromkeys(["val/loss", self.monitor, *task.logged_values.shown])
+            losses = [score_name(split, "loss") for split in sets_of(training_data(trainer).splits, "val")]
+            wanted = dict.fromkeys([*losses, self.monitor, *task.logged_values.shown])
             shown = [name for name in wanted if name in scores]
             self._print(trainer, task, "  ".join(f"{name} {cell(float(scores[name]))}" for name in shown))
 
     def _evaluated(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, *_: Any, **__: Any
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if trainer.state.fn == "fit":
             self.bar.update(self.line, note=f"validating, batch {batch_idx + 1}")
             return
         counts = {"test": trainer.num_test_batches, "predict": trainer.num_predict_batches}
-        total = counts.get(trainer.state.fn or "", trainer.num_val_batches)[0]
+        total = counts.get(trainer.state.fn or "", trainer.num_val_batches)[dataloader_idx]
         self.bar.update(self.line, description="evaluating", completed=batch_idx + 1, total=total, note="")
         self.bar.start()
 

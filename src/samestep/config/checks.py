@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import math
+import re
 from functools import reduce
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from hydra.errors import HydraException
 from samestep.config.overrides import ADVICE, PATHS
 from samestep.config.schema import KEYS, Config
 from samestep.config.unread import BUILT_IN, LANGUAGE, LIGHTNING
+from samestep.data.settings import named_sets
 from samestep.data.storage.filesystem import is_url
 from samestep.engine.settings import names_weights
 from samestep.errors import UserError
@@ -36,7 +38,10 @@ LIMITS = {  # for each key, its largest value and what it counts
 }
 MOST_JOBS = 10_000
 RANK_BYTES = 200 * 10**6  # less than a process needs for itself to import torch and Lightning
-MAY_BE_NULL = ("data.split_seed", "model.options", "data.options", "data.train_transform", "data.eval_transform")
+MAY_BE_NULL = (
+    *("data.split_seed", "model.options", "data.options", "data.train_transform", "data.eval_transform"),
+    "data.val_sets",
+)
 
 
 def check_limits(config: Config) -> None:
@@ -89,6 +94,7 @@ def check(config: Config, must_exist: tuple[str, ...] = ("data.root",)) -> Confi
     _check_values(config)
     _check_combinations(config)
     _check_folds(config)
+    _check_val_sets(config)
     check_limits(config)
     return _with_absolute_paths(config, must_exist)
 
@@ -168,8 +174,25 @@ def _check_folds(config: Config) -> None:
         raise UserError(f"data.fold={fold} is not among data.folds={folds}, which count from 0 to {folds - 1}.")
 
 
+def _check_val_sets(config: Config) -> None:
+    for name, patterns in named_sets(config.data).items():
+        if not re.fullmatch(r"(?!dataloader_idx_)[\w-]+", name if isinstance(name, str) else ""):
+            raise UserError(f"data.val_sets cannot have a set named {name!r}. Use a word such as legal or web-2024.")
+        each = patterns if isinstance(patterns, list) else [patterns]
+        if not (each and all(isinstance(pattern, str) and pattern for pattern in each)):
+            raise UserError(
+                f"data.val_sets.{name}={patterns} is not allowed. It must be a file, a folder, a pattern such as "
+                f"{name}-*.csv, or a list of them."
+            )
+
+
 def refuse_division(config: Config) -> None:
     """For a task that brings its own loaders."""
+    if named_sets(config.data):
+        raise UserError(
+            "data.val_sets cannot add to the data of a task that brings its own loaders. Return a list of loaders "
+            "from val_dataloader instead."
+        )
     for name in ("folds", "fold", "group_column"):
         if config.data.get(name) is not None:
             raise UserError(

@@ -14,13 +14,13 @@ PATHS = keys_of_type(Location)
 AS_TYPED = (*PATHS, *keys_of_type(Name, Separator), "hydra.sweep.dir")  # Hydra's grammar does not apply to these.
 OPEN = (  # New keys need no `+`.
     *("trainer.", "model.options.", "model.lora_options.", "cluster.", "sweep.space."),
-    *("data.options.", "data.train_transform.", "data.eval_transform."),
+    *("data.options.", "data.train_transform.", "data.eval_transform.", "data.val_sets."),
 )
 OWN_PARTS = (  # Neither do these, which are in no config until they are set.
     *("model._target_", "model.weights", "model.options", "data._target_", "data.options", "data.mirror"),
     *("data.train_transform", "data.eval_transform", "optimizer._target_", "optimizer.groups", "scheduler._target_"),
     *("model.trust_remote_code", "model.base_dtype", "model.chat_template", "model.output_names"),
-    *("task.problem", "task.threshold", "data.folds", "data.fold", "data.group_column"),
+    *("task.problem", "task.threshold", "data.folds", "data.fold", "data.group_column", "data.val_sets"),
 )
 SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 ADVICE = {

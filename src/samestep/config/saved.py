@@ -94,6 +94,8 @@ def _kept(saved: dict[str, Any], has_other_files: bool) -> dict[str, Any]:
 def _without_typed(kept: dict[str, Any], typed: list[str]) -> dict[str, Any]:
     if "data.eval_transform" in typed or "data.eval_transform._target_" in typed:  # Another takes other arguments.
         kept = {name: value for name, value in kept.items() if not is_within(name, "data.eval_transform")}
+    if "data.val_sets" in typed:  # They take the place of the run's.
+        kept = {name: value for name, value in kept.items() if not is_within(name, "data.val_sets")}
     return {name: value for name, value in kept.items() if name not in typed}
 
 

@@ -19,7 +19,7 @@ from samestep.formats import Entry, outdated_reading
 from samestep.settings import is_within
 
 REMOTE = re.compile(r"\s*(?!file:///)\S*://")
-OF_THE_DATA = ("data.root", "data.train_files", "data.val_files", "data.test_files")
+OF_THE_DATA = ("data.root", "data.train_files", "data.val_files", "data.test_files", "data.val_sets")
 TRUST = "set trust_checkpoint=true, or pass trust=True to samestep.load"
 
 
@@ -67,7 +67,7 @@ class StoredValues:
     def _settled(self, name: str, value: Any) -> Any:
         address = next((leaf for _, leaf in redact.leaves(value) if isinstance(leaf, str) and REMOTE.match(leaf)), None)
         if address and not self.trust:
-            if name in OF_THE_DATA and not self.reads_data:
+            if is_within(name, *OF_THE_DATA) and not self.reads_data:
                 return None
             if (is_within(name, "data") and self.reads_data) or not self.vouched:
                 raise UserError(

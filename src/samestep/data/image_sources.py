@@ -69,6 +69,10 @@ class _ImageRoot(DataRoot):
         if chosen is None and self.folder != self.path:
             keys = {f"{each}_files": self.chosen(each) for each in NAMES if self.is_given(each)}
             return find_images(self.folder, split, self.data.replace(keys | {"config_name": None}))
+        if chosen and len(chosen) == 1 and posixpath.basename(chosen[0]) == "index.json":  # a folder's only table
+            folder = posixpath.dirname(chosen[0])
+            if index := read_index(folder):
+                return Sharded(folder, index)
         images = {path: images_at(path) for path in chosen or ()}
         found: Listing | Sharded | None
         if any(images.values()):

@@ -1,7 +1,8 @@
 """The keys of `data` that the readers take, and the section `shard`."""
 
 import re
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ByteSize, Field, TypeAdapter
 
@@ -129,6 +130,21 @@ class HoldOutSettings(FoldSettings):
     split_seed: int = key(0, "The seed that chooses the hold-out or the folds. They do not change with the run's seed")
 
 
+class FurtherSetSettings(Settings):
+    _in_every_config = False
+    val_sets: Options = key(
+        {},
+        "Further validation sets by name, each a table or a folder within data.root, as in `{legal: legal.csv}`. "
+        "They are scored as val/legal/loss and so on",
+        FREE,
+    )
+
+
+def named_sets(data: Mapping[str, Any]) -> dict[str, str | list[str]]:
+    """The patterns of data.val_sets by name, without the sets that null has turned off."""
+    return {name: patterns for name, patterns in (data.get("val_sets") or {}).items() if patterns is not None}
+
+
 class AugmentationSettings(Settings):
     _in_every_config = False
     mirror: bool = key(True, "Whether augmentation swaps left and right in half of the images", TRAINING, only=OUR_CROP)
@@ -210,8 +226,12 @@ class ChatSettings(TextSettings):
 
 class DataModuleSettings(Settings):
     _in_every_config = False
-    _target_: Name | None = key(None, "The import path of your LightningDataModule. null: use the module's own loaders")
-    options: Options = key({}, "The arguments of your LightningDataModule")
+    _target_: Name | None = key(
+        None,
+        "The import path of your LightningDataModule, or of a function that returns loaders. null: use the module's "
+        "own loaders",
+    )
+    options: Options = key({}, "The arguments of your LightningDataModule or function")
 
 
 class PackingSettings(Settings):

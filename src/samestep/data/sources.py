@@ -31,7 +31,7 @@ def describe_source(split: str, samples: Samples, root: str | None, also_used: S
     others = account.other_columns
     more = [others[position] for name in also_used for position in matching(name, others)]
     ignored = [name for name in others if name not in more]
-    line = f"{split:<9}{_listed(account.files, root)}"
+    line = f"{split:<8} {_listed(account.files, root)}"
     if account.columns or more:
         line += f"; uses {', '.join([*account.columns, *more])}"
     if ignored:

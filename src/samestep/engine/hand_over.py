@@ -18,7 +18,7 @@ class HandOver(LightningModule):
     model: nn.Module  # This and the next two are there once the task is assembled.
     average: EMA | None
     stepper: Stepper
-    evaluation: Evaluation  # the one under way
+    evaluations: dict[str, Evaluation]  # those under way, by their split
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,14 +39,14 @@ class HandOver(LightningModule):
     def training_step(self, step: Step) -> dict[str, Any] | None:
         return self.stepper.take(step)
 
-    def validation_step(self, step: Step) -> None:
+    def validation_step(self, step: Step, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         def measure(micro: MicroBatch) -> Outcome:
             with outside_training(self, micro):
                 return self.stepper.measure(micro, None)
 
-        self.evaluation.run(step, measure)
+        self.evaluations[step.split].run(step, measure)
 
-    def test_step(self, step: Step) -> None:
+    def test_step(self, step: Step, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         self.validation_step(step)
 
     def predict_step(self, step: Step) -> dict[str, list[Any]]:

@@ -188,6 +188,9 @@ class WrapsModule(Protocol):
 
     def module_has_optimizer(self) -> bool: ...
 
+    def further_loaders(self, split: str) -> Sequence[Samples]:
+        """The samples of each loader of "val" or "test" after the first, which `read` returns."""
+
     def make_stepper(self, device: torch.device) -> Stepper: ...
 
     def adopt_callbacks(self, callbacks: dict[str, Callback]) -> dict[str, Callback]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, SkipValidation, StrictStr
 
 from samestep.batching.settings import BatchSettings, LengthSettings
-from samestep.data.settings import ChatSettings, DataModuleSettings, HoldOutSettings, ImageSettings
+from samestep.data.settings import ChatSettings, DataModuleSettings, FurtherSetSettings, HoldOutSettings, ImageSettings
 from samestep.settings import (
     FREE,
     RECORDED,
@@ -69,7 +69,7 @@ class ModelSettings(WeightFileSettings):
     )
 
 
-class DataSettings(BatchSettings, HoldOutSettings, ImageSettings, ChatSettings, DataModuleSettings):
+class DataSettings(BatchSettings, HoldOutSettings, FurtherSetSettings, ImageSettings, ChatSettings, DataModuleSettings):
     """A task hands this to whichever reader it uses."""
 
 

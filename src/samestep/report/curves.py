@@ -6,20 +6,24 @@ from typing import Any
 
 import numpy as np
 
+from samestep.data.splits.sets import without_loader
 from samestep.report.charts import Points, line_chart
 from samestep.report.page import Html, tag
+from samestep.report.records import further_sets_in
 
 # A loss as samestep and LightningModules name it: val/loss, train_loss_epoch, valid_kl_loss, loss/train.
 SPLIT = r"(?:train|training|val|valid|validation)"
 LOSS_NAME = re.compile(rf"(?:{SPLIT}[/_](.*?loss.*?)|(.*loss.*)[/_]{SPLIT})(?:_step|_epoch)?")
+SAMPLE_COUNT = re.compile(r"val/([^/]+/)?samples")
 Lines = list[dict[str, Any]]
 
 
 def curves_of_run(lines: Lines, best_step: int | None) -> Html:
     """A chart for each value. The training and the validation form of a loss share one."""
     groups: dict[str, list[str]] = {}
+    sets = "|".join(further_sets_in({key for line in lines for key in line})) or "val"
     for key in _keys([lines]):
-        loss = LOSS_NAME.fullmatch(key)
+        loss = LOSS_NAME.fullmatch(without_loader(re.sub(rf"^({sets})/", "val/", key)))
         groups.setdefault(loss[1] or loss[2] if loss else key, []).append(key)
     charts = []
     for title, keys in groups.items():
@@ -56,7 +60,8 @@ def curves_of_runs(runs: Sequence[Lines], names: Sequence[str], best_steps: Sequ
 
 
 def _keys(runs: Sequence[Lines]) -> list[str]:
-    found = {key for lines in runs for line in lines for key in line} - {"step", "epoch", "val/samples"}
+    found = {key for lines in runs for line in lines for key in line} - {"step", "epoch"}
+    found = {key for key in found if not SAMPLE_COUNT.fullmatch(without_loader(key))}
     return sorted(found, key=lambda key: ("loss" not in key, "val/" not in key, key))
 
 

@@ -16,6 +16,7 @@ from samestep.report.records import (
     SAMPLES,
     best_step_of,
     describe_bits,
+    further_sets_in,
     has_earlier_best,
     read_json,
     read_lines,
@@ -58,14 +59,16 @@ def _run(folder: Path) -> Iterator[Html]:
         yield paragraph(f"Warning: {text}", alarm=True)
     yield from _skipped(result)
     yield from _history(result)
-    if any(details.get(name) for name in SAMPLES):
+    if any(rows for name, rows in details.items() if SAMPLES.fullmatch(name)):
         yield tag("p", SHOWS_SAMPLES, tag("code", "report.samples=false"), ".")
     lines = read_lines(folder / "metrics.jsonl")
     if lines:
         yield from (tag("h2", "Curves"), curves_of_run(lines, best_step_of(result)))
     if monitor:
         yield from _speed(monitor)
-    for split, name in (WHOSE_SPLITS if has_earlier_best(result) else SPLIT_NAMES).items():
+    names = WHOSE_SPLITS if has_earlier_best(result) else SPLIT_NAMES
+    further = {split: f"{names['val']} on {split.removeprefix('val/')}" for split in further_sets_in(result)}
+    for split, name in ({"val": names["val"]} | further | names).items():
         yield from class_sections(details, split, name)
         yield from label_section(details, split, name)
         yield from regression_section(details, split, name, result.get(f"{split}/samples"))

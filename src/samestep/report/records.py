@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ ABOUT_THE_RUN = (
     *("same_bits", "repeat", "best", "from_test", "warnings", "skipped_steps", "skip_details"),
 )
 BEST = "best/"  # before the name of a score of best.ckpt, where it stands beside those of the final weights
-SAMPLES = ("val/mistakes", "test/mistakes", "val/points", "test/points")  # what details.json holds of single samples
+SAMPLES = re.compile(r"(val|test)/([^/]+/)?(mistakes|points)")  # what details.json holds of single samples
+OF_A_FURTHER_SET = re.compile(r"(val/[^/]+)/(?!dataloader_idx_)(.+)")  # as in val/legal/loss
 COUNTS = ("train/samples_per_second", "train/skipped", "train/skipped_steps", "predict/samples")
 SPLITS = ("val", "test")
 SKIPPED = "logs/skipped.json"  # It is kept up to date, for whichever process writes the result.
@@ -76,7 +78,17 @@ def best_scores_of(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_samples(details: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in details.items() if name not in SAMPLES}
+    return {name: value for name, value in details.items() if not SAMPLES.fullmatch(name)}
+
+
+def is_of_further_set(name: str) -> bool:
+    return bool(OF_A_FURTHER_SET.fullmatch(name))
+
+
+def further_sets_in(names: Iterable[str]) -> list[str]:
+    """Those of data.val_sets that these scores are of, such as val/legal."""
+    found = map(OF_A_FURTHER_SET.fullmatch, names)
+    return [each[1] for each in found if each and each[2] == "samples"]
 
 
 def for_json(value: Any) -> Any:
@@ -127,11 +139,14 @@ def has_earlier_best(result: Mapping[str, Any]) -> bool:
 
 
 def _by_column(result: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    columns: dict[str, dict[str, Any]] = {name: {} for name in (*SPLITS, "logged")}
+    columns: dict[str, dict[str, Any]] = {name: {} for name in ("val", *further_sets_in(result), "test", "logged")}
     for key, value in scores_of(dict(result)).items():
         split, _, name = key.partition("/")
         value = math.nan if value is None else value  # JSON holds a score that is undefined as null.
-        if split in SPLITS and name:
+        further = OF_A_FURTHER_SET.fullmatch(key)
+        if further and further[1] in columns:
+            columns[further[1]][further[2]] = value
+        elif split in SPLITS and name:
             columns[split][name] = value
         elif key not in COUNTS:
             columns["logged"][key] = value

@@ -19,7 +19,9 @@ from samestep.callbacks.stopping import Signals
 from samestep.checkpoint.saving import AtomicIO
 from samestep.config.schema import Config, TrainerSettings
 from samestep.config.unread import still_unread
+from samestep.data.extras import loader_settings_of
 from samestep.data.samples import Samples, Subset
+from samestep.data.splits.sets import sets_of, stage_of
 from samestep.distributed import cores
 from samestep.distributed.for_lightning import Joined, placement
 from samestep.distributed.settings import DeviceSettings
@@ -161,15 +163,28 @@ def build_trainer(
 
 
 def without_overlap(splits: dict[str, Samples], overlap: dict[str, np.ndarray]) -> dict[str, Samples]:
-    """The rest of each split that has some of its samples in train, and not all."""
+    """The rest of each split that has some of its samples in train, and not all.
+
+    A LightningModule's hooks count on all loaders of a stage, so the others are then there too.
+    """
     partly = [split for split, shared in overlap.items() if shared.any() and not shared.all()]
-    return {split: Subset(splits[split], np.flatnonzero(~overlap[split])) for split in partly}
+    rest: dict[str, Samples] = {}
+    for split, samples in splits.items():
+        if split in partly:
+            rest[split] = Subset(samples, np.flatnonzero(~overlap[split]))
+        elif loader_settings_of(samples) and stage_of(split) in map(stage_of, partly):
+            rest[split] = samples
+    return rest
 
 
-def score_again(job: Job, task: Task, split: str, samples: Samples, callbacks: Sequence[Callback]) -> dict[str, float]:
-    """On every rank at once. The task's own scores stay as they are."""
+def score_again(
+    job: Job, task: Task, split: str, rest: dict[str, Samples], callbacks: Sequence[Callback]
+) -> dict[str, float]:
+    """On every rank at once, for those of `rest` that belong to val or test. The task's own scores stay as they are."""
+    if not sets_of(rest, split):
+        return {}
     scores, latest = task.scores, task.logged_values.latest
-    data = DataModule({split: samples}, loading_of(job, task))
+    data = DataModule(sets_of(rest, split), loading_of(job, task))
     trainer = build_trainer(job, [*callbacks, Signals(job.stop, None)])
     (trainer.test if split == "test" else trainer.validate)(task, data, verbose=False)
     found = {f"{name}_without_overlap": value for name, value in numbers(task.scores).items()}

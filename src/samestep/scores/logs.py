@@ -7,8 +7,9 @@ up only when a value is read. The defaults of `on_step` and `on_epoch`, and the 
 import contextlib
 import logging
 import math
+import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -17,16 +18,18 @@ from torch import nn
 from torchmetrics import Metric
 
 from samestep.collectives import gather, rank, ranks
+from samestep.data.splits.sets import is_further, loader_of, of_loader, score_name, stage_of
 from samestep.errors import UserError
 from samestep.report.records import ABOUT_THE_RUN
 from samestep.scores.exact import Term, Total, Totals, as_number
 from samestep.scores.metric_order import Position
 from samestep.scores.metric_states import HeldMetrics
-from samestep.scores.names import losses, numbers
+from samestep.scores.names import first_loaders_losses, numbers
 
 log = logging.getLogger(__name__)
 RESERVED = ("epoch", *ABOUT_THE_RUN)  # in the run's files
 REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min": "min"}
+FORK = re.compile(r"_(step|epoch)(?=$|/dataloader_idx_)")
 
 
 class Entry(NamedTuple):
@@ -42,7 +45,11 @@ class Entry(NamedTuple):
 class Period:
     """What has been logged in a training epoch, or in an evaluation."""
 
-    def __init__(self) -> None:
+    def __init__(self, sets: Sequence[str] = ()) -> None:
+        self.sets = list(sets)  # the splits of an evaluation
+        self.split: str | None = None  # the one under way, unless it is the usual single one
+        self.of_sets: dict[str, float] = {}  # each metric's value at the end of the set for which it was logged
+        self.computed: set[str] = set()  # the paths of those metrics
         self.steps = 0
         self.totals = Totals()
         self.metrics: dict[str, str] = {}  # each name's metric, by its path in the task
@@ -70,6 +77,7 @@ class Logs:
         self.differing: set[str] = set()
         self.losses: list[str] = []  # the names in the latest evaluation that could stand for its loss
         self.callback_metrics: dict[str, torch.Tensor] = {}  # the Trainer's, once there is one
+        self.apart = contextlib.ExitStack()  # holds the metrics' states back while a further set is scored
 
     def __deepcopy__(self, _: object) -> "Logs":
         """A copy of a module, such as a teacher, must not copy the run."""
@@ -98,15 +106,18 @@ class Logs:
         if not reduction:
             raise UserError(f"{name} is logged with reduce_fx={reduce_fx}. Use mean, sum, max or min, or a Metric.")
         self.used = True
+        suffix = ""
+        if self.period.split:
+            name, suffix = self._in_set(name, add_dataloader_idx)
         if prog_bar:
-            self.shown[name] = None
+            self.shown[name + suffix] = None
         if logger is False:
-            self.unlogged |= {name, f"{name}_step", f"{name}_epoch"}
+            self.unlogged |= {f"{name}{fork}{suffix}" for fork in ("", "_step", "_epoch")}
         training = self.period is self.epoch
         if self.entries is None and not (training and self.step is not None):
-            self._log_whole(name, value)
+            self._log_whole(name + suffix, value)
             return
-        by_step, by_epoch = self._names(name, on_step, on_epoch)
+        by_step, by_epoch = self._names(name, suffix, on_step, on_epoch)
         if isinstance(value, Metric):
             for table, key in ((self.step_metrics, by_step), (self.period.metrics, by_epoch)):
                 if key and self.held.by_path.get(table.get(key, "")) is not value:
@@ -119,7 +130,16 @@ class Logs:
         elif reduction == "mean" or rank() == 0:  # A step's hook logs the same on every rank.
             self._add(entry, 1.0)
 
-    def _names(self, name: str, on_step: bool | None, on_epoch: bool | None) -> tuple[str | None, str | None]:
+    def _in_set(self, name: str, add_dataloader_idx: bool) -> tuple[str, str]:
+        """The name of what is logged for one of several sets, and the suffix that follows any _epoch."""
+        split = str(self.period.split)
+        if not is_further(split):
+            return name, ""
+        return score_name(split, name.removeprefix("train/").removeprefix("val/")), ""
+
+    def _names(
+        self, name: str, suffix: str, on_step: bool | None, on_epoch: bool | None
+    ) -> tuple[str | None, str | None]:
         """Those that a value gets by step and by epoch. An evaluation has only the second."""
         training = self.period is self.epoch
         if on_step is None:
@@ -127,10 +147,10 @@ class Logs:
         if on_epoch is None:
             on_epoch = not training
         if on_step and on_epoch:
-            self.forked.add(name)
-            return f"{name}_step" if training else None, f"{name}_epoch"
+            self.forked.add(name + suffix)
+            return f"{name}_step" if training else None, f"{name}_epoch{suffix}"
         if not training:
-            return None, name
+            return None, name + suffix
         if on_epoch:
             self.by_epoch_only.add(name)
             return None, name
@@ -174,13 +194,44 @@ class Logs:
         self.step, self.held.calls = None, None
         return values
 
+    def enter_set(self, split: str) -> None:
+        """On every rank at once, before each batch of an evaluation."""
+        if split == self.period.split or self.period.sets == [stage_of(split)]:
+            return
+        self._leave_set()
+        self.period.split = split
+        if is_further(split):
+            self._set_apart()
+
+    def _set_apart(self) -> None:
+        """What a further set adds to the task's own metrics counts for no other."""
+        self.apart.enter_context(self.held.untouched())
+        for path in self.period.computed:
+            self.held.by_path[path].reset()
+
+    def _leave_set(self) -> None:
+        period = self.period
+        if period.split:
+            metrics = _union(gather(period.metrics))
+            self._note_shared(period.computed.intersection(metrics.values()))
+            period.of_sets |= self._computed(metrics)
+            period.computed.update(metrics.values())
+            period.metrics, period.split = {}, None
+            self.apart.close()
+
+    def _note_shared(self, paths: set[str]) -> None:
+        """These metrics were logged for an earlier set too."""
+
+    def _computed(self, metrics: dict[str, str]) -> dict[str, float]:
+        with warnings.catch_warnings(action="ignore"):
+            return {name: _metric_number(name, self.held.by_path[path].compute()) for name, path in metrics.items()}
+
     def summarise(self) -> None:
         """On every rank at once, before the hooks of the period's end, which may read the values or reset a metric."""
         period = self.period
+        self._leave_set()
         period.values, period.metrics = _over_ranks(period.totals, period.metrics)
-        for name, path in period.metrics.items():
-            with warnings.catch_warnings(action="ignore"):
-                period.values[name] = _metric_number(name, self.held.by_path[path].compute())
+        period.values |= period.of_sets | self._computed(period.metrics)
         self.publish(period.values)
 
     def publish_scores(self, scores: Mapping[str, Any]) -> None:
@@ -212,7 +263,7 @@ class Logs:
                     f"warning: {name} differs between the ranks, so their mean is recorded, which is not exact. "
                     "Compute it from a torchmetrics Metric, or from a list that each step appends to."
                 )
-        for path in {*period.metrics.values(), *(self.step_metrics.values() if training else ())}:
+        for path in {*period.metrics.values(), *period.computed, *(self.step_metrics.values() if training else ())}:
             self.held.by_path[path].reset()
         published = self.publish(values)
         if not training:
@@ -225,7 +276,7 @@ class Logs:
 
     def publish(self, values: Mapping[str, float]) -> dict[str, float]:
         """For callbacks and schedulers. A value by step and by epoch is also known by its plain name."""
-        plain = {name.rpartition("_")[0]: value for name, value in values.items()}
+        plain = {FORK.sub("", name): value for name, value in values.items()} if self.forked else {}
         values = {**{name: plain[name] for name in self.forked if name in plain}, **values}
         self.callback_metrics.update({name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()})
         return values
@@ -295,7 +346,28 @@ class ModuleLogs(Logs):
         super().__init__(task)
         self.shared = True
         self.chosen_loss: str | None = None  # the name that has stood for val/loss in this run so far
-        self.told_of_loss = False
+        self.told_of_loss = self.told_of_loaders = False
+        self.told_of_metrics: set[str] = set()
+        self.loss_listener: Callable[[Any, Any], None] | None = None  # gets each micro-batch's weight and loss
+
+    def weigh(self, weight: Any, loss: Any = None) -> None:
+        super().weigh(weight, loss)
+        if self.loss_listener:
+            self.loss_listener(weight, loss)
+
+    def _in_set(self, name: str, add_dataloader_idx: bool) -> tuple[str, str]:
+        return name, of_loader("", loader_of(str(self.period.split)) or 0) if add_dataloader_idx else ""
+
+    def _set_apart(self) -> None:
+        """As in Lightning, a module's metrics count on from one loader to the next."""
+
+    def _note_shared(self, paths: set[str]) -> None:
+        for path in sorted(paths - self.told_of_metrics):
+            self.told_of_metrics.add(path)
+            log.warning(
+                f"warning: the metric {path.removeprefix('model.module.')} is logged for several loaders, and as in "
+                "Lightning it counts on from one to the next. Give each loader its own, in an nn.ModuleList."
+            )
 
     def keep_loss_of(self, scores: Mapping[str, float]) -> None:
         """`scores` are a checkpoint's. The logged loss that was val/loss there, and chose best.ckpt, stays so."""
@@ -307,10 +379,17 @@ class ModuleLogs(Logs):
         """A module's loss is known only once its hooks have run, and is published like what it logs."""
 
     def close_evaluation(self, split: str, scores: dict[str, Any]) -> dict[str, Any]:
+        sets = self.period.sets
         logged = self.close_period()
-        self._find_losses(logged)
+        self._find_losses(logged, len(sets))
+        if split == "val" and len(sets) > 1 and len(self.losses) == 1 and not self.told_of_loaders:
+            log.info(f"note     val/loss is {self.losses[0]}. checkpoint.monitor can name any other score")
+            self.told_of_loaders = True
         loss = f"{split}/loss"
         scores = dict(scores)
+        for returned in (score_name(each, "loss") for each in sets[1:]):
+            if self.losses or math.isnan(scores[returned]):
+                del scores[returned]
         if len(self.losses) == 1:
             scores[loss] = logged[self.losses[0]]
         elif math.isnan(scores[loss]):
@@ -320,8 +399,8 @@ class ModuleLogs(Logs):
         self.publish(scores)
         return scores
 
-    def _find_losses(self, logged: Mapping[str, float]) -> None:
-        self.losses = losses(logged)
+    def _find_losses(self, logged: Mapping[str, float], loaders: int) -> None:
+        self.losses = first_loaders_losses(logged, loaders)
         chosen = self.chosen_loss
         if chosen and chosen in logged and self.losses not in ([chosen], ["val/loss"]):
             if not self.told_of_loss:

@@ -1,8 +1,10 @@
 """What the name of a score says without doubt: which end of it is best, and whether it is the loss."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
+
+from samestep.data.splits.sets import loader_of, without_loader
 
 LOWER = r"(?<!g)loss(?!less)|error|perplexity|distance|\b(err|r?mse|mae|mape|wer|cer|nll|fid)\b"
 HIGHER = (
@@ -32,6 +34,19 @@ def losses(names: Iterable[str]) -> list[str]:
     plain = [name for name in found if set(_words(name)) - OF_THE_SPLIT == {"loss"}]
     if plain:
         return [min(plain, key=len)]
+    return found
+
+
+def first_loaders_losses(names: Collection[str], loaders: int) -> list[str]:
+    """The same for an evaluation of several loaders, where the first one's loss is meant.
+
+    A module that names the loaders' losses itself, one for each, is taken to log them in order.
+    """
+    by_plain_name = {without_loader(name): name for name in names if loader_of(name) == 0}
+    by_plain_name |= {name: name for name in names if loader_of(name) is None}
+    found = [by_plain_name[name] for name in losses(by_plain_name)]
+    if len(found) == loaders and all(loader_of(name) is None for name in found):
+        return found[:1]
     return found
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 from samestep import redact
 from samestep.adapter.attributes import Attributes
 from samestep.adapter.collected import Collected
-from samestep.adapter.evaluating import columns_of
+from samestep.adapter.evaluating import check_takes_loader, columns_of
 from samestep.adapter.holder import Holder
 from samestep.adapter.hooks import Hooks, check_callback, defines, is_a, is_left_to_lightning, unread_settings
 from samestep.adapter.hyperparameters import plain_hyperparameters
@@ -28,6 +28,7 @@ from samestep.checkpoint.plain_values import NotPlain, from_plain, to_plain
 from samestep.collectives import rank
 from samestep.data.extras import loader_settings_of
 from samestep.data.samples import Samples
+from samestep.data.splits.sets import without_loader
 from samestep.engine.task import Outputs, Task
 from samestep.errors import UserError
 from samestep.scores.logs import ModuleLogs
@@ -83,6 +84,12 @@ class LightningTask(Task):
         if own and split == "train" and self.config.data.global_batch_size is None:
             self.config.data["global_batch_size"] = own.batch_size
         return samples
+
+    def further_loaders(self, split: str) -> Sequence[Samples]:
+        further = self.sources.read_all(split)[1:] if self.read(split) else []
+        if further:
+            check_takes_loader(self.module, STEPS[split])
+        return further
 
     def read_inputs(self, path: str) -> Samples:
         if path:
@@ -157,7 +164,8 @@ class LightningTask(Task):
         own = self.module.configure_callbacks() or []
         if not isinstance(own, Sequence):
             own = [own]
-        callbacks = callbacks | {f"{type(each).__name__}_{number}": each for number, each in enumerate(own)}
+        named = {f"{type(each).__name__}_{number}": each for number, each in enumerate(own)}
+        callbacks = callbacks | named
         left: dict[str, Callback] = {"hooks": self.hooks}
         for name, callback in callbacks.items():
             check_callback(callback)
@@ -199,7 +207,7 @@ class LightningTask(Task):
 
     def higher_is_better(self, score: str) -> bool | None:
         """By the metric of that name: `self.val_wer` or `self.wer`, for a monitored val_wer."""
-        name = self.config["checkpoint"].monitor.replace("/", "_")
+        name = without_loader(self.config["checkpoint"].monitor).replace("/", "_")
         held = {path.rpartition(".")[2]: metric for path, metric in self.logged_values.held.by_path.items()}
         metric = held.get(name, held.get(name.partition("_")[2]))
         return getattr(metric, "higher_is_better", None)

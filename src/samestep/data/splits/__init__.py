@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from samestep.data.settings import named_sets
 from samestep.data.splits.file_names import (
     ALSO,
     EXPORTS,
@@ -53,21 +54,40 @@ class DataRoot:
         patterns = self.data.get(key)
         if patterns is None:
             return None
-        if isinstance(patterns, str):
-            patterns = [patterns]
+        return self._matched(patterns, f"data.{key}")
+
+    def files_of_set(self, name: str) -> list[str]:
+        """Those of one of data.val_sets."""
+        return self._matched(named_sets(self.data)[name], f"data.val_sets.{name}")
+
+    def _matched(self, given: str | list[str], key: str) -> list[str]:
+        patterns = [given] if isinstance(given, str) else given
         folder = posixpath.dirname(self.path) if _is_file(self.path) else self.path
-        return filesystem.remembered(self.path, repr(patterns), lambda: _expanded(folder, patterns, f"data.{key}"))
+        return filesystem.remembered(self.path, repr(patterns), lambda: _expanded(folder, patterns, key))
 
     def taken(self, split: str) -> list[str]:
-        """The files that keys give to the other splits."""
+        """The files that keys give to the other splits, or to further validation sets."""
+        own = self.given(split) or ()
+        return self._of_other_splits(split) + [path for path in self._of_sets() if path not in own]
+
+    def _of_other_splits(self, split: str) -> list[str]:
         return [path for other in NAMES if other != split for path in self.given(other) or ()]
+
+    def _of_sets(self) -> list[str]:
+        """One that is plainly a split, such as test.csv, stays that too. A missing one is reported when it is read."""
+        files = []
+        for name in named_sets(self.data):
+            with filesystem.unless_unfit():
+                files += self.files_of_set(name)
+        return [path for path in files if posixpath.basename(path).partition(".")[0].lower() not in SPLIT_OF]
 
     def chosen(self, split: str) -> list[str] | None:
         """The files that a key names, or else the hub's README. None if neither has a say."""
         files = self.given(split)
         taken = self.taken(split)
         if files is not None:
-            _check_once([*files, *taken], "data.train_files, data.val_files and data.test_files name")
+            named = [*files, *self._of_other_splits(split)]
+            _check_once(named, "data.train_files, data.val_files and data.test_files name")
             if not self.is_given("train") and _is_file(self.path):
                 _check_once([*files, self.path], f"data.root and data.{split}_files name")
             return files
@@ -85,7 +105,10 @@ class DataRoot:
         return chosen
 
     def listed_texts(self, split: str) -> str | None:
-        """The folder, if the hub's README lists a whole one with a text in each file."""
+        """The folder, if a key names one without a table, or the hub's README lists one with a text in each file."""
+        given = self.given(split)
+        if given and len(given) == 1 and not _is_file(given[0]):
+            return given[0]
         if self.is_given(split) or not self.config:
             return None
         patterns = self.config.patterns(split)

@@ -15,10 +15,12 @@ from samestep.data.digests import digest
 from samestep.data.identity import PATIENCE, Keys, Seen, Source, keys_by_position, keys_of
 from samestep.data.samples import Samples, Subset
 from samestep.data.splits.hold_out import Division, choose, draw, find_units
+from samestep.data.splits.sets import leaving_out, stage_of
 from samestep.data.storage.filesystem import is_url
 from samestep.engine.settings import TaskConfig
 from samestep.engine.task import Task, output_names
 from samestep.errors import UserError
+from samestep.run.data.further_sets import settings_for
 
 NO_RECORD = "their checkpoint has no record of them, and their data is not there as it was"
 OPAQUE = "those have random transforms, or load slowly. Give the data sets sample_hashes()."
@@ -223,7 +225,7 @@ def check_groups_apart(splits: dict[str, Samples], config: TaskConfig, refuse: b
         return
     for split in [name for name in splits if name != "train"]:
         try:
-            names = read_groups(splits[split], config.data, column, split).names
+            names = read_groups(splits[split], settings_for(config.data, split), column, stage_of(split)).names
         except UserError as error:
             yield f"warning: {split} is not checked for groups that are also in train. {error}"
             continue
@@ -234,7 +236,7 @@ def check_groups_apart(splits: dict[str, Samples], config: TaskConfig, refuse: b
         if refuse:
             raise UserError(
                 f"{problem}, such as {shared[0]!r}. Keep each group in one split, or leave that split out with "
-                f"'data.{split}_files=[]'."
+                f"'{leaving_out(split)}'."
             )
         yield f"warning: {problem}, which flatters the scores."
 

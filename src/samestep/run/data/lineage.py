@@ -22,6 +22,7 @@ from samestep.engine.settings import names_weights
 from samestep.engine.task import Task
 from samestep.errors import UserError
 from samestep.formats import Entry
+from samestep.run.data.further_sets import read_further_sets
 from samestep.run.data.held_out import (
     TrainingSplit,
     check_groups_apart,
@@ -132,9 +133,15 @@ def _ways_to_read(earlier: Config, config: Config) -> list[dict[str, Any]]:
 
 
 @filesystem.remembering()
-def find_scored(task: Task, split: str, seen: Seen) -> Scored:
-    scored = _trained(task, seen) if split == "train" else _untrained(task, split, seen)
-    return scored.limited(task.config.trainer[f"limit_{split}_batches"] or 1.0, task.config.data)
+def find_scored(task: Task, split: str, seen: Seen) -> dict[str, Scored]:
+    """The split, and any further sets that are scored with it."""
+    if split == "train":
+        sets = {split: _trained(task, seen)}
+    else:
+        sets = {split: _untrained(task, split, seen)}
+        sets |= {name: _own(task, name, samples, seen) for name, samples in read_further_sets(task, split).items()}
+    limit = task.config.trainer[f"limit_{split}_batches"] or 1.0
+    return {name: scored.limited(limit, task.config.data) for name, scored in sets.items()}
 
 
 def _trained(task: Task, seen: Seen) -> Scored:

@@ -15,11 +15,12 @@ from samestep.data.account import NoLabels
 from samestep.data.extras import account_of, loader_settings_of
 from samestep.data.identity import NO_KEYS, Keys, Seen, Source, union
 from samestep.data.samples import Samples, Subset, as_samples, spread
-from samestep.data.settings import SourceSettings
+from samestep.data.settings import SourceSettings, named_sets
 from samestep.data.sources import check_parts, describe_source, describe_unused
 from samestep.data.splits import DataRoot, find_tables
 from samestep.data.splits.file_names import NAMES, is_plain
 from samestep.data.splits.hub_configs import describe_config
+from samestep.data.splits.sets import is_further, sets_of, stage_of
 from samestep.data.storage import filesystem
 from samestep.data.tables import Table
 from samestep.data.tables.columns import MissingColumn, matching
@@ -28,6 +29,7 @@ from samestep.engine.protocols import read_and_inspect
 from samestep.engine.settings import TaskConfig
 from samestep.engine.task import Task
 from samestep.errors import UserError, first_few
+from samestep.run.data.further_sets import read_further_sets
 from samestep.run.data.held_out import (
     OPAQUE,
     PLAIN,
@@ -144,7 +146,7 @@ class Splits(dict[str, Samples]):
         self.held_out: HeldOut | None = None  # if the validation samples are from the training split
         self.passed_over: tuple[str, ...] = ()  # the files of a validation split whose place a fold takes
         self.contents: dict[str, str | None] = {}  # each split's Keys.content
-        self.overlap: dict[str, np.ndarray] = {}  # for val and test, whether each sample is in train too
+        self.overlap: dict[str, np.ndarray] = {}  # for each scored set, whether each sample is in train too
         self.seen = Seen()  # by the weights, once they have been trained on these splits
         self.doubt: Doubt | None = None  # why the hold-out may have samples that the first weights were trained on
 
@@ -174,7 +176,7 @@ def read_splits(task: Task, seen: Seen | None = None) -> tuple[Splits, str]:
 
     training = train.keys.key_set(~held)
     splits.seen = _seen_after(train, training, splits.held_out)
-    for split in [name for name in ("val", "test") if name in own]:
+    for split in [*sorted(sets_of(own, "val"), key=is_further), *sets_of(own, "test")]:
         if split == "val" and splits.held_out:
             keys = train.keys.part(held)
             trained = train.trained[held]
@@ -212,9 +214,13 @@ def _read_all(task: Task, splits: Splits) -> dict[str, Samples]:
         )
     elif val:
         own["val"] = val
+    if task.config.trainer.limit_val_batches:
+        own |= read_further_sets(task, "val")
+    elif named_sets(data):
+        splits.remarks.append("warning: data.val_sets is not scored, because of trainer.limit_val_batches=0.")
     try:
         if task.config.trainer.limit_test_batches and (test := read_split(task, "test", splits.remarks)):
-            own["test"] = test
+            own |= {"test": test} | read_further_sets(task, "test")
     except NoLabels as error:
         splits.unlabelled = error
     return own
@@ -246,9 +252,10 @@ def _add_scored(
     """A split keeps its overlap with train. What only earlier runs were `trained` on is left out."""
     splits.contents[split] = keys.content
     splits.seen = splits.seen.with_scored(split, keys, trained, scored.overlap)
-    limit = config.trainer[f"limit_{split}_batches"]
+    key = f"limit_{stage_of(split)}_batches"
+    limit = config.trainer[key]
     if limit and trained.all():
-        raise nothing_to_score(split, f"Replace that split, or leave it out with trainer.limit_{split}_batches=0.")
+        raise nothing_to_score(split, f"Replace that split, or leave it out with trainer.{key}=0.")
     if limit:
         scored = scored.without(trained, split, splits.remarks)
     splits[split], splits.overlap[split] = scored.limited(limit, config.data)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from samestep import redact
 from samestep.config.schema import KEYS, Config, rule_of
+from samestep.data.splits.sets import is_further, loader_of, stage_of
 from samestep.engine.settings import fixes_order
 from samestep.errors import UserError, did_you_mean
 from samestep.formats import Inputs
@@ -130,7 +131,21 @@ def input_changes(earlier: Earlier, config: Config, inputs: Inputs) -> list[Chan
             changes.append(Change(key, earlier.config.init_from, config.init_from, Rule.REFUSED))
         elif not any(change.key == key for change in changes):
             changes.append(Change(key, earlier.inputs[name], inputs[name], rule, words))
-    return changes
+    return changes + _further_set_changes(earlier.inputs, config, inputs)
+
+
+def _further_set_changes(before: Inputs, config: Config, inputs: Inputs) -> list[Change]:
+    """One counts as a change of the validation data only if a monitored score may depend on it."""
+    if "val" not in inputs:  # The data has not been read.
+        return []
+    monitored = [str(value) for name, value in config.flat().items() if name.endswith(".monitor")]
+    changes = []
+    for split in filter(is_further, before | inputs):
+        key = stage_of(split)
+        if loader_of(split) is None and not any(name.startswith(f"{split}/") for name in monitored):
+            key = split.replace("/", ".")
+        changes.append(Change(key, before.get(split), inputs.get(split), Rule.RECORDED, f"the data of {split}"))
+    return [change for change in changes if change.differs()]
 
 
 def model_changes(earlier_card: dict[str, Any], card: dict[str, Any]) -> list[Change]:

@@ -11,6 +11,7 @@ from samestep.config.schema import Config
 from samestep.data.digests import digest
 from samestep.data.extras import content_digest_of
 from samestep.data.samples import Samples, Subset, origin, spread
+from samestep.data.splits.sets import is_further, stage_of
 from samestep.data.storage import filesystem
 from samestep.formats import Inputs, outdated_reading
 from samestep.run.data.splits import Splits
@@ -29,10 +30,10 @@ def fingerprints(config: Config, splits: Splits, train: str) -> Inputs:
     if splits.held_out and splits.held_out.groups:
         found["groups"] = splits.held_out.groups
     for name, samples in splits.contents.items():
-        if samples and (name == "train" or config.trainer[f"limit_{name}_batches"]):
+        if samples and not is_further(name) and (name == "train" or config.trainer[f"limit_{name}_batches"]):
             found[f"{name}_samples"] = samples
-    for name in ("val", "test"):
-        if name in splits and config.trainer[f"limit_{name}_batches"]:
+    for name in splits:
+        if name != "train" and config.trainer[f"limit_{stage_of(name)}_batches"]:
             part, indices = splits[name], []
             while isinstance(part, Subset):
                 indices.append(part.indices)
@@ -41,6 +42,8 @@ def fingerprints(config: Config, splits: Splits, train: str) -> Inputs:
                 source = train, content
             else:
                 source = part.fingerprint(), content_digest_of(part)
+            if is_further(name):
+                source = digest(*source), splits.contents[name]
             found[name] = f"{len(splits[name])} samples with digest {digest(*source, *indices)[:12]}"
     return found | _of_first_weights(config)
 

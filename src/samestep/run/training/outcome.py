@@ -7,6 +7,7 @@ from lightning import Trainer
 
 from samestep.checkpoint import format as checkpoint
 from samestep.collectives import gather
+from samestep.data.splits.sets import sets_of
 from samestep.report.baseline import baseline_note
 from samestep.report.console import table
 from samestep.report.records import describe_bits, read_json, score_rows, whose_scores
@@ -26,13 +27,13 @@ def score_after_training(run: Run, trainer: Trainer, callbacks: RunCallbacks) ->
     """On every rank at once. Validation scores join those in the run's state, and test scores are left in the task."""
     job, task, state = run.job, run.task, run.state
     rest = without_overlap(run.splits, run.splits.overlap)
-    rescores_val = run.data.validates and "val" in rest
+    rescores_val = run.data.validates and bool(sets_of(rest, "val"))
     tests = "test" in run.splits
     best = callbacks.checkpoints.best()
     best_is_final = not best or state.best_step == trainer.global_step
 
     def score_rest(split: str) -> dict[str, float]:
-        return score_again(job, task, split, rest[split], callbacks.own)
+        return score_again(job, task, split, rest, callbacks.own)
 
     found = {}
     if rescores_val:
@@ -46,7 +47,7 @@ def score_after_training(run: Run, trainer: Trainer, callbacks: RunCallbacks) ->
             found = score_rest("val")
         state.best_scores = state.best_scores | found
     if tests:
-        found = score_rest("test") if "test" in rest else {}
+        found = score_rest("test")
         trainer.test(task, run.data, verbose=False)
         task.scores |= found
 

@@ -18,11 +18,14 @@ from samestep.config.schema import Config
 from samestep.data.extras import expected_weight_of
 from samestep.data.identity import Seen
 from samestep.data.samples import Samples
+from samestep.data.settings import named_sets
+from samestep.data.splits.sets import is_further
 from samestep.data.storage import filesystem
 from samestep.distributed import cores, group, hardware
 from samestep.engine.optimizers import check_optimizer
 from samestep.engine.protocols import KnowsWeight
 from samestep.engine.schedules import check_scheduler
+from samestep.engine.settings import TaskConfig
 from samestep.engine.task import Task, has_own_optimizer
 from samestep.errors import UserError, did_you_mean
 from samestep.formats import Inputs
@@ -51,8 +54,9 @@ def choose_mode(task: Task, settings: CheckpointSettings, earlier: Earlier | Non
     if settings.mode != "auto":
         return settings.mode, []
     monitor = settings.monitor
-    declared = MODES[task.higher_is_better(monitor.removeprefix("val/"))]
-    mode = declared or MODES[score_names.higher_is_better(monitor)]
+    metric = _as_of_main_set(monitor, task.config)
+    declared = MODES[task.higher_is_better(metric.removeprefix("val/"))]
+    mode = declared or MODES[score_names.higher_is_better(metric)]
 
     kept = _mode_of(earlier, monitor)
     was_given = earlier is not None and earlier.inputs.get("mode") in ("min", "max")
@@ -71,6 +75,14 @@ def choose_mode(task: Task, settings: CheckpointSettings, earlier: Earlier | Non
         return mode, []
     other = "max" if mode == "min" else "min"
     return mode, [f"note     {_best_has(mode, monitor)}. If that is wrong, set checkpoint.mode={other}"]
+
+
+def _as_of_main_set(monitor: str, config: TaskConfig) -> str:
+    """A set's name says nothing of which end is best, even if it is `errors`."""
+    for name in named_sets(config.data):
+        if monitor.startswith(f"val/{name}/"):
+            return monitor.replace(f"/{name}/", "/", 1)
+    return monitor
 
 
 def _mode_of(earlier: Earlier | None, monitor: str) -> str | None:
@@ -152,7 +164,7 @@ def resolve(job: Job, start: Start) -> Run:
         base=base,
         splits=splits,
         data=data,
-        inputs=start.inputs | inputs,
+        inputs={name: value for name, value in start.inputs.items() if not is_further(name)} | inputs,
         changes=changes,
         state=state,
         claim=claim,

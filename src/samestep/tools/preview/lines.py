@@ -9,6 +9,7 @@ from samestep.batching.loader import eval_batch_size
 from samestep.config.schema import Config
 from samestep.data.extras import loader_settings_of
 from samestep.data.samples import Samples, origin
+from samestep.data.splits.sets import is_further
 from samestep.data.storage.filesystem import is_url
 from samestep.data.text.samples import Texts
 from samestep.distributed.topology import Topology
@@ -46,7 +47,8 @@ def preview_lines(config: Config) -> Iterator[str]:
     if config.split not in splits:
         limit = f"trainer.limit_{config.split}_batches"
         why = f"{limit}=0 leaves it out" if config.flat()[limit] == 0 else "there is none with labels"
-        raise UserError(f"split={config.split} cannot be shown: {why}. Choose split={' or split='.join(splits)}.")
+        choices = [split for split in splits if not is_further(split)]
+        raise UserError(f"split={config.split} cannot be shown: {why}. Choose split={' or split='.join(choices)}.")
     unused = [name for name in ("run_dir", "cluster", "sweep") if config[name]]
     if unused:
         yield f"note     preview does not use {', '.join(unused)}: it shows how one new run would begin"
