@@ -15,15 +15,18 @@ from samestep import redact
 from samestep.adapter.attributes import Attributes
 from samestep.adapter.collected import Collected
 from samestep.adapter.evaluating import check_takes_loader, columns_of
+from samestep.adapter.from_ddp import differences_from_ddp
 from samestep.adapter.holder import Holder
 from samestep.adapter.hooks import Hooks, check_callback, defines, is_a, is_left_to_lightning, unread_settings
 from samestep.adapter.hyperparameters import plain_hyperparameters
+from samestep.adapter.mean_loss import MeanLossWatch
 from samestep.adapter.sources import Sources
 from samestep.adapter.step import ModuleStepper
 from samestep.adapter.steppers import stepper_for
 from samestep.adapter.tracing import without_tracers
 from samestep.adapter.trainer_view import TrainerView
 from samestep.batching.loader import Step
+from samestep.callbacks.own import without_progress_bars
 from samestep.checkpoint.plain_values import NotPlain, from_plain, to_plain
 from samestep.collectives import rank
 from samestep.data.extras import loader_settings_of
@@ -112,6 +115,8 @@ class LightningTask(Task):
             if split not in splits and has_loader != defines(module, step):
                 missing = step if has_loader else f"{split}_dataloader"
                 yield f"warning: there is no {missing}, so no {split} scores."
+        for train in self.sources.read_all("train"):
+            yield from differences_from_ddp(train, self.config)
         yield from unread_settings(self.config, self.module_has_optimizer())
         left_out = plain_hyperparameters(module, self.config.model)[1]
         if left_out:
@@ -165,8 +170,10 @@ class LightningTask(Task):
         if not isinstance(own, Sequence):
             own = [own]
         named = {f"{type(each).__name__}_{number}": each for number, each in enumerate(own)}
-        callbacks = callbacks | named
+        callbacks = callbacks | without_progress_bars(named)
         left: dict[str, Callback] = {"hooks": self.hooks}
+        if not hasattr(self.module, "batch_weight"):
+            left["mean loss"] = MeanLossWatch()
         for name, callback in callbacks.items():
             check_callback(callback)
             if is_left_to_lightning(callback):
