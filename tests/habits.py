@@ -1,4 +1,4 @@
-"""Steps with one habit each, as a LightningModule and as a Task. Most break the claim of equal bits."""
+"""Steps with one habit each, as a LightningModule and as a Task. Many break the claim of equal bits."""
 
 import copy
 import itertools
@@ -117,8 +117,10 @@ class Net(nn.Module):
 
     def forward(self, inputs, targets, step):
         hidden = self.norm(self.student(inputs))
-        changed = getattr(self, f"with_{self.habit}", lambda *_: None)(hidden, step)
-        return F.mse_loss(self.head(hidden if changed is None else changed), targets)
+        for habit in self.habit.split("-"):
+            changed = getattr(self, f"with_{habit}", lambda *_: None)(hidden, step)
+            hidden = hidden if changed is None else changed
+        return F.mse_loss(self.head(hidden), targets)
 
     def with_buffer(self, hidden, step):
         self.centre.data.lerp_(hidden.detach().mean(0), 0.1)
@@ -254,14 +256,11 @@ class Module(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         loss = self.net(*batch, self.global_step)
-        if self.habit == "scheduler":
-            self.decay.step()
-        if self.habit == "rate":
+        if self.habit.endswith("rate"):
             self.sgd.param_groups[0]["lr"] *= 0.9
-        if self.habit == "world_size" and self.trainer.world_size > 1:
-            loss = self.all_gather(loss, sync_grads=True).mean()
-        if self.habit == "all_gather":
-            loss = self.all_gather(loss, sync_grads=True).mean()
+        if self.habit == "inline_queue":
+            self.net.keys = torch.cat([batch[0], self.net.keys])[:8]
+            loss = loss + self.net.head(self.net.keys).mean()
         if self.habit == "rank":
             loss = loss * (1 + self.global_rank)
         if self.habit == "average":

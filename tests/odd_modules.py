@@ -140,10 +140,6 @@ class Skipping(Autoencoder):
         return None
 
 
-class Manual(Autoencoder):
-    automatic_optimization = False
-
-
 class Outdated(Autoencoder):
     def validation_epoch_end(self, outputs): ...
 

@@ -27,34 +27,21 @@ def reason_of(run):
 @pytest.mark.parametrize(
     ("job", "words"),
     [
-        (module("buffer"), "changes net.centre"),
-        (module("scheduler"), "steps the scheduler decay"),
-        (module("world_size"), "asks for world_size in Module.training_step"),
-        (own_task("queue"), "computes model.keys from its earlier value"),
         (module("batch_in_hook"), "on_train_batch_end computes net.centre from each rank's last micro-batch"),
         pytest.param(module("latest_in_hook"), "on_train_batch_end computes net.keys", marks=slow),
         pytest.param(own_task("latest_in_hook"), "on_train_batch_end computes model.keys", marks=slow),
-        pytest.param(module("carried"), "computes net.carried", marks=slow),
         pytest.param(module("first_batch"), "keeps net.spread from each rank's first", marks=slow),
         pytest.param(module("turns"), "turns net.is_odd over", marks=slow),
         pytest.param(module("iterator"), "the iterator net.factors", marks=slow),
-        pytest.param(module("smoothing"), "computes net.smoothing.", marks=slow),
         pytest.param(module("rank"), "asks for global_rank in Module.training_step", marks=slow),
         pytest.param(module("rate_by_ranks"), "asks for is_initialized in Module.configure_optimizers", marks=slow),
         pytest.param([*module("none"), "model._target_=habits.Validating"], "validation changes net.", marks=slow),
-        pytest.param(module("late_queue"), "changes net.keys", marks=slow),
-        pytest.param(module("late_buffer"), "changes net.centre", marks=slow),
-        pytest.param(module("teacher"), "changes net.teacher.weight", marks=slow),
-        pytest.param(module("queue_in_place"), "changes net.keys", marks=slow),
-        pytest.param(module("deque"), "fills the queue net.recent", marks=slow),
-        pytest.param(module("average"), "computes Module.smooth", marks=slow),
-        pytest.param(module("rate"), "computes sgd.param_groups.0.lr", marks=slow),
+        pytest.param(own_task("queue"), "validation changes model.keys", marks=slow),
+        pytest.param(module("late_queue"), "changed net.keys before", marks=slow),
+        pytest.param(module("late_buffer"), "changed net.centre before", marks=slow),
         pytest.param(module("own_random"), "generator net.own_random", marks=slow),
         pytest.param(module("global_generator"), "generator habits.NOISE", marks=slow),
-        pytest.param(module("all_gather"), "collective all_gather in Module.training_step", marks=slow),
         pytest.param(module("compiled"), "runs torch.compile", marks=slow),
-        pytest.param(own_task("counter"), "computes model.calls", marks=slow),
-        pytest.param(own_task("annealing"), "computes model.annealing.calls", marks=slow),
         pytest.param(own_task("generator"), "generator model.generator", marks=slow),
         pytest.param(own_task("all_gather"), "collective all_gather in Own.measure", marks=slow),
         pytest.param(own_task("collective"), "asks for is_initialized in SumOverRanks.forward", marks=slow),
@@ -64,6 +51,28 @@ def reason_of(run):
 def test_a_habit_withdraws_the_claim_even_with_one_micro_batch(job, words, tmp_path):
     run = train(tmp_path, *job).ok()
     assert words in reason_of(run) and run.output.count(words) == 1 and run.result["step"] == 6
+
+
+MOVING = "buffer-queue-deque-carried-teacher-counter-annealing-smoothing-rate"
+
+
+@pytest.mark.parametrize("job", [module(MOVING), pytest.param(own_task(MOVING), marks=slow)], ids=["module", "task"])
+def test_state_that_moves_once_a_step_keeps_it(job, tmp_path):
+    job = [*job, TRUE, "trainer.micro_batches=2", "trainer.limit_val_batches=0"]
+    alone = train(tmp_path / "alone", *job).ok()
+    assert train(tmp_path / "moved", *job, stop_at(3), layout=(2, 1)).code == 75
+    moved = train(tmp_path / "moved", *job, layout=(3, 1)).ok()
+    assert moved.result["same_bits"] and moved.result["digest"] == alone.result["digest"]
+
+
+@slow
+def test_state_from_one_micro_batch_alone_runs_as_under_ddp(tmp_path):
+    """A number may, on any layout."""
+    spread = train(tmp_path / "spread", *module("inline_queue"), layout=(2, 1)).ok()
+    assert "computes net.keys from one micro-batch alone" in reason_of(spread)
+    refused = train(tmp_path / "two", *module("inline_queue"), layout=(1, 2))
+    assert "changes net.keys in its own way, which needs one micro-batch on each rank" in refused.last_line
+    assert "computes smooth from one" in reason_of(train(tmp_path / "number", *module("average"), layout=(1, 2)).ok())
 
 
 @pytest.mark.parametrize(
@@ -82,7 +91,7 @@ def test_caches_meters_and_collected_outputs_keep_it(job, tmp_path):
 @pytest.mark.parametrize(
     ("habit", "words"),
     [
-        ("buffer", "changes net.centre"),
+        ("own_random", "generator net.own_random"),
         ("synchronised", "the SyncBatchNorm model.module.net.norm"),
         pytest.param("collective", "asks for is_initialized", marks=slow),
     ],
@@ -118,8 +127,8 @@ def test_freezing_withdraws_it_only_between_the_micro_batches_of_a_step(tmp_path
 
 @slow
 def test_a_habit_that_begins_after_a_warm_up_is_found_later(tmp_path):
-    run = train(tmp_path, *module("late_teacher"), "trainer.max_steps=130", "+model.options.samples=1200").ok()
-    assert "changes net.teacher.weight" in reason_of(run)
+    job = [*module("late_teacher"), "trainer.max_steps=130", "+model.options.samples=1200"]
+    assert "changed net.teacher.weight before" in reason_of(train(tmp_path, *job, layout=(1, 2)).ok())
 
 
 @pytest.mark.parametrize(
@@ -146,21 +155,18 @@ def test_false_claims_nothing_and_its_steps_count_against_a_resume(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("habit", ["collective", "buffer"])
-def test_such_a_step_trains_as_under_ddp(habit, tmp_path):
-    """One has collectives in both passes. The other's buffer differs between the ranks, and is saved all the same."""
-    ours = train(tmp_path / "auto", *module(habit), layout=(2, 2)).ok()
+def test_a_step_with_collectives_in_both_passes_trains_as_under_ddp(tmp_path):
+    ours = train(tmp_path / "auto", *module("collective"), layout=(2, 1)).ok()
     ddp = ["trainer.deterministic=false", "trainer.enable_checkpointing=false"]
-    theirs = train(tmp_path / "false", *module(habit), *ddp, layout=(2, 2)).ok()
+    theirs = train(tmp_path / "false", *module("collective"), *ddp, layout=(2, 1)).ok()
     assert ours.result["same_bits"] is False and ours.checkpoint()["global_step"] == 6
     assert ours.steps[-1]["train/loss"] == pytest.approx(theirs.steps[-1]["train/loss"], rel=1e-5)
 
 
 @slow
-@pytest.mark.parametrize("habit", ["collective", "late_collective"])
-def test_ranks_with_fewer_micro_batches_still_join_its_collectives(habit, tmp_path):
+def test_ranks_with_fewer_micro_batches_still_join_a_collective_that_begins_late(tmp_path):
     """Two ranks have 2 + 1 micro-batches, and 1 + 0 in each epoch's last step."""
-    job = [*module(habit), "+model.options.samples=25", "trainer.micro_batches=3", "watchdog.timeout=60"]
+    job = [*module("late_collective"), "+model.options.samples=25", "trainer.micro_batches=3", "watchdog.timeout=60"]
     assert train(tmp_path, *job, layout=(2, 1)).ok().result["step"] == 6
 
 

@@ -11,9 +11,11 @@ from typing import NamedTuple
 import gpu_probes
 import launching
 import ordinary_modules
+import paper_modules
 import pytest
 import stand_in
 import torch
+import two_towers
 import wide_models
 from conftest import write_images, write_table
 from gpu_probes import seen
@@ -360,6 +362,14 @@ def test_other_lightning_modules(gpus, module, tmp_path):
     assert run.result.keys() - {"changes"} == on_cpu.result.keys()
     if module != "autoencoder":  # It draws noise, also in evaluation mode.
         assert_same_run(run, on_cpu, ACROSS_DEVICES)
+
+
+@pytest.mark.parametrize("name", ["task", "Clip", "Moco", "Gan"])
+def test_steps_that_join_their_micro_batches_keep_their_bits(gpus, name, tmp_path):
+    job = two_towers.job(dropout=0.3) if name == "task" else paper_modules.job(name, noisy=True)
+    job += ["trainer.precision=bf16-mixed", "trainer.deterministic=true", "trainer.max_epochs=1"]
+    alone, spread = gpus.alone(tmp_path / "alone", *job).ok(), gpus.spread(tmp_path / "spread", *job).ok()
+    assert (spread.result["digest"], spread.lines) == (alone.result["digest"], alone.lines)
 
 
 def test_doctor(gpus, image, tmp_path):

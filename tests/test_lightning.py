@@ -156,7 +156,6 @@ def test_a_module_without_optimizer_or_validation_takes_the_configs(tmp_path):
 @pytest.mark.parametrize(
     ("module", "loader", "words"),
     [
-        ("odd_modules.Manual", None, "Manual uses manual optimization"),
         ("odd_modules.Outdated", None, "Move its work to on_validation_epoch_end"),
         ("odd_modules.Averaged", None, "StochasticWeightAveraging is refused.*model.ema_decay"),
         ("odd_modules.Bare", None, "has no train_dataloader"),
@@ -189,10 +188,10 @@ def test_the_lower_default_rate_for_given_weights_is_not_named_as_unread():
     assert "optimizer.lr" in next(unread_settings(compose([*settings, "optimizer.lr=1e-3"]), own_optimizer=True))
 
 
-def test_a_skipped_batch_is_refused_and_unread_keys_are_named(tmp_path):
+def test_a_run_without_a_loss_fails_and_unread_keys_are_named(tmp_path):
     run = train(tmp_path, "task=lightning", "model._target_=odd_modules.Skipping", "optimizer.lr=0.5", "model.name=x")
     assert "nothing reads optimizer.lr" in run.output and "nothing reads model.name" in run.output
-    assert run.code == 1 and "training_step returned None" in run.last_line and not run.lines
+    assert run.code == 1 and "training_step returned None for every batch" in run.last_line
 
 
 def test_lengths_come_through_a_subset_or_from_a_hook():

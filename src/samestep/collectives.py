@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning_utilities import apply_to_collection
 
 
 def ranks() -> int:
@@ -23,6 +24,31 @@ def gather(value: Any, group: Any = None) -> list[Any]:
     with torch.inference_mode(False):
         dist.all_gather_object(values, value, group)
     return values
+
+
+def gather_tensors(value: Any, device: torch.device) -> list[Any]:
+    """`gather` for what holds tensors. They travel on the CPU, and one that was there before stays there."""
+    if ranks() == 1:
+        return [value]
+
+    def to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+        copy: Any = tensor.detach().to("cpu", copy=True)  # A view would be pickled with all that it is a view of.
+        copy.was_on_device = not tensor.is_cpu
+        return copy
+
+    def back(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(device) if getattr(tensor, "was_on_device", False) else tensor
+
+    everyone = gather(apply_to_collection(value, torch.Tensor, to_cpu, allow_frozen=True))
+    return apply_to_collection(everyone, torch.Tensor, back, allow_frozen=True)
+
+
+def broadcast(value: Any) -> Any:
+    """Rank 0's `value`, on every rank."""
+    values = [value]
+    if ranks() > 1:
+        dist.broadcast_object_list(values)
+    return values[0]
 
 
 class Sum:

@@ -20,11 +20,19 @@ def generator(*position: int | str) -> np.random.Generator:
 
 def reseed(*position: int | str, cuda: bool = False) -> None:
     """Seed the global generators of Python, NumPy and torch, and with `cuda` that of this process's GPU."""
-    import torch  # here, so that `samestep shard` needs none
-
     seed = derive(*position)
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    _seed_torch(seed, cuda)
+
+
+def seed_torch(*position: int | str, cuda: bool = False) -> None:
+    _seed_torch(derive(*position), cuda)
+
+
+def _seed_torch(seed: int, cuda: bool) -> None:
+    import torch  # here, so that `samestep shard` needs none
+
     torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend, which is slow
     if cuda:
         torch.get_device_module().manual_seed(seed)

@@ -100,9 +100,19 @@ class Habits:
         self.variable: set[str] = set()  # seen blank, or seen to change
         self.tallies: set[str] = set()  # dicts that were seen full of zeros
         self.tried: set[tuple[str, bool]] = set()  # traced once, in training or in evaluation
+        self.counters: set[str] = set()  # the sums that grow by 1, and that the step computes with
+        self.left_out: set[str] = set()  # what moves once in a step, and so is not collected
         self.earlier: dict[int, Any] = {}  # by its id, what an array held before the latest micro-batch added to it
         for name, value in own_attributes(holder):
             self._note_if_blank(name, value)
+
+    def attributes(self) -> list[tuple[str, Any]]:
+        return [(name, value) for name, value in own_attributes(self.holder) if name not in self.left_out]
+
+    def leave_out(self, name: str) -> None:
+        self.left_out.add(name)
+        for names in (self.sums, self.recursive, self.carried, self.counters):
+            names.discard(name)
 
     def has_items(self, name: str, value: Any) -> bool:
         """Whether the attribute is a dict whose values count one by one."""
@@ -114,7 +124,7 @@ class Habits:
         values = vars(self.holder)
         traces: dict[tuple[Any, ...], Trace] = {}  # by the attribute's name, and within a dict the key
         factories: dict[str, tuple[Any, Any, Trace]] = {}
-        for name, value in list(own_attributes(self.holder)):
+        for name, value in self.attributes():
             if not self._is_in_doubt(name, value, training):
                 continue
             if type(value) is Counter and self.has_items(name, value):
@@ -167,6 +177,8 @@ class Habits:
             self.sums.add(name)
         elif trace.is_in(now):
             self.sums.add(name)
+            if trace.used and type(trace.value) is int and plain(now) == trace.value + 1:
+                self.counters.add(name)
         else:
             if plain(now) is not trace.value and trace.used:
                 self.recursive.add(name)

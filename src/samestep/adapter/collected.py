@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from lightning_utilities import apply_to_collection
 
 from samestep import torch_private
 from samestep.adapter.attributes import Habits, own_attributes
 from samestep.adapter.early_gather import EarlyGather
 from samestep.adapter.tracing import ARRAYS, copy_of, is_zero
 from samestep.checkpoint.plain_values import NotPlain, from_plain, to_plain
-from samestep.collectives import gather, ranks
+from samestep.collectives import gather, gather_tensors, ranks
 from samestep.engine.guard import Skip, is_skipped
 from samestep.engine.snapshots import LARGEST_COPY, Snapshot, put_back_entries
 
@@ -137,7 +136,7 @@ class Collected:
         }
         own = self.sums, grown, self._latest_assigned(now)
         self._forget()
-        all_sums, all_grown, all_assigned = map(_by_path, zip(*_from_all_ranks(*own, device), strict=True))
+        all_sums, all_grown, all_assigned = map(_by_path, zip(*gather_tensors(own, device), strict=True))
         for path, assignments in all_assigned.items():
             _, latest = max(assignments, key=itemgetter(0))
             self._set(path, from_plain(latest, device))
@@ -247,7 +246,7 @@ class Collected:
     def _values(self) -> dict[Path, Any]:
         found: dict[Path, Any] = {}
         for key, habits in self.habits.items():
-            for name, value in own_attributes(habits.holder):
+            for name, value in habits.attributes():
                 found[key, name] = value
                 if habits.has_items(name, value):
                     found |= {(key, name, inner): member for inner, member in value.items()}
@@ -259,23 +258,6 @@ class Collected:
             values[path[1]] = value
         elif isinstance(values.get(path[1]), dict):
             values[path[1]][path[2]] = value
-
-
-def _from_all_ranks(sums: Any, grown: Any, assigned: Any, device: torch.device) -> list[tuple[Any, ...]]:
-    """Tensors travel on the CPU. One that was there before stays there."""
-    if ranks() == 1:
-        return [(sums, grown, assigned)]
-
-    def to_cpu(tensor: torch.Tensor) -> torch.Tensor:
-        copy: Any = tensor.detach().to("cpu", copy=True)  # A view would be pickled with all that it is a view of.
-        copy.was_on_device = not tensor.is_cpu
-        return copy
-
-    def back(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(device) if getattr(tensor, "was_on_device", False) else tensor
-
-    everyone = gather((*apply_to_collection((sums, grown), torch.Tensor, to_cpu, allow_frozen=True), assigned))
-    return apply_to_collection(everyone, torch.Tensor, back, allow_frozen=True)
 
 
 def _in_order(additions: list[_Additions]) -> list[Any]:

@@ -60,11 +60,6 @@ def defines(owner: object, hook: str) -> bool:
 
 def check_module(module: Any) -> None:
     name = type(module).__name__
-    if not module.automatic_optimization:
-        raise UserError(
-            f"{name} uses manual optimization, and samestep takes the step itself. Return the loss from training_step, "
-            "with one optimizer, or train this module with Lightning's own Trainer."
-        )
     for old, new in REMOVED_HOOKS.items():
         if defines(module, old):
             raise UserError(f"{name} defines {old}, which Lightning 2 no longer calls. Move its work to {new}.")
@@ -73,7 +68,7 @@ def check_module(module: Any) -> None:
         if "dataloader_iter" in asked:
             raise UserError(f"{name}.{step} takes dataloader_iter, and samestep makes the batches. Take batch instead.")
         if "optimizer_idx" in asked:
-            raise UserError(f"{name}.{step} takes optimizer_idx, and a step has one optimizer. Use parameter groups.")
+            raise UserError(f"{name}.{step} takes optimizer_idx, which Lightning 2 has dropped. Optimize manually.")
 
 
 def check_callback(callback: Any) -> None:
@@ -148,9 +143,10 @@ class Hooks(Callback):
     def _call_again(self, hook: str, trainer: Any) -> None:
         """On a resume. An unbroken run would not call it now, so what it does to the weights and rates is undone."""
         if self.receivers(hook):
-            settings = [dict(group) for group in trainer.optimizers[0].param_groups]
+            schedule = self.task.stepper.schedule
+            settings = [dict(group) for group in schedule.groups]
             self.call_seeded(hook)
-            for group, before in zip(trainer.optimizers[0].param_groups, settings, strict=False):
+            for group, before in zip(schedule.groups, settings, strict=False):
                 group.update({name: value for name, value in before.items() if name != "params"})
             read_weights(Path(trainer.ckpt_path), self.task, self.task.config.trust_checkpoint)
 

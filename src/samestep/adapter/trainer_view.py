@@ -6,96 +6,53 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from samestep.adapter.evaluating import count_batches
+from samestep.adapter.seats import Rank, Seat
 from samestep.batching.loader import plan_for
 from samestep.batching.timeline import Timeline
 from samestep.callbacks.checkpoints import Checkpoints
 from samestep.distributed.topology import find_topology
+from samestep.errors import UserError
 
 LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
-
-
-class Rank(int):
-    """As a training step in the fixed order sees it. Comparing it with 0 is to ask `is_global_zero`."""
-
-    is_first = False
-
-    def is_zero(self) -> bool:
-        return self.is_first
-
-    def __eq__(self, other: object) -> bool:
-        if other == 0:
-            return self.is_zero()
-        return int(self) == other
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __bool__(self) -> bool:
-        return not self.is_zero()
-
-    __hash__ = int.__hash__
-
-
-class WorldSize(int):
-    """As such a step sees it. To compute with it is harmless, but a comparison tells of code for several ranks."""
-
-    def compared(self) -> int:
-        return int(self)
-
-    def __eq__(self, other: object) -> bool:
-        return self.compared() == other
-
-    def __ne__(self, other: object) -> bool:
-        return self.compared() != other
-
-    def __gt__(self, other: int) -> bool:
-        return self.compared() > other
-
-    def __ge__(self, other: int) -> bool:
-        return self.compared() >= other
-
-    def __lt__(self, other: int) -> bool:
-        return self.compared() < other
-
-    def __le__(self, other: int) -> bool:
-        return self.compared() <= other
-
-    __hash__ = int.__hash__
 
 
 class TrainerView:
     """The Trainer of a run in one process, whose batch is the global batch. All else comes from the real one.
 
     Code that divides a batch size or multiplies a rate by `world_size` thus means the same on any layout.
-    `global_rank` and `is_global_zero` are true, so that one rank writes the module's own files. In a training step,
-    only the first micro-batch counts as rank 0's, because rank 0 has that one on any layout.
+    `global_rank` and `is_global_zero` are true, so that one rank writes the module's own files. A training step gets
+    the answers of its micro-batch's `Seat`.
     """
 
     num_devices = num_nodes = accumulate_grad_batches = 1
     gradient_clip_algorithm = None  # Lightning would refuse any other that the module asks `clip_gradients` for.
 
     def __init__(self, task: Any) -> None:
-        vars(self).update(task=task, micro_batch=None)
+        vars(self).update(task=task, seat=None)
 
     @contextlib.contextmanager
-    def training_on(self, number: int) -> Iterator[None]:
-        """Around `training_step`, on the micro-batch with this number in the cut."""
-        if self.task.collected.exact:
-            vars(self)["micro_batch"] = number
+    def seated(self, seat: Seat | None) -> Iterator[None]:
+        """Around `training_step`."""
+        vars(self)["seat"] = seat
         try:
             yield
         finally:
-            vars(self)["micro_batch"] = None
+            vars(self)["seat"] = None
 
-    def all_gather(self, data: Any, *_: Any, **__: Any) -> Any:
-        """The module's. By an epoch's end, every rank holds what all have collected."""
-        return data
+    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """The module's. A batch of an evaluation is whole, and by an epoch's end each rank holds what all collected."""
+        if self.seat is None:
+            return data
+        if group not in (None, torch.distributed.group.WORLD):
+            raise UserError("self.all_gather is given a group, but any rank may run any micro-batch. Leave it out.")
+        return self.task.stepper.objective.all_gather(data)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -125,10 +82,12 @@ class TrainerView:
         return Timeline.of(config.trainer, len(plan_for(self.task.read("train"), config.data, config.sampler, 0)))
 
     @property
+    def global_step(self) -> int:
+        return self.task.stepper.global_step() if hasattr(self.task, "stepper") else 0
+
+    @property
     def world_size(self) -> int:
-        if self.micro_batch is None:
-            return 1
-        return WorldSize(1)
+        return 1 if self.seat is None else self.seat.world_size
 
     @property
     def global_rank(self) -> int:
@@ -139,15 +98,17 @@ class TrainerView:
         return self._as_rank(find_topology().local_rank)
 
     def _as_rank(self, number: int) -> int:
-        if self.micro_batch is None:
+        if self.seat is None:
             return number
+        if self.seat.rank is not None:
+            return self.seat.rank
         rank = Rank(number)
-        rank.is_first = self.micro_batch == 0
+        rank.is_first = self.seat.is_first
         return rank
 
     @property
     def is_global_zero(self) -> bool:
-        return find_topology().rank == 0 and self.micro_batch in (None, 0)
+        return find_topology().rank == 0 if self.seat is None else self.seat.is_first
 
     @property
     def lightning_module(self) -> Any:

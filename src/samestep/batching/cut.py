@@ -131,6 +131,16 @@ class Layout(NamedTuple):
         """K."""
         return self.fixed or self.ranks * self.accumulation
 
+    @property
+    def has_several(self) -> bool:
+        """Whether a step can have more than one micro-batch."""
+        return self.micro_batches > 1 or bool(self.tokens)
+
+    @property
+    def can_differ(self) -> bool:
+        """Whether a step runs the model on more than one batch, counting fillers."""
+        return self.has_several or self.ranks > 1
+
     def cut(self, batch: np.ndarray, lengths: np.ndarray | None) -> list[np.ndarray]:
         parts = cut(batch, lengths, self.micro_batches, self.smallest, self.tokens)
         if not self.even:

@@ -48,9 +48,7 @@ class OptimizerState(Callback):
     def on_train_start(self, trainer: Trainer, task: Task) -> None:
         """Schedulers hold the settings that they were made with, so new ones are brought to this step instead."""
         if self.unused:
-            for each, state in zip(task.stepper.schedule.schedulers, self.unused, strict=True):
-                each.scheduler.load_state_dict(state)
-            task.stepper.schedule.replay(task, trainer.global_step)
+            task.stepper.schedule.rebuild(task, self.unused, trainer.global_step)
             rate = task.stepper.schedule.rates()["train/lr"]
             log.info(f"note     the scheduler is rebuilt for these settings. The learning rate is now {rate:.3g}")
 

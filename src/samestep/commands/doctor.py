@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from samestep import atomic
+from samestep.adapter.manual import ManualStepper
 from samestep.batching.loader import Steps, plan_for
 from samestep.collectives import gather
 from samestep.config.compose import checked, one_job
@@ -198,6 +199,8 @@ def _step(job: Job, task: Task, splits: dict) -> Iterator[Finding]:
     text = f"{free / GIB:.0f} GiB free; checkpoints take up to {needed / GIB:.1f} GiB"
     yield judged("disk", text, is_fine=free > needed, fix="Choose another run_dir.", otherwise="FAILED")
 
+    if isinstance(task.stepper, ManualStepper):  # Its step would train.
+        return
     seconds = _seconds(compute, device)
     yield Finding(
         "ok", "compute", f"forward and backward passes take {rounded(seconds * 1000)} ms a step on the slowest rank"

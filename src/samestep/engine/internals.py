@@ -22,6 +22,11 @@ def place_loop(trainer: Any, epoch: int, step: int) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
 
 
+def count_step(trainer: Any) -> None:
+    """Raise `global_step` by one, as the step of one of Lightning's own optimizers would."""
+    trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
+
+
 def wrap_again(strategy: Any) -> None:
     """Replace the strategy's DistributedDataParallel with a new one around the same module."""
     torch_private.remove_hooks_of(strategy.model)

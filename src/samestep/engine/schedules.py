@@ -48,14 +48,32 @@ class Schedule:
         self.total = total
         self.per_epoch = per_epoch
         self.lr = lr  # optimizer.lr, when the rates were last set
-        self.optimizer, self.schedulers = _unpack(configured)
+        self.optimizers, self.schedulers = _unpack(configured)
+        self.optimizer = self.optimizers[0]
         self.returned = bool(self.schedulers)
         if settings.get("_target_") and not self.returned:
-            self.schedulers = [_from_settings(self.optimizer, settings, total, per_epoch)]
-        for each in self.schedulers:
-            _check_cycle_ends(each, total, per_epoch)
+            self.schedulers = [_from_settings(each, settings, total, per_epoch) for each in self.optimizers]
+        self.check()
         self.full_rates = self._current_rates()
         self.unmonitored: set[str] = set()
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def check(self) -> None:
+        manual = "In a LightningModule, set automatic_optimization = False, and take the steps in training_step."
+        if len(self.optimizers) > 1:
+            raise UserError(
+                f"configure_optimizers returned {len(self.optimizers)} optimizers, and one loss has one. "
+                f"Give that several parameter groups. {manual}"
+            )
+        if isinstance(self.optimizer, torch.optim.LBFGS):
+            raise UserError(f"LBFGS computes the loss many times in a step, and so needs a closure. {manual}")
+        for each in self.schedulers:
+            if each.reduce_on_plateau and not each.monitor:
+                raise UserError(f"{type(each.scheduler).__name__} needs a score. Return it with the key monitor.")
+            _check_cycle_ends(each, self.total, self.per_epoch)
 
     def set_rates(self, done: int, lr: float) -> None:
         """The built-in schedule's, for the step after `done`. They are a function of the step, so they need no state.
@@ -71,7 +89,7 @@ class Schedule:
         if lr != before:
             self.full_rates = [rate / before * lr for rate in self.full_rates]
         factor = rate_factor(self.settings, done, self.total, self.per_epoch)
-        for group, rate in zip(self.optimizer.param_groups, self.full_rates, strict=True):
+        for group, rate in zip(self.groups, self.full_rates, strict=True):
             group["lr"] = rate * factor
 
     def rates(self) -> dict[str, float]:
@@ -85,8 +103,10 @@ class Schedule:
             if not each.reduce_on_plateau and self._is_due(each, done):
                 task.lr_scheduler_step(each.scheduler, None)
 
-    def replay(self, task: LightningModule, done: int) -> None:
-        """Bring new schedulers to step `done`, where the saved ones had other settings or another length."""
+    def rebuild(self, task: LightningModule, unused: list[dict[str, Any]], done: int) -> None:
+        """From their `unused` states to step `done`, where the saved ones had other settings or another length."""
+        for each, state in zip(self.schedulers, unused, strict=True):
+            each.scheduler.load_state_dict(state)
         with warnings.catch_warnings(action="ignore"):  # about stepping before the optimizer
             for step in range(1, min(done, self.total) + 1):
                 self.advance(task, step)
@@ -113,9 +133,13 @@ class Schedule:
 
     def describe(self) -> str:
         rates = ", ".join(f"{rate:.3g}" for rate in dict.fromkeys(self.full_rates))
-        parts = [f"{type(each.scheduler).__name__} by {each.interval}" for each in self.schedulers]
+        parts = [f"{type(each.scheduler).__name__} by {self._timing(each)}" for each in self.schedulers]
         source = " (from configure_optimizers, in place of the scheduler keys)" if self.returned else ""
-        return f"{type(self.optimizer).__name__} at {rates}, {' and '.join(parts) or self.settings.name}{source}"
+        names = " and ".join(type(optimizer).__name__ for optimizer in self.optimizers)
+        return f"{names} at {rates}, {' and '.join(parts) or self.settings.name}{source}"
+
+    def _timing(self, each: LRSchedulerConfig) -> str:
+        return each.interval
 
     def _is_due(self, each: LRSchedulerConfig, done: int) -> bool:
         if each.interval == "step":  # Lightning counts a step's frequency within its epoch.
@@ -123,7 +147,31 @@ class Schedule:
         return done % (self.per_epoch * each.frequency) == 0
 
     def _current_rates(self) -> list[float]:
-        return [float(group["lr"] or 0) for group in self.optimizer.param_groups]
+        return [float(group["lr"] or 0) for group in self.groups]
+
+
+class SteppedByHand(Schedule):
+    """Under manual optimization, the module steps its optimizers, and the schedulers that it has returned."""
+
+    def check(self) -> None:
+        pass
+
+    def rebuild(self, task: LightningModule, unused: list[dict[str, Any]], done: int) -> None:
+        if not self.returned:
+            super().rebuild(task, unused, done)
+            return
+        for each, state in zip(self.schedulers, unused, strict=True):
+            steps = 0 if each.reduce_on_plateau else each.scheduler.last_epoch - state["last_epoch"]
+            each.scheduler.load_state_dict(state)
+            with warnings.catch_warnings(action="ignore"):
+                for _ in range(steps):
+                    each.scheduler.step()  # type: ignore[call-arg]
+
+    def _is_due(self, each: LRSchedulerConfig, done: int) -> bool:
+        return not self.returned and super()._is_due(each, done)
+
+    def _timing(self, each: LRSchedulerConfig) -> str:
+        return "hand" if self.returned else each.interval
 
 
 def _check_cycle_ends(entry: LRSchedulerConfig, total: int, per_epoch: int) -> None:
@@ -182,35 +230,28 @@ def _build(optimizer: Optimizer, section: Mapping[str, Any], length: int) -> Any
         raise UserError(f"the settings of {section['_target_']} are refused: {error}") from error
 
 
-def _unpack(configured: Any) -> tuple[Optimizer, list[LRSchedulerConfig]]:
+def _unpack(configured: Any) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
     """Every form that Lightning takes from `configure_optimizers`."""
-    optimizers = _as_list(configured)
-    schedulers = []
-    monitor = None
+    optimizers, schedulers = _as_list(configured), []
     if len(optimizers) == 2 and isinstance(optimizers[0], list | tuple):
-        optimizers, schedulers = map(_as_list, optimizers)
-    elif len(optimizers) == 1 and isinstance(optimizers[0], Mapping):
-        entry = dict(optimizers[0])
-        optimizers = [entry.pop("optimizer", None)]
-        monitor = entry.pop("monitor", None)
+        schedulers = [_entry(each, None) for each in _as_list(optimizers[1])]
+        optimizers = list(optimizers[0])
+    for place, given in enumerate(optimizers):
+        if not isinstance(given, Mapping):
+            continue
+        entry = dict(given)
+        optimizers[place], monitor = entry.pop("optimizer", None), entry.pop("monitor", None)
         if (scheduler := entry.pop("lr_scheduler", None)) is not None:
-            schedulers = [scheduler]
+            schedulers.append(_entry(scheduler, monitor))
         if entry:
             raise UserError(
                 f"configure_optimizers returned the key {next(iter(entry))}, which Lightning would ignore. "
                 "Return optimizer, lr_scheduler and monitor, with a scheduler's settings in a dict under lr_scheduler."
             )
-    if len(optimizers) > 1 and all(isinstance(each, Optimizer | Mapping) for each in optimizers):
-        raise UserError(
-            f"configure_optimizers returned {len(optimizers)} optimizers, and a step has one. Give one optimizer "
-            "several parameter groups, or train this module with Lightning's own Trainer."
-        )
-    if len(optimizers) != 1 or not isinstance(optimizers[0], Optimizer):
-        found = ", ".join(type(each).__name__ for each in optimizers)
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        found = ", ".join(type(each).__name__ for each in optimizers) or "nothing"
         raise UserError(f"configure_optimizers returned {found}. Return an optimizer, or ([optimizer], [scheduler]).")
-    if isinstance(optimizers[0], torch.optim.LBFGS):
-        raise UserError("LBFGS computes the loss many times in a step. Choose another optimizer.")
-    return optimizers[0], [_entry(each, monitor) for each in schedulers]
+    return optimizers, schedulers
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -227,7 +268,4 @@ def _entry(entry: Any, monitor: str | None) -> LRSchedulerConfig:
     if "scheduler" not in entry or entry.get("interval", "epoch") not in ("step", "epoch"):
         raise UserError("a scheduler's dict needs the key scheduler, and its interval is step or epoch.")
     plateau = isinstance(entry["scheduler"], lr_scheduler.ReduceLROnPlateau)
-    config = LRSchedulerConfig(**{"reduce_on_plateau": plateau, "monitor": monitor, **entry})
-    if config.reduce_on_plateau and not config.monitor:
-        raise UserError(f"{type(config.scheduler).__name__} needs a score. Return it with the key monitor.")
-    return config
+    return LRSchedulerConfig(**{"reduce_on_plateau": plateau, "monitor": monitor, **entry})

@@ -16,7 +16,7 @@ from lightning import LightningModule
 
 from samestep import torch_private
 from samestep.batching.cut import FILLER
-from samestep.batching.loader import MicroBatch, Step
+from samestep.batching.loader import MicroBatch, Step, training_data
 from samestep.collectives import ranks
 from samestep.engine.guard import Cause, Guard, Measured, Skip, Verdict, held_back, skips_on_device
 from samestep.engine.out_of_memory import working_on
@@ -61,14 +61,28 @@ class Observer:
     def making_optimizer(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def gradient(self) -> contextlib.AbstractContextManager[None]:
+    def gradient(self, step: Step) -> contextlib.AbstractContextManager[None]:
+        """Around all passes of a step. As it ends, it may raise `StartAgain`."""
         return contextlib.nullcontext()
 
-    def forward_pass(self) -> contextlib.AbstractContextManager[None]:
+    def forward_pass(self, micro: MicroBatch) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def backward_pass(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    def take_back_if(self, skip: Skip) -> None:
+        """Whatever state it keeps for the step."""
+
+
+class StartAgain(Exception):
+    """Raised on every rank at once, when a step's passes have shown that it must be taken in another way."""
+
+
+class Updated(NamedTuple):
+    norm: torch.Tensor  # the gradient's, before clipping
+    cause: torch.Tensor  # a `Cause` to skip the step, on the device
+    rates: dict[str, float]  # that the step was taken with
 
 
 class Pass(NamedTuple):
@@ -81,17 +95,20 @@ class Pass(NamedTuple):
 class Objective(Protocol):
     """The losses of a step. Every rank calls `prepare`, and then `forward` for each of its micro-batches in turn."""
 
+    @property
+    def joins_micro_batches(self) -> bool:
+        """Whether it has the ranks meet by itself."""
+
     def prepare(self, step: Step) -> None:
         """It may run the model, within `Stepper.rehearsal`."""
 
-    def forward(self, step: Step, position: int) -> Pass: ...
-
-    def measure(self, batch: Any) -> Outcome:
-        """Of a micro-batch that stands alone, as in evaluation."""
+    def forward(self, step: Step, position: int, micro: MicroBatch) -> Pass: ...
 
 
 class SumOverSamples:
     """No sample's loss depends on another micro-batch."""
+
+    joins_micro_batches = False
 
     def __init__(self, stepper: "Stepper") -> None:
         self.stepper = stepper
@@ -99,17 +116,13 @@ class SumOverSamples:
     def prepare(self, step: Step) -> None:
         pass
 
-    def forward(self, step: Step, position: int) -> Pass:
-        outcome = self.stepper.measure(step.micro_batches[position], step.size)
+    def forward(self, step: Step, position: int, micro: MicroBatch) -> Pass:
+        outcome = self.stepper.measure(micro, step.size)
         return Pass(outcome, outcome.loss)
-
-    def measure(self, batch: Any) -> Outcome:
-        task = self.stepper.task
-        return checked_outcome(task.measure(batch), task, "measure")
 
 
 class Stepper:
-    """Takes a task's optimizer steps. A subclass may replace `measure`, `finish_gradient` and `apply_optimizer`."""
+    """Takes a task's steps. Its `objective` gives the losses, and a subclass may `update` in another way."""
 
     schedule: Schedule  # from `plan_rates`
     statistics: RunningStatistics  # This and the next three are made in the first step.
@@ -125,7 +138,9 @@ class Stepper:
         self.guard = Guard(task.config.trainer.skip_spikes)
         self.metrics = MetricStates()
         self.has_begun = False
+        self.usual_dtype = torch.get_default_dtype()
         self.objective: Objective = SumOverSamples(self)
+        self.measure_batch: Callable[[Any], Any] = lambda batch: task.measure(batch)  # one that stands alone
         self.observer = Observer()
         self.keeps_pace = False  # Whether a rank with fewer leaves runs as many passes, for the user's collectives.
 
@@ -133,13 +148,17 @@ class Stepper:
         """Stands in for the task's hook. Under manual optimization, Lightning would drop what a scheduler monitors."""
         with self.observer.making_optimizer():
             configured = configure_optimizers()
-        task, config = self.task, self.task.config
-        self.schedule = Schedule(
-            configured, config.scheduler, task.total_steps, task.steps_per_epoch, config.optimizer.lr
-        )
+        self.schedule = self.make_schedule(configured)
         # Lightning saves and restores the schedulers, and steps none.
         schedulers = [{"scheduler": each.scheduler, "name": each.name} for each in self.schedule.schedulers]
-        return [self.schedule.optimizer], schedulers
+        return self.schedule.optimizers, schedulers
+
+    def make_schedule(self, configured: Any) -> Schedule:
+        task, config = self.task, self.task.config
+        return Schedule(configured, config.scheduler, task.total_steps, task.steps_per_epoch, config.optimizer.lr)
+
+    def make_exchange(self) -> tuple[Gradients, Tally]:
+        return self.task.trainer.strategy.exchange(self.task)
 
     def take(self, step: Step) -> dict[str, Any] | None:
         """`step` is this rank's share of one global batch. Returns what the callbacks are told of it."""
@@ -149,27 +168,24 @@ class Stepper:
             self._begin_training()
         number = self.task.global_step + 1
 
-        self.keep_state()
-        with self.observer.gradient():
-            totals = self._compute_gradient(step)
+        totals = None
+        while totals is None:
+            self.keep_state()
+            try:
+                with self.observer.gradient(step):
+                    totals = self.compute_gradient(step)
+            except StartAgain:
+                totals = None
+                self.forget_passes()
+                step = self.load_again()
         self.statistics.move(totals.moved, totals.micro_batches)
-        weight = totals.weight or 1.0  # There is none if data.max_length has cut the answer off every row.
-        loss = sum(totals.losses) / weight if totals.weight else math.nan
+        # There is no weight if data.max_length has cut the answer off every row.
+        loss = sum(totals.losses) / totals.weight if totals.weight else math.nan
         is_finite = all(map(math.isfinite, totals.losses))
-        if not is_finite:  # The loss scale is not to blame, and the scaler must not lower it.
-            self.task.zero_grad(set_to_none=False)
 
-        norm = self.finish_gradient(step.divisor / weight)
-        cause = self._judge(is_finite, totals.moved, norm)
-        scale = loss_scale(self.task)
-        rates = self._update(number)
-        if torch.is_tensor(scale):
-            overflowed = (loss_scale(self.task) < scale) & (cause == Cause.NONE)
-            cause = cause.masked_fill(overflowed, Cause.OVERFLOW)
-            self._settle_scale(number, overflowed, excess=weight / step.divisor)
+        norm, cause, rates = self.update(step, totals, is_finite)
         on_host = cause.to("cpu", non_blocking=True)
         self.verdict = Verdict(number=number, loss=loss, cause=cause, cause_on_host=on_host, measured=self.measured)
-
         line = {"train/loss": loss, **rates, "skipped": totals.skipped, "empty": is_finite and not totals.weight}
         if self.is_logged(number):
             line["train/grad_norm"] = float(norm) if is_finite else math.nan
@@ -179,44 +195,77 @@ class Stepper:
         """By now the model is on its device, and the hooks of the run's start have done with it what they will."""
         self.statistics = RunningStatistics(self.task, self.task.device)
         self.buffers = SavedBuffers(self.task)
-        self.gradients, self.tally = self.task.trainer.strategy.exchange(self.task)
+        self.gradients, self.tally = self.make_exchange()
         self.has_begun = True
+
+    def load_again(self) -> Step:
+        """As the loader would give it: outside the precision's context, and untouched by the passes so far."""
+        task, within = self.task, torch.get_default_dtype()
+        torch.set_default_dtype(self.usual_dtype)
+        with torch.autocast(task.device.type, enabled=False):
+            step = training_data(task.trainer).load_again()
+        torch.set_default_dtype(within)
+        return task.transfer_batch_to_device(task.trainer.precision_plugin.convert_input(step), task.device, 0)
 
     # 1. The loss and its gradient
 
-    def _compute_gradient(self, step: Step) -> Totals:
-        self.measured: list[Measured] = []
-        self.has_run = False
-        self.objective.prepare(step)
+    def compute_gradient(self, step: Step) -> Totals:
+        self.begin_passes(step)
         self.gradients.begin(step)
-        self.tally.begin(step, self.statistics.before)
-        if self.keeps_pace and isinstance(self.objective, SumOverSamples):
+        if self.keeps_pace and not self.objective.joins_micro_batches:
             for _ in range(math.ceil(step.leaves / ranks()) - len(step.micro_batches)):
                 self._run_spare_pass(step)
         for position in range(len(step.micro_batches)):
-            self._run_micro_batch(step, position)
-        self.gradients.finish()
-        totals = self.tally.finish()
-        self.task.logged_values.shared |= totals.logged
-        self.clock.mark("waiting" if self.task.trainer.world_size > 1 else "compute")
-        return totals
-
-    def _run_micro_batch(self, step: Step, position: int) -> None:
-        """A filler only keeps this rank's collectives in step with the others'."""
-        task, micro = self.task, step.micro_batches[position]
-        with self._started_afresh(micro):
-            with self.clock.labelled("forward"), self.observer.forward_pass():
-                outcome, target = self.objective.forward(step, position)
-            if micro.real:
-                self._count(micro, outcome)
-            if position == step.last_position:
-                self.after_forward_passes()
-            self.tally.close_micro_batch(position, logged=task.logged_values.used)
-            with self.gradients.backward_pass(step, position, target) as loss:
+            with (
+                self.forward_pass(step, position) as target,
+                self.gradients.backward_pass(step, position, target) as loss,
+            ):
                 if loss is not None:
                     self._backward(loss)
                 elif self.keeps_pace:
                     self._backward_for_nothing(target)
+        self.gradients.finish()
+        self.seed_for_update()
+        return self.end_passes()
+
+    def seed_for_update(self) -> None:
+        """What an optimizer or a callback draws must not follow from this rank's last micro-batch."""
+        task = self.task
+        reseed(task.config.seed, "update", task.global_step, cuda=task.device.type != "cpu")
+
+    def begin_passes(self, step: Step) -> None:
+        self.measured: list[Measured] = []
+        self.has_run = False
+        self.objective.prepare(step)
+        self.tally.begin(step, self.statistics.before)
+
+    def end_passes(self) -> Totals:
+        totals = self.tally.finish()
+        self.task.logged_values.shared |= totals.logged
+        self.clock.mark("waiting" if ranks() > 1 else "compute")
+        return totals
+
+    @contextlib.contextmanager
+    def forward_pass(self, step: Step, position: int) -> Iterator[torch.Tensor]:
+        """Yields what to differentiate. A filler only keeps this rank's collectives in step with the others'."""
+        micro = step.micro_batches[position]
+        with self._started_afresh(micro):
+            with self.clock.labelled("forward"), self.observer.forward_pass(micro):
+                outcome, target = self.objective.forward(step, position, micro)
+            if micro.real:
+                self._count(micro, outcome)
+            if position == step.last_position:
+                self.after_forward_passes()
+            self.tally.close_micro_batch(position, logged=self.task.logged_values.used)
+            yield target
+
+    @contextlib.contextmanager
+    def rehearsal(self, micro: MicroBatch) -> Iterator[MicroBatch]:
+        """Around a forward pass that computes what the real one will, and counts for nothing. Yields its input."""
+        filler = _as_filler(micro)
+        with self._started_afresh(micro), self.clock.labelled("forward"), self.observer.forward_pass(filler):
+            yield filler
+        torch.clear_autocast_cache()
 
     @contextlib.contextmanager
     def _started_afresh(self, micro: MicroBatch) -> Iterator[None]:
@@ -229,21 +278,13 @@ class Stepper:
         with self.statistics.taken_for(micro), working_on(micro, task.config, training=True):
             yield
 
-    @contextlib.contextmanager
-    def rehearsal(self, micro: MicroBatch) -> Iterator[MicroBatch]:
-        """Around a forward pass that computes what the real one will, and counts for nothing. Yields its input."""
-        with self._started_afresh(micro), self.clock.labelled("forward"), self.observer.forward_pass():
-            yield micro._replace(number=FILLER, batch=copy.deepcopy(micro.batch))
-        torch.clear_autocast_cache()
-
     def _run_spare_pass(self, step: Step) -> None:
         """A filler. It comes first, so that every rank sends its gradient during the same pass."""
-        first = step.micro_batches[0]
-        micro = first._replace(number=FILLER, batch=copy.deepcopy(first.batch))
+        micro = _as_filler(step.micro_batches[0])
         with self._started_afresh(micro):
-            with self.observer.forward_pass():
-                outcome = self.measure(micro, step.size)
-            self._backward_for_nothing(outcome.loss)
+            with self.observer.forward_pass(micro):
+                _, target = self.objective.forward(step, 0, micro)
+            self._backward_for_nothing(target)
 
     def _backward(self, loss: torch.Tensor) -> None:
         without_autocast = torch.autocast(self.task.device.type, enabled=False)
@@ -268,7 +309,7 @@ class Stepper:
         logs = self.task.logged_values
         share = step_size and len(micro.samples) / step_size
         with logs.micro_batch(micro.real, share, self.position_of(micro, step_size)):
-            outcome = self.objective.measure(micro.batch)
+            outcome = checked_outcome(self.measure_batch(micro.batch), self.task, "measure")
             if micro.real:
                 logs.weigh(outcome.weight)
         return outcome
@@ -298,6 +339,8 @@ class Stepper:
             return
         by_norm = self.task.config.trainer.gradient_clip_algorithm == "norm"
         gradients = [local(gradient) for gradient in self.trained_gradients()]
+        if not gradients:
+            return
         if limit and by_norm:
             torch_private.foreach_mul_(gradients, factor * (limit / (norm + 1e-6)).clamp(max=1))
         elif factor != 1:
@@ -309,7 +352,7 @@ class Stepper:
 
     def trained_gradients(self) -> list[torch.Tensor]:
         """Those of the optimizer's parameters. Nothing clears the gradient of one that it lacks."""
-        trained = {id(weight) for group in self.schedule.optimizer.param_groups for weight in group["params"]}
+        trained = {id(weight) for group in self.schedule.groups for weight in group["params"]}
         return [weight.grad for weight in self.task.parameters() if weight.grad is not None and id(weight) in trained]
 
     # 3. Whether it is skipped
@@ -341,6 +384,22 @@ class Stepper:
         self.buffers.begin()
         self.metrics.begin(self.task.logged_values.held.by_path.values())
 
+    def forget_passes(self) -> None:
+        """Takes back all that the step has done so far."""
+        logs = self.task.logged_values
+        self.skip = True
+        self.metrics.put_back_if(True)
+        self._put_buffers_back()
+        self.task.zero_grad()
+        torch.clear_autocast_cache()
+        logs.terms.clear()
+        if logs.held.calls:
+            logs.held.calls.clear()
+
+    def updated_in_step(self) -> list[Any]:
+        """The weights, optimizers and schedulers that the passes may change, because the stepper sees to them."""
+        return []
+
     def take_back_if_skipped(self) -> None:
         """Once the hooks of the step's end have run, so that what they made of it goes too."""
         self.metrics.put_back_if(self.skip)
@@ -350,12 +409,18 @@ class Stepper:
     def _put_buffers_back(self) -> None:
         self.statistics.put_back_if(self.skip)
         self.buffers.put_back_if(self.skip)
+        self.observer.take_back_if(self.skip)
 
     # 4. The update
 
-    def _update(self, number: int) -> dict[str, float]:
-        """Of the weights, the learning rates and the moving average. Returns the rates that it was made with."""
-        task = self.task
+    def update(self, step: Step, totals: Totals, is_finite: bool) -> Updated:
+        """Of the weights, the learning rates and the moving average. `is_finite` is of the losses."""
+        task, weight, number = self.task, totals.weight or 1.0, self.task.global_step + 1
+        if not is_finite:  # The loss scale is not to blame, and the scaler must not lower it.
+            task.zero_grad(set_to_none=False)
+        norm = self.finish_gradient(step.divisor / weight)
+        cause = self._judge(is_finite, totals.moved, norm)
+        scale = loss_scale(task)
         self.schedule.set_rates(number - 1, task.config.optimizer.lr)
         with (
             self.clock.labelled("optimizer"),
@@ -363,13 +428,21 @@ class Stepper:
             held_back(self.schedule.optimizer, self.skip),
         ):
             self.apply_optimizer(task.optimizers())
-        self._put_buffers_back()
         rates = self.schedule.rates()
+        self.after_update(number)
+        if torch.is_tensor(scale):
+            overflowed = (loss_scale(task) < scale) & (cause == Cause.NONE)
+            cause = cause.masked_fill(overflowed, Cause.OVERFLOW)
+            self._settle_scale(number, overflowed, excess=weight / step.divisor)
+        return Updated(norm, cause, rates)
+
+    def after_update(self, number: int) -> None:
+        task = self.task
+        self._put_buffers_back()
         self.schedule.advance(task, number)
         if task.average:
             task.average.update(task.model, number, self.skip)
         self.clock.mark("optimizer")
-        return rates
 
     def apply_optimizer(self, optimizer: Any) -> None:
         optimizer.step()
@@ -399,6 +472,11 @@ class Stepper:
             or timeline.ends_epoch(number)
             or self.is_logged(number)
         )
+
+
+def _as_filler(micro: MicroBatch) -> MicroBatch:
+    """The step may change its batch in place."""
+    return micro._replace(number=FILLER, batch=copy.deepcopy(micro.batch))
 
 
 def loss_scaler(task: LightningModule) -> Any:

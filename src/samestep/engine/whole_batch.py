@@ -27,6 +27,8 @@ class Encoded(NamedTuple):
 
 
 class WholeBatchLoss:
+    joins_micro_batches = True
+
     def __init__(self, stepper: Stepper) -> None:
         self.stepper = stepper
         self.task = stepper.task
@@ -40,8 +42,7 @@ class WholeBatchLoss:
                 tensors = self._tensors_in(self.task.encode(copy.batch), micro)
             self.early.append(Encoded(micro.rows if micro.real else None, [each.detach() for each in tensors]))
 
-    def forward(self, step: Step, position: int) -> Pass:
-        micro = step.micro_batches[position]
+    def forward(self, step: Step, position: int, micro: MicroBatch) -> Pass:
         with self._logging(micro, step):
             encoded = self.task.encode(micro.batch)
             if micro.real:

@@ -51,16 +51,21 @@ class Place(NamedTuple):
 
 def find_places(roots: Mapping[str, object]) -> dict[str, Place]:
     """By their dotted names."""
-    search = _Search()
-    for path, root in roots.items():
-        search.enter_holder(path, root)
-    return search.places
+    return _Search(roots).places
+
+
+def find_owners(roots: Mapping[str, object]) -> dict[str, object]:
+    """The modules, callbacks and other objects that hold those places, by their dotted names."""
+    return _Search(roots).owners
 
 
 class _Search:
-    def __init__(self) -> None:
+    def __init__(self, roots: Mapping[str, object]) -> None:
         self.places: dict[str, Place] = {}
+        self.owners: dict[str, object] = {}
         self.entered: set[int] = set()
+        for path, root in roots.items():
+            self.enter_holder(path, root)
 
     def enter_holder(self, path: str, holder: object) -> None:
         """A module, a callback or an optimizer."""
@@ -71,6 +76,7 @@ class _Search:
                 for key in group.keys() - {"params"}:
                     self._add_own(f"{path}.param_groups.{number}", Kind.ATTRIBUTE, holder, group, key)
             return
+        self.owners[path] = holder
         if isinstance(holder, nn.Module):
             self._enter_module(path, holder)
         for name, _ in list(own_attributes(holder)):
@@ -116,6 +122,7 @@ class _Search:
         elif isinstance(value, list | tuple | deque):
             keys = range(len(value))
         elif _is_users_object(value) and self._is_new(value):
+            self.owners[path] = value
             keys = vars(value)
             inner = inner._replace(table=keys, kind=Kind.IN_OBJECT)
         for key in list(islice(keys, MOST_KEYS)):

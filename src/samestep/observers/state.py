@@ -1,4 +1,4 @@
-"""State that a step changes by itself. It moves once for each micro-batch of a rank, and so follows the layout.
+"""Finding the state that a step changes by itself, which would move once for each micro-batch of a rank.
 
 A value that changes where it lies is such state. One that is replaced may be a cache, or merely the latest of its
 kind, so it counts only if the micro-batch has computed with the earlier one. The same goes for a list that grows.
@@ -17,18 +17,25 @@ from samestep.adapter.attributes import MOST_KEYS, Habits
 from samestep.adapter.tracing import Trace, can_be_traced, plain, without_tracers
 from samestep.engine.snapshots import stamp_of
 from samestep.observers.contents import contents_of
+from samestep.observers.kept import fingerprints
 from samestep.observers.places import GENERATORS, Kind, Place, find_places
 from samestep.observers.spread import Spread
+from samestep.parallel.fsdp import is_sharded
 
-IN_A_HOOK = "Do that once a step, in on_train_batch_end, from values that all ranks share."
 ONLY_SHARED = "Use only the step's loss and the weights there."
 
 
 class StateWatch:
-    """Its findings are in `reasons`."""
+    """What it finds moving is in `moved`. Whatever else makes the result follow the layout is in `reasons`."""
 
-    def __init__(self, roots: Mapping[str, object], collected: Mapping[str, Habits]) -> None:
-        """`collected` are the holders whose attributes the adapter traces itself, and whose sums it makes exact."""
+    def __init__(self, roots: Mapping[str, object], collected: Mapping[str, Habits], updated: list[Any]) -> None:
+        """`collected` are the holders whose attributes the adapter traces itself, and whose sums it makes exact.
+
+        The step may change what is `updated`.
+        """
+        self.updated = set(map(id, updated))
+        self.moved: set[str] = set()
+        self.known: dict[str, Place] = {}  # to move, and seen to by others
         self.roots = roots
         self.habits = {id(habits.holder): habits for habits in collected.values()}
         self.reasons: list[str] = []
@@ -41,10 +48,40 @@ class StateWatch:
         self.flips: Counter[str] = Counter()  # of each flag
         self.steady: dict[str, Place] = {}  # the tensors and the schedulers that no close look has seen touched
 
+    def is_updated(self, place: Place) -> bool:
+        return id(place.value) in self.updated or place.attribute[0] in self.updated
+
+    def leave_out(self, places: Mapping[str, Place]) -> None:
+        """From now on they move once in a step."""
+        self.known |= places
+        self.moved = set()
+        self.suspects = {path for path in self.suspects if not self._is_known(path)}
+        self.steady = {path: place for path, place in self.steady.items() if not self._is_known(path)}
+        for place in places.values():
+            holder, name = place.attribute
+            if holder in self.habits and place.depth == 0:
+                self.habits[holder].leave_out(name)
+
+    def untraced(self, earlier: set[str]) -> set[str]:
+        """The suspects that are new since `earlier`, and that only tracing a further pass can clear."""
+        new = (self.suspects - earlier - self.moved) & self.places.keys()
+        return {path for path in new if self._is_ours(self.places[path])}
+
+    def _is_known(self, path: str) -> bool:
+        return path in self.known or path.rpartition(".")[0] in self.known
+
+    def _find_places(self) -> dict[str, Place]:
+        places = find_places(self.roots).items()
+        return {
+            path: place
+            for path, place in places
+            if not (self._is_known(path) or self.is_updated(place) or is_sharded(place.value))
+        }
+
     @contextlib.contextmanager
     def close_look(self) -> Iterator[None]:
         """Around a step's gradient. It compares values, because a change through `.data` leaves no other sign."""
-        self.places = find_places(self.roots)
+        self.places = self._find_places()
         values = {path: place.value for path, place in self.places.items()}
         stamps = {path: stamp_of(value) for path, value in values.items()}
         before = contents_of(values)
@@ -79,11 +116,11 @@ class StateWatch:
     @contextlib.contextmanager
     def validation(self) -> Iterator[None]:
         """Around one of its micro-batches."""
-        saved = {path: place for path, place in self.places.items() if place.kind is Kind.SAVED}
-        before = contents_of({path: place.value for path, place in saved.items()})
+        places = {path: place for path, place in self.places.items() if place.kind is Kind.SAVED} | self.known
+        before = fingerprints(places)
         yield
-        for path, content in contents_of({path: place.value for path, place in saved.items()}).items():
-            if content != before.get(path):
+        for path, content in fingerprints(places).items():
+            if content != before[path]:
                 self.reasons.append(f"each micro-batch of a validation changes {path}. Keep that in a Metric.")
 
     @contextlib.contextmanager
@@ -164,7 +201,7 @@ class StateWatch:
             # An object with a total and a count is a meter. It feeds a score, and the weights do not depend on it.
             is_meter = path in sums and sums_in_object[id(places[path].table)] > 1
             if trace.is_carried_into(places[path].value) and not is_meter:
-                self._note_carried(path)
+                self.moved.add(path)
 
     @contextlib.contextmanager
     def _tracing_items(self, places: dict[str, Place]) -> Iterator[None]:
@@ -184,12 +221,12 @@ class StateWatch:
                     for index in range(len(each)):
                         each[index] = without_tracers(each[index])
             if any(trace.reads for trace in traces[path]):
-                self.reasons.append(f"the step fills the queue {path} and reads it. Leave earlier batches out of it.")
+                self.moved.add(path)
         for path, place in tuples.items():
             if type(place.value) is tuple:
                 place.table[place.key] = without_tracers(place.value)
                 if any(map(Trace.is_carried_into, traces[path], filter(can_be_traced, place.value))):
-                    self._note_carried(path)
+                    self.moved.add(path)
 
     def _is_ours(self, place: Place) -> bool:
         """To trace."""
@@ -211,21 +248,24 @@ class StateWatch:
         return place.kind is Kind.IN_OBJECT and getattr(place.value, "ndim", None) == 0  # Tracing tells a meter's.
 
     def _ask_the_adapter(self) -> None:
-        for habits in self.habits.values():
-            for name in sorted(habits.carried - habits.sums):
-                self._note_carried(f"{type(habits.holder).__name__}.{name}")
+        """A counter beside other sums may be what they are divided by, and so counts micro-batches as they do."""
+        for holder, habits in self.habits.items():
+            names = habits.carried - habits.sums
+            if habits.counters == habits.sums:
+                names |= habits.counters
+            for name in names:
+                self.moved.update(self._paths_within((holder, name)))
 
-    def _note_carried(self, path: str) -> None:
-        self.reasons.append(f"each micro-batch computes {path} from its earlier value. {IN_A_HOOK}")
+    def _paths_within(self, attribute: tuple[int, str]) -> list[str]:
+        """An attribute's own, or if it is a dict those of its values."""
+        places = {path: place for path, place in self.places.items() if place.attribute == attribute}
+        return [path for path, place in places.items() if can_be_traced(place.value)]
 
     def _note_change(self, path: str, value: Any) -> None:
-        if isinstance(value, LRScheduler):
-            reason = f"each micro-batch steps the scheduler {path}. Return it from configure_optimizers instead."
-        elif isinstance(value, GENERATORS):
-            reason = f"the step draws from its own generator {path}. Use the global ones, which are seeded."
+        if isinstance(value, GENERATORS):
+            self.reasons.append(f"the step draws from its own generator {path}. Use the global ones, which are seeded.")
         else:
-            reason = f"each micro-batch changes {path}. {IN_A_HOOK}"
-        self.reasons.append(reason)
+            self.moved.add(path)
 
 
 def _is_reached(place: Place, spread: Spread) -> bool:

@@ -34,18 +34,38 @@ def scaled_loss(step: Step, position: int, loss: torch.Tensor, factor: int = 1) 
 
 
 def add_over_ranks(weights: Sequence[torch.Tensor], divisor: int = 1) -> None:
-    """On every rank at once, in no fixed order. It is slow, and meant for gradients that came unforeseen."""
+    """On every rank at once, in no fixed order. It starts only after the backward pass."""
     if not weights:
         return
     everyone = gather({n: weight.grad.is_sparse for n, weight in enumerate(weights) if weight.grad is not None})
+    sums = []
     for number, weight in enumerate(weights):
         are_sparse = [found[number] for found in everyone if number in found]
         if not are_sparse:  # No rank has used it.
             continue
         own = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
-        weight.grad = Sum(own / divisor).tensor()
-        if all(are_sparse):
-            weight.grad = weight.grad.to_sparse(1)
+        weight.grad = None
+        sums.append((weight, Sum(own / divisor), all(are_sparse)))
+    for weight, total, is_sparse in sums:
+        weight.grad = total.tensor().to_sparse(1) if is_sparse else total.tensor()
+
+
+class PlainGradients:
+    """Autograd adds up this rank's own, and the ranks add theirs afterwards. It needs no wrapper around the model."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.model = model
+
+    def begin(self, step: Step) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def backward_pass(self, step: Step, position: int, loss: torch.Tensor) -> Iterator[torch.Tensor]:
+        yield scaled_loss(step, position, loss)
+
+    def finish(self) -> None:
+        if ranks() > 1:
+            add_over_ranks([weight for weight in self.model.parameters() if weight.requires_grad])
 
 
 class AutogradGradients:

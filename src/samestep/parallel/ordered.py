@@ -19,7 +19,6 @@ from samestep.parallel.clock import Clock
 from samestep.parallel.exchange import Exchange
 from samestep.parallel.gradients import add_over_ranks, scaled_loss
 from samestep.parallel.rows import large_tables, sparse_tables
-from samestep.seeds import reseed
 
 
 class OrderedGradients:
@@ -57,8 +56,6 @@ class OrderedGradients:
         if ranks() > 1:  # A later micro-batch than the first may have unfrozen some.
             add_over_ranks([weight for weight in self._trained() if id(weight) not in self.sums.ids])
         self._add_left_over()
-        # What an optimizer or a callback draws must not follow from this rank's last micro-batch.
-        reseed(self.task.config.seed, "update", self.task.global_step, cuda=self.task.device.type != "cpu")
 
     def _add_left_over(self) -> None:
         """A gradient that the user's code has not cleared stays in its place and grows, as under autograd."""

@@ -26,6 +26,30 @@ class Totals(NamedTuple):
     moved: torch.Tensor  # the micro-batches' changes to BatchNorm's statistics
 
 
+class LeafSum:
+    """Of one vector from each micro-batch of a step, over all ranks. A filler's counts for nothing."""
+
+    def __init__(self, step: Step, fixed_order: bool) -> None:
+        self.step = step
+        self.merges = tree_of(step.leaves, ranks()).shares[rank()].merges if fixed_order else None
+        self.nodes: list[torch.Tensor] = []
+
+    def add(self, position: int, vector: torch.Tensor) -> None:
+        """For each of this rank's micro-batches in turn. It may overwrite the vector."""
+        if not self.step.micro_batches[position].real:
+            vector = torch.zeros_like(vector)
+        push(self.nodes, vector, self.merges[position] if self.merges else min(position, 1))
+
+    def finish(self) -> torch.Tensor:
+        """On every rank at once."""
+        if self.merges is None:
+            return Sum(self.nodes[0]).tensor()
+        exchange = Exchange()
+        exchange.start(self.step.leaves, self.nodes)
+        exchange.wait()
+        return self.nodes[0]
+
+
 class Tally:
     """Each rank adds up its own micro-batches, and an all-reduce adds up the ranks. A loss's place is its rank."""
 

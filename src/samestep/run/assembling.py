@@ -63,7 +63,8 @@ def assemble(task: Task, device: torch.device, first: FirstWeights = FROM_SCRATC
         task.logged_values.held.adopt()
     task.stepper = task.make_stepper(device) if isinstance(task, WrapsModule) else Stepper(task, device)
     if isinstance(task, HasBatchLoss):
-        task.stepper.objective = WholeBatchLoss(task.stepper)
+        task.stepper.objective = whole = WholeBatchLoss(task.stepper)
+        task.stepper.measure_batch = whole.measure
     task.configure_optimizers = partial(task.stepper.plan_rates, task.configure_optimizers)  # type: ignore[method-assign]
     return task
 

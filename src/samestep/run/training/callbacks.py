@@ -18,12 +18,13 @@ from samestep.callbacks.skipped import SkippedSteps
 from samestep.callbacks.step_end import StepEnd
 from samestep.callbacks.stopping import Signals, Stopping
 from samestep.config.stored_values import for_checkpoint
+from samestep.config.unread import BUILT_IN
 from samestep.data.places import Places
 from samestep.distributed import cores
 from samestep.engine.internals import ValidateByStep
 from samestep.formats import Entry
 from samestep.observers.watch import Watch
-from samestep.run.tasks import adopt_callbacks
+from samestep.run.tasks import adopt_callbacks, wraps_module
 from samestep.run.trainer import Beginning
 from samestep.run.training.resolve import Run
 
@@ -49,7 +50,8 @@ class RunCallbacks:
         own = _adopted(run)
         self.own = list(own.values())
         step_end = StepEnd(each for each in self.own if not is_left_to_lightning(each))
-        self.watch = Watch(run.claim, job.arithmetic, step_end)
+        is_built_in = config.task._target_ in BUILT_IN and not wraps_module(config)
+        self.watch = Watch(run.claim, job.arithmetic, step_end, is_built_in)
 
         self.in_order: list[Callback] = [
             ValidateByStep(),
@@ -59,9 +61,8 @@ class RunCallbacks:
             Closing(self.journal, run.state, self.skipped_steps),
             *self.own,
             step_end,
+            self.watch,
         ]
-        if run.claim.is_made:
-            self.in_order.append(self.watch)
         self.in_order += _fitting_saved_state(run)
         if config.monitor.enabled:
             self.in_order.append(self.monitor)
