@@ -22,6 +22,7 @@ TASKS = {
     "text_classification": "texts",
     "token_classification": "entities",
     "causal_lm": "language models",
+    "embedding": "embeddings",
     "lightning": "Lightning",
 }
 CHOICES = {  # those whose files set keys that are not declared, because they go to another library

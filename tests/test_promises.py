@@ -3,6 +3,7 @@
 import launching  # noqa: F401  (its server imports more ahead)
 import pytest
 from ordinary_modules import job
+from sentence_models import embedding_job
 from tagged_words import entity_job
 
 from samestep.config.project import CONF
@@ -21,4 +22,6 @@ class TestPromises(Promises):
             return job("classifier", noisy=True)
         if task == "token_classification":
             return entity_job(request.getfixturevalue("bert"), tmp_path_factory.mktemp("entities"))
+        if task == "embedding":
+            return embedding_job(request.getfixturevalue("bert"), tmp_path_factory.mktemp("triplets"))
         return request.getfixturevalue(SMALL[task]) if task in SMALL else []

@@ -9,7 +9,6 @@ from samestep.callbacks.settings import CheckpointSettings, MonitorSettings
 from samestep.data.settings import PackingSettings
 from samestep.distributed.settings import DeviceSettings, WatchdogSettings
 from samestep.engine.settings import (
-    DataSettings,
     OptimizerSettings,
     PredictSettings,
     SchedulerSettings,
@@ -32,7 +31,7 @@ from samestep.settings import (
     is_within,
     key,
 )
-from samestep.tasks.settings import BuiltInConfig, BuiltInModelSettings, BuiltInTaskSettings
+from samestep.tasks.settings import BuiltInConfig, BuiltInDataSettings, BuiltInModelSettings, BuiltInTaskSettings
 
 Duration = Annotated[str, Field(pattern=r"^ *\d+:\d+:\d+:\d+ *$"), "DD:HH:MM:SS"]
 Keys = Annotated[list[str], "a list of keys, such as [optimizer.lr]"]
@@ -121,7 +120,7 @@ class Config(BuiltInConfig):
     model: BuiltInModelSettings = key(
         {}, "The model and the weights that it starts from. A task of your own may add keys here", REFUSED
     )
-    data: DataSettings = key({}, "Where the data is, how it is read, and how it is batched", REFUSED)
+    data: BuiltInDataSettings = key({}, "Where the data is, how it is read, and how it is batched", REFUSED)
     sampler: SamplerSettings = key({}, "Batching samples of similar length together", REFUSED)
     optimizer: OptimizerSettings = key(
         {}, "The optimizer. Weight decay is not applied to normalisation layers and biases", REFUSED

@@ -22,22 +22,25 @@ from samestep.settings import Key, Settings, in_words, is_within, keys_read
 IN_DOUBT = "SAMESTEP_KEYS_IN_DOUBT"  # in the environment, which every way of starting ranks hands on
 OBSERVED = ("train", "eval", "predict")  # the commands whose ranks use the task
 FOR_TASKS = ("samestep.data", "samestep.models", "samestep.tasks")  # Their keys are read only if the task uses them.
-FOR_PREDICTING = ("predict", "task.max_new_tokens")  # Training only stores these.
+FOR_PREDICTING = ("predict", "task.max_new_tokens", "task.predict_as")  # Training only stores these.
 NAMED_CHOICES = ("model.name", "optimizer.name", "scheduler.name", "scheduler.warmup")  # A `_target_` replaces them.
 
 IMAGES = "samestep.tasks.image_classification.ImageClassification"
 TEXTS = "samestep.tasks.text_classification.TextClassification"
 ENTITIES = "samestep.tasks.token_classification.TokenClassification"
 LANGUAGE = "samestep.tasks.causal_lm.CausalLM"
+EMBEDDING = "samestep.tasks.embedding.Embedding"
 LIGHTNING = "samestep.tasks.lightning.LightningTask"
-BUILT_IN = (IMAGES, TEXTS, ENTITIES, LANGUAGE, LIGHTNING)
+BUILT_IN = (IMAGES, TEXTS, ENTITIES, LANGUAGE, EMBEDDING, LIGHTNING)
 READERS = {  # the built-in tasks that read a key, by its name or else by the class that declares it
     **dict.fromkeys(("ImageSettings", "AugmentationSettings", "ImageModelSettings"), (IMAGES,)),
-    **dict.fromkeys(("TextSettings", "TextModelSettings"), (TEXTS, ENTITIES, LANGUAGE)),
+    **dict.fromkeys(("TextSettings", "TextModelSettings"), (TEXTS, ENTITIES, LANGUAGE, EMBEDDING)),
     **dict.fromkeys(("task.problem", "task.threshold", "task.class_weights", "task.auroc"), (IMAGES, TEXTS)),
     **dict.fromkeys(("task.mixup", "task.cutmix"), (IMAGES,)),
     **dict.fromkeys(("task.format", "task.max_new_tokens", "model.chat_template", "ChatSettings"), (LANGUAGE,)),
-    "SourceSettings": (IMAGES, TEXTS, ENTITIES, LANGUAGE),
+    **dict.fromkeys(("task.scale", "task.query_prompt", "task.document_prompt", "task.predict_as"), (EMBEDDING,)),
+    "PairSettings": (EMBEDDING,),
+    "SourceSettings": (IMAGES, TEXTS, ENTITIES, LANGUAGE, EMBEDDING),
     "DataModuleSettings": (LIGHTNING,),
     "model._target_": (IMAGES, LIGHTNING),
     "task.label_smoothing": (IMAGES, TEXTS, ENTITIES),

@@ -35,6 +35,12 @@ def labelled_docstrings(data: Mapping[str, Any]) -> list[list[str]]:
     return docstrings()
 
 
+def docstring_pairs() -> list[list[str]]:
+    """Return the built-in texts as rows of [anchor, positive]: a docstring's first sentence, and the rest of it."""
+    parts = (text.partition(". ") for text in _definitions())
+    return [[f"{first}.", rest] for first, _, rest in parts if rest]
+
+
 def _definitions() -> dict[str, tuple[str, Definition]]:
     found = {}
     for package in PACKAGES:

@@ -6,6 +6,7 @@ encoded only once, because it keeps its graph.
 """
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 from lightning_utilities import apply_to_collection
 
 from samestep.batching.loader import Chunks, MicroBatch, Step
-from samestep.collectives import Sum, rank, ranks
+from samestep.collectives import Sum, gather, rank, ranks
 from samestep.engine.step import Outcome, Pass, Stepper, at_least_float32, checked_outcome, loss_scale
 from samestep.errors import UserError
 from samestep.seeds import reseed
@@ -38,8 +39,8 @@ class WholeBatchLoss:
     def prepare(self, step: Step) -> None:
         self.early = []
         for micro in step.micro_batches[1:]:
-            with self.stepper.rehearsal(micro) as copy, self._logging(copy, step), without_saved_tensors():
-                tensors = self._tensors_in(self.task.encode(copy.batch), micro)
+            with self.stepper.rehearsal(micro) as trial, self._logging(trial, step), without_saved_tensors():
+                tensors = self._tensors_in(self.task.encode(trial.batch), micro)
             self.early.append(Encoded(micro.rows if micro.real else None, [each.detach() for each in tensors]))
 
     def forward(self, step: Step, position: int, micro: MicroBatch) -> Pass:
@@ -63,6 +64,8 @@ class WholeBatchLoss:
     def measure(self, batch: Any) -> Outcome:
         if not isinstance(batch, Chunks):
             return self._loss_of(self.task.encode(batch))
+        if self.task.config.strategy.name == "fsdp":
+            self._keep_pace(batch)
         parts = []
         for micro in batch.micro_batches:
             encoded = self.task.encode(micro.batch)
@@ -72,6 +75,14 @@ class WholeBatchLoss:
         order = torch.cat([part.rows for part in parts if part.rows is not None]).argsort()
         columns = zip(*(part.tensors for part in parts), strict=True)
         return self._loss_of(_like(encoded, [torch.cat(self._of_one_shape(column))[order] for column in columns]))
+
+    def _keep_pace(self, batch: Chunks) -> None:
+        """Sharded ranks must make equally many forward passes. What the spare ones log is dropped."""
+        logs, count = self.task.logged_values, len(batch.micro_batches)
+        for _ in range(max(gather(count)) - count):
+            with logs.held.untouched():
+                self.task.encode(copy.deepcopy(batch.micro_batches[-1].batch))
+            logs.entries = []
 
     def _take_loss(self, step: Step, micro: MicroBatch, like: Any, parts: list[Encoded]) -> Outcome | None:
         """On every rank at once, and all compute the same. Sets `gradients`.

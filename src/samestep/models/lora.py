@@ -144,6 +144,8 @@ class Lora:
         if not self.options.keys() & {"modules_to_save", "trainable_token_indices"}:  # peft renames those layers.
             check_stock(base, list(own.keys() ^ dict(base.named_parameters()).keys()))
         exported = {weight for layer in self.tables for weight in layer.parameters()}
+        if self.task_type == "FEATURE_EXTRACTION" and getattr(model, "pooler", None):  # Its output is not read.
+            exported.update(model.pooler.parameters())
         own = {name: weight for name, weight in own.items() if weight not in exported}
         for name, weight in base.named_parameters():
             if name in own and not own[name].requires_grad and not torch.equal(weight, own[name].float()):

@@ -183,7 +183,7 @@ class TextModel:
                 use_kernels=False,  # or a GPU fetches some from the hub, which a model from `from_config` lacks
             )
         for key, *_ in report["mismatched_keys"]:
-            if key.startswith(f"{model.base_model_prefix}."):
+            if model.base_model is model or key.startswith(f"{model.base_model_prefix}."):
                 raise UserError(f"the weights of {self.name} do not fit at {key}. Check model.options.")
         return model
 
@@ -191,9 +191,13 @@ class TextModel:
         """The texts begin with some of the tokens whose rows LoRA has trained."""
         beginning = self.tokenizer.decode(self.lora.tokens[-3:]) if self.lora else ""
         texts = [beginning + text for text in PROBES]
-        return model(**tokenizer(texts, padding=True, truncation=True, return_tensors="pt")).logits
+        return self._compared(model(**tokenizer(texts, padding=True, truncation=True, return_tensors="pt")))
 
     # What the other kinds of model do in their own way.
+
+    def _compared(self, outputs: Any) -> torch.Tensor:
+        """What an export must reproduce."""
+        return outputs.logits
 
     def _settle_tokens(self, settings: TextModelSettings) -> None:
         self.padding.for_classification(given="pad_token_id" in settings.options)
@@ -253,5 +257,4 @@ class LanguageModel(TextModel):
         (folder / GENERATION).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
     def _config_for_adapter(self, model: Any, folder: Path) -> Any:
-        with self.files.fetching():
-            return self.files.load_config(self.name, revision=self.files.revision)
+        return self.files.published_config()

@@ -73,6 +73,11 @@ class TextFiles:
             config.name_or_path = self.name  # The model's code is read from there.
         return config
 
+    def published_config(self) -> Any:
+        """As the model's source has it today."""
+        with self.fetching():
+            return self.load_config(self.name, revision=self.revision)
+
     def load_tokenizer(self, source: str, **options: Any) -> Any:
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=self.remote_code, **options)
 
@@ -87,6 +92,11 @@ class TextFiles:
             settings = {key: value for key, value in config.items() if key in known and not key.endswith("_token_id")}
         settings.pop("transformers_version", None)
         return {key: value for key, value in settings.items() if not key.startswith("_")}
+
+    def find(self, file: str) -> Path | None:
+        """One of the model's files, or None if it has no such file."""
+        with self.fetching():
+            return hub.find(self.name, file, self.revision)
 
     def _read(self, file: str, fetch: bool) -> dict[str, Any] | None:
         try:

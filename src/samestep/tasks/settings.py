@@ -2,11 +2,15 @@
 
 from typing import Annotated, Literal
 
-from samestep.engine.settings import TaskConfig, TaskSettings
+from pydantic import Field
+
+from samestep.data.text.settings import PairSettings
+from samestep.engine.settings import DataSettings, TaskConfig, TaskSettings
 from samestep.models.settings import ImageModelSettings, TextModelSettings
 from samestep.settings import FREE, RECORDED, TRAINING, Count, Name, Number, Probability, key
 
 Weights = Annotated[list[Number], "a list with a weight for each class"]
+Scale = Annotated[Number, Field(gt=0), "a number above 0"]
 
 
 class BuiltInTaskSettings(TaskSettings):
@@ -36,12 +40,23 @@ class BuiltInTaskSettings(TaskSettings):
         FREE,
     )
     max_new_tokens: Count = key(128, "The most tokens that `predict` generates for one prompt", FREE)
+    scale: Scale = key(20.0, "What cosines are multiplied by in the loss: the inverse of its temperature")
+    query_prompt: str | None = key(None, "The text that is put before each anchor. null: the model's own, if any")
+    document_prompt: str | None = key(
+        None, "The text that is put before each positive and negative. null: the model's own, if any"
+    )
+    predict_as: Literal["query", "document"] = key("document", "Which prompt `predict` puts before its texts", FREE)
 
 
 class BuiltInModelSettings(ImageModelSettings, TextModelSettings):
     """A task hands this to whichever builder it uses."""
 
 
+class BuiltInDataSettings(DataSettings, PairSettings):
+    """A task hands this to whichever reader it uses."""
+
+
 class BuiltInConfig(TaskConfig):
     task: BuiltInTaskSettings
     model: BuiltInModelSettings
+    data: BuiltInDataSettings

@@ -13,7 +13,7 @@ from samestep.data.embedded import labelled_docstrings
 from samestep.data.samples import Samples
 from samestep.data.text.labelled import LabelledTexts, find_inputs, find_labelled, text_columns
 from samestep.data.text.samples import TextBatch, list_source
-from samestep.data.text.tokens import Encoded, Source, shortened_row
+from samestep.data.text.tokens import Encoded, Source, shortened_columns, truncated_tokens, were_truncated
 from samestep.engine.task import Outputs
 from samestep.models.text import PROBES, TextModel, keep_first_token
 from samestep.models.token_loss import asks_for_balance
@@ -77,34 +77,17 @@ class TextClassification(TextTask, HubOutputs, Classification):
         for row in rows:  # With no token to attend to, a decoder would read its batch's padding.
             if not "".join(row).strip() and not tokenizer(*row)["input_ids"]:
                 row[0] = tokenizer.pad_token
-        columns = self._shortened(rows)
+        columns = shortened_columns(tokenizer, rows, self.limit)
         found = tokenizer(*columns, padding=True, truncation=True, max_length=self.limit, return_tensors="pt")
-        return TextBatch(dict(found), self._are_truncated(found, columns))
-
-    def _are_truncated(self, found: Any, columns: list[list[str]]) -> list[bool]:
-        """`found` is the tokenizer's result. Only those written in Rust tell what they cut, so others cut again."""
-        if found.encodings:
-            return [bool(encoding.overflowing) for encoding in found.encodings]
-        if not self.limit:
-            return [False] * len(columns[0])
-        longer = self.source.tokenizer(*columns, truncation=True, max_length=self.limit + 1)["input_ids"]
-        return [len(tokens) > self.limit for tokens in longer]
-
-    def _shortened(self, rows: list[list[str]]) -> list[list[str]]:
-        """The rows' texts as columns, without the parts that truncation would drop anyway."""
-        tokenizer, limit = self.source.tokenizer, self.limit
-        return [list(column) for column in zip(*(shortened_row(tokenizer, row, limit) for row in rows), strict=True)]
+        return TextBatch(dict(found), were_truncated(tokenizer, found, columns, self.limit))
 
     def _tokenise(self, source: Source, labelled: bool) -> LabelledTexts:
         tokenizer, limit = self.source.tokenizer, self.limit
 
         def encode(rows: list[list[str]]) -> Encoded:
-            columns = self._shortened([row[:-1] if labelled else row for row in rows])
-            labels = [str(row[-1]).strip() for row in rows] if labelled else None
-            found = tokenizer(*columns, truncation=True, max_length=limit, return_attention_mask=False)
-            types = found.get("token_type_ids") if len(columns) == 2 else None
-            cut = self._are_truncated(found, columns)
-            return Encoded(found["input_ids"], types=types, labels=labels, cut=cut, dropped=_dropped(found))
+            encoded = truncated_tokens(tokenizer, [row[:-1] if labelled else row for row in rows], limit)
+            encoded.labels = [str(row[-1]).strip() for row in rows] if labelled else None
+            return encoded
 
         key = digest(source.key, self.source.digest, limit, labelled, READING)
         texts = LabelledTexts(
@@ -144,16 +127,3 @@ class TextClassification(TextTask, HubOutputs, Classification):
         model: Any = self.model
         self.problem.mark(model.config)
         return self.problem.export(model, lambda: self(dict(tokenizer(PROBES[0], return_tensors="pt"))), write)
-
-
-def _dropped(found: Any) -> list[list[int]] | None:
-    """The first tokens that truncation took from each text. Only the tokenizers written in Rust tell."""
-    if not found.encodings:
-        return None
-    dropped = []
-    for encoding in found.encodings:
-        tokens = []
-        for part in encoding.overflowing[:1]:
-            tokens = [token for token, text in zip(part.ids, part.sequence_ids, strict=True) if text is not None]
-        dropped.append(tokens[:64])
-    return dropped

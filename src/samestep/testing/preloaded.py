@@ -12,7 +12,8 @@ from samestep.run.directory import versions
 MODULES = """
 samestep.testing samestep.run.train samestep.run.launch.rank samestep.commands.eval samestep.tools.eval
 samestep.tasks.image_classification samestep.tasks.text_classification samestep.tasks.token_classification
-samestep.tasks.causal_lm samestep.tasks.lightning torch._dynamo torch.utils.serialization sklearn.datasets
+samestep.tasks.causal_lm samestep.tasks.embedding samestep.tasks.lightning torch._dynamo torch.utils.serialization
+sklearn.datasets
 transformers.models.auto.modeling_auto transformers.models.auto.tokenization_auto
 transformers.models.bert.modeling_bert transformers.models.bert.tokenization_bert
 transformers.models.distilbert.modeling_distilbert transformers.models.gpt2.modeling_gpt2

@@ -16,6 +16,12 @@ OPINIONS = {  # For each topic, a complaint and a compliment.
     "price": ("it costs far too much", "the price is fair"),
     "sound": ("the sound is awful", "the sound is wonderful"),
 }
+QUESTIONS = {
+    "battery": ("How often must I charge the {}?", "Can I take the {} camping?", "Will the {} get through a day?"),
+    "delivery": ("How soon will I have the {}?", "Is the {} packed well?", "Can I trust the {}'s courier?"),
+    "price": ("Can a student afford the {}?", "Is the {} a bargain?", "Should I wait for a sale on the {}?"),
+    "sound": ("Is the {} good for music?", "How is the {}'s bass?", "Can I enjoy podcasts on the {}?"),
+}
 PRODUCTS = ("radio", "phone", "laptop", "speaker", "tablet")
 CITIES = ("Oslo", "Lima", "Cairo", "Tokyo", "New York", "Cape Town", "Buenos Aires")
 DAYS = ("Monday", "Tuesday", "Friday", "Sunday")
@@ -47,6 +53,10 @@ def write_examples(folder: Path) -> Iterator[tuple[str, str]]:
     _file(folder / "chats" / "train.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in _chats(draws)))
     yield "chats", "questions about orders, each with its answer"
 
+    with _file(folder / "questions" / "train.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("anchor", "positive", "negative"), *_questions(draws)])
+    yield "questions", "questions about products, each with a review that answers it and one that does not"
+
 
 def _file(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -73,6 +83,17 @@ def _reviews(draws: random.Random) -> list[tuple[str, str, str, int]]:
             rows.append((text, "positive", " ".join(sorted(topics)), 3 + len(topics)))
         else:
             rows.append((text, "negative", " ".join(sorted(topics)), 3 - len(topics)))
+    return draws.sample(rows, len(rows))
+
+
+def _questions(draws: random.Random) -> list[tuple[str, str, str]]:
+    """The hard negative is about the same product, and another topic."""
+    rows = []
+    for product, topic in itertools.product(PRODUCTS, OPINIONS):
+        reviews = {each: f"I bought this {product}, and {opinions[1]}." for each, opinions in OPINIONS.items()}
+        answer = reviews.pop(topic)
+        for question, other in zip(QUESTIONS[topic], reviews.values(), strict=True):
+            rows.append((question.format(product), answer, other))
     return draws.sample(rows, len(rows))
 
 

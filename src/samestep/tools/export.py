@@ -38,7 +38,7 @@ def export(config: Config) -> None:
             if not error <= TOLERANCE * expected.nan_to_num(0, 0, 0).abs().max().item():
                 raise UserError(f"{name} differs from {config.ckpt_path} by {error:.2g}, so nothing is written.")
             print(f"checked  {name}: its outputs are within {error:.1e} of the checkpoint's")
-        for path in staged.glob("*.safetensors"):  # safetensors writes a file that only its owner can read.
+        for path in staged.rglob("*.safetensors"):  # safetensors writes a file that only its owner can read.
             path.chmod(staged.stat().st_mode & 0o666)
         output_rule.check_folder(folder)  # It may have been filled meanwhile.
     print(f"exported {config.ckpt_path} to {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")

@@ -5,11 +5,17 @@ from collections.abc import Sequence
 from samestep.errors import UserError
 
 Column = str | int | tuple[str, ...]  # a name, a position, or several names of which the first that is present counts
+USUAL_KEYS = "data.text_column, data.image_column and data.label_column"
 
 
 class MissingColumn(UserError):
     column: Column = ""
     found = ""  # the headings, in words
+
+    def fixed_by(self, keys: str) -> "MissingColumn":
+        """For a reader whose columns are chosen with other keys than the usual ones."""
+        self.args = (str(self).replace(USUAL_KEYS, keys),)
+        return self
 
 
 def matching(column: Column, headings: Sequence[str]) -> list[int]:
@@ -63,10 +69,11 @@ def _names(column: Column) -> list[str]:
 
 
 def _fix(headings: Sequence[str]) -> str:
-    keys = "data.text_column, data.image_column and data.label_column"
     if list(headings) == positions_as_headings(len(headings)):
-        return f"Give {keys} such positions. If there should be more, set data.separator."
-    return f"Choose with {keys}. If it has no header, set data.header=false, and give those keys positions from 0."
+        return f"Give {USUAL_KEYS} such positions. If there should be more, set data.separator."
+    return (
+        f"Choose with {USUAL_KEYS}. If it has no header, set data.header=false, and give those keys positions from 0."
+    )
 
 
 def _plain(heading: str) -> str:

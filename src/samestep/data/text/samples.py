@@ -151,8 +151,11 @@ class Texts(Samples):
         return found
 
     def notes(self) -> list[str]:
-        count = int(self.truncated.sum())
-        truncated = f"{count:,} of {len(self):,} texts in {self.source_name.rpartition('/')[2]} are truncated"
+        return self.notes_on(int(self.truncated.sum()), len(self))
+
+    def notes_on(self, count: int, texts: int) -> list[str]:
+        """`count` of so many `texts` are truncated."""
+        truncated = f"{count:,} of {texts:,} texts in {self.source_name.rpartition('/')[2]} are truncated"
         if count:
             truncated += f" to {self.lengths.max()} tokens (data.max_length)"
         return [*self.about["notes"], *remark_notes(self.about["remarks"], self.source_name), truncated]

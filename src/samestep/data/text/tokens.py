@@ -131,6 +131,43 @@ class Encoded:
     pieces: bool = False  # whether `tokens` are pieces of running text, and not one list for each row
 
 
+def truncated_tokens(tokenizer: Any, rows: list[list[str]], limit: int | None) -> Encoded:
+    """Of rows that have one text each, or a pair."""
+    columns = shortened_columns(tokenizer, rows, limit)
+    found = tokenizer(*columns, truncation=True, max_length=limit, return_attention_mask=False)
+    types = found.get("token_type_ids") if len(columns) == 2 else None
+    cut = were_truncated(tokenizer, found, columns, limit)
+    return Encoded(found["input_ids"], types=types, cut=cut, dropped=_dropped(found))
+
+
+def shortened_columns(tokenizer: Any, rows: list[list[str]], limit: int | None) -> list[list[str]]:
+    """The rows' texts as columns, without the parts that truncation would drop anyway."""
+    return [list(column) for column in zip(*(shortened_row(tokenizer, row, limit) for row in rows), strict=True)]
+
+
+def were_truncated(tokenizer: Any, found: Any, columns: list[list[str]], limit: int | None) -> list[bool]:
+    """`found` is the tokenizer's result. Only those written in Rust tell what they cut, so others cut again."""
+    if found.encodings:
+        return [bool(encoding.overflowing) for encoding in found.encodings]
+    if not limit:
+        return [False] * len(columns[0])
+    longer = tokenizer(*columns, truncation=True, max_length=limit + 1)["input_ids"]
+    return [len(tokens) > limit for tokens in longer]
+
+
+def _dropped(found: Any) -> list[list[int]] | None:
+    """The first tokens that truncation took from each text. Only the tokenizers written in Rust tell."""
+    if not found.encodings:
+        return None
+    dropped = []
+    for encoding in found.encodings:
+        tokens = []
+        for part in encoding.overflowing[:1]:
+            tokens = [token for token, text in zip(part.ids, part.sequence_ids, strict=True) if text is not None]
+        dropped.append(tokens[:64])
+    return dropped
+
+
 class Source(NamedTuple):
     """Rows of text that are not tokenised yet. Make one with `list_source`, and pass it to a task's `tokenise`.
 

@@ -11,6 +11,7 @@ from samestep.data.extras import loader_settings_of
 from samestep.data.samples import Samples, origin
 from samestep.data.splits.sets import is_further
 from samestep.data.storage.filesystem import is_url
+from samestep.data.text.pairs import PairBatch
 from samestep.data.text.samples import Texts
 from samestep.distributed.topology import Topology
 from samestep.engine.task import output_names
@@ -22,7 +23,7 @@ from samestep.run.tasks import build_task
 from samestep.tools.preview.images import holds_images, write_sheet
 from samestep.tools.preview.printing import contents
 from samestep.tools.preview.rows import Row, evaluation_rows, planned_job, training_rows
-from samestep.tools.preview.texts import holds_texts, holds_words, text_lines, word_lines
+from samestep.tools.preview.texts import holds_texts, holds_words, pair_lines, text_lines, word_lines
 
 TEXTS, IMAGES = 8, 32  # shown unless preview.rows is set
 
@@ -67,6 +68,8 @@ def preview_lines(config: Config) -> Iterator[str]:
         lines = text_lines(task, samples, rows)
     elif holds_words(samples, batch):
         lines = word_lines(samples, rows, output_names(task.card) or [])
+    elif isinstance(batch, PairBatch):
+        lines = pair_lines(samples, rows)
     else:
         yield from _any_batch(job, samples, rows)
         return

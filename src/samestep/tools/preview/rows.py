@@ -12,6 +12,7 @@ from samestep.batching.cut import Part
 from samestep.batching.loader import Steps, plan_for
 from samestep.batching.timeline import Timeline
 from samestep.config.schema import Config
+from samestep.data.extras import pieces_of
 from samestep.data.samples import Samples, spread
 from samestep.distributed import hardware
 from samestep.distributed.topology import Topology, asked_devices, find_topology
@@ -90,4 +91,7 @@ def _load(samples: Samples, seed: int, step: int | None, part: Part) -> list[Row
     if not micro.real:  # Every sample was skipped.
         return []
     loaded = Loaded(step, part.number, micro.samples.tolist(), micro.batch)
-    return [Row(loaded, position) for position in range(len(loaded.indices))]
+    positions = list(range(len(loaded.indices)))
+    if pieces_of(samples):  # A sample's row is that of its first piece.
+        positions = sorted({loaded.indices.index(sample) for sample in loaded.indices})
+    return [Row(loaded, position) for position in positions]

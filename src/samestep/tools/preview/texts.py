@@ -1,4 +1,4 @@
-"""`samestep preview` for texts, chats and tagged words: rows decoded from the batches that the model gets."""
+"""`samestep preview` for texts, chats, pairs and tagged words: rows decoded from the batches that the model gets."""
 
 import sys
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ import torch
 
 from samestep.data.samples import Samples, origin, positions
 from samestep.data.text.causal import IGNORED, Targets
+from samestep.data.text.pairs import ROLES, Pairs
 from samestep.data.text.samples import Texts
 from samestep.data.text.sentences import Sentences, Words
 from samestep.data.text.tags import OUTSIDE
@@ -106,6 +107,22 @@ def _in_words(target: Any) -> str:
         names = ", ".join(visible(str(name)) for name in target)
         return f"{'labels' if target[1:] else 'label'} {names}" if target else "no label"
     return f"label {target:.7g}" if isinstance(target, float) else f"label {visible(str(target))}"
+
+
+def pair_lines(samples: Samples, rows: list[Row]) -> Iterator[str]:
+    whole = origin(samples)
+    assert isinstance(whole, Pairs)
+    marks = brackets(sys.stdout.encoding)
+    for row in rows:
+        inputs, roles, _ = row.loaded.batch
+        step = f" ({_step_of(row)})" if _step_of(row) else ""
+        yield f"\nsample {samples.name(row.sample)}{step}"
+        own = [position for position, sample in enumerate(row.loaded.indices) if sample == row.sample]
+        for position, entry in zip(own, whole.entries(int(positions(samples, row.sample))), strict=True):
+            tokens = inputs["input_ids"][position][inputs["attention_mask"][position].bool()].tolist()
+            cut = ", cut by data.max_length" if whole.arrays["cut"][entry] else ""
+            yield f"  {ROLES[roles[position]]}: {counted(len(tokens), 'token')}{cut}"
+            yield indented(marked(whole.tokenizer, tokens, [], [], marks)[0], marks[1])
 
 
 def holds_words(samples: Samples, batch: Any) -> bool:
