@@ -201,7 +201,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--scores", action="store_true")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--tokens", nargs="*", default=["auto", "null"], help="samestep's data.micro_batch_tokens")
+    parser.add_argument("--tokens", nargs="*", default=["8192", "512"], help="samestep's data.micro_batch_tokens")
     parser.add_argument("--peer", nargs="+", default=PEER_SETTINGS, help="the settings of which the fastest is taken")
     args = parser.parse_args()
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -6,6 +6,7 @@ from test_fixed_order import stop_at
 
 slow = pytest.mark.slow
 TRUE = "trainer.deterministic=true"
+TWO = "trainer.micro_batches=2"
 SHORT = ["trainer.max_steps=6", "data.num_workers=0", "data.global_batch_size=12"]
 
 
@@ -37,6 +38,8 @@ def reason_of(run):
         pytest.param(module("rate_by_ranks"), "asks for is_initialized in Module.configure_optimizers", marks=slow),
         pytest.param([*module("none"), "model._target_=habits.Validating"], "validation changes net.", marks=slow),
         pytest.param(own_task("queue"), "validation changes model.keys", marks=slow),
+        pytest.param([*own_task("counter"), TWO], "changed model.calls before", marks=slow),
+        pytest.param([*module("smoothing"), TWO], "changed net.smoothing.", marks=slow),
         pytest.param(module("late_queue"), "changed net.keys before", marks=slow),
         pytest.param(module("late_buffer"), "changed net.centre before", marks=slow),
         pytest.param(module("own_random"), "generator net.own_random", marks=slow),
@@ -48,12 +51,12 @@ def reason_of(run):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_habit_withdraws_the_claim_even_with_one_micro_batch(job, words, tmp_path):
+def test_a_habit_withdraws_the_claim_even_on_one_rank(job, words, tmp_path):
     run = train(tmp_path, *job).ok()
     assert words in reason_of(run) and run.output.count(words) == 1 and run.result["step"] == 6
 
 
-MOVING = "buffer-queue-deque-carried-teacher-counter-annealing-smoothing-rate"
+MOVING = "buffer-queue-deque-carried-teacher-rate"
 
 
 @pytest.mark.parametrize("job", [module(MOVING), pytest.param(own_task(MOVING), marks=slow)], ids=["module", "task"])

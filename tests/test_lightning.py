@@ -203,10 +203,21 @@ def test_lengths_come_through_a_subset_or_from_a_hook():
     assert task.read("train").lengths.tolist() == list(range(31)) and task.read("val").lengths is None
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.random, lambda: torch.rand(()).item()])
+@pytest.mark.parametrize("draw", [random.random, np.random.random, lambda: torch.rand(()).item(), torch.initial_seed])
 def test_a_sample_draws_the_same_in_any_micro_batch(draw):
     def drawn(*parts):
         steps = Steps(LoaderSamples(torch.utils.data.DataLoader(odd_modules.Noise(draw)), "a loader", None), 0)
         return torch.cat([steps.micro_batch(Part(0, np.array(part)), epoch=0).batch for part in parts]).tolist()
 
     assert drawn(range(8)) == drawn(range(3), [3], range(4, 8)) and len(set(drawn(range(8)))) == 8
+
+
+def test_a_sample_that_alone_draws_anything_gets_its_own_seed():
+    class Rarely(odd_modules.Noise):
+        def __getitem__(self, index):
+            return self.draw() if index == 5 else 0.0
+
+    samples = LoaderSamples(torch.utils.data.DataLoader(Rarely(lambda: torch.rand(()).item())), "a loader", None)
+    found = Steps(samples, 0).micro_batch(Part(0, np.arange(8)), epoch=3).batch[5]
+    reseed(0, "sample", 3, 5)
+    assert found == torch.rand(())

@@ -14,10 +14,13 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from launching import ROOT
+from lightning.pytorch.loops import _TrainingEpochLoop
+from lightning.pytorch.trainer import call
 from torch import nn
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
 
 from samestep import torch_private, torchmetrics_private
+from samestep.engine import dispatch
 
 SOURCE = ROOT / "src/samestep"
 
@@ -34,6 +37,23 @@ def test_no_other_module_names_a_private_part_of_torch():
     private = re.compile(r"\btorch(metrics)?(\.\w+)*(\.| import )_[a-zA-Z]")
     allowed = {"torch_private.py", "torchmetrics_private.py", "preload.py", "preloaded.py"}  # The last only import.
     assert not [path for path in SOURCE.rglob("*.py") if path.name not in allowed and private.search(path.read_text())]
+
+
+def test_parameters_come_in_torchs_order_and_once():
+    shared = nn.Linear(2, 2, bias=False)
+    model = nn.Sequential(nn.Sequential(nn.Linear(1, 2), shared), nn.LayerNorm(2), shared, nn.Linear(2, 2))
+    model[3].weight, model.scale, model.nothing = shared.weight, nn.Parameter(torch.ones(1)), None
+    assert list(map(id, torch_private.parameters_of(model))) == list(map(id, model.parameters()))
+
+
+def test_the_norms_of_many_tensors():
+    assert torch_private.foreach_norm([torch.tensor([3.0, 4.0]), torch.ones(4)]) == (5, 2)
+
+
+def test_lightning_calls_the_hooks_of_a_step_through_the_functions_that_we_replace():
+    for name in dispatch.REPLACED:
+        assert list(inspect.signature(getattr(call, name)).parameters)[:3] == ["trainer", "hook_name", "args"]
+    assert list(inspect.signature(_TrainingEpochLoop._build_kwargs).parameters)[1:] == ["kwargs", "batch", "batch_idx"]
 
 
 def test_the_bases_of_the_norms():

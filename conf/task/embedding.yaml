@@ -19,7 +19,7 @@ model:
 
 data:
   global_batch_size: 64
-  micro_batch_tokens: auto
+  micro_batch_tokens: 8192 # on a CPU too, because every micro-batch after a rank's first is encoded twice
   max_length: auto # the model's max_seq_length, or else its limit, up to 4,096 tokens
   anchor_column: anchor
   positive_column: positive

@@ -86,6 +86,36 @@ class Sum:
             return self.tensor()[:count].cpu()
 
 
+class Numbers:
+    """A `Sum` of a few numbers, each of which a step adds to. Those that the host has cost no tensor operation."""
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        self.device = device
+        self.own = [0.0] * count
+        self.on_device: list[tuple[int, torch.Tensor]] = []
+        self.sum: Sum | None = None
+
+    def add(self, place: int, value: float | torch.Tensor) -> None:
+        if not torch.is_tensor(value):
+            self.own[place] += value
+        elif value.is_cpu:
+            self.own[place] += value.item()
+        else:
+            self.on_device.append((place, value.detach()))
+
+    def send(self, fetch: bool = False) -> None:
+        """On every rank at once."""
+        if ranks() == 1 and not self.on_device:
+            return
+        vector = torch.tensor(self.own, dtype=torch.float64, device="cpu").to(self.device, non_blocking=True)
+        for place, value in self.on_device:
+            vector[place : place + 1].add_(value)
+        self.sum = Sum(vector, fetch)
+
+    def totals(self) -> list[float]:
+        return self.sum.numbers() if self.sum else self.own
+
+
 @cache
 def _side_stream(device: torch.device) -> torch.Stream:
     """torch deals its streams out of a pool of 32, in turn, so one of many new ones would be NCCL's own.

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,6 +13,18 @@ def derive(*position: int | str) -> int:
     """A 63-bit seed for a position such as (seed, "sample", epoch, index)."""
     digest = hashlib.blake2b("/".join(map(str, position)).encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 1
+
+
+def derive_each(*position: int | str) -> Callable[[int], int]:
+    """`derive` for many positions that go on from this one."""
+    start = hashlib.blake2b("".join(f"{part}/" for part in position).encode(), digest_size=8)
+
+    def derive_for(last: int) -> int:
+        hasher = start.copy()
+        hasher.update(b"%d" % last)
+        return int.from_bytes(hasher.digest()) >> 1
+
+    return derive_for
 
 
 def generator(*position: int | str) -> np.random.Generator:

@@ -28,6 +28,7 @@ foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_neg_ = torch._foreach_neg_
+foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 
 
@@ -38,9 +39,10 @@ def sparse_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def version(tensor: torch.Tensor) -> int:
     """It grows with each change in place, which comparing values would show only by making the host wait."""
-    if tensor.is_inference():
+    try:
+        return tensor._version
+    except RuntimeError:  # One from inference mode keeps none.
         return 0
-    return tensor._version
 
 
 def is_saved(module: nn.Module, buffer: str) -> bool:
@@ -51,6 +53,18 @@ def is_saved(module: nn.Module, buffer: str) -> bool:
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts of its own parameters and buffers. Assigning a buffer in the public way would run hooks."""
     return module._parameters, module._buffers
+
+
+def parameters_of(model: nn.Module) -> list[nn.Parameter]:
+    """As `parameters` lists them, which takes four times as long because it makes up their names."""
+    modules, found, waiting = set(), {}, [model]
+    while waiting:
+        module = waiting.pop()
+        if id(module) not in modules:
+            modules.add(id(module))
+            found.update({id(each): each for each in module._parameters.values() if each is not None})
+            waiting += [child for child in reversed(module._modules.values()) if child is not None]
+    return list(found.values())
 
 
 def is_view(tensor: torch.Tensor) -> bool:

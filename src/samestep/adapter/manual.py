@@ -23,7 +23,7 @@ from samestep.checkpoint.plain_values import from_plain, to_plain
 from samestep.engine.guard import Cause
 from samestep.engine.internals import count_step
 from samestep.engine.schedules import Schedule, SteppedByHand
-from samestep.engine.step import Outcome, Pass, Updated, loss_scale, loss_scaler
+from samestep.engine.step import Outcome, Pass, Updated, loss_scale, loss_scaler, without_autocast
 from samestep.errors import UserError
 from samestep.parallel.fsdp import total_norm
 from samestep.parallel.gradients import Gradients, PlainGradients
@@ -195,7 +195,7 @@ class ManualStepper(ModuleStepper):
                 self.task.trainer.precision_plugin.clip_gradients(optimizer, settings.gradient_clip_val, algorithm)
             return result
 
-        with torch.autocast(self.task.device.type, enabled=False):
+        with without_autocast(self.task.device):
             if closure and not scaler:
                 result = optimizer.step(closure=whole_closure, **options)
             else:
@@ -220,8 +220,7 @@ class ManualStepper(ModuleStepper):
             scaler.update()
 
     def _backward_with(self, options: dict[str, Any], loss: torch.Tensor) -> None:
-        without_autocast = torch.autocast(self.task.device.type, enabled=False)
-        with self.clock.labelled("backward"), without_autocast:
+        with self.clock.labelled("backward"), without_autocast(self.task.device):
             self.task.module.backward(loss * loss_scale(self.task), **options)
 
     def _gradients_of(self, number: int) -> Gradients:

@@ -17,6 +17,7 @@ from samestep.adapter.given_loaders import GivenLoaders, as_data_module
 from samestep.adapter.hooks import check_module, defines, is_a
 from samestep.data.digests import digest
 from samestep.data.samples import DatasetSamples, LoaderSettings, spread, with_array_digests
+from samestep.engine.internals import mode_of
 from samestep.errors import UserError
 from samestep.seeds import reseed
 
@@ -103,7 +104,7 @@ def _flattened(loaders: Any, hook: str, split: str) -> list[Any]:
             "and here an epoch trains on each sample once. Return one loader, of a data set whose __getitem__ gives "
             "a sample of each, as in {'a': a[index], 'b': b[index % len(b)]}. Your training_step can stay as it is."
         )
-    mode = loaders._mode if is_combined else "sequential"  # Lightning has no public name for it.
+    mode = mode_of(loaders) if is_combined else "sequential"
     if mode != "sequential":
         raise UserError(
             f"{hook} returned a CombinedLoader with mode={mode}, which puts batches of several loaders "

@@ -28,7 +28,7 @@ GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gr
 def loss_of(result: Any) -> torch.Tensor | None:
     loss = result.get("loss") if isinstance(result, Mapping) else result
     if torch.is_tensor(loss) and loss.numel() == 1 and loss.is_floating_point():
-        return loss.reshape(())
+        return loss.reshape(()) if loss.ndim else loss
     return None
 
 
@@ -45,6 +45,7 @@ class ModuleStepper(Stepper):
         self.evaluator = Evaluator(self)
         self.early_gather = EarlyGather(device)
         self.batch_index = 0  # that of the step under way, within its epoch
+        self.batch_weight = getattr(task.module, "batch_weight", None)
         self.has_left_out = False
         self.empty_steps = 0  # of this process
         self.last: tuple[Any, Any] | None = None  # the result and the batch of this rank's latest micro-batch
@@ -86,7 +87,7 @@ class ModuleStepper(Stepper):
     def _train_on(self, micro: MicroBatch, step_size: int) -> Outcome:
         task, meetings = self.task, self.objective.meetings
         index = self.batch_index = task.global_step % (task.steps_per_epoch or 1)
-        with self.collecting(micro, task.global_step):
+        with self.collecting(micro, task.global_step, training=self.has_begun):
             batch = self.sources.transfer(micro.batch, task.device)
             self.weight = self.weight_of(micro, batch)
             task.logged_values.held.share = self.weight / step_size
@@ -128,18 +129,17 @@ class ModuleStepper(Stepper):
             zero = zero + 0 * sum(weight.sum() for weight in self.task.parameters() if weight.requires_grad)
         return Outcome(zero, 0)
 
-    def collecting(self, micro: MicroBatch, index: int) -> contextlib.AbstractContextManager:
+    def collecting(self, micro: MicroBatch, index: int, training: bool = False) -> contextlib.AbstractContextManager:
         """One process whose step is one micro-batch has nothing to bring together."""
         trainer = self.task._trainer
         layout = trainer and trainer.datamodule.layout
         is_whole_step = not layout or (layout.accumulation == 1 and not layout.tokens)
         if ranks() == 1 and micro.real and is_whole_step and not self.collected.exact:
             return contextlib.nullcontext()
-        return self.collected.micro_batch((index, micro.number), micro.real, trainer is not None and trainer.training)
+        return self.collected.micro_batch((index, micro.number), micro.real, training)
 
     def weight_of(self, micro: MicroBatch, batch: Any) -> Any:
-        weigh = getattr(self.sources.module, "batch_weight", None)
-        return weigh(batch) if weigh else len(micro.samples)
+        return self.batch_weight(batch) if self.batch_weight else len(micro.samples)
 
     def outcome_of(self, micro: MicroBatch, result: Any, weight: Any) -> Outcome:
         """From a step's mean loss to its sum. What the step has logged is weighed alike."""
@@ -154,7 +154,7 @@ class ModuleStepper(Stepper):
         if loss.element_size() < 4:
             loss = loss.float()
         summed = loss * weight
-        if hasattr(self.sources.module, "batch_weight"):  # A mean over nothing is NaN.
+        if self.batch_weight:  # A mean over nothing is NaN.
             summed = summed.where(torch.as_tensor(weight != 0), 0)
         return Outcome(summed, weight)
 

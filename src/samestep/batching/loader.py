@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from samestep.batching.cut import FILLER, Layout, Part, cost, fill
 from samestep.batching.plan import Plan, ShuffledPlan, StreamPlan
 from samestep.batching.rows import Rows
+from samestep.batching.seeding import SeededLoading
 from samestep.batching.settings import BatchSettings, SamplerSettings
 from samestep.batching.timeline import Timeline
 from samestep.data.extras import (
@@ -32,7 +33,6 @@ from samestep.data.samples import Samples
 from samestep.data.splits.sets import sets_of
 from samestep.errors import UserError
 from samestep.processes import follow_parent
-from samestep.seeds import derive, mark_numpy_and_python, reseed, still_marked
 
 NUMBERS_PER_SET = 2**32  # The micro-batches of several sets sort by their numbers as one rank would meet them.
 
@@ -95,10 +95,9 @@ class Steps(Dataset):
 
     def __init__(self, samples: Samples, seed: int) -> None:
         self.samples = samples
-        self.seed = seed
-        self.torch_alone = loader_settings_of(samples) is not None
         self.pieces = pieces_of(samples)
         self.loaded = self.pieces or samples
+        self.seeded = SeededLoading(self.loaded, seed)
 
     def __getitem__(self, request: Request) -> Step:
         micro_batches = [self.micro_batch(part, request.epoch) for part in request.parts]
@@ -125,31 +124,14 @@ class Steps(Dataset):
         if not kept:
             return MicroBatch(FILLER, torch.tensor([0]), self.loaded.collate([stand_in_of(self.loaded)]))
         batch = self.loaded.collate([loaded[place] for place in kept])
-        places = None if part.rows is None else torch.from_numpy(part.rows[kept])
-        return MicroBatch(part.number, torch.from_numpy(part.samples[kept].astype(np.int64)), batch, places)
+        chosen: Any = kept if len(kept) < len(loaded) else slice(None)
+        places = None if part.rows is None else torch.from_numpy(part.rows[chosen].copy())
+        return MicroBatch(part.number, torch.from_numpy(part.samples[chosen].astype(np.int64)), batch, places)
 
     def _load(self, indices: list[int], epoch: int | None) -> list[Any]:
-        """`collate` draws on from the last sample's seed."""
         if epoch is None:
             return [self.loaded.load(index, augment=False) for index in indices]
-        loaded = self._load_on_torch_alone(indices[:-1], epoch) if self.torch_alone else []
-        for index in indices[len(loaded) :]:
-            reseed(self.seed, "sample", epoch, index)
-            loaded.append(self.loaded.load(index, augment=True))
-        return loaded
-
-    def _load_on_torch_alone(self, indices: list[int], epoch: int) -> list[Any]:
-        """Seeding NumPy and Python takes longer than loading a small sample, and most data sets draw from neither.
-
-        If either turns out to have been used, these samples are dropped, and from now on all three are seeded.
-        """
-        mark_numpy_and_python()
-        loaded = []
-        for index in indices:
-            torch.default_generator.manual_seed(derive(self.seed, "sample", epoch, index))
-            loaded.append(self.samples.load(index, augment=True))
-        self.torch_alone = still_marked()
-        return loaded if self.torch_alone else []
+        return self.seeded.load(indices, epoch)
 
 
 def _joined(whole: Part, chunks: list[MicroBatch], rows: int) -> MicroBatch:

@@ -4,7 +4,6 @@ import math
 import time
 from typing import Any
 
-import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
@@ -12,7 +11,7 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from samestep.batching.loader import Step, TrainingData, training_data
 from samestep.callbacks.checkpoints import Checkpoints, epoch_end_follows, validation_follows
 from samestep.checkpoint.state import RunState
-from samestep.collectives import Sum, ranks
+from samestep.collectives import Numbers
 from samestep.engine.task import Task
 from samestep.processes import SIGNAL, TIME_LIMIT, Interrupted, StopRequest
 
@@ -37,7 +36,7 @@ class Signals(Checkpoint):
         self._vote(task, overdue, late=bool(step.micro_batches) and time.monotonic() > self.deadline)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        signal, overdue, late = self.votes.numbers()
+        signal, overdue, late = self.votes.totals()
         if signal:
             self.reason = SIGNAL
         elif late and trainer.global_step < training_data(trainer).timeline.total:
@@ -56,7 +55,7 @@ class Signals(Checkpoint):
         self._vote(pl_module)
 
     def _after_evaluating(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if self.votes.numbers()[0]:
+        if self.votes.totals()[0]:
             self._stop(trainer, SIGNAL)
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _before_evaluating
@@ -64,10 +63,10 @@ class Signals(Checkpoint):
 
     def _vote(self, task: LightningModule, overdue: bool = False, late: bool = False) -> None:
         """The votes travel while the batch runs, so no rank waits for them."""
-        votes = torch.tensor([bool(self.request.signal), overdue, late], dtype=torch.float32)
-        if ranks() > 1:
-            votes = votes.to(task.device, non_blocking=True)
-        self.votes = Sum(votes, fetch=True)
+        self.votes = Numbers(3, task.device)
+        for place, vote in enumerate([bool(self.request.signal), overdue, late]):
+            self.votes.add(place, vote)
+        self.votes.send(fetch=True)
 
     def _stop(self, trainer: Trainer, reason: str) -> None:
         if self.checkpoints and trainer.state.fn == "fit" and not trainer.sanity_checking:

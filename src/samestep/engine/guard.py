@@ -35,6 +35,9 @@ class Cause(IntEnum):
     OVERFLOW = 5  # The loss scaler has left the update out. The batch is not bad, so all else goes on.
 
 
+ON_HOST = {cause: torch.tensor(cause, device="cpu") for cause in Cause}
+
+
 class Measured(NamedTuple):
     """One of this rank's micro-batches."""
 
@@ -63,6 +66,8 @@ class Guard:
 
         `norm` is the gradient's before clipping. `checked` is the norm that must be finite, if any.
         """
+        if moved.is_cpu and not (self.spike_factor or len(moved)):  # The host can tell without a tensor operation.
+            return ON_HOST[Cause.NONE if checked is None or checked.item() < math.inf else Cause.GRADIENT]
         cause = torch.zeros((), dtype=torch.int64, device=moved.device)
         norm = norm.to(moved.device, non_blocking=True)  # That of no gradient at all is on the host.
         if self.spike_factor:

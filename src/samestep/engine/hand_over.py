@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning import LightningModule
+from lightning.pytorch.trainer.states import RunningStage
 from torch import nn
 
 from samestep.batching.loader import MicroBatch, Step
@@ -32,7 +33,7 @@ class HandOver(LightningModule):
         """Lightning's FSDP strategy insists on this hook. The model is built and sharded by now."""
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if self.trainer.training:
+        if self.trainer.state.stage is RunningStage.TRAINING:
             self.stepper.clock.mark("data")
         return batch
 

@@ -27,6 +27,11 @@ def count_step(trainer: Any) -> None:
     trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
 
 
+def mode_of(loaders: Any) -> str:
+    """That of a CombinedLoader."""
+    return loaders._mode
+
+
 def wrap_again(strategy: Any) -> None:
     """Replace the strategy's DistributedDataParallel with a new one around the same module."""
     torch_private.remove_hooks_of(strategy.model)

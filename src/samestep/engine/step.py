@@ -138,6 +138,8 @@ class Stepper:
         self.guard = Guard(task.config.trainer.skip_spikes)
         self.metrics = MetricStates()
         self.has_begun = False
+        self.trained_ids: set[int] = set()  # of the optimizer's parameters
+        self.trained: list[torch.nn.Parameter] = []  # those, in the model's order
         self.usual_dtype = torch.get_default_dtype()
         self.objective: Objective = SumOverSamples(self)
         self.measure_batch: Callable[[Any], Any] = lambda batch: task.measure(batch)  # one that stands alone
@@ -202,7 +204,7 @@ class Stepper:
         """As the loader would give it: outside the precision's context, and untouched by the passes so far."""
         task, within = self.task, torch.get_default_dtype()
         torch.set_default_dtype(self.usual_dtype)
-        with torch.autocast(task.device.type, enabled=False):
+        with without_autocast(task.device):
             step = training_data(task.trainer).load_again()
         torch.set_default_dtype(within)
         return task.transfer_batch_to_device(task.trainer.precision_plugin.convert_input(step), task.device, 0)
@@ -231,7 +233,7 @@ class Stepper:
     def seed_for_update(self) -> None:
         """What an optimizer or a callback draws must not follow from this rank's last micro-batch."""
         task = self.task
-        reseed(task.config.seed, "update", task.global_step, cuda=task.device.type != "cpu")
+        reseed(task.config.seed, "update", task.global_step, cuda=self.clock.on_gpu)
 
     def begin_passes(self, step: Step) -> None:
         self.measured: list[Measured] = []
@@ -274,7 +276,7 @@ class Stepper:
         if self.has_run:
             self.statistics.put_back()
         self.has_run = True
-        reseed(task.config.seed, "model", task.global_step, micro.number, cuda=task.device.type != "cpu")
+        reseed(task.config.seed, "model", task.global_step, micro.number, cuda=self.clock.on_gpu)
         with self.statistics.taken_for(micro), working_on(micro, task.config, training=True):
             yield
 
@@ -287,8 +289,7 @@ class Stepper:
             self._backward_for_nothing(target)
 
     def _backward(self, loss: torch.Tensor) -> None:
-        without_autocast = torch.autocast(self.task.device.type, enabled=False)
-        with self.clock.labelled("backward"), without_autocast, self.observer.backward_pass():
+        with self.clock.labelled("backward"), without_autocast(self.clock.device), self.observer.backward_pass():
             self.task.manual_backward(loss)
 
     def _backward_for_nothing(self, loss: torch.Tensor) -> None:
@@ -331,7 +332,10 @@ class Stepper:
 
     def gradient_norm(self, factor: float = 1) -> torch.Tensor:
         """Without the loss scale, and once the gradient is multiplied by `factor`."""
-        return total_norm(self.trained_gradients()) * factor / loss_scale(self.task)
+        norm = total_norm(self.trained_gradients())
+        if factor != 1:
+            norm = norm * factor
+        return norm / loss_scale(self.task) if loss_scaler(self.task) else norm
 
     def scale_and_clip(self, factor: float, limit: float | None, norm: torch.Tensor) -> None:
         """Under 16-mixed the gradients stay multiplied by the loss scale, which Lightning's optimizer step removes."""
@@ -353,7 +357,10 @@ class Stepper:
     def trained_gradients(self) -> list[torch.Tensor]:
         """Those of the optimizer's parameters. Nothing clears the gradient of one that it lacks."""
         trained = {id(weight) for group in self.schedule.groups for weight in group["params"]}
-        return [weight.grad for weight in self.task.parameters() if weight.grad is not None and id(weight) in trained]
+        if trained != self.trained_ids:
+            self.trained_ids = trained
+            self.trained = [weight for weight in self.task.parameters() if id(weight) in trained]
+        return [gradient for weight in self.trained if (gradient := weight.grad) is not None]
 
     # 3. Whether it is skipped
 
@@ -368,9 +375,10 @@ class Stepper:
         elif self.alters_gradient():
             checked = total_norm(self.trained_gradients())
         cause = self.guard.find_cause(moved, norm, checked)
-        self.skip = cause != Cause.NONE
-        if not skips_on_device(self.schedule.optimizer, cause.device):
-            self.skip = bool(self.skip)
+        if skips_on_device(self.schedule.optimizer, cause.device):
+            self.skip = cause != Cause.NONE
+        else:
+            self.skip = cause.item() != Cause.NONE
         return cause
 
     def alters_gradient(self) -> bool:
@@ -424,7 +432,7 @@ class Stepper:
         self.schedule.set_rates(number - 1, task.config.optimizer.lr)
         with (
             self.clock.labelled("optimizer"),
-            torch.autocast(task.device.type, enabled=False),
+            without_autocast(self.clock.device),
             held_back(self.schedule.optimizer, self.skip),
         ):
             self.apply_optimizer(task.optimizers())
@@ -472,6 +480,12 @@ class Stepper:
             or timeline.ends_epoch(number)
             or self.is_logged(number)
         )
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def _as_filler(micro: MicroBatch) -> MicroBatch:

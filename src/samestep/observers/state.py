@@ -35,6 +35,8 @@ class StateWatch:
         """
         self.updated = set(map(id, updated))
         self.moved: set[str] = set()
+        self.found_late: set[str] = set()  # among those
+        self.worth_a_pass: set[str] = set()  # Numbers and lists that a step changes are mostly its bookkeeping.
         self.known: dict[str, Place] = {}  # to move, and seen to by others
         self.roots = roots
         self.habits = {id(habits.holder): habits for habits in collected.values()}
@@ -63,9 +65,15 @@ class StateWatch:
                 self.habits[holder].leave_out(name)
 
     def untraced(self, earlier: set[str]) -> set[str]:
-        """The suspects that are new since `earlier`, and that only tracing a further pass can clear."""
-        new = (self.suspects - earlier - self.moved) & self.places.keys()
+        """The suspects that are new since `earlier`, and that are worth a further pass, which would trace them."""
+        new = (self.suspects - earlier - self.moved) & self.worth_a_pass
         return {path for path in new if self._is_ours(self.places[path])}
+
+    def _note_traced(self, path: str) -> None:
+        """A rank with one micro-batch finds it a step later, unless it has taken a further pass."""
+        self.moved.add(path)
+        if path not in self.worth_a_pass:
+            self.found_late.add(path)
 
     def _is_known(self, path: str) -> bool:
         return path in self.known or path.rpartition(".")[0] in self.known
@@ -85,6 +93,7 @@ class StateWatch:
         values = {path: place.value for path, place in self.places.items()}
         stamps = {path: stamp_of(value) for path, value in values.items()}
         before = contents_of(values)
+        self.worth_a_pass = {path for path, value in values.items() if isinstance(value, torch.Tensor | tuple | deque)}
         yield
         self.steady = {}
         for path, place in self.places.items():
@@ -201,7 +210,7 @@ class StateWatch:
             # An object with a total and a count is a meter. It feeds a score, and the weights do not depend on it.
             is_meter = path in sums and sums_in_object[id(places[path].table)] > 1
             if trace.is_carried_into(places[path].value) and not is_meter:
-                self.moved.add(path)
+                self._note_traced(path)
 
     @contextlib.contextmanager
     def _tracing_items(self, places: dict[str, Place]) -> Iterator[None]:
@@ -221,12 +230,12 @@ class StateWatch:
                     for index in range(len(each)):
                         each[index] = without_tracers(each[index])
             if any(trace.reads for trace in traces[path]):
-                self.moved.add(path)
+                self._note_traced(path)
         for path, place in tuples.items():
             if type(place.value) is tuple:
                 place.table[place.key] = without_tracers(place.value)
                 if any(map(Trace.is_carried_into, traces[path], filter(can_be_traced, place.value))):
-                    self.moved.add(path)
+                    self._note_traced(path)
 
     def _is_ours(self, place: Place) -> bool:
         """To trace."""

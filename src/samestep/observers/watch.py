@@ -202,7 +202,9 @@ class Watch(Callback, Observer):
         if not (new or starts_again):
             return
         can_take_back = self.layout.has_several and all(gather(new <= moving.spare.keys()))
-        late = new & self.changed_before if can_take_back and self.steps <= FIRST_STEPS else new
+        late = new
+        if can_take_back and self.steps <= FIRST_STEPS:
+            late = new & (self.changed_before | watch.found_late)
         if late and self.layout.has_several:
             self._withdraw(_late(late))
         if can_take_back:
@@ -300,6 +302,6 @@ class Watch(Callback, Observer):
 
 def _late(paths: set[str]) -> str:
     return (
-        f"each micro-batch has changed {min(paths)} before that was noticed. Change it from the first step on, or in "
-        "on_train_batch_end."
+        f"each micro-batch may have changed {min(paths)} before that was noticed. Keep it in a buffer that changes "
+        "from the first step on, or change it in on_train_batch_end."
     )

@@ -57,6 +57,8 @@ class RunningStatistics:
             self._write(self.before + changes / max(micro_batches, 1))
 
     def _read(self) -> torch.Tensor:
+        if not self.groups:
+            return self.nothing
         return torch.cat([self.nothing, *(torch.cat(buffers).double() for buffers, _ in self.groups)])
 
     def _write(self, vector: torch.Tensor) -> None:
@@ -69,6 +71,9 @@ class RunningStatistics:
     @contextlib.contextmanager
     def taken_for(self, micro: MicroBatch) -> Iterator[None]:
         """A lone sample has no statistics of its own, and is normalised with the running ones."""
+        if not (self.alone or self.synchronised):
+            yield
+            return
         samples = len(micro.samples)
         lone = []
         if samples == 1:

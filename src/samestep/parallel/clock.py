@@ -54,12 +54,16 @@ class Clock:
             if part:
                 self.seconds[part] += start.elapsed_time(end) / 1000 if self.on_gpu else end - start
 
-    @contextlib.contextmanager
-    def labelled(self, name: str) -> Iterator[None]:
+    def labelled(self, name: str) -> contextlib.AbstractContextManager[Any]:
         """A range in PyTorch's profiler and, through NVTX, in Nsight Systems."""
-        is_profiling = torch_private.is_profiling()  # A range costs as much as a small layer even when it is off.
-        with (
-            torch.profiler.record_function(name) if is_profiling else contextlib.nullcontext(),
-            torch.cuda.nvtx.range(name) if self.device.type == "cuda" else contextlib.nullcontext(),
-        ):
+        if torch_private.is_profiling():  # A range costs as much as a small layer even when it is off.
+            return self._profiled(name)
+        return self._nvtx_range(name)
+
+    @contextlib.contextmanager
+    def _profiled(self, name: str) -> Iterator[None]:
+        with torch.profiler.record_function(name), self._nvtx_range(name):
             yield
+
+    def _nvtx_range(self, name: str) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.nvtx.range(name) if self.on_gpu and self.device.type == "cuda" else contextlib.nullcontext()

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
+from samestep import torch_private
 from samestep.collectives import Sum
 
 STACKS = (nn.Sequential, nn.ModuleList)
@@ -117,6 +118,10 @@ def copy_into(target: torch.Tensor, whole: torch.Tensor) -> None:
 
 def total_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Over all ranks' slices, if the tensors are sharded."""
+    if len({(type(tensor), tensor.dtype, tensor.device, tensor.layout) for tensor in tensors}) == 1:
+        first = tensors[0]
+        if type(first) is torch.Tensor and first.layout == torch.strided:  # The same, without sorting them by kind.
+            return torch.linalg.vector_norm(torch.stack(torch_private.foreach_norm(tensors)))
     norm = torch.nn.utils.get_total_norm([local(tensor) for tensor in tensors])
     return Sum(norm.square()).tensor().sqrt() if any(map(is_sharded, tensors)) else norm
 

@@ -19,6 +19,7 @@ from samestep.parallel.clock import Clock
 from samestep.parallel.exchange import Exchange
 from samestep.parallel.gradients import add_over_ranks, scaled_loss
 from samestep.parallel.rows import large_tables, sparse_tables
+from samestep.torch_private import parameters_of
 
 
 class OrderedGradients:
@@ -32,7 +33,7 @@ class OrderedGradients:
         self.sums = ParameterSums(task, [], self.bucket_bytes, self.exchange)
 
     def begin(self, step: Step) -> None:
-        self.weights = list(self.task.parameters())
+        self.weights = parameters_of(self.task)
         self._follow_freezing()
         self.sums.begin(step.leaves)  # Buffers that are made among a forward pass's activations raise the peak memory.
         self.left_over = [(weight, weight.grad) for weight in self.weights if weight.grad is not None]

@@ -9,7 +9,7 @@ import torch
 
 from samestep.batching.loader import MicroBatch, Step
 from samestep.batching.tree import push, tree_of
-from samestep.collectives import Sum, rank, ranks
+from samestep.collectives import Numbers, Sum, rank, ranks
 from samestep.parallel.exchange import Exchange
 
 COUNTS = 4  # the places before the losses
@@ -75,10 +75,7 @@ class Tally:
         """Between the forward and the backward pass of each, fillers too. `logged` says whether this rank has."""
         if position == self.last_position:
             self.logged += logged
-            self._hand_in()
-
-    def _hand_in(self) -> None:
-        self.reduced = Sum(self.vector)
+            self.reduced = Sum(self.vector)
 
     def finish(self) -> Totals:
         weight, micro_batches, skipped, logged, *losses = self.reduced.numbers(COUNTS + ranks())
@@ -95,7 +92,7 @@ class Tally:
 class OrderedTally(Tally):
     """Each micro-batch is a leaf of the tree in `batching/tree.py`.
 
-    Its loss and its weight have places of their own in the vector. The all-reduce adds only zeros to them, which no
+    Its loss and its weight have places of their own among the numbers. The all-reduce adds only zeros to them, which no
     order changes. BatchNorm's statistics are too long for that, and are added up as the gradient is.
     """
 
@@ -107,27 +104,30 @@ class OrderedTally(Tally):
         self.leaves = step.leaves
         self.share = tree_of(step.leaves, ranks()).shares[rank()]
         self.merges = iter(self.share.merges)
-        self.vector = statistics.new_zeros(2 + 2 * step.leaves)
-        self.skipped, self.logged, self.losses, self.weights = self.vector.split([1, 1, step.leaves, step.leaves])
-        self.skipped += step.skipped
+        self.numbers = Numbers(2 + 2 * step.leaves, statistics.device)  # skipped, logged, the losses, the weights
+        self.numbers.add(0, step.skipped)
         self.changes: list[torch.Tensor] = []  # to the statistics: this rank's nodes
-        if not (self.share.nodes and len(statistics)):
+        if not len(statistics):
+            self.changes.append(statistics)
+        elif not self.share.nodes:
             self.changes.append(torch.empty_like(statistics))
 
     def add(
         self, micro: MicroBatch, loss: torch.Tensor, weight: float | torch.Tensor, moved: torch.Tensor | None
     ) -> None:
-        self.losses[micro.number : micro.number + 1].add_(loss.detach())
-        self.weights[micro.number : micro.number + 1].add_(weight)
+        self.numbers.add(2 + micro.number, loss)
+        self.numbers.add(2 + self.leaves + micro.number, weight)
         if moved is not None:
             push(self.changes, moved, next(self.merges))
 
-    def _hand_in(self) -> None:
-        super()._hand_in()
-        self.exchange.start(self.leaves, self.changes)
+    def close_micro_batch(self, position: int, logged: bool) -> None:
+        if position == self.last_position:
+            self.numbers.add(1, logged)
+            self.numbers.send()
+            self.exchange.start(self.leaves, self.changes)
 
     def finish(self) -> Totals:
-        skipped, logged, *numbers = self.reduced.numbers()
+        skipped, logged, *numbers = self.numbers.totals()
         losses, weights = numbers[: self.leaves], numbers[self.leaves :]
         total: list[float] = []
         for weight, merges in zip(weights, tree_of(self.leaves, 1).shares[0].merges, strict=True):

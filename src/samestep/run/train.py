@@ -3,6 +3,7 @@
 import logging
 
 from samestep.distributed.cores import keep_freed_memory
+from samestep.engine.dispatch import short_dispatch
 from samestep.parallel.digest import weights_digest
 from samestep.run.job import Job
 from samestep.run.rerun.resume import find_start
@@ -44,7 +45,7 @@ def train(run: Run) -> None:
         if job.device.type == "cpu":
             keep_freed_memory()
 
-        with callbacks.watch.listening():
+        with callbacks.watch.listening(), short_dispatch(trainer, task):
             trainer.fit(task, data, ckpt_path=start.path)
         callbacks.beginning.now()  # A run that had no step left has not begun yet.
 
