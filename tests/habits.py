@@ -256,11 +256,10 @@ class Module(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         loss = self.net(*batch, self.global_step)
-        if self.habit.endswith("rate"):
+        if self.habit == "rate":
             self.sgd.param_groups[0]["lr"] *= 0.9
-        if self.habit == "inline_queue":
-            self.net.keys = torch.cat([batch[0], self.net.keys])[:8]
-            loss = loss + self.net.head(self.net.keys).mean()
+        if self.habit == "inline_centre":
+            self.net.centre = (self.net.centre + batch[0].mean(0)) / 2
         if self.habit == "rank":
             loss = loss * (1 + self.global_rank)
         if self.habit == "average":

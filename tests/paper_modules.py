@@ -142,6 +142,27 @@ class GatheringMoco(Moco):
         return self.bank(self.of_all(keys))
 
 
+class InlineQueues(Base):
+    """It fills three queues in its step's own body: two by shifting, and one in columns at a pointer."""
+
+    def build(self):
+        for name in ("newest_first", "newest_last"):
+            self.register_buffer(name, torch.randn(20, 4), persistent=False)
+        self.register_buffer("ring", torch.randn(4, 20))
+        self.place = 0
+
+    def training_step(self, batch, batch_idx):
+        queries, keys = self.net(batch[0]), self.net(batch[1]).detach()
+        negatives = torch.cat([self.newest_first[:15], self.newest_last[5:], self.ring.T[:15]])
+        logits = torch.cat([(queries * keys).sum(1, keepdim=True), queries @ negatives.T], 1)
+        self.newest_first = torch.cat([keys, self.newest_first])[:20]
+        self.newest_last = torch.cat([self.newest_last, keys])[-20:]
+        self.ring[:, (self.place + torch.arange(len(keys))) % 20] = keys.T
+        self.place = (self.place + len(keys)) % 20
+        self.log("positive", logits[:, 0].mean())
+        return -logits.log_softmax(1)[:, 0].mean()
+
+
 class Dino(Byol):
     """Its centre is a moving average of the batch's mean, and it counts its steps for a warm-up."""
 
@@ -179,6 +200,8 @@ class Gan(Base):
     def build(self):
         self.automatic_optimization = False
         self.net, self.critic = encoder(self.noisy, 6, 6), encoder(self.noisy, 6, 1)
+        if self.noisy:
+            nn.utils.spectral_norm(self.critic[0])
 
     def judged(self, rows, truth):
         logits = self.critic(rows)

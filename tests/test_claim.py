@@ -40,6 +40,7 @@ def reason_of(run):
         pytest.param(own_task("queue"), "validation changes model.keys", marks=slow),
         pytest.param([*own_task("counter"), TWO], "changed model.calls before", marks=slow),
         pytest.param([*module("smoothing"), TWO], "changed net.smoothing.", marks=slow),
+        pytest.param([*module("rate"), TWO], "changed sgd.param_groups.0.lr before", marks=slow),
         pytest.param(module("late_queue"), "changed net.keys before", marks=slow),
         pytest.param(module("late_buffer"), "changed net.centre before", marks=slow),
         pytest.param(module("own_random"), "generator net.own_random", marks=slow),
@@ -56,7 +57,7 @@ def test_a_habit_withdraws_the_claim_even_on_one_rank(job, words, tmp_path):
     assert words in reason_of(run) and run.output.count(words) == 1 and run.result["step"] == 6
 
 
-MOVING = "buffer-queue-deque-carried-teacher-rate"
+MOVING = "buffer-queue-deque-carried-teacher"
 
 
 @pytest.mark.parametrize("job", [module(MOVING), pytest.param(own_task(MOVING), marks=slow)], ids=["module", "task"])
@@ -71,10 +72,10 @@ def test_state_that_moves_once_a_step_keeps_it(job, tmp_path):
 @slow
 def test_state_from_one_micro_batch_alone_runs_as_under_ddp(tmp_path):
     """A number may, on any layout."""
-    spread = train(tmp_path / "spread", *module("inline_queue"), layout=(2, 1)).ok()
-    assert "computes net.keys from one micro-batch alone" in reason_of(spread)
-    refused = train(tmp_path / "two", *module("inline_queue"), layout=(1, 2))
-    assert "changes net.keys in its own way, which needs one micro-batch on each rank" in refused.last_line
+    spread = train(tmp_path / "spread", *module("inline_centre"), layout=(2, 1)).ok()
+    assert "computes net.centre from one micro-batch alone" in reason_of(spread)
+    refused = train(tmp_path / "two", *module("inline_centre"), layout=(1, 2))
+    assert "changes net.centre in its own way, which needs one micro-batch on each rank" in refused.last_line
     assert "computes smooth from one" in reason_of(train(tmp_path / "number", *module("average"), layout=(1, 2)).ok())
 
 

@@ -11,7 +11,7 @@ slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore")
 EXACT = "trainer.precision=64-true"
 QUICK = ["VicReg", "Moco", "Gan"]
-OTHERS = ["Clip", "Whitening", "Byol", "GatheringMoco", "Dino", "OwnScheduler", "Wgan", "ManualVicReg"]
+OTHERS = ["Clip", "Whitening", "Byol", "GatheringMoco", "InlineQueues", "Dino", "OwnScheduler", "Wgan", "ManualVicReg"]
 EVERY = [*QUICK, *(pytest.param(name, marks=slow) for name in OTHERS)]
 
 
@@ -29,7 +29,7 @@ def test_it_equals_stock_lightning(name, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("name", ["Clip", "Moco", "Dino", "OwnScheduler", "Gan", "Wgan"])
+@pytest.mark.parametrize("name", ["Clip", "Moco", "InlineQueues", "OwnScheduler", "Gan", "Wgan"])
 def test_it_has_one_digest_on_other_ranks_and_after_a_kill(name, tmp_path):
     """Four ranks do not divide an epoch's last batch. A callback sees `global_step` count each optimizer's steps."""
     third = {"Gan": 6, "Wgan": 4}.get(name, 3)

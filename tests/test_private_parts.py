@@ -46,6 +46,10 @@ def test_parameters_come_in_torchs_order_and_once():
     assert list(map(id, torch_private.parameters_of(model))) == list(map(id, model.parameters()))
 
 
+def test_the_module_of_sync_batch_norms_collectives():
+    assert "all_gather" in inspect.getsource(sys.modules[torch_private.SYNC_BATCH_NORM].SyncBatchNorm)
+
+
 def test_the_norms_of_many_tensors():
     assert torch_private.foreach_norm([torch.tensor([3.0, 4.0]), torch.ones(4)]) == (5, 2)
 

@@ -110,6 +110,10 @@ def _checkpoint_2_to_3(checkpoint: Stored, path: Path) -> None:
     state.setdefault("may_refuse", False)
     upgrade_card(entry["card"])
 
+    for own in checkpoint["callbacks"].get("Logged", {}).get("ranks", ()):
+        if "module" in own:
+            own["module"].setdefault("step", {"gathers": False})
+
     skipped = checkpoint["callbacks"].get("SkippedSteps", {})
     if "count" in skipped:  # The loss scaler's were counted, and not listed.
         skipped |= {"overflows": skipped.pop("count"), "overflows_in_a_row": skipped.pop("streak"), "norms": []}

@@ -22,6 +22,8 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 
 COMPILED_CALL = "compile_wrapper"  # the name of the function that `torch.compile` returns
 
+SYNC_BATCH_NORM = "torch.nn.modules._functions"  # the module in which that layer calls its collectives
+
 # One kernel for a whole list of tensors, as in torch's own optimizers.
 foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_

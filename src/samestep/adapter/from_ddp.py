@@ -24,8 +24,8 @@ def differences_from_ddp(train: LoaderSamples, config: Any) -> Iterator[str]:
     parts = ranks() * config.trainer.accumulate_grad_batches
     if parts > 1 and config.data.global_batch_size == own.batch_size:
         yield (
-            f"note     batch_size={own.batch_size} is the global batch here, and is cut into {parts} parts. Lightning "
-            f"would give each part as many samples: for that, set data.global_batch_size={own.batch_size * parts}"
+            f"note     batch_size={own.batch_size} is the global batch here. Lightning would give as many samples to "
+            f"each of {parts} micro-batches: for that, set data.global_batch_size={own.batch_size * parts}"
         )
 
 

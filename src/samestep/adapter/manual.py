@@ -120,6 +120,10 @@ class ManualStepper(ModuleStepper):
         self.wrapped: list[OwnOptimizer] = []
         task.module.manual_backward, task.module.optimizers = self.manual_backward, self.optimizers
 
+    def __deepcopy__(self, _: object) -> "ManualStepper":
+        """The module holds its methods, and a copy of the module must not copy the run."""
+        return self
+
     @property
     def has_fixed_order(self) -> bool:
         return bool(self.objective.data.layout.fixed)

@@ -73,7 +73,7 @@ class ModuleStepper(Stepper):
         return {"gathers": self.objective.gathers}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.objective.gathers = saved.get("gathers", False)
+        self.objective.gathers = saved["gathers"]
 
     def after_forward_passes(self) -> None:
         self.collected.send_sums(self.early_gather)

@@ -68,8 +68,8 @@ def short_dispatch(own: Any, task: Any) -> Iterator[None]:
     if isinstance(own.profiler, PassThroughProfiler):
         own.fit_loop.epoch_loop._build_kwargs = _only_the_batch
         task._call_batch_hook = lambda hook, *arguments: getattr(task, hook)(*arguments)  # Our data modules have none.
-        shorts = zip(REPLACED, (_ToCallbacks(), _to_module, _to_strategy), strict=True)
-        vars(call).update({name: either(short, usual[name]) for name, short in shorts})
+        shorts: list[Callable[..., Any]] = [_ToCallbacks(), _to_module, _to_strategy]
+        vars(call).update({name: either(short, usual[name]) for name, short in zip(REPLACED, shorts, strict=True)})
     try:
         yield
     finally:

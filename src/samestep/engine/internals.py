@@ -1,4 +1,4 @@
-"""Every place where we reach past Lightning's public interface. tests/test_steps.py and test_resume.py pin them."""
+"""Where we reach past Lightning's public interface, beside dispatch.py.  test_steps.py and test_resume.py pin it."""
 
 import sys
 from typing import Any

@@ -144,6 +144,7 @@ class Stepper:
         self.objective: Objective = SumOverSamples(self)
         self.measure_batch: Callable[[Any], Any] = lambda batch: task.measure(batch)  # one that stands alone
         self.observer = Observer()
+        self.between_passes: Callable[[], None] = lambda: None
         self.keeps_pace = False  # Whether a rank with fewer leaves runs as many passes, for the user's collectives.
 
     def plan_rates(self, configure_optimizers: Callable[[], Any]) -> Any:
@@ -275,6 +276,7 @@ class Stepper:
         task = self.task
         if self.has_run:
             self.statistics.put_back()
+            self.between_passes()
         self.has_run = True
         reseed(task.config.seed, "model", task.global_step, micro.number, cuda=self.clock.on_gpu)
         with self.statistics.taken_for(micro), working_on(micro, task.config, training=True):

@@ -38,7 +38,7 @@ HOMES = (
 COMPILED = "the step runs torch.compile, which chooses kernels by the shapes that a rank meets. Leave it out."
 
 FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_utilities")  # These act for their caller.
-LAYERS = ("torch.distributed.fsdp", "torch.nn.modules._functions")  # FSDP and SyncBatchNorm are known by other signs.
+LAYERS = ("torch.distributed.fsdp", torch_private.SYNC_BATCH_NORM)  # FSDP and SyncBatchNorm are known by other signs.
 EXACT = ("samestep", "torchmetrics")  # Their collectives merge scores.
 ASK_FOR_THEMSELVES = (*FRAMEWORKS, *EXACT, "accelerate", "peft", "transformers")  # such as whether to print
 

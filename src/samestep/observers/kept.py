@@ -80,11 +80,9 @@ def restore(place: Place, saved: Any, device: torch.device) -> None:
     elif isinstance(old, list | deque) and isinstance(new, list):
         old.clear()
         old.extend(new)
-    elif is_plain_tensor(old) and torch.is_tensor(new) and (old.shape, old.dtype) == (new.shape, new.dtype):
+    elif isinstance(old, torch.nn.Parameter):
         old.data.copy_(new)
-    elif is_plain_tensor(old) and torch.is_tensor(new):
-        old.data = new.to(old.device)
-    else:
+    else:  # Any other tensor may share a weight's memory until its first change, as that of spectral_norm does.
         _assign(place, new)
 
 

@@ -2,6 +2,7 @@
 
 Every forward pass starts from the state that the step began with. If all micro-batches leave the same, that stands.
 If they do not, the methods that have changed it are called once more for the whole batch, as writers.py describes.
+Failing that, queues.py may know what to do.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from samestep.batching.loader import MicroBatch, Step
 from samestep.checkpoint.plain_values import NotPlain
 from samestep.collectives import broadcast, gather, gather_tensors, rank, ranks
 from samestep.engine.guard import Skip
-from samestep.observers import writers
+from samestep.observers import queues, writers
 from samestep.observers.contents import is_plain_tensor
 from samestep.observers.kept import Kept, fingerprints, restore, stored
 from samestep.observers.places import Kind, Place, find_owners, find_places
@@ -80,6 +81,7 @@ class MovingState:
         self.spare = {path: Kept(place, on_host=True) for path, place in self._candidates().items()} if looks else {}
         self.left: list[Left] = []
         self.calls: dict[int, list[Call]] = {}  # by the micro-batch's number
+        self.entries: dict[int, dict[str, queues.Entries]] = {}  # likewise
         self.has_run = False
 
     def take_back_all(self) -> None:
@@ -112,7 +114,7 @@ class MovingState:
             for method, paths in theirs.items():
                 self.writers.setdefault(method, set()).update(paths)
         self.search = None
-        return set().union(*self.writers.values()) - self.places.keys()
+        return self._written() - self.places.keys()
 
     @contextlib.contextmanager
     def forward_pass(self, micro: MicroBatch) -> Iterator[None]:
@@ -129,6 +131,8 @@ class MovingState:
         if micro.real:
             self.left.append(Left(micro.number, len(micro.samples), fingerprints(self.places | self.compared)))
             self.calls[micro.number] = calls
+            unwritten = {path: self.before[path] for path in sorted(self.before.keys() - self._written())}
+            self.entries[micro.number] = queues.find_entries(unwritten, len(micro.samples))
         for kept in reached.values():
             kept.put_back()
 
@@ -140,8 +144,11 @@ class MovingState:
             return set()
         first = left[0].fingerprints
         differing = {path for path in first if any(each.fingerprints[path] != first[path] for each in left)}
-        written = set().union(*self.writers.values())
-        joined = written if differing & written and self._write_once(written, [each.size for each in left]) else set()
+        written, joined = self._written(), set()
+        if differing & written and self._write_once(written, [each.size for each in left]):
+            joined |= written
+        if inline := (differing & self.before.keys()) - written - self.apart:
+            joined |= queues.fill(self.before, self._of_all_ranks(self.entries), inline)
         new = differing - joined - self.apart
         self.apart |= new
         # DDP gives every rank the buffers of rank 0, and leaves each its attributes.
@@ -151,11 +158,18 @@ class MovingState:
         self._take_from_first_rank(shared)
         return new
 
+    def _written(self) -> set[str]:
+        return set().union(*self.writers.values())
+
+    def _of_all_ranks(self, own: dict[int, Any]) -> list[Any]:
+        """What each micro-batch has left, in their order."""
+        found = {number: each for theirs in gather_tensors(own, self.task.device) for number, each in theirs.items()}
+        return [found[number] for number in sorted(found)]
+
     def _write_once(self, written: set[str], sizes: list[int]) -> bool:
         task = self.task
-        calls = {number: own for theirs in gather_tensors(self.calls, task.device) for number, own in theirs.items()}
         try:
-            whole = writers.joined([calls[number] for number in sorted(calls)], sizes)
+            whole = writers.joined(self._of_all_ranks(self.calls), sizes)
         except CannotJoin:
             return False
         for path in written & self.before.keys():

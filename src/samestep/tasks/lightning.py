@@ -278,7 +278,7 @@ class LightningTask(Task):
         self.sources.load_data_state(from_plain(own["data"], device))
         if not training:
             return
-        self.stepper.load_state_dict(own.get("step", {}))
+        self.stepper.load_state_dict(own["step"])
         for callback in self.hooks.callbacks:
             if own["callbacks"].get(callback.state_key):
                 callback.load_state_dict(from_plain(own["callbacks"][callback.state_key], device))

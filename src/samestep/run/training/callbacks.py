@@ -11,6 +11,7 @@ from samestep.adapter.hooks import is_left_to_lightning
 from samestep.batching.timeline import Timeline
 from samestep.callbacks.checkpoints import Checkpoints
 from samestep.callbacks.closing import Closing
+from samestep.callbacks.heap import Heap
 from samestep.callbacks.journal import Journal
 from samestep.callbacks.monitor import SpeedMonitor
 from samestep.callbacks.optimizer_state import OptimizerState
@@ -63,6 +64,8 @@ class RunCallbacks:
             step_end,
             self.watch,
         ]
+        if job.device.type == "cpu" and run.data.layout.has_several:
+            self.in_order.append(Heap())
         self.in_order += _fitting_saved_state(run)
         if config.monitor.enabled:
             self.in_order.append(self.monitor)
