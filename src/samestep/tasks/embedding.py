@@ -115,7 +115,7 @@ class Embedding(TextTask):
     def tokenise(self, rows: Source) -> Samples:
         """Tokenise `rows` and return them as samples.
 
-        Each row is [anchor, positive, *negatives]. All are equally long, with None for a negative that one lacks.
+        Each row is `[anchor, positive, *negatives]`. All are equally long, with None for a missing negative.
         """
         pairs = Pairs(self._keyed(rows, "pairs"), self._encode, self.source.tokenizer, self.config.data.cache_dir)
         self.source.vocabulary.check(pairs.arrays["tokens"])

@@ -27,7 +27,7 @@ NEGATIVE_HEADING = re.compile(r"\s*negative(_\d+)?\s*", re.IGNORECASE)
 def find_pairs(data: PairSettings, split: str) -> Source | None:
     """Return the rows of `split` under `data.root`, or None if there is no such split.
 
-    Each row is [anchor, positive, *negatives], with None for a negative that it lacks.
+    Each row is `[anchor, positive, *negatives]`, with None for a negative that it lacks.
     """
     table = Table.find(data, split)
     if not table:
