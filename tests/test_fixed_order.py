@@ -130,7 +130,7 @@ def test_what_cannot_keep_the_order_says_so_and_runs_as_without_it(text, setting
 @slow
 def test_a_module_that_breaks_the_order_is_told(tmp_path):
     spectral = train(tmp_path / "spectral", *DEMANDING, "model.options.habit=spectral", layout=(1, 2)).ok()
-    assert spectral.output.count("each micro-batch changes head.parametrizations") == 1
+    assert spectral.result["same_bits"], spectral.output  # Its power iteration moves once in a step.
     assert "the metric RunningMean keeps the latest updates of each rank" in spectral.output
     train(tmp_path / "alone", *DEMANDING, *FIXED, "model.options.habit=reentrant", layout=(1, 2)).ok()
     twice = train(tmp_path / "twice", *DEMANDING, *FIXED, "model.options.habit=reentrant", layout=(2, 1))

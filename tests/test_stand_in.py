@@ -38,7 +38,7 @@ PLANTED = {  # a function, what is changed in its source, and the stand-in's com
         "on the same device",
     ),
     "metric": ("metrics.classes:PresentAUROC.update_again", ".contiguous()", ".cpu()", "same device"),
-    "votes": ("callbacks.stopping:Signals._vote", ".to(task.device, non_blocking=True)", "", "No backend type"),
+    "votes": ("callbacks.stopping:Signals._vote", "task.device", "'cpu'", "No backend type"),
     "fsdp": ("parallel.fsdp:apply_fsdp", "weight.data.to(device)", "weight.data", "No backend type"),
     "rank": ("parallel.buckets:FlatBucket._make_buffer", "weights))", "weights), device='standin:0')", "on standin:0"),
 }

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
 
 from samestep.batching.loader import MicroBatch, Step
 from samestep.checkpoint.plain_values import NotPlain
@@ -20,7 +19,7 @@ from samestep.engine.guard import Skip
 from samestep.observers import queues, writers
 from samestep.observers.contents import is_plain_tensor
 from samestep.observers.kept import Kept, fingerprints, restore, stored
-from samestep.observers.places import Kind, Place, find_owners, find_places
+from samestep.observers.places import Kind, Place, find_owners, find_places, moved_by_schedulers
 from samestep.observers.writers import Call, CannotJoin, Method, Search
 from samestep.parallel.fsdp import is_sharded
 from samestep.seeds import reseed
@@ -71,9 +70,8 @@ class MovingState:
     def add(self, paths: set[str]) -> None:
         """A scheduler moves its optimizer's settings along."""
         places, self.owners = find_places(self.roots), find_owners(self.roots)
-        found = {path: place for path, place in places.items() if path in paths}
-        moved = {id(place.value.optimizer) for place in found.values() if isinstance(place.value, LRScheduler)}
-        self.places |= found | {path: place for path, place in places.items() if place.attribute[0] in moved}
+        paths = paths | moved_by_schedulers(places, paths)
+        self.places |= {path: place for path, place in places.items() if path in paths}
 
     def begin(self, looks: bool) -> None:
         """Before a step's passes. If it `looks`, they can be taken back whatever they turn out to change."""

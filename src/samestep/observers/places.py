@@ -59,6 +59,13 @@ def find_owners(roots: Mapping[str, object]) -> dict[str, object]:
     return _Search(roots).owners
 
 
+def moved_by_schedulers(places: Mapping[str, Place], paths: set[str]) -> set[str]:
+    """The settings of the optimizers whose schedulers are among `paths`."""
+    values = [places[path].value for path in paths & places.keys()]
+    optimizers = {id(value.optimizer) for value in values if isinstance(value, LRScheduler)}
+    return {path for path, place in places.items() if place.attribute[0] in optimizers}
+
+
 class _Search:
     def __init__(self, roots: Mapping[str, object]) -> None:
         self.places: dict[str, Place] = {}

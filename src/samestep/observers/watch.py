@@ -24,7 +24,7 @@ from samestep.observers.calls import Calls
 from samestep.observers.kept import Kept
 from samestep.observers.kernels import Complaints
 from samestep.observers.moving import MovingState
-from samestep.observers.places import find_places
+from samestep.observers.places import find_places, moved_by_schedulers
 from samestep.observers.state import StateWatch
 from samestep.observers.unsaved import Unsaved
 
@@ -204,7 +204,7 @@ class Watch(Callback, Observer):
         can_take_back = self.layout.has_several and all(gather(new <= moving.spare.keys()))
         late = new
         if can_take_back and self.steps <= FIRST_STEPS:
-            late = new & (self.changed_before | watch.found_late)
+            late = new & (self.changed_before | (watch.found_late - moved_by_schedulers(watch.places, new)))
         if late and self.layout.has_several:
             self._withdraw(_late(late))
         if can_take_back:
