@@ -14,6 +14,7 @@ from samestep.adapter.meetings import Meetings
 from samestep.batching.loader import Step
 from samestep.collectives import Sum
 from samestep.engine.step import at_least_float32
+from samestep.engine.whole_batch import gradients_by, summable
 from samestep.errors import UserError
 from samestep.parallel.tally import LeafSum
 
@@ -30,7 +31,7 @@ class Rows:
     def join(self, position: int, own: list[torch.Tensor]) -> None:
         micro = self.step.micro_batches[position]
         if position == 0:
-            self.tables = [each.new_zeros(self.step.leaves, *each.shape, dtype=_summable(each)) for each in own]
+            self.tables = [each.new_zeros(self.step.leaves, *each.shape, dtype=summable(each.dtype)) for each in own]
         shapes = [list(table.shape[1:]) for table in self.tables], [list(each.shape) for each in own]
         if not micro.real:
             return
@@ -122,12 +123,7 @@ def _last_of(links: list[Link]) -> tuple[list[Link], list[Link]]:
 
 def _flat_gradient(loss: torch.Tensor, tables: list[torch.Tensor], factor: torch.Tensor | float) -> torch.Tensor:
     """It ends with a count for each table, of the losses that have used it."""
-    with torch.autocast(loss.device.type, enabled=False):
-        found = torch.autograd.grad(loss * factor, tables, retain_graph=True, allow_unused=True)
+    found = gradients_by(tables, loss, factor)
     parts = [torch.zeros_like(table) if each is None else each for table, each in zip(tables, found, strict=True)]
-    flat = torch.cat([at_least_float32(part).flatten() / factor for part in parts])
+    flat = torch.cat([at_least_float32(part).flatten() for part in parts])
     return torch.cat([flat, flat.new_tensor([each is not None for each in found])])
-
-
-def _summable(tensor: torch.Tensor) -> torch.dtype:
-    return tensor.dtype if tensor.is_floating_point() or tensor.is_complex() else torch.int64

@@ -74,7 +74,9 @@ class WholeBatchLoss:
             return self._loss_of(encoded)
         order = torch.cat([part.rows for part in parts if part.rows is not None]).argsort()
         columns = zip(*(part.tensors for part in parts), strict=True)
-        return self._loss_of(_like(encoded, [torch.cat(self._of_one_shape(column))[order] for column in columns]))
+        return self._loss_of(
+            with_tensors(encoded, [torch.cat(self._of_one_shape(column))[order] for column in columns])
+        )
 
     def _keep_pace(self, batch: Chunks) -> None:
         """Sharded ranks must make equally many forward passes. What the spare ones log is dropped."""
@@ -101,7 +103,7 @@ class WholeBatchLoss:
         reseed(task.config.seed, "loss", task.global_step, cuda=task.device.type != "cpu")
         is_counted = is_real.tolist().index(True) == rank()
         with task.logged_values.micro_batch(is_counted, 1.0, self.stepper.position_of(micro, step.size)):
-            outcome = self._loss_of(_like(like, rows))
+            outcome = self._loss_of(with_tensors(like, rows))
             if is_counted:
                 task.logged_values.weigh(outcome.weight)
         self.gradients = gradients_by(tables, outcome.loss, loss_scale(task) / step.divisor)
@@ -121,7 +123,7 @@ class WholeBatchLoss:
         sums = []
         for number, column in enumerate(zip(*(part.tensors for part in parts), strict=True)):
             first = self._of_one_shape(column)[0]
-            table = first.new_zeros(step.rows, *first.shape[1:], dtype=_summable(first.dtype))
+            table = first.new_zeros(step.rows, *first.shape[1:], dtype=summable(first.dtype))
             for rows, tensors in real:
                 table.index_copy_(0, rows, tensors[number].detach().to(table.dtype) + 0)  # It turns -0.0 into 0.0.
             sums.append(Sum(table))
@@ -189,10 +191,10 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     return tensors
 
 
-def _like(values: Any, tensors: list[torch.Tensor]) -> Any:
+def with_tensors(values: Any, tensors: list[torch.Tensor]) -> Any:
     others = iter(tensors)
     return apply_to_collection(values, torch.Tensor, lambda _: next(others), allow_frozen=True)
 
 
-def _summable(dtype: torch.dtype) -> torch.dtype:
+def summable(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_floating_point or dtype.is_complex else torch.int64

@@ -134,7 +134,7 @@ class MovingState:
         for kept in reached.values():
             kept.put_back()
 
-    def finish(self, step: Step) -> set[str]:
+    def finish(self) -> set[str]:
         """On every rank at once, after the passes. Returns what has differed, for the first time, and stays apart."""
         everyone = gather(self.left)
         left = sorted((each for theirs in everyone for each in theirs), key=lambda each: each.number)

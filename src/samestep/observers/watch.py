@@ -222,7 +222,7 @@ class Watch(Callback, Observer):
         moving = self.moving
         if not (moving.places or moving.compared) or not self.layout.can_differ:
             return
-        for path in sorted(moving.finish(step)):
+        for path in sorted(moving.finish()):
             if path in moving.compared:
                 raise UserError(
                     f"the micro-batches of one step leave different values in {path}. Take every gradient with "

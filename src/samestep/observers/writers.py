@@ -14,7 +14,7 @@ import torch
 from lightning import LightningModule
 from lightning_utilities import apply_to_collection
 
-from samestep.engine.whole_batch import tensors_in
+from samestep.engine.whole_batch import tensors_in, with_tensors
 from samestep.observers.kept import fingerprints
 from samestep.observers.places import NOT_THE_USERS, Place
 
@@ -147,9 +147,7 @@ def _joined_call(calls: tuple[Call, ...], sizes: list[int]) -> Call:
         torch.cat(column, _axis_of_samples(column, sizes)) if column[0].shape[:1] in lengths else column[0]
         for column in columns
     ]
-    tensors = iter(whole)
-    arguments = apply_to_collection(calls[0].arguments, torch.Tensor, lambda _: next(tensors), allow_frozen=True)
-    return Call(calls[0].method, arguments)
+    return Call(calls[0].method, with_tensors(calls[0].arguments, whole))
 
 
 def _numbers_in(arguments: Any) -> list[int | float]:
